@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --no-compile
+MODEL ?= HuggingFaceTB/SmolVLM-256M-Instruct
+PROTOS := $(patsubst %,deploy/pkg/triptych/%,$(wildcard protos/*/*.proto))
+STUBS ?= deploy/pkg
+
+.PHONY: install demo test test-slow lint protos check-protos lock
+
+install: .venv/project.stamp
+
+.venv/packages.stamp: requirements.lock
+	$(PYTHON) -m venv .venv
+	@echo "Installing the locked packages; this takes a few minutes."
+	$(PIP) --no-deps -r requirements.lock
+	@touch $@
+
+.venv/project.stamp: .venv/packages.stamp pyproject.toml runners/kernels/build.py $(wildcard runners/kernels/csrc/*)
+	@echo "Compiling the kernels."
+	$(PIP) --no-deps --no-build-isolation --editable .
+	@touch $@
+
+demo: install
+	$(BIN)/triptych demo $(MODEL)
+
+test: install
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+test-slow: install
+	$(BIN)/pytest -m slow $(PYTEST_ARGS)
+
+lint: install check-protos
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+protos:
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I deploy/pkg \
+		--python_out=$(STUBS) --grpc_python_out=$(STUBS) \
+		--mypy_out=quiet:$(STUBS) --mypy_grpc_out=quiet:$(STUBS) $(PROTOS)
+
+check-protos: install
+	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(MAKE) -s protos STUBS=$$fresh && \
+		diff -rq -x '*.proto' -x __init__.py -x __pycache__ protos $$fresh/triptych/protos || \
+		{ echo "The gRPC stubs are stale: run make protos."; exit 1; }
+
+# Pins what .venv holds. To change a dependency, edit pyproject.toml and install it there first.
+lock:
+	$(BIN)/pip freeze --exclude-editable --all --exclude pip | sed 's/+cpu$$//' > requirements.lock

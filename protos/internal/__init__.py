@@ -1,0 +1,1 @@
+"""Internal: what Triptych's own services say to each other."""
