@@ -1,0 +1,1 @@
+"""Internal: models and the code that runs them. Importing this package loads no torch."""

@@ -1,0 +1,103 @@
+"""A model's files, from a folder or the Hugging Face hub."""
+
+import functools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+
+from triptych.runners.errors import SetupError
+from triptych.runners.memo import remembered
+
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+WEIGHT_FILES = ["model*.safetensors"]
+WEIGHT_INDEX = "model.safetensors.index.json"
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config = self.read_json("config.json")
+        if not self.config:
+            raise SetupError(f"{folder} is not a checkpoint: it has no config.json")
+
+    @classmethod
+    def open(
+        cls, model: str, check: Callable[["Checkpoint"], object] | None = None
+    ) -> "Checkpoint":
+        """Opens a folder, or a hub model from the cache, or downloads it.
+
+        `check` sees a download before its weights are fetched, and may refuse it by raising.
+        """
+        if Path(model).is_dir():
+            return cls(Path(model))
+        if model.startswith(("/", ".", "~")):
+            raise SetupError(f"there is no model folder {model}")
+        if cached := cls._from_cache(model):
+            return cached
+        checkpoint = cls(_download(model, SMALL_FILES))
+        if check:
+            check(checkpoint)
+        return cls(_download(model, SMALL_FILES + WEIGHT_FILES))
+
+    @classmethod
+    def _from_cache(cls, model: str) -> "Checkpoint | None":
+        from huggingface_hub import try_to_load_from_cache
+
+        try:
+            config = try_to_load_from_cache(model, "config.json")
+            if not isinstance(config, str):
+                return None
+            checkpoint = cls(Path(config).parent)
+            checkpoint.weight_files()
+        except (ValueError, SetupError):
+            return None
+        return checkpoint if (checkpoint.folder / "tokenizer_config.json").exists() else None
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """The file's contents, or nothing if there is no such file."""
+        path = self.folder / name
+        try:
+            return dict(json.loads(path.read_bytes())) if path.exists() else {}
+        except (OSError, ValueError, TypeError) as error:
+            raise SetupError(f"cannot read {path}: {error}") from None
+
+    def small_files(self) -> list[Path]:
+        return sorted(path for pattern in SMALL_FILES for path in self.folder.glob(pattern))
+
+    def weight_files(self) -> list[Path]:
+        shards = self.read_json(WEIGHT_INDEX).get("weight_map", {}).values()
+        paths = [self.folder / name for name in sorted(set(shards)) or ["model.safetensors"]]
+        for path in paths:
+            if not path.exists():
+                raise SetupError(f"{self.folder} lacks {path.name}; only safetensors are read")
+        return paths
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Identifies the weights and their config by content, wherever they lie."""
+        paths = [self.folder / "config.json", *self.weight_files()]
+
+        def hash_files() -> str:
+            hasher = blake3(max_threads=blake3.AUTO)
+            for path in paths:
+                hasher.update_mmap(path)
+            return hasher.hexdigest()
+
+        return str(remembered("digest", paths, hash_files))
+
+
+def _download(model: str, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except errors.GatedRepoError:
+        raise SetupError(f"{model} is gated: accept its terms, then set HF_TOKEN") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise SetupError(f"model {model!r} is neither a folder nor on the hub") from None
+    except Exception as error:  # The hub client's transport errors share no base class.
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise SetupError(f"model {model!r} is not a folder, and the hub failed: {cause}") from None

@@ -1,0 +1,1 @@
+"""Arithmetic: the native CPU kernels and their torch counterpart."""

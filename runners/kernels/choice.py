@@ -1,0 +1,23 @@
+"""Picks the kernels that a runner computes with."""
+
+import logging
+
+import torch
+
+from triptych.runners.kernels.build import library_path
+from triptych.runners.kernels.eager import EagerKernels
+from triptych.runners.kernels.interface import Kernels
+from triptych.runners.kernels.library import FOLDER, TORCH, chosen_variant
+from triptych.runners.kernels.native import NativeKernels
+
+log = logging.getLogger(__name__)
+
+
+def open_kernels(threads: int, precision: str, variant: str | None = None) -> Kernels:
+    variant = variant or chosen_variant()
+    if variant == TORCH:
+        log.warning("Computing in plain torch, several times slower than the native kernels.")
+        return EagerKernels(threads)
+    # Torch only moves data around now, and its idle threads would spin on our cores.
+    torch.set_num_threads(1)
+    return NativeKernels(variant, library_path(FOLDER, variant), threads, precision)

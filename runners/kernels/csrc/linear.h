@@ -1,0 +1,158 @@
+// out = activation(norm(x) @ weight.T + bias) + add
+#pragma once
+
+#include <algorithm>
+
+#include "norm.h"
+#include "pool.h"
+
+enum Activation { NONE, GELU_TANH, SWIGLU };
+
+// Mirrored by native.py. Rows are contiguous, and a null pointer leaves its step out.
+struct Linear {
+  const float* x;
+  const char* weight;
+  const float* bias;  // In the panels' column order, and padded like them.
+  const float* gain;
+  const float* shift;
+  const float* add;  // May be `out`.
+  float* out;
+  int32_t inputs, outputs, format, activation;
+  float epsilon;
+};
+
+template <class Format>
+class LinearKernel {
+ public:
+  LinearKernel(const Linear& op, int rows)
+      : op_(op),
+        rows_(rows),
+        groups_(ceil_div(op.inputs, Format::GROUP)),
+        tiles_(ceil_div(rows, TILE_ROWS)),
+        // For SwiGLU a panel is one vector of gates and the matching vector of values.
+        panel_outputs_(op.activation == SWIGLU ? LANES : 2 * LANES),
+        panels_(ceil_div(op.outputs, panel_outputs_)),
+        tile_bytes_(size_t(groups_) * TILE_ROWS * Format::ROW_BYTES),
+        panel_bytes_(size_t(groups_) * Format::PANEL_BYTES) {}
+
+  void run(Pool& pool) {
+    packed_ = pool.shared.reserve<char>(tiles_ * tile_bytes_);
+    pool.run(ceil_div(tiles_, 4), [&](int piece) {
+      for (int row = piece * 4 * TILE_ROWS; row < std::min(rows_, (piece + 1) * 4 * TILE_ROWS); row++)
+        pack_row(row);
+    });
+
+    // A piece is a band of rows that stays in the L2 cache, against a run of panels.
+    int bands = ceil_div(tiles_, std::max<int>(4, BAND_BYTES / tile_bytes_));
+    int band_tiles = ceil_div(tiles_, bands);
+    int run_panels = std::min<int64_t>(
+        ceil_div(panels_, ceil_div(PIECES_PER_THREAD * pool.threads(), bands)),
+        1 + PIECE_PRODUCTS / (int64_t(band_tiles) * TILE_ROWS * op_.inputs * 2 * LANES));
+    run_panels = round_up(run_panels, 2);
+    int runs = ceil_div(panels_, run_panels);
+    pool.run(bands * runs, [&](int piece) {
+      int tile = piece / runs * band_tiles, panel = piece % runs * run_panels;
+      multiply_piece(tile, std::min(tiles_, tile + band_tiles), panel,
+                     std::min(panels_, panel + run_panels));
+    });
+  }
+
+ private:
+  static constexpr size_t BAND_BYTES = 200 << 10;
+  static constexpr int PIECES_PER_THREAD = 3;
+  // About half a millisecond, so that no thread waits long for another's last piece.
+  static constexpr int64_t PIECE_PRODUCTS = 12 << 20;
+  // With this few rows, one panel's sums are too few to hide the latency of an addition.
+  static constexpr int FEW_ROWS = 2;
+  static constexpr int STREAM_AHEAD = 1024;
+
+  void pack_row(int row) const {
+    static thread_local Scratch scratch;
+    int padded = groups_ * Format::GROUP;
+    const float* x = op_.x + size_t(row) * op_.inputs;
+    if (op_.gain || padded != op_.inputs) {
+      float* copy = scratch.reserve<float>(padded);
+      if (op_.gain)
+        normalise(x, copy, op_.inputs, op_.gain, op_.shift, op_.epsilon);
+      else
+        std::copy_n(x, op_.inputs, copy);
+      std::fill(copy + op_.inputs, copy + padded, 0.f);
+      x = copy;
+    }
+    char* to = packed_ + row / TILE_ROWS * tile_bytes_ + row % TILE_ROWS * Format::ROW_BYTES;
+    for (int group = 0; group < groups_; group++)
+      Format::pack_row(x + group * Format::GROUP, to + group * TILE_ROWS * Format::ROW_BYTES);
+  }
+
+  void multiply_piece(int first_tile, int end_tile, int panel, int end_panel) const {
+    constexpr int LINES = ceil_div(Format::PANEL_BYTES, 64);
+    if (rows_ <= FEW_ROWS)
+      for (; panel + 2 <= end_panel; panel += 2)
+        with_constant<FEW_ROWS>(rows_, [&](auto R) {
+          multiply_tile<R, 2>(0, panel, weights(panel) + STREAM_AHEAD, LINES);
+        });
+    int tiles = end_tile - first_tile;
+    for (; panel < end_panel; panel++)
+      for (int tile = first_tile; tile < end_tile; tile++) {
+        // A lone tile streams its own panel. Several share out the fetching of the next one.
+        int lines = ceil_div(LINES, tiles);
+        const char* ahead = weights(panel) + STREAM_AHEAD;
+        if (tiles > 1) {
+          size_t offset = size_t(tile - first_tile) * lines * 64 * groups_;
+          ahead = weights(panel + 1) + offset;
+          if (offset >= panel_bytes_) lines = 0;
+        }
+        with_constant<TILE_ROWS>(std::min(TILE_ROWS, rows_ - tile * TILE_ROWS),
+                                 [&](auto R) { multiply_tile<R, 1>(tile, panel, ahead, lines); });
+      }
+  }
+
+  // Prefetches `lines` cache lines from `ahead` onwards with each group.
+  template <int R, int P>
+  __attribute__((noinline)) void multiply_tile(int tile, int panel, const char* ahead,
+                                               int lines) const {
+    const char* rows = packed_ + tile * tile_bytes_;
+    const char* w = weights(panel);
+    const size_t stride = panel_bytes_;
+    vfloat sums[R][2 * P];
+    UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < 2 * P; v++) sums[r][v] = vfloat{};
+    for (const char* end = w + stride; w < end; w += Format::PANEL_BYTES) {
+      for (int line = 0; line < lines; line++, ahead += 64)
+        UNROLL for (int p = 0; p < P; p++) __builtin_prefetch(ahead + p * stride);
+      Format::template multiply<R, P>(rows, w, stride, sums);
+      rows += TILE_ROWS * Format::ROW_BYTES;
+    }
+    vfloat results[P][R][2];  // A copy, so that `sums` never needs an address.
+    UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < 2 * P; v++)
+      results[v / 2][r][v % 2] = sums[r][v];
+    for (int p = 0; p < P; p++) finish(results[p], R, tile * TILE_ROWS, panel + p);
+  }
+
+  __attribute__((noinline)) void finish(vfloat (*sums)[2], int rows, int row, int panel) const {
+    const Linear op = op_;
+    vfloat bias[2] = {};
+    if (op.bias) std::memcpy(bias, op.bias + panel * 2 * LANES, sizeof bias);
+    int column = panel * panel_outputs_, left = op.outputs - column;
+    size_t at = size_t(row) * op.outputs + column;
+    auto put = [&](size_t at, vfloat y, int count) {
+      store_first(op.out + at, op.add ? y + load_first(op.add + at, count) : y, count);
+    };
+    for (int r = 0; r < rows; r++, at += op.outputs) {
+      vfloat first = sums[r][0] + bias[0], second = sums[r][1] + bias[1];
+      if (op.activation == SWIGLU) {
+        put(at, silu(first) * second, left);
+        continue;
+      }
+      if (op.activation == GELU_TANH) first = gelu_tanh(first), second = gelu_tanh(second);
+      put(at, first, left);
+      put(at + LANES, second, left - LANES);
+    }
+  }
+
+  const char* weights(int panel) const { return op_.weight + panel * panel_bytes_; }
+
+  const Linear& op_;
+  const int rows_, groups_, tiles_, panel_outputs_, panels_;
+  const size_t tile_bytes_, panel_bytes_;
+  char* packed_ = nullptr;  // [tile][group][TILE_ROWS][ROW_BYTES]
+};

@@ -1,0 +1,109 @@
+// Runs a job's pieces on several threads.
+//
+// There is no barrier of threads: any thread takes any piece, and a job is over when its pieces
+// are. A helper that the system has descheduled between pieces therefore delays nothing.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "simd.h"
+
+class Pool {
+ public:
+  explicit Pool(int threads) {
+    for (int i = 1; i < threads; i++) helpers_.emplace_back([this] { help(); });
+  }
+
+  ~Pool() {
+    closing_ = true;
+    work_.signal();
+    for (auto& helper : helpers_) helper.join();
+  }
+
+  int threads() const { return int(helpers_.size()) + 1; }
+
+  // Calls f(0) to f(pieces - 1) and returns when all are done. One caller at a time.
+  template <class F>
+  void run(int pieces, const F& f) {
+    if (pieces <= 1 || helpers_.empty()) {
+      for (int piece = 0; piece < pieces; piece++) f(piece);
+      return;
+    }
+    job_ = &f;
+    call_ = [](const void* job, int piece) { (*static_cast<const F*>(job))(piece); };
+    pieces_ = pieces;
+    unfinished_ = pieces;
+    unclaimed_ = pieces;
+    work_.signal();
+    take_pieces();
+    done_.await([this] { return unfinished_ == 0; });
+  }
+
+  // For the caller, to hold data that a job's pieces share.
+  Scratch shared;
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  // Spins across the short gaps within a step, and gives up the core in longer ones.
+  class Event {
+   public:
+    template <class F>
+    void await(F happened) {
+      auto until = Clock::now() + std::chrono::microseconds(100);
+      do {
+        for (int spin = 0; spin < 32; spin++) {
+          if (happened()) return;
+#if defined(__x86_64__)
+          _mm_pause();
+#endif
+        }
+      } while (Clock::now() < until);
+      std::unique_lock<std::mutex> lock(mutex_);
+      sleepers_++;
+      changed_.wait(lock, happened);
+      sleepers_--;
+    }
+
+    void signal() {
+      if (sleepers_ == 0) return;
+      { std::lock_guard<std::mutex> lock(mutex_); }
+      changed_.notify_all();
+    }
+
+   private:
+    std::mutex mutex_;
+    std::condition_variable changed_;
+    std::atomic<int> sleepers_{0};
+  };
+
+  // The job's fields are read only after a claim, which keeps that job from ending.
+  void take_pieces() {
+    for (int left = unclaimed_; left > 0;) {
+      if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
+      call_(job_, pieces_ - left);
+      if (--unfinished_ == 0) done_.signal();
+      left = unclaimed_;
+    }
+  }
+
+  void help() {
+    while (!closing_) {
+      work_.await([this] { return unclaimed_ > 0 || closing_; });
+      take_pieces();
+    }
+  }
+
+  const void* job_ = nullptr;
+  void (*call_)(const void*, int) = nullptr;
+  int pieces_ = 0;
+  std::atomic<int> unclaimed_{0}, unfinished_{0};
+  std::atomic<bool> closing_{false};
+  Event work_, done_;
+  std::vector<std::thread> helpers_;
+};

@@ -1,0 +1,147 @@
+// Vectors of LANES floats, and the few functions that the kernels need on them.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+typedef float vfloat __attribute__((vector_size(LANES * 4)));
+typedef int32_t vint __attribute__((vector_size(LANES * 4)));
+typedef uint32_t vbits __attribute__((vector_size(LANES * 4)));
+
+// The rows of a register tile. With two vectors a row, they fill three quarters of the registers.
+constexpr int TILE_ROWS = LANES == 16 ? 12 : 6;
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+template <class V = vfloat>
+INLINE V load(const void* from) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class V>
+INLINE void store(void* to, V v) {
+  std::memcpy(to, &v, sizeof v);
+}
+
+// These two touch only the first `count` lanes, or all of them if `count` is larger.
+INLINE vfloat load_first(const float* from, int count) {
+  if (count >= LANES) return load(from);
+  float lanes[LANES] = {};
+  for (int i = 0; i < count; i++) lanes[i] = from[i];
+  return load(lanes);
+}
+
+INLINE void store_first(float* to, vfloat v, int count) {
+  if (count >= LANES) return store(to, v);
+  float lanes[LANES];
+  store(lanes, v);
+  for (int i = 0; i < count; i++) to[i] = lanes[i];
+}
+
+INLINE vfloat splat(float x) { return x - vfloat{}; }
+
+INLINE vint lane_numbers() {
+  static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<vint>(numbers);
+}
+
+INLINE vfloat mul_add(vfloat a, vfloat b, vfloat c) {
+#if LANES == 16 && defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif LANES == 8 && defined(__FMA__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif LANES == 4 && defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// Returns b if either is NaN, so pass the value whose NaN should spread as b.
+INLINE vfloat larger(vfloat a, vfloat b) { return a > b ? a : b; }
+INLINE vfloat smaller(vfloat a, vfloat b) { return a < b ? a : b; }
+
+// Folds the lanes by halves, in a fixed order.
+template <class F>
+INLINE float fold(vfloat v, F combine) {
+  typedef float quad __attribute__((vector_size(16)));
+  quad parts[LANES / 4];
+  std::memcpy(parts, &v, sizeof v);
+  UNROLL for (int i = 1; i < LANES / 4; i++) parts[0] = combine(parts[0], parts[i]);
+  return combine(combine(parts[0][0], parts[0][2]), combine(parts[0][1], parts[0][3]));
+}
+
+INLINE float sum_lanes(vfloat v) {
+  return fold(v, [](auto a, auto b) { return a + b; });
+}
+
+INLINE float max_lane(vfloat v) {
+  return fold(v, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+// Adding this leaves a float's nearest integer in the low bits of the sum.
+constexpr float ROUNDER = 12582912.f;
+constexpr float LOG2_E = 1.44269504089f;
+
+// 2^x for x up to 127, within two units in the last place, and exactly 1 at 0.
+// The floor keeps later products clear of slow denormals.
+INLINE vfloat power_of_two(vfloat x) {
+  x = larger(splat(-100.f), x);
+  vfloat rounded = x + ROUNDER;
+  vfloat f = x - (rounded - ROUNDER);
+  vfloat p = splat(1.5403530e-4f);  // The Taylor series of e^(f ln 2), for |f| <= 1/2.
+  UNROLL for (float c : {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1.f})
+    p = mul_add(p, f, splat(c));
+  return (vfloat)((vbits)p + ((vbits)rounded << 23));
+}
+
+// x * sigmoid(t)
+INLINE vfloat gated(vfloat x, vfloat t) {
+  return x / (1.f + power_of_two(smaller(splat(126.f), t * -LOG2_E)));
+}
+
+INLINE vfloat silu(vfloat x) { return gated(x, x); }
+
+INLINE vfloat gelu_tanh(vfloat x) {
+  return gated(x, x * mul_add(x * x, splat(0.0713548163f), splat(1.5957691216f)));
+}
+
+// Calls f with `count` as a compile-time constant, so that its loops over registers unroll.
+template <int MOST, class F>
+INLINE void with_constant(int count, F f) {
+  if (count == MOST)
+    f(std::integral_constant<int, MOST>{});
+  else if constexpr (MOST > 1)
+    with_constant<MOST - 1>(count, f);
+}
+
+// Memory that grows on demand and starts on a cache line.
+class Scratch {
+ public:
+  template <class T>
+  T* reserve(size_t count) {
+    size_t lines = (count * sizeof(T) + sizeof(Line) - 1) / sizeof(Line);
+    if (lines > lines_.size()) lines_.resize(lines);
+    return reinterpret_cast<T*>(lines_.data());
+  }
+
+ private:
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  std::vector<Line> lines_;
+};

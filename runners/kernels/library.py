@@ -1,0 +1,41 @@
+"""Finds and loads the best native library for this processor. Imports no torch."""
+
+import ctypes
+import functools
+import os
+from pathlib import Path
+
+from triptych.runners.errors import SetupError
+from triptych.runners.kernels.build import VARIANTS, library_path
+
+FOLDER = Path(__file__).parent
+TORCH = "torch"
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(path))
+    pointer, integer = ctypes.c_void_p, ctypes.c_int
+    library.tp_pool_new.restype = library.tp_program_new.restype = pointer
+    library.tp_pool_free.argtypes = library.tp_program_free.argtypes = [pointer]
+    library.tp_add_linear.argtypes = library.tp_add_attention.argtypes = [pointer, pointer]
+    library.tp_run.argtypes = [pointer, pointer, integer]
+    return library
+
+
+@functools.cache
+def usable_variants() -> list[str]:
+    """The variants that were built and that run here, best first. The last is always torch."""
+    try:
+        probe = open_library(library_path(FOLDER, "portable"))
+    except OSError:
+        return [TORCH]
+    built = [name for name in VARIANTS if library_path(FOLDER, name).exists()]
+    return [*(name for name in built if probe.tp_supports(name.encode())), TORCH]
+
+
+def chosen_variant() -> str:
+    usable = usable_variants()
+    name = os.environ.get("TRIPTYCH_KERNELS") or usable[0]
+    if name not in usable:
+        raise SetupError(f"TRIPTYCH_KERNELS is {name!r}; this machine runs {', '.join(usable)}")
+    return name

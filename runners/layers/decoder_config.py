@@ -1,0 +1,63 @@
+"""The shape of a Llama-like decoder, read from its config. Imports no torch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from triptych.runners.errors import SetupError
+
+ROPE_TYPES = ("default", "linear", "llama3")
+
+# Checkpoints leave out the fields that equal their transformers class's defaults.
+LLAMA_DEFAULTS = {
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "vocab_size": 32000,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+    "hidden_act": "silu",
+}
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    prefix: str  # Of its tensors' names.
+    hidden: int
+    intermediate: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int
+    max_positions: int
+    epsilon: float
+    rope: dict[str, Any]
+
+    @classmethod
+    def read(cls, config: dict[str, Any], prefix: str) -> "DecoderConfig":
+        c: dict[str, Any] = LLAMA_DEFAULTS | {k: v for k, v in config.items() if v is not None}
+        rope = {"rope_theta": c["rope_theta"]} | c.get("rope_parameters", c.get("rope_scaling", {}))
+        rope.setdefault("rope_type", rope.get("type", "default"))
+        if rope["rope_type"] not in ROPE_TYPES:
+            raise SetupError(f"RoPE scaling of type {rope['rope_type']!r} is not supported")
+        if c["hidden_act"] != "silu":
+            raise SetupError(f"a decoder with the activation {c['hidden_act']!r} is not supported")
+        positions = c["max_position_embeddings"]
+        # Within its window, sliding attention is full attention.
+        if c.get("use_sliding_window", True):
+            positions = min(positions, c.get("sliding_window", positions))
+        return cls(
+            prefix,
+            hidden=c["hidden_size"],
+            intermediate=c["intermediate_size"],
+            layers=c["num_hidden_layers"],
+            heads=c["num_attention_heads"],
+            kv_heads=c.get("num_key_value_heads", c["num_attention_heads"]),
+            head_dim=c.get("head_dim", c["hidden_size"] // c["num_attention_heads"]),
+            vocabulary=c["vocab_size"],
+            max_positions=positions,
+            epsilon=c["rms_norm_eps"],
+            rope=rope,
+        )

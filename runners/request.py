@@ -1,0 +1,61 @@
+"""What the LM service tells a runner about a request, and what comes back. No tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+BLOCK_TOKENS = 16
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+@dataclass(frozen=True)
+class Unit:
+    """The smallest piece of media that is encoded on its own. Positions start to end read it."""
+
+    mm_hash: bytes
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Item:
+    """One media file in a prompt. Only the model's own code reads the layout."""
+
+    units: tuple[Unit, ...]
+    layout: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Draw:
+    """How tokens are sampled. A top_k of 0 means all; a top_logprobs of None, no logprobs."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+    top_logprobs: int | None = None
+
+
+@dataclass(frozen=True)
+class Sampled:
+    id: int
+    logprob: float = 0.0
+    top_ids: Sequence[int] = ()
+    top_logprobs: Sequence[float] = ()
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One sequence's share of a step. A draw asks for the token that follows it."""
+
+    sequence_id: int
+    start: int
+    tokens: Sequence[int]
+    block_table: Sequence[int]
+    draw: Draw | None
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)

@@ -1,0 +1,60 @@
+"""Draws a token from one row of logits.
+
+The random number comes from (seed, choice, position) alone. No generator state exists, so a draw
+is the same on any replica, in any batch, and after a resume.
+"""
+
+import struct
+
+import numpy as np
+from blake3 import blake3
+from numpy.typing import NDArray
+
+from triptych.runners.request import Draw, Sampled
+
+# Below this, dividing by the temperature overflows, and the draw is all but greedy anyway.
+GREEDY_BELOW = 1e-5
+
+
+class BadLogitsError(ArithmeticError):
+    pass
+
+
+def uniform(seed: int, choice: int, position: int) -> float:
+    """A number in [0, 1)."""
+    digest = blake3(struct.pack("<qII", seed, choice, position)).digest(8)
+    return (int.from_bytes(digest, "little") >> 11) / (1 << 53)
+
+
+def likeliest(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+    """The ids of the largest logits, largest first, and lowest id first among equals."""
+    count = min(count, len(logits))
+    ids = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    return ids[np.argsort(-logits[ids], kind="stable")[:count]]
+
+
+def sample(logits: NDArray[np.float32], draw: Draw, position: int) -> Sampled:
+    token = int(logits.argmax())
+    peak = logits[token]
+    if not np.isfinite(peak):
+        raise BadLogitsError("the model's logits are not finite")
+    if draw.temperature >= GREEDY_BELOW:
+        token = _draw(logits - peak, draw, uniform(draw.seed, 0, position))
+    if draw.top_logprobs is None:
+        return Sampled(token)
+    logprobs = logits - peak
+    logprobs -= np.log(np.exp(logprobs).sum())
+    top = likeliest(logits, draw.top_logprobs).tolist() if draw.top_logprobs else []
+    return Sampled(token, float(logprobs[token]), top, logprobs[top].tolist())
+
+
+def _draw(logits: NDArray[np.float32], draw: Draw, point: float) -> int:
+    ids = likeliest(logits, draw.top_k) if draw.top_k else None
+    weights = np.exp((logits if ids is None else logits[ids]) / np.float32(draw.temperature))
+    if draw.top_p < 1:
+        ranked = np.sort(weights)[::-1]
+        totals = ranked.cumsum(dtype=np.float64)
+        weights[weights < ranked[totals.searchsorted(draw.top_p * totals[-1])]] = 0
+    totals = weights.cumsum(dtype=np.float64)
+    index = int(totals.searchsorted(point * totals[-1], side="right"))
+    return index if ids is None else int(ids[index])
