@@ -1,0 +1,1 @@
+"""Internal: how embeddings and KV blocks move between services."""

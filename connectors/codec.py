@@ -1,0 +1,47 @@
+"""Tensors as bytes, for stores and the wire.
+
+An entry is the four bytes "TRPT", a little-endian uint32 with the header's length, a msgpack map
+{"version", "key", "checksum"}, and a safetensors file. The checksum is that file's BLAKE3 digest.
+The key says what the entry is for, so that one filed under the wrong name is refused.
+"""
+
+import struct
+
+import msgpack
+import safetensors.torch
+from blake3 import blake3
+from torch import Tensor
+
+MAGIC = b"TRPT"
+VERSION = 1
+_PREFIX = struct.Struct("<4sI")
+
+
+class BadEntryError(ValueError):
+    """The bytes are cut short, corrupt, of an unknown version, or for another key."""
+
+
+def encode(key: bytes, tensors: dict[str, Tensor]) -> bytes:
+    payload = safetensors.torch.save({name: x.contiguous() for name, x in tensors.items()})
+    header = msgpack.packb({"version": VERSION, "key": key, "checksum": blake3(payload).digest()})
+    return b"".join([_PREFIX.pack(MAGIC, len(header)), header, payload])
+
+
+def decode(key: bytes, entry: bytes) -> dict[str, Tensor]:
+    try:
+        magic, length = _PREFIX.unpack_from(entry)
+        header = msgpack.unpackb(entry[_PREFIX.size : _PREFIX.size + length])
+        version, found_key, checksum = header["version"], header["key"], header["checksum"]
+    except (struct.error, ValueError, TypeError, KeyError, msgpack.UnpackException):
+        raise BadEntryError("the header is unreadable") from None
+    payload = entry[_PREFIX.size + length :]
+    if (magic, version) != (MAGIC, VERSION):
+        raise BadEntryError("the format is unknown")
+    if found_key != key:
+        raise BadEntryError("the entry is for another key")
+    if checksum != blake3(payload).digest():
+        raise BadEntryError("the checksum is wrong")
+    try:
+        return safetensors.torch.load(payload)
+    except safetensors.SafetensorError as error:
+        raise BadEntryError(str(error)) from None

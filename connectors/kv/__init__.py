@@ -1,0 +1,1 @@
+"""The KV connector: decode pulls leased blocks from prefill."""
