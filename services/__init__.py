@@ -1,0 +1,1 @@
+"""Internal: the services, their launchers and the command line."""

@@ -1,0 +1,80 @@
+"""`triptych ask`"""
+
+import re
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from triptych.protos.v1 import inference_pb2 as api
+from triptych.protos.v1.inference_pb2_grpc import InferenceStub
+from triptych.runners.errors import SetupError
+from triptych.services.cli.connection import LOCAL_GATEWAY, Address, connect
+
+# A model can be led to write escape sequences, which a terminal would obey.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Detail(StrEnum):
+    AUTO = "auto"
+    LOW = "low"
+    HIGH = "high"
+
+
+def ask(
+    question: str,
+    image: Annotated[
+        list[str] | None, typer.Option("--image", "-i", help="A file or URL. May be repeated.")
+    ] = None,
+    detail: Annotated[Detail, typer.Option(help="`low` is the quickest.")] = Detail.AUTO,
+    max_tokens: Annotated[int, typer.Option(min=1, max=2**31 - 1)] = 256,
+    temperature: float = 0.0,
+    seed: Annotated[int | None, typer.Option(min=-(2**63), max=2**63 - 1)] = None,
+    stages: Annotated[bool, typer.Option("--stages", help="Show where the time went.")] = False,
+    address: Address = LOCAL_GATEWAY,
+) -> None:
+    """Ask a running cluster a question, and stream its answer."""
+    parts = [api.Part(image=_image(source, detail)) for source in image or []]
+    request = api.GenerateRequest(
+        messages=[api.Message(role="user", content=[*parts, api.Part(text=question)])],
+        sampling=api.Sampling(max_tokens=max_tokens, temperature=temperature, seed=seed),
+    )
+    begun = False
+    with connect(address) as channel, Console(stderr=True).status("Reading the prompt") as spinner:
+        for piece in InferenceStub(channel).GenerateStream(request):
+            spinner.stop()
+            text = _CONTROLS.sub("", piece.choices[0].text)
+            print(text if begun else text.lstrip(), end="", flush=True)
+            begun = begun or bool(text.strip())
+    print()
+    if stages:
+        _show_stages(piece)
+
+
+def _image(source: str, detail: Detail) -> api.Image:
+    level = api.DETAIL_LOW if detail is Detail.LOW else api.DETAIL_HIGH
+    if source.lower().startswith(("http://", "https://", "data:")):
+        return api.Image(url=source, detail=level)
+    try:
+        return api.Image(data=Path(source).read_bytes(), detail=level)
+    except OSError as error:
+        raise SetupError(f"cannot read {source}: {error.strerror}") from None
+
+
+def _show_stages(last: api.GenerateResponse) -> None:
+    table = Table("stage", "replica", box=None)
+    for heading in ("start", "took", "work"):
+        table.add_column(heading, justify="right")
+    for stage in last.stages:
+        work = f"{stage.count} {'units' if stage.name == 'encode' else 'tokens'}"
+        times = (f"{seconds:.2f} s" for seconds in (stage.start_seconds, stage.duration_seconds))
+        table.add_row(stage.name, stage.replica, *times, work)
+    usage, console = last.usage, Console(markup=False, highlight=False)
+    console.print("", table)
+    console.print(
+        f" {usage.encoded_units} of {usage.media_units} units encoded; "
+        f"{usage.cached_tokens} of {usage.prompt_tokens} prompt tokens cached"
+    )

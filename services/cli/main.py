@@ -1,0 +1,34 @@
+"""The entry point. Commands import torch and Ray only once they run, so --help is quick."""
+
+import os
+import sys
+
+import typer
+
+from triptych import __version__
+from triptych.runners.errors import SetupError
+from triptych.services.cli import ask, demo, serve, status
+
+app = typer.Typer(
+    help="A disaggregated serving cluster for multimodal models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (serve.serve, serve.run, ask.ask, status.status, demo.demo):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _root(version: bool = typer.Option(False, "--version", help="Show the version.")) -> None:
+    if version:
+        print(f"triptych {__version__}")
+        raise typer.Exit
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    try:
+        app()
+    except SetupError as error:
+        sys.exit(f"error: {error}")

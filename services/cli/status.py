@@ -1,0 +1,48 @@
+"""`triptych status`"""
+
+import json
+from typing import Annotated
+
+import typer
+from google.protobuf.json_format import MessageToDict
+from rich.console import Console
+from rich.table import Table
+
+from triptych.protos.v1.admin_pb2 import ClusterStatus, ReplicaStatus
+from triptych.services.cli.connection import LOCAL_GATEWAY, Address, cluster_status
+
+
+def status(
+    address: Address = LOCAL_GATEWAY,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """List a running cluster's replicas."""
+    cluster = cluster_status(address)
+    if as_json:
+        fields = MessageToDict(
+            cluster, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+        )
+        print(json.dumps(fields, indent=2))
+    else:
+        show_status(cluster)
+
+
+def show_status(cluster: ClusterStatus) -> None:
+    table = Table("replica", "state", "device", "node", "pid", "load", box=None, pad_edge=False)
+    for r in cluster.replicas:
+        device = f"{r.device} ({r.kernels})" if r.kernels else r.device
+        table.add_row(r.id or r.address, r.state, device, r.node, str(r.pid or ""), _load(r))
+    console = Console(markup=False, highlight=False)
+    console.print(f"{cluster.model}: {'ready' if cluster.ready else 'not ready'}")
+    console.print(table)
+
+
+def _load(replica: ReplicaStatus) -> str:
+    gauges = replica.gauges
+    templates = {
+        "requests_running": "{requests_running:.0f} running",
+        "kv_blocks": "KV {kv_blocks_used:.0f}/{kv_blocks:.0f}",
+        "units_encoded": "{units_encoded:.0f} units done",
+        "entries": "{entries:.0f} entries",
+    }
+    return ", ".join(text.format_map(gauges) for key, text in templates.items() if key in gauges)

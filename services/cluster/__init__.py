@@ -1,0 +1,1 @@
+"""Hosting the services on Ray. No other package imports Ray."""

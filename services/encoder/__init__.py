@@ -1,0 +1,1 @@
+"""The encoder service: media units in, embeddings to the EC connector."""

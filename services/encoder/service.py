@@ -1,0 +1,115 @@
+"""Batches units across requests, encodes them and pushes their embeddings."""
+
+import asyncio
+import logging
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import grpc
+from torch import Tensor
+
+from triptych.connectors import codec
+from triptych.connectors.ec import EcConnector, EcError
+from triptych.protos.internal import encoder_pb2, encoder_pb2_grpc
+from triptych.runners.encoder import EncoderRunner
+from triptych.runners.kernels.interface import Kernels
+from triptych.runners.models.family import Family, UnitData
+from triptych.services.hosting import Context, require_compatible
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Encoded:
+    embedding: Tensor
+    started: float
+    seconds: float
+
+
+class EncoderService(encoder_pb2_grpc.EncoderServicer):
+    def __init__(self, family: Family, kernels: Kernels, ec: EcConnector, compatibility_id: str):
+        self.runner = EncoderRunner(family, kernels)
+        self._ec, self._compatibility_id = ec, compatibility_id
+        # Gateways bound this queue: each sends an encoder at most two batches at a time.
+        self._queue: asyncio.Queue[tuple[UnitData, asyncio.Future[Encoded]]] = asyncio.Queue()
+        self._thread = ThreadPoolExecutor(1, "encoder")
+        self._calls = self._encoded = 0
+        self._unit_seconds = 0.0
+
+    async def start(self, server: grpc.aio.Server) -> list[str]:
+        self._batcher = asyncio.create_task(self._run_batches())
+        encoder_pb2_grpc.add_EncoderServicer_to_server(self, server)
+        return [encoder_pb2.DESCRIPTOR.services_by_name["Encoder"].full_name]
+
+    def gauges(self) -> dict[str, float]:
+        return {
+            "units_pending": self._calls,
+            "units_encoded": self._encoded,
+            "unit_seconds": self._unit_seconds,
+            "batch_units": self.runner.max_units,
+            "threads": self.runner.kernels.threads,
+        }
+
+    def busy(self) -> bool:
+        return self._calls > 0
+
+    async def close(self) -> None:
+        self._batcher.cancel()
+        await asyncio.to_thread(self._thread.shutdown)
+
+    async def Encode(
+        self, request: encoder_pb2.EncodeRequest, context: Context
+    ) -> encoder_pb2.EncodeReply:
+        await require_compatible(context, request.compatibility_id, self._compatibility_id)
+        unit, arrived = UnitData(request.data, tuple(request.shape)), time.monotonic()
+        try:
+            self.runner.check(unit)
+        except ValueError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        result: asyncio.Future[Encoded] = asyncio.get_running_loop().create_future()
+        self._queue.put_nowait((unit, result))
+        self._calls += 1
+        try:
+            encoded = await result
+            pushing = time.monotonic()
+            entry = codec.encode(request.mm_hash, {"embedding": encoded.embedding})
+            await self._ec.push(request.mm_hash, entry)
+        except EcError as error:
+            await context.abort(grpc.StatusCode.ABORTED, str(error))
+        finally:
+            self._calls -= 1
+        return encoder_pb2.EncodeReply(
+            queue_seconds=encoded.started - arrived,
+            encode_seconds=encoded.seconds,
+            push_seconds=time.monotonic() - pushing,
+        )
+
+    async def _run_batches(self) -> None:
+        while True:
+            batch: list[tuple[UnitData, asyncio.Future[Encoded]]] = []
+            while not batch or (len(batch) < self.runner.max_units and not self._queue.empty()):
+                unit, result = await self._queue.get()
+                if not result.cancelled():
+                    batch.append((unit, result))
+            try:
+                encoded = await asyncio.get_running_loop().run_in_executor(
+                    self._thread, self._encode, [unit for unit, _ in batch]
+                )
+            except Exception as error:
+                log.exception("A batch of %d units failed.", len(batch))
+                for _, result in batch:
+                    if not result.cancelled():
+                        result.set_exception(error)
+                continue
+            for (_, result), outcome in zip(batch, encoded, strict=True):
+                if not result.cancelled():
+                    result.set_result(outcome)
+
+    def _encode(self, units: list[UnitData]) -> list[Encoded]:
+        started = time.monotonic()
+        embeddings = self.runner.encode(units)
+        seconds = (time.monotonic() - started) / len(units)
+        self._unit_seconds = 0.7 * (self._unit_seconds or seconds) + 0.3 * seconds
+        self._encoded += len(units)
+        return [Encoded(embedding, started, seconds) for embedding in embeddings]

@@ -1,0 +1,1 @@
+"""The gateway: takes clients' requests and leads them through the pools."""

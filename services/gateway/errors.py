@@ -1,0 +1,43 @@
+"""Why a request fails, and how each protocol says so."""
+
+import grpc
+
+from triptych.protos.v1.inference_pb2 import ErrorDetail
+
+_CODES = {
+    ErrorDetail.REASON_INVALID_REQUEST: (grpc.StatusCode.INVALID_ARGUMENT, 400),
+    ErrorDetail.REASON_INVALID_MEDIA: (grpc.StatusCode.INVALID_ARGUMENT, 400),
+    ErrorDetail.REASON_CONTEXT_LENGTH_EXCEEDED: (grpc.StatusCode.INVALID_ARGUMENT, 400),
+    ErrorDetail.REASON_MODEL_NOT_FOUND: (grpc.StatusCode.NOT_FOUND, 404),
+    ErrorDetail.REASON_REQUEST_TOO_LARGE: (grpc.StatusCode.RESOURCE_EXHAUSTED, 413),
+    ErrorDetail.REASON_UNAVAILABLE: (grpc.StatusCode.UNAVAILABLE, 503),
+    ErrorDetail.REASON_INTERNAL: (grpc.StatusCode.INTERNAL, 500),
+}
+
+
+class RequestError(Exception):
+    def __init__(self, reason: "ErrorDetail.Reason.ValueType", cause: str, field: str = "") -> None:
+        super().__init__(f"{field}: {cause}" if field else cause)
+        self.reason, self.field = reason, field
+        self.grpc_code, self.http_status = _CODES[reason]
+        self.code = ErrorDetail.Reason.Name(reason).removeprefix("REASON_").lower()
+
+
+def invalid(field: str, cause: str) -> RequestError:
+    return RequestError(ErrorDetail.REASON_INVALID_REQUEST, cause, field)
+
+
+def too_long(cause: str) -> RequestError:
+    return RequestError(ErrorDetail.REASON_CONTEXT_LENGTH_EXCEEDED, cause, "messages")
+
+
+def unavailable(cause: str) -> RequestError:
+    return RequestError(ErrorDetail.REASON_UNAVAILABLE, cause)
+
+
+def internal(cause: str) -> RequestError:
+    return RequestError(ErrorDetail.REASON_INTERNAL, cause)
+
+
+class MediaError(Exception):
+    """A media part cannot be fetched or read. The caller knows which part it is."""

@@ -1,0 +1,85 @@
+"""Reads a picture file as a person would see it: upright, in RGB, on white."""
+
+import contextlib
+import io
+import warnings
+
+import numpy as np
+import pi_heif
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from triptych.services.gateway.errors import MediaError
+
+# Pillow knows more, but some of those hand the file to other programs.
+FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"]
+MAX_PIXELS = 128_000_000
+
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+pi_heif.register_heif_opener()
+warnings.filterwarnings("ignore", module=r"PIL\.")  # About users' files, not for the operator.
+
+
+def read_image(file: bytes) -> Image.Image:
+    """Of an animation, the first frame. Raises MediaError."""
+    try:
+        image = Image.open(io.BytesIO(file), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        if image.format == "TIFF" and (pages := getattr(image, "n_frames", 1)) > 1:
+            raise MediaError(f"the TIFF has {pages} pages; send each page as its own image")
+        image.load()
+        return _upright(_to_rgb(image), image)
+    except MediaError:
+        raise
+    except Image.DecompressionBombError:
+        raise MediaError(f"the image has more than {MAX_PIXELS} pixels") from None
+    except UnidentifiedImageError:
+        raise MediaError(_what_else(file)) from None
+    except Exception as error:  # Decoders raise all kinds on bad bytes.
+        raise MediaError(f"the image is truncated or damaged: {error!s:.200}") from None
+
+
+def _what_else(file: bytes) -> str:
+    if not file:
+        return "not an image: the file is empty"
+    if file.startswith(b"%PDF"):
+        return "not an image: a PDF; send each page as its own image"
+    if file.startswith((b"\xff\xd8", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")):
+        return "the image is truncated or damaged"
+    return f"not an image in any of {', '.join(FORMATS)}"
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _to_8_bits(image)
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    white = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255."""
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    peak = float(values.max())
+    ranges = (1, 255, 65535) if image.mode == "F" else (65535,)
+    white = next((limit for limit in ranges if peak <= limit), peak)
+    grey = (values * (255 / white)).round().clip(0, 255).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+def _upright(image: Image.Image, original: Image.Image) -> Image.Image:
+    with contextlib.suppress(Exception):  # Damaged metadata is ignored.
+        return image.transpose(_TO_UPRIGHT[original.getexif()[ExifTags.Base.Orientation]])
+    return image

@@ -1,0 +1,127 @@
+"""Reads the body of OpenAI's chat completions call."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from triptych.protos.v1 import inference_pb2 as api
+from triptych.services.gateway.errors import invalid
+
+Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+
+# Options that Triptych lacks, each with the values that ask for nothing. Clients often send those.
+NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "n": (1,),
+    "presence_penalty": (0,),
+    "frequency_penalty": (0,),
+    "repetition_penalty": (1,),
+    "logit_bias": ({},),
+    "response_format": ({"type": "text"},),
+    "tools": ([],),
+    "tool_calls": ([],),
+    "tool_choice": ("none", "auto"),
+    "parallel_tool_calls": (True, False),
+    "modalities": (["text"],),
+    "store": (False,),
+    "annotations": ([],),
+    "include_obfuscation": (False,),
+}
+# Labels for the caller's own use, which never change an answer.
+LABELS = {"user", "name", "metadata", "safety_identifier", "prompt_cache_key"}
+
+
+class Strict(BaseModel):
+    """Null means unset, and an option that we cannot honour is refused by name."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_asks_nothing(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {
+            key: value
+            for key, value in data.items()
+            if value is not None and key not in LABELS and value not in NEUTRAL.get(key, ())
+        }
+
+
+class ImageUrl(Strict):
+    url: str
+    detail: Literal["auto", "low", "high"] = "auto"
+
+
+class Part(Strict):
+    type: Literal["text", "image_url"]
+    text: str | None = None
+    image_url: ImageUrl | None = None
+
+    @field_validator("image_url", mode="before")
+    @classmethod
+    def _bare_url(cls, value: Any) -> Any:
+        return {"url": value} if isinstance(value, str) else value
+
+    def to_message(self) -> api.Part:
+        if self.type == "text" or self.image_url is None:
+            return api.Part(text=self.text if self.type == "text" else None)
+        detail = api.DETAIL_LOW if self.image_url.detail == "low" else api.DETAIL_HIGH
+        return api.Part(image=api.Image(url=self.image_url.url, detail=detail))
+
+
+class Message(Strict):
+    role: str
+    content: list[Part]
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _bare_text(cls, value: Any) -> Any:
+        return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+class StreamOptions(Strict):
+    include_usage: bool = False
+
+
+class ChatBody(Strict):
+    model: str = ""
+    messages: list[Message]
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_completion_tokens: Annotated[Int32, Field(ge=1)] | None = None
+    max_tokens: Int32 | None = None
+    temperature: float | None = None
+    top_k: Int32 | None = None
+    top_p: float | None = None
+    seed: Int64 | None = None
+    stop: list[str] = []
+    ignore_eos: bool | None = None
+    logprobs: bool | None = None
+    top_logprobs: Int32 | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_stop(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    def to_request(self) -> api.GenerateRequest:
+        sampling = self.model_dump(include=set(api.Sampling.DESCRIPTOR.fields_by_name))
+        sampling["max_tokens"] = self.max_completion_tokens or self.max_tokens
+        messages = [
+            api.Message(role=message.role, content=[part.to_message() for part in message.content])
+            for message in self.messages
+        ]
+        return api.GenerateRequest(
+            model=self.model, messages=messages, sampling=api.Sampling(**sampling)
+        )
+
+
+def read_chat_body(body: bytes | bytearray) -> ChatBody:
+    try:
+        return ChatBody.model_validate_json(body)
+    except ValidationError as errors:
+        error = errors.errors(include_input=False)[0]
+        path = "".join(f"[{x}]" if isinstance(x, int) else f".{x:.80}" for x in error["loc"])
+        cause = "is not supported" if error["type"] == "extra_forbidden" else error["msg"]
+        raise invalid(path.removeprefix("."), cause) from None

@@ -1,0 +1,83 @@
+"""Writes answers and errors in the shapes of OpenAI's API."""
+
+import json
+import time
+from typing import Any
+
+from triptych.protos.v1 import inference_pb2 as api
+from triptych.services.gateway.errors import RequestError
+
+Json = dict[str, Any]
+
+FINISH_REASONS = {api.FINISH_REASON_STOP: "stop", api.FINISH_REASON_LENGTH: "length"}
+END_OF_STREAM = b"data: [DONE]\n\n"
+
+
+def error_body(status: int, message: str, param: str = "", code: str | None = None) -> Json:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return {"error": {"message": message, "type": kind, "param": param or None, "code": code}}
+
+
+def request_error_body(error: RequestError) -> Json:
+    return error_body(error.http_status, str(error), error.field, error.code)
+
+
+def event(body: Json) -> bytes:
+    return b"data: %b\n\n" % json.dumps(body, separators=(",", ":")).encode()
+
+
+class Completion:
+    def __init__(self, request_id: str, model: str, include_usage: bool) -> None:
+        self._head = {"id": f"chatcmpl-{request_id}", "created": int(time.time()), "model": model}
+        self._include_usage = include_usage
+        self._role: Json = {"role": "assistant"}  # Said in the first chunk alone.
+
+    def whole(self, response: api.GenerateResponse) -> Json:
+        choices = [
+            _choice(choice, message={"role": "assistant", "content": choice.text, "refusal": None})
+            for choice in response.choices
+        ]
+        usage = _usage(response.usage)
+        return self._head | {"object": "chat.completion", "choices": choices, "usage": usage}
+
+    def events(self, piece: api.GenerateResponse) -> bytes:
+        choices = [_choice(c, delta=self._role | {"content": c.text}) for c in piece.choices]
+        self._role = {}
+        events = self._chunk(choices, None)
+        if not piece.HasField("usage"):
+            return events
+        if self._include_usage:
+            events += self._chunk([], _usage(piece.usage))
+        return events + END_OF_STREAM
+
+    def _chunk(self, choices: list[Json], usage: Json | None) -> bytes:
+        chunk = self._head | {"object": "chat.completion.chunk", "choices": choices}
+        return event(chunk | {"usage": usage} if self._include_usage else chunk)
+
+
+def _choice(choice: api.Choice, **content: Json) -> Json:
+    logprobs = [
+        _logprob(token.chosen) | {"top_logprobs": [_logprob(other) for other in token.top]}
+        for token in choice.logprobs
+    ]
+    return {
+        "index": choice.index,
+        **content,
+        "logprobs": {"content": logprobs, "refusal": None} if logprobs else None,
+        "finish_reason": FINISH_REASONS.get(choice.finish_reason),
+    }
+
+
+def _logprob(entry: api.Logprob) -> Json:
+    text = entry.token.decode(errors="replace")
+    # JSON has no infinity, and OpenAI's API uses this floor.
+    return {"token": text, "logprob": max(entry.logprob, -9999.0), "bytes": list(entry.token)}
+
+
+def _usage(usage: api.Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }

@@ -1,0 +1,109 @@
+"""Checks a request once, into a type that the rest of the gateway can trust."""
+
+import math
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from triptych.protos.v1 import inference_pb2 as api
+from triptych.runners.request import Draw
+from triptych.services.gateway.errors import invalid
+
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+MAX_TOP_LOGPROBS = 20
+MAX_STOPS, MAX_STOP_LENGTH = 64, 256
+
+
+@dataclass(frozen=True)
+class ImagePart:
+    field: str
+    source: bytes | str  # A file or a URL.
+    low_detail: bool
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: str
+    parts: tuple[str | ImagePart, ...]
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    turns: tuple[Turn, ...]
+    draw: Draw
+    max_tokens: int | None
+    stops: tuple[str, ...]
+    ignore_eos: bool
+
+    @property
+    def images(self) -> list[ImagePart]:
+        return [part for turn in self.turns for part in turn.parts if isinstance(part, ImagePart)]
+
+
+def default_sampling(generation_config: dict[str, Any]) -> api.Sampling:
+    """What the checkpoint leaves unsaid is as in OpenAI's API."""
+    config = {key: value for key, value in generation_config.items() if value is not None}
+    return api.Sampling(
+        temperature=config.get("temperature", 1.0) if config.get("do_sample", True) else 0.0,
+        top_k=config.get("top_k", 0),
+        top_p=config.get("top_p", 1.0),
+        max_tokens=config.get("max_new_tokens"),
+    )
+
+
+def validate(request: api.GenerateRequest, model: api.ModelInfo) -> ChatRequest:
+    if not request.messages:
+        raise invalid("messages", "must not be empty")
+    turns = [_turn(f"messages[{i}]", message, model) for i, message in enumerate(request.messages)]
+    sampling = api.Sampling()
+    sampling.CopyFrom(model.default_sampling)
+    sampling.MergeFrom(request.sampling)
+    _check_ranges(sampling)
+    draw = Draw(
+        sampling.temperature,
+        max(0, sampling.top_k),
+        sampling.top_p,
+        sampling.seed if sampling.HasField("seed") else secrets.randbits(63),
+        sampling.top_logprobs if sampling.logprobs else None,
+    )
+    max_tokens = sampling.max_tokens or None
+    return ChatRequest(tuple(turns), draw, max_tokens, tuple(sampling.stop), sampling.ignore_eos)
+
+
+def _check_ranges(s: api.Sampling) -> None:
+    for field, holds, rule in (
+        ("max_tokens", s.max_tokens > 0 or not s.HasField("max_tokens"), "at least 1"),
+        ("temperature", 0 <= s.temperature < math.inf, "a finite number, 0 or more"),
+        ("top_k", s.top_k >= -1, "positive, or 0 or -1 for all tokens"),
+        ("top_p", 0 < s.top_p <= 1, "above 0 and at most 1"),
+        ("top_logprobs", 0 <= s.top_logprobs <= MAX_TOP_LOGPROBS, f"0 to {MAX_TOP_LOGPROBS}"),
+        ("top_logprobs", s.logprobs or not s.top_logprobs, "0 unless logprobs is true"),
+    ):
+        if not holds:
+            raise invalid(field, f"must be {rule}, not {getattr(s, field)}")
+    if len(s.stop) > MAX_STOPS:
+        raise invalid("stop", f"must have at most {MAX_STOPS} strings, not {len(s.stop)}")
+    for stop in s.stop:
+        if not 0 < len(stop) <= MAX_STOP_LENGTH:
+            raise invalid("stop", f"must be 1 to {MAX_STOP_LENGTH} characters, not {len(stop)}")
+
+
+def _turn(field: str, message: api.Message, model: api.ModelInfo) -> Turn:
+    if message.role not in ROLES:
+        cause = f"must be one of {', '.join(ROLES)}, not {message.role[:40]!r}"
+        raise invalid(f"{field}.role", cause)
+    parts = [_part(f"{field}.content[{i}]", part, model) for i, part in enumerate(message.content)]
+    return Turn(ROLES[message.role], tuple(parts) or ("",))
+
+
+def _part(field: str, part: api.Part, model: api.ModelInfo) -> str | ImagePart:
+    if part.HasField("text"):
+        return part.text
+    source = part.image.WhichOneof("source")
+    if source is None:
+        raise invalid(field, "must have text, or an image with data or a url")
+    if "image" not in model.modalities:
+        raise invalid(field, f"{model.name} takes only text")
+    if part.image.detail not in api.Detail.values():
+        raise invalid(field, f"the detail {part.image.detail} is unknown")
+    return ImagePart(field, getattr(part.image, source), part.image.detail == api.DETAIL_LOW)

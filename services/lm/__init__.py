@@ -1,0 +1,1 @@
+"""The LM service, which plays prefill, decode or both."""

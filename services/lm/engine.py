@@ -1,0 +1,101 @@
+"""The thread that owns the scheduler and the runner. Everyone else sends it commands."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from torch import Tensor
+
+from triptych.runners.cpu import CpuRunner
+from triptych.runners.request import BLOCK_TOKENS, Chunk, Sampled
+from triptych.services.hosting import die
+from triptych.services.lm.scheduler import Scheduler
+from triptych.services.lm.sequence import Event, Lost, Sequence
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    """Each `add` must be followed by one `remove`, however the sequence ends."""
+
+    def __init__(
+        self,
+        runner: CpuRunner,
+        scheduler: Scheduler,
+        deliver: Callable[[list[tuple[Sequence, Event]]], object],
+    ) -> None:
+        self._runner, self._scheduler, self._deliver = runner, scheduler, deliver
+        # Emptied before every step. What commands carry has its room reserved already.
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    def add(self, sequence: Sequence) -> None:
+        self._commands.put(partial(self._runner.state.add_request, sequence.id, sequence.items))
+        self._commands.put(partial(self._scheduler.add, sequence))
+
+    def remove(self, sequence: Sequence) -> None:
+        self._commands.put(partial(self._scheduler.remove, sequence))
+        self._commands.put(partial(self._runner.state.remove_request, sequence.id))
+
+    def put_embedding(self, mm_hash: bytes, embedding: Tensor) -> None:
+        self._commands.put(partial(self._scheduler.media.put, mm_hash, embedding))
+
+    def put_kv(self, sequence: Sequence, start: int, kv: Tensor) -> None:
+        self._commands.put(partial(self._write_kv, sequence, start, kv))
+
+    def finish_import(self, sequence: Sequence) -> None:
+        self._commands.put(partial(self._scheduler.imported, sequence))
+
+    def read_kv(self, sequence: Sequence, start: int) -> Tensor:
+        """Copies a Held sequence's block, on the caller's thread: no step writes to it."""
+        tokens = min(BLOCK_TOKENS, sequence.computed - start)
+        return self._runner.kv.read(sequence.block_table[start // BLOCK_TOKENS], tokens)
+
+    def close(self) -> None:
+        self._commands.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            chunks: list[Chunk] = []
+            while self._take_commands(wait=not chunks):
+                chunks = self._scheduler.schedule()
+                self._flush()
+                if chunks:
+                    self._scheduler.commit(chunks, self._step(chunks))
+                    self._flush()
+        except Exception:
+            die("LM engine")
+
+    def _take_commands(self, wait: bool) -> bool:
+        while wait or not self._commands.empty():
+            if (command := self._commands.get()) is None:
+                return False
+            command()
+            wait = False
+        return True
+
+    def _step(self, chunks: list[Chunk]) -> Mapping[int, Sampled | Exception]:
+        try:
+            return self._runner.step(chunks, self._scheduler.media.embeddings)
+        except Exception as error:
+            if len(chunks) > 1:  # Find the culprit, so that it fails alone.
+                return {id_: x for chunk in chunks for id_, x in self._step([chunk]).items()}
+            log.exception("A step failed.")
+            return {chunks[0].sequence_id: error}
+
+    def _write_kv(self, sequence: Sequence, start: int, kv: Tensor) -> None:
+        if not sequence.awaits_kv:  # Its blocks may be another's by now.
+            return
+        try:
+            self._runner.kv.write(sequence.block_table[start // BLOCK_TOKENS], kv)
+        except (ValueError, IndexError) as error:
+            self._scheduler.remove(sequence, Lost(str(error)))
+
+    def _flush(self) -> None:
+        if events := self._scheduler.events:
+            self._scheduler.events = []
+            self._deliver(events)

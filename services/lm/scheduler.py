@@ -1,0 +1,278 @@
+"""Decides what each step computes. It handles only integers and digests."""
+
+import bisect
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from operator import attrgetter
+
+from triptych.runners.request import BLOCK_TOKENS, Chunk, Sampled, blocks_for
+from triptych.services.lm.block_pool import BlockPool
+from triptych.services.lm.encoder_cache import EncoderCache
+from triptych.services.lm.sequence import (
+    Event,
+    Failed,
+    Held,
+    Lost,
+    Needs,
+    Reserved,
+    Sequence,
+    Token,
+)
+
+AGE = attrgetter("id")
+
+# How many units ahead a sequence asks for: enough to keep a large encoder pool busy.
+WINDOW_UNITS = 32
+
+
+@dataclass(frozen=True)
+class Budget:
+    sequences: int
+    prefill_tokens: int
+    # Decoding streams pause for the whole step, so prefill takes smaller bites beside them.
+    prefill_tokens_beside_decodes: int
+
+
+class Scheduler:
+    """Sequences are admitted oldest first, and the youngest is preempted when blocks run out.
+
+    A sequence that waits for media takes no part in steps, and its blocks go to anyone in need.
+    """
+
+    def __init__(self, blocks: BlockPool, media: EncoderCache, budget: Budget) -> None:
+        self.blocks, self.media, self._budget = blocks, media, budget
+        self.sequences: dict[int, Sequence] = {}
+        self.waiting: list[Sequence] = []  # Both oldest first.
+        self.running: list[Sequence] = []
+        self.events: list[tuple[Sequence, Event]] = []  # For the owner to take.
+        self.preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self.sequences[sequence.id] = sequence
+        bisect.insort(self.waiting, sequence, key=AGE)
+
+    def remove(self, sequence: Sequence, event: Event | None = None) -> None:
+        """The one way out, for finish, cancellation and failure. May be called again."""
+        if self.sequences.pop(sequence.id, None) is None:
+            return
+        for queue in (self.running, self.waiting):
+            if sequence in queue:
+                queue.remove(sequence)
+        self._release(sequence)
+        if event:
+            self.events.append((sequence, event))
+
+    def imported(self, sequence: Sequence) -> None:
+        if sequence.awaits_kv:
+            sequence.awaits_kv = False
+            self._advance(sequence, len(sequence.tokens) - 1)
+
+    def schedule(self) -> list[Chunk]:
+        """With no chunks, nothing can happen until the owner brings news."""
+        while True:
+            for sequence in self.running:
+                self._reuse_prefix(sequence)
+            self._pin_media()
+            self._admit()
+            preemptions = self.preemptions
+            chunks = self._allocate(self._plan())
+            if chunks or preemptions == self.preemptions:
+                return chunks
+
+    def commit(self, chunks: list[Chunk], results: Mapping[int, Sampled | Exception]) -> None:
+        for chunk in chunks:
+            sequence, result = self.sequences[chunk.sequence_id], results.get(chunk.sequence_id)
+            if isinstance(result, Exception):
+                self.remove(sequence, Failed(str(result)))
+                continue
+            self._advance(sequence, chunk.end)
+            if result is None:
+                continue
+            sequence.tokens.append(result.id)
+            self.events.append((sequence, Token(result, sequence.finished)))
+            if sequence.finished:
+                self.remove(sequence)
+            elif sequence.hands_off:
+                self.running.remove(sequence)
+                self.events.append((sequence, Held()))
+
+    def audit(self) -> None:
+        sequences = self.sequences.values()
+        self.blocks.audit(sequence.block_table for sequence in sequences)
+        pinned = {unit.mm_hash: unit.end - unit.start for s in sequences for unit in s.pinned}
+        assert self.media.pinned_size == sum(pinned.values())
+
+    def _admit(self) -> None:
+        if not self.waiting:
+            return
+        room, active = self.blocks.available, 0
+        for sequence in self.running:
+            if self._lacks_media(sequence):
+                room += sum(self.blocks.users(block) == 1 for block in sequence.block_table)
+            else:
+                # One spare block each, so that admission does not lead straight to preemption.
+                room -= sequence.missing_blocks + 1
+                active += 1
+        while self.waiting and active < self._budget.sequences:
+            sequence = self.waiting[0]
+            keys = sequence.keys[: (len(sequence.tokens) - 1) // BLOCK_TOKENS]
+            shared = 0  # Blocks that are in use already, and not counted as room above.
+            if not any(map(self._lacks_media, self.running)):
+                while shared < len(keys) and self.blocks.users(self.blocks.find(keys[shared])):
+                    shared += 1
+            if sequence.missing_blocks - shared > room:
+                return
+            room -= sequence.missing_blocks - shared
+            self._start(self.waiting.pop(0))
+            if self._lacks_media(sequence):
+                room += sequence.missing_blocks
+            else:
+                room, active = room - 1, active + 1
+
+    def _start(self, sequence: Sequence) -> None:
+        bisect.insort(self.running, sequence, key=AGE)
+        sequence.unpinned = deque(unit for item in sequence.items for unit in item.units)
+        self._reuse_prefix(sequence)
+        if sequence.imports:
+            sequence.unpinned.clear()
+            self._grow(sequence, len(sequence.tokens))
+            sequence.awaits_kv = True
+            self.events.append((sequence, Reserved(sequence.computed)))
+        elif sequence.unpinned:
+            self._pin_media()
+
+    def _reuse_prefix(self, sequence: Sequence) -> None:
+        """Tried before every step, so that requests which arrive together share their work."""
+        while key := self._next_key(sequence):
+            block, index = self.blocks.find(key), sequence.computed // BLOCK_TOKENS
+            if block is None:
+                return
+            self.blocks.share(block)
+            self.blocks.release(sequence.block_table[index:])
+            sequence.block_table[index:] = [block]
+            end = (index + 1) * BLOCK_TOKENS
+            if not sequence.preempted:
+                sequence.cached_tokens += end - sequence.computed
+            self._advance(sequence, end)
+
+    @staticmethod
+    def _next_key(sequence: Sequence) -> bytes | None:
+        """Of the block in progress, if a cached one would do: the last token must be computed."""
+        index = sequence.computed // BLOCK_TOKENS
+        if sequence.awaits_kv or (index + 1) * BLOCK_TOKENS >= len(sequence.tokens):
+            return None
+        return sequence.keys[index]
+
+    def _pin_media(self) -> None:
+        full = False  # Once a sequence finds no room, younger ones must not take what comes free.
+        for sequence in self.running:
+            needed = []
+            while sequence.unpinned and len(sequence.pinned) < WINDOW_UNITS:
+                unit = sequence.unpinned[0]
+                if (full and unit.mm_hash not in self.media) or not self.media.pin(unit):
+                    full = True
+                    break
+                sequence.pinned.append(sequence.unpinned.popleft())
+                if unit.mm_hash not in self.media.embeddings:
+                    needed.append(unit)
+            if needed:
+                self.events.append((sequence, Needs(needed)))
+
+    def _runnable(self, sequence: Sequence) -> int:
+        """How many tokens it can compute before it meets a unit that is not here."""
+        if sequence.awaits_kv:
+            return 0
+        for unit in sequence.pinned:
+            if unit.mm_hash not in self.media.embeddings:
+                return max(0, unit.start - sequence.computed)
+        if sequence.unpinned:
+            return max(0, sequence.unpinned[0].start - sequence.computed)
+        return sequence.remaining
+
+    def _lacks_media(self, sequence: Sequence) -> bool:
+        return not sequence.awaits_kv and self._runnable(sequence) < sequence.remaining
+
+    def _plan(self) -> dict[Sequence, int]:
+        """How many tokens each sequence gets in this step."""
+        plan: dict[Sequence, int] = {}
+        prefills: dict[Sequence, int] = {}
+        in_progress: set[bytes] = set()
+        for sequence in self.running:
+            runnable, key = self._runnable(sequence), self._next_key(sequence)
+            # A block that an older sequence is computing will be in the cache after this step.
+            if not runnable or key in in_progress:
+                continue
+            if key:
+                in_progress.add(key)
+            (plan if sequence.remaining == 1 else prefills)[sequence] = runnable
+            if len(plan) + len(prefills) == self._budget.sequences:
+                break
+
+        budget, spent = self._budget.prefill_tokens, 0
+        if plan:
+            budget = min(budget, max(self._budget.prefill_tokens_beside_decodes, len(plan)))
+        # Half goes to the shortest, so that a long prompt holds nobody up, and the rest to the
+        # oldest, so that it is not starved.
+        shortest_first = sorted(prefills, key=attrgetter("remaining"))
+        for order, limit in ((shortest_first, budget // 2), (list(prefills), budget)):
+            for sequence in order:
+                if tokens := min(prefills[sequence] - plan.get(sequence, 0), limit - spent):
+                    plan[sequence] = plan.get(sequence, 0) + tokens
+                    spent += tokens
+        return plan
+
+    def _allocate(self, plan: dict[Sequence, int]) -> list[Chunk]:
+        for sequence in sorted(plan, key=AGE):
+            end = sequence.computed + plan.get(sequence, 0)
+            while sequence in plan and not self._grow(sequence, end):
+                victim = self._victim(sequence)
+                plan.pop(victim, None)
+                self._preempt(victim)
+        return [
+            Chunk(
+                s.id,
+                s.computed,
+                s.tokens[s.computed : s.computed + count],
+                s.block_table,
+                s.draw if count == s.remaining else None,
+            )
+            for s, count in plan.items()
+        ]
+
+    def _victim(self, needy: Sequence) -> Sequence:
+        holders = [s for s in reversed(self.running) if s.block_table or s is needy]
+        stalled = (s for s in holders if s is not needy and self._lacks_media(s))
+        return next(stalled, holders[0])
+
+    def _grow(self, sequence: Sequence, tokens: int) -> bool:
+        count = blocks_for(tokens) - len(sequence.block_table)
+        if count > self.blocks.available:
+            return False
+        sequence.block_table += [self.blocks.allocate() for _ in range(count)]
+        return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.preemptions += 1
+        if sequence.imports:
+            self.remove(sequence, Lost("preempted"))
+            return
+        self.running.remove(sequence)
+        self._release(sequence)
+        sequence.preempted = True
+        bisect.insort(self.waiting, sequence, key=AGE)
+
+    def _advance(self, sequence: Sequence, computed: int) -> None:
+        for index in range(sequence.computed // BLOCK_TOKENS, computed // BLOCK_TOKENS):
+            self.blocks.publish(sequence.block_table[index], sequence.keys[index])
+        sequence.computed = computed
+        while sequence.pinned and sequence.pinned[0].end <= computed:
+            self.media.unpin(sequence.pinned.popleft())
+        while sequence.unpinned and sequence.unpinned[0].end <= computed:
+            sequence.unpinned.popleft()
+
+    def _release(self, sequence: Sequence) -> None:
+        self.blocks.release(sequence.block_table)
+        sequence.block_table, sequence.computed, sequence.awaits_kv = [], 0, False
+        while sequence.pinned:
+            self.media.unpin(sequence.pinned.pop())

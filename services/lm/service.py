@@ -1,0 +1,129 @@
+"""Puts the engine behind gRPC."""
+
+import asyncio
+from functools import partial
+
+import grpc
+
+from triptych.connectors.ec import EcConnector
+from triptych.connectors.kv.leases import KvLeases
+from triptych.connectors.kv.puller import KvPuller
+from triptych.protos.internal import kv_pb2, kv_pb2_grpc, lm_pb2, lm_pb2_grpc
+from triptych.protos.v1.admin_pb2 import ReplicaStatus
+from triptych.runners.cpu import CpuRunner
+from triptych.runners.kernels.interface import Kernels
+from triptych.runners.models.family import Family
+from triptych.services.hosting import Context, require_compatible
+from triptych.services.lm.block_pool import BlockPool
+from triptych.services.lm.encoder_cache import EncoderCache
+from triptych.services.lm.engine import Engine
+from triptych.services.lm.scheduler import Budget, Scheduler
+from triptych.services.lm.sequence import Event, Sequence
+from triptych.services.lm.stream import LmStream, Parts
+from triptych.services.lm.wire import read_draw, read_item
+from triptych.services.machine import available_memory
+from triptych.services.settings import Settings
+from triptych.services.topology import Role
+
+# Of available memory. A host may also run a second LM replica, an encoder and a store.
+KV_SHARE = 0.3
+PREFILL_TOKENS_PER_THREAD = 16  # Beside decodes.
+
+
+class LmService(lm_pb2_grpc.LmServicer):
+    def __init__(
+        self,
+        settings: Settings,
+        family: Family,
+        kernels: Kernels,
+        ec: EcConnector,
+        replica: ReplicaStatus,
+    ) -> None:
+        def kv_bytes() -> int:
+            megabytes = settings.kv_cache_mb
+            return int(megabytes * 2**20 if megabytes else available_memory() * KV_SHARE)
+
+        budget = Budget(
+            settings.max_sequences,
+            settings.prefill_tokens,
+            PREFILL_TOKENS_PER_THREAD * kernels.threads,
+        )
+        rows = budget.sequences + budget.prefill_tokens
+        self.runner = CpuRunner(
+            family, kernels, kv_bytes, rows, budget.sequences, settings.context_length
+        )
+        media = EncoderCache(settings.encoder_cache_tokens)
+        self.scheduler = Scheduler(BlockPool(self.runner.blocks), media, budget)
+        self._leases = KvLeases(replica.address, settings.lease_seconds)
+        self._ec, self._role, self._compatibility_id = ec, replica.role, replica.compatibility_id
+        self._streams: dict[Sequence, LmStream] = {}
+
+    async def start(self, server: grpc.aio.Server) -> list[str]:
+        deliver = partial(asyncio.get_running_loop().call_soon_threadsafe, self._deliver)
+        engine = Engine(self.runner, self.scheduler, deliver)
+        self._parts = Parts(engine, self.runner.state, self._ec, self._leases, KvPuller())
+        lm_pb2_grpc.add_LmServicer_to_server(self, server)
+        kv_pb2_grpc.add_KvServicer_to_server(self._leases, server)
+        return [
+            lm_pb2.DESCRIPTOR.services_by_name["Lm"].full_name,
+            kv_pb2.DESCRIPTOR.services_by_name["Kv"].full_name,
+        ]
+
+    def gauges(self) -> dict[str, float]:
+        """Read across threads, so each figure is right but they may be a step apart."""
+        scheduler = self.scheduler
+        return {
+            "requests_running": len(scheduler.running),
+            "requests_waiting": len(scheduler.waiting),
+            "preemptions": scheduler.preemptions,
+            "kv_blocks": scheduler.blocks.capacity,
+            "kv_blocks_used": scheduler.blocks.used,
+            "kv_blocks_cached": scheduler.blocks.cached,
+            "kv_leases": len(self._leases),
+            "encoder_cache_tokens": scheduler.media.size,
+            "context_length": self.runner.context_length,
+            "threads": self.runner.kernels.threads,
+        }
+
+    def busy(self) -> bool:
+        return bool(self._streams)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._parts.engine.close)
+        await self._parts.puller.close()
+
+    def _deliver(self, events: list[tuple[Sequence, Event]]) -> None:
+        for sequence, event in events:
+            if stream := self._streams.get(sequence):
+                stream.inbox.put_nowait(event)
+
+    async def Generate(self, _: object, context: Context) -> None:  # type: ignore[override]
+        start = getattr(await context.read(), "start", lm_pb2.Start())
+        await require_compatible(context, start.compatibility_id, self._compatibility_id)
+        if fault := self._fault(start):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, fault)
+        sequence = Sequence(
+            list(start.tokens),
+            tuple(map(read_item, start.items)),
+            read_draw(start.draw),
+            start.max_length,
+            frozenset(start.stop_tokens),
+            hands_off=self._role == Role.PREFILL,
+            imports=self._role == Role.DECODE,
+        )
+        stream = self._streams[sequence] = LmStream(self._parts, sequence, start.ticket)
+        try:
+            await stream.run(context)
+        finally:
+            del self._streams[sequence]
+
+    def _fault(self, start: lm_pb2.Start) -> str | None:
+        """Whatever would leave the scheduler waiting forever."""
+        length, context = len(start.tokens), self.runner.context_length
+        if not 0 < length < start.max_length <= context:
+            return f"cannot grow {length} tokens to {start.max_length} in a context of {context}"
+        if any(not u.start < u.end <= length for item in start.items for u in item.units):
+            return "a unit lies outside the prompt"
+        if self._role == Role.DECODE and start.ticket.tokens != length - 1:
+            return "a decode replica needs a ticket for all tokens but the last"
+        return None

@@ -1,0 +1,162 @@
+"""One request's conversation with its gateway."""
+
+import asyncio
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import grpc
+
+from triptych.connectors import codec
+from triptych.connectors.ec import EcConnector
+from triptych.connectors.kv.leases import KvLeases, Lease
+from triptych.connectors.kv.puller import KvLostError, KvPuller
+from triptych.protos.internal import kv_pb2, lm_pb2
+from triptych.runners.layers.model_state import ModelState
+from triptych.runners.request import Unit
+from triptych.services.hosting import Context
+from triptych.services.lm.engine import Engine
+from triptych.services.lm.sequence import (
+    Event,
+    Failed,
+    Held,
+    Lost,
+    Needs,
+    Reserved,
+    Sequence,
+    Token,
+)
+from triptych.services.lm.wire import token_message
+
+log = logging.getLogger(__name__)
+
+MAX_MISSES = 3  # For one unit. More would mean a store that keeps nothing.
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What all of a replica's streams share."""
+
+    engine: Engine
+    state: ModelState
+    ec: EcConnector
+    leases: KvLeases
+    puller: KvPuller
+
+
+class LmStream:
+    """Only `run` writes to the gateway. Side tasks and the engine post to its inbox."""
+
+    def __init__(self, parts: Parts, sequence: Sequence, ticket: kv_pb2.KvTicket) -> None:
+        self._parts, self._sequence, self._ticket = parts, sequence, ticket
+        # Bounded by the request's own length, so a slow reader never holds up the engine.
+        self.inbox: asyncio.Queue[Event | lm_pb2.LmEvent] = asyncio.Queue()
+        self._needed: dict[bytes, Unit] = {}
+        self._misses: Counter[bytes] = Counter()
+        self._lease: Lease | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._held = contextlib.ExitStack()
+
+    async def run(self, context: Context) -> None:
+        with self._held:  # Unwinds backwards: a lease ends before its blocks are freed.
+            self._parts.engine.add(self._sequence)
+            self._held.callback(self._parts.engine.remove, self._sequence)
+            self._held.callback(self._cancel_tasks)
+            self._spawn(self._read_commands(context))
+            tokens: list[lm_pb2.SampledToken] = []
+            while True:
+                event = await self.inbox.get()
+                last = isinstance(event, Token) and event.last
+                if isinstance(event, Token):
+                    tokens.append(token_message(event.sampled))
+                    if not last and not self.inbox.empty():
+                        continue  # We are behind, so the next token shares this frame.
+                if tokens:
+                    frame = lm_pb2.Tokens(tokens=tokens, cached_tokens=self._sequence.cached_tokens)
+                    await context.write(lm_pb2.LmEvent(tokens=frame))
+                    tokens = []
+                if last:
+                    return
+                await self._handle(event, context)
+
+    async def _handle(self, event: Event | lm_pb2.LmEvent, context: Context) -> None:
+        match event:
+            case lm_pb2.LmEvent():
+                await context.write(event)
+            case Needs(units):
+                new = {unit.mm_hash: unit for unit in units if unit.mm_hash not in self._needed}
+                self._needed |= new
+                if new:
+                    await context.write(lm_pb2.LmEvent(need=lm_pb2.Need(mm_hashes=new)))
+            case Reserved(start):
+                self._spawn(self._pull_kv(start))
+            case Held():
+                await context.write(lm_pb2.LmEvent(handoff=self._lease_blocks()))
+            case Lost(cause):
+                await context.abort(grpc.StatusCode.ABORTED, cause)
+            case Failed(cause):
+                await context.abort(grpc.StatusCode.INTERNAL, cause)
+
+    async def _read_commands(self, context: Context) -> None:
+        while (command := await context.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+            if command.renew and self._lease and self._lease.remaining > 0:
+                self._lease.renew()
+            elif command.ready in self._needed:
+                self._spawn(self._pull_embedding(self._needed[command.ready]))
+
+    async def _pull_embedding(self, unit: Unit) -> None:
+        key, embedding = unit.mm_hash, None
+        if entry := await self._parts.ec.pull(key):
+            try:
+                embedding = codec.decode(key, entry).get("embedding")
+            except codec.BadEntryError as error:
+                log.warning("The store's entry %s is bad: %s.", key.hex(), error)
+        if embedding is not None and embedding.shape == self._parts.state.embedding_shape(unit):
+            self._needed.pop(key, None)
+            self._parts.engine.put_embedding(key, embedding)
+            return
+        self._misses[key] += 1
+        if self._misses[key] > MAX_MISSES:
+            cause = f"an embedding was encoded {MAX_MISSES} times and never came from the store"
+            self.inbox.put_nowait(Failed(cause))
+        else:
+            self.inbox.put_nowait(lm_pb2.LmEvent(need=lm_pb2.Need(mm_hashes=[key], again=True)))
+
+    async def _pull_kv(self, start: int) -> None:
+        if start < self._ticket.tokens:
+            async with contextlib.aclosing(self._parts.puller.pull(self._ticket, start)) as frames:
+                async for position, kv in frames:
+                    self._parts.engine.put_kv(self._sequence, position, kv)
+        self.inbox.put_nowait(lm_pb2.LmEvent(pulled_tokens=self._ticket.tokens - start))
+        self._parts.engine.finish_import(self._sequence)
+
+    def _lease_blocks(self) -> lm_pb2.Handoff:
+        read = partial(self._parts.engine.read_kv, self._sequence)
+        grant = self._parts.leases.grant(self._sequence.computed, read)
+        lease = self._lease = self._held.enter_context(grant)
+        self._spawn(self._watch(lease))
+        return lm_pb2.Handoff(ticket=lease.ticket, lease_seconds=lease.seconds)
+
+    async def _watch(self, lease: Lease) -> None:
+        while lease.remaining > 0:
+            await asyncio.sleep(lease.remaining)
+        self.inbox.put_nowait(Lost("the lease expired"))
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            lost = isinstance(error, KvLostError)
+            self.inbox.put_nowait(Lost(str(error)) if lost else Failed(repr(error)))
+
+    def _cancel_tasks(self) -> None:
+        for task in self._tasks:
+            task.cancel()

@@ -1,0 +1,30 @@
+"""Requests and tokens, to and from the LM protocol's messages."""
+
+from dataclasses import asdict
+
+from triptych.protos.internal import lm_pb2
+from triptych.runners.request import Draw, Item, Sampled, Unit
+
+
+def item_message(item: Item) -> lm_pb2.PromptItem:
+    units = [lm_pb2.PromptUnit(mm_hash=u.mm_hash, start=u.start, end=u.end) for u in item.units]
+    return lm_pb2.PromptItem(units=units, layout=item.layout)
+
+
+def read_item(item: lm_pb2.PromptItem) -> Item:
+    return Item(tuple(Unit(u.mm_hash, u.start, u.end) for u in item.units), tuple(item.layout))
+
+
+def draw_message(draw: Draw) -> lm_pb2.Draw:
+    return lm_pb2.Draw(**asdict(draw))
+
+
+def read_draw(draw: lm_pb2.Draw) -> Draw:
+    top_logprobs = draw.top_logprobs if draw.HasField("top_logprobs") else None
+    return Draw(draw.temperature, draw.top_k, draw.top_p, draw.seed, top_logprobs)
+
+
+def token_message(token: Sampled) -> lm_pb2.SampledToken:
+    return lm_pb2.SampledToken(
+        id=token.id, logprob=token.logprob, top_ids=token.top_ids, top_logprobs=token.top_logprobs
+    )

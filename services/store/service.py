@@ -1,0 +1,65 @@
+"""Entries in bounded memory. The least recently used go first."""
+
+from collections import OrderedDict
+from collections.abc import AsyncIterator
+
+import grpc
+
+from triptych.connectors.channels import CHUNK_BYTES
+from triptych.protos.internal import store_pb2, store_pb2_grpc
+from triptych.services.hosting import Context
+
+
+class StoreService(store_pb2_grpc.StoreServicer):
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes, self._bytes = max_bytes, 0
+        self._entries: OrderedDict[bytes, bytes] = OrderedDict()
+
+    async def start(self, server: grpc.aio.Server) -> list[str]:
+        store_pb2_grpc.add_StoreServicer_to_server(self, server)
+        return [store_pb2.DESCRIPTOR.services_by_name["Store"].full_name]
+
+    def gauges(self) -> dict[str, float]:
+        return {"entries": len(self._entries), "bytes": self._bytes}
+
+    def busy(self) -> bool:
+        return False
+
+    async def close(self) -> None:
+        self._entries.clear()
+
+    def _use(self, mm_hash: bytes) -> bytes:
+        if mm_hash in self._entries:
+            self._entries.move_to_end(mm_hash)
+        return self._entries.get(mm_hash, b"")
+
+    async def Has(self, request: store_pb2.HasRequest, context: Context) -> store_pb2.HasReply:
+        return store_pb2.HasReply(present=[bool(self._use(h)) for h in request.mm_hashes])
+
+    async def Push(
+        self, chunks: AsyncIterator[store_pb2.EntryChunk], context: Context
+    ) -> store_pb2.PushReply:
+        first = await anext(chunks, store_pb2.EntryChunk())
+        if first.total_bytes > self._max_bytes:
+            details = f"an entry of {first.total_bytes} bytes exceeds its {self._max_bytes}"
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, details)
+        entry = bytearray(first.data)
+        async for chunk in chunks:
+            entry += chunk.data
+            if len(entry) > first.total_bytes:
+                break
+        if not entry or len(entry) != first.total_bytes:
+            details = f"got {len(entry)} bytes of an entry of {first.total_bytes}"
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, details)
+        self._bytes += len(entry) - len(self._entries.pop(first.mm_hash, b""))
+        self._entries[first.mm_hash] = bytes(entry)
+        while self._bytes > self._max_bytes:
+            self._bytes -= len(self._entries.popitem(last=False)[1])
+        return store_pb2.PushReply()
+
+    async def Pull(
+        self, request: store_pb2.PullEntryRequest, context: Context
+    ) -> AsyncIterator[store_pb2.EntryChunk]:
+        entry = self._use(request.mm_hash)
+        for start in range(0, len(entry), CHUNK_BYTES):
+            yield store_pb2.EntryChunk(data=entry[start : start + CHUNK_BYTES])
