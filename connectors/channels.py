@@ -35,7 +35,8 @@ class Channels:
         self._open: dict[str, grpc.aio.Channel] = {}
 
     async def get(self, address: str) -> grpc.aio.Channel:
-        channel = self._open[address] = self._open.pop(address, None) or open_channel(address)
+        channel = self._open.pop(address) if address in self._open else open_channel(address)
+        self._open[address] = channel
         if len(self._open) > self.LIMIT:
             await self._open.pop(next(iter(self._open))).close()
         return channel

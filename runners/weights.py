@@ -15,7 +15,7 @@ class Weights:
     """The files stay mapped while this object or a tensor from `read` lives."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._files = {}
+        self._files: dict[str, safe_open] = {}
         self.names_read: set[str] = set()
         for path in checkpoint.weight_files():
             try:

@@ -56,7 +56,7 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             raise SetupError(str(error)) from None
         self.services = await asyncio.to_thread(self._build, self._ec)
 
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         names = [name for service in self.services for name in await service.start(self._server)]
         await self.set_serving(True, *names)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)

@@ -23,9 +23,9 @@ def pad_to(tensor: Tensor, dim: int, multiple: int) -> Tensor:
 def to_panels(weight: Tensor, lanes: int, gated: bool) -> Tensor:
     """[outputs, inputs] as [panels, 2, lanes, inputs]. A gate shares a panel with its value."""
     if gated:
-        halves = pad_to(weight.unflatten(0, (2, -1)), -2, lanes)
-        return halves.unflatten(1, (-1, lanes)).transpose(0, 1)
-    return pad_to(weight, -2, 2 * lanes).unflatten(0, (-1, 2, lanes))
+        halves = pad_to(torch.unflatten(weight, 0, (2, -1)), -2, lanes)
+        return torch.unflatten(halves, 1, (-1, lanes)).transpose(0, 1)
+    return torch.unflatten(pad_to(weight, -2, 2 * lanes), 0, (-1, 2, lanes))
 
 
 def pack_float32(panels: Tensor) -> tuple[Format, Tensor]:

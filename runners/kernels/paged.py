@@ -18,8 +18,8 @@ def padded_dim(head_dim: int) -> int:
 
 def split_pages(pages: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:
     """Views pages [..., 2, page] as keys and values, each [..., BLOCK_TOKENS, head_dim]."""
-    keys = pages[..., 0, :].unflatten(-1, (-1, BLOCK_TOKENS)).transpose(-1, -2)
-    values = pages[..., 1, :].unflatten(-1, (BLOCK_TOKENS, -1))
+    keys = torch.unflatten(pages[..., 0, :], -1, (-1, BLOCK_TOKENS)).transpose(-1, -2)
+    values = torch.unflatten(pages[..., 1, :], -1, (BLOCK_TOKENS, -1))
     return keys[..., :head_dim], values[..., :head_dim]
 
 

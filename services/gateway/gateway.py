@@ -54,7 +54,8 @@ class Gateway:
         config = family.checkpoint.config
         generation_config = family.checkpoint.read_json("generation_config.json")
         sources = (generation_config, config, config.get("text_config", {}))
-        ends = next((c["eos_token_id"] for c in sources if c.get("eos_token_id") is not None), [])
+        named = [c["eos_token_id"] for c in sources if c.get("eos_token_id") is not None]
+        ends = named[0] if named else []
         self._end_tokens = frozenset(ends if isinstance(ends, list) else [ends])
         self._info = api.ModelInfo(
             name=settings.served_name,

@@ -64,8 +64,10 @@ class Part(Strict):
         return {"url": value} if isinstance(value, str) else value
 
     def to_message(self) -> api.Part:
+        if self.type == "text" and self.text is not None:
+            return api.Part(text=self.text)
         if self.type == "text" or self.image_url is None:
-            return api.Part(text=self.text if self.type == "text" else None)
+            return api.Part()  # Validation refuses it, with its place.
         detail = api.DETAIL_LOW if self.image_url.detail == "low" else api.DETAIL_HIGH
         return api.Part(image=api.Image(url=self.image_url.url, detail=detail))
 

@@ -28,8 +28,17 @@ class BlockPool:
     def available(self) -> int:
         return self.capacity - self.used
 
-    def users(self, block: int | None) -> int:
-        return 0 if block is None else self._users.get(block, 0)
+    def users(self, block: int) -> int:
+        return self._users.get(block, 0)
+
+    def unshared(self, table: Sequence[int]) -> int:
+        """How many blocks would become available if this table were released."""
+        return sum(self._users[block] == 1 for block in table)
+
+    def in_use(self, keys: Sequence[bytes]) -> int:
+        """How many of the leading keys' blocks could be shared without taking any room."""
+        lacking = (i for i, key in enumerate(keys) if self._blocks.get(key) not in self._users)
+        return next(lacking, len(keys))
 
     def find(self, key: bytes) -> int | None:
         return self._blocks.get(key)

@@ -37,7 +37,7 @@ class Budget:
 class Scheduler:
     """Sequences are admitted oldest first, and the youngest is preempted when blocks run out.
 
-    A sequence that waits for media takes no part in steps, and its blocks go to anyone in need.
+    A sequence that waits for media takes no part in steps, and is the first to be preempted.
     """
 
     def __init__(self, blocks: BlockPool, media: EncoderCache, budget: Budget) -> None:
@@ -104,31 +104,28 @@ class Scheduler:
         assert self.media.pinned_size == sum(pinned.values())
 
     def _admit(self) -> None:
-        if not self.waiting:
-            return
-        room, active = self.blocks.available, 0
-        for sequence in self.running:
-            if self._lacks_media(sequence):
-                room += sum(self.blocks.users(block) == 1 for block in sequence.block_table)
-            else:
-                # One spare block each, so that admission does not lead straight to preemption.
-                room -= sequence.missing_blocks + 1
-                active += 1
-        while self.waiting and active < self._budget.sequences:
-            sequence = self.waiting[0]
-            keys = sequence.keys[: (len(sequence.tokens) - 1) // BLOCK_TOKENS]
-            shared = 0  # Blocks that are in use already, and not counted as room above.
-            if not any(map(self._lacks_media, self.running)):
-                while shared < len(keys) and self.blocks.users(self.blocks.find(keys[shared])):
-                    shared += 1
-            if sequence.missing_blocks - shared > room:
+        """Admits a sequence if all of its tokens fit beside all those of the running ones.
+
+        Text may also count on the room of those that wait for media. Sequences with media may
+        not, or they would take turns at evicting each other.
+        """
+        media_turned_away = False
+        for sequence in list(self.waiting):
+            stalled = [s for s in self.running if self._lacks_media(s)]
+            if len(self.running) - len(stalled) >= self._budget.sequences:
                 return
-            room -= sequence.missing_blocks - shared
-            self._start(self.waiting.pop(0))
-            if self._lacks_media(sequence):
-                room += sequence.missing_blocks
+            # One spare block each, so that admission does not lead straight to preemption.
+            room = self.blocks.available - sum(s.missing_blocks + 1 for s in self.running)
+            lent = sum(s.missing_blocks + 1 + self.blocks.unshared(s.block_table) for s in stalled)
+            shared = self.blocks.in_use(sequence.keys[: (len(sequence.tokens) - 1) // BLOCK_TOKENS])
+            short = sequence.missing_blocks - room
+            if short > max(shared, lent):
+                return
+            if sequence.items and (media_turned_away or short > shared):
+                media_turned_away = True
             else:
-                room, active = room - 1, active + 1
+                self.waiting.remove(sequence)
+                self._start(sequence)
 
     def _start(self, sequence: Sequence) -> None:
         bisect.insort(self.running, sequence, key=AGE)
@@ -242,8 +239,7 @@ class Scheduler:
 
     def _victim(self, needy: Sequence) -> Sequence:
         holders = [s for s in reversed(self.running) if s.block_table or s is needy]
-        stalled = (s for s in holders if s is not needy and self._lacks_media(s))
-        return next(stalled, holders[0])
+        return next(filter(self._lacks_media, holders), holders[0])
 
     def _grow(self, sequence: Sequence, tokens: int) -> bool:
         count = blocks_for(tokens) - len(sequence.block_table)

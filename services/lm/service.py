@@ -1,7 +1,6 @@
 """Puts the engine behind gRPC."""
 
 import asyncio
-from functools import partial
 
 import grpc
 
@@ -59,8 +58,8 @@ class LmService(lm_pb2_grpc.LmServicer):
         self._streams: dict[Sequence, LmStream] = {}
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
-        deliver = partial(asyncio.get_running_loop().call_soon_threadsafe, self._deliver)
-        engine = Engine(self.runner, self.scheduler, deliver)
+        call_soon = asyncio.get_running_loop().call_soon_threadsafe
+        engine = Engine(self.runner, self.scheduler, lambda news: call_soon(self._deliver, news))
         self._parts = Parts(engine, self.runner.state, self._ec, self._leases, KvPuller())
         lm_pb2_grpc.add_LmServicer_to_server(self, server)
         kv_pb2_grpc.add_KvServicer_to_server(self._leases, server)

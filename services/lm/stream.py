@@ -102,7 +102,7 @@ class LmStream:
                 await context.abort(grpc.StatusCode.INTERNAL, cause)
 
     async def _read_commands(self, context: Context) -> None:
-        while (command := await context.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+        while (command := await context.read()) is not grpc.aio.EOF:
             if command.renew and self._lease and self._lease.remaining > 0:
                 self._lease.renew()
             elif command.ready in self._needed:

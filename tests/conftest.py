@@ -1,0 +1,37 @@
+import pytest
+from hypothesis import settings
+
+from support import tiny
+from support.cluster import local_cluster
+from support.reference import Reference
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    return tiny.write_vision_model(tmp_path_factory.mktemp("vision"))
+
+
+@pytest.fixture(scope="session")
+def text_model(tmp_path_factory):
+    return tiny.write_text_model(tmp_path_factory.mktemp("text"))
+
+
+@pytest.fixture(scope="session")
+def reference(vision_model):
+    return Reference(vision_model)
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(vision_model):
+    with local_cluster(vision_model, "e-p-d", media_hosts=("127.0.0.1",)) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    """Encoder, prefill and decode apart. Its caches carry over between tests."""
+    yield shared_cluster
+    shared_cluster.assert_idle()

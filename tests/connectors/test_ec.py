@@ -1,0 +1,108 @@
+"""The conformance suite of EC back ends, and then what is particular to each."""
+
+import asyncio
+import contextlib
+import os
+
+import pytest
+
+from triptych.connectors.ec import EcError, open_connector
+from triptych.services.hosting import new_server
+from triptych.services.store.service import StoreService
+
+MB = 1 << 20
+CAPACITY_MB = 8
+
+
+def key(number):
+    return number.to_bytes(32, "big")
+
+
+@contextlib.asynccontextmanager
+async def store():
+    server, service = new_server(), StoreService(CAPACITY_MB * MB)
+    service.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    await service.start(server)
+    await server.start()
+    yield service
+    await server.stop(None)
+
+
+@pytest.fixture(params=["store", "file"])
+async def pair(request, tmp_path):
+    """A writer and a reader of one back end."""
+    url = {"store": "store://", "file": f"file://{tmp_path}?max_mb={CAPACITY_MB}"}[request.param]
+    async with store() as service:
+        connectors = [open_connector(url, lambda: [service.address]) for _ in range(2)]
+        yield connectors
+        for connector in connectors:
+            await connector.close()
+
+
+async def test_what_one_pushes_another_pulls(pair):
+    (writer, reader), entry = pair, os.urandom(5 * MB + 3)
+    assert await reader.pull(key(1)) is None
+    await writer.push(key(1), entry)
+    assert await reader.has([key(2), key(1), key(1)]) == [False, True, True]
+    assert await reader.has([]) == []
+    assert await reader.pull(key(1)) == entry
+
+
+async def test_readers_see_a_replaced_entry_whole(pair):
+    (writer, reader), entries = pair, [bytes([n]) * (MB + n) for n in range(4)]
+    await writer.push(key(1), entries[0])
+    calls = [call for e in entries for call in (writer.push(key(1), e), reader.pull(key(1)))]
+    assert all(pulled in entries for pulled in (await asyncio.gather(*calls))[1::2])
+    await writer.push(key(1), b"last")
+    assert await reader.pull(key(1)) == b"last"
+
+
+async def test_it_is_bounded_and_keeps_what_is_used(pair):
+    writer, reader = pair
+    for number in range(20):
+        await writer.push(key(number), bytes(MB))
+        assert await reader.has([key(0)]) == [True]
+    present = await reader.has([key(number) for number in range(20)])
+    assert present[19]
+    assert CAPACITY_MB - 1 <= sum(present) <= CAPACITY_MB
+
+
+async def test_an_oversized_entry_is_refused_and_evicts_nothing(pair):
+    writer, reader = pair
+    await writer.push(key(1), b"small")
+    with pytest.raises(EcError, match="exceeds"):
+        await writer.push(key(2), bytes(CAPACITY_MB * MB + 1))
+    assert await reader.has([key(1), key(2)]) == [True, False]
+
+
+async def test_a_lost_shard_loses_only_its_share():
+    keys = [key(number) for number in range(40)]
+    async with store() as kept:
+        async with store() as lost:
+            shards = [kept.address, lost.address]
+            connector = open_connector("store://", lambda: shards)
+            for mm_hash in keys:
+                await connector.push(mm_hash, b"entry")
+        assert 0 < sum(await connector.has(keys)) == kept.gauges()["entries"] < len(keys)
+        shards.pop()
+        assert sum(await connector.has(keys)) == kept.gauges()["entries"]
+    assert await connector.pull(keys[0]) is None
+    with pytest.raises(EcError, match="the store at"):
+        await connector.push(keys[0], b"entry")
+    await connector.close()
+
+
+async def test_eviction_spares_other_files(tmp_path):
+    (tmp_path / "notes.entry").write_bytes(bytes(2 * MB))
+    connector = open_connector(f"file://{tmp_path}?max_mb=1", list)
+    for number in range(3):
+        await connector.push(key(number), bytes(MB))
+    assert {path.name for path in tmp_path.iterdir()} == {"notes.entry", f"{key(2).hex()}.entry"}
+
+
+@pytest.mark.parametrize(
+    "url", ["redis://x", "file://relative/x", "file:///x?max_mb=0", "file:///x?a=1"]
+)
+def test_a_bad_url_is_quoted(url):
+    with pytest.raises(EcError, match=url[:8]):
+        open_connector(url, list)

@@ -1,0 +1,95 @@
+"""`triptych serve` on a local Ray, driven as a user would."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from support.cluster import chat, eventually, question, tokens_of
+from support.processes import ROOT, SMOLVLM, is_alive, served, triptych
+from support.reference import assert_matches
+from support.tiny import picture
+
+
+@pytest.fixture(scope="module")
+def on_ray(vision_model):
+    with served(vision_model, "--topology", "e-p-d", "--served-model-name", SMOLVLM) as cluster:
+        yield cluster
+
+
+def pids(cluster):
+    return {r.role: r.pid for r in cluster.status().replicas if r.state == "ready"}
+
+
+def test_each_service_is_its_own_process(on_ray, reference):
+    status = json.loads(triptych("status", "--json", "--address", on_ray.address).stdout)
+    replicas = {replica["role"]: replica for replica in status["replicas"]}
+    assert {role: r["parts"] for role, r in replicas.items()} == {
+        "gateway": [],
+        "store": [],
+        "encoder": ["encoder"],
+        "prefill": ["lm"],
+        "decode": ["lm"],
+    }
+    assert len({r["pid"] for r in replicas.values() if r["state"] == "ready"}) == 5
+    turns = [("user", [picture(1), "What?"])]
+    response = on_ray.generate(chat(turns, logprobs=True))
+    assert_matches(response, reference.greedy(turns, 12))
+    ran = {stage.name: stage.replica for stage in response.stages}
+    assert [ran[name] for name in ("encode", "prefill", "decode")] == [
+        replicas[role]["id"] for role in ("encoder", "prefill", "decode")
+    ]
+    on_ray.assert_idle()
+
+
+@pytest.mark.parametrize("tool", ["grpcurl", "openai"])
+def test_the_readmes_examples(on_ray, tool):
+    blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    [(language, code)] = [block for block in blocks if tool in block[1]]
+    if tool == "grpcurl" and not shutil.which(tool):
+        pytest.skip("grpcurl is not installed")
+    code = code.replace("127.0.0.1:50051", on_ray.address).replace(
+        "http://127.0.0.1:8000", on_ray.url
+    )
+    before = on_ray.metric('requests_total{outcome="ok"}')
+    shell = "sh" if language == "sh" else sys.executable
+    printed = subprocess.run([shell, "-c", code], cwd=ROOT, capture_output=True, check=True).stdout
+    assert printed.strip()
+    assert tool != "grpcurl" or b'"mediaUnits"' in printed
+    eventually(lambda: on_ray.metric('requests_total{outcome="ok"}') == before + 1)
+
+
+def test_a_stream_outlives_its_decode_process(on_ray):
+    request = question(picture(2), temperature=1, seed=1, max_tokens=1500)
+    expected, victim = tokens_of(on_ray.generate(request)), pids(on_ray)["decode"]
+    tokens = []
+    for piece in on_ray.stream(request):
+        tokens += tokens_of(piece)
+        if len(tokens) > 5 and victim:
+            victim = os.kill(victim, signal.SIGKILL)
+    assert tokens == expected
+    assert on_ray.metric("resumes_total") >= 1
+    on_ray.assert_idle()
+
+
+def test_ctrl_c_drains_and_leaves_no_process(on_ray):
+    family = psutil.Process(on_ray.process.pid).children(recursive=True)
+    assert set(pids(on_ray).values()) <= {process.pid for process in family}
+    home = psutil.Process(family[0].pid).environ()["HOME"]
+    body = {"messages": [{"role": "user", "content": "Go"}], "max_tokens": 1500}
+    body |= {"stream": True, "ignore_eos": True}
+    with httpx.stream("POST", f"{on_ray.url}/v1/chat/completions", json=body, timeout=60) as reply:
+        os.killpg(on_ray.process.pid, signal.SIGINT)
+        assert b'"finish_reason":"length"' in reply.read()
+    assert on_ray.process.wait(90) == 0
+    assert not [process for process in family if is_alive(process)]
+    assert not Path(home).exists()
+    assert "Traceback" not in on_ray.process.output()

@@ -1,0 +1,49 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from triptych.runners.request import Draw
+from triptych.runners.sampling import BadLogitsError, sample
+
+LOGITS = np.random.default_rng(0).normal(0, 2, 30).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"),
+    [(1, 0, 1), (0.5, 0, 0.9), (2, 5, 1), (1.5, 8, 0.7), (1, 99, 1)],
+)
+def test_draws_follow_transformers_distribution(temperature, top_k, top_p):
+    scores = TemperatureLogitsWarper(float(temperature))(None, torch.from_numpy(LOGITS)[None])
+    scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 30)(None, scores))
+    expected, draw = scores[0].softmax(0), Draw(temperature, top_k, top_p, seed=1)
+    counts = Counter(sample(LOGITS, draw, position).id for position in range(6000))
+    assert all(expected[token] > 0 for token in counts)
+    assert max(abs(counts[token] / 6000 - p) for token, p in enumerate(expected)) < 0.02
+
+
+def test_a_draw_depends_on_seed_and_position_alone():
+    def draws(seed):
+        return [sample(LOGITS, Draw(3.0, seed=seed), position).id for position in range(20)]
+
+    assert draws(-5) == draws(-5) != draws(6)
+    assert len(set(draws(6))) > 5
+
+
+@pytest.mark.parametrize("draw", [Draw(0), Draw(1e-30), Draw(9, top_k=1), Draw(9, top_p=1e-30)])
+def test_extremes_are_greedy(draw):
+    assert {sample(LOGITS, draw, position).id for position in range(50)} == {LOGITS.argmax()}
+
+
+def test_logprobs_are_those_before_temperature():
+    expected = torch.from_numpy(LOGITS).log_softmax(0)
+    token = sample(LOGITS, Draw(5.0, top_logprobs=4), 0)
+    assert token.logprob == pytest.approx(expected[token.id].item(), abs=1e-5)
+    assert token.top_ids == expected.topk(4).indices.tolist()
+
+
+def test_nan_is_an_error():
+    with pytest.raises(BadLogitsError):
+        sample(np.array([0, np.nan], np.float32), Draw(), 0)

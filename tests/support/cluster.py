@@ -1,0 +1,125 @@
+"""Real services in this process, and a client for them."""
+
+import asyncio
+import contextlib
+import time
+
+import grpc
+import httpx
+
+from support.tiny import to_bytes
+from triptych.protos.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
+from triptych.protos.v1 import inference_pb2 as api
+from triptych.runners.models import open_model
+from triptych.services.launcher import LocalLauncher
+from triptych.services.settings import Settings
+from triptych.services.topology import Topology, plan_pools
+
+HELD = ("kv_blocks_used", "kv_leases", "requests_running", "requests_waiting", "units_pending")
+
+
+def chat(turns, low=False, **sampling):
+    """A part is text, a file's bytes or a PIL image. Greedy, unless told otherwise."""
+
+    def part(value):
+        if isinstance(value, str):
+            return api.Part(text=value)
+        data = value if isinstance(value, bytes) else to_bytes(value)
+        return api.Part(image=api.Image(data=data, detail=api.DETAIL_LOW if low else None))
+
+    return api.GenerateRequest(
+        messages=[api.Message(role=role, content=map(part, parts)) for role, parts in turns],
+        sampling=api.Sampling(**{"temperature": 0, "max_tokens": 12} | sampling),
+    )
+
+
+def question(*parts, **options):
+    return chat([("user", parts)], **{"ignore_eos": True} | options)
+
+
+def tokens_of(response):
+    return list(response.choices[0].token_ids)
+
+
+def eventually(holds, seconds=60):
+    """The time is a bound on hanging, not a measure of speed."""
+    deadline = time.monotonic() + seconds
+    while not (result := holds()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+class Client:
+    def __init__(self, address, http_port):
+        self.address, self.url = address, f"http://127.0.0.1:{http_port}"
+        self.channel = grpc.insecure_channel(address, [("grpc.max_reconnect_backoff_ms", 200)])
+        self.inference = inference_pb2_grpc.InferenceStub(self.channel)
+        self.generate = self.inference.Generate
+        self.stream = self.inference.GenerateStream
+
+    def status(self):
+        return admin_pb2_grpc.AdminStub(self.channel).Status(admin_pb2.StatusRequest())
+
+    def gauge(self, name):
+        return sum(replica.gauges.get(name, 0) for replica in self.status().replicas)
+
+    def metric(self, name):
+        lines = httpx.get(f"{self.url}/metrics").text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"triptych_{name}"))
+
+    def together(self, requests):
+        return [call.result() for call in [self.generate.future(request) for request in requests]]
+
+    def assert_idle(self):
+        eventually(lambda: not any(r.gauges.get(n) for r in self.status().replicas for n in HELD))
+
+
+class LocalCluster(Client):
+    def __init__(self, launcher):
+        self.launcher = launcher
+        gateway = self.replica("gateway")
+        super().__init__(gateway.status().address, gateway.services[0].http_port)
+
+    def replica(self, name):
+        """By pool or id."""
+        return next(r for r in self.launcher.replicas if name in (r.pool.name, r.status().id))
+
+    def service(self, name):
+        return self.replica(name).services[-1]
+
+    def run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self.launcher._loop).result()
+
+    def kill(self, name):
+        self.run(self.replica(name).stop(drain=False))
+
+    def assert_idle(self):
+        super().assert_idle()
+        for replica in self.launcher.replicas:
+            if "lm" in replica.status().parts and not replica.draining:
+                scheduler = replica.services[-1].scheduler
+                eventually(lambda s=scheduler: not s.sequences and not s.media.pinned_size)
+                scheduler.audit()
+
+
+@contextlib.contextmanager
+def local_cluster(model, topology="e-pd", pools=None, encoders=1, **settings):
+    """Checks, on leaving, that every block and lease has come back."""
+    options = {"grpc_port": 0, "http_port": 0, "kv_cache_mb": 256} | settings
+    settings = Settings(str(model), "tiny", **options)
+    has_media = open_model(str(model)).vision is not None
+    needs_store = settings.ec_url == "store://"
+    launcher = LocalLauncher(
+        settings, pools or plan_pools(Topology(topology), encoders, has_media, needs_store)
+    )
+    launcher.start()
+    try:
+        eventually(lambda: not launcher.pending(), 300)
+        cluster = LocalCluster(launcher)
+        with cluster.channel:
+            eventually(lambda: cluster.status().ready)
+            yield cluster
+            cluster.assert_idle()
+    finally:
+        launcher.stop(drain=False)

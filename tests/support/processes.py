@@ -1,0 +1,79 @@
+"""The `triptych` command, as real processes."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import httpx
+import psutil
+
+from support.cluster import Client, eventually
+
+COMMAND = str(Path(sys.executable).with_name("triptych"))
+ROOT = Path(__file__).parents[2]
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [s.getsockname()[1] for s in sockets]
+
+
+def triptych(*arguments, **options):
+    command = [COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=500, **options)
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@contextlib.contextmanager
+def background(*arguments, command=COMMAND, **options):
+    """In its own process group, as in a terminal. Its output is shown if the test fails."""
+    with tempfile.NamedTemporaryFile("w+") as log:
+        process = subprocess.Popen(
+            [command, *map(str, arguments)], stdout=log, stderr=log, process_group=0, **options
+        )
+        process.output = Path(log.name).read_text
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]
+                process.terminate()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(60)
+                for member in filter(is_alive, family):
+                    member.kill()
+            print(process.output())
+
+
+def wait_until_ready(process, http_port):
+    def ready():
+        assert process.poll() is None
+        with contextlib.suppress(httpx.HTTPError):
+            return httpx.get(f"http://127.0.0.1:{http_port}/health/ready").is_success
+
+    eventually(lambda: "Ready" in process.output() or process.poll() is not None, 400)
+    eventually(ready, 200)
+
+
+@contextlib.contextmanager
+def served(model, *flags, **options):
+    grpc_port, http_port = free_ports(2)
+    ports = ("--grpc-port", grpc_port, "--http-port", http_port)
+    with background("serve", model, *ports, *flags, **options) as process:
+        wait_until_ready(process, http_port)
+        client = Client(f"127.0.0.1:{grpc_port}", http_port)
+        client.process = process
+        with client.channel:
+            yield client
