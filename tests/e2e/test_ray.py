@@ -63,7 +63,7 @@ def test_the_readmes_examples(on_ray, tool):
     shell = "sh" if language == "sh" else sys.executable
     printed = subprocess.run([shell, "-c", code], cwd=ROOT, capture_output=True, check=True).stdout
     assert printed.strip()
-    assert tool != "grpcurl" or b'"mediaUnits"' in printed
+    assert tool != "grpcurl" or b"FINISH_REASON_" in printed
     eventually(lambda: on_ray.metric('requests_total{outcome="ok"}') == before + 1)
 
 
