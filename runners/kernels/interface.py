@@ -36,6 +36,7 @@ class Projection:
     bias: Tensor | None = None
     norm: Norm | None = None
     activation: Activation = Activation.NONE
+    sensitive: bool = False  # Stays in float32 under int8.
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from triptych.runners.kernels.interface import Activation, Attention, Norm, Proj
 from triptych.runners.kernels.library import open_library
 from triptych.runners.kernels.memory import Arena
 from triptych.runners.kernels.paged import padded_dim
+from triptych.runners.precision import Precision
 
 
 def _fields(**names_by_type: str) -> list[tuple[str, Any]]:
@@ -63,7 +64,8 @@ class NativeKernels:
 
     def pack(self, projection: Projection) -> PackedProjection:
         lanes, gated = self.library.tp_lanes(), projection.activation is Activation.SWIGLU
-        format_, panels = packing.pack_float32(packing.to_panels(projection.weight, lanes, gated))
+        panels = packing.to_panels(projection.weight, lanes, gated)
+        format_, panels = self._encode(panels, projection.sensitive)
         bias = projection.bias
         if bias is not None:
             bias = packing.to_panels(bias.float()[:, None], lanes, gated).flatten().clone()
@@ -77,6 +79,15 @@ class NativeKernels:
             inputs,
             outputs=rows // 2 if gated else rows,
         )
+
+    def _encode(self, panels: Tensor, sensitive: bool) -> tuple[packing.Format, Tensor]:
+        if self._precision == Precision.INT8 and not sensitive:
+            return packing.pack_int8(panels, self.library)
+        if self._precision != Precision.BFLOAT16:
+            return packing.pack_float32(panels)
+        if self.library.tp_bfloat16_pays():
+            return packing.pack_bfloat16(panels)
+        return packing.pack_float32(panels.bfloat16())
 
     def program(self) -> "NativeProgram":
         return NativeProgram(self)

@@ -1,5 +1,6 @@
 """Rearranges weights into the panels that the native linear kernel reads."""
 
+import ctypes
 from enum import IntEnum
 
 import torch
@@ -12,6 +13,8 @@ class Format(IntEnum):
 
     FLOAT32 = 0
     WIDENED_BFLOAT16 = 1
+    BFLOAT16 = 2
+    INT8 = 3
 
 
 def pad_to(tensor: Tensor, dim: int, multiple: int) -> Tensor:
@@ -35,3 +38,19 @@ def pack_float32(panels: Tensor) -> tuple[Format, Tensor]:
     if narrow is panels or torch.equal(narrow.to(panels.dtype), panels):
         return Format.WIDENED_BFLOAT16, narrow.permute(0, 3, 2, 1)
     return Format.FLOAT32, panels.float().permute(0, 3, 1, 2)
+
+
+def pack_bfloat16(panels: Tensor) -> tuple[Format, Tensor]:
+    pairs = torch.unflatten(pad_to(panels.bfloat16(), -1, 32), -1, (-1, 2))
+    return Format.BFLOAT16, pairs.permute(0, 3, 1, 2, 4)
+
+
+def pack_int8(panels: Tensor, library: ctypes.CDLL) -> tuple[Format, Tensor]:
+    panels = pad_to(panels, -1, library.tp_int8_group())
+    groups = panels.shape[-1] // library.tp_int8_group()
+    packed = torch.empty(len(panels), groups, library.tp_int8_group_bytes(), dtype=torch.uint8)
+    # A few panels at a time, so that their float32 copy stays in cache.
+    for source, target in zip(panels.split(8), packed.split(8), strict=True):
+        floats = source.float().contiguous()
+        library.tp_pack_int8(floats.data_ptr(), target.data_ptr(), len(floats), groups)
+    return Format.INT8, packed

@@ -1,5 +1,6 @@
 """A SigLIP vision tower over square tiles, and the pixel-shuffle projector that follows it."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -50,7 +51,8 @@ class SiglipTower:
             return kernels.pack(weights.projection(names, before, *activation))
 
         self._program = program = kernels.program()
-        embed = pack(prefix, "embeddings.patch_embedding")
+        embedding = weights.projection([f"{prefix}.embeddings.patch_embedding"])
+        embed = kernels.pack(replace(embedding, sensitive=True))
         program.linear(self._pixels, embed, hidden, add=positions.repeat(max_tiles, 1))
         for index in range(config["num_hidden_layers"]):
             at = f"{prefix}.encoder.layers.{index}"
@@ -97,7 +99,7 @@ class ShuffledSiglip:
         self._tower, self._factor = tower, factor
         self._scale, mean, deviation = normalisation
         self._mean, self._deviation = torch.tensor(mean), torch.tensor(deviation)
-        projection = weights.projection([projector])
+        projection = replace(weights.projection([projector]), sensitive=True)
         rows = max_tiles * (tower.side // factor) ** 2
         self._out, self._shuffled = (torch.zeros(rows, size) for size in projection.weight.shape)
         self._program = kernels.program()

@@ -1,11 +1,11 @@
 """`triptych demo`"""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from triptych.runners.precision import Precision
+from triptych.services.bench.inputs import SAMPLE_PHOTO
 from triptych.services.cli.ask import ask
 from triptych.services.cli.lifecycle import running
 from triptych.services.cli.serve import PrecisionFlag, gateway_address, prepare
@@ -14,7 +14,6 @@ from triptych.services.settings import LOOPBACK, Settings
 from triptych.services.topology import Topology
 
 SAMPLE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-SAMPLE_PHOTO = Path(__file__).with_name("rocket.jpg")
 QUESTIONS = ("Describe this picture in one sentence.", "What time of day is it?")
 
 

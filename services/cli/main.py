@@ -7,7 +7,7 @@ import typer
 
 from triptych import __version__
 from triptych.runners.errors import SetupError
-from triptych.services.cli import ask, demo, serve, status
+from triptych.services.cli import ask, bench, demo, doctor, serve, status
 
 app = typer.Typer(
     help="A disaggregated serving cluster for multimodal models.",
@@ -15,7 +15,15 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve.serve, serve.run, ask.ask, status.status, demo.demo):
+for command in (
+    serve.serve,
+    serve.run,
+    ask.ask,
+    status.status,
+    bench.bench,
+    doctor.doctor,
+    demo.demo,
+):
     app.command()(command)
 
 

@@ -168,10 +168,8 @@ def prepare(
 
 def _check_model(settings: Settings) -> bool:
     """Returns whether the model takes media."""
-    from triptych.runners.kernels.library import chosen_variant
     from triptych.runners.models import open_model
 
-    chosen_variant()
     family = open_model(settings.model)
     if (settings.context_length or 0) > (most := family.decoder.max_positions):
         raise SetupError(f"--context-length {settings.context_length} exceeds the model's {most}")

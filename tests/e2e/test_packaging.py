@@ -30,7 +30,7 @@ def test_an_installed_copy_answers(tmp_path, vision_model, reference, source):
     (packages / "dependencies.pth").write_text(site.getsitepackages()[0])
     options = ["--no-deps", "--no-build-isolation", "--ignore-installed", "--no-index"]
     subprocess.run([python, "-m", "pip", "install", *options, target], check=True, cwd=tmp_path)
-    assert (packages / "triptych/services/cli/rocket.jpg").exists()
+    assert (packages / "triptych/services/bench/rocket.jpg").exists()
 
     command = python.with_name("triptych")
     with served(vision_model, "--no-ray", command=command, cwd=tmp_path) as cluster:

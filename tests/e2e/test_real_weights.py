@@ -6,7 +6,7 @@ from PIL import Image
 from support.cluster import chat, local_cluster, tokens_of
 from support.processes import SMOLVLM, served
 from support.reference import Reference, assert_matches
-from triptych.services.cli.demo import SAMPLE_PHOTO
+from triptych.services.bench.inputs import SAMPLE_PHOTO
 from triptych.services.topology import Topology
 
 TOKENS = 16

@@ -105,7 +105,7 @@ class AttentionKernel {
     float* queries = scratch.reserve<float>(2 * PIECE_QUERIES * padded);  // [tile][dim][TILE_ROWS]
     float* sums = queries + PIECE_QUERIES * padded;                       // [query][padded]
     Softmax softmax[PIECE_QUERIES];
-    int visible[PIECE_QUERIES];
+    int visible[PIECE_QUERIES] = {};
     const float scale = LOG2_E / std::sqrt(float(dim));
     for (int i = 0; i < piece.count; i++) {
       int row = (piece.first + i) / group_;

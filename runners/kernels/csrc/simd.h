@@ -75,14 +75,21 @@ INLINE vfloat mul_add(vfloat a, vfloat b, vfloat c) {
 INLINE vfloat larger(vfloat a, vfloat b) { return a > b ? a : b; }
 INLINE vfloat smaller(vfloat a, vfloat b) { return a < b ? a : b; }
 
-// Folds the lanes by halves, in a fixed order.
+typedef float quad __attribute__((vector_size(16)));
+
+// These two combine lanes in a fixed order. Lane i ends in place i % 4 of a quad.
 template <class F>
-INLINE float fold(vfloat v, F combine) {
-  typedef float quad __attribute__((vector_size(16)));
+INLINE quad fold_to_quad(vfloat v, F combine) {
   quad parts[LANES / 4];
   std::memcpy(parts, &v, sizeof v);
   UNROLL for (int i = 1; i < LANES / 4; i++) parts[0] = combine(parts[0], parts[i]);
-  return combine(combine(parts[0][0], parts[0][2]), combine(parts[0][1], parts[0][3]));
+  return parts[0];
+}
+
+template <class F>
+INLINE float fold(vfloat v, F combine) {
+  quad q = fold_to_quad(v, combine);
+  return combine(combine(q[0], q[2]), combine(q[1], q[3]));
 }
 
 INLINE float sum_lanes(vfloat v) {

@@ -56,7 +56,7 @@ def test_activations_hold_far_from_zero(open_native, activation):
     )
 
 
-@pytest.mark.parametrize("precision", ["float32"])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])
 def test_a_row_has_the_same_bits_in_any_batch(open_native, precision):
     projection, x, _ = problem(40, 300, 202, Activation.SWIGLU, torch.bfloat16)
     whole = run(open_native(precision), projection, x)
@@ -79,3 +79,25 @@ def test_wrong_shapes_never_reach_the_library(open_native):
     program.linear(torch.ones(2, 8), weight, torch.ones(2, 4))
     with pytest.raises(ValueError, match="3 rows"):
         program.run(3)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", 0.006), ("int8", 0.025)])
+@pytest.mark.parametrize("activation", Activation)
+def test_narrow_precisions_stay_close_to_torch(open_native, activation, precision, tolerance):
+    for shape in SHAPES[1:]:
+        case = problem(*shape, activation)
+        expected = run(EagerKernels(1), *case)
+        error = (run(open_native(precision), *case) - expected).norm() / expected.norm()
+        assert 1e-4 < error < tolerance
+
+
+def test_int8_sums_never_overflow(open_native):
+    """Rows that equal the weights, or their negation, make the largest sums that there can be."""
+    torch.manual_seed(0)
+    dense = torch.cat([torch.ones(1, 128), torch.randn(50, 128), torch.randn(50, 128).sign()])
+    sparse = [dense * (torch.rand_like(dense) < share) for share in (0.03, 0.1, 0.3)]
+    runs = torch.ones(128, 128).tril()
+    weight = torch.cat([dense, *sparse, runs, -runs])
+    x, lengths = torch.cat([weight, -weight]), weight.norm(dim=1)
+    error = run(open_native("int8"), Projection(weight), x) - x @ weight.T
+    assert (error.abs() <= 0.04 * torch.outer(lengths.repeat(2), lengths)).all()

@@ -1,0 +1,1 @@
+"""`triptych bench`: workloads for any server that speaks OpenAI's API."""

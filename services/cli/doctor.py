@@ -1,0 +1,59 @@
+"""`triptych doctor`"""
+
+import contextlib
+import os
+import platform
+import re
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+from triptych.runners.kernels.build import VARIANTS, library_path
+from triptych.runners.kernels.library import FOLDER, TORCH, chosen_variant, usable_variants
+from triptych.runners.precision import Precision
+from triptych.services.machine import available_memory, usable_cores
+
+
+def doctor() -> None:
+    """Name this machine's hardware, the kernels in use, and any fallback."""
+    variant, usable = chosen_variant(), usable_variants()
+    packages = ("triptych", "torch", "transformers", "ray", "grpcio")
+    facts = {
+        "processor": f"{_processor()} ({platform.machine()})",
+        "cores": f"{usable_cores()} usable of {os.cpu_count()}, by affinity and cgroup quota",
+        "memory": f"{available_memory() / 2**30:.1f} GiB available",
+        "kernels": f"{variant} (this machine runs {', '.join(usable)})",
+        "precision": f"auto means {Precision.AUTO.resolve()}",
+        "software": ", ".join([f"Python {platform.python_version()}", *map(_version, packages)]),
+    }
+    for name, fact in facts.items():
+        print(f"{name:10} {fact}")
+    for fallback in _fallbacks(variant, usable) or ["none"]:
+        print(f"{'fallback':10} {fallback}")
+
+
+def _fallbacks(variant: str, usable: list[str]) -> list[str]:
+    missing = [name for name in VARIANTS if not library_path(FOLDER, name).exists()]
+    huge_pages = _text("/sys/kernel/mm/transparent_hugepage/enabled")
+    checks = {
+        "plain torch serves, which is several times slower, and in float32 only": variant == TORCH,
+        f"TRIPTYCH_KERNELS chose {variant} over {usable[0]}": variant != usable[0],
+        f"not built: {', '.join(missing)}; reinstall with a current C++ compiler": bool(missing),
+        "transparent huge pages are off, so weights lie in small pages": "[never]" in huge_pages,
+        "there is a GPU, but Triptych computes only on CPUs": Path("/dev/nvidia0").exists(),
+    }
+    return [message for message, applies in checks.items() if applies]
+
+
+def _processor() -> str:
+    found = re.search(r"^model name\s*: (.*)", _text("/proc/cpuinfo"), re.MULTILINE)
+    return found[1] if found else platform.processor() or "unknown"
+
+
+def _version(package: str) -> str:
+    with contextlib.suppress(PackageNotFoundError):
+        return f"{package} {version(package)}"
+    return f"no {package}"
+
+
+def _text(path: str) -> str:
+    return Path(path).read_text() if Path(path).exists() else ""
