@@ -10,6 +10,7 @@ from rich.console import Console
 
 from triptych.runners.errors import SetupError
 from triptych.services.cli.connection import cluster_status
+from triptych.services.heap import long_lived
 
 if TYPE_CHECKING:
     from triptych.services.launcher import Launcher
@@ -42,7 +43,8 @@ def running(launcher: "Launcher", gateway: str | None) -> Iterator[None]:
     """
     ready = False
     try:
-        _start(launcher, gateway)
+        with long_lived():
+            _start(launcher, gateway)
         ready = True
         with contextlib.suppress(Interrupted):
             yield
@@ -58,7 +60,7 @@ def running(launcher: "Launcher", gateway: str | None) -> Iterator[None]:
 
 def _start(launcher: "Launcher", gateway: str | None) -> None:
     began = time.monotonic()
-    with console.status("Starting") as spinner:
+    with console.status("Starting", refresh_per_second=4) as spinner:
         # A signal is only noted during the launch, which must not be left half done.
         noted: list[object] = []
         _on_signals(lambda number, _: noted.append(number))
@@ -69,7 +71,7 @@ def _start(launcher: "Launcher", gateway: str | None) -> None:
         waiting = launcher.pending()
         while waiting:
             spinner.update(f"Loading {', '.join(waiting)}")
-            time.sleep(0.2)
+            time.sleep(0.3)
             before, waiting = waiting, launcher.pending()
             for pool in before:
                 if pool not in waiting:

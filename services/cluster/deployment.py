@@ -8,6 +8,7 @@ import ray
 
 from triptych.runners.errors import SetupError
 from triptych.services.cluster.registry import BEAT_SECONDS, Registry
+from triptych.services.heap import long_lived
 from triptych.services.logs import configure_logging
 from triptych.services.replica import Replica
 from triptych.services.settings import Settings
@@ -15,7 +16,8 @@ from triptych.services.topology import Directory, Pool, Role
 
 log = logging.getLogger(__name__)
 
-EAGER_SECONDS = 30  # While a cluster comes up, replicas look for each other more often.
+# While a cluster comes up, replicas look for each other more often.
+EAGER_SECONDS, EAGER_BEAT_SECONDS = 15, 0.25
 
 
 class ServedReplica:
@@ -27,10 +29,11 @@ class ServedReplica:
         self._replica = Replica(settings, pool, self._directory, cluster)
         self._beating: asyncio.Task[None] | None = None
         try:
-            if pool.role is Role.GATEWAY:
-                await self._replica.start(settings.host, settings.grpc_port)
-            else:
-                await self._replica.start(ray.util.get_node_ip_address())
+            with long_lived():
+                if pool.role is Role.GATEWAY:
+                    await self._replica.start(settings.host, settings.grpc_port)
+                else:
+                    await self._replica.start(ray.util.get_node_ip_address())
         except SetupError as error:
             self._registry.report_failure(str(error))
             await asyncio.sleep(5)  # At start-up the launcher ends us first, with no traceback.
@@ -46,7 +49,7 @@ class ServedReplica:
     async def _keep_beating(self) -> None:
         eager_until = time.monotonic() + EAGER_SECONDS
         while True:
-            await asyncio.sleep(BEAT_SECONDS / (4 if time.monotonic() < eager_until else 1))
+            await asyncio.sleep(EAGER_BEAT_SECONDS if time.monotonic() < eager_until else BEAT_SECONDS)
             try:
                 await asyncio.to_thread(self._sync)
             except Exception as error:

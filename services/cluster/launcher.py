@@ -35,18 +35,24 @@ class RayLauncher:
         if self._address is None:
             self._cleanup.enter_context(private_environment())
         import ray
-        from ray import serve
 
         from triptych.services.cluster.registry import Registry
 
         self._cleanup.callback(self._disconnect)
-        local = {"include_dashboard": False, "object_store_memory": OBJECT_STORE_BYTES}
+        local = {
+            "include_dashboard": False,
+            "object_store_memory": OBJECT_STORE_BYTES,
+            # Ray starts this many workers ahead: one for each replica, and one for the controller.
+            "num_cpus": 1 + sum(pool.replicas for pool in self._pools),
+        }
         try:
             options = {} if self._address else local
             ray.init(self._address or "local", logging_level=logging.ERROR, **options)
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             raise SetupError(f"cannot use Ray at {self._address or 'this host'}: {cause}") from None
+        from ray import serve  # Only now, so that it overlaps the workers' start.
+
         self._registry = Registry(self._id)
         logs = {"log_level": "WARNING", "enable_access_log": False}
         logging.getLogger("ray.serve").setLevel(logging.WARNING)
@@ -81,7 +87,7 @@ class RayLauncher:
             name=pool.name,
             num_replicas=pool.replicas,
             ray_actor_options=actor,
-            health_check_period_s=1,
+            health_check_period_s=3,
             graceful_shutdown_wait_loop_s=0.05,
             graceful_shutdown_timeout_s=self._settings.drain_seconds + 5,
         )

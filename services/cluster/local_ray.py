@@ -23,6 +23,15 @@ LOCAL_ENVIRONMENT = {
     "RAY_AUTH_MODE": "token",
     "RAY_worker_niceness": "0",
     "RAY_DEDUP_LOGS": "0",
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve's controller warns of Ray's own calls.
+    # Workers import Serve while its controller starts, instead of after it.
+    "RAY_preload_python_modules": "ray.serve",
+    # Ray shares its cores with the model, and nothing here reads these figures.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
 }
 
 

@@ -13,9 +13,9 @@ from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.services.topology import Directory, Role
 
 NAMESPACE = b"triptych"
-BEAT_SECONDS = 1.0
+BEAT_SECONDS = 2.0
 # A replica whose beat has not changed for this long, by the reader's own clock, is gone.
-STALE_SECONDS = 10.0
+STALE_SECONDS = 15.0
 
 
 class Registry:

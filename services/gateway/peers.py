@@ -17,7 +17,7 @@ from triptych.services.topology import Directory, Role, State
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS, EAGER_POLL_SECONDS = 1.0, 0.1
+POLL_SECONDS, EAGER_POLL_SECONDS = 2.0, 0.1
 POLL_TIMEOUT_SECONDS = 5
 
 T = TypeVar("T")

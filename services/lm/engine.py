@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -11,8 +12,9 @@ from torch import Tensor
 from triptych.runners.cpu import CpuRunner
 from triptych.runners.request import BLOCK_TOKENS, Chunk, Sampled
 from triptych.services.hosting import die
+from triptych.services.lm.pacing import Events, Pacer
 from triptych.services.lm.scheduler import Scheduler
-from triptych.services.lm.sequence import Event, Lost, Sequence
+from triptych.services.lm.sequence import Lost, Sequence
 
 log = logging.getLogger(__name__)
 
@@ -24,9 +26,10 @@ class Engine:
         self,
         runner: CpuRunner,
         scheduler: Scheduler,
-        deliver: Callable[[list[tuple[Sequence, Event]]], object],
+        deliver: Callable[[Events], object],
     ) -> None:
         self._runner, self._scheduler, self._deliver = runner, scheduler, deliver
+        self._pacer = Pacer()
         # Emptied before every step. What commands carry has its room reserved already.
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -63,10 +66,11 @@ class Engine:
             chunks: list[Chunk] = []
             while self._take_commands(wait=not chunks):
                 chunks = self._scheduler.schedule()
-                self._flush()
+                self._flush(len(chunks), pause=0)
                 if chunks:
+                    started = time.monotonic()
                     self._scheduler.commit(chunks, self._step(chunks))
-                    self._flush()
+                    self._flush(len(chunks), pause=time.monotonic() - started)
         except Exception:
             die("LM engine")
 
@@ -95,7 +99,7 @@ class Engine:
         except (ValueError, IndexError) as error:
             self._scheduler.remove(sequence, Lost(str(error)))
 
-    def _flush(self) -> None:
-        if events := self._scheduler.events:
-            self._scheduler.events = []
-            self._deliver(events)
+    def _flush(self, streams: int, pause: float) -> None:
+        events, self._scheduler.events = self._scheduler.events, []
+        if due := self._pacer.release(events, streams, time.monotonic(), pause):
+            self._deliver(due)

@@ -90,7 +90,9 @@ class Scheduler:
             if result is None:
                 continue
             sequence.tokens.append(result.id)
-            self.events.append((sequence, Token(result, sequence.finished)))
+            sequence.generated += 1
+            token = Token(result, first=sequence.generated == 1, last=sequence.finished)
+            self.events.append((sequence, token))
             if sequence.finished:
                 self.remove(sequence)
             elif sequence.hands_off:

@@ -25,6 +25,7 @@ class Sequence:
 
     computed: int = 0  # Positions that have KV.
     block_table: list[int] = field(default_factory=list)
+    generated: int = 0
     cached_tokens: int = 0
     preempted: bool = False
     awaits_kv: bool = False
@@ -70,6 +71,7 @@ class Reserved:
 @dataclass(frozen=True)
 class Token:
     sampled: Sampled
+    first: bool
     last: bool
 
 
