@@ -2,7 +2,7 @@
 // A 32-bit lane holds one column's weights for two neighbouring inputs.
 #pragma once
 
-#include "simd.h"
+#include "panels.h"
 
 #if defined(__AVX512BF16__) || defined(EMULATE)
 #define HAS_BFLOAT16_PRODUCT
@@ -29,12 +29,11 @@ struct Bfloat16 {
   }
 
   template <int R, int P>
-  static INLINE void multiply(const char* rows, const char* panel, size_t panel_stride,
-                              vfloat (&sums)[R][2 * P]) {
-    _Pragma("GCC unroll 2") for (int pair = 0; pair < GROUP / 2; pair++) {
+  static INLINE void multiply(const char* rows, Panels<P>& panels, vfloat (&sums)[R][2 * P]) {
+    for (int pair = 0; pair < GROUP / 2; pair++) {
       vbits w[2 * P];
-      UNROLL for (int v = 0; v < 2 * P; v++)
-        w[v] = load<vbits>(panel + v / 2 * panel_stride + (pair * 2 + v % 2) * sizeof(vbits));
+      UNROLL for (int v = 0; v < 2 * P; v++) w[v] = panels.template vector<vbits>(v);
+      panels.template advance<2 * sizeof(vbits)>();
       UNROLL for (int r = 0; r < R; r++) {
         vbits x = load<uint32_t>(rows + r * ROW_BYTES + pair * 4) + vbits{};
         UNROLL for (int v = 0; v < 2 * P; v++) sums[r][v] = add(sums[r][v], x, w[v]);

@@ -10,18 +10,17 @@
 #include <algorithm>
 #include <cmath>
 
-#include "simd.h"
+#include "panels.h"
 
 struct Int8 {
   static constexpr int GROUP = 64;
   // Rounding can lengthen a half by sqrt(GROUP / 2) / 2, to 181, and 181 * 181 < 2^15.
   static constexpr float LONGEST_HALF = 178;
 
-  // A row's group is its bytes and then its scale. A panel's is [GROUP / 4][2] vectors of four
-  // bytes a column, two vectors of each half's negated total as int16, and two of scales.
+  // A row's group is its bytes and then its scale. A panel's is in lines of four bytes a column:
+  // one with each half's negated total as int16, GROUP / 4 of weights, and one of scales.
   static constexpr int ROW_BYTES = GROUP + 4;
-  static constexpr int TOTALS = GROUP / 2 * sizeof(vint), SCALES = TOTALS + 2 * sizeof(vint);
-  static constexpr int PANEL_BYTES = SCALES + 2 * sizeof(vfloat);
+  static constexpr int LINE = 2 * sizeof(vint), PANEL_BYTES = (GROUP / 4 + 2) * LINE;
 
   static INLINE void pack_row(const float* x, char* to) {
     store(to + GROUP, quantise(x, (uint8_t*)to, [](vfloat v) { return magnitude(v); }));
@@ -39,10 +38,10 @@ struct Int8 {
     int16_t totals[2] = {};
     for (int k = 0; k < GROUP; k += 4) {
       for (int half : {0, 1}) totals[half] += 256 - bytes[k + 2 * half] - bytes[k + 2 * half + 1];
-      store(panel + k / 2 * sizeof(vint) + column * 4, load<uint32_t>(bytes + k) ^ 0x80808080u);
+      store(panel + (1 + k / 4) * LINE + column * 4, load<uint32_t>(bytes + k) ^ 0x80808080u);
     }
-    std::memcpy(panel + TOTALS + column * 4, totals, sizeof totals);
-    store(panel + SCALES + column * 4, scale);
+    std::memcpy(panel + column * 4, totals, sizeof totals);
+    store(panel + PANEL_BYTES - LINE + column * 4, scale);
   }
 
   static vfloat magnitude(vfloat v) { return (vfloat)((vbits)v & 0x7fffffffu); }
@@ -103,28 +102,29 @@ struct Int8 {
 #endif
 
   template <int R, int P>
-  static INLINE void multiply(const char* rows, const char* panel, size_t panel_stride,
-                              vfloat (&sums)[R][2 * P]) {
-    auto at = [&](int v, size_t offset) { return panel + v / 2 * panel_stride + offset + v % 2 * sizeof(vint); };
+  static INLINE void multiply(const char* rows, Panels<P>& panels, vfloat (&sums)[R][2 * P]) {
     vint dots[R][2 * P];
     UNROLL for (int v = 0; v < 2 * P; v++) {
-      vint first = start(load<vint>(at(v, TOTALS)));
+      vint first = start(panels.template vector<vint>(v));
       UNROLL for (int r = 0; r < R; r++) dots[r][v] = first;
     }
-    for (size_t k = 0, offset = 0; k < GROUP; k += 4, offset += 2 * sizeof(vint)) {
+    panels.template advance<LINE>();
+    for (size_t k = 0; k < GROUP; k += 4) {
       vint w[2 * P];
-      UNROLL for (int v = 0; v < 2 * P; v++) w[v] = load<vint>(at(v, offset));
+      UNROLL for (int v = 0; v < 2 * P; v++) w[v] = panels.template vector<vint>(v);
       UNROLL for (int r = 0; r < R; r++) {
         vint x = load<int32_t>(rows + r * ROW_BYTES + k) + vint{};
         UNROLL for (int v = 0; v < 2 * P; v++) dots[r][v] = add(dots[r][v], x, w[v]);
       }
+      panels.template advance<LINE>();
     }
     UNROLL for (int r = 0; r < R; r++) {
       vfloat scale = splat(load<float>(rows + r * ROW_BYTES + GROUP));
       UNROLL for (int v = 0; v < 2 * P; v++) {
         vfloat dot = __builtin_convertvector(end(dots[r][v]), vfloat);
-        sums[r][v] = mul_add(dot * load(at(v, SCALES)), scale, sums[r][v]);
+        sums[r][v] = mul_add(dot * panels.template vector<vfloat>(v), scale, sums[r][v]);
       }
     }
+    panels.template advance<LINE>();
   }
 };

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "norm.h"
+#include "panels.h"
 #include "pool.h"
 
 enum Activation { NONE, GELU_TANH, SWIGLU };
@@ -59,12 +60,12 @@ class LinearKernel {
 
  private:
   static constexpr size_t BAND_BYTES = 200 << 10;
-  static constexpr int PIECES_PER_THREAD = 3;
+  static constexpr int PIECES_PER_THREAD = 2;
   // About half a millisecond, so that no thread waits long for another's last piece.
   static constexpr int64_t PIECE_PRODUCTS = 12 << 20;
   // With this few rows, one panel's sums are too few to hide the latency of an addition.
   static constexpr int FEW_ROWS = 2;
-  static constexpr int STREAM_AHEAD = 1024;
+  static constexpr int STREAM_AHEAD = 512;
 
   void pack_row(int row) const {
     static thread_local Scratch scratch;
@@ -85,47 +86,39 @@ class LinearKernel {
   }
 
   void multiply_piece(int first_tile, int end_tile, int panel, int end_panel) const {
-    constexpr int LINES = ceil_div(Format::PANEL_BYTES, 64);
-    if (rows_ <= FEW_ROWS)
-      for (; panel + 2 <= end_panel; panel += 2)
+    if (rows_ <= FEW_ROWS) {
+      // Each half of the run is one unbroken stream of weights.
+      int half = (end_panel - panel) / 2;
+      for (int i = panel; i < panel + half; i++)
         with_constant<FEW_ROWS>(rows_, [&](auto R) {
-          multiply_tile<R, 2>(0, panel, weights(panel) + STREAM_AHEAD, LINES);
+          multiply_tile<R, 2>(0, i, half, weights(i) + STREAM_AHEAD, 64);
         });
-    int tiles = end_tile - first_tile;
+      panel += 2 * half;
+    }
+    // A lone tile streams its own panel. Several share out the fetching of the next one.
+    const int tiles = end_tile - first_tile, pace = ceil_div(64, tiles);
     for (; panel < end_panel; panel++)
-      for (int tile = first_tile; tile < end_tile; tile++) {
-        // A lone tile streams its own panel. Several share out the fetching of the next one.
-        int lines = ceil_div(LINES, tiles);
-        const char* ahead = weights(panel) + STREAM_AHEAD;
-        if (tiles > 1) {
-          size_t offset = size_t(tile - first_tile) * lines * 64 * groups_;
-          ahead = weights(panel + 1) + offset;
-          if (offset >= panel_bytes_) lines = 0;
-        }
-        with_constant<TILE_ROWS>(std::min(TILE_ROWS, rows_ - tile * TILE_ROWS),
-                                 [&](auto R) { multiply_tile<R, 1>(tile, panel, ahead, lines); });
+      for (int i = 0, tile = first_tile; i < tiles; i++, tile++) {
+        size_t ahead = tiles == 1 ? STREAM_AHEAD : panel_bytes_ + panel_bytes_ / tiles * i;
+        with_constant<TILE_ROWS>(std::min(TILE_ROWS, rows_ - tile * TILE_ROWS), [&](auto R) {
+          multiply_tile<R, 1>(tile, panel, 0, weights(panel) + ahead, pace);
+        });
       }
   }
 
-  // Prefetches `lines` cache lines from `ahead` onwards with each group.
   template <int R, int P>
-  __attribute__((noinline)) void multiply_tile(int tile, int panel, const char* ahead,
-                                               int lines) const {
-    const char* rows = packed_ + tile * tile_bytes_;
-    const char* w = weights(panel);
-    const size_t stride = panel_bytes_;
+  __attribute__((noinline)) void multiply_tile(int tile, int panel, int apart, const char* ahead,
+                                               size_t pace) const {
+    Panels<P> panels{weights(panel), apart * panel_bytes_, ahead, pace};
     vfloat sums[R][2 * P];
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < 2 * P; v++) sums[r][v] = vfloat{};
-    for (const char* end = w + stride; w < end; w += Format::PANEL_BYTES) {
-      for (int line = 0; line < lines; line++, ahead += 64)
-        UNROLL for (int p = 0; p < P; p++) __builtin_prefetch(ahead + p * stride);
-      Format::template multiply<R, P>(rows, w, stride, sums);
-      rows += TILE_ROWS * Format::ROW_BYTES;
-    }
+    const char* rows = packed_ + tile * tile_bytes_;
+    for (const char* end = rows + tile_bytes_; rows < end; rows += TILE_ROWS * Format::ROW_BYTES)
+      Format::template multiply<R, P>(rows, panels, sums);
     vfloat results[P][R][2];  // A copy, so that `sums` never needs an address.
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < 2 * P; v++)
       results[v / 2][r][v % 2] = sums[r][v];
-    for (int p = 0; p < P; p++) finish(results[p], R, tile * TILE_ROWS, panel + p);
+    for (int p = 0; p < P; p++) finish(results[p], R, tile * TILE_ROWS, panel + p * apart);
   }
 
   __attribute__((noinline)) void finish(vfloat (*sums)[2], int rows, int row, int panel) const {
