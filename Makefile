@@ -29,6 +29,10 @@ test: install
 test-slow: install
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)
 
+# bench-reference, bench-accuracy and bench-scaling; see docs/performance.md.
+bench-%: install
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.$* $(ARGS)
+
 lint: install check-protos
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

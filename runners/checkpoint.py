@@ -1,5 +1,6 @@
 """A model's files, from a folder or the Hugging Face hub."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from triptych.runners.errors import SetupError
 from triptych.runners.memo import remembered
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
-WEIGHT_FILES = ["model*.safetensors"]
+ALL_FILES = [*SMALL_FILES, "model*.safetensors"]
 WEIGHT_INDEX = "model.safetensors.index.json"
 
 
@@ -35,26 +36,24 @@ class Checkpoint:
             return cls(Path(model))
         if model.startswith(("/", ".", "~")):
             raise SetupError(f"there is no model folder {model}")
-        if cached := cls._from_cache(model):
-            return cached
+        folder = _cached_folder(model)
+        if folder and cls(folder).has_weights():
+            # Another program may have cached only some of the small files, so the hub is asked
+            # once. Without a network, the files at hand must do.
+            with contextlib.suppress(SetupError):
+                _once(folder, lambda: _download(model, ALL_FILES))
+            return cls(_cached_folder(model) or folder)
         checkpoint = cls(_download(model, SMALL_FILES))
         if check:
             check(checkpoint)
-        return cls(_download(model, SMALL_FILES + WEIGHT_FILES))
+        folder = _download(model, ALL_FILES)
+        _once(folder, lambda: None)
+        return cls(folder)
 
-    @classmethod
-    def _from_cache(cls, model: str) -> "Checkpoint | None":
-        from huggingface_hub import try_to_load_from_cache
-
-        try:
-            config = try_to_load_from_cache(model, "config.json")
-            if not isinstance(config, str):
-                return None
-            checkpoint = cls(Path(config).parent)
-            checkpoint.weight_files()
-        except (ValueError, SetupError):
-            return None
-        return checkpoint if (checkpoint.folder / "tokenizer_config.json").exists() else None
+    def has_weights(self) -> bool:
+        with contextlib.suppress(SetupError):
+            return bool(self.weight_files())
+        return False
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The file's contents, or nothing if there is no such file."""
@@ -87,6 +86,19 @@ class Checkpoint:
             return hasher.hexdigest()
 
         return str(remembered("digest", paths, hash_files))
+
+
+def _cached_folder(model: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    with contextlib.suppress(ValueError):
+        if isinstance(config := try_to_load_from_cache(model, "config.json"), str):
+            return Path(config).parent
+    return None
+
+
+def _once(snapshot: Path, complete: Callable[[], object]) -> None:
+    remembered("download", [snapshot / "config.json"], lambda: str(complete()))
 
 
 def _download(model: str, patterns: list[str]) -> Path:

@@ -61,6 +61,8 @@ class Tiles:
     def __init__(self, checkpoint: Checkpoint) -> None:
         nested = checkpoint.read_json("processor_config.json").get("image_processor")
         saved = nested or checkpoint.read_json("preprocessor_config.json")
+        if not saved:
+            raise SetupError(f"{checkpoint.folder} has no preprocessor_config.json")
         options: dict[str, Any] = PROCESSOR_DEFAULTS | saved
         self._tower: dict[str, Any] = TOWER_DEFAULTS | checkpoint.config.get("vision_config", {})
         if self._tower["hidden_act"] != TOWER_DEFAULTS["hidden_act"]:

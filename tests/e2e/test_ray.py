@@ -14,9 +14,10 @@ import psutil
 import pytest
 
 from support.cluster import chat, eventually, question, tokens_of
-from support.processes import ROOT, SMOLVLM, is_alive, served, triptych
+from support.processes import ROOT, SMOLVLM, background, free_ports, is_alive, served, triptych
 from support.reference import assert_matches
 from support.tiny import picture
+from triptych.services.cluster.local_ray import private_environment
 
 
 @pytest.fixture(scope="module")
@@ -93,3 +94,19 @@ def test_ctrl_c_drains_and_leaves_no_process(on_ray):
     assert not [process for process in family if is_alive(process)]
     assert not Path(home).exists()
     assert "Traceback" not in on_ray.process.output()
+
+
+@pytest.mark.slow
+def test_an_existing_ray_is_used_and_left_running(text_model):
+    [port] = free_ports(1)
+    head = ("start", "--head", "--block", f"--port={port}", "--include-dashboard=false")
+    ray = Path(sys.executable).with_name("ray")
+    with private_environment(), background(*head, command=ray) as process:
+        eventually(lambda: "Ray runtime started" in process.output(), 120)
+        with served(text_model, "--ray-address", f"127.0.0.1:{port}") as cluster:
+            assert len(tokens_of(cluster.generate(question("Hello")))) == 12
+            replicas = [psutil.Process(pid) for pid in pids(cluster).values()]
+            cluster.process.terminate()
+            assert cluster.process.wait(90) == 0
+        eventually(lambda: not any(map(is_alive, replicas)))
+        assert process.poll() is None

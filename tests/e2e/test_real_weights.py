@@ -1,11 +1,15 @@
 """Real checkpoints against transformers. The slow tests use the whole photograph, on Ray."""
 
 import pytest
+import torch
 from PIL import Image
 
 from support.cluster import chat, local_cluster, tokens_of
 from support.processes import SMOLVLM, served
 from support.reference import Reference, assert_matches
+from triptych.runners.encoder import EncoderRunner
+from triptych.runners.kernels.choice import open_kernels
+from triptych.runners.models import open_model
 from triptych.services.bench.inputs import SAMPLE_PHOTO
 from triptych.services.topology import Topology
 
@@ -60,3 +64,15 @@ def test_smollm():
     with local_cluster(model) as cluster:
         response = cluster.generate(chat(turns, max_tokens=TOKENS, logprobs=True))
     assert_matches(response, Reference(model).greedy(turns, TOKENS))
+
+
+def test_int8_embeddings_stay_close_to_float32():
+    family = open_model(SMOLVLM)
+    units = family.vision.cut(PHOTO, (0, 0))
+    [exact], [rough] = (
+        EncoderRunner(family, open_kernels(2, precision)).encode(units)
+        for precision in ("float32", "int8")
+    )
+    cosines = torch.cosine_similarity(exact, rough)
+    assert 0.998 < cosines.mean() < 0.99999
+    assert cosines.min() > 0.99

@@ -5,6 +5,7 @@ import pytest
 from support.cluster import chat, local_cluster, question, tokens_of
 from support.reference import assert_matches
 from support.tiny import BLOCK_MB, picture
+from triptych.runners.precision import Precision
 from triptych.services.topology import Topology
 
 CONVERSATIONS = [
@@ -83,3 +84,11 @@ def test_a_request_that_ends_at_its_first_token_never_reaches_decode(cluster):
     response = cluster.generate(question(picture(5), max_tokens=1))
     assert len(tokens_of(response)) == 1
     assert [stage.name for stage in response.stages] == ["prepare", "prefill", "encode"]
+
+
+@pytest.mark.parametrize("precision", [Precision.INT8, Precision.BFLOAT16])
+def test_narrow_precisions_keep_their_bits_too(vision_model, undisturbed, precision):
+    with local_cluster(vision_model, "epd", precision=precision) as cluster:
+        alone = [cluster.generate(request).choices for request in SEEDED]
+    with local_cluster(vision_model, "e-p-d", precision=precision, prefill_tokens=23) as cluster:
+        assert [response.choices for response in cluster.together(SEEDED)] == alone != undisturbed

@@ -1,0 +1,1 @@
+"""Measurements behind docs/performance.md. Run one with `make bench-NAME`."""

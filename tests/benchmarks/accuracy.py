@@ -1,0 +1,84 @@
+"""A narrow precision against float32, on the pictures that are named.
+
+Both answer from their own embeddings. The narrow one is fed float32's greedy answer, and agrees at
+a position if its likeliest token is float32's.
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+from support.processes import SMOLVLM
+from triptych.runners.cpu import CpuRunner
+from triptych.runners.encoder import EncoderRunner
+from triptych.runners.kernels.choice import open_kernels
+from triptych.runners.models import open_model
+from triptych.runners.request import Chunk, Draw
+from triptych.services.gateway.images import read_image
+from triptych.services.gateway.media import Cut
+from triptych.services.gateway.prompt import PromptWriter
+from triptych.services.gateway.validation import ImagePart, Turn
+from triptych.services.gateway.vocabulary import Vocabulary
+from triptych.services.machine import usable_cores
+
+CONTEXT = 2048
+TURNS = [Turn("user", (ImagePart("", b"", False), "Describe this image in detail."))]
+
+
+class Model:
+    def __init__(self, family, precision):
+        kernels = open_kernels(usable_cores(), precision)
+        self.encoder = EncoderRunner(family, kernels)
+        self.lm = CpuRunner(family, kernels, lambda: 1 << 30, CONTEXT, 1, CONTEXT)
+
+    def embed(self, units):
+        return torch.stack([self.encoder.encode([unit])[0] for unit in units])
+
+    def answer(self, prompt, embeddings, length, forced=None, end=None):
+        media = dict(zip((u.mm_hash for u in prompt.items[0].units), embeddings, strict=True))
+        self.lm.state.add_request(0, prompt.items)
+        chunk, chosen = Chunk(0, 0, prompt.tokens, range(self.lm.blocks), Draw()), []
+        while len(chosen) < length and end not in chosen:
+            chosen.append(self.lm.step([chunk], media)[0].id)
+            fed = (forced or chosen)[len(chosen) - 1]
+            chunk = Chunk(0, chunk.end, [fed], chunk.block_table, Draw())
+        return chosen
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pictures", nargs="+", type=Path)
+    parser.add_argument("--precision", default="int8")
+    parser.add_argument("--low", action="store_true", help="low detail")
+    options = parser.parse_args()
+    family = open_model(SMOLVLM)
+    writer = PromptWriter(family, Vocabulary(family.checkpoint))
+    end = family.checkpoint.read_json("generation_config.json")["eos_token_id"]
+    wide, narrow = Model(family, "float32"), Model(family, options.precision)
+
+    def report(name, cosines, agreed):
+        print(
+            f"{name:24} cosine {cosines.mean():.4f} mean, {cosines.min():.4f} worst; "
+            f"{sum(agreed)} of {len(agreed)} tokens agree",
+            flush=True,
+        )
+
+    all_cosines, all_agreed = [], []
+    for path in options.pictures:
+        picture = read_image(path.read_bytes())
+        layout = family.vision.layout(*picture.size, options.low)
+        units = family.vision.cut(picture, layout)
+        prompt = writer.write(TURNS, [Cut(layout, tuple(bytes([i]) for i in range(len(units))))])
+        exact, rough = wide.embed(units), narrow.embed(units)
+        expected = wide.answer(prompt, exact, 96, end=end)
+        chosen = narrow.answer(prompt, rough, len(expected), forced=expected)
+        all_cosines.append(torch.cosine_similarity(exact, rough, dim=-1).flatten())
+        agreed = [a == b for a, b in zip(expected, chosen, strict=True)]
+        all_agreed += agreed
+        report(path.name, all_cosines[-1], agreed)
+    report("all", torch.cat(all_cosines), all_agreed)
+
+
+if __name__ == "__main__":
+    main()
