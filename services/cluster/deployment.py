@@ -49,7 +49,9 @@ class ServedReplica:
     async def _keep_beating(self) -> None:
         eager_until = time.monotonic() + EAGER_SECONDS
         while True:
-            await asyncio.sleep(EAGER_BEAT_SECONDS if time.monotonic() < eager_until else BEAT_SECONDS)
+            await asyncio.sleep(
+                EAGER_BEAT_SECONDS if time.monotonic() < eager_until else BEAT_SECONDS
+            )
             try:
                 await asyncio.to_thread(self._sync)
             except Exception as error:

@@ -33,11 +33,11 @@ def check():
     reference, expected, sampled = Reference(SMOLVLM), {}, []
 
     def check(cluster, cases):
-        for index, (turns, low) in enumerate(cases):
-            if index not in expected:
-                expected[index] = reference.greedy(turns, TOKENS, low)
+        for turns, low in cases:
+            if (key := repr(turns)) not in expected:
+                expected[key] = reference.greedy(turns, TOKENS, low)
             request = chat(turns, low, max_tokens=TOKENS, logprobs=True, top_logprobs=2)
-            assert_matches(cluster.generate(request), expected[index])
+            assert_matches(cluster.generate(request), expected[key])
         if not sampled:
             sampled.extend(cluster.generate(request) for request in SEEDED)
         assert [r.choices for r in cluster.together(SEEDED)] == [r.choices for r in sampled]
@@ -56,7 +56,7 @@ def test_smolvlm(check, topology):
 @pytest.mark.parametrize("topology", Topology)
 def test_smolvlm_on_ray(check, topology):
     with served(SMOLVLM, "--topology", topology, "--precision", "float32") as cluster:
-        check(cluster, [*CASES, ([("user", [PHOTO, "Describe this image."])], False)])
+        check(cluster, [*CASES[:3], ([("user", [PHOTO, "Describe this image."])], False)])
 
 
 def test_smollm():

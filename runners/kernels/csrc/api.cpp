@@ -95,5 +95,6 @@ EXPORT void tp_add_linear(Program* program, const Linear* op) { program->push_ba
 EXPORT void tp_add_attention(Program* program, const Attention* op) { program->push_back(*op); }
 
 EXPORT void tp_run(const Program* program, Pool* pool, int rows) {
+  [[maybe_unused]] FlushDenormals flush;
   for (const auto& step : *program) std::visit([&](const auto& op) { run(op, *pool, rows); }, step);
 }

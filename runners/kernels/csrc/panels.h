@@ -3,7 +3,7 @@
 // Weights are packed in panels of two vectors of output columns. The input axis is padded to a
 // multiple of a format's GROUP, and a format says how to do three things with one group:
 //   ROW_BYTES, pack_row   keep one row of activations
-//   PANEL_BYTES           keep one panel of weights (packing.py writes these)
+//   PANEL_BYTES           keep one panel of weights (see packing.py)
 //   multiply              add the products of R rows and P panels to their sums
 // Every sum takes its terms in input order, whatever R and P are. That is why a row's result does
 // not depend on its batch.

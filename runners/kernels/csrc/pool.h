@@ -93,6 +93,7 @@ class Pool {
   }
 
   void help() {
+    [[maybe_unused]] FlushDenormals flush;
     while (!closing_) {
       work_.await([this] { return unclaimed_ > 0 || closing_; });
       take_pieces();

@@ -105,7 +105,7 @@ constexpr float ROUNDER = 12582912.f;
 constexpr float LOG2_E = 1.44269504089f;
 
 // 2^x for x up to 127, within two units in the last place, and exactly 1 at 0.
-// The floor keeps later products clear of slow denormals.
+// The floor keeps the exponent from wrapping.
 INLINE vfloat power_of_two(vfloat x) {
   x = larger(splat(-100.f), x);
   vfloat rounded = x + ROUNDER;
@@ -135,6 +135,16 @@ INLINE void with_constant(int count, F f) {
   else if constexpr (MOST > 1)
     with_constant<MOST - 1>(count, f);
 }
+
+// While it lives, this thread takes denormal floats for zero. GELU's tail makes up to half of a
+// layer's inputs denormal, and some x86 processors handle each of those in microcode.
+struct FlushDenormals {
+#if defined(__x86_64__)
+  const unsigned saved = _mm_getcsr();
+  FlushDenormals() { _mm_setcsr(saved | 0x8040); }
+  ~FlushDenormals() { _mm_setcsr(saved); }
+#endif
+};
 
 // Memory that grows on demand and starts on a cache line.
 class Scratch {

@@ -13,7 +13,9 @@ def test_bench_reports_every_figure_as_table_json_and_chart(cluster, tmp_path):
     load = ("--url", f"{cluster.url}/v1", "--rate", 50, "--requests", 10, "--answer-tokens", 8)
     lenient = ("--slo-ttft", 1000, "--slo-itl", 1000)
     before = cluster.metric("encoded_units_total")
-    result = triptych("bench", *load, *lenient, "--json", report, "--label", "a <b> & c", "--seed", 1)
+    result = triptych(
+        "bench", *load, *lenient, "--json", report, "--label", "a <b> & c", "--seed", 1
+    )
     assert result.returncode == 0, result.stderr
     figures = json.loads(report.read_text())["figures"]
     assert figures.keys() == MEANINGS.keys()
@@ -22,7 +24,9 @@ def test_bench_reports_every_figure_as_table_json_and_chart(cluster, tmp_path):
     assert cluster.metric("encoded_units_total") - before == 2 * 7 + 7 + 2 + 2
 
     strict = ("--only", "open", "--slo-ttft", 0, "--compare", report, "--chart", chart)
-    [row] = [line for line in triptych("bench", *load, *strict).stdout.splitlines() if "SLO" in line]
+    [row] = [
+        line for line in triptych("bench", *load, *strict).stdout.splitlines() if "SLO" in line
+    ]
     assert row.split()[-2:] == ["0", "1"]
     assert "a <b> & c" in ElementTree.parse(chart).getroot().itertext()
 
@@ -36,7 +40,9 @@ def test_bench_reports_every_figure_as_table_json_and_chart(cluster, tmp_path):
     ],
 )
 def test_bench_names_what_is_wrong(flags, cause):
-    [line] = triptych("bench", "--address", f"127.0.0.1:{free_ports(1)[0]}", *flags).stderr.splitlines()
+    [line] = triptych(
+        "bench", "--address", f"127.0.0.1:{free_ports(1)[0]}", *flags
+    ).stderr.splitlines()
     assert cause in line
 
 
