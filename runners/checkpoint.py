@@ -46,7 +46,7 @@ class Checkpoint:
         checkpoint = cls(_download(model, SMALL_FILES))
         if check:
             check(checkpoint)
-        folder = _download(model, ALL_FILES)
+        folder = _download(model, ALL_FILES, progress=True)
         _once(folder, lambda: None)
         return cls(folder)
 
@@ -101,15 +101,29 @@ def _once(snapshot: Path, complete: Callable[[], object]) -> None:
     remembered("download", [snapshot / "config.json"], lambda: str(complete()))
 
 
-def _download(model: str, patterns: list[str]) -> Path:
+def _download(model: str, patterns: list[str], progress: bool = False) -> Path:
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
 
+    quiet = not progress and not are_progress_bars_disabled()
     try:
+        if quiet:
+            disable_progress_bars()
         return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except errors.GatedRepoError:
         raise SetupError(f"{model} is gated: accept its terms, then set HF_TOKEN") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise SetupError(f"model {model!r} is neither a folder nor on the hub") from None
+    except errors.HfHubHTTPError as error:
+        cause = f"the hub answered {error.response.status_code}"
+        raise SetupError(f"model {model!r} is not a folder, and {cause}") from None
     except Exception as error:  # The hub client's transport errors share no base class.
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise SetupError(f"model {model!r} is not a folder, and the hub failed: {cause}") from None
+    finally:
+        if quiet:
+            enable_progress_bars()

@@ -50,7 +50,7 @@ def pack_int8(panels: Tensor, library: ctypes.CDLL) -> tuple[Format, Tensor]:
     groups = panels.shape[-1] // library.tp_int8_group()
     packed = torch.empty(len(panels), groups, library.tp_int8_group_bytes(), dtype=torch.uint8)
     # A few panels at a time, so that their float32 copy stays in cache.
-    for source, target in zip(panels.split(8), packed.split(8), strict=True):
+    for source, target in zip(torch.split(panels, 8), torch.split(packed, 8), strict=True):
         floats = source.float().contiguous()
         library.tp_pack_int8(floats.data_ptr(), target.data_ptr(), len(floats), groups)
     return Format.INT8, packed

@@ -69,7 +69,8 @@ async def decode(run: Run) -> Figures:
 
 async def mixed(run: Run) -> Figures:
     """Four text streams run back to back while a new photograph is answered."""
-    picture, silences = picture_part(run.inputs.photo()), []
+    picture = picture_part(run.inputs.photo())
+    silences: list[float] = []
 
     async def ask_later() -> Timing:
         await asyncio.sleep(1)

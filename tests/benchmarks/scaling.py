@@ -1,4 +1,4 @@
-"""Time and memory at the usual size and at ten times that, beside the arithmetic that each needs."""
+"""Time and memory at the usual size and at ten times that, beside the arithmetic needed."""
 
 import argparse
 import time
@@ -47,11 +47,9 @@ def main():
             usages = [response.usage for response in cluster.together(requests)]
             seconds, grown = time.perf_counter() - started, memory(cluster) - before
             tokens = sum(usage.prompt_tokens + usage.completion_tokens for usage in usages)
-            print(
-                f"{name:13} {tokens:5} tokens {sum(map(operations, usages)) / 1e9:6.0f} G operations "
-                f"{seconds:6.1f} s, {grown / 1e6:4.0f} MB more, KV {tokens * KV_BYTES / 1e6:4.0f} MB",
-                flush=True,
-            )
+            work, kv = sum(map(operations, usages)) / 1e9, tokens * KV_BYTES / 1e6
+            print(f"{name:13} {tokens:5} tokens {work:6.0f} G operations {seconds:6.1f} s", end="")
+            print(f"{grown / 1e6:6.0f} MB more memory, of which KV {kv:.0f} MB", flush=True)
 
 
 if __name__ == "__main__":
