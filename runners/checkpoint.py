@@ -118,12 +118,13 @@ def _download(model: str, patterns: list[str], progress: bool = False) -> Path:
         raise SetupError(f"{model} is gated: accept its terms, then set HF_TOKEN") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise SetupError(f"model {model!r} is neither a folder nor on the hub") from None
-    except errors.HfHubHTTPError as error:
-        cause = f"the hub answered {error.response.status_code}"
-        raise SetupError(f"model {model!r} is not a folder, and {cause}") from None
     except Exception as error:  # The hub client's transport errors share no base class.
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise SetupError(f"model {model!r} is not a folder, and the hub failed: {cause}") from None
+        root = error.__cause__ or error
+        if isinstance(root, errors.HfHubHTTPError):
+            cause = f"the hub answered {root.response.status_code}"
+        else:
+            cause = "the hub is out of reach: " + str(root).strip().partition("\n")[0]
+        raise SetupError(f"model {model!r} is not a folder, and {cause}") from None
     finally:
         if quiet:
             enable_progress_bars()

@@ -24,6 +24,7 @@ LOCAL_ENVIRONMENT = {
     "RAY_worker_niceness": "0",
     "RAY_DEDUP_LOGS": "0",
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve's controller warns of Ray's own calls.
+    "RAY_SERVE_SLOW_STARTUP_WARNING_S": "600",  # The launcher shows progress itself.
     # Workers import Serve while its controller starts, instead of after it.
     "RAY_preload_python_modules": "ray.serve",
     # Ray shares its cores with the model, and nothing here reads these figures.
