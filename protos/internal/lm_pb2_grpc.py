@@ -48,6 +48,7 @@ class LmServicer:
         """One stream a request, opened with Start. All that the request holds on this replica, its
         lease included, is freed when the stream ends, however it ends. ABORTED means that the
         replica is well but lost the request's KV, and the gateway should resume through prefill.
+        DATA_LOSS means that the request itself failed, and would fail anywhere.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -35,6 +35,7 @@ class LmStub:
     """One stream a request, opened with Start. All that the request holds on this replica, its
     lease included, is freed when the stream ends, however it ends. ABORTED means that the
     replica is well but lost the request's KV, and the gateway should resume through prefill.
+    DATA_LOSS means that the request itself failed, and would fail anywhere.
     """
 
 @_typing.type_check_only
@@ -44,6 +45,7 @@ class LmAsyncStub(LmStub):
     """One stream a request, opened with Start. All that the request holds on this replica, its
     lease included, is freed when the stream ends, however it ends. ABORTED means that the
     replica is well but lost the request's KV, and the gateway should resume through prefill.
+    DATA_LOSS means that the request itself failed, and would fail anywhere.
     """
 
 class LmServicer(metaclass=_abc_1.ABCMeta):
@@ -56,6 +58,7 @@ class LmServicer(metaclass=_abc_1.ABCMeta):
         """One stream a request, opened with Start. All that the request holds on this replica, its
         lease included, is freed when the stream ends, however it ends. ABORTED means that the
         replica is well but lost the request's KV, and the gateway should resume through prefill.
+        DATA_LOSS means that the request itself failed, and would fail anywhere.
         """
 
 def add_LmServicer_to_server(servicer: LmServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

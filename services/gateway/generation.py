@@ -32,7 +32,8 @@ log = logging.getLogger(__name__)
 
 # Bounded, so that one poisonous request cannot fell a whole pool. Preemption is no failure.
 MAX_FAILURES = 3
-FINAL_CODES = (grpc.StatusCode.INTERNAL, grpc.StatusCode.INVALID_ARGUMENT)
+# Only a replica itself gives these. gRPC may report a lost connection as INTERNAL or UNKNOWN.
+FINAL_CODES = (grpc.StatusCode.DATA_LOSS, grpc.StatusCode.INVALID_ARGUMENT)
 
 
 @dataclass(frozen=True)

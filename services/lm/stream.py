@@ -99,7 +99,7 @@ class LmStream:
             case Lost(cause):
                 await context.abort(grpc.StatusCode.ABORTED, cause)
             case Failed(cause):
-                await context.abort(grpc.StatusCode.INTERNAL, cause)
+                await context.abort(grpc.StatusCode.DATA_LOSS, cause)
 
     async def _read_commands(self, context: Context) -> None:
         while (command := await context.read()) is not grpc.aio.EOF:

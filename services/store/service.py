@@ -40,14 +40,15 @@ class StoreService(store_pb2_grpc.StoreServicer):
         self, chunks: AsyncIterator[store_pb2.EntryChunk], context: Context
     ) -> store_pb2.PushReply:
         first = await anext(chunks, store_pb2.EntryChunk())
-        if first.total_bytes > self._max_bytes:
+        fits = first.total_bytes <= self._max_bytes
+        entry = bytearray(first.data)
+        # Read to the end even so: gRPC hides the status from a client whose write has failed.
+        async for chunk in chunks:
+            if fits and len(entry) <= first.total_bytes:
+                entry += chunk.data
+        if not fits:
             details = f"an entry of {first.total_bytes} bytes exceeds its {self._max_bytes}"
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, details)
-        entry = bytearray(first.data)
-        async for chunk in chunks:
-            entry += chunk.data
-            if len(entry) > first.total_bytes:
-                break
         if not entry or len(entry) != first.total_bytes:
             details = f"got {len(entry)} bytes of an entry of {first.total_bytes}"
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, details)
