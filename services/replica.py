@@ -80,9 +80,11 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
         family = open_model(settings.model)
         status.compatibility_id = compatibility_id(family, settings.precision)
         if role is Role.GATEWAY:
+            from triptych.services.gateway.gateway import Gateway
             from triptych.services.gateway.service import GatewayService
 
-            return [GatewayService(settings, family, ec, self._directory, self._cluster, self)]
+            gateway = Gateway(settings, family, ec, self._directory, self._cluster, self)
+            return [GatewayService(settings, gateway, self)]
 
         from triptych.runners.kernels.choice import open_kernels
         from triptych.services.encoder.service import EncoderService

@@ -13,8 +13,8 @@ from triptych.runners.kernels.native import NativeKernels
 log = logging.getLogger(__name__)
 
 
-def open_kernels(threads: int, precision: str, variant: str | None = None) -> Kernels:
-    variant = variant or chosen_variant()
+def open_kernels(threads: int, precision: str) -> Kernels:
+    variant = chosen_variant()
     if variant == TORCH:
         log.warning("Computing in plain torch, several times slower than the native kernels.")
         return EagerKernels(threads)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 from blake3 import blake3
 
@@ -21,8 +20,6 @@ from triptych.services.identity import mm_hash
 from triptych.services.machine import usable_cores
 
 MEMO_FILES = 8192  # About a kilobyte each.
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -68,7 +65,11 @@ class MediaReader:
             if isinstance(source, str) and not is_data_url(source):
                 source = await self._fetcher.fetch(source)
             file, digest = await asyncio.to_thread(_digest, source)
-            make = partial(self._in_thread, partial(self._cut, file, part.low_detail))
+
+            def make() -> asyncio.Future[tuple[Cut, Units]]:
+                cut = partial(self._cut, file, part.low_detail)
+                return asyncio.get_running_loop().run_in_executor(self._threads, cut)
+
             key, units = (digest, part.low_detail), None
             cut = self._memo.pop(key, None)
             if cut is None:
@@ -79,9 +80,6 @@ class MediaReader:
         if len(self._memo) > MEMO_FILES:
             self._memo.popitem(last=False)
         return Media(cut, units, make)
-
-    def _in_thread(self, work: Callable[[], T]) -> asyncio.Future[T]:
-        return asyncio.get_running_loop().run_in_executor(self._threads, work)
 
     def _cut(self, file: bytes, low_detail: bool) -> tuple[Cut, Units]:
         vision, picture = self._family.vision, read_image(file)

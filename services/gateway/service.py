@@ -2,21 +2,18 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import grpc
 import uvicorn
 
-from triptych.connectors.ec import EcConnector
 from triptych.protos.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
-from triptych.runners.models.family import Family
 from triptych.services.gateway.gateway import Gateway
 from triptych.services.gateway.grpc_api import AdminApi, InferenceApi
 from triptych.services.gateway.http_api import build_app
 from triptych.services.hosting import listen
 from triptych.services.replica import Replica
 from triptych.services.settings import Settings
-from triptych.services.topology import Directory, Pool
 
 INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
 ADMIN = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
@@ -30,19 +27,10 @@ class _HttpServer(uvicorn.Server):
 
 
 class GatewayService:
-    def __init__(
-        self,
-        settings: Settings,
-        family: Family,
-        ec: EcConnector,
-        directory: Directory,
-        cluster: Sequence[Pool],
-        replica: Replica,
-    ) -> None:
-        self._replica = replica
+    def __init__(self, settings: Settings, gateway: Gateway, replica: Replica) -> None:
+        self.gateway, self._replica = gateway, replica
         self._socket = listen(settings.host, settings.http_port)
         self.http_port: int = self._socket.getsockname()[1]
-        self.gateway = Gateway(settings, family, ec, directory, cluster, replica)
         config = uvicorn.Config(
             build_app(self.gateway),
             lifespan="off",
