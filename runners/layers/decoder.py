@@ -62,19 +62,22 @@ class Decoder:
         attended = torch.zeros(rows, heads.queries * heads.dim)
         inner = torch.zeros(rows, config.intermediate)
 
-        self._body = body = kernels.program()
+        # Only the rows that are sampled from go on past the last layer's attention.
+        self._body, self._head = kernels.program(), kernels.program()
+        self._attended, self._last = attended, torch.zeros(max_sequences, config.hidden)
+        self._last_attended = torch.zeros(max_sequences, heads.queries * heads.dim)
+        self._logits = lazy_zeros(max_sequences, len(weights.embedding))
+        program = self._body
         for index, layer in enumerate(weights.layers):
             pages = kv.pages[:, index]
             attention = Attention(heads, batch, pages, True, self.rotation, *layer.head_norms)
-            body.linear(hidden, layer.qkv, qkv)
-            body.attention(qkv, attention, attended)
-            body.linear(attended, layer.out, hidden, add=hidden)
-            body.linear(hidden, layer.gate_up, inner)
-            body.linear(inner, layer.down, hidden, add=hidden)
-
-        self._last = torch.zeros(max_sequences, config.hidden)
-        self._logits = lazy_zeros(max_sequences, len(weights.embedding))
-        self._head = kernels.program()
+            program.linear(hidden, layer.qkv, qkv)
+            program.attention(qkv, attention, attended)
+            if layer is weights.layers[-1]:
+                program, hidden, attended = self._head, self._last, self._last_attended
+            program.linear(attended, layer.out, hidden, add=hidden)
+            program.linear(hidden, layer.gate_up, inner)
+            program.linear(inner, layer.down, hidden, add=hidden)
         self._head.linear(self._last, weights.head, self._logits)
 
     def forward(self, rows: int, wanted: list[int]) -> Tensor:
@@ -82,5 +85,6 @@ class Decoder:
         self._body.run(rows)
         if wanted:
             self._last.numpy()[: len(wanted)] = self.hidden.numpy()[wanted]
+            self._last_attended.numpy()[: len(wanted)] = self._attended.numpy()[wanted]
             self._head.run(len(wanted))
         return self._logits[: len(wanted)]

@@ -6,14 +6,14 @@ they all take that from the model. So the more streams there are, the more token
 
 from triptych.services.lm.sequence import Event, Sequence, Token
 
-SECONDS_PER_OTHER_STREAM = 0.02
+SECONDS_PER_STREAM = 0.03
 LONGEST_HOLD_SECONDS = 0.3
 
 Events = list[tuple[Sequence, Event]]
 
 
 class Pacer:
-    """Holds only tokens from the middle of an answer. A lone stream's are never held."""
+    """Holds only tokens from the middle of an answer."""
 
     def __init__(self) -> None:
         self._held: Events = []
@@ -22,7 +22,7 @@ class Pacer:
     def release(self, events: Events, streams: int, now: float, step_seconds: float) -> Events:
         """Returns what should go out now, given that the next chance is a step away."""
         self._held += events
-        interval = min(LONGEST_HOLD_SECONDS, (streams - 1) * SECONDS_PER_OTHER_STREAM)
+        interval = min(LONGEST_HOLD_SECONDS, streams * SECONDS_PER_STREAM)
         if not self._held:
             return []
         if now + step_seconds >= self._last_sent + interval:

@@ -52,7 +52,7 @@ class AttentionKernel {
   }
 
  private:
-  static constexpr int CHUNK = 128, PIECE_QUERIES = 96;
+  static constexpr int CHUNK = 256, PIECE_QUERIES = 96;
   static constexpr int SCORE_STRIDE = CHUNK + 2 * LANES;
 
   // Queries that share a KV head, numbered row * group + place in the group.
@@ -62,7 +62,8 @@ class AttentionKernel {
 
   // The running softmax of one query.
   struct Softmax {
-    float max, sum;
+    vfloat sum;  // Its lanes are added up at the end.
+    float max;
   };
 
   float* page(const int32_t* table, int position, int kv_head) const {
@@ -112,7 +113,7 @@ class AttentionKernel {
       const float* query = head_of(row, piece.kv_head * group_ + (piece.first + i) % group_);
       float* to = queries + i / TILE_ROWS * TILE_ROWS * dim + i % TILE_ROWS;
       for (int d = 0; d < dim; d++) to[d * TILE_ROWS] = query[d] * scale;
-      softmax[i] = {-INFINITY, 0};
+      softmax[i] = {vfloat{}, -INFINITY};
       visible[i] = op_.causal ? op_.positions[row] + 1 : piece.context;
     }
     std::fill_n(sums, piece.count * padded, 0.f);
@@ -131,8 +132,15 @@ class AttentionKernel {
         with_constant<TILE_ROWS>(rows, [&](auto R) {
           score<R>(queries + i * dim, pages, keys, scores, /*cold=*/i == 0);
         });
+        // Two passes, so that one row's reduction does not hold up the next row's.
+        float max[TILE_ROWS];
+        int seen[TILE_ROWS];
+        for (int r = 0; r < rows; r++) {
+          seen[r] = std::clamp(visible[i + r] - start, 0, keys);
+          max[r] = largest(scores[r], seen[r], softmax[i + r].max);
+        }
         for (int r = 0; r < rows; r++)
-          rescale[r] = soften(scores[r], keys, visible[i + r] - start, softmax[i + r]);
+          rescale[r] = soften(scores[r], keys, seen[r], max[r], softmax[i + r]);
         with_constant<TILE_ROWS>(rows, [&](auto R) {
           int d = 0;
           for (; d + 2 * LANES <= padded; d += 2 * LANES)
@@ -145,8 +153,9 @@ class AttentionKernel {
     for (int i = 0; i < piece.count; i++) {
       int row = (piece.first + i) / group_, head = piece.kv_head * group_ + (piece.first + i) % group_;
       float* out = op_.out + (size_t(row) * op_.heads + head) * dim;
+      const float sum = sum_lanes(softmax[i].sum);
       for (int d = 0; d < dim; d += LANES)
-        store_first(out + d, load(sums + i * padded + d) / softmax[i].sum, dim - d);
+        store_first(out + d, load(sums + i * padded + d) / sum, dim - d);
     }
   }
 
@@ -186,25 +195,29 @@ class AttentionKernel {
     }
   }
 
-  // Turns a chunk's scores into weights, and returns the factor for the sums of earlier chunks.
-  static INLINE float soften(float* scores, int keys, int visible, Softmax& softmax) {
-    visible = std::clamp(visible, 0, keys);
-    const int whole = visible / LANES * LANES;
-    const vint seen = lane_numbers() < visible - whole;
-    vfloat most = splat(softmax.max), total{};
-    for (int key = 0; key < whole; key += LANES) most = larger(most, load(scores + key));
-    if (whole < visible) most = seen ? larger(most, load(scores + whole)) : most;
-    const float max = max_lane(most);
+  static INLINE float largest(const float* scores, int visible, float so_far) {
+    vfloat most = splat(so_far);
     int key = 0;
-    for (; key < visible; key += LANES) {
-      vfloat weight = power_of_two(load(scores + key) - max);
-      if (key == whole) weight = seen ? weight : vfloat{};
+    for (; key + LANES <= visible; key += LANES) most = larger(most, load(scores + key));
+    if (key < visible) most = lane_numbers() < visible - key ? larger(most, load(scores + key)) : most;
+    return max_lane(most);
+  }
+
+  // Turns a chunk's scores into weights, and returns the factor for the sums of earlier chunks.
+  static INLINE float soften(float* scores, int keys, int visible, float max, Softmax& softmax) {
+    vfloat total{};
+    int key = 0;
+    auto put = [&](vfloat weight) __attribute__((always_inline)) {
       store(scores + key, weight);
       total += weight;
-    }
+      key += LANES;
+    };
+    while (key + LANES <= visible) put(power_of_two(load(scores + key) - max));
+    if (key < visible)
+      put(lane_numbers() < visible - key ? power_of_two(load(scores + key) - max) : vfloat{});
     for (; key < keys; key += LANES) store(scores + key, vfloat{});
-    float rescale = max == softmax.max ? 1.f : power_of_two(splat(softmax.max - max))[0];
-    softmax = {max, softmax.sum * rescale + sum_lanes(total)};
+    float rescale = power_of_two(splat(softmax.max - max))[0];
+    softmax = {softmax.sum * rescale + total, max};
     return rescale;
   }
 

@@ -46,15 +46,14 @@ class LinearKernel {
     // A piece is a band of rows that stays in the L2 cache, against a run of panels.
     int bands = ceil_div(tiles_, std::max<int>(4, BAND_BYTES / tile_bytes_));
     int band_tiles = ceil_div(tiles_, bands);
-    int run_panels = std::min<int64_t>(
-        ceil_div(panels_, ceil_div(PIECES_PER_THREAD * pool.threads(), bands)),
-        1 + PIECE_PRODUCTS / (int64_t(band_tiles) * TILE_ROWS * op_.inputs * 2 * LANES));
-    run_panels = round_up(run_panels, 2);
-    int runs = ceil_div(panels_, run_panels);
+    int64_t band_products = int64_t(band_tiles) * TILE_ROWS * op_.inputs * panels_ * 2 * LANES;
+    int runs = std::max<int64_t>(ceil_div(PIECES_PER_THREAD * pool.threads(), bands),
+                                 band_products / PIECE_PRODUCTS);
+    runs = std::min(panels_, round_up(runs, pool.threads()));
     pool.run(bands * runs, [&](int piece) {
-      int tile = piece / runs * band_tiles, panel = piece % runs * run_panels;
-      multiply_piece(tile, std::min(tiles_, tile + band_tiles), panel,
-                     std::min(panels_, panel + run_panels));
+      int tile = piece / runs * band_tiles, run = piece % runs;
+      multiply_piece(tile, std::min(tiles_, tile + band_tiles), int64_t(panels_) * run / runs,
+                     int64_t(panels_) * (run + 1) / runs);
     });
   }
 

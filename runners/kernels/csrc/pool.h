@@ -50,20 +50,23 @@ class Pool {
  private:
   using Clock = std::chrono::steady_clock;
 
-  // Spins across the short gaps within a step, and gives up the core in longer ones.
+  // Spins across the gaps within a step. Across those between steps it offers its core to other
+  // threads but stays awake, since a virtual machine can take milliseconds to wake an idle core.
   class Event {
    public:
     template <class F>
     void await(F happened) {
-      auto until = Clock::now() + std::chrono::microseconds(100);
-      do {
+      using std::chrono::microseconds;
+      const auto began = Clock::now();
+      for (auto now = began; now - began < microseconds(3000); now = Clock::now()) {
         for (int spin = 0; spin < 32; spin++) {
           if (happened()) return;
 #if defined(__x86_64__)
           _mm_pause();
 #endif
         }
-      } while (Clock::now() < until);
+        if (now - began > microseconds(50)) std::this_thread::yield();
+      }
       std::unique_lock<std::mutex> lock(mutex_);
       sleepers_++;
       changed_.wait(lock, happened);

@@ -72,7 +72,16 @@ INLINE vfloat mul_add(vfloat a, vfloat b, vfloat c) {
 }
 
 // Returns b if either is NaN, so pass the value whose NaN should spread as b.
-INLINE vfloat larger(vfloat a, vfloat b) { return a > b ? a : b; }
+INLINE vfloat larger(vfloat a, vfloat b) {
+#if LANES == 16 && defined(__AVX512F__)
+  return _mm512_max_ps(a, b);  // Compilers otherwise compare and blend.
+#elif LANES == 8 && defined(__AVX2__)
+  return _mm256_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+
 INLINE vfloat smaller(vfloat a, vfloat b) { return a < b ? a : b; }
 
 typedef float quad __attribute__((vector_size(16)));

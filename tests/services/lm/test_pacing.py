@@ -5,9 +5,11 @@ from triptych.services.lm.sequence import Failed, Token
 MIDDLE = Token(Sampled(1), first=False, last=False)
 
 
-def test_a_lone_stream_gets_each_token_at_once():
+def test_a_lone_stream_gets_each_token_at_once_unless_they_outrun_the_eye():
     pacer = Pacer()
-    assert all(pacer.release([("a", MIDDLE)], 1, 100 + n / 1000, 0) for n in range(9))
+    assert all(pacer.release([("a", MIDDLE)], 1, 100 + n * 0.02, 0.02) for n in range(9))
+    sizes = [len(pacer.release([("a", MIDDLE)], 1, 200 + n * 0.004, 0.004)) for n in range(20)]
+    assert 1 < max(sizes) <= 8
 
 
 def test_a_crowd_shares_frames_but_is_never_silent_for_long():
