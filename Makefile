@@ -5,7 +5,7 @@ MODEL ?= HuggingFaceTB/SmolVLM-256M-Instruct
 PROTOS := $(patsubst %,deploy/pkg/triptych/%,$(wildcard protos/*/*.proto))
 STUBS ?= deploy/pkg
 
-.PHONY: install demo test test-slow lint protos check-protos lock
+.PHONY: install demo test test-slow test-ray-up lint protos check-protos lock
 
 install: .venv/project.stamp
 
@@ -13,6 +13,8 @@ install: .venv/project.stamp
 	$(PYTHON) -m venv .venv
 	@echo "Installing the locked packages; this takes a few minutes."
 	$(PIP) --no-deps -r requirements.lock
+	@# On all cores, unlike pip. Some packages ship files that are not meant to compile.
+	@$(BIN)/python -m compileall -qq -j0 .venv/lib >/dev/null 2>&1 || true
 	@touch $@
 
 .venv/project.stamp: .venv/packages.stamp pyproject.toml runners/kernels/build.py $(wildcard runners/kernels/csrc/*)
@@ -29,7 +31,12 @@ test: install
 test-slow: install
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)
 
-# bench-reference, bench-accuracy and bench-scaling; see docs/performance.md.
+# As root. The tests get a network, mounts and processes of their own, which end with them.
+test-ray-up: install
+	unshare --net --pid --mount --uts --fork --mount-proc --kill-child \
+		$(BIN)/pytest -m hosts $(PYTEST_ARGS)
+
+# One for each file in tests/benchmarks; see docs/performance.md.
 bench-%: install
 	PYTHONPATH=tests $(BIN)/python -m benchmarks.$* $(ARGS)
 

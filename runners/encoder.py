@@ -1,6 +1,7 @@
 """The encoder-only runner: the tower and projector, with no LM, KV cache or sampler."""
 
 import math
+import time
 from collections.abc import Sequence
 
 import torch
@@ -25,6 +26,12 @@ class EncoderRunner:
         self._shape = family.vision.unit_shape
         self._tower = family.vision.load_tower(weights, kernels, self.max_units)
         self.tensor_names = weights.names_read
+
+    def measure(self) -> float:
+        """Seconds for one unit. Also pays for first-use costs before any request does."""
+        started = time.monotonic()
+        self.encode([UnitData(bytes(math.prod(self._shape)), self._shape)])
+        return time.monotonic() - started
 
     def check(self, unit: UnitData) -> None:
         """Raises ValueError for a unit that would fail its whole batch."""

@@ -24,17 +24,22 @@ class Service(Protocol):
 
     def gauges(self) -> dict[str, float]: ...
 
+    def begin_drain(self) -> None:
+        """The replica will stop once it is no longer busy."""
+        return
+
     def busy(self) -> bool:
         """Whether stopping now would interrupt a request."""
 
     async def close(self) -> None: ...
 
 
-def new_server() -> grpc.aio.Server:
+def new_server(shared: bool = False) -> grpc.aio.Server:
+    """The system spreads connections over the servers that share a port."""
     return grpc.aio.server(
         options=[
             ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-            ("grpc.so_reuseport", 0),  # Or a second server would silently share the port.
+            ("grpc.so_reuseport", int(shared)),
             # A call can be silent for minutes while its client sends keepalive pings.
             ("grpc.http2.min_ping_interval_without_data_ms", 500),
             ("grpc.http2.max_ping_strikes", 0),
@@ -43,10 +48,10 @@ def new_server() -> grpc.aio.Server:
     )
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, shared: bool = False) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=2048)
+        return socket.create_server((host, port), family=family, backlog=2048, reuse_port=shared)
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise SetupError(f"cannot listen on {join_address(host, port)}: {cause}") from None

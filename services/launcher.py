@@ -2,21 +2,35 @@
 
 import asyncio
 import threading
-from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Protocol
 
+from triptych.protos.v1.admin_pb2 import PoolStatus
+from triptych.services.config import Config
+from triptych.services.directory import Directory
 from triptych.services.replica import Replica
-from triptych.services.settings import LOOPBACK, Settings
-from triptych.services.topology import Directory, Pool, Role, State
+from triptych.services.settings import LOOPBACK
+from triptych.services.topology import Role, State
+
+
+@dataclass(frozen=True)
+class Progress:
+    # The pools that are not yet as they should be, each with the cause if one is known.
+    waiting: dict[str, str]
+    gateways: list[str] = field(default_factory=list)  # The ready ones' gRPC addresses.
+
+    @property
+    def settled(self) -> bool:
+        return not self.waiting
 
 
 class Launcher(Protocol):
     def start(self) -> None:
         """Begins to start the replicas."""
 
-    def pending(self) -> list[str]:
-        """The pools that are still starting. Raises SetupError if one has failed."""
+    def progress(self) -> Progress:
+        """May raise SetupError."""
 
     def stop(self, drain: bool = True) -> None:
         """Ends all that it started, gateways first. May be called at any stage."""
@@ -26,21 +40,24 @@ class LocalLauncher:
     """Runs the replicas on one event loop, in a thread of their own. They still speak gRPC."""
 
     def __init__(
-        self,
-        settings: Settings,
-        pools: Sequence[Pool],
-        directory: Directory | None = None,
-        advertise: str | None = None,
+        self, config: Config, directory: Directory | None = None, advertise: str | None = None
     ) -> None:
         """With a directory, the one pool is part of a cluster that someone else launches."""
-        self._settings, self._advertise, self._alone = settings, advertise, directory is not None
+        self._config, self._advertise, self._alone = config, advertise, directory is not None
         self.directory = directory or Directory()
-        cluster = () if self._alone else tuple(pools)
+        # Pools cannot grow here, so none starts empty.
+        sizes = {name: max(1, pool.minimum) for name, pool in config.pools.items()}
         self.replicas = [
-            Replica(settings, pool, self.directory, cluster)
-            for pool in pools
-            for _ in range(pool.replicas)
+            Replica(config.settings_for(pool), name, pool, self.directory)
+            for name, pool in config.pools.items()
+            for _ in range(1 if pool.role is Role.GATEWAY else sizes[name])
         ]
+        if not self._alone:
+            for name, pool in config.pools.items():
+                size = sum(replica.status().pool == name for replica in self.replicas)
+                status = PoolStatus(name=name, role=pool.role, device=pool.device)
+                status.target = status.minimum = status.ready = size
+                self.directory.pools.append(status)
         self._loop = asyncio.new_event_loop()
         self._started: Future[None] | None = None
 
@@ -52,18 +69,18 @@ class LocalLauncher:
         # One at a time, since imports on several threads at once can deadlock.
         for replica in self.replicas:
             if self._alone or replica.pool.role is Role.GATEWAY:
-                await replica.start(self._settings.host, self._settings.grpc_port, self._advertise)
+                await replica.start(self._config.host, self._config.grpc_port, self._advertise)
                 continue
             await replica.start(LOOPBACK)
             is_store = replica.pool.role is Role.STORE
             known = self.directory.stores if is_store else self.directory.peers
             known.append(replica.status().address)
 
-    def pending(self) -> list[str]:
+    def progress(self) -> Progress:
         if self._started and self._started.done():
             self._started.result()
-        starting = (r.pool.name for r in self.replicas if r.status().state == State.STARTING)
-        return list(dict.fromkeys(starting))
+        statuses = [replica.status() for replica in self.replicas]
+        return Progress({s.pool: "" for s in statuses if s.state == State.STARTING})
 
     def stop(self, drain: bool = True) -> None:
         if self._started:

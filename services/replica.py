@@ -14,26 +14,31 @@ from triptych.protos.internal import replica_pb2, replica_pb2_grpc
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.runners.errors import SetupError
 from triptych.runners.kernels.library import chosen_variant
+from triptych.services.directory import Directory
 from triptych.services.hosting import Context, Service, listen, new_server
 from triptych.services.machine import usable_cores
 from triptych.services.settings import Settings, join_address
-from triptych.services.topology import Directory, Pool, Role, State
+from triptych.services.topology import Pool, Role, State
 
 
 class Replica(replica_pb2_grpc.ReplicaServicer):
     def __init__(
         self,
         settings: Settings,
+        name: str,
         pool: Pool,
         directory: Directory,
-        cluster: tuple[Pool, ...] = (),
+        shares_ports: bool = False,
+        own_host: str | None = None,
     ) -> None:
-        """`cluster` tells a gateway how many replicas of each pool make it ready."""
-        self._settings, self.pool, self._directory = settings, pool, directory
-        self._cluster = cluster
+        """With `shares_ports`, a gateway may listen where the one that it replaces still does."""
+        self.settings, self.pool, self._directory = settings, pool, directory
+        self.shares_ports = shares_ports and pool.role is Role.GATEWAY
+        self._own_host = own_host
+        self._drain_began: float | None = None
         self._status = ReplicaStatus(
-            id=f"{pool.name}-{secrets.token_hex(3)}",
-            pool=pool.name,
+            id=f"{name}-{secrets.token_hex(3)}",
+            pool=name,
             role=pool.role,
             state=State.STARTING,
             device="cpu",
@@ -44,20 +49,21 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
 
     async def start(self, host: str, port: int = 0, advertise: str | None = None) -> None:
         """Returns once the replica is warm and serving. Raises SetupError."""
-        listen(host, port).close()  # gRPC's own error does not name the cause.
-        self._server = new_server()
+        listen(host, port, self.shares_ports).close()  # gRPC's own error does not name the cause.
+        self._server = new_server(self.shares_ports)
         port = self._server.add_insecure_port(join_address(host, port))
         if host in ("0.0.0.0", "::"):
-            host = socket.gethostname()
+            host = self._own_host or socket.gethostname()
         self._status.address = advertise or join_address(host, port)
         try:
-            self._ec = open_connector(self._settings.ec_url, lambda: self._directory.stores)
+            self._ec = open_connector(self.settings.ec, lambda: self._directory.stores)
         except EcError as error:
             raise SetupError(str(error)) from None
-        self.services = await asyncio.to_thread(self._build, self._ec)
+        services = await asyncio.to_thread(self._build, self._ec)
 
         self._health = health.aio.HealthServicer()
-        names = [name for service in self.services for name in await service.start(self._server)]
+        names = [name for service in services for name in await service.start(self._server)]
+        self.services = services
         await self.set_serving(True, *names)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         replica_pb2_grpc.add_ReplicaServicer_to_server(self, self._server)
@@ -68,7 +74,7 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
 
     def _build(self, ec: EcConnector) -> list[Service]:
         """Imports are by role, so that a gateway or store never pays for torch."""
-        settings, role, status = self._settings, self.pool.role, self._status
+        settings, role, status = self.settings, self.pool.role, self._status
         if role is Role.STORE:
             from triptych.services.store.service import StoreService
 
@@ -83,8 +89,8 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             from triptych.services.gateway.gateway import Gateway
             from triptych.services.gateway.service import GatewayService
 
-            gateway = Gateway(settings, family, ec, self._directory, self._cluster, self)
-            return [GatewayService(settings, gateway, self)]
+            self._gateway = Gateway(settings, family, ec, self._directory, self)
+            return [GatewayService(settings, self._gateway, self)]
 
         from triptych.runners.kernels.choice import open_kernels
         from triptych.services.encoder.service import EncoderService
@@ -93,7 +99,7 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
         status.kernels = chosen_variant()
         threads = settings.threads or usable_cores()
         services: list[Service] = []
-        if role is Role.ENCODER or self.pool.hosts_encoder:
+        if role is Role.ENCODER or self.pool.with_encoder:
             kernels = open_kernels(threads, settings.precision)
             services.append(EncoderService(family, kernels, ec, status.compatibility_id))
             status.parts.append("encoder")
@@ -102,6 +108,18 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             services.append(LmService(settings, family, kernels, ec, status))
             status.parts.append("lm")
         return services
+
+    async def adopt(self, settings: Settings, expected_id: str) -> None:
+        """Makes a running gateway give new requests to another model. Raises SetupError."""
+        from triptych.runners.models import open_model
+
+        model = await asyncio.to_thread(
+            lambda: self._gateway.load(settings, open_model(settings.model))
+        )
+        if model.peers.compatibility_id != expected_id:
+            raise SetupError(f"{settings.model} has other content on {self._status.node}")
+        await self._gateway.switch_to(model)
+        self.settings, self._status.compatibility_id = settings, expected_id
 
     def status(self) -> ReplicaStatus:
         status = ReplicaStatus()
@@ -113,6 +131,10 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
     @property
     def draining(self) -> bool:
         return self._status.state == State.DRAINING
+
+    @property
+    def draining_seconds(self) -> float:
+        return time.monotonic() - self._drain_began if self._drain_began else 0.0
 
     async def set_serving(self, serving: bool, *names: str) -> None:
         codes = health_pb2.HealthCheckResponse
@@ -126,9 +148,11 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
         """Lets running requests finish, for up to drain_seconds."""
         if self._status.state != State.READY:
             return
-        self._status.state = State.DRAINING
+        self._status.state, self._drain_began = State.DRAINING, time.monotonic()
+        for service in self.services:
+            service.begin_drain()
         await self._health.enter_graceful_shutdown()
-        deadline = time.monotonic() + self._settings.drain_seconds * drain
+        deadline = time.monotonic() + self.settings.drain_seconds * drain
         while any(service.busy() for service in self.services) and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
         await self._server.stop(grace=1 if drain else None)

@@ -1,6 +1,8 @@
-"""What the operator chose. Every replica of a cluster gets the same settings."""
+"""What the operator chose for every replica of a cluster. config.py adds the pools."""
 
-from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, Strict
 
 from triptych.runners.precision import Precision
 
@@ -8,33 +10,49 @@ LOOPBACK = "127.0.0.1"
 GRPC_PORT = 50051
 HTTP_PORT = 8000
 
+Count = Annotated[int, Field(ge=1)]
+Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Port = Annotated[int, Field(ge=0, le=65535)]
+Lax = Strict(False)  # Lets a string be an enum's value, and a list a tuple.
 
-@dataclass(frozen=True)
-class Settings:
-    model: str  # A hub name or an absolute path.
-    served_name: str
-    precision: Precision = Precision.FLOAT32  # Never AUTO: the launcher resolves that.
-    ec_url: str = "store://"
+
+class Section(BaseModel):
+    """A mapping in the config file."""
+
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
+
+
+class Settings(Section):
+    model: str  # A hub name or a folder.
+    served_model_name: str | None = None
+    precision: Annotated[Precision, Lax] = Precision.AUTO  # Resolved before any replica starts.
+    ec: str = "store://"
 
     host: str = LOOPBACK
-    grpc_port: int = GRPC_PORT
-    http_port: int = HTTP_PORT
-    media_hosts: tuple[str, ...] = ()
+    grpc_port: Port = GRPC_PORT
+    http_port: Port = HTTP_PORT
+    allow_no_key: bool = False
+    allow_media_hosts: Annotated[tuple[str, ...], Lax] = ()
 
     # None means fitted to the machine or the model.
-    threads: int | None = None
-    kv_cache_mb: float | None = None
-    context_length: int | None = None
+    threads: Count | None = None
+    kv_cache_mb: Amount | None = None
+    context_length: Annotated[int, Field(ge=2)] | None = None
 
-    store_mb: int = 1024
-    encoder_cache_tokens: int = 8192
-    max_sequences: int = 256
-    prefill_tokens: int = 256  # The most in one step.
+    store_mb: Count = 1024
+    encoder_cache_tokens: Count = 8192
+    max_sequences: Count = 256
+    prefill_tokens: Count = 256  # The most in one step.
 
-    lease_seconds: float = 30
-    # How long a request waits for a pool that has no ready replica. Ray replaces one sooner.
-    replica_wait_seconds: float = 60
-    drain_seconds: float = 30
+    lease_seconds: Amount = 30
+    # How long a request waits for a pool that has no ready replica: enough to add a node.
+    replica_wait_seconds: Seconds = 300
+    drain_seconds: Seconds = 30
+
+    log_format: Literal["text", "json"] = "text"
+    log_requests: bool = True
+    otlp_endpoint: Annotated[str, Field(pattern=r"^https?://")] | None = None
 
 
 def join_address(host: str, port: int) -> str:

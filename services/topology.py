@@ -1,9 +1,17 @@
-"""Roles, and the pools that a topology makes of them."""
+"""Roles, and the pools that play them."""
 
-from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Annotated, Literal
 
-from triptych.runners.errors import SetupError
+from pydantic import Field, PlainValidator
+
+from triptych.services.settings import Amount, Count, Lax, Seconds, Section
+
+AUTO: Literal["auto"] = "auto"
+MOST_REPLICAS = 1000
+DEFAULT_MAX_REPLICAS = 4
+
+Size = int | Literal["auto"]
 
 
 class Role(StrEnum):
@@ -15,12 +23,86 @@ class Role(StrEnum):
     LM = "lm"  # Prefill and decode.
 
 
+LM_ROLES = (Role.PREFILL, Role.DECODE, Role.LM)
+
+
 class State(StrEnum):
+    PENDING = "pending"
     STARTING = "starting"
     READY = "ready"
     DRAINING = "draining"
+    FAILED = "failed"
     UNREACHABLE = "unreachable"
     INCOMPATIBLE = "incompatible"
+
+
+class Device(StrEnum):
+    CPU = "cpu"
+    GPU = "gpu"
+    NEURON = "neuron"
+
+
+def _size(value: object) -> object:
+    if value != AUTO and (type(value) is not int or not 0 <= value <= MOST_REPLICAS):
+        raise ValueError(f"should be a number from 0 to {MOST_REPLICAS}, or auto")
+    return value
+
+
+class Scaling(Section):
+    """What one replica should carry, and how patient the autoscaler is."""
+
+    queue_seconds: Amount = 5
+    queue_tokens: Count = 4096
+    kv_use: Annotated[float, Field(gt=0, le=1)] = 0.8
+    token_seconds: Amount = 0.1
+    requests: Count = 256
+    grow_after_seconds: Seconds = 3
+    shrink_after_seconds: Seconds = 120
+
+
+class Pool(Section):
+    role: Annotated[Role, Lax]
+    device: Annotated[Device, Lax] = Device.CPU
+    with_encoder: bool = False
+
+    replicas: Annotated[Size, PlainValidator(_size)] | None = None
+    min_replicas: Annotated[int, Field(ge=0, le=MOST_REPLICAS)] | None = None
+    max_replicas: Annotated[int, Field(ge=1, le=MOST_REPLICAS)] | None = None
+    scaling: Scaling = Scaling()
+
+    resources: dict[str, Amount] = Field(default_factory=dict)
+    labels: dict[str, str] = Field(default_factory=dict)
+    threads: Count | None = None
+    kv_cache_mb: Amount | None = None
+
+    @property
+    def size(self) -> Size:
+        if self.replicas is not None:
+            return self.replicas
+        return 1 if self.min_replicas is None and self.max_replicas is None else AUTO
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """Those that hold while the pool scales itself."""
+        least = 1 if self.min_replicas is None else self.min_replicas
+        fixed = self.replicas if isinstance(self.replicas, int) else 0
+        return least, self.max_replicas or max(DEFAULT_MAX_REPLICAS, least, fixed)
+
+    @property
+    def minimum(self) -> int:
+        """The replicas that it starts with, and that readiness asks for."""
+        return self.size if isinstance(self.size, int) else self.bounds[0]
+
+    def objection_to(self, size: Size) -> str | None:
+        if not isinstance(size, int):
+            return "a store has no signal to scale by" if self.role is Role.STORE else None
+        if size == 0 and self.role is not Role.ENCODER:
+            return "only an encoder pool can have no replicas"
+        if size < (self.min_replicas or 0):
+            return f"{size} is below its min_replicas, {self.min_replicas}"
+        if size > (self.max_replicas or MOST_REPLICAS):
+            return f"{size} is above its max_replicas, {self.max_replicas or MOST_REPLICAS}"
+        return None
 
 
 class Topology(StrEnum):
@@ -31,35 +113,11 @@ class Topology(StrEnum):
     EP_D = "ep-d"
     EPD = "epd"
 
-
-@dataclass(frozen=True)
-class Pool:
-    name: str
-    role: Role
-    replicas: int = 1
-    hosts_encoder: bool = False  # For a prefill or lm pool.
-
-
-@dataclass
-class Directory:
-    """The addresses that a replica knows. A launcher may replace the lists at any time."""
-
-    peers: list[str] = field(default_factory=list)  # Only a gateway needs these.
-    stores: list[str] = field(default_factory=list)
-
-
-def plan_pools(topology: Topology, encoders: int, has_media: bool, needs_store: bool) -> list[Pool]:
-    apart = has_media and topology.startswith("e-")
-    if encoders != 1 and not apart:
-        cause = f"{topology} has no encoder pool" if has_media else "this model is text-only"
-        raise SetupError(f"--encoders {encoders} cannot be honoured: {cause}")
-    pools = [Pool("gateway", Role.GATEWAY)]
-    if has_media and needs_store:
-        pools.append(Pool("store", Role.STORE))
-    if apart:
-        pools.append(Pool("encoder", Role.ENCODER, encoders))
-    hosts_encoder = has_media and not apart
-    if topology.endswith("pd"):
-        return [*pools, Pool("lm", Role.LM, hosts_encoder=hosts_encoder)]
-    prefill = Pool("prefill", Role.PREFILL, hosts_encoder=hosts_encoder)
-    return [*pools, prefill, Pool("decode", Role.DECODE)]
+    def pools(self, has_media: bool, encoders: int = 1) -> dict[str, Pool]:
+        apart = has_media and self.startswith("e-")
+        first = Role.LM if self.endswith("pd") else Role.PREFILL
+        pools = [Pool(role=Role.ENCODER, replicas=encoders)] if apart else []
+        pools.append(Pool(role=first, with_encoder=has_media and not apart))
+        if first is Role.PREFILL:
+            pools.append(Pool(role=Role.DECODE))
+        return {pool.role.value: pool for pool in pools}

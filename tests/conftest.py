@@ -26,7 +26,7 @@ def reference(vision_model):
 
 @pytest.fixture(scope="session")
 def shared_cluster(vision_model):
-    with local_cluster(vision_model, "e-p-d", media_hosts=("127.0.0.1",)) as cluster:
+    with local_cluster(vision_model, "e-p-d", allow_media_hosts=("127.0.0.1",)) as cluster:
         yield cluster
 
 

@@ -1,6 +1,10 @@
-"""The EC connector: embeddings by mm_hash, from encoders to prefill."""
+"""The EC connector: embeddings by mm_hash, from encoders to prefill.
+
+EcConnector and EcError are public, for plug-ins. The rest is internal.
+"""
 
 from collections.abc import Callable, Sequence
+from importlib.metadata import entry_points
 
 from triptych.connectors.ec.files import FileConnector
 from triptych.connectors.ec.interface import EcConnector, EcError
@@ -9,12 +13,28 @@ from triptych.connectors.ec.store import StoreConnector
 __all__ = ["STORE_URL", "EcConnector", "EcError", "open_connector"]
 
 STORE_URL = "store://"
+PLUG_INS = "triptych.ec_connectors"
 
 
 def open_connector(url: str, shards: Callable[[], Sequence[str]]) -> EcConnector:
     """`shards` gives the store replicas' addresses at the moment. Raises EcError."""
+    scheme = url.partition("://")[0]
     if url == STORE_URL:
         return StoreConnector(shards)
-    if url.startswith("file://"):
+    if scheme == "file":
         return FileConnector.from_url(url)
-    raise EcError(f"the EC connector {url!r} is unknown; use {STORE_URL} or file:///FOLDER")
+    if scheme in ("valkey", "valkeys"):
+        from triptych.connectors.ec.valkey import ValkeyConnector
+
+        return ValkeyConnector(url)
+    plug_ins = entry_points(group=PLUG_INS)
+    if scheme not in plug_ins.names:  # The rest of the URL may hold a password.
+        known = [STORE_URL, "file:///FOLDER", "valkey://HOST", *(f"{n}://" for n in plug_ins.names)]
+        raise EcError(f"the EC connector {scheme[:20]!r} is unknown; use {', '.join(known)}")
+    try:
+        connector: EcConnector = plug_ins[scheme].load()(url)
+    except EcError:
+        raise
+    except Exception as error:
+        raise EcError(f"the plug-in for {scheme}:// failed: {error!r}") from error
+    return connector

@@ -42,25 +42,122 @@ class ClusterStatus(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     READY_FIELD_NUMBER: _builtins.int
     REPLICAS_FIELD_NUMBER: _builtins.int
+    POOLS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     ready: _builtins.bool
     """Whether every stage that the model needs has a ready replica."""
     @_builtins.property
     def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaStatus]: ...
+    @_builtins.property
+    def pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___PoolStatus]:
+        """Empty for a gateway with static peers."""
+
     def __init__(
         self,
         *,
         model: _builtins.str = ...,
         ready: _builtins.bool = ...,
         replicas: _abc.Iterable[Global___ReplicaStatus] | None = ...,
+        pools: _abc.Iterable[Global___PoolStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "ready", b"ready", "replicas", b"replicas"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "pools", b"pools", "ready", b"ready", "replicas", b"replicas"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ClusterStatus: _TypeAlias = ClusterStatus  # noqa: Y015
+
+@_typing.final
+class ScaleRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
+    AUTO_FIELD_NUMBER: _builtins.int
+    pool: _builtins.str
+    replicas: _builtins.int
+    auto: _builtins.bool
+    def __init__(
+        self,
+        *,
+        pool: _builtins.str = ...,
+        replicas: _builtins.int = ...,
+        auto: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["auto", b"auto", "replicas", b"replicas", "size", b"size"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto", b"auto", "pool", b"pool", "replicas", b"replicas", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_size: _TypeAlias = _typing.Literal["replicas", "auto"]  # noqa: Y015
+    _WhichOneofArgType_size: _TypeAlias = _typing.Literal["size", b"size"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_size) -> _WhichOneofReturnType_size | None: ...
+
+Global___ScaleRequest: _TypeAlias = ScaleRequest  # noqa: Y015
+
+@_typing.final
+class ScaleReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ScaleReply: _TypeAlias = ScaleReply  # noqa: Y015
+
+@_typing.final
+class PoolStatus(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
+    MINIMUM_FIELD_NUMBER: _builtins.int
+    READY_FIELD_NUMBER: _builtins.int
+    LEAVING_FIELD_NUMBER: _builtins.int
+    AUTOSCALING_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    role: _builtins.str
+    device: _builtins.str
+    """The kind of node that the config asks for: "cpu", "gpu" or "neuron"."""
+    target: _builtins.int
+    """The replicas that it should have now."""
+    minimum: _builtins.int
+    """The replicas that must be ready for the cluster to be."""
+    ready: _builtins.int
+    """Ready, and running the current config and code."""
+    leaving: _builtins.int
+    """Draining, or waiting to be replaced."""
+    autoscaling: _builtins.bool
+    message: _builtins.str
+    """Why it is short, such as the resource that it waits for."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        role: _builtins.str = ...,
+        device: _builtins.str = ...,
+        target: _builtins.int = ...,
+        minimum: _builtins.int = ...,
+        ready: _builtins.int = ...,
+        leaving: _builtins.int = ...,
+        autoscaling: _builtins.bool = ...,
+        message: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["autoscaling", b"autoscaling", "device", b"device", "leaving", b"leaving", "message", b"message", "minimum", b"minimum", "name", b"name", "ready", b"ready", "role", b"role", "target", b"target"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PoolStatus: _TypeAlias = PoolStatus  # noqa: Y015
 
 @_typing.final
 class ReplicaStatus(_message.Message):
@@ -104,8 +201,11 @@ class ReplicaStatus(_message.Message):
     role: _builtins.str
     """"gateway", "store", "encoder", "prefill", "decode" or "lm" (prefill and decode)."""
     state: _builtins.str
-    """"starting", "ready", "draining", "unreachable" or "incompatible" (another model or precision)."""
+    """"pending" (not yet placed), "starting", "ready", "draining", "failed", "unreachable" or
+    "incompatible" (another model or precision than this gateway's).
+    """
     device: _builtins.str
+    """What it computes on."""
     node: _builtins.str
     """The host's name."""
     pid: _builtins.int

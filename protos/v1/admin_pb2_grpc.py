@@ -39,6 +39,11 @@ class AdminStub:
                 request_serializer=triptych_dot_protos_dot_v1_dot_admin__pb2.StatusRequest.SerializeToString,
                 response_deserializer=triptych_dot_protos_dot_v1_dot_admin__pb2.ClusterStatus.FromString,
                 _registered_method=True)
+        self.Scale = channel.unary_unary(
+                '/triptych.v1.Admin/Scale',
+                request_serializer=triptych_dot_protos_dot_v1_dot_admin__pb2.ScaleRequest.SerializeToString,
+                response_deserializer=triptych_dot_protos_dot_v1_dot_admin__pb2.ScaleReply.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -51,6 +56,14 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Scale(self, request, context):
+        """Pins a pool's size, or lets the pool scale itself. Returns once that is recorded; Status shows
+        the progress. The choice holds until the next call, or until the config changes the pool's size.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -58,6 +71,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Status,
                     request_deserializer=triptych_dot_protos_dot_v1_dot_admin__pb2.StatusRequest.FromString,
                     response_serializer=triptych_dot_protos_dot_v1_dot_admin__pb2.ClusterStatus.SerializeToString,
+            ),
+            'Scale': grpc.unary_unary_rpc_method_handler(
+                    servicer.Scale,
+                    request_deserializer=triptych_dot_protos_dot_v1_dot_admin__pb2.ScaleRequest.FromString,
+                    response_serializer=triptych_dot_protos_dot_v1_dot_admin__pb2.ScaleReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -87,6 +105,33 @@ class Admin:
             '/triptych.v1.Admin/Status',
             triptych_dot_protos_dot_v1_dot_admin__pb2.StatusRequest.SerializeToString,
             triptych_dot_protos_dot_v1_dot_admin__pb2.ClusterStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Scale(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.Admin/Scale',
+            triptych_dot_protos_dot_v1_dot_admin__pb2.ScaleRequest.SerializeToString,
+            triptych_dot_protos_dot_v1_dot_admin__pb2.ScaleReply.FromString,
             options,
             channel_credentials,
             insecure,

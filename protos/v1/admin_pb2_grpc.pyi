@@ -35,12 +35,20 @@ class AdminStub:
     def __new__(cls, channel: _aio.Channel) -> AdminAsyncStub: ...
     Status: _grpc.UnaryUnaryMultiCallable[_admin_pb2.StatusRequest, _admin_pb2.ClusterStatus]
     """Lists the replicas that this gateway knows, each asked afresh."""
+    Scale: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ScaleRequest, _admin_pb2.ScaleReply]
+    """Pins a pool's size, or lets the pool scale itself. Returns once that is recorded; Status shows
+    the progress. The choice holds until the next call, or until the config changes the pool's size.
+    """
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Status: _aio.UnaryUnaryMultiCallable[_admin_pb2.StatusRequest, _admin_pb2.ClusterStatus]  # type: ignore[assignment]
     """Lists the replicas that this gateway knows, each asked afresh."""
+    Scale: _aio.UnaryUnaryMultiCallable[_admin_pb2.ScaleRequest, _admin_pb2.ScaleReply]  # type: ignore[assignment]
+    """Pins a pool's size, or lets the pool scale itself. Returns once that is recorded; Status shows
+    the progress. The choice holds until the next call, or until the config changes the pool's size.
+    """
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -50,5 +58,15 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.ClusterStatus, _abc.Awaitable[_admin_pb2.ClusterStatus]]:
         """Lists the replicas that this gateway knows, each asked afresh."""
+
+    @_abc_1.abstractmethod
+    def Scale(
+        self,
+        request: _admin_pb2.ScaleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ScaleReply, _abc.Awaitable[_admin_pb2.ScaleReply]]:
+        """Pins a pool's size, or lets the pool scale itself. Returns once that is recorded; Status shows
+        the progress. The choice holds until the next call, or until the config changes the pool's size.
+        """
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -545,6 +545,10 @@ class ErrorDetail(_message.Message):
         """INTERNAL: a fault of the server's."""
         REASON_REQUEST_TOO_LARGE: ErrorDetail._Reason.ValueType  # 7
         """RESOURCE_EXHAUSTED: the request has too many bytes."""
+        REASON_INVALID_API_KEY: ErrorDetail._Reason.ValueType  # 8
+        """UNAUTHENTICATED: the key is missing or wrong."""
+        REASON_FORBIDDEN: ErrorDetail._Reason.ValueType  # 9
+        """PERMISSION_DENIED: a web page of another site sent the request."""
 
     class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
     REASON_UNSPECIFIED: ErrorDetail.Reason.ValueType  # 0
@@ -562,6 +566,10 @@ class ErrorDetail(_message.Message):
     """INTERNAL: a fault of the server's."""
     REASON_REQUEST_TOO_LARGE: ErrorDetail.Reason.ValueType  # 7
     """RESOURCE_EXHAUSTED: the request has too many bytes."""
+    REASON_INVALID_API_KEY: ErrorDetail.Reason.ValueType  # 8
+    """UNAUTHENTICATED: the key is missing or wrong."""
+    REASON_FORBIDDEN: ErrorDetail.Reason.ValueType  # 9
+    """PERMISSION_DENIED: a web page of another site sent the request."""
 
     REASON_FIELD_NUMBER: _builtins.int
     FIELD_FIELD_NUMBER: _builtins.int

@@ -12,7 +12,8 @@ from rich.table import Table
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.protos.v1.inference_pb2_grpc import InferenceStub
 from triptych.runners.errors import SetupError
-from triptych.services.cli.connection import LOCAL_GATEWAY, Address, connect
+from triptych.services.cli.connection import LOCAL_GATEWAY, Address, connect, credentials
+from triptych.services.keys import API_KEY
 
 # A model can be led to write escape sequences, which a terminal would obey.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -44,7 +45,7 @@ def ask(
     )
     begun = False
     with connect(address) as channel, Console(stderr=True).status("Reading the prompt") as spinner:
-        for piece in InferenceStub(channel).GenerateStream(request):
+        for piece in InferenceStub(channel).GenerateStream(request, metadata=credentials(API_KEY)):
             spinner.stop()
             text = _CONTROLS.sub("", piece.choices[0].text)
             print(text if begun else text.lstrip(), end="", flush=True)

@@ -2,13 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import grpc
 import typer
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from triptych.protos.v1 import admin_pb2, admin_pb2_grpc
 from triptych.runners.errors import SetupError
+from triptych.services.keys import ADMIN_KEY, client_key
 from triptych.services.settings import GRPC_PORT, LOOPBACK
 
 LOCAL_GATEWAY = f"{LOOPBACK}:{GRPC_PORT}"
@@ -29,6 +31,20 @@ def connect(address: str) -> Iterator[grpc.Channel]:
             raise SetupError(error.details()) from None
 
 
+def credentials(variable: str) -> tuple[tuple[str, str], ...]:
+    key = client_key(variable)
+    return (("authorization", f"Bearer {key}"),) if key else ()
+
+
 def cluster_status(address: str) -> admin_pb2.ClusterStatus:
     with connect(address) as channel:
-        return admin_pb2_grpc.AdminStub(channel).Status(admin_pb2.StatusRequest(), timeout=20)
+        stub, request = admin_pb2_grpc.AdminStub(channel), admin_pb2.StatusRequest()
+        return stub.Status(request, timeout=20, metadata=credentials(ADMIN_KEY))
+
+
+def is_serving(address: str) -> bool:
+    with contextlib.suppress(SetupError), connect(address) as channel:
+        stub: Any = health_pb2_grpc.HealthStub(channel)
+        reply = stub.Check(health_pb2.HealthCheckRequest(), timeout=5)
+        return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)
+    return False

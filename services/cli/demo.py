@@ -4,13 +4,13 @@ from typing import Annotated
 
 import typer
 
-from triptych.runners.precision import Precision
 from triptych.services.bench.inputs import SAMPLE_PHOTO
 from triptych.services.cli.ask import ask
-from triptych.services.cli.lifecycle import running
-from triptych.services.cli.serve import PrecisionFlag, gateway_address, prepare
+from triptych.services.cli.flags import PrecisionFlag, config_from
+from triptych.services.cli.lifecycle import gateway_address, running
+from triptych.services.cli.serve import launcher_for
 from triptych.services.cli.status import status
-from triptych.services.settings import LOOPBACK, Settings
+from triptych.services.settings import LOOPBACK
 from triptych.services.topology import Topology
 
 SAMPLE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -18,17 +18,19 @@ QUESTIONS = ("Describe this picture in one sentence.", "What time of day is it?"
 
 
 def demo(
+    context: typer.Context,
     model: Annotated[str, typer.Argument(help="A model that takes pictures.")] = SAMPLE_MODEL,
-    precision: PrecisionFlag = Precision.AUTO,
+    precision: PrecisionFlag = None,
 ) -> None:
     """Start encoder, prefill and decode on Ray, ask twice about a photograph, and stop."""
     from triptych.services.hosting import listen
+    from triptych.services.preflight import complete
 
     with listen(LOOPBACK, 0) as one, listen(LOOPBACK, 0) as other:
-        grpc_port, http_port = one.getsockname()[1], other.getsockname()[1]
-    settings = Settings(model, model, precision.resolve(), grpc_port=grpc_port, http_port=http_port)
-    address = gateway_address(settings)
-    with running(prepare(settings, Topology.E_P_D), address):
+        ports = {"grpc_port": one.getsockname()[1], "http_port": other.getsockname()[1]}
+    config = config_from(context, None).model_copy(update=ports | {"log_requests": False})
+    address = gateway_address(config)
+    with running(launcher_for(complete(config, Topology.E_P_D)), address):
         print()
         status(address)
         for question in QUESTIONS:

@@ -1,6 +1,7 @@
 """Brings a launcher up with progress on the terminal, and always takes it down."""
 
 import contextlib
+import math
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -9,11 +10,14 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 
 from triptych.runners.errors import SetupError
-from triptych.services.cli.connection import cluster_status
+from triptych.services.cli.connection import is_serving
 from triptych.services.heap import long_lived
+from triptych.services.settings import LOOPBACK, join_address
+from triptych.services.topology import Device, Role
 
 if TYPE_CHECKING:
-    from triptych.services.launcher import Launcher
+    from triptych.services.config import Config
+    from triptych.services.launcher import Launcher, Progress
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -36,7 +40,7 @@ def _interrupt(*_: object) -> None:
 
 
 @contextlib.contextmanager
-def running(launcher: "Launcher", gateway: str | None) -> Iterator[None]:
+def running(launcher: "Launcher", gateway: str | None) -> Iterator["Progress"]:
     """Enters once every replica is up and the gateway at that address, if any, is ready.
 
     A signal ends the block quietly, after draining.
@@ -44,10 +48,10 @@ def running(launcher: "Launcher", gateway: str | None) -> Iterator[None]:
     ready = False
     try:
         with long_lived():
-            _start(launcher, gateway)
+            progress = _start(launcher, gateway)
         ready = True
         with contextlib.suppress(Interrupted):
-            yield
+            yield progress
     except Interrupted:
         raise SystemExit(130) from None
     finally:
@@ -58,9 +62,9 @@ def running(launcher: "Launcher", gateway: str | None) -> Iterator[None]:
         launcher.stop(drain=ready)
 
 
-def _start(launcher: "Launcher", gateway: str | None) -> None:
+def _start(launcher: "Launcher", gateway: str | None) -> "Progress":
     began = time.monotonic()
-    with console.status("Starting", refresh_per_second=4) as spinner:
+    with console.status("Starting", refresh_per_second=4):
         # A signal is only noted during the launch, which must not be left half done.
         noted: list[object] = []
         _on_signals(lambda number, _: noted.append(number))
@@ -68,20 +72,59 @@ def _start(launcher: "Launcher", gateway: str | None) -> None:
         _on_signals(_interrupt)  # Again, since Ray installs handlers of its own.
         if noted:
             _interrupt()
-        waiting = launcher.pending()
-        while waiting:
-            spinner.update(f"Loading {', '.join(waiting)}")
-            time.sleep(0.3)
-            before, waiting = waiting, launcher.pending()
-            for pool in before:
-                if pool not in waiting:
-                    console.print(f"  {pool} is up ({time.monotonic() - began:.0f} s)")
-        while gateway and not _is_ready(gateway):
-            spinner.update("Waiting for the gateway to reach every pool")
+    return follow(launcher.progress, gateway, began=began)
+
+
+def follow(
+    poll: Callable[[], "Progress"], gateway: str | None, timeout: float = math.inf, began: float = 0
+) -> "Progress":
+    """Returns once the pools are as they should be, and a gateway, if one is named, is ready."""
+    began, before = began or time.monotonic(), dict[str, str]()
+    with console.status("Starting", refresh_per_second=4) as spinner:
+        while True:
+            progress, seconds = poll(), time.monotonic() - began
+            for pool in before.keys() - progress.waiting.keys():
+                console.print(f"  {pool} is up ({seconds:.0f} s)")
+            for pool, message in progress.waiting.items():
+                if message.startswith("failed"):
+                    raise SetupError(f"the {pool} pool {message}")
+                if message and message != before.get(pool):
+                    console.print(f"  {pool} {message}")
+            before = progress.waiting
+            if progress.settled and (not gateway or is_serving([*progress.gateways, gateway][0])):
+                return progress
+            short = [f"{pool} {message}".strip() for pool, message in before.items()]
+            if seconds > timeout:
+                raise SetupError(f"not ready after {timeout:g} s: {'; '.join(short) or 'gateway'}")
+            spinner.update(f"Waiting for {', '.join(before) or 'the gateway to reach every pool'}")
             time.sleep(0.1)
 
 
-def _is_ready(gateway: str) -> bool:
-    with contextlib.suppress(SetupError):
-        return cluster_status(gateway).ready
-    return False
+def gateway_address(config: "Config") -> str:
+    host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(config.host, config.host)
+    return join_address(host, config.grpc_port)
+
+
+def announce(config: "Config", where: str) -> None:
+    console.print(f"Starting {', '.join(config.pools)} {where}")
+    for name, pool in config.pools.items():
+        if pool.device is not Device.CPU:
+            lack = f"this release has no {pool.device} runner"
+            console.print(
+                f"warning: {name} takes a {pool.device} node but computes on its CPU: {lack}"
+            )
+        if (
+            pool.role is Role.GATEWAY
+            and (pool.labels or pool.resources)
+            and config.host == LOOPBACK
+        ):
+            console.print(
+                f"warning: {name} may be placed on another node, yet its host is {LOOPBACK}"
+            )
+
+
+def say_ready(config: "Config", progress: "Progress") -> None:
+    console.print(f"Ready: {config.served_model_name}")
+    for address in progress.gateways or [gateway_address(config)]:
+        http = f"http://{address.rpartition(':')[0]}:{config.http_port}"
+        console.print(f"  OpenAI  {http}/v1\n  gRPC    {address}\n  Status  {http}/")

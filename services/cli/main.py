@@ -7,7 +7,7 @@ import typer
 
 from triptych import __version__
 from triptych.runners.errors import SetupError
-from triptych.services.cli import ask, bench, demo, doctor, serve, status
+from triptych.services.cli import ask, bench, demo, deploy, doctor, scale, serve, status
 
 app = typer.Typer(
     help="A disaggregated serving cluster for multimodal models.",
@@ -18,8 +18,12 @@ app = typer.Typer(
 for command in (
     serve.serve,
     serve.run,
+    deploy.check,
+    deploy.deploy,
+    deploy.undeploy,
     ask.ask,
     status.status,
+    scale.scale,
     bench.bench,
     doctor.doctor,
     demo.demo,

@@ -35,6 +35,11 @@ def show_status(cluster: ClusterStatus) -> None:
     console = Console(markup=False, highlight=False)
     console.print(f"{cluster.model}: {'ready' if cluster.ready else 'not ready'}")
     console.print(table)
+    for pool in cluster.pools:
+        if pool.autoscaling or pool.message or pool.ready != pool.target:
+            notes = ["scaling with its load" * pool.autoscaling, pool.message]
+            size = f"{pool.name}: {pool.ready} of {pool.target} ready"
+            console.print("; ".join(filter(None, [size, *notes])))
 
 
 def _load(replica: ReplicaStatus) -> str:

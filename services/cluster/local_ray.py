@@ -11,28 +11,19 @@ import psutil
 
 from triptych.runners.memo import cache_home
 
-# Serve's own gRPC server and ours must share one event loop.
-WORKER_ENVIRONMENT = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}
-
 LOCAL_ENVIRONMENT = {
     # No reports, and no look-up of a route to a public address. The last also binds to loopback.
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    # Serve replicas open a port on every interface.
-    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_MODE": "token",  # Or any local user could run code as this one.
     "RAY_worker_niceness": "0",
     "RAY_DEDUP_LOGS": "0",
-    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve's controller warns of Ray's own calls.
-    "RAY_SERVE_SLOW_STARTUP_WARNING_S": "600",  # The launcher shows progress itself.
-    # Workers import Serve while its controller starts, instead of after it.
-    "RAY_preload_python_modules": "ray.serve",
+    "RAY_DISABLE_WORKER_LOG_PREFIX": "1",  # Our lines name their replica, and may be JSON.
     # Ray shares its cores with the model, and nothing here reads these figures.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_raylet_report_resources_period_milliseconds": "1000",
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
-    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
 }
 
 
@@ -43,7 +34,7 @@ def private_environment() -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="triptych-") as home:
         # Ray's head asks the cloud's metadata addresses who it is, unless its home has this file.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        os.environ.update(LOCAL_ENVIRONMENT | WORKER_ENVIRONMENT)
+        os.environ.update(LOCAL_ENVIRONMENT)
         # The model cache and the hub token stay where they were.
         os.environ["XDG_CACHE_HOME"] = str(cache_home())
         os.environ.setdefault("PYTHONUSERBASE", str(Path.home() / ".local"))

@@ -15,7 +15,7 @@ from triptych.protos.internal import encoder_pb2, encoder_pb2_grpc
 from triptych.runners.encoder import EncoderRunner
 from triptych.runners.kernels.interface import Kernels
 from triptych.runners.models.family import Family, UnitData
-from triptych.services.hosting import Context, require_compatible
+from triptych.services.hosting import Context, Service, require_compatible
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Encoded:
     seconds: float
 
 
-class EncoderService(encoder_pb2_grpc.EncoderServicer):
+class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
     def __init__(self, family: Family, kernels: Kernels, ec: EcConnector, compatibility_id: str):
         self.runner = EncoderRunner(family, kernels)
         self._ec, self._compatibility_id = ec, compatibility_id
@@ -35,7 +35,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
         self._queue: asyncio.Queue[tuple[UnitData, asyncio.Future[Encoded]]] = asyncio.Queue()
         self._thread = ThreadPoolExecutor(1, "encoder")
         self._calls = self._encoded = 0
-        self._unit_seconds = 0.0
+        self._unit_seconds, self._busy_seconds = self.runner.measure(), 0.0
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
         self._batcher = asyncio.create_task(self._run_batches())
@@ -47,6 +47,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
             "units_pending": self._calls,
             "units_encoded": self._encoded,
             "unit_seconds": self._unit_seconds,
+            "busy_seconds": self._busy_seconds,
             "batch_units": self.runner.max_units,
             "threads": self.runner.kernels.threads,
         }
@@ -110,6 +111,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
         started = time.monotonic()
         embeddings = self.runner.encode(units)
         seconds = (time.monotonic() - started) / len(units)
-        self._unit_seconds = 0.7 * (self._unit_seconds or seconds) + 0.3 * seconds
+        self._unit_seconds = 0.7 * self._unit_seconds + 0.3 * seconds if self._encoded else seconds
+        self._busy_seconds += seconds * len(units)
         self._encoded += len(units)
         return [Encoded(embedding, started, seconds) for embedding in embeddings]

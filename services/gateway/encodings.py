@@ -10,12 +10,11 @@ import grpc
 
 from triptych.connectors.ec import EcConnector
 from triptych.protos.internal import encoder_pb2
+from triptych.services.gateway.dispatcher import Dispatcher
 from triptych.services.gateway.errors import unavailable
 from triptych.services.gateway.media import Media
 from triptych.services.gateway.metrics import Metrics
-from triptych.services.gateway.peers import Peer, Peers
-from triptych.services.gateway.routing import pick_encoder
-from triptych.services.topology import Role
+from triptych.services.gateway.peers import Peers
 
 # Bounded, so that one poisonous unit cannot fell a whole pool.
 MAX_ATTEMPTS = 3
@@ -39,7 +38,7 @@ class Encodings:
     def __init__(self, peers: Peers, ec: EcConnector, metrics: Metrics) -> None:
         self._peers, self._ec, self._metrics = peers, ec, metrics
         self._shared: dict[bytes, _Shared] = {}
-        self._turn = asyncio.Lock()  # First come, first served: units leave in prompt order.
+        self.dispatcher = Dispatcher(peers)
 
     def __len__(self) -> int:
         return len(self._shared)
@@ -53,6 +52,7 @@ class Encodings:
         A task is cancelled when the last claim on it ends.
         """
         new = [h for h in hashes if h not in self._shared or self._shared[h].task.done()]
+        self._metrics.reused_units.labels("shared").inc(len(hashes) - len(new))
         stored = asyncio.create_task(self._stored([] if again else new))
         for mm_hash in new:
             task = asyncio.create_task(self._ensure(mm_hash, media[mm_hash], stored))
@@ -80,12 +80,13 @@ class Encodings:
         self, mm_hash: bytes, media: Media, stored: asyncio.Task[set[bytes]]
     ) -> Encoded | None:
         if mm_hash in await asyncio.shield(stored):
+            self._metrics.reused_units.labels("store").inc()
             return None
         unit = await media.unit(mm_hash)
         for attempt in range(MAX_ATTEMPTS):
             await asyncio.sleep(RETRY_SECONDS * attempt)
-            peer = await self._take_encoder()
-            try:
+            queued = time.monotonic()
+            async with self.dispatcher.encoder() as peer:
                 request = encoder_pb2.EncodeRequest(
                     compatibility_id=self._peers.compatibility_id,
                     mm_hash=mm_hash,
@@ -93,25 +94,15 @@ class Encodings:
                     shape=unit.shape,
                 )
                 sent = time.monotonic()
-                reply = await peer.encoder.Encode(request)
-            except grpc.aio.AioRpcError as error:
-                peer.note_failure(error)
-                cause = f"{peer.status.id}: {error.details()}"
-            else:
-                self._metrics.encoded_units.inc()
-                self._metrics.unit_seconds.observe(reply.encode_seconds)
-                return Encoded(peer.status.id, sent + reply.queue_seconds, time.monotonic())
-            finally:
-                peer.units -= 1
-                self._peers.notify()
+                try:
+                    reply = await peer.encoder.Encode(request)
+                except grpc.aio.AioRpcError as error:
+                    peer.note_failure(error)
+                    cause = f"{peer.status.id}: {error.details()}"
+                    continue
+            started = sent + reply.queue_seconds
+            self._metrics.encoded_units.inc()
+            self._metrics.unit_seconds.observe(reply.encode_seconds)
+            self._metrics.unit_wait_seconds.observe(started - queued)
+            return Encoded(peer.status.id, started, time.monotonic())
         raise unavailable(f"encoding failed {MAX_ATTEMPTS} times, last on {cause}")
-
-    async def _take_encoder(self) -> Peer:
-        peers = self._peers
-        async with self._turn:
-            while True:
-                encoders = await peers.wait_for("encoder", lambda: peers.ready(Role.ENCODER))
-                if peer := pick_encoder(encoders):
-                    peer.units += 1
-                    return peer
-                await peers.changed()

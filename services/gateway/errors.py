@@ -3,6 +3,7 @@
 import grpc
 
 from triptych.protos.v1.inference_pb2 import ErrorDetail
+from triptych.services.keys import Keys
 
 _CODES = {
     ErrorDetail.REASON_INVALID_REQUEST: (grpc.StatusCode.INVALID_ARGUMENT, 400),
@@ -12,6 +13,8 @@ _CODES = {
     ErrorDetail.REASON_REQUEST_TOO_LARGE: (grpc.StatusCode.RESOURCE_EXHAUSTED, 413),
     ErrorDetail.REASON_UNAVAILABLE: (grpc.StatusCode.UNAVAILABLE, 503),
     ErrorDetail.REASON_INTERNAL: (grpc.StatusCode.INTERNAL, 500),
+    ErrorDetail.REASON_INVALID_API_KEY: (grpc.StatusCode.UNAUTHENTICATED, 401),
+    ErrorDetail.REASON_FORBIDDEN: (grpc.StatusCode.PERMISSION_DENIED, 403),
 }
 
 
@@ -37,6 +40,11 @@ def unavailable(cause: str) -> RequestError:
 
 def internal(cause: str) -> RequestError:
     return RequestError(ErrorDetail.REASON_INTERNAL, cause)
+
+
+def check_key(keys: Keys, authorization: str, admin: bool) -> None:
+    if cause := keys.objection(authorization, admin):
+        raise RequestError(ErrorDetail.REASON_INVALID_API_KEY, cause)
 
 
 class MediaError(Exception):

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import time
-import uuid
 from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +25,7 @@ from triptych.services.gateway.routing import TRANSFER_COST, pick_lm
 from triptych.services.gateway.timeline import Timeline
 from triptych.services.lm.prefix import PrefixKeys
 from triptych.services.lm.wire import draw_message, item_message
+from triptych.services.logs import fields
 from triptych.services.topology import Role
 
 log = logging.getLogger(__name__)
@@ -60,15 +60,15 @@ class Generation:
         draw: Draw,
         answer: Answer,
     ) -> None:
-        self.id = uuid.uuid4().hex
+        self.id = timeline.request_id
         self._backend, self._timeline = backend, timeline
         self._prompt, self._draw, self._answer = prompt, draw, answer
         self._media = {mm_hash: file for file in media for mm_hash in file.cut.hashes}
         self._prefix = PrefixKeys(prompt.items)
-        self._usage = api.Usage(
-            prompt_tokens=len(prompt.tokens),
-            media_units=sum(len(item.units) for item in prompt.items),
-        )
+        self._usage = timeline.usage
+        self._usage.prompt_tokens = len(prompt.tokens)
+        self._usage.media_units = sum(len(item.units) for item in prompt.items)
+        self._needed: set[bytes] = set()
         self._news = asyncio.Event()
         self._error: RequestError | None = None
         self._supplies: set[asyncio.Task[None]] = set()
@@ -85,7 +85,6 @@ class Generation:
         piece = api.GenerateResponse(request_id=self.id, choices=[self._answer.take()])
         if self._answer.finished:
             self.delivered = True
-            self._usage.completion_tokens = len(self._answer.tokens)
             piece.usage.CopyFrom(self._usage)
             piece.stages.extend(self._timeline.stages())
         return piece
@@ -108,7 +107,7 @@ class Generation:
         if task.cancelled() or (error := task.exception()) is None:
             return
         if not isinstance(error, RequestError):
-            log.error("Request %s failed.", self.id, exc_info=error)
+            log.error("A request failed.", exc_info=error, extra=fields(request_id=self.id))
             error = internal(f"the gateway failed; its log has request {self.id}")
         self._error = self._error or error
         self.close()
@@ -125,7 +124,7 @@ class Generation:
                 progressed = len(self._answer.tokens) > before
                 if error.code != grpc.StatusCode.ABORTED or not progressed:
                     failures += 1
-                    log.warning("Request %s lost %s", self.id, error)
+                    log.warning("A request lost %s", error, extra=fields(request_id=self.id))
                 if failures > MAX_FAILURES:
                     raise unavailable(f"failed {failures} times, last on {error}") from None
                 self._backend.metrics.resumes.inc()
@@ -177,17 +176,21 @@ class Generation:
             metrics.first_token_seconds.observe(time.monotonic() - self._timeline.arrived)
             metrics.prompt_tokens.inc(self._usage.prompt_tokens)
             metrics.cached_tokens.inc(frame.cached_tokens)
+            metrics.reused_units.labels("lm").inc(self._usage.media_units - len(self._needed))
         self._add(frame)
 
     async def _decode(self, leg: Leg) -> None:
-        started = time.monotonic()
+        started = last = time.monotonic()
         while not self._answer.finished:
-            count = self._add(await self._next_tokens(leg))
-            self._timeline.add("decode", leg.replica, started, count)
+            count, now = self._add(await self._next_tokens(leg)), time.monotonic()
+            self._timeline.add("decode", leg.replica, started, count, now)
+            self._backend.metrics.token_seconds.observe((now - last) / max(1, count))
+            last = now
 
     async def _next_tokens(self, leg: Leg) -> lm_pb2.Tokens:
         """An LM may need units at any time, since preemption makes it prefill again."""
         while (event := await leg.receive()).HasField("need"):
+            self._needed.update(event.need.mm_hashes)
             self._supplies.add(self._spawn(self._supply(leg, event.need)))
         return event.tokens
 
@@ -195,6 +198,7 @@ class Generation:
         before = len(self._answer.tokens)
         for token in frame.tokens:
             self._answer.add(token)
+        self._usage.completion_tokens = len(self._answer.tokens)
         self._news.set()
         count = len(self._answer.tokens) - before
         self._backend.metrics.generated_tokens.inc(count)

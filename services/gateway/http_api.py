@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Mapping
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -16,7 +17,10 @@ from triptych.services.gateway import openai_response as shapes
 from triptych.services.gateway.errors import RequestError
 from triptych.services.gateway.gateway import Gateway
 from triptych.services.gateway.generation import Generation
+from triptych.services.gateway.guard import Guard
 from triptych.services.gateway.openai_request import ChatBody, read_chat_body
+from triptych.services.gateway.status_page import add_status_page
+from triptych.services.settings import Settings
 
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -25,18 +29,20 @@ STREAM_HEADERS = [
 ]
 
 
-def build_app(gateway: Gateway) -> FastAPI:
+def build_app(gateway: Gateway, settings: Settings) -> FastAPI:
     app = FastAPI(openapi_url=None)  # Its documentation pages load scripts from a CDN.
+    app.add_middleware(Guard, keys=gateway.keys, host=settings.host)
+    add_status_page(app, gateway)
     started = int(time.time())
 
     def model_card() -> shapes.Json:
-        info = gateway.model_info()
+        info = gateway.model.info()
         card = {"id": info.name, "object": "model", "created": started, "owned_by": "triptych"}
         return card | {"max_model_len": info.context_length}
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return ChatResponse(gateway, read_chat_body(await _read_body(request)))
+        return ChatResponse(gateway, read_chat_body(await _read_body(request)), request.headers)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -55,6 +61,11 @@ def build_app(gateway: Gateway) -> FastAPI:
     async def ready() -> Response:
         ready = gateway.ready()
         return JSONResponse({"ready": ready}, 200 if ready else 503)
+
+    @app.get("/health/accepting")
+    async def accepting() -> Response:
+        accepting = gateway.accepting()
+        return JSONResponse({"accepting": accepting}, 200 if accepting else 503)
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -89,8 +100,9 @@ async def _read_body(request: Request) -> bytearray:
 class ChatResponse(Response):
     """Generates while it is sent, and stops as soon as the client is gone, streaming or not."""
 
-    def __init__(self, gateway: Gateway, body: ChatBody) -> None:
+    def __init__(self, gateway: Gateway, body: ChatBody, headers: Mapping[str, str]) -> None:
         super().__init__()
+        self._request_headers = headers
         self._gateway, self._request = gateway, body.to_request()
         self._streams, self._include_usage = body.stream, body.stream_options.include_usage
         self._started = False
@@ -109,8 +121,8 @@ class ChatResponse(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            async with self._gateway.generate(self._request) as generation:
-                model = self._gateway.model_info().name
+            async with self._gateway.generate(self._request, self._request_headers) as generation:
+                model = self._gateway.model.info().name
                 completion = shapes.Completion(generation.id, model, self._include_usage)
                 if self._streams:
                     await self._stream(generation, completion, send)

@@ -14,6 +14,7 @@ from triptych.runners.models.family import Family, UnitData
 from triptych.runners.precision import Precision
 from triptych.services.gateway.errors import MediaError, RequestError
 from triptych.services.gateway.images import read_image
+from triptych.services.gateway.metrics import Metrics
 from triptych.services.gateway.urls import Fetcher, is_data_url, read_data_url
 from triptych.services.gateway.validation import ImagePart
 from triptych.services.identity import mm_hash
@@ -51,8 +52,10 @@ class Media:
 
 
 class MediaReader:
-    def __init__(self, family: Family, precision: Precision, hosts: Collection[str]) -> None:
-        self._family, self._precision = family, precision
+    def __init__(
+        self, family: Family, precision: Precision, hosts: Collection[str], metrics: Metrics
+    ) -> None:
+        self._family, self._precision, self._metrics = family, precision, metrics
         self._fetcher = Fetcher(hosts)
         # A decoded picture can take hundreds of megabytes, so few are decoded at once.
         self._threads = ThreadPoolExecutor(min(8, usable_cores()), "media")
@@ -72,6 +75,7 @@ class MediaReader:
 
             key, units = (digest, part.low_detail), None
             cut = self._memo.pop(key, None)
+            self._metrics.media_files.labels("miss" if cut is None else "hit").inc()
             if cut is None:
                 cut, units = await make()
         except MediaError as error:

@@ -1,25 +1,68 @@
-"""The gateway's Prometheus metrics."""
+"""The gateway's Prometheus metrics: its own counts, and the figures that replicas report to it."""
+
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
-SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100)
+from triptych.protos.v1.admin_pb2 import ClusterStatus
+
+SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100)
+# The replicas' figures that only grow.
+TOTALS = ("busy_seconds", "preemptions", "units_encoded", "evictions")
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, status: Callable[[], ClusterStatus]) -> None:
         self.registry = registry = CollectorRegistry()
+        registry.register(_ClusterCollector(status))
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"triptych_{name}", meaning, labels, registry=registry)
 
-        def seconds(name: str, meaning: str) -> Histogram:
-            return Histogram(f"triptych_{name}", meaning, buckets=SECONDS, registry=registry)
+        def seconds(name: str, meaning: str, *labels: str) -> Histogram:
+            return Histogram(
+                f"triptych_{name}", meaning, labels, buckets=SECONDS, registry=registry
+            )
 
         self.requests = counter("requests", "Requests that have ended", "outcome")
         self.resumes = counter("resumes", "Times that a request went back through prefill")
         self.encoded_units = counter("encoded_units", "Units that encoders ran for this gateway")
+        self.reused_units = counter("reused_units", "Units that needed no encoder", "source")
+        self.media_files = counter("media_files", "Media files in requests", "memo")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included")
         self.cached_tokens = counter("cached_tokens", "Prompt tokens found in a prefix cache")
         self.generated_tokens = counter("generated_tokens", "Tokens in answers")
         self.unit_seconds = seconds("unit_seconds", "An encoder's time for one unit")
+        self.unit_wait_seconds = seconds("unit_wait_seconds", "A unit's wait for an encoder")
         self.first_token_seconds = seconds("first_token_seconds", "From arrival to the first token")
+        self.token_seconds = seconds("token_seconds", "A frame's wait, over its tokens")
+        self.stage_seconds = seconds("stage_seconds", "A request's time in a stage", "stage")
+
+    def total(self, counter: Counter) -> float:
+        samples = (sample for family in counter.collect() for sample in family.samples)
+        return sum(sample.value for sample in samples if sample.name.endswith("_total"))
+
+
+class _ClusterCollector(Collector):
+    def __init__(self, status: Callable[[], ClusterStatus]) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        cluster = self._status()
+        yield GaugeMetricFamily("triptych_ready", "1 if every pool has its minimum", cluster.ready)
+        for figure in ("target", "ready"):
+            name = f"triptych_pool_{figure}_replicas"
+            sizes = GaugeMetricFamily(name, f"A pool's {figure} replicas", labels=["pool"])
+            for pool in cluster.pools:
+                sizes.add_metric([pool.name], getattr(pool, figure))
+            yield sizes
+        for gauge in sorted({gauge for replica in cluster.replicas for gauge in replica.gauges}):
+            kind = CounterMetricFamily if gauge in TOTALS else GaugeMetricFamily
+            labels = ["pool", "role", "replica"]
+            family = kind(f"triptych_replica_{gauge}", f"A replica's {gauge}", labels=labels)
+            for r in cluster.replicas:
+                if gauge in r.gauges:
+                    family.add_metric([r.pool, r.role, r.id], r.gauges[gauge])
+            yield family

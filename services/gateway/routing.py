@@ -1,7 +1,9 @@
 """Chooses a replica for a piece of work."""
 
 import bisect
-from collections.abc import Sequence
+import heapq
+import math
+from collections.abc import Iterator, Sequence
 
 from triptych.runners.request import BLOCK_TOKENS
 from triptych.services.gateway.peers import Peer
@@ -12,16 +14,35 @@ STREAM_COST = 64
 TRANSFER_COST = 1 / 16
 
 
-def pick_encoder(encoders: Sequence[Peer]) -> Peer | None:
-    """The one that would finish a unit soonest, or None if that one has enough in hand.
+def assign_units(encoders: Sequence[Peer], waiting: int) -> Iterator[tuple[Peer, int]]:
+    """Yields encoders with room, soonest finish first, each with a place in the shrinking queue.
 
-    Units wait here rather than in an encoder's queue, so that a new encoder takes its share at
-    once. Two batches in hand keep an encoder from idling between them.
+    An encoder skips the units that full ones will finish sooner, and may get none. So a slow
+    encoder helps with a long queue, and never holds up a unit. Adds to each encoder's `units`.
     """
-    # One that is not yet measured is taken to be as fast as the fastest.
-    fastest = min(filter(None, (peer.gauge("unit_seconds") for peer in encoders)), default=1.0)
-    best = min(encoders, key=lambda p: (p.units + 1) * (p.gauge("unit_seconds") or fastest))
-    return best if best.units < 2 * best.gauge("batch_units") else None
+    free = [(_finish(p), i, p) for i, p in enumerate(encoders) if p.units < p.most_units]
+    if not free:
+        return
+    heapq.heapify(free)
+    full = [peer for peer in encoders if peer.units >= peer.most_units]
+    while free and waiting:
+        finish, index, peer = heapq.heappop(free)
+        place = sum(
+            n for p in full if (n := int(finish / p.unit_seconds) - p.units - p.others_units) > 0
+        )
+        if place >= waiting:
+            return
+        waiting -= 1
+        peer.units += 1
+        yield peer, place
+        if peer.units < peer.most_units:
+            heapq.heappush(free, (_finish(peer), index, peer))
+        else:
+            full.append(peer)
+
+
+def _finish(peer: Peer) -> float:
+    return (peer.units + peer.others_units + 1) * peer.unit_seconds
 
 
 def pick_lm(peers: Sequence[Peer], keys: Sequence[bytes], miss_cost: float) -> Peer:
@@ -29,16 +50,24 @@ def pick_lm(peers: Sequence[Peer], keys: Sequence[bytes], miss_cost: float) -> P
     if len(peers) == 1:
         return peers[0]
 
-    def cost(peer: Peer) -> float:
-        # Heads of prefixes are forgotten last, so the known keys come first.
-        known = bisect.bisect_left(keys, True, key=lambda key: key not in peer.prefixes)
-        unseen = (len(keys) - known) * BLOCK_TOKENS
-        return unseen * miss_cost + peer.prefill_tokens + STREAM_COST * peer.streams
-
-    best = min(peers, key=cost)
+    best, least = peers[0], math.inf
+    for peer in peers:
+        cost: float = peer.prefill_tokens + STREAM_COST * (peer.streams + peer.others_streams)
+        if cost < least:
+            cost += _unseen(peer, keys) * BLOCK_TOKENS * miss_cost
+        if cost < least:
+            best, least = peer, cost
     for key in reversed(keys):
         best.prefixes[key] = None
         best.prefixes.move_to_end(key)
     for _ in range(len(best.prefixes) - int(best.gauge("kv_blocks"))):
         best.prefixes.popitem(last=False)
     return best
+
+
+def _unseen(peer: Peer, keys: Sequence[bytes]) -> int:
+    """Heads of prefixes are forgotten last, so the known keys come first."""
+    seen = peer.prefixes
+    if not keys or keys[0] not in seen:
+        return len(keys)
+    return len(keys) - bisect.bisect_left(keys, True, key=lambda key: key not in seen)

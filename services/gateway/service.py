@@ -11,7 +11,7 @@ from triptych.protos.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inferen
 from triptych.services.gateway.gateway import Gateway
 from triptych.services.gateway.grpc_api import AdminApi, InferenceApi
 from triptych.services.gateway.http_api import build_app
-from triptych.services.hosting import listen
+from triptych.services.hosting import Service, listen
 from triptych.services.replica import Replica
 from triptych.services.settings import Settings
 
@@ -26,13 +26,12 @@ class _HttpServer(uvicorn.Server):
         yield
 
 
-class GatewayService:
+class GatewayService(Service):
     def __init__(self, settings: Settings, gateway: Gateway, replica: Replica) -> None:
         self.gateway, self._replica = gateway, replica
-        self._socket = listen(settings.host, settings.http_port)
-        self.http_port: int = self._socket.getsockname()[1]
+        self._address = settings.host, settings.http_port
         config = uvicorn.Config(
-            build_app(self.gateway),
+            build_app(self.gateway, settings),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -45,27 +44,34 @@ class GatewayService:
     async def start(self, server: grpc.aio.Server) -> list[str]:
         inference_pb2_grpc.add_InferenceServicer_to_server(InferenceApi(self.gateway), server)
         admin_pb2_grpc.add_AdminServicer_to_server(AdminApi(self.gateway), server)
-        self._serving = asyncio.create_task(self._http.serve([self._socket]))
-        watchers = (self.gateway.peers.follow_directory(), self._report_health())
-        self._watchers = [asyncio.create_task(watcher) for watcher in watchers]
+        socket = listen(*self._address, shared=self._replica.shares_ports)
+        self.http_port: int = socket.getsockname()[1]
+        self._serving = asyncio.create_task(self._http.serve([socket]))
+        self.gateway.model.start()
+        self._watcher = asyncio.create_task(self._watch())
         return [INFERENCE, ADMIN]
 
-    async def _report_health(self) -> None:
-        """gRPC's health service says what /health/ready says."""
+    async def _watch(self) -> None:
         while True:
+            # gRPC's health service says what /health/ready says.
             await self._replica.set_serving(self.gateway.ready(), "", INFERENCE)
-            await self.gateway.peers.changed()
+            await self.gateway.close_old_models()
+            await asyncio.sleep(0.25)
 
     def gauges(self) -> dict[str, float]:
-        gateway = self.gateway
-        return {"requests_running": gateway.requests, "units_pending": len(gateway.encodings)}
+        return self.gateway.gauges()
+
+    def begin_drain(self) -> None:
+        """New connections and clients' next requests go to a gateway that shares the port."""
+        for server in getattr(self._http, "servers", ()):
+            server.close()
+        self._http.config.encoded_headers.append((b"connection", b"close"))
 
     def busy(self) -> bool:
-        return self.gateway.requests > 0
+        return self.gateway.busy()
 
     async def close(self) -> None:
-        for watcher in self._watchers:
-            watcher.cancel()
+        self._watcher.cancel()
         self._http.should_exit = True
         await self._serving
         await self.gateway.close()

@@ -1,12 +1,14 @@
 """Records where a request ran, and for how long."""
 
 import time
+import uuid
 
-from triptych.protos.v1.inference_pb2 import Stage
+from triptych.protos.v1.inference_pb2 import Stage, Usage
 
 
 class Timeline:
-    def __init__(self) -> None:
+    def __init__(self, gateway: str) -> None:
+        self.request_id, self.gateway, self.usage = uuid.uuid4().hex, gateway, Usage()
         self.arrived = time.monotonic()
         self._spans: dict[tuple[str, str], tuple[float, float, int]] = {}
 

@@ -19,6 +19,20 @@ from triptych.services.lm.sequence import Lost, Sequence
 log = logging.getLogger(__name__)
 
 
+class Meter:
+    """Where the steps' time goes."""
+
+    def __init__(self) -> None:
+        self.token_seconds = 0.0  # A moving average of the steps that decode.
+        self.prefill_seconds = 0.0  # In all. Decoding fills any time there is, so it is left out.
+
+    def add(self, chunks: list[Chunk], seconds: float) -> None:
+        rows = [len(chunk.tokens) for chunk in chunks]
+        self.prefill_seconds += seconds * (1 - rows.count(1) / sum(rows))
+        if 1 in rows:
+            self.token_seconds += 0.1 * (seconds - self.token_seconds)
+
+
 class Engine:
     """Each `add` must be followed by one `remove`, however the sequence ends."""
 
@@ -29,7 +43,7 @@ class Engine:
         deliver: Callable[[Events], object],
     ) -> None:
         self._runner, self._scheduler, self._deliver = runner, scheduler, deliver
-        self._pacer = Pacer()
+        self._pacer, self.meter = Pacer(), Meter()
         # Emptied before every step. What commands carry has its room reserved already.
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -70,7 +84,9 @@ class Engine:
                 if chunks:
                     started = time.monotonic()
                     self._scheduler.commit(chunks, self._step(chunks))
-                    self._flush(len(chunks), pause=time.monotonic() - started)
+                    seconds = time.monotonic() - started
+                    self.meter.add(chunks, seconds)
+                    self._flush(len(chunks), pause=seconds)
         except Exception:
             die("LM engine")
 

@@ -47,6 +47,8 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.events: list[tuple[Sequence, Event]] = []  # For the owner to take.
         self.preemptions = 0
+        # As of the last plan. Tokens that wait for an encoder are not queued here.
+        self.decoding = self.queued_tokens = 0
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence.id] = sequence
@@ -208,6 +210,8 @@ class Scheduler:
             if len(plan) + len(prefills) == self._budget.sequences:
                 break
 
+        waiting = sum(sequence.remaining for sequence in self.waiting if not sequence.imports)
+        self.decoding, self.queued_tokens = len(plan), sum(prefills.values()) + waiting
         budget, spent = self._budget.prefill_tokens, 0
         if plan:
             budget = min(budget, max(self._budget.prefill_tokens_beside_decodes, len(plan)))

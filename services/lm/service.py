@@ -1,6 +1,7 @@
 """Puts the engine behind gRPC."""
 
 import asyncio
+import logging
 
 import grpc
 
@@ -12,7 +13,7 @@ from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.runners.cpu import CpuRunner
 from triptych.runners.kernels.interface import Kernels
 from triptych.runners.models.family import Family
-from triptych.services.hosting import Context, require_compatible
+from triptych.services.hosting import Context, Service, require_compatible
 from triptych.services.lm.block_pool import BlockPool
 from triptych.services.lm.encoder_cache import EncoderCache
 from triptych.services.lm.engine import Engine
@@ -20,16 +21,19 @@ from triptych.services.lm.scheduler import Budget, Scheduler
 from triptych.services.lm.sequence import Event, Sequence
 from triptych.services.lm.stream import LmStream, Parts
 from triptych.services.lm.wire import read_draw, read_item
+from triptych.services.logs import fields
 from triptych.services.machine import available_memory
 from triptych.services.settings import Settings
 from triptych.services.topology import Role
+
+log = logging.getLogger(__name__)
 
 # Of available memory. A host may also run a second LM replica, an encoder and a store.
 KV_SHARE = 0.3
 PREFILL_TOKENS_PER_THREAD = 16  # Beside decodes.
 
 
-class LmService(lm_pb2_grpc.LmServicer):
+class LmService(lm_pb2_grpc.LmServicer, Service):
     def __init__(
         self,
         settings: Settings,
@@ -55,6 +59,7 @@ class LmService(lm_pb2_grpc.LmServicer):
         self.scheduler = Scheduler(BlockPool(self.runner.blocks), media, budget)
         self._leases = KvLeases(replica.address, settings.lease_seconds)
         self._ec, self._role, self._compatibility_id = ec, replica.role, replica.compatibility_id
+        self._logs = settings.log_requests
         self._streams: dict[Sequence, LmStream] = {}
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
@@ -70,10 +75,14 @@ class LmService(lm_pb2_grpc.LmServicer):
 
     def gauges(self) -> dict[str, float]:
         """Read across threads, so each figure is right but they may be a step apart."""
-        scheduler = self.scheduler
+        scheduler, meter = self.scheduler, self._parts.engine.meter
         return {
             "requests_running": len(scheduler.running),
             "requests_waiting": len(scheduler.waiting),
+            "requests_decoding": scheduler.decoding,
+            "prefill_tokens_queued": scheduler.queued_tokens,
+            "token_seconds": meter.token_seconds if scheduler.decoding else 0,
+            "busy_seconds": meter.prefill_seconds,
             "preemptions": scheduler.preemptions,
             "kv_blocks": scheduler.blocks.capacity,
             "kv_blocks_used": scheduler.blocks.used,
@@ -115,6 +124,9 @@ class LmService(lm_pb2_grpc.LmServicer):
             await stream.run(context)
         finally:
             del self._streams[sequence]
+            if self._logs:
+                facts = {"tokens": len(start.tokens), "generated": sequence.generated}
+                log.info("Stream ended.", extra=fields(request_id=start.request_id, **facts))
 
     def _fault(self, start: lm_pb2.Start) -> str | None:
         """Whatever would leave the scheduler waiting forever."""

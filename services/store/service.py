@@ -7,12 +7,12 @@ import grpc
 
 from triptych.connectors.channels import CHUNK_BYTES
 from triptych.protos.internal import store_pb2, store_pb2_grpc
-from triptych.services.hosting import Context
+from triptych.services.hosting import Context, Service
 
 
-class StoreService(store_pb2_grpc.StoreServicer):
+class StoreService(store_pb2_grpc.StoreServicer, Service):
     def __init__(self, max_bytes: int) -> None:
-        self._max_bytes, self._bytes = max_bytes, 0
+        self._max_bytes, self._bytes, self._evictions = max_bytes, 0, 0
         self._entries: OrderedDict[bytes, bytes] = OrderedDict()
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
@@ -20,7 +20,7 @@ class StoreService(store_pb2_grpc.StoreServicer):
         return [store_pb2.DESCRIPTOR.services_by_name["Store"].full_name]
 
     def gauges(self) -> dict[str, float]:
-        return {"entries": len(self._entries), "bytes": self._bytes}
+        return {"entries": len(self._entries), "bytes": self._bytes, "evictions": self._evictions}
 
     def busy(self) -> bool:
         return False
@@ -56,6 +56,7 @@ class StoreService(store_pb2_grpc.StoreServicer):
         self._entries[first.mm_hash] = bytes(entry)
         while self._bytes > self._max_bytes:
             self._bytes -= len(self._entries.popitem(last=False)[1])
+            self._evictions += 1
         return store_pb2.PushReply()
 
     async def Pull(

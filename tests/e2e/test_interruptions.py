@@ -15,13 +15,8 @@ from support.cluster import eventually, local_cluster, question, tokens_of
 from support.tiny import picture
 from triptych.connectors import codec
 from triptych.services.gateway.leg import Leg
-from triptych.services.topology import Pool, Role
 
-PAIRS = [
-    Pool("gateway", Role.GATEWAY),
-    Pool("store", Role.STORE),
-    *(Pool(role, role, 2) for role in (Role.ENCODER, Role.PREFILL, Role.DECODE)),
-]
+PAIRS = {role: {"replicas": 2} for role in ("encoder", "prefill", "decode")}
 
 
 @contextlib.contextmanager
@@ -91,10 +86,10 @@ def test_a_shared_encoding_outlives_its_first_waiter(cluster):
         first = cluster.generate.future(question("First", picture(23)))
         assert entered.wait(60)
         second = cluster.generate.future(question("Second", picture(23)))
-        shared = cluster.service("gateway").gateway.encodings._shared
+        shared = cluster.service("gateway").gateway.model.encodings._shared
         eventually(lambda: all(encoding.waiters == 2 for encoding in list(shared.values())))
         first.cancel()
-        eventually(lambda: cluster.service("gateway").gateway.requests == 1)
+        eventually(lambda: cluster.service("gateway").gateway.model.requests == 1)
     assert len(tokens_of(second.result())) == 12
     assert cluster.gauge("units_encoded") - before == 7
 

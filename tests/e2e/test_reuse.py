@@ -2,7 +2,6 @@
 
 from support.cluster import local_cluster, question, tokens_of
 from support.tiny import TILE, picture
-from triptych.services.topology import Pool, Role
 
 
 def stage(response, name):
@@ -48,7 +47,7 @@ def test_one_picture_spreads_over_all_encoders(vision_model):
 
 def test_a_file_store_outlives_the_cluster_and_survives_damage(vision_model, tmp_path):
     def ask():
-        with local_cluster(vision_model, ec_url=f"file://{tmp_path}") as cluster:
+        with local_cluster(vision_model, ec=f"file://{tmp_path}") as cluster:
             response = cluster.generate(question(picture(15)))
         return tokens_of(response), response.usage.encoded_units
 
@@ -61,7 +60,7 @@ def test_a_file_store_outlives_the_cluster_and_survives_damage(vision_model, tmp
 
 
 def test_requests_go_where_their_prefix_is_and_load_spreads(text_model):
-    pools = [Pool("gateway", Role.GATEWAY), Pool("lm", Role.LM, 3)]
+    pools = {"lm": {"replicas": 3}}
     openings = [f"Document {n}: " + "xyz" * 100 for n in range(3)]
     with local_cluster(text_model, pools=pools) as cluster:
         first = cluster.together([question(text, max_tokens=900) for text in openings])

@@ -10,10 +10,12 @@ import httpx
 from support.tiny import to_bytes
 from triptych.protos.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.runners.models import open_model
+from triptych.services.cli.connection import credentials
+from triptych.services.config import parse_config
+from triptych.services.keys import ADMIN_KEY
 from triptych.services.launcher import LocalLauncher
-from triptych.services.settings import Settings
-from triptych.services.topology import Topology, plan_pools
+from triptych.services.preflight import complete
+from triptych.services.topology import Topology
 
 HELD = ("kv_blocks_used", "kv_leases", "requests_running", "requests_waiting", "units_pending")
 
@@ -55,11 +57,12 @@ class Client:
         self.address, self.url = address, f"http://127.0.0.1:{http_port}"
         self.channel = grpc.insecure_channel(address, [("grpc.max_reconnect_backoff_ms", 200)])
         self.inference = inference_pb2_grpc.InferenceStub(self.channel)
+        self.admin = admin_pb2_grpc.AdminStub(self.channel)
         self.generate = self.inference.Generate
         self.stream = self.inference.GenerateStream
 
     def status(self):
-        return admin_pb2_grpc.AdminStub(self.channel).Status(admin_pb2.StatusRequest())
+        return self.admin.Status(admin_pb2.StatusRequest(), metadata=credentials(ADMIN_KEY))
 
     def gauge(self, name):
         return sum(replica.gauges.get(name, 0) for replica in self.status().replicas)
@@ -83,7 +86,7 @@ class LocalCluster(Client):
 
     def replica(self, name):
         """By pool or id."""
-        return next(r for r in self.launcher.replicas if name in (r.pool.name, r.status().id))
+        return next(r for r in self.launcher.replicas if name in (r.status().pool, r.status().id))
 
     def service(self, name):
         return self.replica(name).services[-1]
@@ -106,16 +109,14 @@ class LocalCluster(Client):
 @contextlib.contextmanager
 def local_cluster(model, topology="e-pd", pools=None, encoders=1, **settings):
     """Checks, on leaving, that every block and lease has come back."""
-    options = {"grpc_port": 0, "http_port": 0, "kv_cache_mb": 256} | settings
-    settings = Settings(str(model), "tiny", **options)
-    has_media = open_model(str(model)).vision is not None
-    needs_store = settings.ec_url == "store://"
+    fields = {"model": str(model), "served_model_name": "tiny", "precision": "float32"}
+    fields |= {"grpc_port": 0, "http_port": 0, "kv_cache_mb": 256, "pools": pools or {}}
     launcher = LocalLauncher(
-        settings, pools or plan_pools(Topology(topology), encoders, has_media, needs_store)
+        complete(parse_config(fields | settings), Topology(topology), encoders)
     )
     launcher.start()
     try:
-        eventually(lambda: not launcher.pending(), 300)
+        eventually(lambda: launcher.progress().settled, 300)
         cluster = LocalCluster(launcher)
         with cluster.channel:
             eventually(lambda: cluster.status().ready)

@@ -1,6 +1,7 @@
 """The `triptych` command, as real processes."""
 
 import contextlib
+import shutil
 import socket
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 
 from support.cluster import Client, eventually
 
@@ -57,6 +59,19 @@ def background(*arguments, command=COMMAND, **options):
             print(process.output())
 
 
+def program(name):
+    return shutil.which(name) or pytest.skip(f"{name} is not installed")
+
+
+@contextlib.contextmanager
+def valkey_server(*options):
+    [port] = free_ports(1)
+    own = ("--port", port, "--bind", "127.0.0.1", "--save", "", "--maxmemory-policy", "allkeys-lru")
+    with background(*own, *options, command=program("valkey-server")) as process:
+        eventually(lambda: "Ready to accept" in process.output())
+        yield f"valkey://127.0.0.1:{port}"
+
+
 def wait_until_ready(process, http_port):
     def ready():
         assert process.poll() is None
@@ -71,6 +86,8 @@ def wait_until_ready(process, http_port):
 def served(model, *flags, **options):
     grpc_port, http_port = free_ports(2)
     ports = ("--grpc-port", grpc_port, "--http-port", http_port)
+    if "--config" not in flags and "--precision" not in flags:
+        flags = (*flags, "--precision", "float32")  # The reference's, whatever this machine has.
     with background("serve", model, *ports, *flags, **options) as process:
         wait_until_ready(process, http_port)
         client = Client(f"127.0.0.1:{grpc_port}", http_port)

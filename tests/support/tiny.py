@@ -63,8 +63,8 @@ def tokenizer():
     )
 
 
-def _save(model_class, config, folder, dtype=torch.float32, **options):
-    torch.manual_seed(0)
+def _save(model_class, config, folder, dtype=torch.float32, seed=0, **options):
+    torch.manual_seed(seed)
     model = model_class(config)
     with torch.no_grad():
         for parameter in model.parameters():
@@ -82,7 +82,7 @@ def write_text_model(folder, kind="Llama", dtype=torch.float32, shard="1GB", **c
     return _save(model_class, config, folder, dtype, max_shard_size=shard)
 
 
-def write_vision_model(folder, kind="Idefics3"):
+def write_vision_model(folder, kind="Idefics3", seed=0):
     words = tokenizer()
     pictures = transformers.Idefics3ImageProcessorPil(
         size={"longest_edge": 3 * TILE}, max_image_size={"longest_edge": TILE}
@@ -105,7 +105,9 @@ def write_vision_model(folder, kind="Idefics3"):
         pad_token_id=0,
         initializer_range=0.25,
     )
-    return _save(getattr(transformers, f"{kind}ForConditionalGeneration"), config, folder)
+    return _save(
+        getattr(transformers, f"{kind}ForConditionalGeneration"), config, folder, seed=seed
+    )
 
 
 def picture(seed, width=100, height=60):

@@ -29,8 +29,10 @@ def assert_one_line(result, cause):
         (["serve", "./missing"], "no model folder"),
         (["serve", "{bert}"], "architecture 'bert' is not supported"),
         (["serve", "{text}", "--encoders", "2"], "text-only"),
-        (["serve", "{text}", "--ec", "ftp://x"], "'ftp://x' is unknown"),
+        (["serve", "{text}", "--ec", "ftp://x"], "'ftp' is unknown"),
         (["serve", "{text}", "--context-length", "9999"], "exceeds the model's 2048"),
+        (["serve", "{text}", "--host", "0.0.0.0"], "set TRIPTYCH_API_KEY, or pass --allow-no-key"),
+        (["serve"], "name a MODEL"),
         (["run", "encoder", "{text}"], "text-only"),
         (["run", "lm", "{vision}"], "needs --store"),
     ],
@@ -60,6 +62,7 @@ def test_serve_without_ray_then_ask_and_status(vision_model, tmp_path):
         assert_one_line(triptych("ask", "What?", "-i", __file__, *address), "not an image")
         listing = triptych("status", *address).stdout
         assert all(replica.id in listing for replica in cluster.status().replicas)
+        assert_one_line(triptych("scale", "decode", 2, *address), "only a cluster on Ray")
         cluster.process.send_signal(signal.SIGTERM)
         assert cluster.process.wait(60) == 0
         assert "Traceback" not in cluster.process.output()
@@ -76,7 +79,9 @@ def test_run_makes_a_cluster_of_static_peers(vision_model, text_model, reference
     with contextlib.ExitStack() as stack:
         gateway, *_ = [
             stack.enter_context(
-                background("run", role, *arguments[role], "--grpc-port", ports[role])
+                background(
+                    "run", role, *arguments[role], "--grpc-port", ports[role], "--precision=float32"
+                )
             )
             for role in roles
         ]

@@ -100,3 +100,20 @@ def test_models_health_and_metrics(cluster, client):
     before = cluster.metric("encoded_units_total")
     usage = cluster.generate(question(tiny.picture(77))).usage
     assert cluster.metric("encoded_units_total") - before == usage.encoded_units == 7
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"origin": "https://site.example"},
+        {"origin": "null"},
+        {"host": "rebound.example", "origin": "http://rebound.example"},
+    ],
+)
+def test_another_sites_page_cannot_use_an_open_server(cluster, headers):
+    assert (
+        httpx.post(f"{cluster.url}/v1/chat/completions", json={}, headers=headers).status_code
+        == 403
+    )
+    assert httpx.get(f"{cluster.url}/admin/status", headers=headers).status_code == 403
+    assert httpx.get(f"{cluster.url}/admin/status", headers={"origin": cluster.url}).is_success

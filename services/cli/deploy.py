@@ -1,0 +1,57 @@
+"""`triptych check`, `triptych deploy` and `triptych undeploy`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from triptych.runners.errors import SetupError
+from triptych.services.cli import flags
+from triptych.services.cli.lifecycle import announce, console, follow, gateway_address, say_ready
+
+File = Annotated[Path, typer.Argument(help="A cluster's config.")]
+
+
+def check(file: File) -> None:
+    """Check a config without its model, and print it with every default filled in."""
+    import yaml
+
+    from triptych.services.config_file import read_config
+
+    fields = read_config(file).model_dump(mode="json", exclude_none=True)
+    print(yaml.safe_dump({"version": fields["version"]} | fields, sort_keys=False), end="")
+
+
+def deploy(
+    context: typer.Context,
+    file: File,
+    ray_address: flags.RayAddress = "auto",
+    timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for the pools.")] = 1800,
+) -> None:
+    """Start a cluster on a running Ray and leave it there, or upgrade the one that is there."""
+    from triptych.services.cluster.detached import Deployment
+    from triptych.services.cluster.release import Release
+    from triptych.services.preflight import check_ports, complete
+
+    config = complete(flags.config_from(context, file))
+    deployment = Deployment(ray_address)
+    if not deployment.exists():
+        check_ports(config)
+    announce(config, "on Ray")
+    deployment.apply(Release.of(config))
+    try:
+        progress = follow(deployment.progress, gateway_address(config), timeout)
+    except SetupError as error:
+        advice = "The cluster keeps trying. To go back, deploy the earlier config."
+        raise SetupError(f"{error}\n{advice}") from None
+    say_ready(config, progress)
+
+
+def undeploy(ray_address: flags.RayAddress = "auto") -> None:
+    """Drain and end the cluster that `deploy` started. Ray goes on running."""
+    from triptych.services.cluster.detached import Deployment
+
+    deployment = Deployment(ray_address)
+    existed = deployment.exists()
+    deployment.remove()
+    console.print("Stopped." if existed else "Nothing was deployed.")

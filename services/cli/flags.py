@@ -1,0 +1,66 @@
+"""The flags that several commands share. Each one that is given overrides a key of the config."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from triptych.runners.errors import SetupError
+from triptych.runners.precision import Precision
+from triptych.services.settings import Settings
+
+if TYPE_CHECKING:
+    from triptych.services.config import Config
+
+
+def _option(key: str, meaning: str = "", **rules: Any) -> object:
+    default = Settings.model_fields[key].default
+    shown = False if default in (None, (), False) else str(default)
+    return typer.Option(help=meaning, show_default=shown, **rules)
+
+
+ConfigFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A cluster's config.")]
+PrecisionFlag = Annotated[Precision | None, _option("precision", "What the model computes in.")]
+Ec = Annotated[str | None, _option("ec", "store://, file:///FOLDER or valkey://HOST")]
+ServedName = Annotated[
+    str | None, _option("served_model_name", "The name for clients; MODEL by default.")
+]
+Host = Annotated[str | None, _option("host", "The address to listen on.")]
+GrpcPort = Annotated[int | None, _option("grpc_port", min=1, max=65535)]
+HttpPort = Annotated[int | None, _option("http_port", min=1, max=65535)]
+NoKey = Annotated[
+    bool | None, typer.Option("--allow-no-key", help="Listen beyond loopback with no API key.")
+]
+MediaHosts = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--allow-media-host", metavar="HOST", help="Fetch media URLs from it. Repeatable."
+    ),
+]
+Threads = Annotated[
+    int | None, _option("threads", "For each replica; all cores by default.", min=1)
+]
+KvCache = Annotated[
+    float | None, _option("kv_cache_mb", "For each LM replica; 30% of free memory by default.")
+]
+ContextLength = Annotated[int | None, _option("context_length", "The model's by default.", min=2)]
+StoreSize = Annotated[int | None, _option("store_mb", "The built-in store's memory.", min=1)]
+RayAddress = Annotated[str, typer.Option(help="A running Ray cluster. Run this on its head.")]
+
+
+def config_from(context: typer.Context, file: Path | None) -> "Config":
+    """Takes each of the command's parameters that is named for a setting."""
+    from triptych.services.config import parse_config
+    from triptych.services.config_file import read_config
+    from triptych.services.logs import configure_logging
+
+    given = {
+        name: value
+        for name, value in context.params.items()
+        if name in Settings.model_fields and value not in (None, (), [])
+    }
+    if not file and "model" not in given:
+        raise SetupError("name a MODEL, or a config with --config FILE")
+    config = read_config(file, given) if file else parse_config(given)
+    configure_logging(config.log_format)
+    return config

@@ -1,0 +1,63 @@
+"""`triptych scale`"""
+
+import time
+from typing import Annotated
+
+import typer
+
+from triptych.protos.v1 import admin_pb2, admin_pb2_grpc
+from triptych.runners.errors import SetupError
+from triptych.services.cli.connection import (
+    LOCAL_GATEWAY,
+    Address,
+    cluster_status,
+    connect,
+    credentials,
+)
+from triptych.services.cli.lifecycle import console
+from triptych.services.keys import ADMIN_KEY
+from triptych.services.topology import AUTO, MOST_REPLICAS
+
+
+def scale(
+    pool: Annotated[str, typer.Argument(help="A pool's name, such as encoder.")],
+    size: Annotated[str, typer.Argument(metavar="N|auto", help="`auto` follows the load.")],
+    timeout: Annotated[
+        float, typer.Option(min=0, help="Seconds to wait for that size; 0 returns at once.")
+    ] = 600,
+    address: Address = LOCAL_GATEWAY,
+) -> None:
+    """Change one pool's size. No other replica restarts, and those that leave drain first."""
+    if size == AUTO:
+        request = admin_pb2.ScaleRequest(pool=pool, auto=True)
+    elif size.isdecimal() and int(size) <= MOST_REPLICAS:
+        request = admin_pb2.ScaleRequest(pool=pool, replicas=int(size))
+    else:
+        raise SetupError(
+            f"the size should be a number up to {MOST_REPLICAS}, or auto; not {size!r}"
+        )
+    with connect(address) as channel:
+        admin_pb2_grpc.AdminStub(channel).Scale(
+            request, timeout=20, metadata=credentials(ADMIN_KEY)
+        )
+    if timeout:
+        console.print(_wait(request, address, time.monotonic() + timeout))
+
+
+def _wait(request: admin_pb2.ScaleRequest, address: str, deadline: float) -> str:
+    told = ""
+    with console.status(f"Scaling {request.pool}") as spinner:
+        while True:
+            [pool] = [p for p in cluster_status(address).pools if p.name == request.pool]
+            state = f"{pool.name}: {pool.ready} of {pool.target} ready"
+            if request.auto and pool.autoscaling:
+                return f"{state}, and scaling with its load"
+            pinned = not (request.auto or pool.autoscaling)
+            if pinned and pool.ready == pool.target == request.replicas and not pool.leaving:
+                return state
+            if time.monotonic() > deadline or pool.message.startswith("failed"):
+                raise SetupError(f"{state}; {pool.message or 'it goes on trying'}")
+            if pool.message not in ("", told):
+                console.print(f"  {pool.name} {(told := pool.message)}")
+            spinner.update(state)
+            time.sleep(0.3)

@@ -1,0 +1,121 @@
+"""A replica as a Ray actor. Requests never pass through Ray."""
+
+import asyncio
+import logging
+import os
+from dataclasses import dataclass, field
+from functools import partial
+
+import ray
+
+from triptych.protos.v1.admin_pb2 import ClusterStatus
+from triptych.runners.errors import SetupError
+from triptych.services.cluster.pins import Pins
+from triptych.services.directory import Directory
+from triptych.services.heap import long_lived
+from triptych.services.logs import configure_logging
+from triptych.services.replica import Replica
+from triptych.services.settings import Settings
+from triptych.services.topology import Pool, Role, State
+
+log = logging.getLogger(__name__)
+
+RESTART_SECONDS = 15  # After a failed start.
+NOTICE_SECONDS = 1  # For gateways to learn that a replica is leaving.
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What the supervisor tells a replica. Only gateways get more than `stores`."""
+
+    stores: list[str]
+    peers: list[str] = field(default_factory=list)
+    pools: dict[str, Pool] = field(default_factory=dict)
+    cluster: bytes = b""  # A ClusterStatus with the pools, and the replicas that are not peers.
+    # The model to serve and its compatibility id; or None, to keep the present one.
+    model: tuple[Settings, str] | None = None
+
+
+class ReplicaActor:
+    """It only answers. While no supervisor calls, it serves with the peers that it last heard of.
+
+    Ray makes it again, with the same arguments, whenever its process dies.
+    """
+
+    def __init__(
+        self, settings: Settings, name: str, pool: Pool, environment: dict[str, str]
+    ) -> None:
+        os.environ.update(environment)
+        self._directory = Directory()
+        self._host: str = ray.util.get_node_ip_address()
+        self._replica = Replica(settings, name, pool, self._directory, True, self._host)
+        configure_logging(settings.log_format, self._replica.status().id)
+        self._pins = Pins(ray.get_runtime_context().namespace)
+        self._starting: asyncio.Task[None] | None = None
+        self._adopting: asyncio.Task[None] | None = None
+        self._stopping: asyncio.Task[None] | None = None
+        self._failure = ""
+
+    async def report(self, briefing: Briefing | None) -> tuple[bytes, str]:
+        """Returns its status, and why it failed to start or to take on a new model."""
+        if briefing:
+            self._take(briefing)
+        status = self._replica.status()
+        if self._stopping:
+            status.state = State.DRAINING
+        elif self._failure and status.state == State.STARTING:
+            status.state = State.FAILED
+        return status.SerializeToString(), self._failure
+
+    def _take(self, briefing: Briefing) -> None:
+        directory, cluster = self._directory, ClusterStatus.FromString(briefing.cluster)
+        directory.stores, directory.peers = briefing.stores, briefing.peers
+        directory.pools, directory.others = list(cluster.pools), list(cluster.replicas)
+        directory.scale = partial(self._pins.put, briefing.pools)
+        if not self._starting:
+            if briefing.model:
+                self._replica.settings = briefing.model[0]
+            self._starting = asyncio.create_task(self._start())
+        elif briefing.model and not self._adopting and self._is_behind(*briefing.model):
+            self._adopting = asyncio.create_task(self._adopt(*briefing.model))
+
+    def _is_behind(self, settings: Settings, compatibility_id: str) -> bool:
+        status = self._replica.status()
+        serving = status.compatibility_id, self._replica.settings.served_model_name
+        wanted = compatibility_id, settings.served_model_name
+        return status.state == State.READY and serving != wanted
+
+    async def _start(self) -> None:
+        settings = self._replica.settings
+        try:
+            with long_lived():
+                if self._replica.pool.role is Role.GATEWAY:
+                    await self._replica.start(settings.host, settings.grpc_port)
+                else:
+                    await self._replica.start(self._host)
+        except Exception as error:
+            await self._fail(error)
+            os._exit(1)
+
+    async def _adopt(self, settings: Settings, compatibility_id: str) -> None:
+        try:
+            await self._replica.adopt(settings, compatibility_id)
+        except Exception as error:
+            await self._fail(error)
+        self._adopting, self._failure = None, ""
+
+    async def _fail(self, error: Exception) -> None:
+        if not isinstance(error, SetupError):
+            log.error("The replica could not load.", exc_info=error)
+        self._failure = str(error) if isinstance(error, SetupError) else repr(error)
+        await asyncio.sleep(RESTART_SECONDS)
+
+    async def drain(self) -> None:
+        """Returns once it is safe to kill. May be called again."""
+        self._stopping = self._stopping or asyncio.create_task(self._stop())
+        await asyncio.shield(self._stopping)
+
+    async def _stop(self) -> None:
+        if self._replica.pool.role is not Role.GATEWAY:
+            await asyncio.sleep(NOTICE_SECONDS)
+        await self._replica.stop()

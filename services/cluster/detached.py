@@ -1,0 +1,64 @@
+"""A cluster that outlives the command that deployed it. Its supervisor is an actor."""
+
+import contextlib
+import time
+from typing import Any
+
+import ray
+
+from triptych.services.cluster.launcher import connect
+from triptych.services.cluster.member import PREFIX
+from triptych.services.cluster.placement import this_node
+from triptych.services.cluster.release import Release
+from triptych.services.cluster.supervisor import Supervisor, take_down
+from triptych.services.launcher import Progress
+from triptych.services.logs import configure_logging
+
+NAMESPACE, SUPERVISOR = "triptych", "supervisor"
+
+
+class SupervisorActor:
+    def __init__(self, release: Release) -> None:
+        configure_logging(release.config.log_format, SUPERVISOR)
+        self._supervisor = Supervisor(release, detached=True)
+
+    def progress(self) -> Progress:
+        return self._supervisor.progress
+
+    def drain_seconds(self) -> float:
+        return self._supervisor.release.config.drain_seconds
+
+
+class Deployment:
+    def __init__(self, address: str) -> None:
+        connect(address, NAMESPACE, log_to_driver=False)
+        self._supervisor: Any = None
+        with contextlib.suppress(ValueError):
+            self._supervisor = ray.get_actor(SUPERVISOR)
+
+    def exists(self) -> bool:
+        return any(name.startswith(PREFIX) for name in ray.util.list_named_actors())
+
+    def apply(self, release: Release) -> None:
+        """The supervisor is always replaced, so that it runs the code that is installed now."""
+        self._end_supervisor()
+        options = {"num_cpus": 0, "resources": this_node(), "max_restarts": -1}
+        maker = ray.remote(SupervisorActor).options(name=SUPERVISOR, lifetime="detached", **options)
+        self._supervisor = maker.remote(release)
+
+    def progress(self) -> Progress:
+        try:
+            return ray.get(self._supervisor.progress.remote())  # type: ignore[no-any-return]
+        except ray.exceptions.ActorUnavailableError:
+            return Progress({SUPERVISOR: ""})
+
+    def remove(self) -> None:
+        seconds = ray.get(self._supervisor.drain_seconds.remote()) if self._supervisor else 0
+        self._end_supervisor()
+        take_down(seconds)
+
+    def _end_supervisor(self) -> None:
+        if self._supervisor:
+            ray.kill(self._supervisor)
+        while SUPERVISOR in ray.util.list_named_actors():
+            time.sleep(0.1)

@@ -1,0 +1,52 @@
+"""What a pool asks of Ray, and why Ray cannot give it."""
+
+from typing import Any
+
+import ray
+
+from triptych.services.topology import Device, Pool, Role
+
+# Replicas on one host share all of its cores, so by default each reserves only a token amount.
+TOKEN = 0.001
+ACCELERATORS = {Device.GPU: "GPU", Device.NEURON: "neuron_cores"}
+
+
+def demand(pool: Pool) -> dict[str, float]:
+    accelerator = {ACCELERATORS[pool.device]: 1.0} if pool.device in ACCELERATORS else {}
+    return {"CPU": TOKEN} | accelerator | pool.resources
+
+
+def this_node() -> dict[str, float]:
+    return {f"node:{ray.util.get_node_ip_address()}": TOKEN}
+
+
+def actor_options(pool: Pool) -> dict[str, Any]:
+    resources = demand(pool)
+    if pool.role is Role.GATEWAY and not pool.resources and not pool.labels:
+        resources |= this_node()  # Where the operator looks for its ports.
+    return {
+        "num_cpus": resources.pop("CPU"),
+        "num_gpus": resources.pop("GPU", None),
+        "memory": int(resources.pop("memory", 0)) or None,
+        "resources": resources,
+        "label_selector": pool.labels or None,
+        "scheduling_strategy": "SPREAD",
+    }
+
+
+def obstacle(pool: Pool) -> str | None:
+    """Ray itself leaves an actor that fits nowhere pending, and says nothing."""
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    for key, value in pool.labels.items():
+        nodes = [node for node in nodes if node["Labels"].get(key) == value]
+        if not nodes:
+            return f"waits for a node with the label {key}={value}"
+    kind, free = "such node" if pool.labels else "node", ray.available_resources()
+    for name, amount in demand(pool).items():
+        nodes = [node for node in nodes if node["Resources"].get(name, 0) >= amount]
+        if not nodes:
+            return f"waits for {amount:g} {name}, which no {kind} has"
+    for name, amount in demand(pool).items():
+        if free.get(name, 0) < amount:
+            return f"waits for {amount:g} {name} to come free"
+    return None

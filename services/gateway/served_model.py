@@ -1,0 +1,116 @@
+"""A gateway's means of answering with one model. During an upgrade it has two."""
+
+import asyncio
+
+from triptych.connectors.ec import EcConnector
+from triptych.protos.v1 import inference_pb2 as api
+from triptych.runners.models.family import Family
+from triptych.services.directory import Directory
+from triptych.services.gateway.answer import Answer
+from triptych.services.gateway.encodings import Encodings
+from triptych.services.gateway.errors import invalid, too_long
+from triptych.services.gateway.generation import Backend, Generation
+from triptych.services.gateway.media import Media, MediaReader
+from triptych.services.gateway.metrics import Metrics
+from triptych.services.gateway.peers import Peers
+from triptych.services.gateway.prompt import PromptWriter
+from triptych.services.gateway.timeline import Timeline
+from triptych.services.gateway.validation import ChatRequest, default_sampling, validate
+from triptych.services.gateway.vocabulary import Vocabulary
+from triptych.services.identity import compatibility_id
+from triptych.services.settings import Settings
+
+# No real text averages more, so longer text is refused before it is tokenised.
+MAX_CHARACTERS_PER_TOKEN = 64
+
+
+class ServedModel:
+    """Built on any thread, and from `start` onwards used on one event loop."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        family: Family,
+        ec: EcConnector,
+        directory: Directory,
+        metrics: Metrics,
+    ) -> None:
+        self._family, self.has_media = family, family.vision is not None
+        self._vocabulary = Vocabulary(family.checkpoint)
+        self._prompts = PromptWriter(family, self._vocabulary)
+        self._media = MediaReader(family, settings.precision, settings.allow_media_hosts, metrics)
+        model_id = compatibility_id(family, settings.precision)
+        self.peers = Peers(directory, model_id, settings.replica_wait_seconds)
+        self.encodings = Encodings(self.peers, ec, metrics)
+        self._backend = Backend(self.peers, self.encodings, metrics)
+        self.requests = 0
+
+        config = family.checkpoint.config
+        generation_config = family.checkpoint.read_json("generation_config.json")
+        sources = (generation_config, config, config.get("text_config", {}))
+        named = [c["eos_token_id"] for c in sources if c.get("eos_token_id") is not None]
+        ends = named[0] if named else []
+        self._end_tokens = frozenset(ends if isinstance(ends, list) else [ends])
+        self._info = api.ModelInfo(
+            name=settings.served_model_name or settings.model,
+            architecture=config["model_type"],
+            modalities=["text", "image"] if family.vision else ["text"],
+            precision=settings.precision,
+            default_sampling=default_sampling(generation_config),
+        )
+
+    def start(self) -> None:
+        loops = (self.peers.follow_directory(), self.encodings.dispatcher.run())
+        self._loops = [asyncio.create_task(loop) for loop in loops]
+
+    def info(self) -> api.ModelInfo:
+        self._info.context_length = self.peers.context_length() or self._info.context_length
+        return self._info
+
+    async def begin(self, message: api.GenerateRequest, timeline: Timeline) -> Generation:
+        request = validate(message, self._info)
+        context = await self.peers.wait_for("prefill or decode", self.peers.context_length)
+        media = await self._read_media(request, context)
+        characters = sum(len(p) + 1 for t in request.turns for p in t.parts if isinstance(p, str))
+        if characters > context * MAX_CHARACTERS_PER_TOKEN:
+            raise too_long(f"{characters} characters cannot fit a context of {context} tokens")
+        cuts = [file.cut for file in media]
+        prompt = await asyncio.to_thread(self._prompts.write, request.turns, cuts)
+
+        length, room = len(prompt.tokens), context - len(prompt.tokens)
+        if not length:
+            raise invalid("messages", "the prompt is empty")
+        asked = message.sampling.max_tokens or 1  # A default, unlike a request, is cut to fit.
+        if asked > room:
+            raise too_long(
+                f"a prompt of {length} tokens and an answer of {asked} exceed "
+                f"the context length of {context}"
+            )
+        answer = Answer(
+            self._vocabulary,
+            min(room, request.max_tokens or room),
+            () if request.ignore_eos else self._end_tokens,
+            request.stops,
+            logprobs=request.draw.top_logprobs is not None,
+        )
+        timeline.add("prepare", timeline.gateway, timeline.arrived, length)
+        return Generation(self._backend, timeline, prompt, media, request.draw, answer)
+
+    async def _read_media(self, request: ChatRequest, context: int) -> list[Media]:
+        """One at a time, so that no more is decoded than the context could hold."""
+        media, tokens = [], 0
+        for part in request.images:
+            assert self._family.vision
+            media.append(await self._media.read(part))
+            tokens += len(media[-1].cut.hashes) * self._family.vision.unit_tokens
+            if tokens > context:
+                raise too_long(
+                    f"the images up to {part.field} take {tokens} tokens, which exceeds "
+                    f"the context length of {context}"
+                )
+        return media
+
+    async def close(self) -> None:
+        for loop in self._loops:
+            loop.cancel()
+        await self._media.close()

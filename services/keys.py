@@ -1,0 +1,60 @@
+"""The keys that callers must show. They come from the environment, never from a config."""
+
+import hmac
+import ipaddress
+import os
+from dataclasses import dataclass, field
+
+from triptych.runners.errors import SetupError
+from triptych.services.settings import Settings
+
+API_KEY, ADMIN_KEY = "TRIPTYCH_API_KEY", "TRIPTYCH_ADMIN_KEY"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def require_key(settings: Settings) -> None:
+    if not (is_loopback(settings.host) or settings.allow_no_key or Keys.from_environment().api):
+        raise SetupError(
+            f"anyone who can reach {settings.host} could use this server; "
+            f"set {API_KEY}, or pass --allow-no-key (allow_no_key in a config)"
+        )
+
+
+def _listed(variable: str) -> tuple[str, ...]:
+    return tuple(os.environ.get(variable, "").replace(",", " ").split())
+
+
+def client_key(variable: str) -> str | None:
+    return next(iter(_listed(variable)), None)
+
+
+@dataclass(frozen=True)
+class Keys:
+    """Each variable may list several, so that a key can be replaced without a gap."""
+
+    api: tuple[str, ...] = field(repr=False)
+    admin: tuple[str, ...] = field(repr=False)
+
+    @classmethod
+    def from_environment(cls) -> "Keys":
+        return cls(_listed(API_KEY), _listed(ADMIN_KEY))
+
+    def objection(self, authorization: str, admin: bool) -> str | None:
+        """With API keys and no admin key, nobody is an administrator."""
+        accepted, variable = (self.admin, ADMIN_KEY) if admin else (self.api, API_KEY)
+        if not accepted:
+            closed = admin and self.api
+            return f"administration is off, since the server has no {variable}" if closed else None
+        scheme, _, shown = authorization.strip().partition(" ")
+        given = shown.strip().encode(errors="replace")
+        if scheme.lower() == "bearer" and any(
+            hmac.compare_digest(given, key.encode()) for key in accepted
+        ):
+            return None
+        return f"the key is missing or wrong; send the server's {variable} as a bearer token"

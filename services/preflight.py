@@ -1,0 +1,66 @@
+"""Fits a config to its model, and finds what can be found wrong before any replica starts."""
+
+from pathlib import Path
+
+from triptych.connectors.ec import STORE_URL, EcError, open_connector
+from triptych.runners.errors import SetupError
+from triptych.runners.models import open_model
+from triptych.runners.models.family import Family
+from triptych.services.config import Config, ConfigError
+from triptych.services.hosting import listen
+from triptych.services.keys import require_key
+from triptych.services.topology import Pool, Role, Topology
+
+
+def complete(config: Config, topology: Topology = Topology.E_PD, encoders: int = 1) -> Config:
+    """Downloads the model, and adds the pools that go without saying.
+
+    The topology gives the pools of a config that has none.
+    """
+    require_key(config)
+    config = settle(config)
+    has_media = check_model(config).vision is not None
+    pools = config.pools or topology.pools(has_media, encoders)
+    roles = {pool.role for pool in pools.values()}
+    if encoders != 1 and Role.ENCODER not in roles:
+        cause = f"{topology} has no encoder pool" if has_media else "this model is text-only"
+        raise SetupError(f"--encoders {encoders} cannot be honoured: {cause}")
+    for name, pool in pools.items():
+        if not has_media and (pool.with_encoder or pool.role in (Role.ENCODER, Role.STORE)):
+            raise ConfigError(("pools", name), "this model is text-only, so it encodes nothing")
+    if has_media and Role.ENCODER not in roles and not any(p.with_encoder for p in pools.values()):
+        cause = "this model takes pictures; add an encoder pool, or with_encoder to another"
+        raise ConfigError(("pools",), cause)
+    implied = [Role.GATEWAY, Role.STORE] if has_media and config.ec == STORE_URL else [Role.GATEWAY]
+    added = {role.value: Pool(role=role) for role in implied if role not in roles}
+    return config.model_copy(update={"pools": added | pools})
+
+
+def settle(config: Config) -> Config:
+    """Decides, once for all replicas, what depends on this machine or its working folder."""
+    try:
+        open_connector(config.ec, list)
+    except EcError as error:
+        raise ConfigError(("ec",), str(error)) from None
+    folder = Path(config.model).expanduser()
+    decided = {
+        "model": str(folder.resolve()) if config.model and folder.is_dir() else config.model,
+        "served_model_name": config.served_model_name or config.model,
+        "precision": config.precision.resolve(),
+    }
+    return config.model_copy(update=decided)
+
+
+def check_ports(config: Config) -> None:
+    with listen(config.host, config.grpc_port), listen(config.host, config.http_port):
+        pass
+
+
+def check_model(config: Config) -> Family:
+    family = open_model(config.model)
+    if (config.context_length or 0) > (most := family.decoder.max_positions):
+        raise ConfigError(
+            ("context_length",), f"{config.context_length} exceeds the model's {most}"
+        )
+    family.checkpoint.digest  # noqa: B018  Once here, rather than in every replica at once.
+    return family

@@ -1,0 +1,72 @@
+"""The real router and autoscaler, with simulated encoders and a simulated clock."""
+
+import heapq
+import itertools
+import random
+
+from triptych.protos.v1.admin_pb2 import ReplicaStatus
+from triptych.services.config import parse_config
+from triptych.services.gateway.peers import Peer
+from triptych.services.gateway.routing import assign_units
+from triptych.services.scaling import Autoscaler
+
+UNITS = 13
+_ports = itertools.count(1)
+
+
+def peer(role="encoder", changed=lambda: None, **gauges):
+    """Needs an event loop. Its channel is never used, and so never connects."""
+    made = Peer(f"127.0.0.1:{next(_ports) % 65536}", changed)
+    parts, gauges = ["encoder" if role == "encoder" else "lm"], {"batch_units": 1} | gauges
+    address = made.status.address
+    status = ReplicaStatus(id=address, role=role, state="ready", parts=parts, gauges=gauges)
+    made.update(status, 0, 0)
+    made.free_at = 0.0
+    return made
+
+
+class Simulation:
+    def __init__(self, pools, unit_seconds, start_seconds=20):
+        self.pools = parse_config({"model": "", "pools": {"gateway": {}, "lm": {}} | pools}).pools
+        self.unit_seconds, self.start_seconds = unit_seconds, start_seconds
+        self.encoders = {name: [] for name in pools}
+        self.autoscaler, self.random, self.now = Autoscaler(), random.Random(0), 0
+        self.waiting, self.in_hand, self.sizes = 0, [], []
+
+    def ready(self, name):
+        return [encoder for encoder in self.encoders[name] if encoder.ready_at <= self.now]
+
+    def run(self, seconds, pictures_per_second):
+        """Returns the pools' sizes, second by second."""
+        first = len(self.sizes)
+        for _ in range(seconds):
+            self._scale()
+            encoders = [encoder for name in self.encoders for encoder in self.ready(name)]
+            for quarter in range(4):
+                arrivals = sum(self.random.random() < pictures_per_second / 100 for _ in range(25))
+                self.waiting += UNITS * arrivals
+                self._work(encoders, self.now + quarter / 4)
+            self.now += 1
+        return self.sizes[first:]
+
+    def _work(self, encoders, now):
+        while self.in_hand and self.in_hand[0][0] <= now:
+            encoder = heapq.heappop(self.in_hand)[2]
+            encoder.units -= 1
+            encoder.status.gauges["busy_seconds"] += encoder.unit_seconds
+        for encoder, _ in assign_units(encoders, self.waiting):
+            self.waiting -= 1
+            encoder.free_at = max(encoder.free_at, now) + encoder.unit_seconds
+            heapq.heappush(self.in_hand, (encoder.free_at, id(encoder), encoder))
+
+    def _scale(self):
+        gateway = ReplicaStatus(gauges={"units_queued": self.waiting + len(self.in_hand)})
+        replicas = {name: [e.status for e in self.ready(name)] for name in self.encoders}
+        replicas |= {"gateway": [gateway], "lm": []}
+        sizes = self.autoscaler.sizes(self.pools, {}, replicas, {}, self.now)
+        for name, encoders in self.encoders.items():
+            del encoders[sizes[name] :]
+            while len(encoders) < sizes[name]:
+                encoders.append(peer(unit_seconds=self.unit_seconds[name]))
+                encoders[-1].ready_at = self.now + self.start_seconds
+        self.sizes.append(sizes)
