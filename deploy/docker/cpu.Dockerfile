@@ -1,0 +1,23 @@
+# From the checkout's root:
+#   docker build -f deploy/docker/cpu.Dockerfile -t triptych:0.1.0 .
+# On x86, PyPI's torch brings several gigabytes of CUDA libraries. To leave them out, give
+# TORCH_INDEX the address of PyTorch's index of CPU builds.
+ARG PYTHON=3.11
+
+FROM python:${PYTHON}-slim-bookworm AS build
+RUN apt-get update && apt-get install -y --no-install-recommends g++
+RUN python -m venv /opt/triptych
+ENV PATH=/opt/triptych/bin:$PATH PIP_NO_CACHE_DIR=1
+ARG TORCH_INDEX=""
+RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch==2.13.0
+COPY . /source
+RUN pip install /source
+
+FROM python:${PYTHON}-slim-bookworm
+RUN useradd --uid 1000 --create-home triptych
+COPY --from=build /opt/triptych /opt/triptych
+ENV PATH=/opt/triptych/bin:$PATH RAY_USAGE_STATS_ENABLED=0
+USER 1000
+WORKDIR /home/triptych
+EXPOSE 8000 50051
+CMD ["triptych", "--help"]

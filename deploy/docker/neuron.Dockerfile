@@ -1,0 +1,24 @@
+# For Inferentia and Trainium nodes. From the checkout's root:
+#   docker build -f deploy/docker/neuron.Dockerfile --build-arg BASE=IMAGE -t triptych:0.1.0-neuron .
+# BASE is AWS's pytorch-inference-neuronx image, which has the Neuron runtime and NxD Inference.
+# Every node of a Ray cluster needs one Python version, so build the other images with its PYTHON.
+ARG BASE
+
+FROM ${BASE} AS build
+RUN apt-get update && apt-get install -y --no-install-recommends g++
+COPY . /source
+RUN pip wheel --no-deps --wheel-dir /wheels /source
+
+FROM ${BASE}
+COPY --from=build /wheels /wheels
+# The SDK works only with the torch and transformers that it came with.
+RUN pip freeze | grep -E '^(torch|transformers)==' > /wheels/pins \
+    && pip install --no-cache-dir --constraint /wheels/pins /wheels/*.whl
+RUN getent passwd 1000 || useradd --uid 1000 triptych
+RUN install --directory --owner 1000 /home/triptych
+ENV HOME=/home/triptych RAY_USAGE_STATS_ENABLED=0
+USER 1000
+WORKDIR /home/triptych
+EXPOSE 8000 50051
+ENTRYPOINT []
+CMD ["triptych", "--help"]

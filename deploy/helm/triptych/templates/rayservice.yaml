@@ -1,0 +1,59 @@
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: {{ include "triptych.name" . }}
+  labels:
+    {{- include "triptych.labels" . | nindent 4 }}
+spec:
+  excludeHeadPodFromServeSvc: true
+  # Serve hands a changed user_config to the running supervisor, which touches only what differs.
+  serveConfigV2: |
+    proxy_location: Disabled
+    applications:
+      - name: triptych
+        import_path: triptych.services.cluster.serve_app:app
+        route_prefix: null
+        deployments:
+          - name: supervisor
+            ray_actor_options:
+              num_cpus: 0
+              resources: {"node:__internal_head__": 0.001}
+            user_config:
+              {{- include "triptych.config" . | nindent 14 }}
+  rayClusterConfig:
+    rayVersion: {{ .Values.rayVersion | quote }}
+    authOptions: {mode: token}
+    # A replica that has no pod makes Ray's autoscaler add one.
+    enableInTreeAutoscaling: true
+    autoscalerOptions:
+      idleTimeoutSeconds: 60
+      securityContext:
+        {{- include "triptych.securityContext" . | nindent 8 }}
+    {{- with .Values.head.faultTolerance }}
+    {{- if .address }}
+    gcsFaultToleranceOptions:
+      redisAddress: {{ .address | quote }}
+      {{- with .passwordSecret }}
+      redisPassword:
+        valueFrom:
+          secretKeyRef: {name: {{ . | quote }}, key: password}
+      {{- end }}
+    {{- end }}
+    {{- end }}
+    headGroupSpec:
+      rayStartParams: {num-cpus: "0", object-store-memory: "100000000"}
+      template:
+        {{- $head := merge (dict "role" "head") .Values.head }}
+        {{- include "triptych.pod" (dict "root" . "name" "ray.head" "pool" $head) | nindent 8 }}
+    workerGroupSpecs:
+      {{- range $name, $pool := include "triptych.pools" . | fromYaml }}
+      - groupName: {{ $name | quote }}
+        replicas: {{ $pool.first }}
+        minReplicas: 0
+        maxReplicas: {{ $.Values.maxPodsPerPool }}
+        rayStartParams:
+          object-store-memory: "100000000"
+          resources: {{ printf "{\"pool-%s\": 1}" $name | toJson | squote }}
+        template:
+          {{- include "triptych.pod" (dict "root" $ "name" $name "pool" $pool) | nindent 10 }}
+      {{- end }}

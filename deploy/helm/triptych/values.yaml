@@ -1,0 +1,91 @@
+# A Hugging Face name, or a folder under /models (see modelFolder).
+model: HuggingFaceTB/SmolVLM-256M-Instruct
+
+# Any other top-level key of Triptych's config, such as precision, ec or upgrade.
+config:
+  log_format: json
+
+# Build it from deploy/docker, and push it where the cluster can pull it.
+image:
+  repository: triptych
+  tag: ""  # The chart's appVersion by default.
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+rayVersion: 2.61.0
+
+# A pool is a worker group with one replica in each pod. Set one to null to drop it.
+#   role, device, withEncoder, threads, kvCacheMb, scaling    as in the config
+#   replicas, minReplicas, maxReplicas                        a number, or auto between the bounds
+#   image, resources, nodeSelector, tolerations, affinity     for its pods
+# A gpu or neuron pool asks for one such device unless its resources say otherwise.
+pools:
+  gateway:
+    replicas: 1
+    resources:
+      requests: {cpu: 1, memory: 2Gi}
+      limits: {memory: 4Gi}
+  store:
+    replicas: 1
+    resources:
+      requests: {cpu: 1, memory: 2Gi}
+      limits: {memory: 2Gi}
+  encoder:
+    replicas: 1
+    resources:
+      limits: {cpu: 4, memory: 4Gi}
+  lm:
+    replicas: 1
+    resources:
+      limits: {cpu: 4, memory: 8Gi}
+
+# The most pods in any one pool. KubeRay applies a change only to a new Ray cluster.
+maxPodsPerPool: 100
+
+head:
+  resources:
+    requests: {cpu: 1, memory: 4Gi}
+    limits: {memory: 4Gi}
+  nodeSelector: {}
+  tolerations: []
+  # With a Redis or Valkey address, replicas and pins outlive the head's pod.
+  faultTolerance:
+    address: ""
+    passwordSecret: ""  # A Secret with the key "password".
+
+# An API key or admin key that is left empty is made at install, and kept by upgrades.
+secrets:
+  existingSecret: ""  # With the keys api-key, admin-key and, if needed, hf-token.
+  apiKey: ""
+  adminKey: ""
+  hfToken: ""
+
+# Where downloaded models are kept: in each pod, or on a claim that all pods can write to.
+modelCache:
+  existingClaim: ""
+  sizeLimit: 50Gi
+# A claim that is mounted read-only at /models. With it, no pod needs to reach a hub.
+modelFolder:
+  existingClaim: ""
+
+sharedMemory: 1Gi
+env: []  # For every pod.
+
+service:
+  type: ClusterIP
+  annotations: {}
+
+networkPolicy:
+  enabled: true
+  clients: []  # NetworkPolicy peers that may reach the gateways; anyone, if empty.
+  operator:
+    - namespaceSelector: {}
+      podSelector:
+        matchLabels: {app.kubernetes.io/component: kuberay-operator}
+
+serviceMonitor:
+  enabled: false  # Needs the Prometheus operator.
+  interval: 15s
+  labels: {}
+
+disruptionBudget:
+  enabled: true

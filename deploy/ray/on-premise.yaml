@@ -1,0 +1,37 @@
+# Triptych on machines of your own. Fill in the addresses and the user, and from the checkout's root:
+#   ray up deploy/ray/on-premise.yaml
+# Each machine needs SSH, rsync, Python 3.11 or later with venv, and a C++17 compiler.
+cluster_name: triptych
+
+provider:
+  type: local
+  head_ip: 192.0.2.10
+  worker_ips: [192.0.2.11, 192.0.2.12]
+
+auth:
+  ssh_user: ubuntu
+  ssh_private_key: ~/.ssh/id_ed25519
+
+file_mounts:
+  ~/triptych/source: .  # Or a folder that holds a wheel, such as dist.
+  ~/triptych/triptych.yaml: deploy/ray/triptych.yaml
+  ~/triptych/setup.sh: deploy/ray/setup.sh
+rsync_exclude: [.git, .venv, .tools, "*.so", __pycache__, ".*_cache"]
+cluster_synced_files: [~/triptych/cluster]
+
+setup_commands:
+  - bash ~/triptych/setup.sh install
+head_setup_commands:
+  - bash ~/triptych/setup.sh keys
+
+# Ray's second autoscaler starts only some of an on-premise cluster's workers.
+head_start_ray_commands:
+  - >-
+    ray status >/dev/null 2>&1 ||
+    RAY_enable_autoscaler_v2=0 ray start --head --port=6379 --include-dashboard=false
+    --object-store-memory=100000000 --autoscaling-config="$HOME/ray_bootstrap_config.yaml"
+  - triptych deploy ~/triptych/triptych.yaml
+  - echo "The API and admin keys are in ~/triptych/keys on the head."
+worker_start_ray_commands:
+  - ray stop
+  - ray start --address=$RAY_HEAD_IP:6379 --object-store-memory=100000000

@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Prepares a node. `setup.sh install [PACKAGE]...` runs on all, and `setup.sh keys` on the head.
+set -euo pipefail
+cd ~/triptych
+
+install() {
+  [ -x env/bin/python ] || "${PYTHON:-python3}" -m venv env
+  local package
+  package=$(ls -t source/triptych-*.whl 2>/dev/null | head -n 1 || true)
+  env/bin/python -m pip install --quiet "./${package:-source}" "$@"
+  # pip would otherwise keep an earlier wheel of the same version.
+  [ -z "$package" ] || env/bin/python -m pip install --quiet --no-deps --force-reinstall "./$package"
+
+  cat > activate <<'ACTIVATE'
+export PATH="$HOME/triptych/env/bin:$PATH"
+export RAY_AUTH_MODE=token RAY_AUTH_TOKEN_PATH="$HOME/triptych/cluster/ray-token"
+export RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0
+if [ -f ~/triptych/keys ]; then . ~/triptych/keys; fi
+ACTIVATE
+  # Ray runs its own commands, such as `ray down`, after reading this file.
+  grep -qs triptych/activate ~/.bashrc || echo '. ~/triptych/activate' >> ~/.bashrc
+}
+
+secret() { head -c 24 /dev/urandom | od -An -tx1 | tr -d ' \n'; }
+
+# Made once. Ray copies cluster/ to the workers; keys stays on the head.
+keys() {
+  umask 077
+  mkdir -p cluster
+  [ -f cluster/ray-token ] || secret > cluster/ray-token
+  [ -f keys ] || printf 'export %s=%s\n' \
+    TRIPTYCH_API_KEY "$(secret)" TRIPTYCH_ADMIN_KEY "$(secret)" > keys
+}
+
+"$@"

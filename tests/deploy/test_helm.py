@@ -1,0 +1,241 @@
+"""The chart: rendered, installed on a real API server, and its config served on a local Ray."""
+
+import base64
+import contextlib
+import gzip
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import grpc
+import httpx
+import pytest
+import yaml
+
+from support.cluster import eventually, question, tokens_of
+from support.processes import ROOT, background, free_ports, program
+from support.rays import ray_cluster
+from support.tiny import picture
+from triptych.services.config import parse_config
+from triptych.services.settings import Settings
+
+CHART = ROOT / "deploy/helm/triptych"
+EVERYTHING = {
+    "model": "/models/smol",
+    "config": {"precision": "int8", "upgrade": "in-place", "http_port": 9000},
+    "image": {"repository": "registry.example/triptych", "pullSecrets": ["pull"]},
+    "pools": {
+        "lm": None,
+        "encoder": {"replicas": "auto", "minReplicas": 0, "scaling": {"queue_seconds": 2}},
+        "fast": {"role": "encoder", "device": "gpu", "image": {"tag": "0.1.0-cuda"}},
+        "prefill": {"nodeSelector": {"zone": "a"}, "tolerations": [{"operator": "Exists"}]},
+        "decode": {"replicas": 3, "kvCacheMb": 1048576},
+    },
+    "head": {"faultTolerance": {"address": "valkey:6379", "passwordSecret": "valkey"}},
+    "secrets": {"hfToken": "token"},
+    "modelCache": {"existingClaim": "cache"},
+    "modelFolder": {"existingClaim": "models"},
+    "networkPolicy": {"clients": [{"podSelector": {}}]},
+}
+
+
+def run(*command, stdin=None):
+    result = subprocess.run([*map(str, command)], input=stdin, capture_output=True, text=True)
+    if result.returncode:
+        raise RuntimeError(result.stderr)
+    return result.stdout
+
+
+def helm(*arguments, values=None):
+    return run(program("helm"), *arguments, CHART, "-f", "-", stdin=json.dumps(values or {}))
+
+
+def render(values=None):
+    return {o["kind"]: o for o in yaml.safe_load_all(helm("template", "demo", values=values))}
+
+
+def serve_config(service):
+    return yaml.safe_load(service["spec"]["serveConfigV2"])
+
+
+def user_config(service):
+    return serve_config(service)["applications"][0]["deployments"][0]["user_config"]
+
+
+def groups(service):
+    return {g["groupName"]: g for g in service["spec"]["rayClusterConfig"]["workerGroupSpecs"]}
+
+
+@pytest.mark.parametrize("values", [{}, EVERYTHING, {"config": {"ec": "valkey://cache"}}])
+def test_each_pool_has_a_group_of_locked_down_pods(values):
+    helm("lint", "--strict", values=values)
+    objects = render(values | {"serviceMonitor": {"enabled": True}})
+    config = parse_config(user_config(service := objects["RayService"]))
+    assert config.pools.keys() == groups(service).keys()
+    selected = []
+    for name, group in groups(service).items():
+        resources = json.loads(json.loads(group["rayStartParams"]["resources"]))
+        assert (resources, group["replicas"]) == (
+            config.pools[name].resources,
+            config.pools[name].minimum,
+        )
+        pod, labels = group["template"]["spec"], group["template"]["metadata"]["labels"]
+        assert (pod["securityContext"]["runAsNonRoot"], pod["enableServiceLinks"]) == (True, False)
+        limits = pod["containers"][0]["resources"].get("limits", {})
+        assert limits.get("nvidia.com/gpu") == (1 if config.pools[name].device == "gpu" else None)
+        selected += [name] * (objects["Service"]["spec"]["selector"].items() <= labels.items())
+    assert selected == ["gateway"]
+    monitored = objects["ServiceMonitor"]["spec"]["selector"]["matchLabels"]
+    assert monitored.items() <= objects["Service"]["metadata"]["labels"].items()
+
+
+@pytest.mark.parametrize(
+    ("values", "place"),
+    [
+        ({"pools": {"encoder": {"replica": 2}}}, "replica"),
+        ({"pools": {"encoder": {"replicas": "two"}}}, "/pools/encoder/replicas"),
+        ({"config": {"precision": "fp8"}}, "/config/precision"),
+        ({"pools": {"big": {"replicas": 1}}}, "pools.big.role"),
+        ({"pools": {"prefill": {"replicas": 1}}}, "need each other"),
+    ],
+)
+def test_a_mistake_names_its_place(values, place):
+    with pytest.raises(RuntimeError, match=place):
+        render(values)
+
+
+def test_the_schema_has_every_setting():
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    keys = schema["properties"]["config"]["properties"].keys()
+    assert keys == Settings.model_fields.keys() - {"model"} | {"upgrade"}
+
+
+@pytest.fixture
+def kubectl(tmp_path, monkeypatch):
+    """An API server with KubeRay's CRDs. No operator or container runs."""
+    folder = os.environ.get("KUBERAY_CRDS") or pytest.skip("KUBERAY_CRDS names no folder of CRDs")
+    etcd, peer, port = free_ports(3)
+    (tmp_path / "tokens").write_text("secret,admin,1,system:masters\n")
+    run(program("openssl"), "genrsa", "-out", key := tmp_path / "key", 2048)
+    urls = [f"--{kind}-client-urls=http://127.0.0.1:{etcd}" for kind in ("listen", "advertise")]
+    etcd_flags = [
+        *urls,
+        f"--listen-peer-urls=http://127.0.0.1:{peer}",
+        f"--data-dir={tmp_path}/etcd",
+    ]
+    api_flags = f"""
+        --etcd-servers=http://127.0.0.1:{etcd} --cert-dir={tmp_path} --secure-port={port}
+        --bind-address=127.0.0.1 --advertise-address=192.0.2.1 --endpoint-reconciler-type=none
+        --service-cluster-ip-range=10.96.0.0/24 --token-auth-file={tmp_path}/tokens
+        --service-account-key-file={key} --service-account-signing-key-file={key}
+        --service-account-issuer=https://localhost --authorization-mode=RBAC
+    """.split()
+    server = {"server": f"https://127.0.0.1:{port}", "insecure-skip-tls-verify": True}
+    config = {
+        "current-context": "test",
+        "clusters": [{"name": "test", "cluster": server}],
+        "users": [{"name": "test", "user": {"token": "secret"}}],
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+    }
+    (tmp_path / "kubeconfig").write_text(json.dumps(config))
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+    def kubectl(*arguments, stdin=None):
+        return run(program("kubectl"), *arguments, stdin=stdin)
+
+    def answers(kind):
+        with contextlib.suppress(RuntimeError):
+            return kubectl("get", kind, "-o", "json")
+
+    with (
+        background(*etcd_flags, command=program("etcd")),
+        background(*api_flags, command=program("kube-apiserver")) as api,
+    ):
+        eventually(lambda: answers("namespace/default"), 120)
+        for file in Path(folder).glob("ray.io_*.yaml*"):
+            data = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
+            kubectl("apply", "--server-side", "-f", "-", stdin=data.decode())
+        eventually(lambda: answers("rayservices"))
+        yield kubectl
+        api.kill()
+
+
+def test_an_upgrade_of_one_pools_size_changes_only_that_pool(kubectl):
+    def installed():
+        kinds = "rayservices,services,secrets,networkpolicies,poddisruptionbudgets"
+        found = json.loads(kubectl("get", kinds, "-l", "triptych/release=demo", "-o", "json"))[
+            "items"
+        ]
+        return {(o["kind"], o["metadata"]["name"]): o for o in found}
+
+    assert "port-forward service/demo-triptych" in helm("install", "demo")
+    before = installed()
+    helm("upgrade", "demo", "--set", "pools.encoder.replicas=3")
+    after = installed()
+    service, budget = (
+        ("RayService", "demo-triptych"),
+        ("PodDisruptionBudget", "demo-triptych-encoder"),
+    )
+    content = lambda o: o.get("spec") or o["data"]  # noqa: E731
+    assert {name for name in before if content(before[name]) != content(after[name])} == {
+        service,
+        budget,
+    }
+    assert len(base64.b64decode(after["Secret", "demo-triptych"]["data"]["api-key"])) == 40
+
+    old, new = before[service], after[service]
+    expected = user_config(old)
+    expected["pools"]["encoder"]["replicas"] = groups(old)["encoder"]["replicas"] = 3
+    assert user_config(new) == expected
+    assert new["spec"]["rayClusterConfig"] == old["spec"]["rayClusterConfig"]
+
+    # Every optional part is admitted too, and each pod passes the restricted security standard.
+    kubectl("label", "namespace/default", "pod-security.kubernetes.io/enforce=restricted")
+    kubectl("create", "serviceaccount", "default")
+    helm("upgrade", "demo", values=EVERYTHING)
+    cluster = installed()[service]["spec"]["rayClusterConfig"]
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        pod = {"apiVersion": "v1", "kind": "Pod"} | group["template"]
+        pod["metadata"]["name"] = "trial"
+        kubectl("create", "--dry-run=server", "-f", "-", stdin=json.dumps(pod))
+
+
+def test_the_rendered_config_serves_on_a_local_ray(vision_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRIPTYCH_API_KEY", "user")
+    monkeypatch.setenv("TRIPTYCH_ADMIN_KEY", "boss")
+    resources = {f"pool-{name}": 2 for name in groups(render()["RayService"])}
+
+    def apply(encoders):
+        """As Ray's dashboard does when KubeRay sends it the config."""
+        local = {"host": "127.0.0.1", "grpc_port": ray.grpc_port, "http_port": ray.http_port}
+        values = {
+            "model": str(vision_model),
+            "config": local,
+            "pools": {"encoder": {"replicas": encoders}},
+        }
+        ray.python(
+            "from ray import serve; from ray.serve.schema import ServeDeploySchema as Schema\n"
+            f"config = Schema(**{serve_config(render(values)['RayService'])!r})\n"
+            "serve.start(proxy_location=config.proxy_location)\n"
+            "serve.context._get_global_client().deploy_apps(config, _blocking=True)"
+        )
+
+    def ready():
+        with contextlib.suppress(grpc.RpcError):
+            return {r.pid: r.pool for r in ray.client.status().replicas if r.state == "ready"}
+        return {}
+
+    with ray_cluster(tmp_path, **resources) as ray:
+        apply(1)
+        eventually(lambda: len(ready()) == 4, 120)
+        assert httpx.get(f"{ray.client.url}/health/accepting").is_success
+        answer = ray.client.generate(
+            question(picture(0)), metadata=[("authorization", "Bearer user")]
+        )
+        assert len(tokens_of(answer)) == 12
+        before = ready()
+        apply(2)
+        eventually(lambda: len(ready()) == 5, 120)
+        assert [pool for pid, pool in ready().items() if pid not in before] == ["encoder"]
