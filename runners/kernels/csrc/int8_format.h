@@ -4,7 +4,7 @@
 // covers half of a group: inputs 0 and 1 of every four, or inputs 2 and 3. Scales are chosen to
 // bound the Euclidean length of each half, so that by Cauchy-Schwarz the sum fits. Activations
 // carry an offset of 128 and sums start at -128 times their weights' total, so a sum may wrap on
-// the way but ends exact. Every instruction set therefore gets the same integers.
+// the way but ends exact. Other instruction sets sum in 32 bits, and so use the bytes' whole range.
 #pragma once
 
 #include <algorithm>
@@ -16,6 +16,7 @@ struct Int8 {
   static constexpr int GROUP = 64;
   // Rounding can lengthen a half by sqrt(GROUP / 2) / 2, to 181, and 181 * 181 < 2^15.
   static constexpr float LONGEST_HALF = 178;
+  static constexpr bool SHORT_SUMS = LANES == 8;
 
   // A row's group is its bytes and then its scale. A panel's is in lines of four bytes a column:
   // one with each half's negated total as int16, GROUP / 4 of weights, and one of scales.
@@ -33,7 +34,7 @@ struct Int8 {
     // of two neighbouring weights may add up to 128, rounding included.
     float scale = quantise(w, bytes, [](vfloat v) {
       typedef uint64_t pairs __attribute__((vector_size(sizeof v)));
-      return magnitude(v) + (vfloat)((pairs)magnitude(v) >> 32);
+      return SHORT_SUMS ? magnitude(v) + (vfloat)((pairs)magnitude(v) >> 32) : magnitude(v);
     });
     int16_t totals[2] = {};
     for (int k = 0; k < GROUP; k += 4) {
@@ -56,7 +57,7 @@ struct Int8 {
       peaks = larger(peaks, size(v));
     }
     quad sums = fold_to_quad(squares, [](auto a, auto b) { return a + b; });
-    float length = std::sqrt(std::max(sums[0] + sums[1], sums[2] + sums[3]));
+    float length = !SHORT_SUMS ? 0 : std::sqrt(std::max(sums[0] + sums[1], sums[2] + sums[3]));
     float scale = std::max(length * (1 / LONGEST_HALF), max_lane(peaks) * (1.f / 127));
     const float inverse = scale > 1e-18f ? 1 / scale : 0;  // Below that, squares underflow.
     auto rounded = [&](int i) { return (vint)(load(x + i) * inverse + (ROUNDER + 128)) & 255; };
