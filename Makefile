@@ -5,7 +5,7 @@ MODEL ?= HuggingFaceTB/SmolVLM-256M-Instruct
 PROTOS := $(patsubst %,deploy/pkg/triptych/%,$(wildcard protos/*/*.proto))
 STUBS ?= deploy/pkg
 
-.PHONY: install demo test test-slow test-ray-up lint protos check-protos lock
+.PHONY: install demo test test-slow test-ray-up chaos lint protos check-protos lock
 
 install: .venv/project.stamp
 
@@ -30,6 +30,10 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)
+
+# CHAOS_SEED picks other requests and faults.
+chaos: install
+	$(BIN)/pytest -m slow tests/e2e/test_chaos.py
 
 # As root. The tests get a network, mounts and processes of their own, which end with them.
 test-ray-up: install

@@ -1,29 +1,47 @@
 """gRPC channels between Triptych's own services."""
 
+from dataclasses import dataclass, field
+
 import grpc
 
 # Large data goes in chunks of about this size, so that it never holds an event loop for long.
 CHUNK_BYTES = 1 << 20
 
-# The largest request that a client may send. No internal hop has a lower limit.
-MAX_MESSAGE_BYTES = 128 << 20
-
-_OPTIONS = [
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.enable_http_proxy", 0),
-    # Peers come up at about the same time, so the default back-off would slow every start.
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-    # A peer that is frozen or cut off fails its calls in about 30 s.
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 20_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.max_pings_without_data", 0),
-]
+TOKEN_HEADER = "triptych-cluster-token"
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, _OPTIONS)
+@dataclass(frozen=True)
+class Transport:
+    """What every call within a cluster needs."""
+
+    token: str = field(default="", repr=False)
+    # A peer that is frozen or cut off for this long fails its calls.
+    silence_seconds: float = 10
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return ((TOKEN_HEADER, self.token),) if self.token else ()
+
+    def keepalive(self) -> list[tuple[str, int]]:
+        milliseconds = int(self.silence_seconds * 1000)
+        return [
+            ("grpc.keepalive_time_ms", max(500, milliseconds // 4)),
+            ("grpc.keepalive_timeout_ms", milliseconds),
+            ("grpc.http2.ping_timeout_ms", milliseconds),
+            ("grpc.http2.max_pings_without_data", 0),
+        ]
+
+    def open(self, address: str) -> grpc.aio.Channel:
+        options = [
+            *self.keepalive(),
+            ("grpc.max_receive_message_length", -1),  # The gateway has applied the limit.
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.min_reconnect_backoff_ms", int(self.silence_seconds * 1000)),  # To connect.
+            # Peers come up at about the same time, so the default back-off would slow every start.
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 1000),
+        ]
+        return grpc.aio.insecure_channel(address, options)
 
 
 class Channels:
@@ -31,11 +49,12 @@ class Channels:
 
     LIMIT = 512  # Well above the replicas of any pool, so a channel in use is not closed.
 
-    def __init__(self) -> None:
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
         self._open: dict[str, grpc.aio.Channel] = {}
 
     async def get(self, address: str) -> grpc.aio.Channel:
-        channel = self._open.pop(address) if address in self._open else open_channel(address)
+        channel = self._open.pop(address, None) or self.transport.open(address)
         self._open[address] = channel
         if len(self._open) > self.LIMIT:
             await self._open.pop(next(iter(self._open))).close()

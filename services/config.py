@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError, field_validator
 
 from triptych.runners.errors import SetupError
-from triptych.services.settings import Settings
+from triptych.services.settings import Limits, Section, Settings, Tls
 from triptych.services.topology import LM_ROLES, Device, Pool, Role, Scaling
 
 VERSION = 1
@@ -48,6 +48,16 @@ class Config(Settings):
         return Settings(**fields)
 
 
+# By the top-level key above a key, and that key's depth.
+SECTIONS: dict[Place, type[Section]] = {
+    (): Config,
+    ("limits", 2): Limits,
+    ("tls", 2): Tls,
+    ("pools", 3): Pool,
+    ("pools", 4): Scaling,
+}
+
+
 def parse_config(fields: object) -> Config:
     """Checks all that can be checked without the model. Raises ConfigError."""
     if not isinstance(fields, dict):
@@ -72,8 +82,7 @@ def _explain(error: Any) -> ConfigError:
     if error["type"] == "missing":
         return ConfigError(place, "this key is required")
     if error["type"] == "extra_forbidden":
-        section = Config if len(place) == 1 else Pool if len(place) == 3 else Scaling
-        keys = list(section.model_fields)
+        keys = list(SECTIONS[(place[0], len(place)) if place[1:] else ()].model_fields)
         close = difflib.get_close_matches(str(place[-1]).lower(), keys, 1)
         hint = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(keys)}"
         return ConfigError(place, f"unknown key; {hint}")

@@ -7,7 +7,7 @@ from triptych.runners.precision import Precision
 from triptych.runners.request import BLOCK_TOKENS
 
 # Raise this when replicas of the old and the new code can no longer serve one request together.
-PROTOCOL = 1
+PROTOCOL = 2
 
 
 def _model_identity(family: Family, precision: Precision) -> str:
@@ -20,8 +20,13 @@ def compatibility_id(family: Family, precision: Precision) -> str:
     return blake3(facts.encode()).hexdigest(8)
 
 
-def mm_hash(family: Family, precision: Precision, unit: UnitData) -> bytes:
+def mm_hash(family: Family, precision: Precision, unit: UnitData, salt: bytes = b"") -> bytes:
     """Covers the unit and all else that changes its embedding, but not the protocol, so that
     stored embeddings outlive an upgrade."""
-    hasher = blake3(f"{_model_identity(family, precision)} {unit.shape}\n".encode())
+    hasher = blake3(f"{_model_identity(family, precision)} {unit.shape}{salt.hex()}\n".encode())
     return hasher.update(unit.data).digest()
+
+
+def cache_salt(tenant: str, chosen: str) -> bytes:
+    """Requests share cached work only if this is equal. Empty if they have neither."""
+    return blake3(f"{len(tenant)} {tenant}{chosen}".encode()).digest() if tenant or chosen else b""

@@ -9,6 +9,7 @@ from triptych.runners.errors import SetupError
 from triptych.services.settings import Settings
 
 API_KEY, ADMIN_KEY = "TRIPTYCH_API_KEY", "TRIPTYCH_ADMIN_KEY"
+CLUSTER_TOKEN = "TRIPTYCH_CLUSTER_TOKEN"
 
 
 def is_loopback(host: str) -> bool:
@@ -18,12 +19,16 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def require_key(settings: Settings) -> None:
-    if not (is_loopback(settings.host) or settings.allow_no_key or Keys.from_environment().api):
+def require_key(settings: Settings, variable: str = API_KEY) -> None:
+    if not (is_loopback(settings.host) or settings.allow_no_key or _listed(variable)):
         raise SetupError(
             f"anyone who can reach {settings.host} could use this server; "
-            f"set {API_KEY}, or pass --allow-no-key (allow_no_key in a config)"
+            f"set {variable}, or pass --allow-no-key (allow_no_key in a config)"
         )
+
+
+def require_token(settings: Settings) -> None:
+    require_key(settings, CLUSTER_TOKEN)
 
 
 def _listed(variable: str) -> tuple[str, ...]:
@@ -32,6 +37,11 @@ def _listed(variable: str) -> tuple[str, ...]:
 
 def client_key(variable: str) -> str | None:
     return next(iter(_listed(variable)), None)
+
+
+def bearer_token(authorization: str) -> str:
+    scheme, _, token = authorization.strip().partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
 
 
 @dataclass(frozen=True)
@@ -51,10 +61,7 @@ class Keys:
         if not accepted:
             closed = admin and self.api
             return f"administration is off, since the server has no {variable}" if closed else None
-        scheme, _, shown = authorization.strip().partition(" ")
-        given = shown.strip().encode(errors="replace")
-        if scheme.lower() == "bearer" and any(
-            hmac.compare_digest(given, key.encode()) for key in accepted
-        ):
+        given = bearer_token(authorization).encode(errors="replace")
+        if any(hmac.compare_digest(given, key.encode()) for key in accepted):
             return None
         return f"the key is missing or wrong; send the server's {variable} as a bearer token"

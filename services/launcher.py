@@ -19,10 +19,11 @@ class Progress:
     # The pools that are not yet as they should be, each with the cause if one is known.
     waiting: dict[str, str]
     gateways: list[str] = field(default_factory=list)  # The ready ones' gRPC addresses.
+    serving: bool = False  # A gateway has reached every pool.
 
     @property
     def settled(self) -> bool:
-        return not self.waiting
+        return self.serving and not self.waiting
 
 
 class Launcher(Protocol):
@@ -80,7 +81,9 @@ class LocalLauncher:
         if self._started and self._started.done():
             self._started.result()
         statuses = [replica.status() for replica in self.replicas]
-        return Progress({s.pool: "" for s in statuses if s.state == State.STARTING})
+        waiting = {s.pool: "" for s in statuses if s.state == State.STARTING}
+        serving = self._alone or any(status.gauges.get("ready") for status in statuses)
+        return Progress(waiting, serving=serving)
 
     def stop(self, drain: bool = True) -> None:
         if self._started:

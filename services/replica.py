@@ -9,16 +9,21 @@ import time
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from triptych.connectors.channels import Transport
 from triptych.connectors.ec import EcConnector, EcError, open_connector
 from triptych.protos.internal import replica_pb2, replica_pb2_grpc
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.runners.errors import SetupError
 from triptych.runners.kernels.library import chosen_variant
 from triptych.services.directory import Directory
-from triptych.services.hosting import Context, Service, listen, new_server
+from triptych.services.hosting import Context, Service, internal_server, listen, public_server
+from triptych.services.keys import CLUSTER_TOKEN, client_key
 from triptych.services.machine import usable_cores
 from triptych.services.settings import Settings, join_address
+from triptych.services.tls import server_credentials
 from triptych.services.topology import Pool, Role, State
+
+HEALTH_SECONDS = 0.25
 
 
 class Replica(replica_pb2_grpc.ReplicaServicer):
@@ -35,6 +40,7 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
         self.settings, self.pool, self._directory = settings, pool, directory
         self.shares_ports = shares_ports and pool.role is Role.GATEWAY
         self._own_host = own_host
+        self.transport = Transport(client_key(CLUSTER_TOKEN) or "", settings.silence_seconds)
         self._drain_began: float | None = None
         self._status = ReplicaStatus(
             id=f"{name}-{secrets.token_hex(3)}",
@@ -50,13 +56,23 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
     async def start(self, host: str, port: int = 0, advertise: str | None = None) -> None:
         """Returns once the replica is warm and serving. Raises SetupError."""
         listen(host, port, self.shares_ports).close()  # gRPC's own error does not name the cause.
-        self._server = new_server(self.shares_ports)
-        port = self._server.add_insecure_port(join_address(host, port))
+        is_gateway, address = self.pool.role is Role.GATEWAY, join_address(host, port)
+        if is_gateway:
+            self._server = public_server(self.settings, self.shares_ports)
+        else:
+            self._server = internal_server(self.transport)
+            replica_pb2_grpc.add_ReplicaServicer_to_server(self, self._server)
+        if is_gateway and self.settings.tls:
+            port = self._server.add_secure_port(address, server_credentials(self.settings.tls))
+        else:
+            port = self._server.add_insecure_port(address)
         if host in ("0.0.0.0", "::"):
             host = self._own_host or socket.gethostname()
         self._status.address = advertise or join_address(host, port)
         try:
-            self._ec = open_connector(self.settings.ec, lambda: self._directory.stores)
+            self._ec = open_connector(
+                self.settings.ec, lambda: self._directory.stores, self.transport
+            )
         except EcError as error:
             raise SetupError(str(error)) from None
         services = await asyncio.to_thread(self._build, self._ec)
@@ -64,13 +80,23 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
         self._health = health.aio.HealthServicer()
         names = [name for service in services for name in await service.start(self._server)]
         self.services = services
-        await self.set_serving(True, *names)
+        for name in names:
+            await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        replica_pb2_grpc.add_ReplicaServicer_to_server(self, self._server)
         names += [health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self._server)
         await self._server.start()
         self._status.state = State.READY
+        self._watcher = asyncio.create_task(self._report_health(names[0]))
+
+    async def _report_health(self, name: str) -> None:
+        codes = health_pb2.HealthCheckResponse
+        while True:
+            status = self.status()
+            serving = status.state == State.READY and status.gauges.get("ready", 1)
+            for service in ("", name):
+                await self._health.set(service, codes.SERVING if serving else codes.NOT_SERVING)
+            await asyncio.sleep(HEALTH_SECONDS)
 
     def _build(self, ec: EcConnector) -> list[Service]:
         """Imports are by role, so that a gateway or store never pays for torch."""
@@ -105,7 +131,7 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             status.parts.append("encoder")
         if role is not Role.ENCODER:
             kernels = open_kernels(threads, settings.precision)
-            services.append(LmService(settings, family, kernels, ec, status))
+            services.append(LmService(settings, family, kernels, ec, status, self.transport))
             status.parts.append("lm")
         return services
 
@@ -126,6 +152,8 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
         status.CopyFrom(self._status)
         for service in self.services:
             status.gauges.update(service.gauges())
+            if status.state == State.READY and service.step_seconds() > self.settings.stall_seconds:
+                status.state = State.STALLED
         return status
 
     @property
@@ -135,11 +163,6 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
     @property
     def draining_seconds(self) -> float:
         return time.monotonic() - self._drain_began if self._drain_began else 0.0
-
-    async def set_serving(self, serving: bool, *names: str) -> None:
-        codes = health_pb2.HealthCheckResponse
-        for name in names:
-            await self._health.set(name, codes.SERVING if serving else codes.NOT_SERVING)
 
     async def Describe(self, request: replica_pb2.DescribeRequest, _: Context) -> ReplicaStatus:
         return self.status()
@@ -151,6 +174,7 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
         self._status.state, self._drain_began = State.DRAINING, time.monotonic()
         for service in self.services:
             service.begin_drain()
+        self._watcher.cancel()
         await self._health.enter_graceful_shutdown()
         deadline = time.monotonic() + self.settings.drain_seconds * drain
         while any(service.busy() for service in self.services) and time.monotonic() < deadline:

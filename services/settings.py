@@ -23,6 +23,33 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
 
 
+class Limits(Section):
+    """What one gateway takes. docs/reliability.md explains each."""
+
+    requests: Count = 512
+    buffered_mb: Amount = 1024
+    request_mb: Annotated[float, Field(gt=0, lt=2048)] = 128
+    media: Count = 128
+    pixels: Count = 128_000_000
+    json_depth: Annotated[int, Field(ge=1, le=200)] = 64
+    values: Count = 100_000
+    request_seconds: Amount = 3600
+    client_seconds: Amount = 60
+    fetch_seconds: Amount = 20
+    redirects: Annotated[int, Field(ge=0)] = 3
+
+    @property
+    def request_bytes(self) -> int:
+        return int(self.request_mb * 2**20)
+
+
+class Tls(Section):
+    """PEM files on the gateway's node."""
+
+    cert: str
+    key: str
+
+
 class Settings(Section):
     model: str  # A hub name or a folder.
     served_model_name: str | None = None
@@ -34,6 +61,11 @@ class Settings(Section):
     http_port: Port = HTTP_PORT
     allow_no_key: bool = False
     allow_media_hosts: Annotated[tuple[str, ...], Lax] = ()
+    allow_public_media: bool = True
+    media_folder: str | None = None
+    tls: Tls | None = None
+    cache_per_key: bool = False
+    limits: Limits = Limits()
 
     # None means fitted to the machine or the model.
     threads: Count | None = None
@@ -49,6 +81,8 @@ class Settings(Section):
     # How long a request waits for a pool that has no ready replica: enough to add a node.
     replica_wait_seconds: Seconds = 300
     drain_seconds: Seconds = 30
+    silence_seconds: Annotated[float, Field(ge=1, le=3600)] = 10
+    stall_seconds: Amount = 120
 
     log_format: Literal["text", "json"] = "text"
     log_requests: bool = True

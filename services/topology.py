@@ -31,6 +31,7 @@ class State(StrEnum):
     STARTING = "starting"
     READY = "ready"
     DRAINING = "draining"
+    STALLED = "stalled"
     FAILED = "failed"
     UNREACHABLE = "unreachable"
     INCOMPATIBLE = "incompatible"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import grpc
 from blake3 import blake3
 
-from triptych.connectors.channels import CHUNK_BYTES, Channels
+from triptych.connectors.channels import CHUNK_BYTES, Channels, Transport
 from triptych.connectors.ec.interface import EcError
 from triptych.protos.internal import store_pb2, store_pb2_grpc
 
@@ -15,9 +15,9 @@ TIMEOUT_SECONDS = 60
 
 
 class StoreConnector:
-    def __init__(self, shards: Callable[[], Sequence[str]]) -> None:
+    def __init__(self, shards: Callable[[], Sequence[str]], transport: Transport) -> None:
         self._shards = shards
-        self._channels = Channels()
+        self._channels, self._metadata = Channels(transport), transport.metadata
 
     def _shard(self, mm_hash: bytes) -> str | None:
         """Rendezvous hashing: a shard that joins or leaves moves only its own share."""
@@ -37,7 +37,9 @@ class StoreConnector:
         async def ask(shard: str, hashes: list[bytes]) -> None:
             request = store_pb2.HasRequest(mm_hashes=hashes)
             try:
-                reply = await (await self._stub(shard)).Has(request, timeout=TIMEOUT_SECONDS)
+                reply = await (await self._stub(shard)).Has(
+                    request, timeout=TIMEOUT_SECONDS, metadata=self._metadata
+                )
             except grpc.aio.AioRpcError:
                 return
             present.update(zip(hashes, reply.present, strict=True))
@@ -57,16 +59,25 @@ class StoreConnector:
                 yield store_pb2.EntryChunk(data=entry[start : start + CHUNK_BYTES])
 
         try:
-            await (await self._stub(shard)).Push(chunks(), timeout=TIMEOUT_SECONDS)
+            await (await self._stub(shard)).Push(
+                chunks(), timeout=TIMEOUT_SECONDS, metadata=self._metadata
+            )
         except grpc.aio.AioRpcError as error:
             raise EcError(f"the store at {shard} failed: {error.details()}") from None
+        except asyncio.CancelledError:
+            # gRPC also raises this for a call whose write has failed.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise EcError(f"the store at {shard} has gone") from None
 
     async def pull(self, mm_hash: bytes) -> bytes | None:
         shard = self._shard(mm_hash)
         if shard is None:
             return None
         request = store_pb2.PullEntryRequest(mm_hash=mm_hash)
-        call = (await self._stub(shard)).Pull(request, timeout=TIMEOUT_SECONDS)
+        call = (await self._stub(shard)).Pull(
+            request, timeout=TIMEOUT_SECONDS, metadata=self._metadata
+        )
         try:
             return b"".join([chunk.data async for chunk in call]) or None
         except grpc.aio.AioRpcError:

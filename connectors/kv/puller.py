@@ -6,7 +6,7 @@ import grpc
 from torch import Tensor
 
 from triptych.connectors import codec
-from triptych.connectors.channels import Channels
+from triptych.connectors.channels import Channels, Transport
 from triptych.connectors.kv.leases import TRANSPORT, frame_key
 from triptych.protos.internal import kv_pb2, kv_pb2_grpc
 
@@ -15,9 +15,17 @@ class KvLostError(Exception):
     """The KV cannot be had, and must be computed again."""
 
 
+def read_frame(ticket: kv_pb2.KvTicket, start: int, entry: bytes) -> Tensor:
+    """Raises BadEntryError unless it is KV from `start` on, within the ticket."""
+    kv = codec.decode(frame_key(ticket.lease_id, start), entry).get("kv")
+    if kv is None or kv.ndim != 5 or not 0 < kv.shape[2] <= ticket.tokens - start:
+        raise codec.BadEntryError("it holds no KV for these positions")
+    return kv
+
+
 class KvPuller:
-    def __init__(self) -> None:
-        self._channels = Channels()
+    def __init__(self, transport: Transport) -> None:
+        self._channels = Channels(transport)
 
     async def pull(
         self, ticket: kv_pb2.KvTicket, start: int
@@ -26,10 +34,11 @@ class KvPuller:
         if ticket.transport != TRANSPORT:
             raise KvLostError(f"the KV transport {ticket.transport!r} is unknown")
         stub = kv_pb2_grpc.KvStub(await self._channels.get(ticket.address))
-        call = stub.Pull(kv_pb2.PullKvRequest(lease_id=ticket.lease_id, start=start))
+        request = kv_pb2.PullKvRequest(lease_id=ticket.lease_id, start=start)
+        call = stub.Pull(request, metadata=self._channels.transport.metadata)
         try:
             async for frame in call:
-                kv = codec.decode(frame_key(ticket.lease_id, start), frame.entry)["kv"]
+                kv = read_frame(ticket, start, frame.entry)
                 yield start, kv
                 start += kv.shape[2]
         except grpc.aio.AioRpcError as error:

@@ -26,10 +26,13 @@ class EncodeRequest(_message.Message):
     MM_HASH_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     SHAPE_FIELD_NUMBER: _builtins.int
+    DIRECT_FIELD_NUMBER: _builtins.int
     compatibility_id: _builtins.str
     mm_hash: _builtins.bytes
     data: _builtins.bytes
     """The unit's values as unsigned bytes, in row-major order of `shape`."""
+    direct: _builtins.bool
+    """Return the entry instead of pushing it."""
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -39,10 +42,11 @@ class EncodeRequest(_message.Message):
         mm_hash: _builtins.bytes = ...,
         data: _builtins.bytes = ...,
         shape: _abc.Iterable[_builtins.int] | None = ...,
+        direct: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compatibility_id", b"compatibility_id", "data", b"data", "mm_hash", b"mm_hash", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compatibility_id", b"compatibility_id", "data", b"data", "direct", b"direct", "mm_hash", b"mm_hash", "shape", b"shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -55,20 +59,24 @@ class EncodeReply(_message.Message):
     QUEUE_SECONDS_FIELD_NUMBER: _builtins.int
     ENCODE_SECONDS_FIELD_NUMBER: _builtins.int
     PUSH_SECONDS_FIELD_NUMBER: _builtins.int
+    ENTRY_FIELD_NUMBER: _builtins.int
     queue_seconds: _builtins.float
     encode_seconds: _builtins.float
     """This unit's share of its batch's time."""
     push_seconds: _builtins.float
+    entry: _builtins.bytes
+    """Set if the request was direct, or if the push failed."""
     def __init__(
         self,
         *,
         queue_seconds: _builtins.float = ...,
         encode_seconds: _builtins.float = ...,
         push_seconds: _builtins.float = ...,
+        entry: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["encode_seconds", b"encode_seconds", "push_seconds", b"push_seconds", "queue_seconds", b"queue_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["encode_seconds", b"encode_seconds", "entry", b"entry", "push_seconds", b"push_seconds", "queue_seconds", b"queue_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,28 +26,56 @@ class LmCommand(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     READY_FIELD_NUMBER: _builtins.int
     RENEW_FIELD_NUMBER: _builtins.int
+    EMBEDDING_FIELD_NUMBER: _builtins.int
     ready: _builtins.bytes
     """The EC connector now has this mm_hash."""
     renew: _builtins.bool
     """Extends the lease by Handoff.lease_seconds from now."""
     @_builtins.property
     def start(self) -> Global___Start: ...
+    @_builtins.property
+    def embedding(self) -> Global___Embedding:
+        """In place of `ready`, for a unit that the EC connector has failed."""
+
     def __init__(
         self,
         *,
         start: Global___Start | None = ...,
         ready: _builtins.bytes = ...,
         renew: _builtins.bool = ...,
+        embedding: Global___Embedding | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "ready", b"ready", "renew", b"renew", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["embedding", b"embedding", "kind", b"kind", "ready", b"ready", "renew", b"renew", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "ready", b"ready", "renew", b"renew", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["embedding", b"embedding", "kind", b"kind", "ready", b"ready", "renew", b"renew", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "ready", "renew"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "ready", "renew", "embedding"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___LmCommand: _TypeAlias = LmCommand  # noqa: Y015
+
+@_typing.final
+class Embedding(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MM_HASH_FIELD_NUMBER: _builtins.int
+    ENTRY_FIELD_NUMBER: _builtins.int
+    mm_hash: _builtins.bytes
+    entry: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        mm_hash: _builtins.bytes = ...,
+        entry: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entry", b"entry", "mm_hash", b"mm_hash"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Embedding: _TypeAlias = Embedding  # noqa: Y015
 
 @_typing.final
 class Start(_message.Message):
@@ -61,10 +89,16 @@ class Start(_message.Message):
     MAX_LENGTH_FIELD_NUMBER: _builtins.int
     STOP_TOKENS_FIELD_NUMBER: _builtins.int
     TICKET_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    SALT_FIELD_NUMBER: _builtins.int
     compatibility_id: _builtins.str
     request_id: _builtins.str
     max_length: _builtins.int
     """Generation ends when the sequence is this long, or after one of the stop tokens."""
+    priority: _builtins.int
+    """Lower goes first."""
+    salt: _builtins.bytes
+    """Enters the prefix keys."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt and any tokens that were generated before."""
@@ -90,10 +124,12 @@ class Start(_message.Message):
         max_length: _builtins.int = ...,
         stop_tokens: _abc.Iterable[_builtins.int] | None = ...,
         ticket: _kv_pb2.KvTicket | None = ...,
+        priority: _builtins.int = ...,
+        salt: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draw", b"draw", "ticket", b"ticket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compatibility_id", b"compatibility_id", "draw", b"draw", "items", b"items", "max_length", b"max_length", "request_id", b"request_id", "stop_tokens", b"stop_tokens", "ticket", b"ticket", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compatibility_id", b"compatibility_id", "draw", b"draw", "items", b"items", "max_length", b"max_length", "priority", b"priority", "request_id", b"request_id", "salt", b"salt", "stop_tokens", b"stop_tokens", "ticket", b"ticket", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -233,7 +269,7 @@ class Need(_message.Message):
     MM_HASHES_FIELD_NUMBER: _builtins.int
     AGAIN_FIELD_NUMBER: _builtins.int
     again: _builtins.bool
-    """A pull after Ready missed, so encode these whatever the store claims."""
+    """A pull after Ready missed, so encode these and send them past the store."""
     @_builtins.property
     def mm_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(

@@ -201,8 +201,8 @@ class ReplicaStatus(_message.Message):
     role: _builtins.str
     """"gateway", "store", "encoder", "prefill", "decode" or "lm" (prefill and decode)."""
     state: _builtins.str
-    """"pending" (not yet placed), "starting", "ready", "draining", "failed", "unreachable" or
-    "incompatible" (another model or precision than this gateway's).
+    """"pending" (not yet placed), "starting", "ready", "draining", "stalled", "failed",
+    "unreachable" or "incompatible" (another model or precision than this gateway's).
     """
     device: _builtins.str
     """What it computes on."""

@@ -75,8 +75,14 @@ class GenerateRequest(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     MESSAGES_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model's name. Empty means whichever model is served."""
+    priority: _builtins.int
+    """Lower goes first, in admission, encoding and prefill, and is preempted last. The default is 0."""
+    cache_salt: _builtins.str
+    """Requests share cached prefixes and embeddings only if this is equal. Up to 256 characters."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
         """The conversation so far, oldest first."""
@@ -89,10 +95,12 @@ class GenerateRequest(_message.Message):
         model: _builtins.str = ...,
         messages: _abc.Iterable[Global___Message] | None = ...,
         sampling: Global___Sampling | None = ...,
+        priority: _builtins.int = ...,
+        cache_salt: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages", b"messages", "model", b"model", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "messages", b"messages", "model", b"model", "priority", b"priority", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -158,7 +166,7 @@ class Image(_message.Message):
     data: _builtins.bytes
     """The bytes of a picture file. The format is told from the bytes."""
     url: _builtins.str
-    """A data URL, or an http(s) URL on a host that the operator allows."""
+    """A data URL, an http(s) URL with a public address, or one that the operator allows."""
     detail: Global___Detail.ValueType
     def __init__(
         self,
@@ -544,11 +552,15 @@ class ErrorDetail(_message.Message):
         REASON_INTERNAL: ErrorDetail._Reason.ValueType  # 6
         """INTERNAL: a fault of the server's."""
         REASON_REQUEST_TOO_LARGE: ErrorDetail._Reason.ValueType  # 7
-        """RESOURCE_EXHAUSTED: the request has too many bytes."""
+        """RESOURCE_EXHAUSTED: the request has too many bytes or values."""
         REASON_INVALID_API_KEY: ErrorDetail._Reason.ValueType  # 8
         """UNAUTHENTICATED: the key is missing or wrong."""
         REASON_FORBIDDEN: ErrorDetail._Reason.ValueType  # 9
         """PERMISSION_DENIED: a web page of another site sent the request."""
+        REASON_OVERLOADED: ErrorDetail._Reason.ValueType  # 10
+        """RESOURCE_EXHAUSTED: the gateway is full. The trailer "retry-after" has the seconds to wait."""
+        REASON_TIMEOUT: ErrorDetail._Reason.ValueType  # 11
+        """DEADLINE_EXCEEDED: the request, or its client, took longer than the server allows."""
 
     class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
     REASON_UNSPECIFIED: ErrorDetail.Reason.ValueType  # 0
@@ -565,11 +577,15 @@ class ErrorDetail(_message.Message):
     REASON_INTERNAL: ErrorDetail.Reason.ValueType  # 6
     """INTERNAL: a fault of the server's."""
     REASON_REQUEST_TOO_LARGE: ErrorDetail.Reason.ValueType  # 7
-    """RESOURCE_EXHAUSTED: the request has too many bytes."""
+    """RESOURCE_EXHAUSTED: the request has too many bytes or values."""
     REASON_INVALID_API_KEY: ErrorDetail.Reason.ValueType  # 8
     """UNAUTHENTICATED: the key is missing or wrong."""
     REASON_FORBIDDEN: ErrorDetail.Reason.ValueType  # 9
     """PERMISSION_DENIED: a web page of another site sent the request."""
+    REASON_OVERLOADED: ErrorDetail.Reason.ValueType  # 10
+    """RESOURCE_EXHAUSTED: the gateway is full. The trailer "retry-after" has the seconds to wait."""
+    REASON_TIMEOUT: ErrorDetail.Reason.ValueType  # 11
+    """DEADLINE_EXCEEDED: the request, or its client, took longer than the server allows."""
 
     REASON_FIELD_NUMBER: _builtins.int
     FIELD_FIELD_NUMBER: _builtins.int

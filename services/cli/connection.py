@@ -2,32 +2,42 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
 import grpc
 import typer
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from triptych.protos.v1 import admin_pb2, admin_pb2_grpc
 from triptych.runners.errors import SetupError
 from triptych.services.keys import ADMIN_KEY, client_key
 from triptych.services.settings import GRPC_PORT, LOOPBACK
 
+TLS_SCHEME = "grpcs://"
 LOCAL_GATEWAY = f"{LOOPBACK}:{GRPC_PORT}"
-Address = Annotated[str, typer.Option(help="The gateway's gRPC address.", metavar="HOST:PORT")]
+Address = Annotated[
+    str,
+    typer.Option(help="The gateway's gRPC address; grpcs:// first for TLS.", metavar="HOST:PORT"),
+]
 
 
 @contextlib.contextmanager
 def connect(address: str) -> Iterator[grpc.Channel]:
     """A failed call becomes a SetupError."""
     options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
-    with grpc.insecure_channel(address, options) as channel:
+    if address.startswith(TLS_SCHEME):
+        target = address.removeprefix(TLS_SCHEME)
+        channel = grpc.secure_channel(target, grpc.ssl_channel_credentials(), options)
+    else:
+        channel = grpc.insecure_channel(address, options)
+    with channel:
         try:
             yield channel
         except grpc.RpcError as error:
             # The gateway's own errors carry details.
             if error.code() is grpc.StatusCode.UNAVAILABLE and not error.trailing_metadata():
-                raise SetupError(f"no gateway answers at {address}; see `triptych serve`") from None
+                tls = any(word in (error.details() or "") for word in ("andshake", "erification"))
+                hint = "its certificate is not trusted" if tls else "see `triptych serve`"
+                raise SetupError(f"no gateway answers at {address}; {hint}") from None
             raise SetupError(error.details()) from None
 
 
@@ -40,11 +50,3 @@ def cluster_status(address: str) -> admin_pb2.ClusterStatus:
     with connect(address) as channel:
         stub, request = admin_pb2_grpc.AdminStub(channel), admin_pb2.StatusRequest()
         return stub.Status(request, timeout=20, metadata=credentials(ADMIN_KEY))
-
-
-def is_serving(address: str) -> bool:
-    with contextlib.suppress(SetupError), connect(address) as channel:
-        stub: Any = health_pb2_grpc.HealthStub(channel)
-        reply = stub.Check(health_pb2.HealthCheckRequest(), timeout=5)
-        return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)
-    return False

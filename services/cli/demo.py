@@ -30,7 +30,7 @@ def demo(
         ports = {"grpc_port": one.getsockname()[1], "http_port": other.getsockname()[1]}
     config = config_from(context, None).model_copy(update=ports | {"log_requests": False})
     address = gateway_address(config)
-    with running(launcher_for(complete(config, Topology.E_P_D)), address):
+    with running(launcher_for(complete(config, Topology.E_P_D))):
         print()
         status(address)
         for question in QUESTIONS:

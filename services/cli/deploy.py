@@ -7,7 +7,7 @@ import typer
 
 from triptych.runners.errors import SetupError
 from triptych.services.cli import flags
-from triptych.services.cli.lifecycle import announce, console, follow, gateway_address, say_ready
+from triptych.services.cli.lifecycle import announce, console, follow, say_ready
 
 File = Annotated[Path, typer.Argument(help="A cluster's config.")]
 
@@ -40,7 +40,7 @@ def deploy(
     announce(config, "on Ray")
     deployment.apply(Release.of(config))
     try:
-        progress = follow(deployment.progress, gateway_address(config), timeout)
+        progress = follow(deployment.progress, timeout)
     except SetupError as error:
         advice = "The cluster keeps trying. To go back, deploy the earlier config."
         raise SetupError(f"{error}\n{advice}") from None

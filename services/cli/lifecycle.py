@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 
 from triptych.runners.errors import SetupError
-from triptych.services.cli.connection import is_serving
+from triptych.services.cli.connection import TLS_SCHEME
 from triptych.services.heap import long_lived
 from triptych.services.settings import LOOPBACK, join_address
 from triptych.services.topology import Device, Role
@@ -40,15 +40,15 @@ def _interrupt(*_: object) -> None:
 
 
 @contextlib.contextmanager
-def running(launcher: "Launcher", gateway: str | None) -> Iterator["Progress"]:
-    """Enters once every replica is up and the gateway at that address, if any, is ready.
+def running(launcher: "Launcher") -> Iterator["Progress"]:
+    """Enters once every replica is up, and a gateway has reached them.
 
     A signal ends the block quietly, after draining.
     """
     ready = False
     try:
         with long_lived():
-            progress = _start(launcher, gateway)
+            progress = _start(launcher)
         ready = True
         with contextlib.suppress(Interrupted):
             yield progress
@@ -62,7 +62,7 @@ def running(launcher: "Launcher", gateway: str | None) -> Iterator["Progress"]:
         launcher.stop(drain=ready)
 
 
-def _start(launcher: "Launcher", gateway: str | None) -> "Progress":
+def _start(launcher: "Launcher") -> "Progress":
     began = time.monotonic()
     with console.status("Starting", refresh_per_second=4):
         # A signal is only noted during the launch, which must not be left half done.
@@ -72,13 +72,13 @@ def _start(launcher: "Launcher", gateway: str | None) -> "Progress":
         _on_signals(_interrupt)  # Again, since Ray installs handlers of its own.
         if noted:
             _interrupt()
-    return follow(launcher.progress, gateway, began=began)
+    return follow(launcher.progress, began=began)
 
 
 def follow(
-    poll: Callable[[], "Progress"], gateway: str | None, timeout: float = math.inf, began: float = 0
+    poll: Callable[[], "Progress"], timeout: float = math.inf, began: float = 0
 ) -> "Progress":
-    """Returns once the pools are as they should be, and a gateway, if one is named, is ready."""
+    """Returns once the cluster is as it should be."""
     began, before = began or time.monotonic(), dict[str, str]()
     with console.status("Starting", refresh_per_second=4) as spinner:
         while True:
@@ -91,7 +91,7 @@ def follow(
                 if message and message != before.get(pool):
                     console.print(f"  {pool} {message}")
             before = progress.waiting
-            if progress.settled and (not gateway or is_serving([*progress.gateways, gateway][0])):
+            if progress.settled:
                 return progress
             short = [f"{pool} {message}".strip() for pool, message in before.items()]
             if seconds > timeout:
@@ -126,5 +126,8 @@ def announce(config: "Config", where: str) -> None:
 def say_ready(config: "Config", progress: "Progress") -> None:
     console.print(f"Ready: {config.served_model_name}")
     for address in progress.gateways or [gateway_address(config)]:
-        http = f"http://{address.rpartition(':')[0]}:{config.http_port}"
-        console.print(f"  OpenAI  {http}/v1\n  gRPC    {address}\n  Status  {http}/")
+        secure = "s" if config.tls else ""
+        http = f"http{secure}://{address.rpartition(':')[0]}:{config.http_port}"
+        console.print(
+            f"  OpenAI  {http}/v1\n  gRPC    {secure and TLS_SCHEME}{address}\n  Status  {http}/"
+        )

@@ -7,7 +7,7 @@ import typer
 
 from triptych.runners.errors import SetupError
 from triptych.services.cli import flags
-from triptych.services.cli.lifecycle import announce, console, gateway_address, running, say_ready
+from triptych.services.cli.lifecycle import announce, console, running, say_ready
 from triptych.services.settings import join_address
 from triptych.services.topology import Pool, Role, Topology
 
@@ -54,7 +54,7 @@ def serve(
         raise SetupError(f"--topology and --encoders would overrule the pools in {config}")
     check_ports(chosen)
     chosen = complete(chosen, topology or Topology.E_PD, encoders or 1)
-    with running(launcher_for(chosen, no_ray, ray_address), gateway_address(chosen)) as progress:
+    with running(launcher_for(chosen, no_ray, ray_address)) as progress:
         say_ready(chosen, progress)
         _wait_for_signal()
 
@@ -93,7 +93,7 @@ def run(
     """Run one service with static peers, under your own orchestrator."""
     from triptych.connectors.ec import STORE_URL
     from triptych.services.directory import Directory
-    from triptych.services.keys import require_key
+    from triptych.services.keys import require_key, require_token
     from triptych.services.launcher import LocalLauncher
     from triptych.services.preflight import check_model, settle
 
@@ -104,8 +104,7 @@ def run(
         raise SetupError("--with-encoder is for the prefill and lm roles")
     if bool(peer) != (role is Role.GATEWAY):
         raise SetupError("a gateway, and only a gateway, needs --peer")
-    if role is Role.GATEWAY:
-        require_key(chosen)
+    (require_key if role is Role.GATEWAY else require_token)(chosen)
     if role is not Role.STORE:
         if not chosen.model:
             raise SetupError(f"the {role} role needs a MODEL")
@@ -114,7 +113,7 @@ def run(
             raise SetupError(f"the {role} role needs --store HOST:PORT, or another --ec")
     pools = {role.value: Pool(role=role, with_encoder=with_encoder)}
     alone = chosen.model_copy(update={"pools": pools})
-    with running(LocalLauncher(alone, Directory(peer or [], store or []), advertise), None):
+    with running(LocalLauncher(alone, Directory(peer or [], store or []), advertise)):
         console.print(f"Ready: {role} on {join_address(chosen.host, chosen.grpc_port)}")
         _wait_for_signal()
 

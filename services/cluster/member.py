@@ -10,6 +10,7 @@ from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.services.cluster.actor import Briefing, ReplicaActor
 from triptych.services.cluster.placement import actor_options
 from triptych.services.cluster.release import Release
+from triptych.services.keys import CLUSTER_TOKEN
 from triptych.services.topology import Role, State
 
 PREFIX = "replica/"
@@ -29,7 +30,7 @@ class Member:
         self._forget()
 
     @classmethod
-    def start(cls, release: Release, pool_name: str, detached: bool) -> "Member":
+    def start(cls, release: Release, pool_name: str, token: str, detached: bool) -> "Member":
         pool = release.config.pools[pool_name]
         facts = (pool_name, pool.role, release.revision(pool_name), release.compatibility_id)
         name = PREFIX + "/".join((*facts, secrets.token_hex(3)))
@@ -39,7 +40,9 @@ class Member:
             release.environment_for(pool.role),
         )
         maker = ray.remote(ReplicaActor).options(**options, **actor_options(pool))
-        return cls(name, maker.remote(settings, pool_name, pool, environment))
+        return cls(
+            name, maker.remote(settings, pool_name, pool, environment | {CLUSTER_TOKEN: token})
+        )
 
     def _forget(self) -> None:
         id_ = f"{self.pool}-{self._serial}"

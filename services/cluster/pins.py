@@ -1,6 +1,7 @@
 """The sizes that `triptych scale` chose. Ray's key-value store keeps them beyond our processes."""
 
 import json
+import secrets
 from collections.abc import Mapping
 
 from ray.experimental import internal_kv
@@ -34,6 +35,12 @@ class Pins:
             else:
                 internal_kv._internal_kv_del(key, namespace=self._namespace)
         return pins
+
+    def cluster_token(self) -> str:
+        """Made once, and kept here too, so that every supervisor gives replicas the same."""
+        namespace = self._namespace + b"/secrets"
+        internal_kv._internal_kv_put("token", secrets.token_hex(32), False, namespace=namespace)
+        return str(internal_kv._internal_kv_get("token", namespace=namespace).decode())
 
     def clear(self) -> None:
         self.read({})

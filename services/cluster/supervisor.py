@@ -19,6 +19,7 @@ from triptych.services.cluster.pins import Pins
 from triptych.services.cluster.placement import obstacle
 from triptych.services.cluster.release import Release
 from triptych.services.cluster.rollout import Seen, next_step
+from triptych.services.config import Config
 from triptych.services.launcher import Progress
 from triptych.services.scaling import Autoscaler
 from triptych.services.topology import AUTO, Role, Size, State
@@ -29,7 +30,7 @@ TICK_SECONDS, EAGER_TICK_SECONDS = 1.0, 0.2
 REPLY_SECONDS = 0.2
 ROLL_CALL_SECONDS = 10  # How long a new supervisor waits to hear from the replicas that it finds.
 PENDING_SECONDS = 2  # After this, a replica that has never answered may be unplaceable.
-FROZEN_SECONDS = 30
+FROZEN_AFTER = 3  # Times silence_seconds. Gateways have moved its work by then.
 DRAIN_MARGIN_SECONDS = 10
 
 
@@ -95,7 +96,7 @@ class Supervisor:
 
     def _decide(self, release: Release) -> _Orders:
         config, pools = release.config, release.config.pools
-        self._clear_away(config.drain_seconds)
+        self._clear_away(config)
         pins = self._pins.read(pools)
         revisions = {name: release.revision(name) for name in pools}
         seen = [
@@ -116,20 +117,22 @@ class Supervisor:
         for name in step.retire:
             self._members[name].retire()
         for pool in step.start:
-            member = Member.start(release, pool, self._detached)
+            member = Member.start(release, pool, self._pins.cluster_token(), self._detached)
             self._members[member.name] = member
         statuses = [self._describe(release, n, sizes[n], pins, revisions[n]) for n in pools]
         self._note_progress(release, statuses)
         return self._orders(release, statuses, step.switch)
 
-    def _clear_away(self, drain_seconds: float) -> None:
-        overdue = time.monotonic() - drain_seconds - DRAIN_MARGIN_SECONDS
+    def _clear_away(self, config: Config) -> None:
+        overdue = time.monotonic() - config.drain_seconds - DRAIN_MARGIN_SECONDS
         for member in list(self._members.values()):
             if member.has_drained() or (member.retiring and member.retired < overdue):
                 member.end()
                 self._ended.add(self._members.pop(member.name).name)
-            elif member.ready and member.silent_seconds > FROZEN_SECONDS:
-                log.warning("%s has stopped answering; restarting it.", member.status.id)
+            elif member.status.state == State.STALLED or (
+                member.ready and member.silent_seconds > FROZEN_AFTER * config.silence_seconds
+            ):
+                log.warning("%s has frozen or stalled; restarting it.", member.status.id)
                 member.restart()
 
     def _sizes(self, release: Release, pins: dict[str, Size], seen: list[Seen]) -> dict[str, int]:
@@ -175,7 +178,8 @@ class Supervisor:
             if behind or member.pool not in release.config.pools:
                 waiting.setdefault(member.pool, "")
         addresses = sorted({m.status.address for m in gateways if m.ready})
-        self.progress = Progress(waiting, addresses)
+        serving = any(m.ready and m.status.gauges.get("ready") for m in gateways)
+        self.progress = Progress(waiting, addresses, serving)
 
     def _orders(self, release: Release, pools: list[PoolStatus], switch: bool) -> _Orders:
         stores: list[str] = []

@@ -15,7 +15,7 @@ from triptych.protos.internal import encoder_pb2, encoder_pb2_grpc
 from triptych.runners.encoder import EncoderRunner
 from triptych.runners.kernels.interface import Kernels
 from triptych.runners.models.family import Family, UnitData
-from triptych.services.hosting import Context, Service, require_compatible
+from triptych.services.hosting import Context, Service, StepClock, accept
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +35,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         self._queue: asyncio.Queue[tuple[UnitData, asyncio.Future[Encoded]]] = asyncio.Queue()
         self._thread = ThreadPoolExecutor(1, "encoder")
         self._calls = self._encoded = 0
+        self._store_works, self._clock = True, StepClock()
         self._unit_seconds, self._busy_seconds = self.runner.measure(), 0.0
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
@@ -52,6 +53,9 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
             "threads": self.runner.kernels.threads,
         }
 
+    def step_seconds(self) -> float:
+        return self._clock.seconds
+
     def busy(self) -> bool:
         return self._calls > 0
 
@@ -62,7 +66,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
     async def Encode(
         self, request: encoder_pb2.EncodeRequest, context: Context
     ) -> encoder_pb2.EncodeReply:
-        await require_compatible(context, request.compatibility_id, self._compatibility_id)
+        await accept(context, request.compatibility_id, self._compatibility_id)
         unit, arrived = UnitData(request.data, tuple(request.shape)), time.monotonic()
         try:
             self.runner.check(unit)
@@ -75,16 +79,28 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
             encoded = await result
             pushing = time.monotonic()
             entry = codec.encode(request.mm_hash, {"embedding": encoded.embedding})
-            await self._ec.push(request.mm_hash, entry)
-        except EcError as error:
-            await context.abort(grpc.StatusCode.ABORTED, str(error))
+            stored = not request.direct and await self._push(request.mm_hash, entry)
+        except Exception as error:
+            await context.abort(grpc.StatusCode.DATA_LOSS, f"encoding failed: {error!r}")
         finally:
             self._calls -= 1
         return encoder_pb2.EncodeReply(
             queue_seconds=encoded.started - arrived,
             encode_seconds=encoded.seconds,
             push_seconds=time.monotonic() - pushing,
+            entry=b"" if stored else entry,
         )
+
+    async def _push(self, mm_hash: bytes, entry: bytes) -> bool:
+        try:
+            await self._ec.push(mm_hash, entry)
+        except EcError as error:
+            if self._store_works:
+                log.warning("Embeddings go through the gateway until the store works: %s", error)
+            self._store_works = False
+        else:
+            self._store_works = True
+        return self._store_works
 
     async def _run_batches(self) -> None:
         while True:
@@ -109,7 +125,8 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
 
     def _encode(self, units: list[UnitData]) -> list[Encoded]:
         started = time.monotonic()
-        embeddings = self.runner.encode(units)
+        with self._clock:
+            embeddings = self.runner.encode(units)
         seconds = (time.monotonic() - started) / len(units)
         self._unit_seconds = 0.7 * self._unit_seconds + 0.3 * seconds if self._encoded else seconds
         self._busy_seconds += seconds * len(units)

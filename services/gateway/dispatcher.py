@@ -5,25 +5,40 @@ They wait here rather than at an encoder, so that a new or faster one takes its 
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 from triptych.services.gateway.errors import RequestError
-from triptych.services.gateway.peers import Peer, Peers
+from triptych.services.gateway.peer import Peer
+from triptych.services.gateway.peers import Peers
 from triptych.services.gateway.routing import assign_units
 from triptych.services.topology import Role
+
+
+@dataclass
+class Rank:
+    """A unit's place in line. Its priority may change while it waits, and a retry keeps its age."""
+
+    priority: int
+    age: int
 
 
 class Dispatcher:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
-        self._queue: list[asyncio.Future[Peer]] = []
+        self._queue: list[tuple[Rank, asyncio.Future[Peer]]] = []
+        self._ages = itertools.count()
         self.units = 0  # Waiting or with an encoder.
 
+    def rank(self, priority: int) -> Rank:
+        return Rank(priority, next(self._ages))
+
     @contextlib.asynccontextmanager
-    async def encoder(self) -> AsyncIterator[Peer]:
+    async def encoder(self, rank: Rank) -> AsyncIterator[Peer]:
         """Waits for a place at an encoder, and holds it. Raises RequestError."""
         turn: asyncio.Future[Peer] = asyncio.get_running_loop().create_future()
-        self._queue.append(turn)
+        self._queue.append((rank, turn))
         self.units += 1
         self._peers.notify()
         try:
@@ -42,11 +57,11 @@ class Dispatcher:
                 self._assign()
             except RequestError as error:
                 while self._prune():
-                    self._queue.pop().set_exception(error)
+                    self._queue.pop()[1].set_exception(error)
             await peers.changed()
 
     def _prune(self) -> int:
-        self._queue = [turn for turn in self._queue if not turn.done()]
+        self._queue = [(rank, turn) for rank, turn in self._queue if not turn.done()]
         return len(self._queue)
 
     def _can_go_on(self) -> bool:
@@ -54,5 +69,6 @@ class Dispatcher:
 
     def _assign(self) -> None:
         if self._queue:
+            self._queue.sort(key=lambda waiter: (waiter[0].priority, waiter[0].age))
             for peer, place in assign_units(self._peers.ready(Role.ENCODER), len(self._queue)):
-                self._queue.pop(place).set_result(peer)
+                self._queue.pop(place)[1].set_result(peer)

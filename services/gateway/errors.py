@@ -15,6 +15,12 @@ _CODES = {
     ErrorDetail.REASON_INTERNAL: (grpc.StatusCode.INTERNAL, 500),
     ErrorDetail.REASON_INVALID_API_KEY: (grpc.StatusCode.UNAUTHENTICATED, 401),
     ErrorDetail.REASON_FORBIDDEN: (grpc.StatusCode.PERMISSION_DENIED, 403),
+    ErrorDetail.REASON_OVERLOADED: (grpc.StatusCode.RESOURCE_EXHAUSTED, 429),
+    ErrorDetail.REASON_TIMEOUT: (grpc.StatusCode.DEADLINE_EXCEEDED, 408),
+}
+_HEADERS = {
+    ErrorDetail.REASON_OVERLOADED: {"retry-after": "1"},
+    ErrorDetail.REASON_INVALID_API_KEY: {"www-authenticate": "Bearer"},
 }
 
 
@@ -23,6 +29,7 @@ class RequestError(Exception):
         super().__init__(f"{field}: {cause}" if field else cause)
         self.reason, self.field = reason, field
         self.grpc_code, self.http_status = _CODES[reason]
+        self.headers = _HEADERS.get(reason, {})
         self.code = ErrorDetail.Reason.Name(reason).removeprefix("REASON_").lower()
 
 
@@ -32,6 +39,19 @@ def invalid(field: str, cause: str) -> RequestError:
 
 def too_long(cause: str) -> RequestError:
     return RequestError(ErrorDetail.REASON_CONTEXT_LENGTH_EXCEEDED, cause, "messages")
+
+
+def too_large(cause: str) -> RequestError:
+    return RequestError(ErrorDetail.REASON_REQUEST_TOO_LARGE, cause)
+
+
+def overloaded(cause: str) -> RequestError:
+    return RequestError(ErrorDetail.REASON_OVERLOADED, f"the server is full: {cause}")
+
+
+def too_slow(seconds: float) -> RequestError:
+    cause = f"the client took over {seconds:g} s to send or to read (limits.client_seconds)"
+    return RequestError(ErrorDetail.REASON_TIMEOUT, cause)
 
 
 def unavailable(cause: str) -> RequestError:

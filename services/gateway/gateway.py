@@ -10,13 +10,14 @@ from triptych.protos.v1 import inference_pb2 as api
 from triptych.protos.v1.admin_pb2 import ClusterStatus
 from triptych.runners.models.family import Family
 from triptych.services.directory import Directory
+from triptych.services.gateway.admission import Admission
+from triptych.services.gateway.call import Call
 from triptych.services.gateway.errors import RequestError, invalid, unavailable
-from triptych.services.gateway.generation import Generation
 from triptych.services.gateway.history import History
 from triptych.services.gateway.metrics import Metrics
 from triptych.services.gateway.served_model import ServedModel
 from triptych.services.gateway.timeline import Timeline
-from triptych.services.keys import Keys
+from triptych.services.keys import Keys, bearer_token
 from triptych.services.replica import Replica
 from triptych.services.settings import Settings
 from triptych.services.topology import Role, Size, State
@@ -37,13 +38,16 @@ class Gateway:
         self._ec, self._directory, self._replica = ec, directory, replica
         self._id, self._needs_store = replica.status().id, settings.ec == STORE_URL
         self.keys, self.metrics = Keys.from_environment(), Metrics(self.known_status)
+        self._settings, self._admission = settings, Admission(settings.limits)
         self.history = History(settings, self.metrics)
         self.model = self.load(settings, family)
         self._old_models: list[ServedModel] = []
         self._has_been_ready = False
 
     def load(self, settings: Settings, family: Family) -> ServedModel:
-        return ServedModel(settings, family, self._ec, self._directory, self.metrics)
+        return ServedModel(
+            settings, family, self._ec, self._directory, self.metrics, self._replica.transport
+        )
 
     async def switch_to(self, model: ServedModel) -> None:
         """New requests get this model. Those that are running end on their own."""
@@ -61,6 +65,8 @@ class Gateway:
         models = [self.model, *self._old_models]
         return {
             "requests_running": sum(model.requests for model in models),
+            "buffered_bytes": self._admission.bytes,
+            "ready": self.ready(),
             "old_requests": sum(model.requests for model in self._old_models),
             "units_pending": sum(len(model.encodings) for model in models),
             "units_queued": sum(model.encodings.dispatcher.units for model in models),
@@ -68,7 +74,7 @@ class Gateway:
 
     def busy(self) -> bool:
         lingers = self._replica.draining and self._takes_late_arrivals()
-        return lingers or self.gauges()["requests_running"] > 0
+        return lingers or self._admission.tickets > 0
 
     def _takes_late_arrivals(self) -> bool:
         return self._replica.draining_seconds < LATE_ARRIVAL_SECONDS
@@ -119,27 +125,40 @@ class Gateway:
             raise RequestError(api.ErrorDetail.REASON_INVALID_REQUEST, str(error)) from None
 
     @contextlib.asynccontextmanager
-    async def generate(
-        self, request: api.GenerateRequest, headers: Mapping[str, str]
-    ) -> AsyncIterator[Generation]:
-        """Leaving the context, for any reason, stops the request in every stage."""
-        model, timeline, outcome = self.model, Timeline(self._id), "cancelled"
-        model.requests += 1
+    async def admit(self, headers: Mapping[str, str]) -> AsyncIterator[Call]:
+        """Leaving the context, for any reason, stops the call's work in every stage."""
+        settings, timeline, outcome = self._settings, Timeline(self._id), "cancelled"
+        limits, key = settings.limits, bearer_token(headers.get("authorization", ""))
         try:
             if not self._takes_late_arrivals():
                 raise unavailable("this gateway is shutting down")
-            self.check_model(request.model)
-            with contextlib.closing(await model.begin(request, timeline)) as generation:
-                yield generation
-                outcome = "ok" if generation.delivered else outcome
+            with self._admission.enter() as ticket, contextlib.ExitStack() as held:
+                tenant = key if settings.cache_per_key else ""
+                call = Call(ticket, timeline, tenant, self._model_for, held, limits.client_seconds)
+                async with _within(limits.request_seconds):
+                    yield call
+                outcome = "ok" if call.delivered else outcome
         except RequestError as error:
             outcome = error.code
             raise
         finally:
-            model.requests -= 1
             self.history.record(timeline, outcome, headers)
+
+    def _model_for(self, name: str) -> ServedModel:
+        self.check_model(name)
+        return self.model
 
     async def close(self) -> None:
         for model in (self.model, *self._old_models):
             await model.close()
         await asyncio.to_thread(self.history.close)
+
+
+@contextlib.asynccontextmanager
+async def _within(seconds: float) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        cause = f"the request took over {seconds:g} s (limits.request_seconds)"
+        raise RequestError(api.ErrorDetail.REASON_TIMEOUT, cause) from None

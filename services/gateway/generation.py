@@ -14,13 +14,15 @@ from triptych.protos.internal import kv_pb2, lm_pb2
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.request import Draw
 from triptych.services.gateway.answer import Answer
-from triptych.services.gateway.encodings import Encodings
-from triptych.services.gateway.errors import RequestError, internal, unavailable
-from triptych.services.gateway.leg import Leg, LegError
+from triptych.services.gateway.encodings import Encoded, Encodings
+from triptych.services.gateway.errors import RequestError, internal
+from triptych.services.gateway.leg import Leg
 from triptych.services.gateway.media import Media
 from triptych.services.gateway.metrics import Metrics
-from triptych.services.gateway.peers import Peer, Peers
+from triptych.services.gateway.peer import FINAL_CODES, Peer, PeerError
+from triptych.services.gateway.peers import Peers
 from triptych.services.gateway.prompt import Prompt
+from triptych.services.gateway.retries import Retries
 from triptych.services.gateway.routing import TRANSFER_COST, pick_lm
 from triptych.services.gateway.timeline import Timeline
 from triptych.services.lm.prefix import PrefixKeys
@@ -30,10 +32,8 @@ from triptych.services.topology import Role
 
 log = logging.getLogger(__name__)
 
-# Bounded, so that one poisonous request cannot fell a whole pool. Preemption is no failure.
-MAX_FAILURES = 3
-# Only a replica itself gives these. gRPC may report a lost connection as INTERNAL or UNKNOWN.
-FINAL_CODES = (grpc.StatusCode.DATA_LOSS, grpc.StatusCode.INVALID_ARGUMENT)
+# A request that has made this many tokens in one attempt is not what felled its earlier replicas.
+PROBATION_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,16 @@ class Backend:
     peers: Peers
     encodings: Encodings
     metrics: Metrics
+    quarantine: asyncio.Lock
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: Prompt
+    media: Sequence[Media]
+    draw: Draw
+    priority: int
+    salt: bytes
 
 
 class Generation:
@@ -51,20 +61,12 @@ class Generation:
     It keeps the prompt, the media and the tokens so far, so it can always resume through prefill.
     """
 
-    def __init__(
-        self,
-        backend: Backend,
-        timeline: Timeline,
-        prompt: Prompt,
-        media: Sequence[Media],
-        draw: Draw,
-        answer: Answer,
-    ) -> None:
-        self.id = timeline.request_id
-        self._backend, self._timeline = backend, timeline
-        self._prompt, self._draw, self._answer = prompt, draw, answer
-        self._media = {mm_hash: file for file in media for mm_hash in file.cut.hashes}
-        self._prefix = PrefixKeys(prompt.items)
+    def __init__(self, backend: Backend, timeline: Timeline, job: Job, answer: Answer) -> None:
+        self.id, prompt = timeline.request_id, job.prompt
+        self._backend, self._timeline, self._job, self._answer = backend, timeline, job, answer
+        self._media = {mm_hash: file for file in job.media for mm_hash in file.cut.hashes}
+        self._prefix = PrefixKeys(prompt.items, job.salt)
+        self._retries, self._attempt_tokens = Retries(backend.peers, backend.quarantine), 0
         self._usage = timeline.usage
         self._usage.prompt_tokens = len(prompt.tokens)
         self._usage.media_units = sum(len(item.units) for item in prompt.items)
@@ -113,20 +115,18 @@ class Generation:
         self.close()
 
     async def _run(self) -> None:
-        failures = 0
         while not self._answer.finished:
-            before = len(self._answer.tokens)
+            self._attempt_tokens = 0
             try:
-                await self._attempt()
-            except LegError as error:
+                async with self._retries.attempt():
+                    await self._attempt()
+            except PeerError as error:
                 if error.code in FINAL_CODES:
                     raise internal(str(error)) from None
-                progressed = len(self._answer.tokens) > before
-                if error.code != grpc.StatusCode.ABORTED or not progressed:
-                    failures += 1
+                replica_is_well = error.code == grpc.StatusCode.ABORTED
+                if not replica_is_well:
                     log.warning("A request lost %s", error, extra=fields(request_id=self.id))
-                if failures > MAX_FAILURES:
-                    raise unavailable(f"failed {failures} times, last on {error}") from None
+                self._retries.failed(str(error), error.accepted and not replica_is_well)
                 self._backend.metrics.resumes.inc()
 
     async def _attempt(self) -> None:
@@ -148,17 +148,19 @@ class Generation:
                 await self._decode(decode)
 
     def _open(self, candidates: list[Peer], ticket: kv_pb2.KvTicket | None = None) -> Leg:
-        prompt, answer = self._prompt, self._answer
+        prompt, answer = self._job.prompt, self._answer
         keys = self._prefix.of(prompt.tokens) if len(candidates) > 1 else []
         start = lm_pb2.Start(
             compatibility_id=self._backend.peers.compatibility_id,
             request_id=self.id,
             tokens=prompt.tokens + answer.tokens,
             items=map(item_message, prompt.items),
-            draw=draw_message(self._draw),
+            draw=draw_message(self._job.draw),
             max_length=len(prompt.tokens) + answer.max_tokens,
             stop_tokens=answer.stop_tokens,
             ticket=ticket,
+            priority=self._job.priority,
+            salt=self._job.salt,
         )
         return Leg(pick_lm(candidates, keys, TRANSFER_COST if ticket else 1), start)
 
@@ -168,8 +170,6 @@ class Generation:
             "prefill", leg.replica, leg.opened, leg.prefill_tokens - frame.cached_tokens
         )
         leg.end_prefill()
-        for file in self._media.values():
-            file.forget_units()
         if not self._answer.tokens:  # A resume finds its own work in the cache, which is no hit.
             self._usage.cached_tokens = frame.cached_tokens
             metrics = self._backend.metrics
@@ -202,13 +202,28 @@ class Generation:
         self._news.set()
         count = len(self._answer.tokens) - before
         self._backend.metrics.generated_tokens.inc(count)
+        self._attempt_tokens += count
+        self._retries.moved()
+        if self._attempt_tokens >= PROBATION_TOKENS:
+            self._retries.acquit()
         return count
 
     async def _supply(self, leg: Leg, need: lm_pb2.Need) -> None:
         """Outlives a failed leg, so that the encodings go on for the next one."""
-        with self._backend.encodings.claim(need.mm_hashes, self._media, need.again) as tasks:
-            for mm_hash, task in zip(need.mm_hashes, tasks, strict=True):
-                if encoded := await asyncio.shield(task):
-                    self._usage.encoded_units += 1
-                    self._timeline.add("encode", encoded.replica, encoded.started, 1, encoded.ended)
-                leg.send(lm_pb2.LmCommand(ready=mm_hash))
+        hashes, encodings = need.mm_hashes, self._backend.encodings
+        with encodings.claim(hashes, self._media, need.again, self._job.priority) as tasks:
+            pending = dict(zip(tasks, hashes, strict=True))
+            while pending:
+                await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+                for task in [task for task in pending if task.done()]:
+                    leg.send(self._announce(pending.pop(task), task.result()))
+
+    def _announce(self, mm_hash: bytes, encoded: Encoded | None) -> lm_pb2.LmCommand:
+        if encoded:
+            self._usage.encoded_units += 1
+            self._timeline.add("encode", encoded.replica, encoded.started, 1, encoded.ended)
+        if encoded and encoded.entry:
+            return lm_pb2.LmCommand(
+                embedding=lm_pb2.Embedding(mm_hash=mm_hash, entry=encoded.entry)
+            )
+        return lm_pb2.LmCommand(ready=mm_hash)

@@ -2,20 +2,27 @@
 
 import contextlib
 from collections.abc import AsyncIterator
+from typing import Any
 
+import grpc
 from google.rpc import status_pb2
 from grpc_status import rpc_status
 
-from triptych.protos.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
+from triptych.protos.v1 import admin_pb2, admin_pb2_grpc
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.gateway.errors import RequestError, check_key, invalid
 from triptych.services.gateway.gateway import Gateway
+from triptych.services.gateway.grpc_reader import GrpcReader
 from triptych.services.hosting import Context
+from triptych.services.settings import Limits
 from triptych.services.topology import AUTO
+
+INFERENCE = api.DESCRIPTOR.services_by_name["Inference"].full_name
+ADMIN = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
 
 
 @contextlib.asynccontextmanager
-async def _admitted(
+async def _authorised(
     gateway: Gateway, context: Context, admin: bool = False
 ) -> AsyncIterator[dict[str, str]]:
     """Checks the caller's key, yields the call's metadata, and gives errors their details."""
@@ -26,38 +33,43 @@ async def _admitted(
     except RequestError as error:
         status = status_pb2.Status(code=error.grpc_code.value[0], message=str(error))
         status.details.add().Pack(api.ErrorDetail(reason=error.reason, field=error.field))
-        metadata = rpc_status.to_status(status).trailing_metadata
-        await context.abort(error.grpc_code, str(error), metadata)
+        metadata = [*rpc_status.to_status(status).trailing_metadata, *error.headers.items()]
+        await context.abort(error.grpc_code, str(error), tuple(metadata))
 
 
-class InferenceApi(inference_pb2_grpc.InferenceServicer):
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
+class InferenceApi:
+    def __init__(self, gateway: Gateway, limits: Limits) -> None:
+        self._gateway, self._reader = gateway, GrpcReader(limits)
 
-    async def Generate(
-        self, request: api.GenerateRequest, context: Context
-    ) -> api.GenerateResponse:
-        async with (
-            _admitted(self._gateway, context) as headers,
-            self._gateway.generate(request, headers) as generation,
-        ):
+    def handler(self) -> grpc.GenericRpcHandler:
+        """Requests are declared as streams, which is the same on the wire. gRPC then leaves it to
+        us to read them, once they are admitted."""
+        write = api.GenerateResponse.SerializeToString
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Generate": grpc.stream_unary_rpc_method_handler(self._generate, None, write),
+            "GenerateStream": grpc.stream_stream_rpc_method_handler(self._stream, None, write),
+            "GetModelInfo": grpc.stream_unary_rpc_method_handler(
+                self._model_info, None, api.ModelInfo.SerializeToString
+            ),
+        }
+        return grpc.method_handlers_generic_handler(INFERENCE, methods)
+
+    async def _generate(self, _: object, context: Context) -> api.GenerateResponse:
+        gateway = self._gateway
+        async with _authorised(gateway, context) as headers, gateway.admit(headers) as call:
+            generation = await call.begin(await self._reader.read(context, call.ticket))
             return await generation.whole()
 
-    async def GenerateStream(  # type: ignore[override]
-        self, request: api.GenerateRequest, context: Context
-    ) -> None:
+    async def _stream(self, _: object, context: Context) -> None:
         # Not a generator, which gRPC would leave unclosed when the client cancels.
-        async with (
-            _admitted(self._gateway, context) as headers,
-            self._gateway.generate(request, headers) as generation,
-        ):
+        gateway = self._gateway
+        async with _authorised(gateway, context) as headers, gateway.admit(headers) as call:
+            generation = await call.begin(await self._reader.read(context, call.ticket))
             while not generation.delivered:
-                await context.write(await generation.next_piece())
+                await call.with_client(context.write(await generation.next_piece()))
 
-    async def GetModelInfo(
-        self, request: api.GetModelInfoRequest, context: Context
-    ) -> api.ModelInfo:
-        async with _admitted(self._gateway, context):
+    async def _model_info(self, _: object, context: Context) -> api.ModelInfo:
+        async with _authorised(self._gateway, context):
             return self._gateway.model.info()
 
 
@@ -68,13 +80,13 @@ class AdminApi(admin_pb2_grpc.AdminServicer):
     async def Status(
         self, request: admin_pb2.StatusRequest, context: Context
     ) -> admin_pb2.ClusterStatus:
-        async with _admitted(self._gateway, context, admin=True):
+        async with _authorised(self._gateway, context, admin=True):
             return await self._gateway.status()
 
     async def Scale(
         self, request: admin_pb2.ScaleRequest, context: Context
     ) -> admin_pb2.ScaleReply:
-        async with _admitted(self._gateway, context, admin=True):
+        async with _authorised(self._gateway, context, admin=True):
             if not (request.auto or request.HasField("replicas")):
                 raise invalid("size", "set replicas, or auto to true")
             await self._gateway.scale(request.pool, AUTO if request.auto else request.replicas)

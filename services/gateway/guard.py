@@ -27,8 +27,7 @@ class Guard:
         try:
             self._check(scope["path"], Headers(scope=scope))
         except RequestError as error:
-            challenge = {"www-authenticate": "Bearer"} if error.http_status == 401 else None
-            response = JSONResponse(request_error_body(error), error.http_status, challenge)
+            response = JSONResponse(request_error_body(error), error.http_status, error.headers)
             await response(scope, receive, send)
         else:
             await self._app(scope, receive, send)

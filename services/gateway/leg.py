@@ -3,17 +3,10 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-
-import grpc
+from typing import cast
 
 from triptych.protos.internal import lm_pb2
-from triptych.services.gateway.peers import Peer
-
-
-class LegError(Exception):
-    def __init__(self, peer: Peer, code: grpc.StatusCode, details: str | None) -> None:
-        super().__init__(f"{peer.status.id}: {details}")
-        self.code = code
+from triptych.services.gateway.peer import Peer
 
 
 class Leg:
@@ -23,7 +16,8 @@ class Leg:
         self.peer, self.replica, self.opened = peer, peer.status.id, time.monotonic()
         self._commands: asyncio.Queue[lm_pb2.LmCommand | None] = asyncio.Queue()
         self.send(lm_pb2.LmCommand(start=start))
-        self._call = peer.lm.Generate(self._outgoing())
+        self._call = peer.lm.Generate(self._outgoing(), metadata=peer.metadata)
+        self._tracked = peer.track(self._call)
         self._renewal: asyncio.TimerHandle | None = None
         self._closed = False
         self.prefill_tokens = 0 if start.HasField("ticket") else len(start.tokens)
@@ -38,19 +32,8 @@ class Leg:
         self._commands.put_nowait(command)
 
     async def receive(self) -> lm_pb2.LmEvent:
-        try:
-            event = await self._call.read()
-        except grpc.aio.AioRpcError as error:
-            self.peer.note_failure(error)
-            raise LegError(self.peer, error.code(), error.details()) from None
-        except asyncio.CancelledError:
-            # gRPC also raises this for a call that a stopping server, or a failed write, ended.
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            event = None
-        if not isinstance(event, lm_pb2.LmEvent):
-            raise LegError(self.peer, grpc.StatusCode.UNAVAILABLE, "the stream ended early")
-        return event
+        """Raises PeerError."""
+        return cast(lm_pb2.LmEvent, await self._tracked.outcome(self._call.read()))
 
     def keep_lease(self, seconds: float) -> None:
         self.send(lm_pb2.LmCommand(renew=True))
@@ -68,5 +51,5 @@ class Leg:
         self.peer.streams -= 1
         if self._renewal:
             self._renewal.cancel()
-        self._call.cancel()
+        self._tracked.close()
         self._commands.put_nowait(None)

@@ -1,103 +1,100 @@
 """Cuts a request's media into units, and names each by its mm_hash."""
 
 import asyncio
+import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from blake3 import blake3
 
 from triptych.protos.v1.inference_pb2 import ErrorDetail
 from triptych.runners.models.family import Family, UnitData
-from triptych.runners.precision import Precision
-from triptych.services.gateway.errors import MediaError, RequestError
-from triptych.services.gateway.images import read_image
+from triptych.services.gateway.admission import Ticket
+from triptych.services.gateway.cutter import Cut, Cutter, Source
+from triptych.services.gateway.data_urls import is_data_url, read_data_url
+from triptych.services.gateway.errors import MediaError, RequestError, invalid, too_long
+from triptych.services.gateway.fetcher import Fetcher
+from triptych.services.gateway.images import picture_size
 from triptych.services.gateway.metrics import Metrics
-from triptych.services.gateway.urls import Fetcher, is_data_url, read_data_url
 from triptych.services.gateway.validation import ImagePart
-from triptych.services.identity import mm_hash
-from triptych.services.machine import usable_cores
+from triptych.services.settings import Settings
 
 MEMO_FILES = 8192  # About a kilobyte each.
 
 
 @dataclass(frozen=True)
-class Cut:
-    layout: tuple[int, ...]
-    hashes: tuple[bytes, ...]
-
-
-Units = dict[bytes, UnitData]
-
-
 class Media:
-    """One file of a request. Its units are large, so they are made again rather than kept."""
+    """One file of a request."""
 
-    def __init__(
-        self, cut: Cut, units: Units | None, make: Callable[[], asyncio.Future[tuple[Cut, Units]]]
-    ) -> None:
-        self.cut, self._units, self._make = cut, units, make
-        self._making: asyncio.Future[tuple[Cut, Units]] | None = None
+    cut: Cut
+    source: Source
+    cutter: Cutter
 
     async def unit(self, mm_hash: bytes) -> UnitData:
-        if self._units:
-            return self._units[mm_hash]
-        self._making = self._making or self._make()
-        return (await asyncio.shield(self._making))[1][mm_hash]
-
-    def forget_units(self) -> None:
-        self._units = self._making = None
+        return (await self.cutter.cut(self.source)).units[mm_hash]
 
 
 class MediaReader:
-    def __init__(
-        self, family: Family, precision: Precision, hosts: Collection[str], metrics: Metrics
-    ) -> None:
-        self._family, self._precision, self._metrics = family, precision, metrics
-        self._fetcher = Fetcher(hosts)
-        # A decoded picture can take hundreds of megabytes, so few are decoded at once.
-        self._threads = ThreadPoolExecutor(min(8, usable_cores()), "media")
-        # By the file's digest and options, so that a repeated file is not decoded.
-        self._memo: OrderedDict[tuple[bytes, bool], Cut] = OrderedDict()
+    def __init__(self, family: Family, settings: Settings, metrics: Metrics) -> None:
+        self._family, self._limits, self._metrics = family, settings.limits, metrics
+        self._fetcher, self._cutter = Fetcher(settings), Cutter(family, settings)
+        self._memo: OrderedDict[bytes, Cut] = OrderedDict()  # So that no file is decoded twice.
 
-    async def read(self, part: ImagePart) -> Media:
-        try:
-            source = part.source
-            if isinstance(source, str) and not is_data_url(source):
-                source = await self._fetcher.fetch(source)
-            file, digest = await asyncio.to_thread(_digest, source)
+    async def read(
+        self, parts: Sequence[ImagePart], salt: bytes, context: int, ticket: Ticket
+    ) -> list[Media]:
+        """Checks every file's header against the limits before it decodes any."""
+        if len(parts) > (most := self._limits.media):
+            raise invalid("messages", f"{len(parts)} images are more than {most} (limits.media)")
+        sources, tokens = [], 0
+        for part in parts:
+            with _blaming(part):
+                file = part.source
+                if isinstance(file, str) and not is_data_url(file):
+                    file = await self._fetcher.fetch(file, ticket)
+                source, size = await asyncio.to_thread(self._inspect, file, part.low_detail, salt)
+            sources.append(source)
+            if (tokens := tokens + size) > context:
+                raise too_long(
+                    f"the images up to {part.field} take {tokens} tokens, which exceeds "
+                    f"the context length of {context}"
+                )
+        media = []
+        for part, source in zip(parts, sources, strict=True):
+            with _blaming(part):
+                media.append(Media(await self._cut(source), source, self._cutter))
+        return media
 
-            def make() -> asyncio.Future[tuple[Cut, Units]]:
-                cut = partial(self._cut, file, part.low_detail)
-                return asyncio.get_running_loop().run_in_executor(self._threads, cut)
+    def _inspect(self, given: bytes | str, low_detail: bool, salt: bytes) -> tuple[Source, int]:
+        """Also returns its tokens. Turning a picture upright does not change their number."""
+        vision, file = (
+            self._family.vision,
+            read_data_url(given) if isinstance(given, str) else given,
+        )
+        assert vision, "validation refuses pictures for a text-only model"
+        width, height = picture_size(file, self._limits.pixels)
+        placeholders = vision.expand(vision.layout(width, height, low_detail))
+        key = blake3(file).digest() + bytes([low_detail]) + salt
+        source = Source(key, file, low_detail, salt, width * height)
+        return source, placeholders.count(vision.placeholder)
 
-            key, units = (digest, part.low_detail), None
-            cut = self._memo.pop(key, None)
-            self._metrics.media_files.labels("miss" if cut is None else "hit").inc()
-            if cut is None:
-                cut, units = await make()
-        except MediaError as error:
-            raise RequestError(ErrorDetail.REASON_INVALID_MEDIA, str(error), part.field) from None
-        self._memo[key] = cut
+    async def _cut(self, source: Source) -> Cut:
+        cut = self._memo.pop(source.key, None)
+        self._metrics.media_files.labels("hit" if cut else "miss").inc()
+        self._memo[source.key] = cut = cut or (await self._cutter.cut(source)).cut
         if len(self._memo) > MEMO_FILES:
             self._memo.popitem(last=False)
-        return Media(cut, units, make)
-
-    def _cut(self, file: bytes, low_detail: bool) -> tuple[Cut, Units]:
-        vision, picture = self._family.vision, read_image(file)
-        assert vision, "validation refuses pictures for a text-only model"
-        layout = vision.layout(picture.width, picture.height, low_detail)
-        units = vision.cut(picture, layout)
-        hashes = tuple(mm_hash(self._family, self._precision, unit) for unit in units)
-        return Cut(layout, hashes), dict(zip(hashes, units, strict=True))
+        return cut
 
     async def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._cutter.close()
         await self._fetcher.close()
 
 
-def _digest(source: bytes | str) -> tuple[bytes, bytes]:
-    file = read_data_url(source) if isinstance(source, str) else source
-    return file, blake3(file).digest()
+@contextlib.contextmanager
+def _blaming(part: ImagePart) -> Iterator[None]:
+    try:
+        yield
+    except MediaError as error:
+        raise RequestError(ErrorDetail.REASON_INVALID_MEDIA, str(error), part.field) from None

@@ -30,6 +30,7 @@ class Metrics:
         self.resumes = counter("resumes", "Times that a request went back through prefill")
         self.encoded_units = counter("encoded_units", "Units that encoders ran for this gateway")
         self.reused_units = counter("reused_units", "Units that needed no encoder", "source")
+        self.direct_units = counter("direct_units", "Units that went past a store that failed them")
         self.media_files = counter("media_files", "Media files in requests", "memo")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included")
         self.cached_tokens = counter("cached_tokens", "Prompt tokens found in a prefix cache")

@@ -101,6 +101,8 @@ class ChatBody(Strict):
     ignore_eos: bool | None = None
     logprobs: bool | None = None
     top_logprobs: Int32 | None = None
+    priority: Int32 = 0
+    cache_salt: str = ""
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -115,7 +117,11 @@ class ChatBody(Strict):
             for message in self.messages
         ]
         return api.GenerateRequest(
-            model=self.model, messages=messages, sampling=api.Sampling(**sampling)
+            model=self.model,
+            messages=messages,
+            sampling=api.Sampling(**sampling),
+            priority=self.priority,
+            cache_salt=self.cache_salt,
         )
 
 

@@ -3,76 +3,30 @@
 import asyncio
 import contextlib
 import logging
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import TypeVar
 
 import grpc
 
-from triptych.connectors.channels import open_channel
-from triptych.protos.internal import encoder_pb2_grpc, lm_pb2_grpc, replica_pb2, replica_pb2_grpc
-from triptych.protos.v1.admin_pb2 import ReplicaStatus
+from triptych.connectors.channels import Transport
+from triptych.protos.internal import replica_pb2
 from triptych.services.directory import Directory
 from triptych.services.gateway.errors import unavailable
+from triptych.services.gateway.peer import Peer
 from triptych.services.topology import Role, State
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS, EAGER_POLL_SECONDS = 2.0, 0.1
-POLL_TIMEOUT_SECONDS = 5
+POLL_SECONDS, EAGER_POLL_SECONDS = 2.0, 0.2
 
 T = TypeVar("T")
 
 
-class Peer:
-    def __init__(self, address: str, changed: Callable[[], None]) -> None:
-        self.status, self._changed = ReplicaStatus(address=address, state=State.STARTING), changed
-        self.listed = True  # One that is not gets no new work.
-        self.channel = open_channel(address)
-        self.replica = replica_pb2_grpc.ReplicaStub(self.channel)
-        self.encoder = encoder_pb2_grpc.EncoderStub(self.channel)
-        self.lm = lm_pb2_grpc.LmStub(self.channel)
-        # What this gateway has in flight there, which is fresher than any poll.
-        self.units = self.streams = self.prefill_tokens = 0
-        # As of the last poll: what other gateways have there, and an encoder's speed and room.
-        self.others_units = self.others_streams = self.most_units = 0
-        self.unit_seconds = 1.0
-        # Prefix keys that were sent there, least recent first: a guess at its cache.
-        self.prefixes: OrderedDict[bytes, None] = OrderedDict()
-
-    def update(self, status: ReplicaStatus, units: int, streams: int) -> None:
-        """`units` and `streams` are this gateway's own, when it asked."""
-        if status.id != self.status.id:
-            self.prefixes.clear()
-        self.status = status
-        running = self.gauge("requests_running") + self.gauge("requests_waiting")
-        self.others_streams = max(0, int(running) - max(streams, self.streams))
-        self.others_units = max(0, int(self.gauge("units_pending")) - max(units, self.units))
-        self.most_units = 2 * int(self.gauge("batch_units"))  # So that it never idles between two.
-        self.unit_seconds = self.gauge("unit_seconds") or 1.0
-        self._changed()
-
-    def gauge(self, name: str) -> float:
-        return self.status.gauges.get(name, 0.0)
-
-    def serves(self, stage: Role) -> bool:
-        if stage is Role.ENCODER:
-            return "encoder" in self.status.parts
-        return self.status.role == stage or (stage, self.status.role) == (Role.PREFILL, Role.LM)
-
-    def note_failure(self, error: grpc.aio.AioRpcError) -> None:
-        """A replica that is gone or is not what it was gets no work until a poll clears it."""
-        if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.FAILED_PRECONDITION):
-            self.lose()
-
-    def lose(self) -> None:
-        self.status.state = State.UNREACHABLE
-        self._changed()
-
-
 class Peers:
-    def __init__(self, directory: Directory, compatibility_id: str, wait_seconds: float) -> None:
-        self._directory, self._wait_seconds = directory, wait_seconds
+    def __init__(
+        self, directory: Directory, compatibility_id: str, wait_seconds: float, transport: Transport
+    ) -> None:
+        self._directory, self.wait_seconds, self._transport = directory, wait_seconds, transport
         self.compatibility_id = compatibility_id
         self._peers: dict[str, Peer] = {}
         self._pollers: dict[str, asyncio.Task[None]] = {}
@@ -81,8 +35,9 @@ class Peers:
         self._ready: dict[Role, list[Peer]] = {}
         self._context_length: int | None = None
 
-    def _reconsider(self) -> None:
-        self._ready, self._context_length = {}, None
+    def _reconsider(self, afresh: bool = True) -> None:
+        if afresh:
+            self._ready, self._context_length = {}, None
         self.notify()
 
     def all(self) -> list[Peer]:
@@ -100,6 +55,9 @@ class Peers:
         """Those that can see a request through: a prefill replica needs a decode replica."""
         peers = self.ready(Role.PREFILL)
         return peers if self.ready(Role.DECODE) else self.ready(Role.LM)
+
+    def strength(self) -> int:
+        return sum(len(self.ready(stage)) for stage in (Role.ENCODER, Role.PREFILL, Role.DECODE))
 
     def context_length(self) -> int:
         """The shortest among the LM replicas, since a request may move between them; or 0."""
@@ -120,18 +78,18 @@ class Peers:
         if found := find():
             return found
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._wait_seconds):
+            async with asyncio.timeout(self.wait_seconds):
                 while not (found := find()):
                     await self.changed()
                 return found
-        raise unavailable(f"no {what} replica has been ready for {self._wait_seconds:g} s")
+        raise unavailable(f"no {what} replica has been ready for {self.wait_seconds:g} s")
 
     async def follow_directory(self) -> None:
         """Each peer has its own poller, so one that is frozen delays no other."""
         try:
             while True:
                 self._read_directory()
-                await asyncio.sleep(EAGER_POLL_SECONDS * 2)
+                await asyncio.sleep(EAGER_POLL_SECONDS)
         finally:
             for poller in self._pollers.values():
                 poller.cancel()
@@ -139,7 +97,7 @@ class Peers:
     def _read_directory(self) -> None:
         listed = {*self._directory.stores, *self._directory.peers}
         for address in listed - self._peers.keys():
-            peer = self._peers[address] = Peer(address, self._reconsider)
+            peer = self._peers[address] = Peer(address, self._transport, self._reconsider)
             self._pollers[address] = asyncio.create_task(self._keep_polling(peer))
         for address, peer in list(self._peers.items()):
             if peer.listed != (address in listed):
@@ -158,24 +116,34 @@ class Peers:
         try:
             while True:
                 await self.poll(peer)
-                starting = peer.status.state == State.STARTING
-                await asyncio.sleep(EAGER_POLL_SECONDS if starting else POLL_SECONDS)
+                awaited = peer.status.state in (State.STARTING, State.UNREACHABLE)
+                await asyncio.sleep(EAGER_POLL_SECONDS if awaited else POLL_SECONDS)
         finally:
             await peer.channel.close()
 
     async def poll(self, peer: Peer) -> None:
         own = peer.units, peer.streams
         try:
-            request = replica_pb2.DescribeRequest()
-            status = await peer.replica.Describe(request, timeout=POLL_TIMEOUT_SECONDS)
-        except (grpc.aio.AioRpcError, grpc.aio.UsageError):
-            if peer.status.state != State.STARTING:
+            status = await peer.replica.Describe(
+                replica_pb2.DescribeRequest(),
+                timeout=self._transport.silence_seconds,
+                metadata=peer.metadata,
+            )
+        except grpc.aio.AioRpcError as error:
+            refused = error.code() is grpc.StatusCode.UNAUTHENTICATED
+            if refused and peer.status.state != State.UNREACHABLE:
+                log.warning("%s refuses this gateway: %s.", peer.status.address, error.details())
+            if refused or peer.status.state != State.STARTING:
                 peer.lose()
+            if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+                peer.abandon("it has stopped answering")
             return
+        except grpc.aio.UsageError:
+            return  # The peer has left, and its channel has closed.
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            return  # The peer has left, and its channel has closed.
+            return  # Likewise.
         if status.role != Role.STORE and status.compatibility_id != self.compatibility_id:
             status.state = State.INCOMPATIBLE
             if peer.status.state != State.INCOMPATIBLE and not self._directory.pools:

@@ -16,8 +16,8 @@ from jinja2.parser import Parser
 from triptych.runners.errors import SetupError
 from triptych.runners.models.family import Family
 from triptych.runners.request import Item, Unit
+from triptych.services.gateway.cutter import Cut
 from triptych.services.gateway.errors import invalid
-from triptych.services.gateway.media import Cut
 from triptych.services.gateway.validation import Turn
 from triptych.services.gateway.vocabulary import Vocabulary
 

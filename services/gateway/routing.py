@@ -4,9 +4,10 @@ import bisect
 import heapq
 import math
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
 from triptych.runners.request import BLOCK_TOKENS
-from triptych.services.gateway.peers import Peer
+from triptych.services.gateway.peer import Peer
 
 # Costs are in tokens of prefill. Sharing a replica with one more stream costs about this many.
 STREAM_COST = 64
@@ -24,12 +25,11 @@ def assign_units(encoders: Sequence[Peer], waiting: int) -> Iterator[tuple[Peer,
     if not free:
         return
     heapq.heapify(free)
-    full = [peer for peer in encoders if peer.units >= peer.most_units]
+    # A full encoder has at least two units to finish first.
+    soonest_from_full = 3 * min(map(attrgetter("unit_seconds"), encoders))
     while free and waiting:
         finish, index, peer = heapq.heappop(free)
-        place = sum(
-            n for p in full if (n := int(finish / p.unit_seconds) - p.units - p.others_units) > 0
-        )
+        place = 0 if finish < soonest_from_full else _finished_by(encoders, finish)
         if place >= waiting:
             return
         waiting -= 1
@@ -37,12 +37,16 @@ def assign_units(encoders: Sequence[Peer], waiting: int) -> Iterator[tuple[Peer,
         yield peer, place
         if peer.units < peer.most_units:
             heapq.heappush(free, (_finish(peer), index, peer))
-        else:
-            full.append(peer)
 
 
 def _finish(peer: Peer) -> float:
     return (peer.units + peer.others_units + 1) * peer.unit_seconds
+
+
+def _finished_by(encoders: Sequence[Peer], seconds: float) -> int:
+    """How many more units the encoders that are full now will have finished by then."""
+    full = (peer for peer in encoders if peer.units >= peer.most_units)
+    return sum(max(0, int(seconds / p.unit_seconds) - p.units - p.others_units) for p in full)
 
 
 def pick_lm(peers: Sequence[Peer], keys: Sequence[bytes], miss_cost: float) -> Peer:
@@ -50,13 +54,13 @@ def pick_lm(peers: Sequence[Peer], keys: Sequence[bytes], miss_cost: float) -> P
     if len(peers) == 1:
         return peers[0]
 
-    best, least = peers[0], math.inf
+    best, least, block_cost = peers[0], math.inf, BLOCK_TOKENS * miss_cost
     for peer in peers:
-        cost: float = peer.prefill_tokens + STREAM_COST * (peer.streams + peer.others_streams)
-        if cost < least:
-            cost += _unseen(peer, keys) * BLOCK_TOKENS * miss_cost
-        if cost < least:
-            best, least = peer, cost
+        load = peer.prefill_tokens + STREAM_COST * (peer.streams + peer.others_streams)
+        # To win it must know more keys than this, which one look-up can rule out.
+        bar = len(keys) - (least - load) / block_cost
+        if bar < 0 or (bar < len(keys) and keys[int(bar)] in peer.prefixes):
+            best, least = peer, load + _unseen(peer, keys) * block_cost
     for key in reversed(keys):
         best.prefixes[key] = None
         best.prefixes.move_to_end(key)

@@ -1,23 +1,27 @@
 """A gateway's means of answering with one model. During an upgrade it has two."""
 
 import asyncio
+import contextlib
+from collections.abc import Iterator
 
+from triptych.connectors.channels import Transport
 from triptych.connectors.ec import EcConnector
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.models.family import Family
 from triptych.services.directory import Directory
+from triptych.services.gateway.admission import Ticket
 from triptych.services.gateway.answer import Answer
 from triptych.services.gateway.encodings import Encodings
 from triptych.services.gateway.errors import invalid, too_long
-from triptych.services.gateway.generation import Backend, Generation
-from triptych.services.gateway.media import Media, MediaReader
+from triptych.services.gateway.generation import Backend, Generation, Job
+from triptych.services.gateway.media import MediaReader
 from triptych.services.gateway.metrics import Metrics
 from triptych.services.gateway.peers import Peers
 from triptych.services.gateway.prompt import PromptWriter
 from triptych.services.gateway.timeline import Timeline
-from triptych.services.gateway.validation import ChatRequest, default_sampling, validate
+from triptych.services.gateway.validation import default_sampling, validate
 from triptych.services.gateway.vocabulary import Vocabulary
-from triptych.services.identity import compatibility_id
+from triptych.services.identity import cache_salt, compatibility_id
 from triptych.services.settings import Settings
 
 # No real text averages more, so longer text is refused before it is tokenised.
@@ -34,15 +38,16 @@ class ServedModel:
         ec: EcConnector,
         directory: Directory,
         metrics: Metrics,
+        transport: Transport,
     ) -> None:
         self._family, self.has_media = family, family.vision is not None
         self._vocabulary = Vocabulary(family.checkpoint)
         self._prompts = PromptWriter(family, self._vocabulary)
-        self._media = MediaReader(family, settings.precision, settings.allow_media_hosts, metrics)
+        self._media = MediaReader(family, settings, metrics)
         model_id = compatibility_id(family, settings.precision)
-        self.peers = Peers(directory, model_id, settings.replica_wait_seconds)
+        self.peers = Peers(directory, model_id, settings.replica_wait_seconds, transport)
         self.encodings = Encodings(self.peers, ec, metrics)
-        self._backend = Backend(self.peers, self.encodings, metrics)
+        self._backend = Backend(self.peers, self.encodings, metrics, asyncio.Lock())
         self.requests = 0
 
         config = family.checkpoint.config
@@ -67,13 +72,23 @@ class ServedModel:
         self._info.context_length = self.peers.context_length() or self._info.context_length
         return self._info
 
-    async def begin(self, message: api.GenerateRequest, timeline: Timeline) -> Generation:
-        request = validate(message, self._info)
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        self.requests += 1
+        try:
+            yield
+        finally:
+            self.requests -= 1
+
+    async def begin(
+        self, message: api.GenerateRequest, timeline: Timeline, ticket: Ticket, tenant: str
+    ) -> Generation:
+        request, salt = validate(message, self._info), cache_salt(tenant, message.cache_salt)
         context = await self.peers.wait_for("prefill or decode", self.peers.context_length)
-        media = await self._read_media(request, context)
         characters = sum(len(p) + 1 for t in request.turns for p in t.parts if isinstance(p, str))
         if characters > context * MAX_CHARACTERS_PER_TOKEN:
             raise too_long(f"{characters} characters cannot fit a context of {context} tokens")
+        media = await self._media.read(request.images, salt, context, ticket)
         cuts = [file.cut for file in media]
         prompt = await asyncio.to_thread(self._prompts.write, request.turns, cuts)
 
@@ -94,21 +109,8 @@ class ServedModel:
             logprobs=request.draw.top_logprobs is not None,
         )
         timeline.add("prepare", timeline.gateway, timeline.arrived, length)
-        return Generation(self._backend, timeline, prompt, media, request.draw, answer)
-
-    async def _read_media(self, request: ChatRequest, context: int) -> list[Media]:
-        """One at a time, so that no more is decoded than the context could hold."""
-        media, tokens = [], 0
-        for part in request.images:
-            assert self._family.vision
-            media.append(await self._media.read(part))
-            tokens += len(media[-1].cut.hashes) * self._family.vision.unit_tokens
-            if tokens > context:
-                raise too_long(
-                    f"the images up to {part.field} take {tokens} tokens, which exceeds "
-                    f"the context length of {context}"
-                )
-        return media
+        job = Job(prompt, media, request.draw, message.priority, salt)
+        return Generation(self._backend, timeline, job, answer)
 
     async def close(self) -> None:
         for loop in self._loops:

@@ -7,16 +7,13 @@ from collections.abc import Iterator
 import grpc
 import uvicorn
 
-from triptych.protos.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
+from triptych.protos.v1 import admin_pb2_grpc
 from triptych.services.gateway.gateway import Gateway
-from triptych.services.gateway.grpc_api import AdminApi, InferenceApi
+from triptych.services.gateway.grpc_api import ADMIN, INFERENCE, AdminApi, InferenceApi
 from triptych.services.gateway.http_api import build_app
 from triptych.services.hosting import Service, listen
 from triptych.services.replica import Replica
 from triptych.services.settings import Settings
-
-INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
-ADMIN = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
 
 
 class _HttpServer(uvicorn.Server):
@@ -29,6 +26,7 @@ class _HttpServer(uvicorn.Server):
 class GatewayService(Service):
     def __init__(self, settings: Settings, gateway: Gateway, replica: Replica) -> None:
         self.gateway, self._replica = gateway, replica
+        self._inference = InferenceApi(gateway, settings.limits)
         self._address = settings.host, settings.http_port
         config = uvicorn.Config(
             build_app(self.gateway, settings),
@@ -38,11 +36,13 @@ class GatewayService(Service):
             access_log=False,
             timeout_keep_alive=75,  # Longer than clients' pools keep a connection, to avoid races.
             timeout_graceful_shutdown=1,
+            ssl_certfile=settings.tls.cert if settings.tls else None,
+            ssl_keyfile=settings.tls.key if settings.tls else None,
         )
         self._http = _HttpServer(config)
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
-        inference_pb2_grpc.add_InferenceServicer_to_server(InferenceApi(self.gateway), server)
+        server.add_generic_rpc_handlers([self._inference.handler()])
         admin_pb2_grpc.add_AdminServicer_to_server(AdminApi(self.gateway), server)
         socket = listen(*self._address, shared=self._replica.shares_ports)
         self.http_port: int = socket.getsockname()[1]
@@ -53,8 +53,6 @@ class GatewayService(Service):
 
     async def _watch(self) -> None:
         while True:
-            # gRPC's health service says what /health/ready says.
-            await self._replica.set_serving(self.gateway.ready(), "", INFERENCE)
             await self.gateway.close_old_models()
             await asyncio.sleep(0.25)
 

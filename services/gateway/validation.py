@@ -12,6 +12,7 @@ from triptych.services.gateway.errors import invalid
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
+MAX_SALT_LENGTH = 256
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ def default_sampling(generation_config: dict[str, Any]) -> api.Sampling:
 def validate(request: api.GenerateRequest, model: api.ModelInfo) -> ChatRequest:
     if not request.messages:
         raise invalid("messages", "must not be empty")
+    if len(request.cache_salt) > MAX_SALT_LENGTH:
+        raise invalid("cache_salt", f"must be at most {MAX_SALT_LENGTH} characters")
     turns = [_turn(f"messages[{i}]", message, model) for i, message in enumerate(request.messages)]
     sampling = api.Sampling()
     sampling.CopyFrom(model.default_sampling)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from triptych.runners.cpu import CpuRunner
 from triptych.runners.request import BLOCK_TOKENS, Chunk, Sampled
-from triptych.services.hosting import die
+from triptych.services.hosting import StepClock, die
 from triptych.services.lm.pacing import Events, Pacer
 from triptych.services.lm.scheduler import Scheduler
 from triptych.services.lm.sequence import Lost, Sequence
@@ -43,7 +43,7 @@ class Engine:
         deliver: Callable[[Events], object],
     ) -> None:
         self._runner, self._scheduler, self._deliver = runner, scheduler, deliver
-        self._pacer, self.meter = Pacer(), Meter()
+        self._pacer, self.meter, self.clock = Pacer(), Meter(), StepClock()
         # Emptied before every step. What commands carry has its room reserved already.
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -83,7 +83,8 @@ class Engine:
                 self._flush(len(chunks), pause=0)
                 if chunks:
                     started = time.monotonic()
-                    self._scheduler.commit(chunks, self._step(chunks))
+                    with self.clock:
+                        self._scheduler.commit(chunks, self._step(chunks))
                     seconds = time.monotonic() - started
                     self.meter.add(chunks, seconds)
                     self._flush(len(chunks), pause=seconds)

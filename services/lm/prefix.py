@@ -10,7 +10,8 @@ from triptych.runners.request import BLOCK_TOKENS, Item
 
 
 class PrefixKeys:
-    def __init__(self, items: Sequence[Item]) -> None:
+    def __init__(self, items: Sequence[Item], salt: bytes = b"") -> None:
+        self._root = blake3(salt).digest()
         self._keys: list[bytes] = []
         # Placeholder tokens are the same for every picture, so a unit enters the key of the
         # first block that reads it, and the chain carries it on.
@@ -24,6 +25,6 @@ class PrefixKeys:
         """`tokens` may only have grown since the last call."""
         for block in range(len(self._keys), len(tokens) // BLOCK_TOKENS):
             own = array("I", tokens[block * BLOCK_TOKENS : (block + 1) * BLOCK_TOKENS]).tobytes()
-            before = self._keys[-1] if block else bytes(32)
+            before = self._keys[-1] if block else self._root
             self._keys.append(blake3(before + own + self._media.get(block, b"")).digest())
         return self._keys

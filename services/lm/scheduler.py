@@ -20,7 +20,7 @@ from triptych.services.lm.sequence import (
     Token,
 )
 
-AGE = attrgetter("id")
+RANK = attrgetter("priority", "id")
 
 # How many units ahead a sequence asks for: enough to keep a large encoder pool busy.
 WINDOW_UNITS = 32
@@ -35,15 +35,15 @@ class Budget:
 
 
 class Scheduler:
-    """Sequences are admitted oldest first, and the youngest is preempted when blocks run out.
+    """Sequences rank by priority and then by age. The last is preempted when blocks run out.
 
-    A sequence that waits for media takes no part in steps, and is the first to be preempted.
+    One that waits for media takes no part in steps, and is the first of its priority to go.
     """
 
     def __init__(self, blocks: BlockPool, media: EncoderCache, budget: Budget) -> None:
         self.blocks, self.media, self._budget = blocks, media, budget
         self.sequences: dict[int, Sequence] = {}
-        self.waiting: list[Sequence] = []  # Both oldest first.
+        self.waiting: list[Sequence] = []  # Both by rank.
         self.running: list[Sequence] = []
         self.events: list[tuple[Sequence, Event]] = []  # For the owner to take.
         self.preemptions = 0
@@ -52,7 +52,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence.id] = sequence
-        bisect.insort(self.waiting, sequence, key=AGE)
+        bisect.insort(self.waiting, sequence, key=RANK)
 
     def remove(self, sequence: Sequence, event: Event | None = None) -> None:
         """The one way out, for finish, cancellation and failure. May be called again."""
@@ -76,8 +76,8 @@ class Scheduler:
             for sequence in self.running:
                 self._reuse_prefix(sequence)
             self._pin_media()
-            self._admit()
             preemptions = self.preemptions
+            self._admit()
             chunks = self._allocate(self._plan())
             if chunks or preemptions == self.preemptions:
                 return chunks
@@ -113,26 +113,37 @@ class Scheduler:
         Text may also count on the room of those that wait for media. Sequences with media may
         not, or they would take turns at evicting each other.
         """
-        media_turned_away = False
+        turned_away: Sequence | None = None  # The first with media that had to wait.
         for sequence in list(self.waiting):
-            stalled = [s for s in self.running if self._lacks_media(s)]
-            if len(self.running) - len(stalled) >= self._budget.sequences:
+            if turned_away and sequence.priority > turned_away.priority:
                 return
-            # One spare block each, so that admission does not lead straight to preemption.
-            room = self.blocks.available - sum(s.missing_blocks + 1 for s in self.running)
-            lent = sum(s.missing_blocks + 1 + self.blocks.unshared(s.block_table) for s in stalled)
-            shared = self.blocks.in_use(sequence.keys[: (len(sequence.tokens) - 1) // BLOCK_TOKENS])
-            short = sequence.missing_blocks - room
-            if short > max(shared, lent):
+            fits, fits_on_loan = self._fits(sequence)
+            while not fits and self.running and self.running[-1].priority > sequence.priority:
+                self._preempt(self.running[-1])
+                fits, fits_on_loan = self._fits(sequence)
+            if not fits_on_loan:
                 return
-            if sequence.items and (media_turned_away or short > shared):
-                media_turned_away = True
+            if sequence.items and (turned_away or not fits):
+                turned_away = turned_away or sequence
             else:
                 self.waiting.remove(sequence)
                 self._start(sequence)
 
+    def _fits(self, sequence: Sequence) -> tuple[bool, bool]:
+        """Without the room of the sequences that wait for media, and with it."""
+        stalled = [s for s in self.running if self._lacks_media(s)]
+        if len(self.running) - len(stalled) >= self._budget.sequences:
+            return False, False
+        # One spare block each, so that admission does not lead straight to preemption.
+        room = self.blocks.available - sum(s.missing_blocks + 1 for s in self.running)
+        lenders = (s for s in stalled if s.priority >= sequence.priority)
+        lent = sum(s.missing_blocks + 1 + self.blocks.unshared(s.block_table) for s in lenders)
+        shared = self.blocks.in_use(sequence.keys[: (len(sequence.tokens) - 1) // BLOCK_TOKENS])
+        short = sequence.missing_blocks - room
+        return short <= shared, short <= max(shared, lent)
+
     def _start(self, sequence: Sequence) -> None:
-        bisect.insort(self.running, sequence, key=AGE)
+        bisect.insort(self.running, sequence, key=RANK)
         sequence.unpinned = deque(unit for item in sequence.items for unit in item.units)
         self._reuse_prefix(sequence)
         if sequence.imports:
@@ -217,7 +228,7 @@ class Scheduler:
             budget = min(budget, max(self._budget.prefill_tokens_beside_decodes, len(plan)))
         # Half goes to the shortest, so that a long prompt holds nobody up, and the rest to the
         # oldest, so that it is not starved.
-        shortest_first = sorted(prefills, key=attrgetter("remaining"))
+        shortest_first = sorted(prefills, key=attrgetter("priority", "remaining"))
         for order, limit in ((shortest_first, budget // 2), (list(prefills), budget)):
             for sequence in order:
                 if tokens := min(prefills[sequence] - plan.get(sequence, 0), limit - spent):
@@ -226,7 +237,7 @@ class Scheduler:
         return plan
 
     def _allocate(self, plan: dict[Sequence, int]) -> list[Chunk]:
-        for sequence in sorted(plan, key=AGE):
+        for sequence in sorted(plan, key=RANK):
             end = sequence.computed + plan.get(sequence, 0)
             while sequence in plan and not self._grow(sequence, end):
                 victim = self._victim(sequence)
@@ -245,7 +256,8 @@ class Scheduler:
 
     def _victim(self, needy: Sequence) -> Sequence:
         holders = [s for s in reversed(self.running) if s.block_table or s is needy]
-        return next(filter(self._lacks_media, holders), holders[0])
+        last = (s for s in holders if s.priority == holders[0].priority)
+        return next(filter(self._lacks_media, last), holders[0])
 
     def _grow(self, sequence: Sequence, tokens: int) -> bool:
         count = blocks_for(tokens) - len(sequence.block_table)
@@ -262,7 +274,7 @@ class Scheduler:
         self.running.remove(sequence)
         self._release(sequence)
         sequence.preempted = True
-        bisect.insort(self.waiting, sequence, key=AGE)
+        bisect.insort(self.waiting, sequence, key=RANK)
 
     def _advance(self, sequence: Sequence, computed: int) -> None:
         for index in range(sequence.computed // BLOCK_TOKENS, computed // BLOCK_TOKENS):

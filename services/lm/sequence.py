@@ -21,6 +21,8 @@ class Sequence:
     stop_tokens: frozenset[int] = frozenset()
     hands_off: bool = False  # It stops after one token, and keeps its blocks for decode to pull.
     imports: bool = False  # The KV of all its tokens but the last comes from a prefill replica.
+    priority: int = 0  # Lower goes first.
+    salt: bytes = b""
     id: int = field(default_factory=lambda: next(_ids))  # Lower is older.
 
     computed: int = 0  # Positions that have KV.
@@ -34,7 +36,7 @@ class Sequence:
     unpinned: deque[Unit] = field(default_factory=deque)
 
     def __post_init__(self) -> None:
-        self._prefix = PrefixKeys(self.items)
+        self._prefix = PrefixKeys(self.items, self.salt)
 
     @property
     def keys(self) -> list[bytes]:

@@ -5,6 +5,7 @@ import logging
 
 import grpc
 
+from triptych.connectors.channels import Transport
 from triptych.connectors.ec import EcConnector
 from triptych.connectors.kv.leases import KvLeases
 from triptych.connectors.kv.puller import KvPuller
@@ -13,7 +14,7 @@ from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.runners.cpu import CpuRunner
 from triptych.runners.kernels.interface import Kernels
 from triptych.runners.models.family import Family
-from triptych.services.hosting import Context, Service, require_compatible
+from triptych.services.hosting import Context, Service, accept
 from triptych.services.lm.block_pool import BlockPool
 from triptych.services.lm.encoder_cache import EncoderCache
 from triptych.services.lm.engine import Engine
@@ -41,6 +42,7 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         kernels: Kernels,
         ec: EcConnector,
         replica: ReplicaStatus,
+        transport: Transport,
     ) -> None:
         def kv_bytes() -> int:
             megabytes = settings.kv_cache_mb
@@ -59,13 +61,13 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         self.scheduler = Scheduler(BlockPool(self.runner.blocks), media, budget)
         self._leases = KvLeases(replica.address, settings.lease_seconds)
         self._ec, self._role, self._compatibility_id = ec, replica.role, replica.compatibility_id
-        self._logs = settings.log_requests
+        self._logs, self._puller = settings.log_requests, KvPuller(transport)
         self._streams: dict[Sequence, LmStream] = {}
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
         call_soon = asyncio.get_running_loop().call_soon_threadsafe
         engine = Engine(self.runner, self.scheduler, lambda news: call_soon(self._deliver, news))
-        self._parts = Parts(engine, self.runner.state, self._ec, self._leases, KvPuller())
+        self._parts = Parts(engine, self.runner.state, self._ec, self._leases, self._puller)
         lm_pb2_grpc.add_LmServicer_to_server(self, server)
         kv_pb2_grpc.add_KvServicer_to_server(self._leases, server)
         return [
@@ -93,6 +95,9 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
             "threads": self.runner.kernels.threads,
         }
 
+    def step_seconds(self) -> float:
+        return self._parts.engine.clock.seconds
+
     def busy(self) -> bool:
         return bool(self._streams)
 
@@ -107,7 +112,7 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
 
     async def Generate(self, _: object, context: Context) -> None:  # type: ignore[override]
         start = getattr(await context.read(), "start", lm_pb2.Start())
-        await require_compatible(context, start.compatibility_id, self._compatibility_id)
+        await accept(context, start.compatibility_id, self._compatibility_id)
         if fault := self._fault(start):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, fault)
         sequence = Sequence(
@@ -118,6 +123,8 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
             frozenset(start.stop_tokens),
             hands_off=self._role == Role.PREFILL,
             imports=self._role == Role.DECODE,
+            priority=start.priority,
+            salt=start.salt,
         )
         stream = self._streams[sequence] = LmStream(self._parts, sequence, start.ticket)
         try:

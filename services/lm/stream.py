@@ -34,7 +34,7 @@ from triptych.services.lm.wire import token_message
 
 log = logging.getLogger(__name__)
 
-MAX_MISSES = 3  # For one unit. More would mean a store that keeps nothing.
+MAX_MISSES = 3  # For one unit. After the first, it comes through the gateway.
 
 
 @dataclass(frozen=True)
@@ -107,10 +107,15 @@ class LmStream:
                 self._lease.renew()
             elif command.ready in self._needed:
                 self._spawn(self._pull_embedding(self._needed[command.ready]))
+            elif unit := self._needed.get(command.embedding.mm_hash):
+                self._take_embedding(unit, command.embedding.entry)
 
     async def _pull_embedding(self, unit: Unit) -> None:
+        self._take_embedding(unit, await self._parts.ec.pull(unit.mm_hash))
+
+    def _take_embedding(self, unit: Unit, entry: bytes | None) -> None:
         key, embedding = unit.mm_hash, None
-        if entry := await self._parts.ec.pull(key):
+        if entry:
             try:
                 embedding = codec.decode(key, entry).get("embedding")
             except codec.BadEntryError as error:
@@ -121,7 +126,7 @@ class LmStream:
             return
         self._misses[key] += 1
         if self._misses[key] > MAX_MISSES:
-            cause = f"an embedding was encoded {MAX_MISSES} times and never came from the store"
+            cause = f"an embedding was encoded {MAX_MISSES} times and never arrived whole"
             self.inbox.put_nowait(Failed(cause))
         else:
             self.inbox.put_nowait(lm_pb2.LmEvent(need=lm_pb2.Need(mm_hashes=[key], again=True)))

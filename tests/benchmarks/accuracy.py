@@ -15,8 +15,8 @@ from triptych.runners.encoder import EncoderRunner
 from triptych.runners.kernels.choice import open_kernels
 from triptych.runners.models import open_model
 from triptych.runners.request import Chunk, Draw
+from triptych.services.gateway.cutter import Cut
 from triptych.services.gateway.images import read_image
-from triptych.services.gateway.media import Cut
 from triptych.services.gateway.prompt import PromptWriter
 from triptych.services.gateway.validation import ImagePart, Turn
 from triptych.services.gateway.vocabulary import Vocabulary

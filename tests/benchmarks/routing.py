@@ -6,6 +6,7 @@ import statistics
 import time
 
 from support.simulation import UNITS, peer
+from triptych.connectors.channels import Transport
 from triptych.services.directory import Directory
 from triptych.services.gateway.peers import Peers
 from triptych.services.gateway.routing import TRANSFER_COST, assign_units, pick_lm
@@ -13,7 +14,7 @@ from triptych.services.topology import Role
 
 
 def measure(encoders, prefill, decode, saturated):
-    draw, peers = random.Random(0), Peers(Directory(), "", 0)
+    draw, peers = random.Random(0), Peers(Directory(), "", 0, Transport())
     for role, count in {"encoder": encoders, "prefill": prefill, "decode": decode}.items():
         for _ in range(count):
             gauges = {
@@ -29,7 +30,7 @@ def measure(encoders, prefill, decode, saturated):
         for each in peers.all():
             each.streams, each.units = draw.randrange(8), 2 if saturated else draw.randrange(2)
         polled = draw.choice(peers.all())
-        polled._changed()  # As if a poll came between any two requests.
+        polled.update(polled.status, 0, 0)  # As if a poll came between any two requests.
         started = time.perf_counter()
         peers.context_length()
         pick_lm(peers.prefillers(), keys, 1)

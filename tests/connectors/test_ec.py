@@ -8,8 +8,9 @@ import pytest
 import valkey
 
 from support.processes import valkey_server
+from triptych.connectors.channels import Transport
 from triptych.connectors.ec import EcError, open_connector
-from triptych.services.hosting import new_server
+from triptych.services.hosting import internal_server
 from triptych.services.store.service import StoreService
 
 MB = 1 << 20
@@ -22,7 +23,7 @@ def key(number):
 
 @contextlib.asynccontextmanager
 async def store():
-    server, service = new_server(), StoreService(CAPACITY_MB * MB)
+    server, service = internal_server(Transport()), StoreService(CAPACITY_MB * MB)
     service.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     await service.start(server)
     await server.start()

@@ -1,10 +1,16 @@
+import contextlib
+
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
-from triptych.connectors.kv.leases import KvLeases
-from triptych.connectors.kv.puller import KvLostError, KvPuller
-from triptych.protos.internal import kv_pb2_grpc
-from triptych.services.hosting import new_server
+from triptych.connectors import codec
+from triptych.connectors.channels import Transport
+from triptych.connectors.kv.leases import KvLeases, frame_key
+from triptych.connectors.kv.puller import KvLostError, KvPuller, read_frame
+from triptych.protos.internal import kv_pb2, kv_pb2_grpc
+from triptych.services.hosting import internal_server
 
 KV = torch.randn(2, 2, 40, 3, 8)
 
@@ -15,7 +21,7 @@ def read(start):
 
 @pytest.fixture
 async def leases():
-    server = new_server()
+    server = internal_server(Transport())
     leases = KvLeases(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}", seconds=600)
     kv_pb2_grpc.add_KvServicer_to_server(leases, server)
     await server.start()
@@ -24,7 +30,7 @@ async def leases():
 
 
 async def pull(ticket, start=0):
-    puller = KvPuller()
+    puller = KvPuller(Transport())
     try:
         return torch.cat([kv async for _, kv in puller.pull(ticket, start)], dim=2)
     finally:
@@ -55,3 +61,13 @@ async def test_expiry_is_checked_for_every_frame(leases):
     with leases.grant(40, read_then_expire) as lease, pytest.raises(KvLostError, match="ended"):
         await pull(lease.ticket)
     assert starts == [0]
+
+
+@given(st.lists(st.integers(0, 5), max_size=6), st.sampled_from(["kv", "other"]), st.integers(0, 9))
+def test_a_frame_of_any_shape_is_within_its_ticket_or_refused(shape, name, start):
+    ticket = kv_pb2.KvTicket(lease_id="lease", tokens=8)
+    entry = codec.encode(frame_key("lease", start), {name: torch.zeros(shape)})
+    with contextlib.suppress(codec.BadEntryError):
+        assert start < start + read_frame(ticket, start, entry).shape[2] <= 8
+    with pytest.raises(codec.BadEntryError, match="another key"):
+        read_frame(ticket, start + 1, entry)

@@ -34,6 +34,7 @@ EVERYTHING = {
     },
     "head": {"faultTolerance": {"address": "valkey:6379", "passwordSecret": "valkey"}},
     "secrets": {"hfToken": "token"},
+    "tls": {"existingSecret": "certificate"},
     "modelCache": {"existingClaim": "cache"},
     "modelFolder": {"existingClaim": "models"},
     "networkPolicy": {"clients": [{"podSelector": {}}]},

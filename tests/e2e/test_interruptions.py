@@ -11,30 +11,12 @@ import httpx
 import pytest
 import torch
 
-from support.cluster import eventually, local_cluster, question, tokens_of
+from support.cluster import eventually, local_cluster, paused, question, tokens_of
 from support.tiny import picture
 from triptych.connectors import codec
 from triptych.services.gateway.leg import Leg
 
 PAIRS = {role: {"replicas": 2} for role in ("encoder", "prefill", "decode")}
-
-
-@contextlib.contextmanager
-def paused(owner, method):
-    """Holds every call of a runner's method, and yields an event that is set by the first."""
-    entered, released, original = threading.Event(), threading.Event(), getattr(owner, method)
-
-    def wait(*arguments):
-        entered.set()
-        released.wait()
-        return original(*arguments)
-
-    setattr(owner, method, wait)
-    try:
-        yield entered
-    finally:
-        released.set()
-        delattr(owner, method)
 
 
 def hold_transfers(cluster, monkeypatch, hold):
@@ -78,6 +60,15 @@ def test_cancelling_during_the_transfer_ends_the_lease(cluster, monkeypatch):
     eventually(lambda: cluster.service("decode").scheduler.blocks.used)
     assert cluster.gauge("kv_leases") == 1
     call.cancel()
+
+
+def test_a_request_never_sees_the_picture_of_one_that_was_cancelled(cluster, reference):
+    with paused(cluster.service("encoder").runner, "encode") as entered:
+        first = cluster.generate.future(question(picture(29)))
+        assert entered.wait(60)
+        first.cancel()
+        second = cluster.generate.future(question(picture(30), max_tokens=5))
+    assert tokens_of(second.result()) == reference.greedy([("user", [picture(30)])], 5)[1]
 
 
 def test_a_shared_encoding_outlives_its_first_waiter(cluster):
@@ -133,12 +124,6 @@ def test_an_embedding_of_the_wrong_shape_is_encoded_again(cluster, monkeypatch, 
     assert tokens_of(response) == reference.greedy([("user", [picture(25)])], 5)[1]
 
 
-def test_a_store_that_keeps_nothing_is_a_clear_error(cluster, monkeypatch):
-    monkeypatch.setattr(cluster.service("store"), "_use", lambda _: b"")
-    with pytest.raises(grpc.RpcError, match="never came from the store"):
-        cluster.generate(question(picture(26)))
-
-
 def test_a_request_that_breaks_a_step_fails_alone(cluster, monkeypatch):
     runner = cluster.service("decode").runner
     step = runner.step
@@ -160,7 +145,7 @@ def test_a_request_that_breaks_a_step_fails_alone(cluster, monkeypatch):
 def test_a_request_goes_on_when_its_replica_stops(vision_model, role):
     request = question(picture(27), temperature=1, seed=4, max_tokens=60, logprobs=True)
     with local_cluster(vision_model, pools=PAIRS) as cluster:
-        replicas = [r for r in cluster.launcher.replicas if r.pool.name == role]
+        replicas = [r for r in cluster.launcher.replicas if r.pool.role == role]
         with contextlib.ExitStack() as stack:
             method = "encode" if role == "encoder" else "step"
             entered = [stack.enter_context(paused(r.services[0].runner, method)) for r in replicas]

@@ -1,10 +1,13 @@
 """Real checkpoints against transformers. The slow tests use the whole photograph, on Ray."""
 
+import os
+import signal
+
 import pytest
 import torch
 from PIL import Image
 
-from support.cluster import chat, local_cluster, tokens_of
+from support.cluster import chat, eventually, local_cluster, question, tokens_of
 from support.processes import SMOLVLM, served
 from support.reference import Reference, assert_matches
 from triptych.runners.encoder import EncoderRunner
@@ -76,3 +79,33 @@ def test_int8_embeddings_stay_close_to_float32():
     cosines = torch.cosine_similarity(exact, rough)
     assert 0.998 < cosines.mean() < 0.99999
     assert cosines.min() > 0.99
+
+
+@pytest.mark.slow
+def test_killing_each_role_leaves_a_seeded_answer_unchanged():
+    def request(salt):
+        """The salt keeps each run from finding an earlier one's work."""
+        parts = SAMPLE_PHOTO.read_bytes(), "Describe this picture in detail. " * 60
+        return question(*parts, low=True, temperature=1, seed=7, max_tokens=200, cache_salt=salt)
+
+    moments = {  # The role to kill, and the role and gauge that say when.
+        "encoder": ("encoder", "units_pending"),
+        "store": ("encoder", "units_pending"),
+        "prefill": ("prefill", "prefill_tokens_queued"),
+        "decode": ("decode", "requests_decoding"),
+    }
+    with served(SMOLVLM, "--topology", "e-p-d") as cluster:
+
+        def by_role():
+            return {r.role: r for r in cluster.status().replicas if r.state == "ready"}
+
+        expected = cluster.generate(request("")).choices
+        for role, (watched, gauge) in moments.items():
+            eventually(lambda: len(by_role()) == 5)
+            victim, call = by_role()[role].pid, cluster.generate.future(request(role))
+            eventually(lambda: by_role()[watched].gauges[gauge] > 16 * (watched == "prefill"))  # noqa: B023
+            os.kill(victim, signal.SIGKILL)
+            assert not call.done()
+            assert call.result().choices == expected
+            eventually(lambda: by_role().get(role) and by_role()[role].pid != victim)  # noqa: B023
+        cluster.assert_idle()

@@ -9,11 +9,10 @@ from hypothesis import strategies as st
 from support.processes import ROOT, triptych
 from triptych.runners.errors import SetupError
 from triptych.services.cluster.release import READERS, Release
-from triptych.services.config import Config, parse_config
+from triptych.services.config import SECTIONS, Config, parse_config
 from triptych.services.config_file import read_config
 from triptych.services.preflight import complete
 from triptych.services.settings import Settings
-from triptych.services.topology import Pool, Scaling
 
 SAMPLE = Path(__file__).with_name("version-1.yaml")
 
@@ -141,6 +140,6 @@ def test_a_change_replaces_only_the_pools_that_read_it(vision_model, change, rep
 
 
 def test_the_manual_has_every_key():
-    manual = (ROOT / "docs/config.md").read_text()
-    keys = [key for section in (Config, Pool, Scaling) for key in section.model_fields]
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("config", "reliability"))
+    keys = [key for section in SECTIONS.values() for key in section.model_fields]
     assert [key for key in keys if f"`{key}`" not in manual] == []

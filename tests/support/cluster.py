@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 import time
 
 import grpc
@@ -17,10 +18,17 @@ from triptych.services.launcher import LocalLauncher
 from triptych.services.preflight import complete
 from triptych.services.topology import Topology
 
-HELD = ("kv_blocks_used", "kv_leases", "requests_running", "requests_waiting", "units_pending")
+HELD = (
+    "buffered_bytes",
+    "kv_blocks_used",
+    "kv_leases",
+    "requests_running",
+    "requests_waiting",
+    "units_pending",
+)
 
 
-def chat(turns, low=False, **sampling):
+def chat(turns, low=False, priority=0, cache_salt="", **sampling):
     """A part is text, a file's bytes or a PIL image. Greedy, unless told otherwise."""
 
     def part(value):
@@ -32,6 +40,8 @@ def chat(turns, low=False, **sampling):
     return api.GenerateRequest(
         messages=[api.Message(role=role, content=map(part, parts)) for role, parts in turns],
         sampling=api.Sampling(**{"temperature": 0, "max_tokens": 12} | sampling),
+        priority=priority,
+        cache_salt=cache_salt,
     )
 
 
@@ -50,6 +60,24 @@ def eventually(holds, seconds=60):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return result
+
+
+@contextlib.contextmanager
+def paused(owner, method):
+    """Holds every call of a runner's method, and yields an event that is set by the first."""
+    entered, released, original = threading.Event(), threading.Event(), getattr(owner, method)
+
+    def wait(*arguments):
+        entered.set()
+        released.wait()
+        return original(*arguments)
+
+    setattr(owner, method, wait)
+    try:
+        yield entered
+    finally:
+        released.set()
+        delattr(owner, method)
 
 
 class Client:
@@ -110,7 +138,13 @@ class LocalCluster(Client):
 def local_cluster(model, topology="e-pd", pools=None, encoders=1, **settings):
     """Checks, on leaving, that every block and lease has come back."""
     fields = {"model": str(model), "served_model_name": "tiny", "precision": "float32"}
-    fields |= {"grpc_port": 0, "http_port": 0, "kv_cache_mb": 256, "pools": pools or {}}
+    fields |= {
+        "grpc_port": 0,
+        "http_port": 0,
+        "kv_cache_mb": 256,
+        "allow_public_media": False,
+        "pools": pools or {},
+    }
     launcher = LocalLauncher(
         complete(parse_config(fields | settings), Topology(topology), encoders)
     )

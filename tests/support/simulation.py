@@ -4,9 +4,10 @@ import heapq
 import itertools
 import random
 
+from triptych.connectors.channels import Transport
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.services.config import parse_config
-from triptych.services.gateway.peers import Peer
+from triptych.services.gateway.peer import Peer
 from triptych.services.gateway.routing import assign_units
 from triptych.services.scaling import Autoscaler
 
@@ -14,9 +15,9 @@ UNITS = 13
 _ports = itertools.count(1)
 
 
-def peer(role="encoder", changed=lambda: None, **gauges):
+def peer(role="encoder", changed=lambda _: None, **gauges):
     """Needs an event loop. Its channel is never used, and so never connects."""
-    made = Peer(f"127.0.0.1:{next(_ports) % 65536}", changed)
+    made = Peer(f"127.0.0.1:{next(_ports) % 65536}", Transport(), changed)
     parts, gauges = ["encoder" if role == "encoder" else "lm"], {"batch_units": 1} | gauges
     address = made.status.address
     status = ReplicaStatus(id=address, role=role, state="ready", parts=parts, gauges=gauges)

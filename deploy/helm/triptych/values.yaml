@@ -59,6 +59,10 @@ secrets:
   adminKey: ""
   hfToken: ""
 
+# A kubernetes.io/tls Secret. With it, the gateways speak only TLS.
+tls:
+  existingSecret: ""
+
 # Where downloaded models are kept: in each pod, or on a claim that all pods can write to.
 modelCache:
   existingClaim: ""

@@ -1,10 +1,16 @@
+import itertools
+import json
+import ssl
+
 import grpc
 import httpx
 import openai
 import pytest
 
-from support.cluster import local_cluster, question
-from support.processes import triptych
+from support.certificates import make_certificate
+from support.cluster import eventually, local_cluster, question, tokens_of
+from support.processes import background, free_ports, served, triptych
+from support.tiny import picture
 from triptych.protos.v1 import admin_pb2
 from triptych.services.keys import Keys
 
@@ -53,3 +59,79 @@ def test_real_clients_send_their_keys(locked):
 
 def test_an_api_key_alone_closes_administration():
     assert "administration is off" in Keys(("user",), ()).objection("Bearer user", admin=True)
+
+
+def test_tls_on_both_protocols(text_model, tmp_path, monkeypatch):
+    cert, key = make_certificate(tmp_path, "IP:127.0.0.1")
+    file, (grpc_port, http_port) = tmp_path / "config.yaml", free_ports(2)
+    fields = {
+        "version": 1,
+        "model": str(text_model),
+        "grpc_port": grpc_port,
+        "http_port": http_port,
+    }
+    file.write_text(json.dumps(fields | {"tls": {"cert": cert, "key": cert}}))
+    assert "not a PEM certificate and its" in triptych("serve", "--no-ray", "--config", file).stderr
+
+    file.write_text(json.dumps(fields | {"tls": {"cert": cert, "key": key}}))
+    with background("serve", "--no-ray", "--config", file) as process:
+        eventually(lambda: f"grpcs://127.0.0.1:{grpc_port}" in process.output(), 120)
+        trust = ssl.create_default_context(cafile=cert)
+        assert httpx.get(f"https://127.0.0.1:{http_port}/health/ready", verify=trust).is_success
+        with pytest.raises(httpx.TransportError):
+            httpx.get(f"http://127.0.0.1:{http_port}/health/ready")
+        address = f"grpcs://127.0.0.1:{grpc_port}"
+        assert "not trusted" in triptych("status", "--address", address).stderr
+        monkeypatch.setenv("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", cert)
+        assert triptych("ask", "Hi", "--max-tokens", 1, "--address", address).returncode == 0
+
+
+def test_services_answer_only_to_the_cluster_token(vision_model, monkeypatch):
+    monkeypatch.setenv("TRIPTYCH_CLUSTER_TOKEN", "ours")
+    with local_cluster(vision_model, "e-p-d") as cluster:
+        response = cluster.generate(
+            question(picture(1)), metadata=[("authorization", "Bearer user")]
+        )
+        assert (len(response.stages), cluster.metric("direct_units_total")) == (5, 0)
+        methods = ["Replica/Describe", "Store/Has", "Encoder/Encode", "Lm/Generate", "Kv/Pull"]
+        pools = ["decode", "store", "encoder", "prefill", "prefill"]
+        for pool, method, token in zip(pools, methods, ["", "our", "ours2", "", "x"], strict=True):
+            with grpc.insecure_channel(cluster.replica(pool).status().address) as channel:
+                call = channel.unary_unary(f"/triptych.internal.v1.{method}")
+                with pytest.raises(grpc.RpcError, match="cluster token"):
+                    call(b"", metadata=[("triptych-cluster-token", token)])
+
+
+def test_tenants_and_salts_share_no_cached_work(vision_model, monkeypatch):
+    monkeypatch.setenv("TRIPTYCH_API_KEY", "one,two")
+    with local_cluster(vision_model, cache_per_key=True) as cluster:
+        callers = [("one", ""), ("one", ""), ("two", ""), ("one", "salt"), ("one", "salt")]
+        responses = [
+            cluster.generate(
+                question("A long shared opening. " * 3, picture(1), cache_salt=salt),
+                metadata=[("authorization", f"Bearer {key}")],
+            )
+            for key, salt in callers
+        ]
+    assert [r.usage.encoded_units for r in responses] == [7, 0, 7, 7, 0]
+    assert [r.usage.cached_tokens > 0 for r in responses] == [False, True, False, False, True]
+    assert len({tuple(tokens_of(response)) for response in responses}) == 1
+
+
+def test_no_prompt_media_or_key_reaches_the_log(vision_model, monkeypatch):
+    monkeypatch.setenv("TRIPTYCH_API_KEY", "SECRET-key")
+    image = {"type": "image_url", "image_url": {"url": "data:;base64,SECRET00"}}
+    url = {"type": "image_url", "image_url": {"url": "http://SECRET:SECRET@127.0.0.1:9/SECRET"}}
+    bodies = [{"messages": [{"role": "user", "content": c}]} for c in ("SECRET", [image], [url])]
+    bodies += [{"SECRET": 1}, BODY | {"model": "SECRET"}, BODY | {"cache_salt": "SECRET"}]
+    with served(vision_model, "--no-ray") as cluster:
+        for body, key in itertools.product(bodies, ("SECRET-key", "SECRET-wrong")):
+            headers = {"authorization": f"Bearer {key}"}
+            httpx.post(
+                f"{cluster.url}/v1/chat/completions?SECRET",
+                json=body | {"max_tokens": 2},
+                headers=headers,
+            )
+        printed = cluster.process.output() + httpx.get(f"{cluster.url}/metrics").text
+    assert printed.count("Request ended.") == len(bodies)
+    assert "SECRET" not in printed

@@ -1,6 +1,8 @@
 import base64
-import http.server
-import threading
+import contextlib
+import os
+from pathlib import Path
+from unittest import mock
 from urllib.parse import quote
 
 import numpy as np
@@ -9,10 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
+from support.cluster import question, tokens_of
 from support.tiny import picture, to_bytes
 from triptych.runners.models import open_model
 from triptych.runners.models.family import UnitData
-from triptych.services.gateway import urls
+from triptych.services.gateway import data_urls
 from triptych.services.gateway.errors import MediaError
 from triptych.services.gateway.images import read_image
 from triptych.services.identity import mm_hash
@@ -85,50 +88,62 @@ def test_data_urls_in_every_spelling(data):
         f"data:image/png;base64,{quote(plain, safe='')}",
         f"data:image/png,{quote(data)}",
     ):
-        assert urls.is_data_url(url)
-        assert urls.read_data_url(url) == data
+        assert data_urls.is_data_url(url)
+        assert data_urls.read_data_url(url) == data
 
 
 @pytest.mark.parametrize("url", ["data:image/png;base64", "data:;base64,A", "data:;base64,!!!!"])
 def test_a_bad_data_url_is_refused(url):
     with pytest.raises(MediaError, match="data URL"):
-        urls.read_data_url(url)
+        data_urls.read_data_url(url)
 
 
-@pytest.fixture
-def site():
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            server.visits.append(self.path)
-            moves = {"/moved": "/file", "/loop": "/loop", "/away": f"{server.alias}/file"}
-            self.send_response(302 if self.path in moves else 200 if self.path == "/file" else 404)
-            self.send_header("Location", moves.get(self.path, ""))
-            self.end_headers()
-            self.wfile.write(FILE)
+@given(st.text("Ab09+/-_=% \n,\u00e9", max_size=24), st.integers(3, 9))
+def test_a_data_url_reads_the_same_however_it_is_sliced(body, size):
+    def read(url):
+        with contextlib.suppress(MediaError):
+            return data_urls.read_data_url(url)
 
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.visits, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        server.alias = f"http://localhost:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
+    for url in (f"data:;base64,{body}", f"data:,{body}"):
+        whole = read(url)
+        with mock.patch.object(data_urls, "SLICE", size):
+            assert read(url) == whole
 
 
-async def test_urls_are_fetched_only_from_allowed_hosts(site, monkeypatch):
-    with pytest.raises(MediaError, match="--allow-media-host"):
-        await urls.Fetcher([]).fetch(f"{site.url}/file")
-    fetcher = urls.Fetcher(["127.0.0.1"])
-    with pytest.raises(MediaError, match="'localhost' is not allowed"):
-        await fetcher.fetch(f"{site.url}/away")
-    assert site.visits == ["/away"]
-    assert await fetcher.fetch(f"{site.url}/moved") == FILE
-    monkeypatch.setattr(urls, "MAX_BYTES", 10)
-    for path, cause in {"/loop": "redirects", "/none": "404", "/file": "larger"}.items():
-        with pytest.raises(MediaError, match=cause):
-            await fetcher.fetch(site.url + path)
-    with pytest.raises(MediaError, match="must start with"):
-        await fetcher.fetch(f"file://{__file__}")
-    await fetcher.close()
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "MPO"])
+def test_each_format_is_told_by_its_bytes_and_gives_its_first_frame(format):
+    later = {"save_all": True, "append_images": [Image.new("RGB", (16, 16), "blue")]}
+    still = format in ("JPEG", "BMP", "TIFF")
+    file = to_bytes(Image.new("RGB", (16, 16), "red"), format, **{} if still else later)
+    assert read_image(file).getpixel((8, 8)) == pytest.approx((255, 0, 0), abs=6)
+
+
+@given(
+    st.sampled_from(["JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP"]),
+    st.integers(0, 200),
+    st.binary(max_size=4),
+)
+def test_a_damaged_picture_is_read_or_refused(format, at, junk):
+    file = bytearray(to_bytes(PICTURE, format))
+    file[at : at + len(junk)] = junk
+    with contextlib.suppress(MediaError):
+        assert read_image(bytes(file), 10_000).mode == "RGB"
+
+
+@pytest.mark.parametrize("size", [(1, 1), (22, 3), (3, 22), (60_000, 2), (1, 60_000)])
+def test_odd_sizes_are_answered(cluster, size):
+    assert len(tokens_of(cluster.generate(question(picture(0, *size))))) == 12
+
+
+def test_every_sample_gives_its_twins_answer(cluster):
+    """For a folder of files, each beside a NAME.expected.png."""
+    folder = os.environ.get("SAMPLE_IMAGES") or pytest.skip("SAMPLE_IMAGES names no folder")
+    files = [path for path in Path(folder).iterdir() if not path.name.endswith(".expected.png")]
+    assert files
+    for path in files:
+        pair = (path, path.with_suffix(".expected.png"))
+        ours, twins = cluster.together(question(p.read_bytes(), logprobs=True) for p in pair)
+        assert ours.choices == twins.choices, path.name
 
 
 def test_mm_hash_covers_content_shape_precision_and_weights(vision_model, text_model):

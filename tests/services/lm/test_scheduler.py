@@ -46,7 +46,7 @@ class Harness:
     def slot(self, table, position):
         return table[position // BLOCK_TOKENS], position % BLOCK_TOKENS
 
-    def step(self):
+    def step(self, failing=None):
         scheduler, results = self.scheduler, {}
         chunks = scheduler.schedule()
         for chunk in chunks:
@@ -60,6 +60,8 @@ class Harness:
             assert kv == inputs[: chunk.end]
             if chunk.draw:
                 results[sequence.id] = Sampled(next_token(kv))
+            if sequence is failing:
+                results[sequence.id] = RuntimeError()
         scheduler.commit(chunks, results)
         for sequence, event in scheduler.events:
             if isinstance(event, Needs):
@@ -106,7 +108,7 @@ def test_any_interleaving_keeps_the_books_and_the_answers(seed, role):
     options = {"hands_off": role == "prefill", "imports": role == "decode"}
     wanted = {}
     for _ in range(150):
-        action = rng.random()
+        action, options["priority"] = rng.random(), rng.randint(-1, 1) * (seed % 2)
         if action < 0.15:
             prompt = rng.choices(parts, k=rng.randint(1, 5))
             sequence = request(*prompt, [5], answer=rng.randint(1, 40), **options)
@@ -115,6 +117,10 @@ def test_any_interleaving_keeps_the_books_and_the_answers(seed, role):
             cancelled = rng.choice(list(wanted))
             harness.scheduler.remove(cancelled)
             del wanted[cancelled]
+        elif action < 0.2 and wanted:
+            harness.step(failing := rng.choice(list(wanted)))
+            if failing not in harness.done and failing.id not in harness.scheduler.sequences:
+                del wanted[failing]
         elif action < 0.45 and harness.pending:
             harness.deliver(rng.randrange(len(harness.pending)))
         else:
@@ -128,6 +134,18 @@ def test_any_interleaving_keeps_the_books_and_the_answers(seed, role):
         assert sequence.cached_tokens < prompt
         inputs = inputs_of(sequence, sequence.tokens)
         assert all(inputs[at] == next_token(inputs[:at]) for at in range(prompt, len(inputs)))
+
+
+def test_priority_orders_admission_prefill_and_preemption():
+    harness = Harness(blocks=9, budget=(8, 16, 16))
+    background = harness.add(request([1] * 60, answer=60, priority=1))
+    while background.generated < 3:
+        harness.step()
+    normal, urgent = (harness.add(request([n + 5] * 40, priority=n)) for n in (0, -1))
+    assert [chunk.sequence_id for chunk in harness.step()] == [urgent.id]
+    assert (background.preempted, normal.preempted) == (True, False)
+    harness.settle()
+    assert harness.done == [urgent, normal, background]
 
 
 def test_prefill_runs_up_to_the_first_missing_unit_and_blocks_nobody():

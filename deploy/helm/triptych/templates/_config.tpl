@@ -60,5 +60,8 @@ triptych/release: {{ .Release.Name | quote }}
 {{- end -}}
 {{- $defaults := dict "host" "0.0.0.0" "grpc_port" 50051 "http_port" 8000 "drain_seconds" 30 -}}
 {{- $ours := dict "version" 1 "model" .Values.model "pools" $pools -}}
+{{- if .Values.tls.existingSecret -}}
+  {{- $_ := set $ours "tls" (dict "cert" "/tls/tls.crt" "key" "/tls/tls.key") -}}
+{{- end -}}
 {{- toYaml (mergeOverwrite $defaults (deepCopy .Values.config) $ours) -}}
 {{- end -}}

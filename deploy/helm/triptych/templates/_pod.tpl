@@ -12,6 +12,7 @@ seccompProfile: {type: RuntimeDefault}
 {{- $image := mergeOverwrite (deepCopy $values.image) (.pool.image | default dict) -}}
 {{- $resources := deepCopy (.pool.resources | default dict) -}}
 {{- $device := get (dict "gpu" "nvidia.com/gpu" "neuron" "aws.amazon.com/neuroncore") (.pool.device | default "cpu") -}}
+{{- $certificate := and (eq .pool.role "gateway") $values.tls.existingSecret -}}
 {{- if $device -}}
   {{- $resources = merge $resources (dict "limits" (dict $device 1)) -}}
 {{- end -}}
@@ -77,7 +78,7 @@ spec:
       {{- /* KubeRay's own readiness probe would wait for Serve's proxy, which is off. */}}
       readinessProbe:
         {{- if eq .pool.role "gateway" }}
-        httpGet: {path: /health/accepting, port: http}
+        httpGet: {path: /health/accepting, port: http, scheme: {{ ternary "HTTPS" "HTTP" (hasKey $config "tls") }}}
         {{- else }}
         httpGet: {path: /api/healthz, port: 52365}
         {{- end }}
@@ -100,7 +101,14 @@ spec:
         {{- if $values.modelFolder.existingClaim }}
         - {name: models, mountPath: /models, readOnly: true}
         {{- end }}
+        {{- if $certificate }}
+        - {name: tls, mountPath: /tls, readOnly: true}
+        {{- end }}
   volumes:
+    {{- if $certificate }}
+    - name: tls
+      secret: {secretName: {{ $certificate | quote }}}
+    {{- end }}
     - name: shared-memory
       emptyDir: {medium: Memory, sizeLimit: {{ $values.sharedMemory | quote }}}
     - name: model-cache

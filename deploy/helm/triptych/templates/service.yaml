@@ -16,4 +16,4 @@ spec:
     triptych/role: gateway
   ports:
     - {name: http, port: {{ $config.http_port }}, targetPort: http}
-    - {name: grpc, port: {{ $config.grpc_port }}, targetPort: grpc, appProtocol: kubernetes.io/h2c}
+    - {name: grpc, port: {{ $config.grpc_port }}, targetPort: grpc{{ if not $config.tls }}, appProtocol: kubernetes.io/h2c{{ end }}}

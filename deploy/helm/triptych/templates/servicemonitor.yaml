@@ -14,5 +14,10 @@ spec:
       {{- include "triptych.labels" . | nindent 6 }}
       triptych/role: gateway
   endpoints:
-    - {port: http, path: /metrics, interval: {{ .Values.serviceMonitor.interval }}}
+    - port: http
+      interval: {{ .Values.serviceMonitor.interval }}
+      {{- if .Values.tls.existingSecret }}
+      scheme: https
+      tlsConfig: {insecureSkipVerify: true}  # Prometheus calls pods by address, and sends no key.
+      {{- end }}
 {{- end }}

@@ -1,0 +1,106 @@
+"""Decodes pictures into units, off the event loop and in bounded memory.
+
+Units can be a hundred times their file's size. So requests keep only files, and the units that were
+made last are kept here. One that has been dropped is made again.
+"""
+
+import asyncio
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from triptych.runners.models.family import Family, UnitData
+from triptych.services.gateway.images import read_image
+from triptych.services.identity import mm_hash
+from triptych.services.machine import usable_cores
+from triptych.services.settings import Settings
+
+KEPT_SHARE = 0.25  # Of limits.buffered_mb.
+
+
+@dataclass(frozen=True)
+class Source:
+    key: bytes  # Covers the file, its options and the salt.
+    file: bytes
+    low_detail: bool
+    salt: bytes
+    pixels: int
+
+
+@dataclass(frozen=True)
+class Cut:
+    layout: tuple[int, ...]
+    hashes: tuple[bytes, ...]
+
+
+@dataclass(frozen=True)
+class Pieces:
+    cut: Cut
+    units: dict[bytes, UnitData]
+
+    @property
+    def size(self) -> int:
+        return sum(len(unit.data) for unit in self.units.values())
+
+
+class Cutter:
+    def __init__(self, family: Family, settings: Settings) -> None:
+        self._family, self._precision = family, settings.precision
+        self._free_threads = min(8, usable_cores())
+        self._threads = ThreadPoolExecutor(self._free_threads, "media")
+        # The pictures that are being decoded have no more pixels, together, than one may have.
+        self._most_pixels = self._free_pixels = settings.limits.pixels
+        self._room = settings.limits.buffered_mb * 2**20 * KEPT_SHARE
+        self._kept: OrderedDict[bytes, Pieces] = OrderedDict()
+        self._making: dict[bytes, asyncio.Future[Pieces]] = {}
+        self._line, self._finished = asyncio.Lock(), asyncio.Event()
+
+    async def cut(self, source: Source) -> Pieces:
+        """Raises MediaError. Nothing is decoded for a caller that is cancelled while it waits."""
+        if not self._knows(source):
+            async with self._line:
+                while not self._knows(source):
+                    if self._free_threads and source.pixels <= self._free_pixels:
+                        self._start(source)
+                    else:
+                        self._finished.clear()
+                        await self._finished.wait()
+        if source.key in self._kept:
+            self._kept.move_to_end(source.key)
+            return self._kept[source.key]
+        return await asyncio.shield(self._making[source.key])
+
+    def _knows(self, source: Source) -> bool:
+        return source.key in self._kept or source.key in self._making
+
+    def _start(self, source: Source) -> None:
+        def finish(making: asyncio.Future[Pieces]) -> None:
+            del self._making[source.key]
+            self._free_threads += 1
+            self._free_pixels += source.pixels
+            self._finished.set()
+            if not making.cancelled() and not making.exception():
+                self._keep(source.key, making.result())
+
+        self._free_threads -= 1
+        self._free_pixels -= source.pixels
+        making = asyncio.get_running_loop().run_in_executor(self._threads, self._make, source)
+        making.add_done_callback(finish)
+        self._making[source.key] = making
+
+    def _keep(self, key: bytes, pieces: Pieces) -> None:
+        self._kept[key] = pieces
+        self._room -= pieces.size
+        while self._room < 0 and len(self._kept) > 1:
+            self._room += self._kept.popitem(last=False)[1].size
+
+    def _make(self, source: Source) -> Pieces:
+        vision, picture = self._family.vision, read_image(source.file, self._most_pixels)
+        assert vision
+        layout = vision.layout(picture.width, picture.height, source.low_detail)
+        units = vision.cut(picture, layout)
+        hashes = tuple(mm_hash(self._family, self._precision, u, source.salt) for u in units)
+        return Pieces(Cut(layout, hashes), dict(zip(hashes, units, strict=True)))
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)

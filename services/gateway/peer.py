@@ -1,0 +1,110 @@
+"""One replica, as a gateway sees it."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import grpc
+
+from triptych.connectors.channels import Transport
+from triptych.protos.internal import encoder_pb2_grpc, lm_pb2_grpc, replica_pb2_grpc
+from triptych.protos.v1.admin_pb2 import ReplicaStatus
+from triptych.services.hosting import ACCEPTED
+from triptych.services.topology import Role, State
+
+# The work would fail anywhere. Only a replica itself gives these, whereas gRPC may report a lost
+# connection as INTERNAL or UNKNOWN.
+FINAL_CODES = (grpc.StatusCode.DATA_LOSS, grpc.StatusCode.INVALID_ARGUMENT)
+
+T = TypeVar("T")
+
+
+class PeerError(Exception):
+    def __init__(self, peer: "Peer", code: grpc.StatusCode, cause: str | None, accepted: bool):
+        super().__init__(f"{peer.status.id}: {cause}")
+        self.code, self.accepted = code, accepted
+
+
+class Peer:
+    def __init__(self, address: str, transport: Transport, changed: Callable[[bool], None]) -> None:
+        """`changed` is told whether the change bears on what work the peer can be given."""
+        self.status, self._changed = ReplicaStatus(address=address, state=State.STARTING), changed
+        self.listed = True  # One that is not gets no new work.
+        self.channel, self.metadata = transport.open(address), transport.metadata
+        self.replica = replica_pb2_grpc.ReplicaStub(self.channel)
+        self.encoder = encoder_pb2_grpc.EncoderStub(self.channel)
+        self.lm = lm_pb2_grpc.LmStub(self.channel)
+        self.calls: set[TrackedCall] = set()
+        # What this gateway has in flight there, which is fresher than any poll.
+        self.units = self.streams = self.prefill_tokens = 0
+        # As of the last poll: what other gateways have there, and an encoder's speed and room.
+        self.others_units = self.others_streams = self.most_units = 0
+        self.unit_seconds = 1.0
+        # Prefix keys that were sent there, least recent first: a guess at its cache.
+        self.prefixes: OrderedDict[bytes, None] = OrderedDict()
+
+    def update(self, status: ReplicaStatus, units: int, streams: int) -> None:
+        """`units` and `streams` are this gateway's own, when it asked."""
+        before, self.status = self.status, status
+        if status.id != before.id:
+            self.prefixes.clear()
+        running = self.gauge("requests_running") + self.gauge("requests_waiting")
+        self.others_streams = max(0, int(running) - max(streams, self.streams))
+        self.others_units = max(0, int(self.gauge("units_pending")) - max(units, self.units))
+        self.most_units = 2 * int(self.gauge("batch_units"))  # So that it never idles between two.
+        self.unit_seconds = self.gauge("unit_seconds") or 1.0
+        self._changed((status.id, status.state) != (before.id, before.state))
+        if status.state == State.STALLED:
+            self.abandon("it has stalled")
+
+    def gauge(self, name: str) -> float:
+        return self.status.gauges.get(name, 0.0)
+
+    def serves(self, stage: Role) -> bool:
+        if stage is Role.ENCODER:
+            return "encoder" in self.status.parts
+        return self.status.role == stage or (stage, self.status.role) == (Role.PREFILL, Role.LM)
+
+    def lose(self) -> None:
+        """It gets no work until a poll clears it."""
+        self.status.state = State.UNREACHABLE
+        self._changed(True)
+
+    def abandon(self, cause: str) -> None:
+        """Fails the calls that it has, so that their work goes elsewhere."""
+        for call in list(self.calls):
+            call.cause = cause
+            call.close()
+
+    def track(self, call: Any) -> "TrackedCall":
+        self.calls.add(tracked := TrackedCall(self, call))
+        return tracked
+
+
+class TrackedCall:
+    def __init__(self, peer: Peer, call: Any) -> None:
+        self._peer, self._call = peer, call
+        self.cause = "the call ended early"
+
+    async def outcome(self, reading: Awaitable[T]) -> T:
+        """Raises PeerError for every way in which the call can fail."""
+        try:
+            if (message := await reading) is not grpc.aio.EOF:
+                return message
+            code, cause = grpc.StatusCode.UNAVAILABLE, self.cause
+        except grpc.aio.AioRpcError as error:
+            code, cause = error.code(), error.details() or ""
+            if code not in (*FINAL_CODES, grpc.StatusCode.ABORTED):
+                self._peer.lose()
+        except asyncio.CancelledError:
+            # gRPC also raises this for a call that was abandoned, or that a failed write ended.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            code, cause = grpc.StatusCode.UNAVAILABLE, self.cause
+        accepted = ACCEPTED[0] in await self._call.initial_metadata()
+        raise PeerError(self._peer, code, cause, accepted)
+
+    def close(self) -> None:
+        self._peer.calls.discard(self)
+        self._call.cancel()
