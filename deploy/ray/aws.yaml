@@ -57,7 +57,7 @@ setup_commands:
   - sudo apt-get update -qq && sudo apt-get -o DPkg::Lock::Timeout=300 install -y -qq g++ python3-venv
   - bash ~/triptych/setup.sh install boto3
 head_setup_commands:
-  - bash ~/triptych/setup.sh keys
+  - bash ~/triptych/setup.sh head
 worker_setup_commands: []
 
 head_start_ray_commands:
@@ -68,5 +68,5 @@ head_start_ray_commands:
   - triptych deploy ~/triptych/triptych.yaml
   - echo "The API and admin keys are in ~/triptych/keys on the head."
 worker_start_ray_commands:
-  - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379 --object-store-memory=100000000
+  # A node that only got new files keeps its replicas, for the upgrade to replace in turn.
+  - pgrep -x raylet >/dev/null || ray start --address=$RAY_HEAD_IP:6379 --object-store-memory=100000000

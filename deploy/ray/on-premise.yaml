@@ -22,7 +22,7 @@ cluster_synced_files: [~/triptych/cluster]
 setup_commands:
   - bash ~/triptych/setup.sh install
 head_setup_commands:
-  - bash ~/triptych/setup.sh keys
+  - bash ~/triptych/setup.sh head
 
 # Ray's second autoscaler starts only some of an on-premise cluster's workers.
 head_start_ray_commands:
@@ -33,5 +33,5 @@ head_start_ray_commands:
   - triptych deploy ~/triptych/triptych.yaml
   - echo "The API and admin keys are in ~/triptych/keys on the head."
 worker_start_ray_commands:
-  - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379 --object-store-memory=100000000
+  # A node that only got new files keeps its replicas, for the upgrade to replace in turn.
+  - pgrep -x raylet >/dev/null || ray start --address=$RAY_HEAD_IP:6379 --object-store-memory=100000000

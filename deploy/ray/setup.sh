@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Prepares a node. `setup.sh install [PACKAGE]...` runs on all, and `setup.sh keys` on the head.
+# Prepares a node. `setup.sh install [PACKAGE]...` runs on all, and `setup.sh head` on the head.
 set -euo pipefail
 cd ~/triptych
 
@@ -32,4 +32,21 @@ keys() {
     TRIPTYCH_API_KEY "$(secret)" TRIPTYCH_ADMIN_KEY "$(secret)" > keys
 }
 
-"$@"
+# A running autoscaler sets its workers up again only when their commands change, not their files.
+stamp() {
+  env/bin/python - <<'STAMP'
+import json, pathlib, yaml
+from triptych.services.cluster.release import code_digest
+
+file = pathlib.Path.home() / "ray_bootstrap_config.yaml"
+config = yaml.safe_load(file.read_text())
+config["worker_setup_commands"].append(f"true {code_digest()}")
+file.with_suffix(".new").write_text(json.dumps(config))
+file.with_suffix(".new").replace(file)
+STAMP
+}
+
+case "$1" in
+  install) shift && install "$@" ;;
+  head) keys && stamp ;;
+esac

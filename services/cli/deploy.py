@@ -1,5 +1,6 @@
 """`triptych check`, `triptych deploy` and `triptych undeploy`"""
 
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -37,8 +38,16 @@ def deploy(
     deployment = Deployment(ray_address)
     if not deployment.exists():
         check_ports(config)
+    release, deadline = Release.of(config), time.monotonic() + timeout
+    # `ray up` updates the workers after the head, and nothing may be replaced until it has.
+    if behind := deployment.nodes_behind(release) if deployment.exists() else []:
+        console.print(f"Waiting for {', '.join(behind)} to get the same Triptych")
+    while behind and (behind := deployment.nodes_behind(release, behind)):
+        if time.monotonic() > deadline:
+            raise SetupError(f"nothing was changed: {', '.join(behind)} has another Triptych")
+        time.sleep(3)
     announce(config, "on Ray")
-    deployment.apply(Release.of(config))
+    deployment.apply(release)
     try:
         progress = follow(deployment.progress, timeout)
     except SetupError as error:

@@ -11,6 +11,7 @@ import ray
 from triptych.protos.v1.admin_pb2 import ClusterStatus
 from triptych.runners.errors import SetupError
 from triptych.services.cluster.pins import Pins
+from triptych.services.cluster.release import code_digest
 from triptych.services.directory import Directory
 from triptych.services.heap import long_lived
 from triptych.services.logs import configure_logging
@@ -43,9 +44,16 @@ class ReplicaActor:
     """
 
     def __init__(
-        self, settings: Settings, name: str, pool: Pool, environment: dict[str, str]
+        self,
+        settings: Settings,
+        name: str,
+        pool: Pool,
+        environment: dict[str, str],
+        code: str | None,
     ) -> None:
+        """`code` is the digest that this node's installation must have, if any."""
         os.environ.update(environment)
+        self._has_other_code = code is not None and code != code_digest()
         self._directory = Directory()
         self._host: str = ray.util.get_node_ip_address()
         self._replica = Replica(settings, name, pool, self._directory, True, self._host)
@@ -87,6 +95,10 @@ class ReplicaActor:
 
     async def _start(self) -> None:
         settings = self._replica.settings
+        if self._has_other_code:
+            self._failure = f"waits for {self._replica.status().node} to get the same Triptych"
+            await asyncio.sleep(RESTART_SECONDS)
+            os._exit(1)
         try:
             with long_lived():
                 if self._replica.pool.role is Role.GATEWAY:
@@ -107,7 +119,7 @@ class ReplicaActor:
     async def _fail(self, error: Exception) -> None:
         if not isinstance(error, SetupError):
             log.error("The replica could not load.", exc_info=error)
-        self._failure = str(error) if isinstance(error, SetupError) else repr(error)
+        self._failure = f"failed: {error if isinstance(error, SetupError) else repr(error)}"
         await asyncio.sleep(RESTART_SECONDS)
 
     async def drain(self) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import ray
@@ -15,6 +16,7 @@ from triptych.services.launcher import Progress
 from triptych.services.logs import configure_logging
 
 NAMESPACE, SUPERVISOR = "triptych", "supervisor"
+PROBE_SECONDS = 60
 
 
 class SupervisorActor:
@@ -38,6 +40,28 @@ class Deployment:
 
     def exists(self) -> bool:
         return any(name.startswith(PREFIX) for name in ray.util.list_named_actors())
+
+    def nodes_behind(self, release: Release, among: Sequence[str] | None = None) -> list[str]:
+        """The addresses of nodes with other code. Unless named, those with none are left out."""
+
+        def installed_code() -> str:
+            from triptych.services.cluster.release import code_digest
+
+            return code_digest()
+
+        probe, calls = ray.remote(num_cpus=0, max_calls=1)(installed_code), {}
+        for node in ray.nodes():
+            if node["Alive"] and (among is None or node["NodeManagerAddress"] in among):
+                there = probe.options(label_selector={"ray.io/node-id": node["NodeID"]})
+                calls[there.remote()] = node["NodeManagerAddress"]
+        behind = []
+        for call, address in calls.items():
+            try:
+                is_behind = ray.get(call, timeout=PROBE_SECONDS) != release.code
+            except ray.exceptions.RayError:
+                is_behind = among is not None
+            behind += [address] * is_behind
+        return behind
 
     def apply(self, release: Release) -> None:
         """The supervisor is always replaced, so that it runs the code that is installed now."""

@@ -39,9 +39,11 @@ class Member:
             release.config.settings_for(pool),
             release.environment_for(pool.role),
         )
+        code = release.code if detached else None
         maker = ray.remote(ReplicaActor).options(**options, **actor_options(pool))
         return cls(
-            name, maker.remote(settings, pool_name, pool, environment | {CLUSTER_TOKEN: token})
+            name,
+            maker.remote(settings, pool_name, pool, environment | {CLUSTER_TOKEN: token}, code),
         )
 
     def _forget(self) -> None:

@@ -7,9 +7,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from triptych.runners.models import open_model
 from triptych.services.config import Config
-from triptych.services.identity import compatibility_id
 from triptych.services.keys import ADMIN_KEY, API_KEY
 from triptych.services.topology import LM_ROLES, Role
 
@@ -45,9 +43,12 @@ class Release:
 
     @classmethod
     def of(cls, config: Config) -> "Release":
+        from triptych.runners.models import open_model
+        from triptych.services.identity import compatibility_id
+
         environment = {name: os.environ[name] for name in FORWARDED if name in os.environ}
         model = compatibility_id(open_model(config.model), config.precision)
-        return cls(config, model, _code_digest(), environment)
+        return cls(config, model, code_digest(), environment)
 
     def environment_for(self, role: Role) -> dict[str, str]:
         return {name: value for name, value in self.environment.items() if role in FORWARDED[name]}
@@ -67,7 +68,7 @@ class Release:
         return blake3(json.dumps(facts, sort_keys=True).encode()).hexdigest(6)
 
 
-def _code_digest() -> str:
+def code_digest() -> str:
     """By content, since builds from a checkout share one version number."""
     root, hasher = Path(__file__).parents[2], blake3()
     for folder in ("protos", "connectors", "runners", "services"):

@@ -151,7 +151,7 @@ class Supervisor:
         pool = release.config.pools[name]
         members = [m for m in self._members.values() if m.pool == name]
         current = [m for m in members if m.revision == revision and not m.retiring]
-        message = next((f"failed: {m.failure}" for m in current if m.failure), None)
+        message = next((m.failure for m in current if m.failure), None)
         pending = [m for m in current if m.status.state == State.PENDING]
         if not message and any(m.silent_seconds > PENDING_SECONDS for m in pending):
             message = obstacle(pool)

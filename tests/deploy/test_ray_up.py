@@ -12,6 +12,7 @@ import yaml
 
 from support import hosts
 from support.cluster import Client, chat
+from support.load import under_load
 from support.processes import ROOT
 from support.rays import RAY
 from support.reference import assert_matches
@@ -38,7 +39,7 @@ def test_ray_up_alone_ends_with_an_answer_from_three_hosts(
     laptop = hosts.FOLDER / f"{source}-laptop"
     model = shutil.copytree(vision_model, laptop / "model")
     config = yaml.safe_load((ROOT / "deploy/ray/triptych.yaml").read_text())
-    config |= {"model": str(model), "precision": "float32", "pools": POOLS}
+    config |= {"model": str(model), "precision": "float32", "pools": POOLS, "upgrade": "in-place"}
     (laptop / "triptych.yaml").write_text(yaml.safe_dump(config))
 
     first = 10 if source == "checkout" else 20
@@ -87,7 +88,16 @@ def test_ray_up_alone_ends_with_an_answer_from_three_hosts(
             homes[pool].name for pool in ("encoder", "prefill", "decode")
         ]
 
-        # A second run is an upgrade, and with nothing changed it restarts nothing.
-        ray("up")
-        assert {replica.id for replica in client.status().replicas} == nodes.keys()
+        if source == "checkout":  # New code replaces every replica, the gateway too.
+            copy = laptop / "source"
+            shutil.copytree(ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*"))
+            with (copy / "services/__init__.py").open("a") as file:
+                file.write("# Changed.\n")
+            cluster["file_mounts"]["~/triptych/source"] = str(copy)
+            (laptop / "cluster.yaml").write_text(yaml.safe_dump(cluster))
+        monkeypatch.setenv("TRIPTYCH_API_KEY", keys["TRIPTYCH_API_KEY"])
+        with under_load(client):
+            ray("up")
+        kept = nodes.keys() & {replica.id for replica in client.status().replicas}
+        assert len(kept) == (0 if source == "checkout" else len(nodes))
         ray("down")

@@ -82,7 +82,7 @@ def paused(owner, method):
 
 class Client:
     def __init__(self, address, http_port):
-        self.address, self.url = address, f"http://127.0.0.1:{http_port}"
+        self.address, self.url = address, f"http://{address.rpartition(':')[0]}:{http_port}"
         self.channel = grpc.insecure_channel(address, [("grpc.max_reconnect_backoff_ms", 200)])
         self.inference = inference_pb2_grpc.InferenceStub(self.channel)
         self.admin = admin_pb2_grpc.AdminStub(self.channel)

@@ -15,6 +15,7 @@ from triptych.services.cluster.local_ray import LOCAL_ENVIRONMENT
 
 BRIDGE = "10.77.0.1"
 FOLDER = Path("/run/hosts")
+HOME = FOLDER / "home"  # Each host has its own folder there, since Ray expects one path on all.
 
 # Ray learns a node's address from the route to a public one. This names the bridge instead.
 SITE_CUSTOMISATION = f"""
@@ -42,7 +43,7 @@ def sh(script):
 def make_network():
     assert os.getpid() == 1, "this needs namespaces of its own; run `make test-ray-up`"
     sh(f"""
-        mount -t tmpfs none /run; mkdir -p /run/sshd {FOLDER}/site /tmp/ray
+        mount -t tmpfs none /run; mkdir -p /run/sshd {FOLDER}/site {HOME} /tmp/ray
         mount -t tmpfs none /tmp/ray
         ip link set lo up; ip link add hub type bridge
         ip address add {BRIDGE}/24 dev hub; ip link set hub up
@@ -64,7 +65,9 @@ def host(name, address, resources):
     [packages] = home.glob("triptych/env/lib/*/site-packages")
     (packages / "dependencies.pth").write_text(site.getsitepackages()[0])
     launcher = home / "triptych/env/bin/ray"
-    launcher.write_text(f"#!{launcher.parent}/python\nfrom ray.scripts.scripts import main\nmain()")
+    launcher.write_text(
+        f"#!{HOME}/triptych/env/bin/python\nfrom ray.scripts.scripts import main\nmain()"
+    )
     launcher.chmod(0o755)
     variables = environment() | {
         "RAY_OVERRIDE_RESOURCES": json.dumps(resources),
@@ -73,7 +76,7 @@ def host(name, address, resources):
     }
     (home / ".bashrc").write_text("".join(f"export {k}='{v}'\n" for k, v in variables.items()))
     (home / "passwd").write_text(
-        f"root:x:0:0::{home}:/bin/bash\nsshd:x:99:99::/run/sshd:/bin/false\n"
+        f"root:x:0:0::{HOME}:/bin/bash\nsshd:x:99:99::/run/sshd:/bin/false\n"
     )
     (home / "hosts").write_text(f"127.0.0.1 localhost\n{address} {name}\n")
     sh(f"""
@@ -85,6 +88,7 @@ def host(name, address, resources):
     start = f"""
         hostname {name}; mount -t tmpfs none /tmp/ray; mount -t tmpfs none /dev/shm
         mount --bind {home}/passwd /etc/passwd; mount --bind {home}/hosts /etc/hosts
+        mount --bind {home} {HOME}
         /usr/sbin/sshd -D -e -f /dev/null -h {FOLDER}/key -o AuthorizedKeysFile={FOLDER}/key.pub \
             -o StrictModes=no -o LogLevel=ERROR
     """
@@ -95,8 +99,8 @@ def host(name, address, resources):
             return True
 
     with background("netns", "exec", name, *apart, "sh", "-ec", start, command="ip") as process:
-        eventually(listens)
-        yield home
-        process.kill()
-        process.wait()
-    sh(f"ip link delete {name}; ip netns delete {name}")
+        try:
+            eventually(listens)
+            yield home
+        finally:
+            process.kill()

@@ -9,6 +9,8 @@ import httpx
 
 from support.cluster import question, tokens_of
 from support.tiny import picture
+from triptych.services.cli.connection import credentials
+from triptych.services.keys import API_KEY
 
 PROMPTS = 4
 
@@ -26,6 +28,8 @@ def under_load(cluster):
     """Yields a list of (prompt, tokens) that grows. No client retries; any failure is raised."""
     results, done, fresh = [], threading.Event(), itertools.count(1000)
 
+    key = credentials(API_KEY)
+
     def repeat(call):
         for number in itertools.count():
             if done.wait(0.05):
@@ -34,17 +38,30 @@ def under_load(cluster):
 
     def known(number):
         results.append(
-            (number % PROMPTS, tokens_of(cluster.generate(request(number), timeout=200)))
+            (
+                number % PROMPTS,
+                tokens_of(cluster.generate(request(number), timeout=200, metadata=key)),
+            )
         )
 
     def new_picture(_):
-        assert len(tokens_of(cluster.generate(question(picture(next(fresh))), timeout=200))) == 12
+        assert (
+            len(
+                tokens_of(
+                    cluster.generate(question(picture(next(fresh))), timeout=200, metadata=key)
+                )
+            )
+            == 12
+        )
 
     def over_http(_):
         body = {"messages": [{"role": "user", "content": "Go"}], "max_tokens": 20}
         http.post("/v1/chat/completions", json=body).raise_for_status()
 
-    with httpx.Client(base_url=cluster.url, timeout=200) as http, ThreadPoolExecutor() as threads:
+    with (
+        httpx.Client(base_url=cluster.url, timeout=200, headers=key) as http,
+        ThreadPoolExecutor() as threads,
+    ):
         clients = [threads.submit(repeat, call) for call in (known, new_picture, over_http)]
         try:
             yield results
