@@ -63,7 +63,9 @@ def parse_config(fields: object) -> Config:
     if not isinstance(fields, dict):
         raise ConfigError((), "a config is a mapping of keys to values")
     if (version := fields.get("version", VERSION)) != VERSION:
-        raise ConfigError(("version",), f"this release reads version {VERSION}, not {version!r}")
+        raise ConfigError(
+            ("version",), f"this release reads version {VERSION}, not {version!r:.40}"
+        )
     try:
         config = Config.model_validate(fields)
     except ValidationError as error:

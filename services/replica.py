@@ -176,7 +176,10 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             service.begin_drain()
         self._watcher.cancel()
         await self._health.enter_graceful_shutdown()
-        deadline = time.monotonic() + self.settings.drain_seconds * drain
+        seconds = self.settings.drain_seconds * drain
+        deadline = time.monotonic() + seconds
+        if self.pool.role is Role.GATEWAY:  # This tells clients to take new calls elsewhere.
+            await self._server.stop(grace=seconds or None)
         while any(service.busy() for service in self.services) and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
         await self._server.stop(grace=1 if drain else None)

@@ -20,7 +20,12 @@ def check(file: File) -> None:
     from triptych.services.config_file import read_config
 
     fields = read_config(file).model_dump(mode="json", exclude_none=True)
-    print(yaml.safe_dump({"version": fields["version"]} | fields, sort_keys=False), end="")
+    print(
+        yaml.safe_dump(
+            {"version": fields["version"]} | fields, sort_keys=False, allow_unicode=True
+        ),
+        end="",
+    )
 
 
 def deploy(

@@ -27,7 +27,10 @@ NOTICE_SECONDS = 1  # For gateways to learn that a replica is leaving.
 
 @dataclass(frozen=True)
 class Briefing:
-    """What the supervisor tells a replica. Only gateways get more than `stores`."""
+    """What the supervisor tells a replica. Only gateways get more than `stores`.
+
+    During an upgrade, replicas of the release before read this too, so only add to it.
+    """
 
     stores: list[str]
     peers: list[str] = field(default_factory=list)

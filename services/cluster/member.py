@@ -27,6 +27,7 @@ class Member:
         self.call: Any = None  # The report that is under way.
         self.asked = self.retired = 0.0
         self._drained: Any = None
+        self._deaths = 0  # While it was starting.
         self._forget()
 
     @classmethod
@@ -72,9 +73,14 @@ class Member:
         try:
             status, self.failure = ray.get(call)
         except ray.exceptions.RayError:
+            self._deaths += self.status.state == State.STARTING
             self._forget()
             return
         self.status = ReplicaStatus.FromString(status)
+        if self.status.state == State.READY:
+            self._deaths = 0
+        elif self._deaths >= 2 and not self.failure:
+            self.failure = "failed: its process keeps dying as it loads; memory may be short"
         if self.role is Role.GATEWAY:
             self.model = self.status.compatibility_id or self.model
         if self.status.state == State.DRAINING and not self.retiring:

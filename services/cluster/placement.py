@@ -8,6 +8,7 @@ from triptych.services.topology import Device, Pool, Role
 
 # Replicas on one host share all of its cores, so by default each reserves only a token amount.
 TOKEN = 0.001
+PROCESS_START_SECONDS = 30  # Until then, a silent replica may have its place and be starting.
 ACCELERATORS = {Device.GPU: "GPU", Device.NEURON: "neuron_cores"}
 
 
@@ -34,19 +35,19 @@ def actor_options(pool: Pool) -> dict[str, Any]:
     }
 
 
-def obstacle(pool: Pool) -> str | None:
-    """Ray itself leaves an actor that fits nowhere pending, and says nothing."""
+def obstacle(pool: Pool, seconds: float) -> str | None:
+    """Why a replica has not answered for this long. Ray leaves it pending, and says nothing."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
     for key, value in pool.labels.items():
         nodes = [node for node in nodes if node["Labels"].get(key) == value]
         if not nodes:
             return f"waits for a node with the label {key}={value}"
-    kind, free = "such node" if pool.labels else "node", ray.available_resources()
+    kind = "such node" if pool.labels else "node"
     for name, amount in demand(pool).items():
         nodes = [node for node in nodes if node["Resources"].get(name, 0) >= amount]
         if not nodes:
             return f"waits for {amount:g} {name}, which no {kind} has"
-    for name, amount in demand(pool).items():
-        if free.get(name, 0) < amount:
-            return f"waits for {amount:g} {name} to come free"
+    wanted = [f"{amount:g} {name}" for name, amount in demand(pool).items() if amount != TOKEN]
+    if wanted and seconds > PROCESS_START_SECONDS:
+        return f"waits for {' and '.join(wanted)} to come free on one node"
     return None

@@ -152,9 +152,9 @@ class Supervisor:
         members = [m for m in self._members.values() if m.pool == name]
         current = [m for m in members if m.revision == revision and not m.retiring]
         message = next((m.failure for m in current if m.failure), None)
-        pending = [m for m in current if m.status.state == State.PENDING]
-        if not message and any(m.silent_seconds > PENDING_SECONDS for m in pending):
-            message = obstacle(pool)
+        pending = (m.silent_seconds for m in current if m.status.state == State.PENDING)
+        if not message and (seconds := max(pending, default=0)) > PENDING_SECONDS:
+            message = obstacle(pool, seconds)
         return PoolStatus(
             name=name,
             role=pool.role,

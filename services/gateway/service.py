@@ -8,7 +8,7 @@ import grpc
 import uvicorn
 
 from triptych.protos.v1 import admin_pb2_grpc
-from triptych.services.gateway.gateway import Gateway
+from triptych.services.gateway.gateway import LATE_ARRIVAL_SECONDS, Gateway
 from triptych.services.gateway.grpc_api import ADMIN, INFERENCE, AdminApi, InferenceApi
 from triptych.services.gateway.http_api import build_app
 from triptych.services.hosting import Service, listen
@@ -64,6 +64,13 @@ class GatewayService(Service):
         for server in getattr(self._http, "servers", ()):
             server.close()
         self._http.config.encoded_headers.append((b"connection", b"close"))
+        asyncio.get_running_loop().call_later(
+            LATE_ARRIVAL_SECONDS / 2, self._close_idle_connections
+        )
+
+    def _close_idle_connections(self) -> None:
+        for connection in list(self._http.server_state.connections):
+            connection.shutdown()
 
     def busy(self) -> bool:
         return self.gateway.busy()

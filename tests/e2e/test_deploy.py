@@ -5,14 +5,16 @@ import json
 import os
 import shutil
 import signal
+import time
 
+import httpx
 import psutil
 import pytest
 
 from support import tiny
 from support.cluster import eventually, question, tokens_of
 from support.load import answers, under_load
-from support.processes import is_alive, triptych
+from support.processes import background, is_alive, triptych
 from support.rays import ray_cluster
 from support.tiny import picture
 
@@ -89,6 +91,27 @@ def test_an_upgrade_and_a_rollback_side_by_side(ray, vision_model, new_model):
         count = len(results)
         eventually(lambda: len(results) > count)
     assert models_in_order(results, old, new) == ["old", "new", "old"]
+
+
+def test_a_new_gateway_takes_new_calls_while_the_old_one_drains(ray, vision_model):
+    before = pids(ray)
+    os.kill(before["encoder"], signal.SIGSTOP)  # So that the old gateway has a request to wait for.
+    held = ray.client.generate.future(question(picture(77)))
+    eventually(
+        lambda: httpx.get(f"{ray.client.url}/admin/status").json()["replicas"][0]["gauges"][
+            "units_queued"
+        ]
+    )
+    file = ray.write(vision_model, pools={"encoder": {}, "lm": {}}, replica_wait_seconds=299)
+    with background("deploy", file, "--ray-address", ray.address) as deploying:
+        eventually(lambda: "draining" in httpx.get(f"{ray.client.url}/admin/status").text)
+        time.sleep(1.5)
+        assert len(tokens_of(ray.client.generate(question("Meanwhile")))) == 12
+        os.kill(before["encoder"], signal.SIGCONT)
+        assert len(tokens_of(held.result())) == 12
+        assert deploying.wait(120) == 0
+    assert {pool for pool, pid in pids(ray).items() if pid != before[pool]} == {"gateway"}
+    deploy(ray, vision_model, pools={"encoder": {}, "lm": {}})
 
 
 def test_a_broken_upgrade_leaves_the_old_model_serving(ray, vision_model, tmp_path):
