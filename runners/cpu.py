@@ -77,7 +77,7 @@ class CpuRunner:
         results: dict[int, Sampled | BadLogitsError] = {}
         for (chunk, draw, _), row_logits in zip(drawing, logits, strict=True):
             try:
-                results[chunk.sequence_id] = sample(row_logits, draw, chunk.end)
+                results[chunk.sequence_id] = sample(row_logits, draw, chunk.end, chunk.history)
             except BadLogitsError as error:
                 results[chunk.sequence_id] = error
         return results

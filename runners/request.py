@@ -1,7 +1,7 @@
 """What the LM service tells a runner about a request, and what comes back. No tensors."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 BLOCK_TOKENS = 16
 
@@ -36,6 +36,14 @@ class Draw:
     top_p: float = 1.0
     seed: int = 0
     top_logprobs: int | None = None
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    answer_start: int = 0  # The first two penalties count only tokens from here on.
+    barred_tokens: Sequence[int] = ()  # Not drawn at positions before barred_until.
+    barred_until: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,7 @@ class Chunk:
     tokens: Sequence[int]
     block_table: Sequence[int]
     draw: Draw | None
+    history: Sequence[int] = ()  # All of the sequence's tokens, for the draw's penalties.
 
     @property
     def end(self) -> int:

@@ -5,6 +5,7 @@ is the same on any replica, in any batch, and after a resume.
 """
 
 import struct
+from collections.abc import Sequence
 
 import numpy as np
 from blake3 import blake3
@@ -33,19 +34,43 @@ def likeliest(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
     return ids[np.argsort(-logits[ids], kind="stable")[:count]]
 
 
-def sample(logits: NDArray[np.float32], draw: Draw, position: int) -> Sampled:
+def sample(
+    logits: NDArray[np.float32], draw: Draw, position: int, history: Sequence[int] = ()
+) -> Sampled:
     token = int(logits.argmax())
     peak = logits[token]
     if not np.isfinite(peak):
         raise BadLogitsError("the model's logits are not finite")
+    if (scores := _adjusted(logits, draw, position, history)) is not logits:
+        token = int(scores.argmax())
     if draw.temperature >= GREEDY_BELOW:
-        token = _draw(logits - peak, draw, uniform(draw.seed, 0, position))
+        token = _draw(scores - scores[token], draw, uniform(draw.seed, 0, position))
     if draw.top_logprobs is None:
         return Sampled(token)
     logprobs = logits - peak
     logprobs -= np.log(np.exp(logprobs).sum())
     top = likeliest(logits, draw.top_logprobs).tolist() if draw.top_logprobs else []
     return Sampled(token, float(logprobs[token]), top, logprobs[top].tolist())
+
+
+def _adjusted(
+    logits: NDArray[np.float32], draw: Draw, position: int, history: Sequence[int]
+) -> NDArray[np.float32]:
+    """A copy with the biases and penalties, or `logits` itself if there are none."""
+    barred = draw.barred_tokens if position < draw.barred_until else ()
+    counts = draw.presence_penalty or draw.frequency_penalty
+    if not (barred or counts or draw.logit_bias or draw.repetition_penalty != 1):
+        return logits
+    scores = logits.copy()
+    scores[list(draw.logit_bias)] += np.array(list(draw.logit_bias.values()), np.float32)
+    if (penalty := np.float32(draw.repetition_penalty)) != 1:
+        seen = np.array(history, np.intp)
+        scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+    if counts:
+        ids, times = np.unique(np.array(history[draw.answer_start :], np.intp), return_counts=True)
+        scores[ids] -= (draw.presence_penalty + draw.frequency_penalty * times).astype(np.float32)
+    scores[list(barred)] = np.finfo(np.float32).min / 1e6  # Finite, even at the least temperature.
+    return scores
 
 
 def _draw(logits: NDArray[np.float32], draw: Draw, point: float) -> int:
@@ -55,6 +80,8 @@ def _draw(logits: NDArray[np.float32], draw: Draw, point: float) -> int:
         ranked = np.sort(weights)[::-1]
         totals = ranked.cumsum(dtype=np.float64)
         weights[weights < ranked[totals.searchsorted(draw.top_p * totals[-1])]] = 0
+    if draw.min_p:  # The likeliest has a weight of 1.
+        weights[weights < draw.min_p] = 0
     totals = weights.cumsum(dtype=np.float64)
     index = int(totals.searchsorted(point * totals[-1], side="right"))
     return index if ids is None else int(ids[index])

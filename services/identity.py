@@ -7,7 +7,7 @@ from triptych.runners.precision import Precision
 from triptych.runners.request import BLOCK_TOKENS
 
 # Raise this when replicas of the old and the new code can no longer serve one request together.
-PROTOCOL = 2
+PROTOCOL = 3
 
 
 def _model_identity(family: Family, precision: Precision) -> str:

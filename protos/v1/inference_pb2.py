@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"triptych/protos/v1/inference.proto\x12\x0btriptych.v1\"\x97\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12&\n\x08messages\x18\x02 \x03(\x0b\x32\x14.triptych.v1.Message\x12\'\n\x08sampling\x18\x03 \x01(\x0b\x32\x15.triptych.v1.Sampling\x12\x10\n\x08priority\x18\x04 \x01(\x11\x12\x12\n\ncache_salt\x18\x05 \x01(\t\";\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\"\n\x07\x63ontent\x18\x02 \x03(\x0b\x32\x11.triptych.v1.Part\"C\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12#\n\x05image\x18\x02 \x01(\x0b\x32\x12.triptych.v1.ImageH\x00\x42\x06\n\x04kind\"U\n\x05Image\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x12#\n\x06\x64\x65tail\x18\x03 \x01(\x0e\x32\x13.triptych.v1.DetailB\x08\n\x06source\"\xba\x02\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x17\n\nignore_eos\x18\x07 \x01(\x08H\x05\x88\x01\x01\x12\x15\n\x08logprobs\x18\x08 \x01(\x08H\x06\x88\x01\x01\x12\x19\n\x0ctop_logprobs\x18\t \x01(\x05H\x07\x88\x01\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x07\n\x05_seedB\r\n\x0b_ignore_eosB\x0b\n\t_logprobsB\x0f\n\r_top_logprobs\"\x93\x01\n\x10GenerateResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12$\n\x07\x63hoices\x18\x02 \x03(\x0b\x32\x13.triptych.v1.Choice\x12!\n\x05usage\x18\x03 \x01(\x0b\x32\x12.triptych.v1.Usage\x12\"\n\x06stages\x18\x04 \x03(\x0b\x32\x12.triptych.v1.Stage\"\x98\x01\n\x06\x43hoice\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12,\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1a.triptych.v1.TokenLogprobs\x12\x30\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x19.triptych.v1.FinishReason\"X\n\rTokenLogprobs\x12$\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x14.triptych.v1.Logprob\x12!\n\x03top\x18\x02 \x03(\x0b\x32\x14.triptych.v1.Logprob\";\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\"|\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x13\n\x0bmedia_units\x18\x04 \x01(\r\x12\x15\n\rencoded_units\x18\x05 \x01(\r\"f\n\x05Stage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07replica\x18\x02 \x01(\t\x12\x15\n\rstart_seconds\x18\x03 \x01(\x01\x12\x18\n\x10\x64uration_seconds\x18\x04 \x01(\x01\x12\r\n\x05\x63ount\x18\x05 \x01(\r\"\x15\n\x13GetModelInfoRequest\"\x9f\x01\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x12\n\nmodalities\x18\x03 \x03(\t\x12\x16\n\x0e\x63ontext_length\x18\x04 \x01(\r\x12\x11\n\tprecision\x18\x05 \x01(\t\x12/\n\x10\x64\x65\x66\x61ult_sampling\x18\x06 \x01(\x0b\x32\x15.triptych.v1.Sampling\"\x8e\x03\n\x0b\x45rrorDetail\x12/\n\x06reason\x18\x01 \x01(\x0e\x32\x1f.triptych.v1.ErrorDetail.Reason\x12\r\n\x05\x66ield\x18\x02 \x01(\t\"\xbe\x02\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x1a\n\x16REASON_INVALID_REQUEST\x10\x01\x12\x18\n\x14REASON_INVALID_MEDIA\x10\x02\x12\"\n\x1eREASON_CONTEXT_LENGTH_EXCEEDED\x10\x03\x12\x1a\n\x16REASON_MODEL_NOT_FOUND\x10\x04\x12\x16\n\x12REASON_UNAVAILABLE\x10\x05\x12\x13\n\x0fREASON_INTERNAL\x10\x06\x12\x1c\n\x18REASON_REQUEST_TOO_LARGE\x10\x07\x12\x1a\n\x16REASON_INVALID_API_KEY\x10\x08\x12\x14\n\x10REASON_FORBIDDEN\x10\t\x12\x15\n\x11REASON_OVERLOADED\x10\n\x12\x12\n\x0eREASON_TIMEOUT\x10\x0b*A\n\x06\x44\x65tail\x12\x16\n\x12\x44\x45TAIL_UNSPECIFIED\x10\x00\x12\x0e\n\nDETAIL_LOW\x10\x01\x12\x0f\n\x0b\x44\x45TAIL_HIGH\x10\x02*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xef\x01\n\tInference\x12G\n\x08Generate\x12\x1c.triptych.v1.GenerateRequest\x1a\x1d.triptych.v1.GenerateResponse\x12O\n\x0eGenerateStream\x12\x1c.triptych.v1.GenerateRequest\x1a\x1d.triptych.v1.GenerateResponse0\x01\x12H\n\x0cGetModelInfo\x12 .triptych.v1.GetModelInfoRequest\x1a\x16.triptych.v1.ModelInfoB\x1aP\x01Z\x16triptych/v1;triptychv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"triptych/protos/v1/inference.proto\x12\x0btriptych.v1\"\x97\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12&\n\x08messages\x18\x02 \x03(\x0b\x32\x14.triptych.v1.Message\x12\'\n\x08sampling\x18\x03 \x01(\x0b\x32\x15.triptych.v1.Sampling\x12\x10\n\x08priority\x18\x04 \x01(\x11\x12\x12\n\ncache_salt\x18\x05 \x01(\t\";\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\"\n\x07\x63ontent\x18\x02 \x03(\x0b\x32\x11.triptych.v1.Part\"C\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12#\n\x05image\x18\x02 \x01(\x0b\x32\x12.triptych.v1.ImageH\x00\x42\x06\n\x04kind\"U\n\x05Image\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x12#\n\x06\x64\x65tail\x18\x03 \x01(\x0e\x32\x13.triptych.v1.DetailB\x08\n\x06source\"\xa6\x05\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x17\n\nignore_eos\x18\x07 \x01(\x08H\x05\x88\x01\x01\x12\x15\n\x08logprobs\x18\x08 \x01(\x08H\x06\x88\x01\x01\x12\x19\n\x0ctop_logprobs\x18\t \x01(\x05H\x07\x88\x01\x01\x12\x12\n\x05min_p\x18\n \x01(\x01H\x08\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0b \x01(\x01H\t\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x0c \x01(\x01H\n\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\r \x01(\x01H\x0b\x88\x01\x01\x12\x38\n\nlogit_bias\x18\x0e \x03(\x0b\x32$.triptych.v1.Sampling.LogitBiasEntry\x12\x17\n\nmin_tokens\x18\x0f \x01(\x05H\x0c\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x10 \x03(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x07\n\x05_seedB\r\n\x0b_ignore_eosB\x0b\n\t_logprobsB\x0f\n\r_top_logprobsB\x08\n\x06_min_pB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\r\n\x0b_min_tokens\"\x93\x01\n\x10GenerateResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12$\n\x07\x63hoices\x18\x02 \x03(\x0b\x32\x13.triptych.v1.Choice\x12!\n\x05usage\x18\x03 \x01(\x0b\x32\x12.triptych.v1.Usage\x12\"\n\x06stages\x18\x04 \x03(\x0b\x32\x12.triptych.v1.Stage\"\x98\x01\n\x06\x43hoice\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12,\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1a.triptych.v1.TokenLogprobs\x12\x30\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x19.triptych.v1.FinishReason\"X\n\rTokenLogprobs\x12$\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x14.triptych.v1.Logprob\x12!\n\x03top\x18\x02 \x03(\x0b\x32\x14.triptych.v1.Logprob\";\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\"|\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x13\n\x0bmedia_units\x18\x04 \x01(\r\x12\x15\n\rencoded_units\x18\x05 \x01(\r\"f\n\x05Stage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07replica\x18\x02 \x01(\t\x12\x15\n\rstart_seconds\x18\x03 \x01(\x01\x12\x18\n\x10\x64uration_seconds\x18\x04 \x01(\x01\x12\r\n\x05\x63ount\x18\x05 \x01(\r\"\x15\n\x13GetModelInfoRequest\"\xb8\x01\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x12\n\nmodalities\x18\x03 \x03(\t\x12\x16\n\x0e\x63ontext_length\x18\x04 \x01(\r\x12\x11\n\tprecision\x18\x05 \x01(\t\x12/\n\x10\x64\x65\x66\x61ult_sampling\x18\x06 \x01(\x0b\x32\x15.triptych.v1.Sampling\x12\x17\n\x0fvocabulary_size\x18\x07 \x01(\r\"\x8e\x03\n\x0b\x45rrorDetail\x12/\n\x06reason\x18\x01 \x01(\x0e\x32\x1f.triptych.v1.ErrorDetail.Reason\x12\r\n\x05\x66ield\x18\x02 \x01(\t\"\xbe\x02\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x1a\n\x16REASON_INVALID_REQUEST\x10\x01\x12\x18\n\x14REASON_INVALID_MEDIA\x10\x02\x12\"\n\x1eREASON_CONTEXT_LENGTH_EXCEEDED\x10\x03\x12\x1a\n\x16REASON_MODEL_NOT_FOUND\x10\x04\x12\x16\n\x12REASON_UNAVAILABLE\x10\x05\x12\x13\n\x0fREASON_INTERNAL\x10\x06\x12\x1c\n\x18REASON_REQUEST_TOO_LARGE\x10\x07\x12\x1a\n\x16REASON_INVALID_API_KEY\x10\x08\x12\x14\n\x10REASON_FORBIDDEN\x10\t\x12\x15\n\x11REASON_OVERLOADED\x10\n\x12\x12\n\x0eREASON_TIMEOUT\x10\x0b*A\n\x06\x44\x65tail\x12\x16\n\x12\x44\x45TAIL_UNSPECIFIED\x10\x00\x12\x0e\n\nDETAIL_LOW\x10\x01\x12\x0f\n\x0b\x44\x45TAIL_HIGH\x10\x02*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xef\x01\n\tInference\x12G\n\x08Generate\x12\x1c.triptych.v1.GenerateRequest\x1a\x1d.triptych.v1.GenerateResponse\x12O\n\x0eGenerateStream\x12\x1c.triptych.v1.GenerateRequest\x1a\x1d.triptych.v1.GenerateResponse0\x01\x12H\n\x0cGetModelInfo\x12 .triptych.v1.GetModelInfoRequest\x1a\x16.triptych.v1.ModelInfoB\x1aP\x01Z\x16triptych/v1;triptychv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,10 +32,12 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'triptych.protos.v1.inferenc
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z\026triptych/v1;triptychv1'
-  _globals['_DETAIL']._serialized_start=2011
-  _globals['_DETAIL']._serialized_end=2076
-  _globals['_FINISHREASON']._serialized_start=2078
-  _globals['_FINISHREASON']._serialized_end=2173
+  _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
+  _globals['_DETAIL']._serialized_start=2400
+  _globals['_DETAIL']._serialized_end=2465
+  _globals['_FINISHREASON']._serialized_start=2467
+  _globals['_FINISHREASON']._serialized_end=2562
   _globals['_GENERATEREQUEST']._serialized_start=52
   _globals['_GENERATEREQUEST']._serialized_end=203
   _globals['_MESSAGE']._serialized_start=205
@@ -45,27 +47,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_IMAGE']._serialized_start=335
   _globals['_IMAGE']._serialized_end=420
   _globals['_SAMPLING']._serialized_start=423
-  _globals['_SAMPLING']._serialized_end=737
-  _globals['_GENERATERESPONSE']._serialized_start=740
-  _globals['_GENERATERESPONSE']._serialized_end=887
-  _globals['_CHOICE']._serialized_start=890
-  _globals['_CHOICE']._serialized_end=1042
-  _globals['_TOKENLOGPROBS']._serialized_start=1044
-  _globals['_TOKENLOGPROBS']._serialized_end=1132
-  _globals['_LOGPROB']._serialized_start=1134
-  _globals['_LOGPROB']._serialized_end=1193
-  _globals['_USAGE']._serialized_start=1195
-  _globals['_USAGE']._serialized_end=1319
-  _globals['_STAGE']._serialized_start=1321
-  _globals['_STAGE']._serialized_end=1423
-  _globals['_GETMODELINFOREQUEST']._serialized_start=1425
-  _globals['_GETMODELINFOREQUEST']._serialized_end=1446
-  _globals['_MODELINFO']._serialized_start=1449
-  _globals['_MODELINFO']._serialized_end=1608
-  _globals['_ERRORDETAIL']._serialized_start=1611
-  _globals['_ERRORDETAIL']._serialized_end=2009
-  _globals['_ERRORDETAIL_REASON']._serialized_start=1691
-  _globals['_ERRORDETAIL_REASON']._serialized_end=2009
-  _globals['_INFERENCE']._serialized_start=2176
-  _globals['_INFERENCE']._serialized_end=2415
+  _globals['_SAMPLING']._serialized_end=1101
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=857
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=905
+  _globals['_GENERATERESPONSE']._serialized_start=1104
+  _globals['_GENERATERESPONSE']._serialized_end=1251
+  _globals['_CHOICE']._serialized_start=1254
+  _globals['_CHOICE']._serialized_end=1406
+  _globals['_TOKENLOGPROBS']._serialized_start=1408
+  _globals['_TOKENLOGPROBS']._serialized_end=1496
+  _globals['_LOGPROB']._serialized_start=1498
+  _globals['_LOGPROB']._serialized_end=1557
+  _globals['_USAGE']._serialized_start=1559
+  _globals['_USAGE']._serialized_end=1683
+  _globals['_STAGE']._serialized_start=1685
+  _globals['_STAGE']._serialized_end=1787
+  _globals['_GETMODELINFOREQUEST']._serialized_start=1789
+  _globals['_GETMODELINFOREQUEST']._serialized_end=1810
+  _globals['_MODELINFO']._serialized_start=1813
+  _globals['_MODELINFO']._serialized_end=1997
+  _globals['_ERRORDETAIL']._serialized_start=2000
+  _globals['_ERRORDETAIL']._serialized_end=2398
+  _globals['_ERRORDETAIL_REASON']._serialized_start=2080
+  _globals['_ERRORDETAIL_REASON']._serialized_end=2398
+  _globals['_INFERENCE']._serialized_start=2565
+  _globals['_INFERENCE']._serialized_end=2804
 # @@protoc_insertion_point(module_scope)

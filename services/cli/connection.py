@@ -9,11 +9,11 @@ import typer
 
 from triptych.protos.v1 import admin_pb2, admin_pb2_grpc
 from triptych.runners.errors import SetupError
+from triptych.services.client.clients import LOCAL_GATEWAY, open_channel
 from triptych.services.keys import ADMIN_KEY, client_key
-from triptych.services.settings import GRPC_PORT, LOOPBACK
 
-TLS_SCHEME = "grpcs://"
-LOCAL_GATEWAY = f"{LOOPBACK}:{GRPC_PORT}"
+__all__ = ["LOCAL_GATEWAY", "Address", "cluster_status", "connect", "credentials"]
+
 Address = Annotated[
     str,
     typer.Option(help="The gateway's gRPC address; grpcs:// first for TLS.", metavar="HOST:PORT"),
@@ -23,13 +23,7 @@ Address = Annotated[
 @contextlib.contextmanager
 def connect(address: str) -> Iterator[grpc.Channel]:
     """A failed call becomes a SetupError."""
-    options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
-    if address.startswith(TLS_SCHEME):
-        target = address.removeprefix(TLS_SCHEME)
-        channel = grpc.secure_channel(target, grpc.ssl_channel_credentials(), options)
-    else:
-        channel = grpc.insecure_channel(address, options)
-    with channel:
+    with open_channel(address) as channel:
         try:
             yield channel
         except grpc.RpcError as error:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 
 from triptych.runners.errors import SetupError
-from triptych.services.cli.connection import TLS_SCHEME
+from triptych.services.client.clients import TLS_SCHEME
 from triptych.services.heap import long_lived
 from triptych.services.settings import LOOPBACK, join_address
 from triptych.services.topology import Device, Role

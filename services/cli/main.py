@@ -7,7 +7,7 @@ import typer
 
 from triptych import __version__
 from triptych.runners.errors import SetupError
-from triptych.services.cli import ask, bench, demo, deploy, doctor, scale, serve, status
+from triptych.services.cli import ask, batch, bench, demo, deploy, doctor, scale, serve, status
 
 app = typer.Typer(
     help="A disaggregated serving cluster for multimodal models.",
@@ -22,6 +22,7 @@ for command in (
     deploy.deploy,
     deploy.undeploy,
     ask.ask,
+    batch.batch,
     status.status,
     scale.scale,
     bench.bench,

@@ -41,7 +41,9 @@ class Answer:
         stop_tokens: Collection[int],
         stops: Sequence[str],
         logprobs: bool,
+        min_tokens: int = 0,
     ) -> None:
+        self._min_tokens = min_tokens
         self._vocabulary, self._logprobs = vocabulary, logprobs
         self.max_tokens, self.stop_tokens = max_tokens, stop_tokens
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
@@ -66,7 +68,8 @@ class Answer:
         data = b"" if ended else self._vocabulary.text_bytes(token.id)
         if data and self._drop_space:
             data, self._drop_space = data.removeprefix(b" "), False
-        self._new.text += self._scanner.add(self._utf8.decode(data, final=last))
+        text = self._utf8.decode(data, final=last)
+        self._new.text += self._scanner.add(text) if len(self.tokens) > self._min_tokens else text
         if last or self._scanner.stopped:
             self.finished = True
             self._new.text += self._scanner.held

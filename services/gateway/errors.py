@@ -33,6 +33,10 @@ class RequestError(Exception):
         self.code = ErrorDetail.Reason.Name(reason).removeprefix("REASON_").lower()
 
 
+def http_status(code: str) -> int:
+    return _CODES[ErrorDetail.Reason.Value(f"REASON_{code.upper()}")][1]
+
+
 def invalid(field: str, cause: str) -> RequestError:
     return RequestError(ErrorDetail.REASON_INVALID_REQUEST, cause, field)
 

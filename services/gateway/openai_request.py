@@ -8,15 +8,12 @@ from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.gateway.errors import invalid
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+TokenId = Annotated[int, Field(ge=0, lt=2**32)]
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 
 # Options that Triptych lacks, each with the values that ask for nothing. Clients often send those.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
     "n": (1,),
-    "presence_penalty": (0,),
-    "frequency_penalty": (0,),
-    "repetition_penalty": (1,),
-    "logit_bias": ({},),
     "response_format": ({"type": "text"},),
     "tools": ([],),
     "tool_calls": ([],),
@@ -101,6 +98,13 @@ class ChatBody(Strict):
     ignore_eos: bool | None = None
     logprobs: bool | None = None
     top_logprobs: Int32 | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[TokenId, float] = {}
+    min_tokens: Int32 | None = None
+    stop_token_ids: list[TokenId] = []
     priority: Int32 = 0
     cache_salt: str = ""
 

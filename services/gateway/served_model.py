@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 
 from triptych.connectors.channels import Transport
 from triptych.connectors.ec import EcConnector
@@ -61,6 +62,7 @@ class ServedModel:
             architecture=config["model_type"],
             modalities=["text", "image"] if family.vision else ["text"],
             precision=settings.precision,
+            vocabulary_size=family.decoder.vocabulary,
             default_sampling=default_sampling(generation_config),
         )
 
@@ -95,21 +97,32 @@ class ServedModel:
         length, room = len(prompt.tokens), context - len(prompt.tokens)
         if not length:
             raise invalid("messages", "the prompt is empty")
-        asked = message.sampling.max_tokens or 1  # A default, unlike a request, is cut to fit.
+        asked = (
+            message.sampling.max_tokens or request.min_tokens or 1
+        )  # A default, unlike a request, is cut to fit.
         if asked > room:
             raise too_long(
                 f"a prompt of {length} tokens and an answer of {asked} exceed "
                 f"the context length of {context}"
             )
+        stop_tokens = request.stop_token_ids | (set() if request.ignore_eos else self._end_tokens)
         answer = Answer(
             self._vocabulary,
             min(room, request.max_tokens or room),
-            () if request.ignore_eos else self._end_tokens,
+            stop_tokens,
             request.stops,
             logprobs=request.draw.top_logprobs is not None,
+            min_tokens=request.min_tokens,
         )
         timeline.add("prepare", timeline.gateway, timeline.arrived, length)
-        job = Job(prompt, media, request.draw, message.priority, salt)
+        barred = [token for token in stop_tokens if token < self._info.vocabulary_size]
+        draw = replace(
+            request.draw,
+            answer_start=length,
+            barred_tokens=barred,
+            barred_until=length + request.min_tokens,
+        )
+        job = Job(prompt, media, draw, message.priority, salt)
         return Generation(self._backend, timeline, job, answer)
 
     async def close(self) -> None:

@@ -250,6 +250,7 @@ class Scheduler:
                 s.tokens[s.computed : s.computed + count],
                 s.block_table,
                 s.draw if count == s.remaining else None,
+                s.tokens,
             )
             for s, count in plan.items()
         ]

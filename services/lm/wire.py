@@ -1,6 +1,6 @@
 """Requests and tokens, to and from the LM protocol's messages."""
 
-from dataclasses import asdict
+from dataclasses import asdict, fields
 
 from triptych.protos.internal import lm_pb2
 from triptych.runners.request import Draw, Item, Sampled, Unit
@@ -20,8 +20,10 @@ def draw_message(draw: Draw) -> lm_pb2.Draw:
 
 
 def read_draw(draw: lm_pb2.Draw) -> Draw:
-    top_logprobs = draw.top_logprobs if draw.HasField("top_logprobs") else None
-    return Draw(draw.temperature, draw.top_k, draw.top_p, draw.seed, top_logprobs)
+    values = {field.name: getattr(draw, field.name) for field in fields(Draw)}
+    values["top_logprobs"] = draw.top_logprobs if draw.HasField("top_logprobs") else None
+    values |= {"logit_bias": dict(draw.logit_bias), "barred_tokens": tuple(draw.barred_tokens)}
+    return Draw(**values)
 
 
 def token_message(token: Sampled) -> lm_pb2.SampledToken:

@@ -3,7 +3,12 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from triptych.runners.request import Draw
 from triptych.runners.sampling import BadLogitsError, sample
@@ -22,6 +27,22 @@ def test_draws_follow_transformers_distribution(temperature, top_k, top_p):
     counts = Counter(sample(LOGITS, draw, position).id for position in range(6000))
     assert all(expected[token] > 0 for token in counts)
     assert max(abs(counts[token] / 6000 - p) for token, p in enumerate(expected)) < 0.02
+
+
+def test_min_p_keeps_the_tokens_that_transformers_keeps():
+    kept = MinPLogitsWarper(0.2)(None, torch.from_numpy(LOGITS / 2)[None])[0].isfinite()
+    drawn = {sample(LOGITS, Draw(2.0, min_p=0.2), position).id for position in range(2000)}
+    assert drawn == set(kept.nonzero().flatten().tolist())
+
+
+def test_presence_and_frequency_count_only_the_answer():
+    logits, history = np.array([3, 2.1, 1.4, 0], np.float32), [2, 2, 2, 0, 0, 1]
+
+    def greedy(**penalties):
+        return sample(logits, Draw(answer_start=3, **penalties), 6, history).id
+
+    assert [greedy(frequency_penalty=x) for x in (0.5, 1)] == [0, 2]
+    assert [greedy(presence_penalty=x) for x in (1.5, 1.7)] == [0, 2]
 
 
 def test_a_draw_depends_on_seed_and_position_alone():

@@ -26,7 +26,7 @@ class Reference:
             text=text, images=images or None, do_image_splitting=not low, return_tensors="pt"
         )
 
-    def greedy(self, turns, tokens, low=False):
+    def greedy(self, turns, tokens, low=False, **options):
         """The prompt's length, the new tokens, and the log probabilities at each of them."""
         inputs = self.inputs(turns, low)
         out = self.model.generate(
@@ -35,6 +35,7 @@ class Reference:
             do_sample=False,
             output_logits=True,
             return_dict_in_generate=True,
+            **options,
         )
         length = inputs["input_ids"].shape[1]
         return length, out.sequences[0, length:].tolist(), torch.cat(out.logits).log_softmax(-1)
