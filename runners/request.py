@@ -44,6 +44,7 @@ class Draw:
     answer_start: int = 0  # The first two penalties count only tokens from here on.
     barred_tokens: Sequence[int] = ()  # Not drawn at positions before barred_until.
     barred_until: int = 0
+    choice: int = 0
 
 
 @dataclass(frozen=True)

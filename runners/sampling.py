@@ -44,7 +44,7 @@ def sample(
     if (scores := _adjusted(logits, draw, position, history)) is not logits:
         token = int(scores.argmax())
     if draw.temperature >= GREEDY_BELOW:
-        token = _draw(scores - scores[token], draw, uniform(draw.seed, 0, position))
+        token = _draw(scores - scores[token], draw, uniform(draw.seed, draw.choice, position))
     if draw.top_logprobs is None:
         return Sampled(token)
     logprobs = logits - peak

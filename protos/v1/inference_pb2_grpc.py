@@ -46,6 +46,11 @@ class InferenceStub:
                 request_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/triptych.v1.Inference/Tokenize',
+                request_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
+                response_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
         self.GetModelInfo = channel.unary_unary(
                 '/triptych.v1.Inference/GetModelInfo',
                 request_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
@@ -73,6 +78,13 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Tokenize(self, request, context):
+        """Returns the tokens that Generate would give the model for this request.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetModelInfo(self, request, context):
         """Describes the model that is served.
         """
@@ -92,6 +104,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.GenerateStream,
                     request_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
+                    response_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.TokenizeResponse.SerializeToString,
             ),
             'GetModelInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetModelInfo,
@@ -155,6 +172,33 @@ class Inference:
             '/triptych.v1.Inference/GenerateStream',
             triptych_dot_protos_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             triptych_dot_protos_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.Inference/Tokenize',
+            triptych_dot_protos_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
+            triptych_dot_protos_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -43,6 +43,8 @@ class InferenceStub:
     """Returns the answer in pieces. A piece may hold several tokens. The last one has the
     finish reason, the usage and the stages.
     """
+    Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.TokenizeResponse]
+    """Returns the tokens that Generate would give the model for this request."""
     GetModelInfo: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.ModelInfo]
     """Describes the model that is served."""
 
@@ -59,6 +61,8 @@ class InferenceAsyncStub(InferenceStub):
     """Returns the answer in pieces. A piece may hold several tokens. The last one has the
     finish reason, the usage and the stages.
     """
+    Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
+    """Returns the tokens that Generate would give the model for this request."""
     GetModelInfo: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.ModelInfo]  # type: ignore[assignment]
     """Describes the model that is served."""
 
@@ -84,6 +88,14 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         """Returns the answer in pieces. A piece may hold several tokens. The last one has the
         finish reason, the usage and the stages.
         """
+
+    @_abc_1.abstractmethod
+    def Tokenize(
+        self,
+        request: _inference_pb2.GenerateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.TokenizeResponse, _abc.Awaitable[_inference_pb2.TokenizeResponse]]:
+        """Returns the tokens that Generate would give the model for this request."""
 
     @_abc_1.abstractmethod
     def GetModelInfo(

@@ -140,11 +140,11 @@ async def _answer(client: "AsyncClient", model: str, body: object) -> Json:
     from triptych.services.client import InvalidRequestError, OverloadedError, TriptychError
     from triptych.services.gateway import openai_response as shapes
     from triptych.services.gateway.errors import RequestError, http_status
-    from triptych.services.gateway.openai_request import read_chat_body
+    from triptych.services.gateway.openai_request import ChatBody, read_body
 
     while True:
         try:
-            request = read_chat_body(json.dumps(body).encode()).to_request()
+            request = read_body(ChatBody, json.dumps(body).encode()).to_request()
             response = await client.generate(request, priority=LOWEST_PRIORITY)
         except OverloadedError as error:
             await asyncio.sleep(error.retry_after)

@@ -23,6 +23,7 @@ class Options(TypedDict, total=False):
     model: str
     priority: int
     cache_salt: str
+    n: int
     max_tokens: int
     min_tokens: int
     temperature: float

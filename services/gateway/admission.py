@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from triptych.services.gateway.errors import overloaded, too_large
+from triptych.services.gateway.validation import MAX_CHOICES
 from triptych.services.settings import Limits
 
 # Requests above this size may fill only part of the buffer, so that they starve no small one.
@@ -44,7 +45,7 @@ class Ticket:
 
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
-        self.bytes, self.runs = 0, False
+        self.bytes = self.runs = 0
 
     def reserve(self, total: int) -> None:
         """Sets its bytes, up or down. Raises RequestError."""
@@ -61,8 +62,8 @@ class Ticket:
             )
         admission.bytes, self.bytes = held, total
 
-    def run(self, priority: int) -> None:
+    def run(self, priority: int, choices: int = 1) -> None:
         """Only now does it count as a request, so that idle connections take no places."""
         self._admission.check_room(priority)
-        self._admission.running += 1
-        self.runs = True
+        self.runs = max(1, min(choices, MAX_CHOICES))
+        self._admission.running += self.runs

@@ -42,13 +42,15 @@ class Answer:
         stops: Sequence[str],
         logprobs: bool,
         min_tokens: int = 0,
+        continues: bool = False,
     ) -> None:
+        """With `continues`, it carries on a raw prompt, and so keeps its first space."""
         self._min_tokens = min_tokens
         self._vocabulary, self._logprobs = vocabulary, logprobs
         self.max_tokens, self.stop_tokens = max_tokens, stop_tokens
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._scanner = StopScanner(stops)
-        self._drop_space = vocabulary.drops_first_space
+        self._drop_space = vocabulary.drops_first_space and not continues
         self._new = api.Choice()
         self.tokens: list[int] = []
         self.finished = False

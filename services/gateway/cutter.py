@@ -5,9 +5,10 @@ made last are kept here. One that has been dropped is made again.
 """
 
 import asyncio
+import time
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from triptych.runners.models.family import Family, UnitData
 from triptych.services.gateway.images import read_image
@@ -16,6 +17,7 @@ from triptych.services.machine import usable_cores
 from triptych.services.settings import Settings
 
 KEPT_SHARE = 0.25  # Of limits.buffered_mb.
+KEPT_SECONDS = 20  # Since the last use. Most are never needed again.
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,11 @@ class Cut:
     hashes: tuple[bytes, ...]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Pieces:
     cut: Cut
     units: dict[bytes, UnitData]
+    used: float = field(default_factory=time.monotonic)
 
     @property
     def size(self) -> int:
@@ -67,6 +70,7 @@ class Cutter:
                         await self._finished.wait()
         if source.key in self._kept:
             self._kept.move_to_end(source.key)
+            self._kept[source.key].used = time.monotonic()
             return self._kept[source.key]
         return await asyncio.shield(self._making[source.key])
 
@@ -91,7 +95,9 @@ class Cutter:
     def _keep(self, key: bytes, pieces: Pieces) -> None:
         self._kept[key] = pieces
         self._room -= pieces.size
-        while self._room < 0 and len(self._kept) > 1:
+        while (oldest := next(iter(self._kept.values()))) is not pieces:
+            if self._room >= 0 and oldest.used > pieces.used - KEPT_SECONDS:
+                break
             self._room += self._kept.popitem(last=False)[1].size
 
     def _make(self, source: Source) -> Pieces:

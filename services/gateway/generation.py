@@ -1,21 +1,20 @@
-"""Leads one request through encoding, prefill and decode."""
+"""Leads one choice of a request through encoding, prefill and decode."""
 
 import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import grpc
 
 from triptych.protos.internal import kv_pb2, lm_pb2
-from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.request import Draw
 from triptych.services.gateway.answer import Answer
 from triptych.services.gateway.encodings import Encoded, Encodings
-from triptych.services.gateway.errors import RequestError, internal
+from triptych.services.gateway.errors import internal
 from triptych.services.gateway.leg import Leg
 from triptych.services.gateway.media import Media
 from triptych.services.gateway.metrics import Metrics
@@ -56,65 +55,28 @@ class Job:
 
 
 class Generation:
-    """Runs in tasks of its own from construction until `close`, whatever its reader's pace.
+    """It keeps the prompt, the media and the tokens so far, so it can resume through prefill."""
 
-    It keeps the prompt, the media and the tokens so far, so it can always resume through prefill.
-    """
-
-    def __init__(self, backend: Backend, timeline: Timeline, job: Job, answer: Answer) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        timeline: Timeline,
+        job: Job,
+        answer: Answer,
+        spawn: Callable[[Coroutine[Any, Any, None]], None],
+        announce: Callable[[], None],
+    ) -> None:
+        """`spawn` runs a task until the request ends. `announce` says that the answer has grown."""
+        self._spawn, self._announce_news = spawn, announce
         self.id, prompt = timeline.request_id, job.prompt
         self._backend, self._timeline, self._job, self._answer = backend, timeline, job, answer
         self._media = {mm_hash: file for file in job.media for mm_hash in file.cut.hashes}
         self._prefix = PrefixKeys(prompt.items, job.salt)
         self._retries, self._attempt_tokens = Retries(backend.peers, backend.quarantine), 0
         self._usage = timeline.usage
-        self._usage.prompt_tokens = len(prompt.tokens)
-        self._usage.media_units = sum(len(item.units) for item in prompt.items)
         self._needed: set[bytes] = set()
-        self._news = asyncio.Event()
-        self._error: RequestError | None = None
-        self._supplies: set[asyncio.Task[None]] = set()
-        self._task = self._spawn(self._run())
-        self._task.add_done_callback(lambda _: self._news.set())
-        self.delivered = False  # The reader has had the last piece.
 
-    async def next_piece(self) -> api.GenerateResponse:
-        """Waits for news, and returns all that is new. Raises RequestError."""
-        await self._news.wait()
-        self._news.clear()
-        if self._error:
-            raise self._error
-        piece = api.GenerateResponse(request_id=self.id, choices=[self._answer.take()])
-        if self._answer.finished:
-            self.delivered = True
-            piece.usage.CopyFrom(self._usage)
-            piece.stages.extend(self._timeline.stages())
-        return piece
-
-    async def whole(self) -> api.GenerateResponse:
-        await asyncio.wait([self._task])
-        return await self.next_piece()
-
-    def close(self) -> None:
-        for task in (self._task, *self._supplies):
-            task.cancel()
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        task.add_done_callback(self._reap)
-        return task
-
-    def _reap(self, task: asyncio.Task[None]) -> None:
-        self._supplies.discard(task)
-        if task.cancelled() or (error := task.exception()) is None:
-            return
-        if not isinstance(error, RequestError):
-            log.error("A request failed.", exc_info=error, extra=fields(request_id=self.id))
-            error = internal(f"the gateway failed; its log has request {self.id}")
-        self._error = self._error or error
-        self.close()
-
-    async def _run(self) -> None:
+    async def run(self) -> None:
         while not self._answer.finished:
             self._attempt_tokens = 0
             try:
@@ -170,7 +132,8 @@ class Generation:
             "prefill", leg.replica, leg.opened, leg.prefill_tokens - frame.cached_tokens
         )
         leg.end_prefill()
-        if not self._answer.tokens:  # A resume finds its own work in the cache, which is no hit.
+        # A resume or a later choice finds the request's own work in the cache, which is no hit.
+        if not self._usage.completion_tokens:
             self._usage.cached_tokens = frame.cached_tokens
             metrics = self._backend.metrics
             metrics.first_token_seconds.observe(time.monotonic() - self._timeline.arrived)
@@ -191,16 +154,16 @@ class Generation:
         """An LM may need units at any time, since preemption makes it prefill again."""
         while (event := await leg.receive()).HasField("need"):
             self._needed.update(event.need.mm_hashes)
-            self._supplies.add(self._spawn(self._supply(leg, event.need)))
+            self._spawn(self._supply(leg, event.need))
         return event.tokens
 
     def _add(self, frame: lm_pb2.Tokens) -> int:
         before = len(self._answer.tokens)
         for token in frame.tokens:
             self._answer.add(token)
-        self._usage.completion_tokens = len(self._answer.tokens)
-        self._news.set()
         count = len(self._answer.tokens) - before
+        self._usage.completion_tokens += count
+        self._announce_news()
         self._backend.metrics.generated_tokens.inc(count)
         self._attempt_tokens += count
         self._retries.moved()

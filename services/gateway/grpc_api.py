@@ -48,6 +48,9 @@ class InferenceApi:
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Generate": grpc.stream_unary_rpc_method_handler(self._generate, None, write),
             "GenerateStream": grpc.stream_stream_rpc_method_handler(self._stream, None, write),
+            "Tokenize": grpc.stream_unary_rpc_method_handler(
+                self._tokenize, None, api.TokenizeResponse.SerializeToString
+            ),
             "GetModelInfo": grpc.stream_unary_rpc_method_handler(
                 self._model_info, None, api.ModelInfo.SerializeToString
             ),
@@ -57,16 +60,22 @@ class InferenceApi:
     async def _generate(self, _: object, context: Context) -> api.GenerateResponse:
         gateway = self._gateway
         async with _authorised(gateway, context) as headers, gateway.admit(headers) as call:
-            generation = await call.begin(await self._reader.read(context, call.ticket))
-            return await generation.whole()
+            reply = await call.begin(await self._reader.read(context, call.ticket))
+            return await reply.whole()
 
     async def _stream(self, _: object, context: Context) -> None:
         # Not a generator, which gRPC would leave unclosed when the client cancels.
         gateway = self._gateway
         async with _authorised(gateway, context) as headers, gateway.admit(headers) as call:
-            generation = await call.begin(await self._reader.read(context, call.ticket))
-            while not generation.delivered:
-                await call.with_client(context.write(await generation.next_piece()))
+            reply = await call.begin(await self._reader.read(context, call.ticket))
+            while not reply.delivered:
+                await call.with_client(context.write(await reply.next_piece()))
+
+    async def _tokenize(self, _: object, context: Context) -> api.TokenizeResponse:
+        gateway = self._gateway
+        async with _authorised(gateway, context) as headers, gateway.admit(headers) as call:
+            tokens = await call.tokenize(await self._reader.read(context, call.ticket))
+            return api.TokenizeResponse(token_ids=tokens)
 
     async def _model_info(self, _: object, context: Context) -> api.ModelInfo:
         async with _authorised(self._gateway, context):

@@ -11,7 +11,8 @@ from triptych.services.gateway import openai_response as shapes
 from triptych.services.gateway.errors import RequestError
 from triptych.services.gateway.gateway import Gateway
 from triptych.services.gateway.guard import Guard
-from triptych.services.gateway.http_chat import ChatResponse
+from triptych.services.gateway.http_completion import CompletionResponse
+from triptych.services.gateway.openai_request import ChatBody, TextBody, TokenizeBody
 from triptych.services.gateway.status_page import add_status_page
 from triptych.services.settings import Settings
 
@@ -29,7 +30,15 @@ def build_app(gateway: Gateway, settings: Settings) -> FastAPI:
 
     @app.post("/v1/chat/completions")
     async def chat() -> Response:
-        return ChatResponse(gateway, settings.limits)
+        return CompletionResponse(gateway, settings.limits, ChatBody)
+
+    @app.post("/v1/completions")
+    async def complete() -> Response:
+        return CompletionResponse(gateway, settings.limits, TextBody)
+
+    @app.post("/tokenize")
+    async def tokenize() -> Response:
+        return CompletionResponse(gateway, settings.limits, TokenizeBody)
 
     @app.get("/v1/models")
     async def models() -> Response:

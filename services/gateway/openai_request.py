@@ -1,6 +1,7 @@
-"""Reads the body of OpenAI's chat completions call."""
+"""Reads the bodies of OpenAI's completion calls."""
 
-from typing import Annotated, Any, Literal
+import json
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
@@ -13,7 +14,9 @@ Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 
 # Options that Triptych lacks, each with the values that ask for nothing. Clients often send those.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
+    "best_of": (1,),
+    "echo": (False,),
+    "suffix": ("",),
     "response_format": ({"type": "text"},),
     "tools": ([],),
     "tool_calls": ([],),
@@ -83,12 +86,13 @@ class StreamOptions(Strict):
     include_usage: bool = False
 
 
-class ChatBody(Strict):
+class Body(Strict):
+    """What chat and text completions share."""
+
     model: str = ""
-    messages: list[Message]
+    n: Int32 | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    max_completion_tokens: Annotated[Int32, Field(ge=1)] | None = None
     max_tokens: Int32 | None = None
     temperature: float | None = None
     top_k: Int32 | None = None
@@ -96,8 +100,6 @@ class ChatBody(Strict):
     seed: Int64 | None = None
     stop: list[str] = []
     ignore_eos: bool | None = None
-    logprobs: bool | None = None
-    top_logprobs: Int32 | None = None
     min_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
@@ -114,24 +116,78 @@ class ChatBody(Strict):
         return [value] if isinstance(value, str) else value
 
     def to_request(self) -> api.GenerateRequest:
-        sampling = self.model_dump(include=set(api.Sampling.DESCRIPTOR.fields_by_name))
-        sampling["max_tokens"] = self.max_completion_tokens or self.max_tokens
-        messages = [
-            api.Message(role=message.role, content=[part.to_message() for part in message.content])
-            for message in self.messages
-        ]
+        names = api.Sampling.DESCRIPTOR.fields_by_name.keys() & Body.model_fields.keys()
         return api.GenerateRequest(
             model=self.model,
-            messages=messages,
-            sampling=api.Sampling(**sampling),
+            sampling=api.Sampling(**self.model_dump(include=names)),
             priority=self.priority,
             cache_salt=self.cache_salt,
         )
 
 
-def read_chat_body(body: bytes | bytearray) -> ChatBody:
+class ChatBody(Body):
+    messages: list[Message]
+    max_completion_tokens: Annotated[Int32, Field(ge=1)] | None = None
+    logprobs: bool | None = None
+    top_logprobs: Int32 | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def to_request(self) -> api.GenerateRequest:
+        request = super().to_request()
+        for message in self.messages:
+            request.messages.add(role=message.role, content=map(Part.to_message, message.content))
+        own: dict[str, Any] = {"logprobs": self.logprobs, "top_logprobs": self.top_logprobs}
+        request.sampling.MergeFrom(api.Sampling(max_tokens=self.max_completion_tokens, **own))
+        if self.chat_template_kwargs:
+            request.chat_template_kwargs = json.dumps(self.chat_template_kwargs)
+        return request
+
+
+class TextBody(Body):
+    prompt: str | list[TokenId]
+    max_tokens: Int32 | None = 16
+    logprobs: Int32 | None = None
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _one_prompt(cls, value: Any) -> Any:
+        if isinstance(value, list) and value and isinstance(value[0], str | list):
+            if len(value) > 1:
+                raise ValueError("send each prompt in a request of its own")
+            return value[0]
+        return value
+
+    def to_request(self) -> api.GenerateRequest:
+        request, prompt = super().to_request(), self.prompt
+        is_text = isinstance(prompt, str)
+        request.prompt.CopyFrom(api.Prompt(**{"text" if is_text else "token_ids": prompt}))  # type: ignore[arg-type]
+        if self.logprobs is not None:
+            request.sampling.logprobs, request.sampling.top_logprobs = True, self.logprobs
+        return request
+
+
+class TokenizeBody(Strict):
+    model: str = ""
+    prompt: str | None = None
+    messages: list[Message] = []
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def to_request(self) -> api.GenerateRequest:
+        chat = ChatBody(
+            model=self.model, messages=self.messages, chat_template_kwargs=self.chat_template_kwargs
+        )
+        request = chat.to_request()
+        if self.prompt is not None:
+            request.prompt.CopyFrom(api.Prompt(text=self.prompt))
+        return request
+
+
+B = TypeVar("B", bound=Strict)
+
+
+def read_body(kind: type[B], body: bytes | bytearray) -> B:
     try:
-        return ChatBody.model_validate_json(body)
+        return kind.model_validate_json(body)
     except ValidationError as errors:
         error = errors.errors(include_input=False)[0]
         path = "".join(f"[{x}]" if isinstance(x, int) else f".{x:.80}" for x in error["loc"])

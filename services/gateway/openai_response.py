@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter, defaultdict
 from typing import Any
 
 from triptych.protos.v1 import inference_pb2 as api
@@ -27,23 +28,37 @@ def event(body: Json) -> bytes:
 
 
 class Completion:
+    """A chat completion."""
+
+    PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
     def __init__(self, request_id: str, model: str, include_usage: bool) -> None:
-        self._head = {"id": f"chatcmpl-{request_id}", "created": int(time.time()), "model": model}
+        self._head = {
+            "id": f"{self.PREFIX}-{request_id}",
+            "created": int(time.time()),
+            "model": model,
+        }
         self._include_usage = include_usage
-        self._role: Json = {"role": "assistant"}  # Said in the first chunk alone.
+        self._begun: set[int] = set()
+
+    def _shape(self, choice: api.Choice, streamed: bool) -> Json:
+        if not streamed:
+            return _choice(
+                choice, message={"role": "assistant", "content": choice.text, "refusal": None}
+            )
+        role = {} if choice.index in self._begun else {"role": "assistant"}
+        self._begun.add(choice.index)
+        return _choice(choice, delta=role | {"content": choice.text})
 
     def whole(self, response: api.GenerateResponse) -> Json:
-        choices = [
-            _choice(choice, message={"role": "assistant", "content": choice.text, "refusal": None})
-            for choice in response.choices
-        ]
+        choices = [self._shape(choice, streamed=False) for choice in response.choices]
         usage = _usage(response.usage)
-        return self._head | {"object": "chat.completion", "choices": choices, "usage": usage}
+        return self._head | {"object": self.WHOLE, "choices": choices, "usage": usage}
 
     def events(self, piece: api.GenerateResponse) -> bytes:
-        choices = [_choice(c, delta=self._role | {"content": c.text}) for c in piece.choices]
-        self._role = {}
-        events = self._chunk(choices, None)
+        """A chunk for each choice, since many clients read only a chunk's first."""
+        choices = [self._shape(choice, streamed=True) for choice in piece.choices]
+        events = b"".join(self._chunk([choice], None) for choice in choices)
         if not piece.HasField("usage"):
             return events
         if self._include_usage:
@@ -51,8 +66,32 @@ class Completion:
         return events + END_OF_STREAM
 
     def _chunk(self, choices: list[Json], usage: Json | None) -> bytes:
-        chunk = self._head | {"object": "chat.completion.chunk", "choices": choices}
+        chunk = self._head | {"object": self.CHUNK, "choices": choices}
         return event(chunk | {"usage": usage} if self._include_usage else chunk)
+
+
+class TextCompletion(Completion):
+    PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, request_id: str, model: str, include_usage: bool) -> None:
+        super().__init__(request_id, model, include_usage)
+        self._offsets: Counter[int] = Counter()
+
+    def _shape(self, choice: api.Choice, streamed: bool) -> Json:
+        columns: dict[str, list[object]] = defaultdict(list)
+        for token in choice.logprobs:
+            chosen, *others = map(_logprob, (token.chosen, *token.top))
+            columns["tokens"].append(chosen["token"])
+            columns["token_logprobs"].append(chosen["logprob"])
+            columns["top_logprobs"].append({x["token"]: x["logprob"] for x in (*others, chosen)})
+            columns["text_offset"].append(self._offsets[choice.index])
+            self._offsets[choice.index] += len(chosen["token"])
+        return {
+            "index": choice.index,
+            "text": choice.text,
+            "logprobs": columns or None,
+            "finish_reason": FINISH_REASONS.get(choice.finish_reason),
+        }
 
 
 def _choice(choice: api.Choice, **content: Json) -> Json:

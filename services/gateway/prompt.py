@@ -2,13 +2,14 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.meta
 import jinja2.sandbox
 from jinja2.nodes import Node
 from jinja2.parser import Parser
@@ -23,6 +24,7 @@ from triptych.services.gateway.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
+OUR_VARIABLES = ("messages", "add_generation_prompt", "tools", "documents")
 PLAIN_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
     "{{ message.role | capitalize }}: {{ message.content }}\n{% endfor %}Assistant:"
@@ -45,11 +47,30 @@ class PromptWriter:
             raise SetupError(f"{family.checkpoint.folder} has no chat template")
         if not source:
             log.warning('The checkpoint has no chat template; messages become "Role: text" lines.')
-        self._template = _compile(source or PLAIN_TEMPLATE)
+        self._template = _compile(source := source or PLAIN_TEMPLATE)
+        used = jinja2.meta.find_undeclared_variables(self._template.environment.parse(source))
+        self._variables = used - {*OUR_VARIABLES, *vocabulary.named_tokens}
 
-    def write(self, turns: Sequence[Turn], cuts: Sequence[Cut]) -> Prompt:
+    def write_raw(self, text: str) -> Prompt:
+        return Prompt(self._vocabulary.encode(self._vocabulary.escape(text), True), ())
+
+    def write(
+        self,
+        turns: Sequence[Turn],
+        cuts: Sequence[Cut],
+        variables: Mapping[str, object] | None = None,
+    ) -> Prompt:
         """`cuts` has an entry for each picture in the turns, in order."""
         vision, vocabulary = self._vision, self._vocabulary
+        given = {
+            k: vocabulary.escape(v) if isinstance(v, str) else v
+            for k, v in (variables or {}).items()
+        }
+        for name in given.keys() - self._variables:
+            known = ", ".join(sorted(self._variables)) or "none"
+            raise invalid(
+                "chat_template_kwargs", f"the template has no {name[:80]!r}; it has {known}"
+            )
         try:
             text = self._template.render(
                 messages=[self._message(turn) for turn in turns],
@@ -57,8 +78,9 @@ class PromptWriter:
                 tools=None,
                 documents=None,
                 **vocabulary.named_tokens,
+                **given,
             )
-        except (jinja2.TemplateError, TypeError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
             raise invalid("messages", f"the model's chat template refused them: {error}") from None
         if vision is None:
             return Prompt(vocabulary.encode(text), ())

@@ -14,13 +14,14 @@ from triptych.services.gateway.admission import Ticket
 from triptych.services.gateway.answer import Answer
 from triptych.services.gateway.encodings import Encodings
 from triptych.services.gateway.errors import invalid, too_long
-from triptych.services.gateway.generation import Backend, Generation, Job
-from triptych.services.gateway.media import MediaReader
+from triptych.services.gateway.generation import Backend, Job
+from triptych.services.gateway.media import Media, MediaReader
 from triptych.services.gateway.metrics import Metrics
 from triptych.services.gateway.peers import Peers
-from triptych.services.gateway.prompt import PromptWriter
+from triptych.services.gateway.prompt import Prompt, PromptWriter
+from triptych.services.gateway.reply import Reply
 from triptych.services.gateway.timeline import Timeline
-from triptych.services.gateway.validation import default_sampling, validate
+from triptych.services.gateway.validation import ChatRequest, default_sampling, validate
 from triptych.services.gateway.vocabulary import Vocabulary
 from triptych.services.identity import cache_salt, compatibility_id
 from triptych.services.settings import Settings
@@ -82,38 +83,59 @@ class ServedModel:
         finally:
             self.requests -= 1
 
-    async def begin(
-        self, message: api.GenerateRequest, timeline: Timeline, ticket: Ticket, tenant: str
-    ) -> Generation:
-        request, salt = validate(message, self._info), cache_salt(tenant, message.cache_salt)
-        context = await self.peers.wait_for("prefill or decode", self.peers.context_length)
-        characters = sum(len(p) + 1 for t in request.turns for p in t.parts if isinstance(p, str))
-        if characters > context * MAX_CHARACTERS_PER_TOKEN:
-            raise too_long(f"{characters} characters cannot fit a context of {context} tokens")
+    async def _prepare(
+        self, request: ChatRequest, salt: bytes, context: int, ticket: Ticket
+    ) -> tuple[Prompt, list[Media]]:
+        if request.characters > context * MAX_CHARACTERS_PER_TOKEN:
+            raise too_long(
+                f"{request.characters} characters cannot fit a context of {context} tokens"
+            )
+        if isinstance(request.raw, list):
+            return Prompt(request.raw, ()), []
+        if request.raw is not None:
+            return await asyncio.to_thread(self._prompts.write_raw, request.raw), []
         media = await self._media.read(request.images, salt, context, ticket)
         cuts = [file.cut for file in media]
-        prompt = await asyncio.to_thread(self._prompts.write, request.turns, cuts)
+        return await asyncio.to_thread(
+            self._prompts.write, request.turns, cuts, request.variables
+        ), media
 
+    async def tokenize(
+        self, message: api.GenerateRequest, ticket: Ticket, tenant: str
+    ) -> list[int]:
+        request, salt = validate(message, self._info), cache_salt(tenant, message.cache_salt)
+        context = await self.peers.wait_for("prefill or decode", self.peers.context_length)
+        return (await self._prepare(request, salt, context, ticket))[0].tokens
+
+    async def begin(
+        self, message: api.GenerateRequest, timeline: Timeline, ticket: Ticket, tenant: str
+    ) -> Reply:
+        request, salt = validate(message, self._info), cache_salt(tenant, message.cache_salt)
+        context = await self.peers.wait_for("prefill or decode", self.peers.context_length)
+        prompt, media = await self._prepare(request, salt, context, ticket)
         length, room = len(prompt.tokens), context - len(prompt.tokens)
         if not length:
             raise invalid("messages", "the prompt is empty")
-        asked = (
-            message.sampling.max_tokens or request.min_tokens or 1
-        )  # A default, unlike a request, is cut to fit.
+        # A default, unlike a request, is cut to fit.
+        asked = message.sampling.max_tokens or request.min_tokens or 1
         if asked > room:
             raise too_long(
                 f"a prompt of {length} tokens and an answer of {asked} exceed "
                 f"the context length of {context}"
             )
         stop_tokens = request.stop_token_ids | (set() if request.ignore_eos else self._end_tokens)
-        answer = Answer(
-            self._vocabulary,
-            min(room, request.max_tokens or room),
-            stop_tokens,
-            request.stops,
-            logprobs=request.draw.top_logprobs is not None,
-            min_tokens=request.min_tokens,
-        )
+        answers = [
+            Answer(
+                self._vocabulary,
+                min(room, request.max_tokens or room),
+                stop_tokens,
+                request.stops,
+                logprobs=request.draw.top_logprobs is not None,
+                min_tokens=request.min_tokens,
+                continues=request.raw is not None,
+            )
+            for _ in range(request.choices)
+        ]
         timeline.add("prepare", timeline.gateway, timeline.arrived, length)
         barred = [token for token in stop_tokens if token < self._info.vocabulary_size]
         draw = replace(
@@ -123,7 +145,7 @@ class ServedModel:
             barred_until=length + request.min_tokens,
         )
         job = Job(prompt, media, draw, message.priority, salt)
-        return Generation(self._backend, timeline, job, answer)
+        return Reply(self._backend, timeline, job, answers)
 
     async def close(self) -> None:
         for loop in self._loops:

@@ -8,7 +8,9 @@ from triptych.protos.v1.inference_pb2 import GenerateRequest
 from triptych.services.gateway.errors import RequestError, invalid, too_large
 from triptych.services.settings import Limits
 
+SLICE = 1 << 16
 _STEPS = dict.fromkeys(b"[{", 1) | dict.fromkeys(b"]}", -1)
+PACKED = {(3, 16), (6, 2)}  # sampling.stop_token_ids and prompt.token_ids
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in _STEPS)
 
 
@@ -20,21 +22,25 @@ def check_json(body: bytes | bytearray, limits: Limits) -> None:
     """Bad JSON passes, for the parser to explain."""
     if b"\\" in body:
         body = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    between, at = [], 0  # What lies outside the strings.
-    while (opens := body.find(b'"', at)) >= 0 and (closes := body.find(b'"', opens + 1)) >= 0:
-        between.append(body[at:opens])
-        at = closes + 1
-        if len(between) > 2 * limits.values:  # Each may have a key.
+    depth = values = 0
+    for piece in _between_strings(body):
+        brackets = piece.translate(None, _NOT_BRACKETS)
+        depths = list(itertools.accumulate(map(_STEPS.__getitem__, brackets), initial=depth))
+        if max(depths) > limits.json_depth:
+            raise invalid("", f"the JSON nests over {limits.json_depth} deep (limits.json_depth)")
+        # In halves: a value may have a key, and a container has two brackets.
+        depth, values = depths[-1], values + max(1, 2 * piece.count(b",") + len(brackets))
+        if values > 2 * limits.values:
             raise _too_many(limits)
-    skeleton = b"".join([*between, body[at:] if opens < 0 else body[at:opens]])
-    brackets = skeleton.translate(None, _NOT_BRACKETS)
-    depths = itertools.accumulate(map(_STEPS.__getitem__, brackets[: 2 * limits.values]))
-    if max(depths, default=0) > limits.json_depth:
-        raise invalid(
-            "", f"the JSON is nested more than {limits.json_depth} deep (limits.json_depth)"
-        )
-    if skeleton.count(b",") + len(brackets) // 2 > limits.values:
-        raise _too_many(limits)
+
+
+def _between_strings(body: bytes | bytearray) -> Iterator[bytes | bytearray]:
+    """In slices, so that a refusal need not wait for the whole. No quote may be escaped."""
+    at = 0
+    while at < len(body):
+        opens = body.find(b'"', at, at + SLICE)
+        yield body[at : opens if opens >= 0 else at + SLICE]
+        at = at + SLICE if opens < 0 else body.find(b'"', opens + 1) + 1 or len(body)
 
 
 def check_protobuf(data: bytes, limits: Limits) -> None:
@@ -45,7 +51,9 @@ def check_protobuf(data: bytes, limits: Limits) -> None:
         for number, start, end in _fields(data, 0, len(data)):
             yield number
             if number in nested:
-                yield from _fields(data, start, end)
+                for inner, first, last in _fields(data, start, end):
+                    # A packed list of token ids has a value for every three bytes, or more.
+                    yield from range(1 + (last - first) // 3 * ((number, inner) in PACKED))
 
     with contextlib.suppress(IndexError):  # The parser will refuse it.
         if next(itertools.islice(fields(), limits.values, None), None) is not None:

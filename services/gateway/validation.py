@@ -1,5 +1,6 @@
 """Checks a request once, into a type that the rest of the gateway can trust."""
 
+import json
 import math
 import secrets
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ MAX_TOP_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
 MAX_SALT_LENGTH = 256
 MAX_NAMED_TOKENS = 4096
+MAX_CHOICES = 128
+MAX_VARIABLES_LENGTH = 16_384
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,14 @@ class ChatRequest:
     ignore_eos: bool
     min_tokens: int
     stop_token_ids: frozenset[int]
+    choices: int
+    raw: str | list[int] | None  # A prompt in place of the turns.
+    variables: dict[str, object]
+
+    @property
+    def characters(self) -> int:
+        parts = [self.raw, *(part for turn in self.turns for part in turn.parts)]
+        return sum(len(part) + 1 for part in parts if isinstance(part, str))
 
     @property
     def images(self) -> list[ImagePart]:
@@ -58,7 +69,8 @@ def default_sampling(generation_config: dict[str, Any]) -> api.Sampling:
 
 
 def validate(request: api.GenerateRequest, model: api.ModelInfo) -> ChatRequest:
-    if not request.messages:
+    raw = _raw_prompt(request, model) if request.HasField("prompt") else None
+    if raw is None and not request.messages:
         raise invalid("messages", "must not be empty")
     if len(request.cache_salt) > MAX_SALT_LENGTH:
         raise invalid("cache_salt", f"must be at most {MAX_SALT_LENGTH} characters")
@@ -89,7 +101,38 @@ def validate(request: api.GenerateRequest, model: api.ModelInfo) -> ChatRequest:
         sampling.ignore_eos,
         sampling.min_tokens,
         frozenset(sampling.stop_token_ids),
+        sampling.n or 1,
+        raw,
+        _variables(request.chat_template_kwargs),
     )
+
+
+def _raw_prompt(request: api.GenerateRequest, model: api.ModelInfo) -> str | list[int]:
+    prompt = request.prompt
+    if request.messages or request.chat_template_kwargs or (prompt.text and prompt.token_ids):
+        raise invalid("prompt", "takes text or token ids, and no messages or template variables")
+    if not prompt.text and not prompt.token_ids:
+        raise invalid("prompt", "must not be empty")
+    if (largest := max(prompt.token_ids, default=0)) >= model.vocabulary_size:
+        raise invalid("prompt", f"token ids must be below {model.vocabulary_size}, not {largest}")
+    return prompt.text or list(prompt.token_ids)
+
+
+def _variables(text: str) -> dict[str, object]:
+    try:
+        variables = json.loads(text or "{}") if len(text) <= MAX_VARIABLES_LENGTH else None
+        json.dumps(variables, ensure_ascii=False).encode()  # Half a surrogate pair is no text.
+    except (ValueError, RecursionError):
+        variables = None
+    if not isinstance(variables, dict) or any(
+        isinstance(v, list | dict) for v in variables.values()
+    ):
+        kinds = "strings, numbers and booleans"
+        raise invalid(
+            "chat_template_kwargs",
+            f"must be an object of {kinds}, within {MAX_VARIABLES_LENGTH} characters",
+        )
+    return variables
 
 
 def _check_ranges(s: api.Sampling) -> None:
@@ -98,6 +141,7 @@ def _check_ranges(s: api.Sampling) -> None:
         ("temperature", 0 <= s.temperature < math.inf, "a finite number, 0 or more"),
         ("top_k", s.top_k >= -1, "positive, or 0 or -1 for all tokens"),
         ("top_p", 0 < s.top_p <= 1, "above 0 and at most 1"),
+        ("n", 1 <= s.n <= MAX_CHOICES or not s.HasField("n"), f"from 1 to {MAX_CHOICES}"),
         ("min_p", 0 <= s.min_p <= 1, "from 0 to 1"),
         ("presence_penalty", -2 <= s.presence_penalty <= 2, "from -2 to 2"),
         ("frequency_penalty", -2 <= s.frequency_penalty <= 2, "from -2 to 2"),

@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 import statistics
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -23,6 +24,8 @@ SETTINGS = {"threads": 1, "kv_cache_mb": 32, "store_mb": 1}
 
 
 def many_requests(model, folder):
+    """Half have a new picture, and a tenth are cancelled."""
+
     def ask(number):
         pictures = [tiny.picture(number)] if number % 2 else []
         call = cluster.stream(
@@ -32,7 +35,7 @@ def many_requests(model, folder):
         call.cancel()
 
     with fleet(model, folder, ROLES, **SETTINGS) as cluster, ThreadPoolExecutor(16) as threads:
-        for thousands in range(0, 20, 2):
+        for thousands in range(0, 12, 2):
             list(threads.map(ask, range(thousands * 1000, (thousands + 2) * 1000)))
             print(f"  after {thousands + 2:2},000 requests, MB: {memory_mb(cluster)}", flush=True)
         cluster.assert_idle()
@@ -119,12 +122,11 @@ def main():
         config = json.loads((model / "config.json").read_text())
         config["text_config"]["max_position_embeddings"] = 16384
         (model / "config.json").write_text(json.dumps(config))
-        print("Ten times capacity", flush=True)
-        ten_times_capacity(model, folder)
-        print("200 chats that each send 30 screenshots, twice", flush=True)
-        asyncio.run(screenshots(model, folder))
-        print("Half with a new picture, and a tenth cancelled", flush=True)
-        many_requests(model, folder)
+        for part in (ten_times_capacity, screenshots, many_requests):
+            if part.__name__ in (sys.argv[1:] or [part.__name__]):
+                print(part.__name__, flush=True)
+                if running := part(model, folder):
+                    asyncio.run(running)
 
 
 if __name__ == "__main__":

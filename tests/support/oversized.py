@@ -26,7 +26,12 @@ def body(content, **fields):
 
 
 def over_http(cluster, content):
-    response = httpx.post(f"{cluster.url}/v1/chat/completions", content=content, timeout=120)
+    headers = {}
+    if isinstance(whole := content, bytes):  # httpx is slow to send one large piece.
+        headers["content-length"] = str(len(whole))
+        content = (whole[at : at + MB] for at in range(0, len(whole), MB))
+    url = f"{cluster.url}/v1/chat/completions"
+    response = httpx.post(url, content=content, headers=headers, timeout=120)
     assert 400 <= response.status_code < 500, response.text
     return response.json()["error"]["message"]
 

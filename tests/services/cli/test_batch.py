@@ -20,7 +20,7 @@ def records(path):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_bad_lines_are_named_and_the_rest_go_on(cluster, tmp_path, encoding):
-    lines = [line(1), "", "{oops", line(1), line(5, top_p=2), "[]", line(7, n=2), line(8)]
+    lines = [line(1), "", "{oops", line(1), line(5, top_p=2), "[]", line(7, n=0), line(8)]
     (source := tmp_path / "in").write_text("\n".join(lines), encoding, newline="\r\n")
     result = triptych("batch", source, out := tmp_path / "out", "--address", cluster.address)
     assert (result.returncode, "2 answered, 5 failed" in result.stderr) == (1, True)

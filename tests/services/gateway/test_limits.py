@@ -49,7 +49,7 @@ TEXT = st.text('"\\[{,a')
     st.integers(1, 4),
 )
 def test_nesting_is_counted_outside_strings_only(value, most):
-    too_deep = pytest.raises(RequestError, match="nested") if depth(value) > most else None
+    too_deep = pytest.raises(RequestError, match="nests") if depth(value) > most else None
     with too_deep or contextlib.nullcontext():
         check_json(json.dumps(value).encode(), Limits(json_depth=most))
 

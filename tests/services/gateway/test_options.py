@@ -1,11 +1,12 @@
 """Sampling options through a whole cluster."""
 
+import httpx
 import openai
 import pytest
 
 from support.cluster import chat, local_cluster, question, tokens_of
 from support.reference import assert_matches
-from support.tiny import BLOCK_MB, picture
+from support.tiny import BLOCK_MB, picture, write_text_model
 from triptych.protos.v1 import inference_pb2 as api
 
 TURNS = [("user", [picture(3), "Go"])]
@@ -50,3 +51,78 @@ def test_penalties_survive_preemption_and_the_hand_off(vision_model, cluster, to
         responses = tight.together(requests)
         assert tight.gauge("preemptions")
     assert list(map(tokens_of, responses)) == [tokens_of(cluster.generate(r)) for r in requests]
+
+
+def test_choices_share_one_prefill_and_each_has_its_own_draws(cluster):
+    def ask(**options):
+        return question(picture(4), "Choose", temperature=1, seed=1, cache_salt="n", **options)
+
+    three = cluster.generate(ask(n=3))
+    [prefill] = [stage for stage in three.stages if stage.name == "prefill"]
+    assert prefill.count <= three.usage.prompt_tokens + 2 * 16
+    assert (three.usage.encoded_units, three.usage.cached_tokens) == (7, 0)
+    answers = [list(choice.token_ids) for choice in three.choices]
+    assert (len(set(map(tuple, answers))), three.usage.completion_tokens) == (3, 36)
+    assert answers[0] == tokens_of(cluster.generate(ask()))
+    streamed = [[], [], []]
+    for piece in cluster.stream(ask(n=3)):
+        for choice in piece.choices:
+            streamed[choice.index] += choice.token_ids
+    assert streamed == answers
+
+
+def test_openais_client_gathers_several_streamed_choices(cluster):
+    chats = openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="unused").chat.completions
+    body = {"model": "tiny", "messages": [{"role": "user", "content": "Go"}], "max_tokens": 9}
+    whole, texts = chats.create(**body, n=2, seed=1), ["", ""]
+    for chunk in chats.create(**body, n=2, seed=1, stream=True):
+        [choice] = chunk.choices
+        texts[choice.index] += choice.delta.content
+    assert texts == [choice.message.content for choice in whole.choices]
+
+
+def test_a_text_completion_continues_its_prompt_as_transformers_does(cluster, reference):
+    completions = openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="unused").completions
+    ids = reference.tokenizer("A red", return_tensors="pt")["input_ids"]
+    expected = reference.model.generate(input_ids=ids, max_new_tokens=16, do_sample=False)[
+        0, ids.shape[1] :
+    ]
+    text = reference.tokenizer.decode(expected, skip_special_tokens=True)
+    for prompt in ("A red", ["A red"], ids[0].tolist()):
+        [choice] = completions.create(
+            model="tiny", prompt=prompt, temperature=0, logprobs=2
+        ).choices
+        assert (choice.text, len(choice.logprobs.token_logprobs)) == (text, len(expected))
+    pieces = completions.create(model="tiny", prompt="A red", temperature=0, stream=True)
+    assert "".join(piece.choices[0].text for piece in pieces) == text
+    for bad in ({"prompt": ["a", "b"]}, {"prompt": [10**6]}, {"prompt": ""}, {"echo": True}):
+        with pytest.raises(openai.BadRequestError, match=next(iter(bad))):
+            completions.create(**{"model": "tiny", "prompt": "a"} | bad)
+
+
+def test_tokenize_gives_the_processors_tokens(cluster, reference):
+    assert (
+        cluster.inference.Tokenize(chat(TURNS)).token_ids
+        == reference.inputs(TURNS)["input_ids"][0].tolist()
+    )
+    reply = httpx.post(f"{cluster.url}/tokenize", json={"prompt": "A <image>"}).json()
+    assert (
+        reply["tokens"] == reference.tokenizer("A <image>", split_special_tokens=True)["input_ids"]
+    )
+    assert (reply["count"], reply["max_model_len"]) == (len(reply["tokens"]), 2048)
+
+
+def test_a_templates_own_variables_can_be_set_and_stay_text(tmp_path):
+    folder = write_text_model(tmp_path)
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}{{ ending }}")
+    with local_cluster(folder) as cluster:
+
+        def tokenize(text, **variables):
+            body = {
+                "messages": [{"role": "user", "content": text}],
+                "chat_template_kwargs": variables,
+            }
+            return httpx.post(f"{cluster.url}/tokenize", json=body).json()
+
+        assert tokenize("A", ending="<image>")["tokens"] == tokenize("A<image>")["tokens"]
+        assert "it has ending" in tokenize("A", endnig=1)["error"]["message"]

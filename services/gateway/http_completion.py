@@ -1,4 +1,4 @@
-"""One chat completion over HTTP, from its body to its last event."""
+"""One completion over HTTP, from its body to its last event."""
 
 import asyncio
 import contextlib
@@ -14,8 +14,14 @@ from triptych.services.gateway.admission import SMALL_BYTES, Ticket
 from triptych.services.gateway.call import Call
 from triptych.services.gateway.errors import RequestError
 from triptych.services.gateway.gateway import Gateway
-from triptych.services.gateway.generation import Generation
-from triptych.services.gateway.openai_request import read_chat_body
+from triptych.services.gateway.openai_request import (
+    Body,
+    ChatBody,
+    TextBody,
+    TokenizeBody,
+    read_body,
+)
+from triptych.services.gateway.reply import Reply
 from triptych.services.gateway.structure import check_json
 from triptych.services.settings import Limits
 
@@ -27,12 +33,14 @@ STREAM_HEADERS = [
 LAST_WORD_SECONDS = 1  # For the error that ends a stream, whose client may have stopped reading.
 
 
-class ChatResponse(Response):
+class CompletionResponse(Response):
     """Reads and generates while it is sent, and stops as soon as the client is gone."""
 
-    def __init__(self, gateway: Gateway, limits: Limits) -> None:
+    def __init__(
+        self, gateway: Gateway, limits: Limits, kind: type[ChatBody | TextBody | TokenizeBody]
+    ) -> None:
         super().__init__()
-        self._gateway, self._limits = gateway, limits
+        self._gateway, self._limits, self._kind = gateway, limits, kind
         self._started = self._streams = self._include_usage = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -64,35 +72,44 @@ class ChatResponse(Response):
     def _parse(self, body: bytearray) -> GenerateRequest:
         """Empties the body, since the request has all that is needed of it."""
         check_json(body, self._limits)
-        chat = read_chat_body(body)
+        fields = read_body(self._kind, body)
         body.clear()
-        self._streams, self._include_usage = chat.stream, chat.stream_options.include_usage
-        return chat.to_request()
+        if isinstance(fields, Body):
+            self._streams, self._include_usage = fields.stream, fields.stream_options.include_usage
+        return fields.to_request()
+
+    async def _read(self, body: bytearray) -> GenerateRequest:
+        large = len(body) > SMALL_BYTES
+        return await asyncio.to_thread(self._parse, body) if large else self._parse(body)
 
     async def _answer(self, call: Call, body: bytearray, request: Request, send: Send) -> None:
-        large = len(body) > SMALL_BYTES
-        generation = await call.begin(
-            await asyncio.to_thread(self._parse, body) if large else self._parse(body)
-        )
-        model = self._gateway.model.info().name
-        completion = shapes.Completion(generation.id, model, self._include_usage)
+        if self._kind is TokenizeBody:
+            tokens = await call.tokenize(await self._read(body))
+            context = self._gateway.model.info().context_length
+            fields = {"count": len(tokens), "max_model_len": context, "tokens": tokens}
+            return await self._send_whole(call, fields, request, send)
+        reply = await call.begin(await self._read(body))
+        shape = shapes.TextCompletion if self._kind is TextBody else shapes.Completion
+        completion = shape(reply.id, self._gateway.model.info().name, self._include_usage)
         if self._streams:
-            return await self._stream(call, generation, completion, send)
-        response = JSONResponse(completion.whole(await generation.whole()))
-        self._started = True
-        await call.with_client(response(request.scope, request.receive, send))
+            return await self._stream(call, reply, completion, send)
+        await self._send_whole(call, completion.whole(await reply.whole()), request, send)
 
-    async def _stream(
-        self, call: Call, generation: Generation, shape: shapes.Completion, send: Send
+    async def _send_whole(
+        self, call: Call, fields: shapes.Json, request: Request, send: Send
     ) -> None:
-        while not generation.delivered:
-            events = shape.events(await generation.next_piece())
+        self._started = True
+        await call.with_client(JSONResponse(fields)(request.scope, request.receive, send))
+
+    async def _stream(self, call: Call, reply: Reply, shape: shapes.Completion, send: Send) -> None:
+        while not reply.delivered:
+            events = shape.events(await reply.next_piece())
             if not self._started:  # Only now, so that any earlier error has its own status.
                 self._started = True
                 await send(
                     {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
                 )
-            await call.with_client(send(_body(events, more=not generation.delivered)))
+            await call.with_client(send(_body(events, more=not reply.delivered)))
 
 
 def _body(data: bytes, more: bool) -> Message:
