@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from support.cluster import eventually, question, tokens_of
-from support.processes import ROOT, triptych
+from support.processes import ROOT, free_ports, triptych
 from support.rays import ray_cluster
 from support.tiny import picture
 from triptych.services.config_file import read_config
@@ -47,6 +47,8 @@ def test_a_pending_replica_makes_rays_autoscaler_add_a_node(vision_model, tmp_pa
     }
     head = {"resources": {"CPU": 2}, "node_config": {}, "max_workers": 0}
     provider = {"type": "fake_multinode", "use_node_id_as_ip": True, "disable_node_updaters": True}
+    [port] = free_ports(1)
+    provider["gcs_address"] = f"127.0.0.1:{port}"
     cloud = {
         "cluster_name": "test",
         "max_workers": 2,
@@ -61,8 +63,7 @@ def test_a_pending_replica_makes_rays_autoscaler_add_a_node(vision_model, tmp_pa
     (file := tmp_path / "cloud.json").write_text(json.dumps(cloud | defaults))
     for name, value in {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "0"}.items():
         monkeypatch.setenv(name, value)
-    with ray_cluster(tmp_path, f"--autoscaling-config={file}") as ray:
-        monkeypatch.setenv("RAY_ADDRESS", ray.address)
+    with ray_cluster(tmp_path, f"--autoscaling-config={file}", port=port) as ray:
         deployed = ray.deploy(
             vision_model, "--timeout", 120, pools={"encoder": {"device": "gpu"}, "lm": {}}
         )

@@ -56,7 +56,7 @@ def cases(scale=1):
     return [
         ("bytes, HTTP", over_http, lambda: bytes(129 * MB), "limits.request_mb"),
         ("bytes, chunked", over_http, lambda: (bytes(MB) for _ in range(129)), "limits.request_mb"),
-        ("bytes, gRPC", over_grpc, lambda: bytes((129 + 10 * scale) * MB), "larger than max"),
+        ("bytes, gRPC", over_grpc, lambda: bytes(129 * MB), "larger than max"),
         ("pixels", over_http, lambda: body([image_part(bomb)]), "limits.pixels"),
         ("media", over_grpc, wire(*[dot] * 129, low=True), "limits.media"),
         ("media tokens", over_grpc, wire(*[big] * 100), "exceeds the context length"),

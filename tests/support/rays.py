@@ -28,10 +28,10 @@ signal.pause()
 
 
 class Ray:
-    def __init__(self, stack, folder):
+    def __init__(self, stack, folder, port):
         self._stack, self._file = stack, folder / "cluster.yaml"
-        port, self.grpc_port, self.http_port = free_ports(3)
-        self.address = f"127.0.0.1:{port}"
+        self.grpc_port, self.http_port, spare = free_ports(3)
+        self.address = f"127.0.0.1:{port or spare}"
         self.client = Client(f"127.0.0.1:{self.grpc_port}", self.http_port)
         stack.enter_context(self.client.channel)
 
@@ -74,10 +74,10 @@ class Ray:
 
 
 @contextlib.contextmanager
-def ray_cluster(folder, *options, **resources):
+def ray_cluster(folder, *options, port=None, **resources):
     with private_environment(), contextlib.ExitStack() as stack:
         os.environ["RAY_TMPDIR"] = os.environ["HOME"]
-        ray = Ray(stack, folder)
+        ray = Ray(stack, folder, port)
         head = ("--head", f"--port={ray.address.split(':')[1]}", "--include-dashboard=false")
         ray.head = ray.start(*head, *options, **resources)
         yield ray
