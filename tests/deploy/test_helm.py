@@ -203,6 +203,7 @@ def test_an_upgrade_of_one_pools_size_changes_only_that_pool(kubectl):
         kubectl("create", "--dry-run=server", "-f", "-", stdin=json.dumps(pod))
 
 
+@pytest.mark.slow
 def test_the_rendered_config_serves_on_a_local_ray(vision_model, tmp_path, monkeypatch):
     monkeypatch.setenv("TRIPTYCH_API_KEY", "user")
     monkeypatch.setenv("TRIPTYCH_ADMIN_KEY", "boss")

@@ -87,6 +87,7 @@ def test_an_impossible_size_is_refused(cluster, name, size, cause):
     assert raised.value.code() is grpc.StatusCode.INVALID_ARGUMENT
 
 
+@pytest.mark.slow
 def test_encoders_go_to_zero_and_a_burst_grows_only_them(cluster):
     scale(cluster, "encoder", "auto")
     eventually(lambda: not pids(cluster, "encoder"))
