@@ -1,5 +1,6 @@
 """gRPC channels between Triptych's own services."""
 
+import asyncio
 from dataclasses import dataclass, field
 
 import grpc
@@ -8,6 +9,13 @@ import grpc
 CHUNK_BYTES = 1 << 20
 
 TOKEN_HEADER = "triptych-cluster-token"
+
+
+def is_own_cancellation() -> bool:
+    """Whether a CancelledError is this task's. gRPC also raises one for a call that was cancelled
+    elsewhere, whose write has failed, or whose channel has closed."""
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())
 
 
 @dataclass(frozen=True)

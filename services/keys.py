@@ -39,6 +39,10 @@ def client_key(variable: str) -> str | None:
     return next(iter(_listed(variable)), None)
 
 
+def bearer_metadata(key: str | None) -> tuple[tuple[str, str], ...]:
+    return (("authorization", f"Bearer {key}"),) if key else ()
+
+
 def bearer_token(authorization: str) -> str:
     scheme, _, token = authorization.strip().partition(" ")
     return token.strip() if scheme.lower() == "bearer" else ""

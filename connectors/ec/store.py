@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import grpc
 from blake3 import blake3
 
-from triptych.connectors.channels import CHUNK_BYTES, Channels, Transport
+from triptych.connectors.channels import CHUNK_BYTES, Channels, Transport, is_own_cancellation
 from triptych.connectors.ec.interface import EcError
 from triptych.protos.internal import store_pb2, store_pb2_grpc
 
@@ -65,8 +65,7 @@ class StoreConnector:
         except grpc.aio.AioRpcError as error:
             raise EcError(f"the store at {shard} failed: {error.details()}") from None
         except asyncio.CancelledError:
-            # gRPC also raises this for a call whose write has failed.
-            if (task := asyncio.current_task()) and task.cancelling():
+            if is_own_cancellation():
                 raise
             raise EcError(f"the store at {shard} has gone") from None
 

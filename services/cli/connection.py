@@ -10,7 +10,7 @@ import typer
 from triptych.protos.v1 import admin_pb2, admin_pb2_grpc
 from triptych.runners.errors import SetupError
 from triptych.services.client.clients import LOCAL_GATEWAY, open_channel
-from triptych.services.keys import ADMIN_KEY, client_key
+from triptych.services.keys import ADMIN_KEY, bearer_metadata, client_key
 
 __all__ = ["LOCAL_GATEWAY", "Address", "cluster_status", "connect", "credentials"]
 
@@ -36,8 +36,7 @@ def connect(address: str) -> Iterator[grpc.Channel]:
 
 
 def credentials(variable: str) -> tuple[tuple[str, str], ...]:
-    key = client_key(variable)
-    return (("authorization", f"Bearer {key}"),) if key else ()
+    return bearer_metadata(client_key(variable))
 
 
 def cluster_status(address: str) -> admin_pb2.ClusterStatus:

@@ -10,7 +10,7 @@ from triptych.protos.v1 import inference_pb2 as api
 from triptych.protos.v1.inference_pb2_grpc import InferenceStub
 from triptych.services.client.errors import typed_errors
 from triptych.services.client.requests import Options, Prompt, build_request
-from triptych.services.keys import API_KEY, client_key
+from triptych.services.keys import API_KEY, bearer_metadata, client_key
 from triptych.services.settings import GRPC_PORT, LOOPBACK
 
 LOCAL_GATEWAY = f"{LOOPBACK}:{GRPC_PORT}"
@@ -35,8 +35,7 @@ class _Connection:
         The key defaults to TRIPTYCH_API_KEY."""
         self._channel = open_channel(address, self._flavour, ca)
         self._stub: Any = InferenceStub(self._channel)
-        key = api_key or client_key(API_KEY)
-        self._metadata = (("authorization", f"Bearer {key}"),) if key else ()
+        self._metadata = bearer_metadata(api_key or client_key(API_KEY))
 
 
 class Client(_Connection):

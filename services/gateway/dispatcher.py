@@ -56,7 +56,8 @@ class Dispatcher:
                 await peers.wait_for("encoder", self._can_go_on)
                 self._assign()
             except RequestError as error:
-                while self._prune():
+                self._prune()
+                while self._queue:
                     self._queue.pop()[1].set_exception(error)
             await peers.changed()
 

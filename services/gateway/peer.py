@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from triptych.connectors.channels import Transport
+from triptych.connectors.channels import Transport, is_own_cancellation
 from triptych.protos.internal import encoder_pb2_grpc, lm_pb2_grpc, replica_pb2_grpc
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.services.hosting import ACCEPTED
@@ -98,8 +98,7 @@ class TrackedCall:
             if code not in (*FINAL_CODES, grpc.StatusCode.ABORTED):
                 self._peer.lose()
         except asyncio.CancelledError:
-            # gRPC also raises this for a call that was abandoned, or that a failed write ended.
-            if (task := asyncio.current_task()) and task.cancelling():
+            if is_own_cancellation():
                 raise
             code, cause = grpc.StatusCode.UNAVAILABLE, self.cause
         accepted = ACCEPTED[0] in await self._call.initial_metadata()

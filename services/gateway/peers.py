@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import grpc
 
-from triptych.connectors.channels import Transport
+from triptych.connectors.channels import Transport, is_own_cancellation
 from triptych.protos.internal import replica_pb2
 from triptych.services.directory import Directory
 from triptych.services.gateway.errors import unavailable
@@ -141,7 +141,7 @@ class Peers:
         except grpc.aio.UsageError:
             return  # The peer has left, and its channel has closed.
         except asyncio.CancelledError:
-            if (task := asyncio.current_task()) and task.cancelling():
+            if is_own_cancellation():
                 raise
             return  # Likewise.
         if status.role != Role.STORE and status.compatibility_id != self.compatibility_id:

@@ -42,7 +42,7 @@ class ServedModel:
         metrics: Metrics,
         transport: Transport,
     ) -> None:
-        self._family, self.has_media = family, family.vision is not None
+        self.has_media = family.vision is not None
         self._vocabulary = Vocabulary(family.checkpoint)
         self._prompts = PromptWriter(family, self._vocabulary)
         self._media = MediaReader(family, settings, metrics)
@@ -83,6 +83,14 @@ class ServedModel:
         finally:
             self.requests -= 1
 
+    async def _check(
+        self, message: api.GenerateRequest, tenant: str
+    ) -> tuple[ChatRequest, bytes, int]:
+        """The valid request, its cache salt, and the context length that it must fit."""
+        request, salt = validate(message, self._info), cache_salt(tenant, message.cache_salt)
+        context = await self.peers.wait_for("prefill or decode", self.peers.context_length)
+        return request, salt, context
+
     async def _prepare(
         self, request: ChatRequest, salt: bytes, context: int, ticket: Ticket
     ) -> tuple[Prompt, list[Media]]:
@@ -103,15 +111,13 @@ class ServedModel:
     async def tokenize(
         self, message: api.GenerateRequest, ticket: Ticket, tenant: str
     ) -> list[int]:
-        request, salt = validate(message, self._info), cache_salt(tenant, message.cache_salt)
-        context = await self.peers.wait_for("prefill or decode", self.peers.context_length)
+        request, salt, context = await self._check(message, tenant)
         return (await self._prepare(request, salt, context, ticket))[0].tokens
 
     async def begin(
         self, message: api.GenerateRequest, timeline: Timeline, ticket: Ticket, tenant: str
     ) -> Reply:
-        request, salt = validate(message, self._info), cache_salt(tenant, message.cache_salt)
-        context = await self.peers.wait_for("prefill or decode", self.peers.context_length)
+        request, salt, context = await self._check(message, tenant)
         prompt, media = await self._prepare(request, salt, context, ticket)
         length, room = len(prompt.tokens), context - len(prompt.tokens)
         if not length:
