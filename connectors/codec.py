@@ -6,11 +6,15 @@ The key says what the entry is for, so that one filed under the wrong name is re
 """
 
 import struct
+from typing import TYPE_CHECKING, Any
 
 import msgpack
-import safetensors.torch
+import safetensors.numpy
 from blake3 import blake3
-from torch import Tensor
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 MAGIC = b"TRPT"
 VERSION = 1
@@ -21,13 +25,32 @@ class BadEntryError(ValueError):
     """The bytes are cut short, corrupt, of an unknown version, or for another key."""
 
 
-def encode(key: bytes, tensors: dict[str, Tensor]) -> bytes:
-    payload = safetensors.torch.save({name: x.contiguous() for name, x in tensors.items()})
+def encode(key: bytes, tensors: dict[str, "Tensor"]) -> bytes:
+    from safetensors.torch import save
+
+    payload = save({name: x.contiguous() for name, x in tensors.items()})
     header = msgpack.packb({"version": VERSION, "key": key, "checksum": blake3(payload).digest()})
     return b"".join([_PREFIX.pack(MAGIC, len(header)), header, payload])
 
 
-def decode(key: bytes, entry: bytes) -> dict[str, Tensor]:
+def decode(key: bytes, entry: bytes) -> dict[str, "Tensor"]:
+    from safetensors.torch import load
+
+    try:
+        return load(_payload(key, entry))
+    except safetensors.SafetensorError as error:
+        raise BadEntryError(str(error)) from None
+
+
+def decode_array(key: bytes, entry: bytes, name: str) -> NDArray[Any]:
+    """One tensor, in float32, for a process that has no torch."""
+    try:
+        return safetensors.numpy.load(_payload(key, entry))[name].astype("<f4", copy=False)
+    except (safetensors.SafetensorError, KeyError) as error:
+        raise BadEntryError(str(error)) from None
+
+
+def _payload(key: bytes, entry: bytes) -> bytes:
     try:
         magic, length = _PREFIX.unpack_from(entry)
         header = msgpack.unpackb(entry[_PREFIX.size : _PREFIX.size + length])
@@ -41,7 +64,4 @@ def decode(key: bytes, entry: bytes) -> dict[str, Tensor]:
         raise BadEntryError("the entry is for another key")
     if checksum != blake3(payload).digest():
         raise BadEntryError("the checksum is wrong")
-    try:
-        return safetensors.torch.load(payload)
-    except safetensors.SafetensorError as error:
-        raise BadEntryError(str(error)) from None
+    return payload

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from blake3 import blake3
+from safetensors import safe_open
 
 from triptych.runners.errors import SetupError
 from triptych.runners.memo import remembered
@@ -41,12 +42,12 @@ class Checkpoint:
             # Another program may have cached only some of the small files, so the hub is asked
             # once. Without a network, the files at hand must do.
             with contextlib.suppress(SetupError):
-                _once(folder, lambda: _download(model, ALL_FILES))
+                _once(folder, lambda: download(model, ALL_FILES))
             return cls(_cached_folder(model) or folder)
-        checkpoint = cls(_download(model, SMALL_FILES))
+        checkpoint = cls(download(model, SMALL_FILES))
         if check:
             check(checkpoint)
-        folder = _download(model, ALL_FILES, progress=True)
+        folder = download(model, ALL_FILES, progress=True)
         _once(folder, lambda: None)
         return cls(folder)
 
@@ -63,6 +64,14 @@ class Checkpoint:
         except (OSError, ValueError, TypeError) as error:
             raise SetupError(f"cannot read {path}: {error}") from None
 
+    def end_tokens(self) -> list[int]:
+        config = self.config
+        sources = (self.read_json("generation_config.json"), config, config.get("text_config", {}))
+        ends: Any = next(
+            (c["eos_token_id"] for c in sources if c.get("eos_token_id") is not None), []
+        )
+        return ends if isinstance(ends, list) else [ends]
+
     def small_files(self) -> list[Path]:
         return sorted(path for pattern in SMALL_FILES for path in self.folder.glob(pattern))
 
@@ -73,6 +82,14 @@ class Checkpoint:
             if not path.exists():
                 raise SetupError(f"{self.folder} lacks {path.name}; only safetensors are read")
         return paths
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes: dict[str, tuple[int, ...]] = {}
+        for path in self.weight_files():
+            with safe_open(path, framework="numpy") as file:
+                names = file.keys()
+                shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in names}
+        return shapes
 
     @functools.cached_property
     def digest(self) -> str:
@@ -101,7 +118,7 @@ def _once(snapshot: Path, complete: Callable[[], object]) -> None:
     remembered("download", [snapshot / "config.json"], lambda: str(complete()))
 
 
-def _download(model: str, patterns: list[str], progress: bool = False) -> Path:
+def download(model: str, patterns: list[str], progress: bool = False) -> Path:
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import (
         are_progress_bars_disabled,

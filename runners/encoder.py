@@ -9,37 +9,55 @@ from torch import Tensor
 
 from triptych.runners.errors import SetupError
 from triptych.runners.kernels.interface import Kernels
-from triptych.runners.models.family import Family, UnitData
-from triptych.runners.weights import Weights
+from triptych.runners.layers.tower import Pass
+from triptych.runners.media import UnitData
+from triptych.runners.models.family import Family
+from triptych.runners.weights import Weights, read_low_ranks
 
-# One unit splits well over this many threads. A larger batch only delays its first unit.
-THREADS_PER_UNIT = 8
+# So many rows keep a thread busy. A larger batch only delays its first unit.
+PATCHES_PER_THREAD = 128
 
 
 class EncoderRunner:
-    def __init__(self, family: Family, kernels: Kernels, max_units: int | None = None) -> None:
-        if family.vision is None:
+    def __init__(self, family: Family, kernels: Kernels, budget: int | None = None) -> None:
+        """The budget is the patches in a batch, which one unit alone may exceed."""
+        if family.encoding is None:
             raise SetupError("a text-only model has no encoder; serve it without one")
-        weights = Weights(family.checkpoint)
-        self.kernels = kernels
-        self.max_units = max_units or -(-kernels.threads // THREADS_PER_UNIT)
-        self._shape = family.vision.unit_shape
-        self._tower = family.vision.load_tower(weights, kernels, self.max_units)
+        weights = Weights(family, kernels)
+        self.kernels, self._encoding = kernels, family.encoding
+        self.budget = budget or PATCHES_PER_THREAD * kernels.threads
+        self.usual_units = max(1, self.budget // self._encoding.patches(self._encoding.usual_shape))
+        self._tower = self._encoding.load_tower(weights)
+        self._kept: dict[str, Tensor] = {}
         self.tensor_names = weights.names_read
 
     def measure(self) -> float:
         """Seconds for one unit. Also pays for first-use costs before any request does."""
-        started = time.monotonic()
-        self.encode([UnitData(bytes(math.prod(self._shape)), self._shape)])
+        started, shape = time.monotonic(), self._encoding.usual_shape
+        self.encode([UnitData(bytes(math.prod(shape)), shape)])
         return time.monotonic() - started
 
-    def check(self, unit: UnitData) -> None:
+    def patches(self, unit: UnitData) -> int:
         """Raises ValueError for a unit that would fail its whole batch."""
-        if unit.shape != self._shape or len(unit.data) != math.prod(self._shape):
-            raise ValueError(f"expected {self._shape}, not {len(unit.data)} bytes as {unit.shape}")
+        patches = self._encoding.patches(unit.shape)
+        if not patches or len(unit.data) != math.prod(unit.shape):
+            raise ValueError(f"this model has no unit of {len(unit.data)} bytes as {unit.shape}")
+        return patches
 
-    def encode(self, units: Sequence[UnitData]) -> list[Tensor]:
-        """A [tokens, hidden] embedding for each of at most max_units units."""
-        data = bytearray().join(unit.data for unit in units)
-        batch = torch.frombuffer(data, dtype=torch.uint8).view(len(units), *self._shape)
-        return list(self._tower.encode(batch))
+    def adapt(self, part: bytes) -> object:
+        """Safe to call from any thread."""
+        return self.kernels.adapt(read_low_ranks(part))
+
+    def encode(self, units: Sequence[UnitData], adapter: object = None) -> list[Tensor]:
+        """A float32 embedding of [rows, width] for each unit."""
+        tensors = [
+            torch.frombuffer(bytearray(u.data), dtype=torch.uint8).view(u.shape) for u in units
+        ]
+        return self.run_tower(tensors, adapter)
+
+    def run_tower(self, units: Sequence[Tensor], adapter: object) -> list[Tensor]:
+        run = Pass(self.kernels, adapter, self._kept)
+        try:
+            return list(self._tower.encode(units, run))
+        finally:
+            run.close()

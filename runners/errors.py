@@ -1,5 +1,9 @@
-"""Errors whose message is meant for the operator."""
+"""Errors whose message is meant for people."""
 
 
 class SetupError(Exception):
     """A service cannot start as asked. The message is one line that names the cause."""
+
+
+class GrammarError(Exception):
+    """A request's grammar is wrong, too costly, or has led to a dead end."""

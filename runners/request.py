@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 BLOCK_TOKENS = 16
 
@@ -17,6 +18,7 @@ class Unit:
     mm_hash: bytes
     start: int
     end: int
+    rows: int  # Of its embedding.
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,21 @@ class Sampled:
 
 
 @dataclass(frozen=True)
+class Holding:
+    """Where all that a replica has computed of a sequence lies."""
+
+    tokens: int
+    block_table: Sequence[int]
+    cross_table: Sequence[int]
+    slot: int
+
+
+class Guide(Protocol):
+    def allowed(self, history: Sequence[int]) -> bytes:
+        """A bit for each token that may come next, lowest first. Raises GrammarError."""
+
+
+@dataclass(frozen=True)
 class Chunk:
     """One sequence's share of a step. A draw asks for the token that follows it."""
 
@@ -65,6 +82,11 @@ class Chunk:
     block_table: Sequence[int]
     draw: Draw | None
     history: Sequence[int] = ()  # All of the sequence's tokens, for the draw's penalties.
+    guide: Guide | None = None
+    adapter: Any = None  # From the runner's `adapt`.
+    slot: int = 0  # Of its recurrent state, if the model has any.
+    cross_table: Sequence[int] = ()  # The blocks that hold its media for cross-attention.
+    absorbs: range = range(0)  # The units to put there now, counted over all its items.
 
     @property
     def end(self) -> int:

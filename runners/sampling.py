@@ -5,16 +5,21 @@ is the same on any replica, in any batch, and after a resume.
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
-from triptych.runners.request import Draw, Sampled
+from triptych.runners.errors import GrammarError
+from triptych.runners.request import Chunk, Draw, Guide, Sampled
 
 # Below this, dividing by the temperature overflows, and the draw is all but greedy anyway.
 GREEDY_BELOW = 1e-5
+
+# A family's own limits on the next token. Given scores, the sequence and where its answer starts,
+# it returns new scores.
+Rules = Callable[[NDArray[np.float32], Sequence[int], int], NDArray[np.float32]]
 
 
 class BadLogitsError(ArithmeticError):
@@ -34,14 +39,38 @@ def likeliest(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
     return ids[np.argsort(-logits[ids], kind="stable")[:count]]
 
 
+def sample_after(
+    chunk: Chunk, logits: NDArray[np.float32], rules: Rules | None = None
+) -> Sampled | Exception:
+    """A failure is returned, since it is this sequence's alone."""
+    assert chunk.draw
+    try:
+        return sample(logits, chunk.draw, chunk.end, chunk.history, chunk.guide, rules)
+    except (BadLogitsError, GrammarError) as error:
+        return error
+
+
 def sample(
-    logits: NDArray[np.float32], draw: Draw, position: int, history: Sequence[int] = ()
+    logits: NDArray[np.float32],
+    draw: Draw,
+    position: int,
+    history: Sequence[int] = (),
+    guide: Guide | None = None,
+    rules: Rules | None = None,
 ) -> Sampled:
     token = int(logits.argmax())
     peak = logits[token]
     if not np.isfinite(peak):
         raise BadLogitsError("the model's logits are not finite")
-    if (scores := _adjusted(logits, draw, position, history)) is not logits:
+    scores = _adjusted(logits, draw, position, history)
+    if rules:
+        scores = rules(scores, history, draw.answer_start)
+    if guide:
+        bits = np.frombuffer(guide.allowed(history), np.uint8)
+        scores = np.where(
+            np.unpackbits(bits, count=len(logits), bitorder="little"), scores, -np.inf
+        )
+    if scores is not logits:
         token = int(scores.argmax())
     if draw.temperature >= GREEDY_BELOW:
         token = _draw(scores - scores[token], draw, uniform(draw.seed, draw.choice, position))
@@ -65,6 +94,7 @@ def _adjusted(
     scores[list(draw.logit_bias)] += np.array(list(draw.logit_bias.values()), np.float32)
     if (penalty := np.float32(draw.repetition_penalty)) != 1:
         seen = np.array(history, np.intp)
+        seen = seen[seen < len(scores)]  # A placeholder may lie beyond the logits.
         scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
     if counts:
         ids, times = np.unique(np.array(history[draw.answer_start :], np.intp), return_counts=True)

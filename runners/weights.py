@@ -1,55 +1,144 @@
-"""Reads tensors from a checkpoint one at a time, so that a role loads only its own."""
+"""Reads tensors from a checkpoint one at a time, so that a role and a rank load only their own."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from triptych.runners.checkpoint import Checkpoint
+from triptych.runners.adapters import unpack
 from triptych.runners.errors import SetupError
-from triptych.runners.kernels.interface import Activation, Norm, Projection
+from triptych.runners.kernels.interface import (
+    Activation,
+    Kernels,
+    LowRanks,
+    Norm,
+    Packed,
+    Part,
+    Projection,
+)
+from triptych.runners.models.family import Family
+from triptych.runners.shard import WHOLE, Shard
+
+# Names parted by spaces; or each name with the rows to take of it.
+Modules = str | Mapping[str, Sequence[int]]
+
+ACTIVATIONS = {
+    "gelu": Activation.GELU,
+    "gelu_new": Activation.GELU_TANH,
+    "gelu_pytorch_tanh": Activation.GELU_TANH,
+    "quick_gelu": Activation.QUICK_GELU,
+}
+
+
+def activation_named(name: str) -> Activation:
+    if name not in ACTIVATIONS:
+        raise SetupError(f"the activation {name!r} is not supported")
+    return ACTIVATIONS[name]
 
 
 class Weights:
     """The files stay mapped while this object or a tensor from `read` lives."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._files: dict[str, safe_open] = {}
+    def __init__(self, family: Family, kernels: Kernels, shard: Shard = WHOLE) -> None:
+        self.kernels, self.shard, self._prefix = kernels, shard, ""
+        self._files: dict[str, tuple[safe_open, str]] = {}
         self.names_read: set[str] = set()
-        for path in checkpoint.weight_files():
+        for path in family.checkpoint.weight_files():
             try:
                 file = safe_open(path, framework="pt")
             except SafetensorError as error:
                 raise SetupError(f"cannot read {path}: {error}") from None
-            self._files |= dict.fromkeys(file.keys(), file)
+            names = file.keys()
+            self._files |= {family.rename(name): (file, name) for name in names}
+
+    def at(self, module: str) -> "Weights":
+        """The same weights, with names counted from this module."""
+        inner = copy.copy(self)
+        inner._prefix += f"{module}."
+        return inner
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return self._prefix + name in self._files
+
+    def has_linear(self, module: str) -> bool:
+        return f"{module}.weight" in self
 
     def read(self, name: str) -> Tensor:
         if name not in self:
-            raise SetupError(f"the checkpoint has no tensor {name}")
-        self.names_read.add(name)
-        tensor: Tensor = self._files[name].get_tensor(name)
+            raise SetupError(f"the checkpoint has no tensor {self._prefix}{name}")
+        self.names_read.add(self._prefix + name)
+        file, saved = self._files[self._prefix + name]
+        tensor: Tensor = file.get_tensor(saved)
         return tensor
 
-    def floats(self, name: str) -> Tensor:
-        return self.read(name).to(torch.float32, copy=True)
+    def keep(self, name: str) -> Tensor:
+        """A copy on the device, in the checkpoint's own type."""
+        return self.read(name).to(self.kernels.device, copy=True)
 
-    def norm(self, module: str, epsilon: float) -> Norm:
+    def floats(self, name: str) -> Tensor:
+        return self.read(name).to(self.kernels.device, torch.float32, copy=True)
+
+    def norm(self, module: str, epsilon: float, offset: float = 0.0) -> Norm:
         shift = self.floats(f"{module}.bias") if f"{module}.bias" in self else None
-        return Norm(self.floats(f"{module}.weight"), epsilon, shift)
+        return Norm(self.floats(f"{module}.weight") + offset, epsilon, shift)
+
+    def linear(
+        self,
+        modules: Modules,
+        norm: Norm | None = None,
+        activation: Activation = Activation.NONE,
+        columns: range | None = None,
+        sensitive: bool = False,
+    ) -> Packed:
+        return self.kernels.pack(self.projection(modules, norm, activation, columns, sensitive))
 
     def projection(
         self,
-        modules: Sequence[str],
+        modules: Modules,
         norm: Norm | None = None,
         activation: Activation = Activation.NONE,
+        columns: range | None = None,
+        sensitive: bool = False,
     ) -> Projection:
-        """Joins linear modules that read the same input into one."""
-        weight = torch.cat([self.read(f"{module}.weight").flatten(1) for module in modules])
+        """Joins linear modules that read the same input into one.
+
+        With `columns`, the ranks' results add up to the whole, so only the first has the bias.
+        """
+        wanted = dict.fromkeys(modules.split()) if isinstance(modules, str) else modules
+        matrices, biases, parts = [], [], []
+        for module, rows in wanted.items():
+            whole = self.read(f"{module}.weight").flatten(1)
+            part = Part(
+                self._prefix + module,
+                rows or range(whole.shape[0]),
+                columns or range(whole.shape[1]),
+            )
+            parts.append(part)
+            matrices.append(whole[as_index(part.rows), as_index(part.columns)])
+            biased = f"{module}.bias" in self and not part.columns.start
+            biases.append(self.read(f"{module}.bias")[as_index(part.rows)] if biased else None)
         bias = None
-        if f"{modules[0]}.bias" in self:
-            bias = torch.cat([self.floats(f"{module}.bias") for module in modules])
-        return Projection(weight, bias, norm, activation)
+        if any(own is not None for own in biases):
+            filled = zip(biases, parts, strict=True)
+            bias = torch.cat(
+                [torch.zeros(len(p.rows)) if b is None else b.float() for b, p in filled]
+            )
+        return Projection(torch.cat(matrices), bias, norm, activation, sensitive, parts)
+
+
+def as_index(numbers: Sequence[int]) -> slice | list[int]:
+    return slice(numbers.start, numbers.stop) if isinstance(numbers, range) else list(numbers)
+
+
+def read_low_ranks(part: bytes) -> LowRanks:
+    types = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+    changes = {}
+    for name, module in unpack(part).items():
+        down, up = (
+            torch.frombuffer(bytearray(t["data"]), dtype=types[t["dtype"]]).view(t["shape"]).float()
+            for t in (module["down"], module["up"])
+        )
+        changes[name] = down, up * module["scale"]
+    return changes

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError, field_validator
 
 from triptych.runners.errors import SetupError
-from triptych.services.settings import Limits, Section, Settings, Tls
+from triptych.services.settings import Limits, MediaDefaults, Section, Settings, Tls
 from triptych.services.topology import LM_ROLES, Device, Pool, Role, Scaling
 
 VERSION = 1
@@ -53,6 +53,7 @@ SECTIONS: dict[Place, type[Section]] = {
     (): Config,
     ("limits", 2): Limits,
     ("tls", 2): Tls,
+    ("media", 2): MediaDefaults,
     ("pools", 3): Pool,
     ("pools", 4): Scaling,
 }

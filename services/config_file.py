@@ -33,6 +33,10 @@ def read_config(path: Path, overrides: Mapping[str, object] | None = None) -> Co
                 raise ConfigError((), f"the file needs the line `version: {VERSION}`")
             if isinstance(model := fields.get("model"), str) and model.startswith("."):
                 fields["model"] = str((path.parent / model).resolve())
+            adapters = fields.get("adapters")
+            for name, source in adapters.items() if isinstance(adapters, dict) else ():
+                if isinstance(source, str) and source.startswith("."):
+                    fields["adapters"][name] = str((path.parent / source).resolve())
             fields |= overrides or {}
         return parse_config(fields)
     except ConfigError as error:

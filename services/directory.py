@@ -1,6 +1,6 @@
 """What a replica knows of its cluster."""
 
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 
 from triptych.protos.v1.admin_pb2 import PoolStatus, ReplicaStatus
@@ -18,3 +18,5 @@ class Directory:
     others: list[ReplicaStatus] = field(default_factory=list)
     # Blocks, and raises ValueError for a size that the pool cannot have.
     scale: Callable[[str, Size], None] | None = None
+    # What a cluster's gateways share, and keep across their restarts. It blocks.
+    shelf: MutableMapping[str, bytes] = field(default_factory=dict)

@@ -38,7 +38,7 @@ class Service(Protocol):
     def gauges(self) -> dict[str, float]: ...
 
     def step_seconds(self) -> float:
-        """How long its present step has run. A busy service takes many; a stalled one, one."""
+        """How long its present step has made no progress."""
         return 0.0
 
     def begin_drain(self) -> None:
@@ -52,20 +52,23 @@ class Service(Protocol):
 
 
 class StepClock:
-    """Entered around each step, and read from any thread."""
+    """Entered around each step. A step may be long, so it times the wait for any progress."""
 
-    def __init__(self) -> None:
-        self._began: float | None = None
+    def __init__(self, progress: Callable[[], int]) -> None:
+        self._progress, self._seen = progress, 0
+        self._running, self._since = False, 0.0
 
     def __enter__(self) -> None:
-        self._began = time.monotonic()
+        self._since, self._running = time.monotonic(), True
 
     def __exit__(self, *_: object) -> None:
-        self._began = None
+        self._running = False
 
     @property
     def seconds(self) -> float:
-        return time.monotonic() - began if (began := self._began) else 0.0
+        if (progress := self._progress()) != self._seen:
+            self._seen, self._since = progress, time.monotonic()
+        return time.monotonic() - self._since if self._running else 0.0
 
 
 class _TokenCheck(grpc.aio.ServerInterceptor):

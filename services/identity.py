@@ -1,30 +1,44 @@
 """Digests that say what may be shared: between replicas, and between requests."""
 
+from dataclasses import dataclass
+
 from blake3 import blake3
 
-from triptych.runners.models.family import Family, UnitData
+from triptych.runners.media import UnitData
+from triptych.runners.models.family import Family
 from triptych.runners.precision import Precision
 from triptych.runners.request import BLOCK_TOKENS
 
 # Raise this when replicas of the old and the new code can no longer serve one request together.
-PROTOCOL = 3
+PROTOCOL = 4
 
 
-def _model_identity(family: Family, precision: Precision) -> str:
-    vision = family.vision.version if family.vision else "text"
-    return f"{family.checkpoint.digest} {precision} {vision}"
+def model_identity(family: Family, precision: Precision) -> str:
+    encoding = family.encoding.version if family.encoding else "text"
+    return f"{family.checkpoint.digest} {precision} {encoding}"
 
 
 def compatibility_id(family: Family, precision: Precision) -> str:
-    facts = f"{PROTOCOL} {BLOCK_TOKENS} {_model_identity(family, precision)}"
+    facts = f"{PROTOCOL} {BLOCK_TOKENS} {model_identity(family, precision)}"
     return blake3(facts.encode()).hexdigest(8)
 
 
-def mm_hash(family: Family, precision: Precision, unit: UnitData, salt: bytes = b"") -> bytes:
-    """Covers the unit and all else that changes its embedding, but not the protocol, so that
-    stored embeddings outlive an upgrade."""
-    hasher = blake3(f"{_model_identity(family, precision)} {unit.shape}{salt.hex()}\n".encode())
-    return hasher.update(unit.data).digest()
+def content_digest(unit: UnitData) -> bytes:
+    return blake3(f"{unit.shape}\n".encode()).update(unit.data).digest()
+
+
+@dataclass(frozen=True)
+class Namer:
+    """All that changes a unit's embedding, or who may share it. The protocol is no part of that,
+    so that stored embeddings outlive an upgrade."""
+
+    model: str
+    salt: bytes = b""
+    adapter: bytes = b""  # The digest of its encoder part.
+
+    def mm_hash(self, digest: bytes) -> bytes:
+        facts = f"{self.model} {self.salt.hex()} {self.adapter.hex()}\n"
+        return blake3(facts.encode() + digest).digest()
 
 
 def cache_salt(tenant: str, chosen: str) -> bytes:

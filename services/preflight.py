@@ -3,10 +3,14 @@
 from pathlib import Path
 
 from triptych.connectors.ec import STORE_URL, EcError, open_connector
+from triptych.protos.v1.inference_pb2 import MediaOptions
+from triptych.runners.adapters import read_peft
 from triptych.runners.errors import SetupError
 from triptych.runners.models import open_model
-from triptych.runners.models.family import Family
+from triptych.runners.models.family import Family, Generator
 from triptych.services.config import Config, ConfigError
+from triptych.services.gateway.errors import RequestError
+from triptych.services.gateway.media.options import read_options
 from triptych.services.hosting import listen
 from triptych.services.keys import require_key
 from triptych.services.topology import Pool, Role, Topology
@@ -19,7 +23,7 @@ def complete(config: Config, topology: Topology = Topology.E_PD, encoders: int =
     """
     require_key(config)
     config = settle(config)
-    has_media = check_model(config).vision is not None
+    has_media = check_model(config).encoding is not None
     pools = config.pools or topology.pools(has_media, encoders)
     roles = {pool.role for pool in pools.values()}
     if encoders != 1 and Role.ENCODER not in roles:
@@ -42,13 +46,19 @@ def settle(config: Config) -> Config:
         open_connector(config.ec, list)
     except EcError as error:
         raise ConfigError(("ec",), str(error)) from None
-    folder = Path(config.model).expanduser()
     decided = {
-        "model": str(folder.resolve()) if config.model and folder.is_dir() else config.model,
+        "model": _absolute(config.model),
+        "adapters": {name: _absolute(source) for name, source in config.adapters.items()},
         "served_model_name": config.served_model_name or config.model,
         "precision": config.precision.resolve(),
     }
     return config.model_copy(update=decided)
+
+
+def _absolute(source: str) -> str:
+    """A hub name stays as it is."""
+    folder = Path(source).expanduser()
+    return str(folder.resolve()) if source and folder.is_dir() else source
 
 
 def check_ports(config: Config) -> None:
@@ -58,7 +68,18 @@ def check_ports(config: Config) -> None:
 
 def check_model(config: Config) -> Family:
     family = open_model(config.model)
-    if (config.context_length or 0) > (most := family.decoder.max_positions):
+    honoured = family.vision.options if family.vision else ()
+    try:
+        read_options(MediaOptions(), honoured, config)
+    except RequestError as error:
+        raise ConfigError(("media", error.field), str(error).partition(": ")[2]) from None
+    for name, source in config.adapters.items():
+        try:
+            read_peft(source, family, int(config.limits.adapter_mb * 2**20))
+        except SetupError as error:
+            raise ConfigError(("adapters", name), str(error)) from None
+    most = family.decoder.max_positions if isinstance(family, Generator) else 0
+    if (config.context_length or 0) > most:
         raise ConfigError(
             ("context_length",), f"{config.context_length} exceeds the model's {most}"
         )

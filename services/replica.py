@@ -15,6 +15,7 @@ from triptych.protos.internal import replica_pb2, replica_pb2_grpc
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.runners.errors import SetupError
 from triptych.runners.kernels.library import chosen_variant
+from triptych.services.adapter_cache import AdapterCache
 from triptych.services.directory import Directory
 from triptych.services.hosting import Context, Service, internal_server, listen, public_server
 from triptych.services.keys import CLUSTER_TOKEN, client_key
@@ -51,6 +52,7 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             node=socket.gethostname(),
             pid=os.getpid(),
         )
+        self._adapters = AdapterCache(settings.max_adapters)
         self.services: list[Service] = []
 
     async def start(self, host: str, port: int = 0, advertise: str | None = None) -> None:
@@ -62,6 +64,7 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
         else:
             self._server = internal_server(self.transport)
             replica_pb2_grpc.add_ReplicaServicer_to_server(self, self._server)
+            replica_pb2_grpc.add_AdaptersServicer_to_server(self._adapters, self._server)
         if is_gateway and self.settings.tls:
             port = self._server.add_secure_port(address, server_credentials(self.settings.tls))
         else:
@@ -119,19 +122,25 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             return [GatewayService(settings, self._gateway, self)]
 
         from triptych.runners.kernels.choice import open_kernels
+        from triptych.runners.models.family import Generator
         from triptych.services.encoder.service import EncoderService
         from triptych.services.lm.service import LmService
 
         status.kernels = chosen_variant()
         threads = settings.threads or usable_cores()
         services: list[Service] = []
+        adapters = self._adapters
         if role is Role.ENCODER or self.pool.with_encoder:
             kernels = open_kernels(threads, settings.precision)
-            services.append(EncoderService(family, kernels, ec, status.compatibility_id))
+            services.append(EncoderService(family, kernels, ec, status.compatibility_id, adapters))
             status.parts.append("encoder")
         if role is not Role.ENCODER:
+            if not isinstance(family, Generator):
+                raise SetupError(f"this model has no decoder, so it has no {role} role")
             kernels = open_kernels(threads, settings.precision)
-            services.append(LmService(settings, family, kernels, ec, status, self.transport))
+            services.append(
+                LmService(settings, family, kernels, ec, status, self.transport, adapters)
+            )
             status.parts.append("lm")
         return services
 

@@ -31,6 +31,10 @@ class Limits(Section):
     request_mb: Annotated[float, Field(gt=0, lt=2048)] = 128
     media: Count = 128
     pixels: Count = 128_000_000
+    processed_pixels: Count = 4_194_304
+    frames: Count = 256
+    media_seconds: Amount = 14_400
+    adapter_mb: Annotated[float, Field(gt=0, le=500)] = 500
     json_depth: Annotated[int, Field(ge=1, le=200)] = 64
     values: Count = 100_000
     request_seconds: Amount = 3600
@@ -41,6 +45,16 @@ class Limits(Section):
     @property
     def request_bytes(self) -> int:
         return int(self.request_mb * 2**20)
+
+
+class MediaDefaults(Section):
+    """For requests that do not say. None means the model's own."""
+
+    min_pixels: Count | None = None
+    max_pixels: Count | None = None
+    longest_edge: Count | None = None
+    num_frames: Count | None = None
+    fps: Amount | None = None
 
 
 class Tls(Section):
@@ -66,6 +80,8 @@ class Settings(Section):
     tls: Tls | None = None
     cache_per_key: bool = False
     limits: Limits = Limits()
+    media: MediaDefaults = MediaDefaults()
+    adapters: dict[str, str] = {}  # By name: a folder or a hub name.
 
     # None means fitted to the machine or the model.
     threads: Count | None = None
@@ -74,6 +90,7 @@ class Settings(Section):
 
     store_mb: Count = 1024
     encoder_cache_tokens: Count = 8192
+    max_adapters: Count = 16
     max_sequences: Count = 256
     prefill_tokens: Count = 256  # The most in one step.
 

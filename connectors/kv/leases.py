@@ -21,6 +21,10 @@ def frame_key(lease_id: str, start: int) -> bytes:
     return f"{lease_id}:{start}".encode()
 
 
+def frame_length(ticket: kv_pb2.KvTicket, start: int, frame: Tensor) -> int:
+    return frame.shape[2] if start < ticket.tokens else 1
+
+
 @dataclass
 class Lease:
     ticket: kv_pb2.KvTicket
@@ -48,11 +52,17 @@ class KvLeases(kv_pb2_grpc.KvServicer):
         return len(self._leases)
 
     @contextlib.contextmanager
-    def grant(self, tokens: int, read: Callable[[int], Tensor]) -> Iterator[Lease]:
+    def grant(
+        self, tokens: int, read: Callable[[int], Tensor], state_frames: int = 0
+    ) -> Iterator[Lease]:
         """`read(start)` copies one frame of KV. It must stay valid until the context ends."""
         lease_id = secrets.token_hex(16)
         ticket = kv_pb2.KvTicket(
-            transport=TRANSPORT, address=self._address, lease_id=lease_id, tokens=tokens
+            transport=TRANSPORT,
+            address=self._address,
+            lease_id=lease_id,
+            tokens=tokens,
+            state_frames=state_frames,
         )
         lease = self._leases[lease_id] = Lease(ticket, read, self._seconds)
         lease.renew()
@@ -66,11 +76,11 @@ class KvLeases(kv_pb2_grpc.KvServicer):
     ) -> AsyncIterator[kv_pb2.KvFrame]:
         start = request.start
         while (lease := self._leases.get(request.lease_id)) and lease.remaining > 0:
-            if start >= lease.ticket.tokens:
+            if start >= lease.ticket.tokens + lease.ticket.state_frames:
                 return
             kv = lease.read(start)
             entry = codec.encode(frame_key(request.lease_id, start), {"kv": kv})
             yield kv_pb2.KvFrame(start=start, entry=entry)
-            start += kv.shape[2]
+            start += frame_length(lease.ticket, start, kv)
             await asyncio.sleep(0)
         await context.abort(grpc.StatusCode.NOT_FOUND, "the lease has ended")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from triptych.connectors import codec
 from triptych.connectors.channels import Channels, Transport
-from triptych.connectors.kv.leases import TRANSPORT, frame_key
+from triptych.connectors.kv.leases import TRANSPORT, frame_key, frame_length
 from triptych.protos.internal import kv_pb2, kv_pb2_grpc
 
 
@@ -18,6 +18,8 @@ class KvLostError(Exception):
 def read_frame(ticket: kv_pb2.KvTicket, start: int, entry: bytes) -> Tensor:
     """Raises BadEntryError unless it is KV from `start` on, within the ticket."""
     kv = codec.decode(frame_key(ticket.lease_id, start), entry).get("kv")
+    if kv is not None and 0 <= start - ticket.tokens < ticket.state_frames:
+        return kv
     if kv is None or kv.ndim != 5 or not 0 < kv.shape[2] <= ticket.tokens - start:
         raise codec.BadEntryError("it holds no KV for these positions")
     return kv
@@ -30,7 +32,7 @@ class KvPuller:
     async def pull(
         self, ticket: kv_pb2.KvTicket, start: int
     ) -> AsyncGenerator[tuple[int, Tensor], None]:
-        """Yields (position, [layers, 2, tokens, kv_heads, head_dim]) up to the ticket's end."""
+        """Yields each frame with its position, up to the ticket's end."""
         if ticket.transport != TRANSPORT:
             raise KvLostError(f"the KV transport {ticket.transport!r} is unknown")
         stub = kv_pb2_grpc.KvStub(await self._channels.get(ticket.address))
@@ -40,14 +42,14 @@ class KvPuller:
             async for frame in call:
                 kv = read_frame(ticket, start, frame.entry)
                 yield start, kv
-                start += kv.shape[2]
+                start += frame_length(ticket, start, kv)
         except grpc.aio.AioRpcError as error:
             raise KvLostError(f"pulling KV from {ticket.address}: {error.details()}") from None
         except codec.BadEntryError as error:
             raise KvLostError(f"a KV frame from {ticket.address} is bad: {error}") from None
         finally:
             call.cancel()
-        if start != ticket.tokens:
+        if start != ticket.tokens + ticket.state_frames:
             raise KvLostError(f"{ticket.address} sent {start} of {ticket.tokens} tokens")
 
     async def close(self) -> None:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&triptych/protos/internal/encoder.proto\x12\x14triptych.internal.v1\"g\n\rEncodeRequest\x12\x18\n\x10\x63ompatibility_id\x18\x01 \x01(\t\x12\x0f\n\x07mm_hash\x18\x02 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\r\n\x05shape\x18\x04 \x03(\r\x12\x0e\n\x06\x64irect\x18\x05 \x01(\x08\"a\n\x0b\x45ncodeReply\x12\x15\n\rqueue_seconds\x18\x01 \x01(\x01\x12\x16\n\x0e\x65ncode_seconds\x18\x02 \x01(\x01\x12\x14\n\x0cpush_seconds\x18\x03 \x01(\x01\x12\r\n\x05\x65ntry\x18\x04 \x01(\x0c\x32[\n\x07\x45ncoder\x12P\n\x06\x45ncode\x12#.triptych.internal.v1.EncodeRequest\x1a!.triptych.internal.v1.EncodeReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&triptych/protos/internal/encoder.proto\x12\x14triptych.internal.v1\"x\n\rEncodeRequest\x12\x18\n\x10\x63ompatibility_id\x18\x01 \x01(\t\x12\x0f\n\x07mm_hash\x18\x02 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\r\n\x05shape\x18\x04 \x03(\r\x12\x0e\n\x06\x64irect\x18\x05 \x01(\x08\x12\x0f\n\x07\x61\x64\x61pter\x18\x06 \x01(\x0c\"a\n\x0b\x45ncodeReply\x12\x15\n\rqueue_seconds\x18\x01 \x01(\x01\x12\x16\n\x0e\x65ncode_seconds\x18\x02 \x01(\x01\x12\x14\n\x0cpush_seconds\x18\x03 \x01(\x01\x12\r\n\x05\x65ntry\x18\x04 \x01(\x0c\x32[\n\x07\x45ncoder\x12P\n\x06\x45ncode\x12#.triptych.internal.v1.EncodeRequest\x1a!.triptych.internal.v1.EncodeReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,9 +32,9 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'triptych.protos.internal.en
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ENCODEREQUEST']._serialized_start=64
-  _globals['_ENCODEREQUEST']._serialized_end=167
-  _globals['_ENCODEREPLY']._serialized_start=169
-  _globals['_ENCODEREPLY']._serialized_end=266
-  _globals['_ENCODER']._serialized_start=268
-  _globals['_ENCODER']._serialized_end=359
+  _globals['_ENCODEREQUEST']._serialized_end=184
+  _globals['_ENCODEREPLY']._serialized_start=186
+  _globals['_ENCODEREPLY']._serialized_end=283
+  _globals['_ENCODER']._serialized_start=285
+  _globals['_ENCODER']._serialized_end=376
 # @@protoc_insertion_point(module_scope)

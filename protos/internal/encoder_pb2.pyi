@@ -27,12 +27,15 @@ class EncodeRequest(_message.Message):
     DATA_FIELD_NUMBER: _builtins.int
     SHAPE_FIELD_NUMBER: _builtins.int
     DIRECT_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     compatibility_id: _builtins.str
     mm_hash: _builtins.bytes
     data: _builtins.bytes
     """The unit's values as unsigned bytes, in row-major order of `shape`."""
     direct: _builtins.bool
     """Return the entry instead of pushing it."""
+    adapter: _builtins.bytes
+    """The digest of an adapter's encoder part. NOT_FOUND asks for it."""
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -43,10 +46,11 @@ class EncodeRequest(_message.Message):
         data: _builtins.bytes = ...,
         shape: _abc.Iterable[_builtins.int] | None = ...,
         direct: _builtins.bool = ...,
+        adapter: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compatibility_id", b"compatibility_id", "data", b"data", "direct", b"direct", "mm_hash", b"mm_hash", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "compatibility_id", b"compatibility_id", "data", b"data", "direct", b"direct", "mm_hash", b"mm_hash", "shape", b"shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!triptych/protos/internal/kv.proto\x12\x14triptych.internal.v1\"P\n\x08KvTicket\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x10\n\x08lease_id\x18\x03 \x01(\t\x12\x0e\n\x06tokens\x18\x04 \x01(\r\"0\n\rPullKvRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\r\"\'\n\x07KvFrame\x12\r\n\x05start\x18\x01 \x01(\r\x12\r\n\x05\x65ntry\x18\x02 \x01(\x0c\x32R\n\x02Kv\x12L\n\x04Pull\x12#.triptych.internal.v1.PullKvRequest\x1a\x1d.triptych.internal.v1.KvFrame0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!triptych/protos/internal/kv.proto\x12\x14triptych.internal.v1\"f\n\x08KvTicket\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x10\n\x08lease_id\x18\x03 \x01(\t\x12\x0e\n\x06tokens\x18\x04 \x01(\r\x12\x14\n\x0cstate_frames\x18\x05 \x01(\r\"0\n\rPullKvRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\r\"\'\n\x07KvFrame\x12\r\n\x05start\x18\x01 \x01(\r\x12\r\n\x05\x65ntry\x18\x02 \x01(\x0c\x32R\n\x02Kv\x12L\n\x04Pull\x12#.triptych.internal.v1.PullKvRequest\x1a\x1d.triptych.internal.v1.KvFrame0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,11 +32,11 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'triptych.protos.internal.kv
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_KVTICKET']._serialized_start=59
-  _globals['_KVTICKET']._serialized_end=139
-  _globals['_PULLKVREQUEST']._serialized_start=141
-  _globals['_PULLKVREQUEST']._serialized_end=189
-  _globals['_KVFRAME']._serialized_start=191
-  _globals['_KVFRAME']._serialized_end=230
-  _globals['_KV']._serialized_start=232
-  _globals['_KV']._serialized_end=314
+  _globals['_KVTICKET']._serialized_end=161
+  _globals['_PULLKVREQUEST']._serialized_start=163
+  _globals['_PULLKVREQUEST']._serialized_end=211
+  _globals['_KVFRAME']._serialized_start=213
+  _globals['_KVFRAME']._serialized_end=252
+  _globals['_KV']._serialized_start=254
+  _globals['_KV']._serialized_end=336
 # @@protoc_insertion_point(module_scope)

@@ -26,6 +26,7 @@ class KvTicket(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     LEASE_ID_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
+    STATE_FRAMES_FIELD_NUMBER: _builtins.int
     transport: _builtins.str
     """Only "grpc" exists."""
     address: _builtins.str
@@ -33,6 +34,8 @@ class KvTicket(_message.Message):
     """Random, so unique across restarts."""
     tokens: _builtins.int
     """The lease covers positions 0 to tokens - 1."""
+    state_frames: _builtins.int
+    """Then come so many frames of cross-attention KV or recurrent state, a position each."""
     def __init__(
         self,
         *,
@@ -40,10 +43,11 @@ class KvTicket(_message.Message):
         address: _builtins.str = ...,
         lease_id: _builtins.str = ...,
         tokens: _builtins.int = ...,
+        state_frames: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "lease_id", b"lease_id", "tokens", b"tokens", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "lease_id", b"lease_id", "state_frames", b"state_frames", "tokens", b"tokens", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -80,7 +84,9 @@ class KvFrame(_message.Message):
     ENTRY_FIELD_NUMBER: _builtins.int
     start: _builtins.int
     entry: _builtins.bytes
-    """Tensors in the connectors' codec: "kv" is [layers, 2, tokens, kv_heads, head_dim]."""
+    """Tensors in the connectors' codec: "kv" is [layers, 2, tokens, kv_heads, head_dim].
+    For recurrent state, it is one layer's values.
+    """
     def __init__(
         self,
         *,

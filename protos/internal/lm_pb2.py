@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from triptych.protos.internal import kv_pb2 as triptych_dot_protos_dot_internal_dot_kv__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!triptych/protos/internal/lm.proto\x12\x14triptych.internal.v1\x1a!triptych/protos/internal/kv.proto\"\x99\x01\n\tLmCommand\x12,\n\x05start\x18\x01 \x01(\x0b\x32\x1b.triptych.internal.v1.StartH\x00\x12\x0f\n\x05ready\x18\x02 \x01(\x0cH\x00\x12\x0f\n\x05renew\x18\x03 \x01(\x08H\x00\x12\x34\n\tembedding\x18\x04 \x01(\x0b\x32\x1f.triptych.internal.v1.EmbeddingH\x00\x42\x06\n\x04kind\"+\n\tEmbedding\x12\x0f\n\x07mm_hash\x18\x01 \x01(\x0c\x12\r\n\x05\x65ntry\x18\x02 \x01(\x0c\"\x99\x02\n\x05Start\x12\x18\n\x10\x63ompatibility_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06tokens\x18\x03 \x03(\r\x12/\n\x05items\x18\x04 \x03(\x0b\x32 .triptych.internal.v1.PromptItem\x12(\n\x04\x64raw\x18\x05 \x01(\x0b\x32\x1a.triptych.internal.v1.Draw\x12\x12\n\nmax_length\x18\x06 \x01(\r\x12\x13\n\x0bstop_tokens\x18\x07 \x03(\r\x12.\n\x06ticket\x18\x08 \x01(\x0b\x32\x1e.triptych.internal.v1.KvTicket\x12\x10\n\x08priority\x18\t \x01(\x11\x12\x0c\n\x04salt\x18\n \x01(\x0c\"M\n\nPromptItem\x12/\n\x05units\x18\x01 \x03(\x0b\x32 .triptych.internal.v1.PromptUnit\x12\x0e\n\x06layout\x18\x02 \x03(\x05\"9\n\nPromptUnit\x12\x0f\n\x07mm_hash\x18\x01 \x01(\x0c\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0b\n\x03\x65nd\x18\x03 \x01(\r\"\x97\x03\n\x04\x44raw\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12\x19\n\x0ctop_logprobs\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05min_p\x18\x06 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\t \x01(\x01\x12=\n\nlogit_bias\x18\n \x03(\x0b\x32).triptych.internal.v1.Draw.LogitBiasEntry\x12\x14\n\x0c\x61nswer_start\x18\x0b \x01(\r\x12\x15\n\rbarred_tokens\x18\x0c \x03(\r\x12\x14\n\x0c\x62\x61rred_until\x18\r \x01(\r\x12\x0e\n\x06\x63hoice\x18\x0e \x01(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0f\n\r_top_logprobs\"\xb8\x01\n\x07LmEvent\x12*\n\x04need\x18\x01 \x01(\x0b\x32\x1a.triptych.internal.v1.NeedH\x00\x12.\n\x06tokens\x18\x02 \x01(\x0b\x32\x1c.triptych.internal.v1.TokensH\x00\x12\x30\n\x07handoff\x18\x03 \x01(\x0b\x32\x1d.triptych.internal.v1.HandoffH\x00\x12\x17\n\rpulled_tokens\x18\x04 \x01(\rH\x00\x42\x06\n\x04kind\"(\n\x04Need\x12\x11\n\tmm_hashes\x18\x01 \x03(\x0c\x12\r\n\x05\x61gain\x18\x02 \x01(\x08\"S\n\x06Tokens\x12\x32\n\x06tokens\x18\x01 \x03(\x0b\x32\".triptych.internal.v1.SampledToken\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\"R\n\x0cSampledToken\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\"P\n\x07Handoff\x12.\n\x06ticket\x18\x01 \x01(\x0b\x32\x1e.triptych.internal.v1.KvTicket\x12\x15\n\rlease_seconds\x18\x02 \x01(\x01\x32T\n\x02Lm\x12N\n\x08Generate\x12\x1f.triptych.internal.v1.LmCommand\x1a\x1d.triptych.internal.v1.LmEvent(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!triptych/protos/internal/lm.proto\x12\x14triptych.internal.v1\x1a!triptych/protos/internal/kv.proto\"\x99\x01\n\tLmCommand\x12,\n\x05start\x18\x01 \x01(\x0b\x32\x1b.triptych.internal.v1.StartH\x00\x12\x0f\n\x05ready\x18\x02 \x01(\x0cH\x00\x12\x0f\n\x05renew\x18\x03 \x01(\x08H\x00\x12\x34\n\tembedding\x18\x04 \x01(\x0b\x32\x1f.triptych.internal.v1.EmbeddingH\x00\x42\x06\n\x04kind\"+\n\tEmbedding\x12\x0f\n\x07mm_hash\x18\x01 \x01(\x0c\x12\r\n\x05\x65ntry\x18\x02 \x01(\x0c\"\xbb\x02\n\x05Start\x12\x18\n\x10\x63ompatibility_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06tokens\x18\x03 \x03(\r\x12/\n\x05items\x18\x04 \x03(\x0b\x32 .triptych.internal.v1.PromptItem\x12(\n\x04\x64raw\x18\x05 \x01(\x0b\x32\x1a.triptych.internal.v1.Draw\x12\x12\n\nmax_length\x18\x06 \x01(\r\x12\x13\n\x0bstop_tokens\x18\x07 \x03(\r\x12.\n\x06ticket\x18\x08 \x01(\x0b\x32\x1e.triptych.internal.v1.KvTicket\x12\x10\n\x08priority\x18\t \x01(\x11\x12\x0c\n\x04salt\x18\n \x01(\x0c\x12\x0f\n\x07grammar\x18\x0b \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x0c \x01(\x0c\"M\n\nPromptItem\x12/\n\x05units\x18\x01 \x03(\x0b\x32 .triptych.internal.v1.PromptUnit\x12\x0e\n\x06layout\x18\x02 \x03(\x05\"G\n\nPromptUnit\x12\x0f\n\x07mm_hash\x18\x01 \x01(\x0c\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0b\n\x03\x65nd\x18\x03 \x01(\r\x12\x0c\n\x04rows\x18\x04 \x01(\r\"\x97\x03\n\x04\x44raw\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12\x19\n\x0ctop_logprobs\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05min_p\x18\x06 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\t \x01(\x01\x12=\n\nlogit_bias\x18\n \x03(\x0b\x32).triptych.internal.v1.Draw.LogitBiasEntry\x12\x14\n\x0c\x61nswer_start\x18\x0b \x01(\r\x12\x15\n\rbarred_tokens\x18\x0c \x03(\r\x12\x14\n\x0c\x62\x61rred_until\x18\r \x01(\r\x12\x0e\n\x06\x63hoice\x18\x0e \x01(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0f\n\r_top_logprobs\"\xb8\x01\n\x07LmEvent\x12*\n\x04need\x18\x01 \x01(\x0b\x32\x1a.triptych.internal.v1.NeedH\x00\x12.\n\x06tokens\x18\x02 \x01(\x0b\x32\x1c.triptych.internal.v1.TokensH\x00\x12\x30\n\x07handoff\x18\x03 \x01(\x0b\x32\x1d.triptych.internal.v1.HandoffH\x00\x12\x17\n\rpulled_tokens\x18\x04 \x01(\rH\x00\x42\x06\n\x04kind\"(\n\x04Need\x12\x11\n\tmm_hashes\x18\x01 \x03(\x0c\x12\r\n\x05\x61gain\x18\x02 \x01(\x08\"S\n\x06Tokens\x12\x32\n\x06tokens\x18\x01 \x03(\x0b\x32\".triptych.internal.v1.SampledToken\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\"R\n\x0cSampledToken\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\"P\n\x07Handoff\x12.\n\x06ticket\x18\x01 \x01(\x0b\x32\x1e.triptych.internal.v1.KvTicket\x12\x15\n\rlease_seconds\x18\x02 \x01(\x01\x32T\n\x02Lm\x12N\n\x08Generate\x12\x1f.triptych.internal.v1.LmCommand\x1a\x1d.triptych.internal.v1.LmEvent(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,25 +39,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EMBEDDING']._serialized_start=250
   _globals['_EMBEDDING']._serialized_end=293
   _globals['_START']._serialized_start=296
-  _globals['_START']._serialized_end=577
-  _globals['_PROMPTITEM']._serialized_start=579
-  _globals['_PROMPTITEM']._serialized_end=656
-  _globals['_PROMPTUNIT']._serialized_start=658
-  _globals['_PROMPTUNIT']._serialized_end=715
-  _globals['_DRAW']._serialized_start=718
-  _globals['_DRAW']._serialized_end=1125
-  _globals['_DRAW_LOGITBIASENTRY']._serialized_start=1060
-  _globals['_DRAW_LOGITBIASENTRY']._serialized_end=1108
-  _globals['_LMEVENT']._serialized_start=1128
-  _globals['_LMEVENT']._serialized_end=1312
-  _globals['_NEED']._serialized_start=1314
-  _globals['_NEED']._serialized_end=1354
-  _globals['_TOKENS']._serialized_start=1356
-  _globals['_TOKENS']._serialized_end=1439
-  _globals['_SAMPLEDTOKEN']._serialized_start=1441
-  _globals['_SAMPLEDTOKEN']._serialized_end=1523
-  _globals['_HANDOFF']._serialized_start=1525
-  _globals['_HANDOFF']._serialized_end=1605
-  _globals['_LM']._serialized_start=1607
-  _globals['_LM']._serialized_end=1691
+  _globals['_START']._serialized_end=611
+  _globals['_PROMPTITEM']._serialized_start=613
+  _globals['_PROMPTITEM']._serialized_end=690
+  _globals['_PROMPTUNIT']._serialized_start=692
+  _globals['_PROMPTUNIT']._serialized_end=763
+  _globals['_DRAW']._serialized_start=766
+  _globals['_DRAW']._serialized_end=1173
+  _globals['_DRAW_LOGITBIASENTRY']._serialized_start=1108
+  _globals['_DRAW_LOGITBIASENTRY']._serialized_end=1156
+  _globals['_LMEVENT']._serialized_start=1176
+  _globals['_LMEVENT']._serialized_end=1360
+  _globals['_NEED']._serialized_start=1362
+  _globals['_NEED']._serialized_end=1402
+  _globals['_TOKENS']._serialized_start=1404
+  _globals['_TOKENS']._serialized_end=1487
+  _globals['_SAMPLEDTOKEN']._serialized_start=1489
+  _globals['_SAMPLEDTOKEN']._serialized_end=1571
+  _globals['_HANDOFF']._serialized_start=1573
+  _globals['_HANDOFF']._serialized_end=1653
+  _globals['_LM']._serialized_start=1655
+  _globals['_LM']._serialized_end=1739
 # @@protoc_insertion_point(module_scope)

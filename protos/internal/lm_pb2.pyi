@@ -91,6 +91,8 @@ class Start(_message.Message):
     TICKET_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     SALT_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     compatibility_id: _builtins.str
     request_id: _builtins.str
     max_length: _builtins.int
@@ -99,6 +101,10 @@ class Start(_message.Message):
     """Lower goes first."""
     salt: _builtins.bytes
     """Enters the prefix keys."""
+    grammar: _builtins.str
+    """For llguidance. It holds from draw.answer_start on."""
+    adapter: _builtins.bytes
+    """The digest of an adapter's LM part."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt and any tokens that were generated before."""
@@ -126,10 +132,12 @@ class Start(_message.Message):
         ticket: _kv_pb2.KvTicket | None = ...,
         priority: _builtins.int = ...,
         salt: _builtins.bytes = ...,
+        grammar: _builtins.str = ...,
+        adapter: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draw", b"draw", "ticket", b"ticket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compatibility_id", b"compatibility_id", "draw", b"draw", "items", b"items", "max_length", b"max_length", "priority", b"priority", "request_id", b"request_id", "salt", b"salt", "stop_tokens", b"stop_tokens", "ticket", b"ticket", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "compatibility_id", b"compatibility_id", "draw", b"draw", "grammar", b"grammar", "items", b"items", "max_length", b"max_length", "priority", b"priority", "request_id", b"request_id", "salt", b"salt", "stop_tokens", b"stop_tokens", "ticket", b"ticket", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -172,19 +180,23 @@ class PromptUnit(_message.Message):
     MM_HASH_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
     mm_hash: _builtins.bytes
     start: _builtins.int
     end: _builtins.int
+    rows: _builtins.int
+    """Of its embedding."""
     def __init__(
         self,
         *,
         mm_hash: _builtins.bytes = ...,
         start: _builtins.int = ...,
         end: _builtins.int = ...,
+        rows: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "mm_hash", b"mm_hash", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "mm_hash", b"mm_hash", "rows", b"rows", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -48,7 +48,8 @@ class LmServicer:
         """One stream a request, opened with Start. All that the request holds on this replica, its
         lease included, is freed when the stream ends, however it ends. ABORTED means that the
         replica is well but lost the request's KV, and the gateway should resume through prefill.
-        DATA_LOSS means that the request itself failed, and would fail anywhere.
+        DATA_LOSS means that the request itself failed, and would fail anywhere; OUT_OF_RANGE, that its
+        client is to blame for that. NOT_FOUND asks for its adapter.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -35,7 +35,8 @@ class LmStub:
     """One stream a request, opened with Start. All that the request holds on this replica, its
     lease included, is freed when the stream ends, however it ends. ABORTED means that the
     replica is well but lost the request's KV, and the gateway should resume through prefill.
-    DATA_LOSS means that the request itself failed, and would fail anywhere.
+    DATA_LOSS means that the request itself failed, and would fail anywhere; OUT_OF_RANGE, that its
+    client is to blame for that. NOT_FOUND asks for its adapter.
     """
 
 @_typing.type_check_only
@@ -45,7 +46,8 @@ class LmAsyncStub(LmStub):
     """One stream a request, opened with Start. All that the request holds on this replica, its
     lease included, is freed when the stream ends, however it ends. ABORTED means that the
     replica is well but lost the request's KV, and the gateway should resume through prefill.
-    DATA_LOSS means that the request itself failed, and would fail anywhere.
+    DATA_LOSS means that the request itself failed, and would fail anywhere; OUT_OF_RANGE, that its
+    client is to blame for that. NOT_FOUND asks for its adapter.
     """
 
 class LmServicer(metaclass=_abc_1.ABCMeta):
@@ -58,7 +60,8 @@ class LmServicer(metaclass=_abc_1.ABCMeta):
         """One stream a request, opened with Start. All that the request holds on this replica, its
         lease included, is freed when the stream ends, however it ends. ABORTED means that the
         replica is well but lost the request's KV, and the gateway should resume through prefill.
-        DATA_LOSS means that the request itself failed, and would fail anywhere.
+        DATA_LOSS means that the request itself failed, and would fail anywhere; OUT_OF_RANGE, that its
+        client is to blame for that. NOT_FOUND asks for its adapter.
         """
 
 def add_LmServicer_to_server(servicer: LmServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

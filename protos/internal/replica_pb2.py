@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from triptych.protos.v1 import admin_pb2 as triptych_dot_protos_dot_v1_dot_admin__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&triptych/protos/internal/replica.proto\x12\x14triptych.internal.v1\x1a\x1etriptych/protos/v1/admin.proto\"\x11\n\x0f\x44\x65scribeRequest2X\n\x07Replica\x12M\n\x08\x44\x65scribe\x12%.triptych.internal.v1.DescribeRequest\x1a\x1a.triptych.v1.ReplicaStatusb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&triptych/protos/internal/replica.proto\x12\x14triptych.internal.v1\x1a\x1etriptych/protos/v1/admin.proto\"\x11\n\x0f\x44\x65scribeRequest\"/\n\x11PutAdapterRequest\x12\x0c\n\x04part\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x11\n\x0fPutAdapterReply2X\n\x07Replica\x12M\n\x08\x44\x65scribe\x12%.triptych.internal.v1.DescribeRequest\x1a\x1a.triptych.v1.ReplicaStatus2a\n\x08\x41\x64\x61pters\x12U\n\x03Put\x12\'.triptych.internal.v1.PutAdapterRequest\x1a%.triptych.internal.v1.PutAdapterReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,6 +34,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_DESCRIBEREQUEST']._serialized_start=96
   _globals['_DESCRIBEREQUEST']._serialized_end=113
-  _globals['_REPLICA']._serialized_start=115
-  _globals['_REPLICA']._serialized_end=203
+  _globals['_PUTADAPTERREQUEST']._serialized_start=115
+  _globals['_PUTADAPTERREQUEST']._serialized_end=162
+  _globals['_PUTADAPTERREPLY']._serialized_start=164
+  _globals['_PUTADAPTERREPLY']._serialized_end=181
+  _globals['_REPLICA']._serialized_start=183
+  _globals['_REPLICA']._serialized_end=271
+  _globals['_ADAPTERS']._serialized_start=273
+  _globals['_ADAPTERS']._serialized_end=370
 # @@protoc_insertion_point(module_scope)

@@ -99,3 +99,78 @@ class Replica:
             timeout,
             metadata,
             _registered_method=True)
+
+
+class AdaptersStub:
+    """Called once a replica has answered NOT_FOUND to work that names an adapter.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Put = channel.unary_unary(
+                '/triptych.internal.v1.Adapters/Put',
+                request_serializer=triptych_dot_protos_dot_internal_dot_replica__pb2.PutAdapterRequest.SerializeToString,
+                response_deserializer=triptych_dot_protos_dot_internal_dot_replica__pb2.PutAdapterReply.FromString,
+                _registered_method=True)
+
+
+class AdaptersServicer:
+    """Called once a replica has answered NOT_FOUND to work that names an adapter.
+    """
+
+    def Put(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_AdaptersServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Put': grpc.unary_unary_rpc_method_handler(
+                    servicer.Put,
+                    request_deserializer=triptych_dot_protos_dot_internal_dot_replica__pb2.PutAdapterRequest.FromString,
+                    response_serializer=triptych_dot_protos_dot_internal_dot_replica__pb2.PutAdapterReply.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'triptych.internal.v1.Adapters', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('triptych.internal.v1.Adapters', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Adapters:
+    """Called once a replica has answered NOT_FOUND to work that names an adapter.
+    """
+
+    @staticmethod
+    def Put(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.internal.v1.Adapters/Put',
+            triptych_dot_protos_dot_internal_dot_replica__pb2.PutAdapterRequest.SerializeToString,
+            triptych_dot_protos_dot_internal_dot_replica__pb2.PutAdapterReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

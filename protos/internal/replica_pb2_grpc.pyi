@@ -54,3 +54,31 @@ class ReplicaServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_admin_pb2.ReplicaStatus, _abc.Awaitable[_admin_pb2.ReplicaStatus]]: ...
 
 def add_ReplicaServicer_to_server(servicer: ReplicaServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class AdaptersStub:
+    """Called once a replica has answered NOT_FOUND to work that names an adapter."""
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> AdaptersAsyncStub: ...
+    Put: _grpc.UnaryUnaryMultiCallable[_replica_pb2.PutAdapterRequest, _replica_pb2.PutAdapterReply]
+
+@_typing.type_check_only
+class AdaptersAsyncStub(AdaptersStub):
+    """Called once a replica has answered NOT_FOUND to work that names an adapter."""
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    Put: _aio.UnaryUnaryMultiCallable[_replica_pb2.PutAdapterRequest, _replica_pb2.PutAdapterReply]  # type: ignore[assignment]
+
+class AdaptersServicer(metaclass=_abc_1.ABCMeta):
+    """Called once a replica has answered NOT_FOUND to work that names an adapter."""
+
+    @_abc_1.abstractmethod
+    def Put(
+        self,
+        request: _replica_pb2.PutAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_replica_pb2.PutAdapterReply, _abc.Awaitable[_replica_pb2.PutAdapterReply]]: ...
+
+def add_AdaptersServicer_to_server(servicer: AdaptersServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

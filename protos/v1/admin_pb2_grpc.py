@@ -44,6 +44,16 @@ class AdminStub:
                 request_serializer=triptych_dot_protos_dot_v1_dot_admin__pb2.ScaleRequest.SerializeToString,
                 response_deserializer=triptych_dot_protos_dot_v1_dot_admin__pb2.ScaleReply.FromString,
                 _registered_method=True)
+        self.LoadAdapter = channel.unary_unary(
+                '/triptych.v1.Admin/LoadAdapter',
+                request_serializer=triptych_dot_protos_dot_v1_dot_admin__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=triptych_dot_protos_dot_v1_dot_admin__pb2.AdapterInfo.FromString,
+                _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/triptych.v1.Admin/UnloadAdapter',
+                request_serializer=triptych_dot_protos_dot_v1_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=triptych_dot_protos_dot_v1_dot_admin__pb2.UnloadAdapterReply.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -64,6 +74,21 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadAdapter(self, request, context):
+        """Makes a PEFT LoRA adapter available by name, in place of any that has the name. The cluster
+        keeps a copy, so its files may then change or go.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """Requests that are running with it finish.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -76,6 +101,16 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Scale,
                     request_deserializer=triptych_dot_protos_dot_v1_dot_admin__pb2.ScaleRequest.FromString,
                     response_serializer=triptych_dot_protos_dot_v1_dot_admin__pb2.ScaleReply.SerializeToString,
+            ),
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=triptych_dot_protos_dot_v1_dot_admin__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=triptych_dot_protos_dot_v1_dot_admin__pb2.AdapterInfo.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=triptych_dot_protos_dot_v1_dot_admin__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=triptych_dot_protos_dot_v1_dot_admin__pb2.UnloadAdapterReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -132,6 +167,60 @@ class Admin:
             '/triptych.v1.Admin/Scale',
             triptych_dot_protos_dot_v1_dot_admin__pb2.ScaleRequest.SerializeToString,
             triptych_dot_protos_dot_v1_dot_admin__pb2.ScaleReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.Admin/LoadAdapter',
+            triptych_dot_protos_dot_v1_dot_admin__pb2.LoadAdapterRequest.SerializeToString,
+            triptych_dot_protos_dot_v1_dot_admin__pb2.AdapterInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.Admin/UnloadAdapter',
+            triptych_dot_protos_dot_v1_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
+            triptych_dot_protos_dot_v1_dot_admin__pb2.UnloadAdapterReply.FromString,
             options,
             channel_credentials,
             insecure,

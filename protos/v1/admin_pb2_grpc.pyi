@@ -39,6 +39,12 @@ class AdminStub:
     """Pins a pool's size, or lets the pool scale itself. Returns once that is recorded; Status shows
     the progress. The choice holds until the next call, or until the config changes the pool's size.
     """
+    LoadAdapter: _grpc.UnaryUnaryMultiCallable[_admin_pb2.LoadAdapterRequest, _admin_pb2.AdapterInfo]
+    """Makes a PEFT LoRA adapter available by name, in place of any that has the name. The cluster
+    keeps a copy, so its files may then change or go.
+    """
+    UnloadAdapter: _grpc.UnaryUnaryMultiCallable[_admin_pb2.UnloadAdapterRequest, _admin_pb2.UnloadAdapterReply]
+    """Requests that are running with it finish."""
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
@@ -49,6 +55,12 @@ class AdminAsyncStub(AdminStub):
     """Pins a pool's size, or lets the pool scale itself. Returns once that is recorded; Status shows
     the progress. The choice holds until the next call, or until the config changes the pool's size.
     """
+    LoadAdapter: _aio.UnaryUnaryMultiCallable[_admin_pb2.LoadAdapterRequest, _admin_pb2.AdapterInfo]  # type: ignore[assignment]
+    """Makes a PEFT LoRA adapter available by name, in place of any that has the name. The cluster
+    keeps a copy, so its files may then change or go.
+    """
+    UnloadAdapter: _aio.UnaryUnaryMultiCallable[_admin_pb2.UnloadAdapterRequest, _admin_pb2.UnloadAdapterReply]  # type: ignore[assignment]
+    """Requests that are running with it finish."""
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -68,5 +80,23 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         """Pins a pool's size, or lets the pool scale itself. Returns once that is recorded; Status shows
         the progress. The choice holds until the next call, or until the config changes the pool's size.
         """
+
+    @_abc_1.abstractmethod
+    def LoadAdapter(
+        self,
+        request: _admin_pb2.LoadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.AdapterInfo, _abc.Awaitable[_admin_pb2.AdapterInfo]]:
+        """Makes a PEFT LoRA adapter available by name, in place of any that has the name. The cluster
+        keeps a copy, so its files may then change or go.
+        """
+
+    @_abc_1.abstractmethod
+    def UnloadAdapter(
+        self,
+        request: _admin_pb2.UnloadAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.UnloadAdapterReply, _abc.Awaitable[_admin_pb2.UnloadAdapterReply]]:
+        """Requests that are running with it finish."""
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

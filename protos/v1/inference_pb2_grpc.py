@@ -51,6 +51,11 @@ class InferenceStub:
                 request_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
                 _registered_method=True)
+        self.Encode = channel.unary_unary(
+                '/triptych.v1.Inference/Encode',
+                request_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.EncodeRequest.SerializeToString,
+                response_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.EncodeResponse.FromString,
+                _registered_method=True)
         self.GetModelInfo = channel.unary_unary(
                 '/triptych.v1.Inference/GetModelInfo',
                 request_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
@@ -85,6 +90,13 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Encode(self, request, context):
+        """Encodes media files ahead of their use, and returns a handle for each.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetModelInfo(self, request, context):
         """Describes the model that is served.
         """
@@ -109,6 +121,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Tokenize,
                     request_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Encode': grpc.unary_unary_rpc_method_handler(
+                    servicer.Encode,
+                    request_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.EncodeRequest.FromString,
+                    response_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.EncodeResponse.SerializeToString,
             ),
             'GetModelInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetModelInfo,
@@ -199,6 +216,33 @@ class Inference:
             '/triptych.v1.Inference/Tokenize',
             triptych_dot_protos_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             triptych_dot_protos_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Encode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.Inference/Encode',
+            triptych_dot_protos_dot_v1_dot_inference__pb2.EncodeRequest.SerializeToString,
+            triptych_dot_protos_dot_v1_dot_inference__pb2.EncodeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -45,6 +45,8 @@ class InferenceStub:
     """
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.TokenizeResponse]
     """Returns the tokens that Generate would give the model for this request."""
+    Encode: _grpc.UnaryUnaryMultiCallable[_inference_pb2.EncodeRequest, _inference_pb2.EncodeResponse]
+    """Encodes media files ahead of their use, and returns a handle for each."""
     GetModelInfo: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.ModelInfo]
     """Describes the model that is served."""
 
@@ -63,6 +65,8 @@ class InferenceAsyncStub(InferenceStub):
     """
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Returns the tokens that Generate would give the model for this request."""
+    Encode: _aio.UnaryUnaryMultiCallable[_inference_pb2.EncodeRequest, _inference_pb2.EncodeResponse]  # type: ignore[assignment]
+    """Encodes media files ahead of their use, and returns a handle for each."""
     GetModelInfo: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.ModelInfo]  # type: ignore[assignment]
     """Describes the model that is served."""
 
@@ -96,6 +100,14 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.TokenizeResponse, _abc.Awaitable[_inference_pb2.TokenizeResponse]]:
         """Returns the tokens that Generate would give the model for this request."""
+
+    @_abc_1.abstractmethod
+    def Encode(
+        self,
+        request: _inference_pb2.EncodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.EncodeResponse, _abc.Awaitable[_inference_pb2.EncodeResponse]]:
+        """Encodes media files ahead of their use, and returns a handle for each."""
 
     @_abc_1.abstractmethod
     def GetModelInfo(

@@ -1,92 +1,237 @@
 """The same operations in plain torch. They serve where no native library was built."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
-from triptych.runners.kernels.interface import Activation, Attention, Norm, Projection
+from triptych.runners.kernels.interface import (
+    Activation,
+    Adapted,
+    Attention,
+    Delta,
+    LowRanks,
+    Mixture,
+    Norm,
+    Part,
+    Projection,
+    Scale,
+    joined_change,
+)
 from triptych.runners.kernels.library import TORCH
-from triptych.runners.kernels.paged import split_pages
+from triptych.runners.kernels.memory import lazy_zeros
+from triptych.runners.kernels.paged import PagedBatch, split_pages
 from triptych.runners.request import BLOCK_TOKENS
+
+
+@dataclass(frozen=True)
+class EagerProjection:
+    source: Projection
+    site: int
+
+    @property
+    def outputs(self) -> int:
+        gated = self.source.activation is Activation.SWIGLU
+        return self.source.weight.shape[0] // (2 if gated else 1)
 
 
 def normalise(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x
     if norm.shift is None:
-        return functional.rms_norm(x, norm.gain.shape, norm.gain, norm.epsilon)
-    return functional.layer_norm(x, norm.gain.shape, norm.gain, norm.shift, norm.epsilon)
+        return functional.rms_norm(x.float(), norm.gain.shape, norm.gain, norm.epsilon).to(x.dtype)
+    y = functional.layer_norm(x.float(), norm.gain.shape, norm.gain, norm.shift, norm.epsilon)
+    return y.to(x.dtype)
 
 
-def _linear(x: Tensor, weight: Projection, out: Tensor, add: Tensor | None, rows: int) -> None:
-    y = functional.linear(normalise(x[:rows], weight.norm), weight.weight, weight.bias)
-    if weight.activation is Activation.GELU_TANH:
-        y = functional.gelu(y, approximate="tanh")
-    elif weight.activation is Activation.SWIGLU:
-        gate, value = y.chunk(2, dim=1)
-        y = functional.silu(gate) * value
-    out[:rows] = y if add is None else y + add[:rows]
+def activate(y: Tensor, activation: Activation) -> Tensor:
+    match activation:
+        case Activation.GELU_TANH:
+            return functional.gelu(y, approximate="tanh")
+        case Activation.GELU:
+            return functional.gelu(y)
+        case Activation.QUICK_GELU:
+            return y * torch.sigmoid(1.702 * y)
+        case Activation.SWIGLU:
+            gate, value = y.chunk(2, dim=1)
+            return functional.silu(gate) * value
+    return y
+
+
+def add_changes(x: Tensor, y: Tensor, site: int, adapted: Adapted) -> None:
+    for span, adapter in adapted:
+        if site in adapter:
+            down, up = adapter[site]
+            y[span] += x[span] @ down.T @ up.T
+
+
+def _project(x: Tensor, packed: EagerProjection, adapted: Adapted = ()) -> Tensor:
+    weight = packed.source
+    x = normalise(x, weight.norm)
+    y = functional.linear(x, weight.weight, weight.bias)
+    add_changes(x, y, packed.site, adapted)
+    return activate(y, weight.activation)
 
 
 def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    (a, b), (cos, sin) = x.chunk(2, dim=-1), rotation[: len(x), None].chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+    cos, sin = rotation[: len(x), None].chunk(2, dim=-1)
+    a, b, rest = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
 
 
-def _attention(qkv: Tensor, op: Attention, out: Tensor, rows: int) -> None:
+def _attention(qkv: Tensor, op: Attention, out: Tensor | None, rows: int) -> None:
     heads, batch = op.heads, op.batch
-    split = qkv[:rows].view(rows, -1, heads.dim).tensor_split([heads.queries, -heads.kv], dim=1)
+    edges = [heads.queries, heads.queries + heads.kv]
+    split = qkv[:rows].view(rows, -1, heads.dim).tensor_split(edges, dim=1)
     q, k, v = normalise(split[0], op.query_norm), normalise(split[1], op.key_norm), split[2]
     if op.rotation is not None:
         q, k = _rotate(q, op.rotation), _rotate(k, op.rotation)
     keys, values = split_pages(op.pages, heads.dim)
+    positions, starts, visible, skipped, _ = torch.from_numpy(batch.by_row[:, :rows]).long()
+    tables = torch.from_numpy(batch.block_tables)
+    if op.stores:
+        blocks, slots = tables[starts + positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
+        keys[blocks, :, slots], values[blocks, :, slots] = k, v
+    if out is None:
+        return
     for span, entries in batch.sequences:
-        positions = torch.from_numpy(batch.positions[span]).long()
-        table = torch.from_numpy(batch.block_tables[entries]).long()
-        blocks, slots = table[positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
-        keys[blocks, :, slots], values[blocks, :, slots] = k[span], v[span]
-        context = int(positions[-1]) + 1
-        seen = [x[table].transpose(0, 1).flatten(1, 2)[None, :, :context] for x in (keys, values)]
+        places, table = torch.arange(int(visible[span.stop - 1])), tables[entries]
+        seen = [x[table].transpose(0, 1).flatten(1, 2)[None, :, places] for x in (keys, values)]
         attended = functional.scaled_dot_product_attention(
             q[span].transpose(0, 1)[None],
             seen[0],
             seen[1],
-            attn_mask=torch.arange(context) <= positions[:, None] if op.causal else None,
+            attn_mask=(places < visible[span, None]) & (places >= skipped[span, None]),
             enable_gqa=True,
         )
         out[span] = attended[0].transpose(0, 1).flatten(1)
 
 
+def route(logits: Tensor, op: Mixture) -> tuple[Tensor, Tensor]:
+    """Each row's weights and experts."""
+    weights, experts = logits.float().softmax(-1).topk(op.chosen)
+    return weights / weights.sum(-1, keepdim=True) if op.renormalise else weights, experts
+
+
+def _mixture(x: Tensor, logits: Tensor, op: Mixture, out: Tensor, rows: int) -> None:
+    weights, experts = route(logits[:rows], op)
+    for expert in sorted(set(experts.flatten().tolist())):
+        (own, places), (up, down) = torch.where(experts == expert), op.experts[expert]
+        out[own] += _project(_project(x[own], up), down) * weights[own, places, None]
+
+
+def _delta(x: Tensor, op: Delta, batch: PagedBatch, states: Tensor, out: Tensor, rows: int) -> None:
+    keys = op.key_heads * op.key_dim
+    for row in range(rows):
+        mixed, gate, strength, step = torch.split(x[row], op.widths)
+        past, memory = torch.split(states[batch.slots[row]], op.slot_widths)
+        window = torch.cat([past, mixed]).view_as(op.filter)
+        past.copy_(window[1:].flatten())
+        q, k, v = functional.silu((window * op.filter).sum(0)).tensor_split([keys, 2 * keys])
+        q, k = (
+            (y * (y.square().sum(1, keepdim=True) + 1e-6).rsqrt()).repeat_interleave(
+                op.heads // op.key_heads, 0
+            )[:, :, None]
+            for y in (q.view(op.key_heads, -1), k.view(op.key_heads, -1))
+        )
+        memory = memory.view(op.heads, op.key_dim, -1)
+        memory *= (op.rates * functional.softplus(step + op.step_bias)).exp()[:, None, None]
+        change = (v.view(op.heads, -1) - (memory * k).sum(1)) * strength.sigmoid()[:, None]
+        memory += k * change[:, None]
+        result = normalise((memory * q).sum(1) * op.key_dim**-0.5, op.norm)
+        out[row] = result.flatten() * functional.silu(gate)
+
+
 class EagerProgram:
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
-        self._steps: list[Callable[[int], None]] = []
+    def __init__(self, kernels: "EagerKernels") -> None:
+        self._kernels = kernels
+        self._steps: list[Callable[[int], object]] = []
+        self._adapted: Adapted = ()
 
-    def linear(self, x: Tensor, weight: Projection, out: Tensor, add: Tensor | None = None) -> None:
-        self._steps.append(partial(_linear, x, weight, out, add))
+    def linear(
+        self, x: Tensor, weight: EagerProjection, out: Tensor, add: Tensor | None = None
+    ) -> None:
+        self._assign(lambda rows: _project(x[:rows], weight, self._adapted), out, add)
 
-    def attention(self, qkv: Tensor, attention: Attention, out: Tensor) -> None:
-        self._steps.append(partial(_attention, qkv, attention, out))
+    def attention(self, qkv: Tensor, attention: Attention, out: Tensor | None) -> None:
+        self.call(partial(_attention, qkv, attention, out))
 
-    def run(self, rows: int) -> None:
-        torch.set_num_threads(self._threads)
+    def normalise(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+        self._assign(lambda rows: normalise(x[:rows], norm), out, None)
+
+    def scale(self, x: Tensor, scale: Scale, out: Tensor, add: Tensor | None = None) -> None:
+        def scaled(rows: int) -> Tensor:
+            if (gate := scale.gate) is None:
+                return x[:rows] * scale.factor
+            return (
+                x[:rows] * scale.factor * (gate[:rows].sigmoid() if scale.sigmoid else gate[:rows])
+            )
+
+        self._assign(scaled, out, add)
+
+    def mixture(self, x: Tensor, logits: Tensor, mixture: Mixture, out: Tensor) -> None:
+        self.call(partial(_mixture, x, logits, mixture, out))
+
+    def delta(
+        self, x: Tensor, delta: Delta, batch: PagedBatch, states: Tensor, out: Tensor
+    ) -> None:
+        self.call(partial(_delta, x, delta, batch, states, out))
+
+    def call(self, step: Callable[[int], object]) -> None:
+        self._steps.append(step)
+
+    def _assign(self, result: Callable[[int], Tensor], out: Tensor, add: Tensor | None) -> None:
+        if add is None:
+            self.call(lambda rows: out[:rows].copy_(result(rows)))
+        else:
+            self.call(lambda rows: torch.add(result(rows), add[:rows], out=out[:rows]))
+
+    def run(self, rows: int, adapted: Adapted = ()) -> None:
+        torch.set_num_threads(self._kernels.threads)
+        self._adapted = adapted
         for step in self._steps:
             step(rows)
+            self._kernels.done += 1
 
 
 class EagerKernels:
-    name = TORCH
+    name, device, dtype = TORCH, torch.device("cpu"), torch.float32
 
     def __init__(self, threads: int) -> None:
-        self.threads = threads
+        self.threads, self.done = threads, 0
+        self._sites: list[Sequence[Part]] = []
 
-    def pack(self, projection: Projection) -> Projection:
-        bias = None if projection.bias is None else projection.bias.float()
-        return replace(projection, weight=projection.weight.float(), bias=bias)
+    def buffer(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return lazy_zeros(*shape, dtype=dtype or self.dtype, huge=False)
+
+    def integers(self, values: ArrayLike) -> Tensor:
+        return torch.from_numpy(np.array(values, np.int64))
+
+    def pack(self, projection: Projection) -> EagerProjection:
+        weight, bias = projection.weight, projection.bias
+        weight = weight.to(self.device, self.dtype, copy=True)
+        bias = None if bias is None else bias.to(self.device, self.dtype)
+        self._sites.append(projection.parts)
+        return EagerProjection(replace(projection, weight=weight, bias=bias), len(self._sites) - 1)
+
+    def pack_experts(self, experts: Sequence[tuple[Projection, Projection]]) -> object:
+        return [(self.pack(up), self.pack(down)) for up, down in experts]
+
+    def adapt(self, adapter: LowRanks) -> dict[int, list[Tensor]]:
+        changes = (joined_change(parts, adapter) for parts in self._sites)
+        return {
+            site: [matrix.to(self.device, self.dtype) for matrix in change]
+            for site, change in enumerate(changes)
+            if change
+        }
 
     def program(self) -> EagerProgram:
-        return EagerProgram(self.threads)
+        return EagerProgram(self)
+
+    def progress(self) -> int:
+        return self.done

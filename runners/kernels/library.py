@@ -17,9 +17,8 @@ def open_library(path: Path) -> ctypes.CDLL:
     pointer, integer = ctypes.c_void_p, ctypes.c_int
     library.tp_pool_new.restype = library.tp_program_new.restype = pointer
     library.tp_pool_free.argtypes = library.tp_program_free.argtypes = [pointer]
-    library.tp_add_linear.argtypes = library.tp_add_attention.argtypes = [pointer, pointer]
     library.tp_pack_int8.argtypes = [pointer, pointer, integer, integer]
-    library.tp_run.argtypes = [pointer, pointer, integer]
+    library.tp_run.argtypes = [pointer, integer, integer, pointer, integer, pointer, pointer]
     return library
 
 

@@ -11,6 +11,8 @@ from torch import Tensor
 def lazy_zeros(*shape: int, dtype: torch.dtype = torch.float32, huge: bool = True) -> Tensor:
     """Zeros that take memory only as they are written, in huge pages where there are any."""
     size = math.prod(shape) * dtype.itemsize
+    if not size:
+        return torch.zeros(shape, dtype=dtype)
     region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if huge:
         with contextlib.suppress(AttributeError, OSError):

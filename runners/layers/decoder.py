@@ -1,90 +1,148 @@
-"""One decoder for the Llama-like families."""
+"""A decoder: a family's sublayers, recorded on the buffers and caches of one rank."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from triptych.runners.kernels.interface import Activation, Attention, Heads, Kernels, Norm
-from triptych.runners.kernels.memory import lazy_zeros
+from triptych.runners.kernels.interface import Adapted, Kernels, Packed, Program
 from triptych.runners.kernels.paged import PagedBatch, PagedKv
-from triptych.runners.layers.decoder_config import DecoderConfig
+from triptych.runners.layers.attention import CrossAttention, SelfAttention
+from triptych.runners.layers.delta import GatedDelta
+from triptych.runners.layers.workspace import Caches, Workspace
+from triptych.runners.models.family import Generator
 from triptych.runners.weights import Weights
 
+Numbered = TypeVar("Numbered", SelfAttention, CrossAttention, GatedDelta)
 
-class DecoderLayer:
-    def __init__(self, config: DecoderConfig, index: int, weights: Weights, kernels: Kernels):
-        at = f"{config.prefix}.layers.{index}"
 
-        def norm(name: str) -> Norm:
-            return weights.norm(f"{at}.{name}", config.epsilon)
+class Sublayer(Protocol):
+    row_local: bool  # It reads nothing but its own row of `hidden`.
 
-        def pack(module: str, parts: str, *rest: Any) -> Any:
-            names = [f"{at}.{module}.{part}_proj" for part in parts.split()]
-            return kernels.pack(weights.projection(names, *rest))
+    def record(self, program: Program, work: Workspace) -> None:
+        """Records its change to `work.hidden`."""
 
-        self.qkv = pack("self_attn", "q k v", norm("input_layernorm"))
-        self.out = pack("self_attn", "o")
-        self.gate_up = pack("mlp", "gate up", norm("post_attention_layernorm"), Activation.SWIGLU)
-        self.down = pack("mlp", "down")
-        self.head_norms: list[Norm] = []
-        if f"{at}.self_attn.q_norm.weight" in weights:
-            self.head_norms = [norm("self_attn.q_norm"), norm("self_attn.k_norm")]
+
+@dataclass(frozen=True)
+class Room:
+    rows: int
+    sequences: int
+    table_entries: int
+    blocks: int
+    slots: int = 0
 
 
 class DecoderWeights:
-    def __init__(self, config: DecoderConfig, weights: Weights, kernels: Kernels) -> None:
-        self.config = config
-        embedding = f"{config.prefix}.embed_tokens"
-        self.embedding = weights.read(f"{embedding}.weight").clone()
-        self.layers = [DecoderLayer(config, i, weights, kernels) for i in range(config.layers)]
-        head = "lm_head" if "lm_head.weight" in weights else embedding
-        final_norm = weights.norm(f"{config.prefix}.norm", config.epsilon)
-        self.head = kernels.pack(weights.projection([head], final_norm))
+    """Only the first rank has the head."""
+
+    def __init__(self, family: Generator, weights: Weights) -> None:
+        self.config = config = family.decoder
+        self.kernels, self.leads = weights.kernels, weights.shard.rank == 0
+        layers = (weights.at(f"{config.prefix}.layers.{i}") for i in range(config.layers))
+        self.sublayers = [s for i, w in enumerate(layers) for s in family.load_layer(i, w)]
+        self.attentions = self._number(SelfAttention)
+        self.crosses = self._number(CrossAttention)
+        self.deltas = self._number(GatedDelta)
+        self.head = self._load_head(weights) if self.leads else None
+
+    def _number(self, kind: type[Numbered]) -> list[Numbered]:
+        found = [sublayer for sublayer in self.sublayers if isinstance(sublayer, kind)]
+        for index, sublayer in enumerate(found):
+            sublayer.index = index
+        return found
+
+    def _load_head(self, weights: Weights) -> Packed:
+        config = self.config
+        norm = weights.norm(f"{config.prefix}.norm", config.epsilon, config.norm_offset)
+        tied = not weights.has_linear("lm_head")
+        head = weights.projection(f"{config.prefix}.embed_tokens" if tied else "lm_head", norm)
+        return self.kernels.pack(replace(head, parts=[head.parts[0]._replace(module="lm_head")]))
+
+    @property
+    def kv_shape(self) -> tuple[int, int, int]:
+        heads = self.attentions[0].heads
+        return len(self.attentions), heads.kv, heads.dim
+
+    @property
+    def block_bytes(self) -> int:
+        return PagedKv.block_values(*self.kv_shape) * self.kernels.dtype.itemsize
+
+    @property
+    def slot_shape(self) -> tuple[int, int]:
+        return len(self.deltas), sum(self.deltas[0].delta.slot_widths) if self.deltas else 0
 
 
 class Decoder:
-    """Fill `hidden`, `rotation` and the batch, then call forward."""
+    """Fill the inputs and batches of `work`, then call `forward` or `absorb`."""
 
     def __init__(
         self,
         weights: DecoderWeights,
-        kernels: Kernels,
-        kv: PagedKv,
-        batch: PagedBatch,
-        max_sequences: int,
+        room: Room,
+        add_up: Callable[[Tensor], object] | None = None,
     ) -> None:
-        config, rows = weights.config, len(batch.positions)
-        heads = Heads(config.heads, config.kv_heads, config.head_dim)
-        self.hidden = hidden = torch.zeros(rows, config.hidden)
-        self.rotation = torch.zeros(rows, config.head_dim)
-        qkv = torch.zeros(rows, (heads.queries + 2 * heads.kv) * heads.dim)
-        attended = torch.zeros(rows, heads.queries * heads.dim)
-        inner = torch.zeros(rows, config.intermediate)
+        kernels: Kernels = weights.kernels
+        kv = PagedKv(room.blocks, *weights.kv_shape, zeros=kernels.buffer)
+        # A table may be there twice, for rows that see all of it and for rows that see a part.
+        cross_entries = 2 * (room.blocks * len(weights.attentions) + room.rows)
+        self.caches = caches = Caches(
+            kv,
+            PagedBatch(room.rows, room.table_entries),
+            PagedBatch(room.rows, cross_entries if weights.crosses else 0),
+            kernels.buffer(room.slots, *weights.slot_shape, dtype=torch.float32),
+        )
+        width, leads = weights.config.hidden, weights.leads
+        self.work = Workspace(kernels, room.rows, width, caches, add_up, leads)
+        self._last = Workspace(kernels, room.sequences, width, caches, add_up, leads)
 
-        # Only the rows that are sampled from go on past the last layer's attention.
-        self._body, self._head = kernels.program(), kernels.program()
-        self._attended, self._last = attended, torch.zeros(max_sequences, config.hidden)
-        self._last_attended = torch.zeros(max_sequences, heads.queries * heads.dim)
-        self._logits = lazy_zeros(max_sequences, len(weights.embedding))
-        program = self._body
-        for index, layer in enumerate(weights.layers):
-            pages = kv.pages[:, index]
-            attention = Attention(heads, batch, pages, True, self.rotation, *layer.head_norms)
-            program.linear(hidden, layer.qkv, qkv)
-            program.attention(qkv, attention, attended)
-            if layer is weights.layers[-1]:
-                program, hidden, attended = self._head, self._last, self._last_attended
-            program.linear(attended, layer.out, hidden, add=hidden)
-            program.linear(hidden, layer.gate_up, inner)
-            program.linear(inner, layer.down, hidden, add=hidden)
-        self._head.linear(self._last, weights.head, self._logits)
+        # Only the rows that are sampled from go through the last feed-forward network.
+        self.body, self.tail, self._absorption = (kernels.program() for _ in range(3))
+        for sublayer in weights.sublayers:
+            if sublayer is weights.sublayers[-1] and sublayer.row_local:
+                sublayer.record(self.tail, self._last)
+            else:
+                sublayer.record(self.body, self.work)
+        for cross in weights.crosses:
+            cross.record_absorption(self._absorption, self.work)
+        self.logits = torch.empty(room.sequences, 0)
+        if weights.head:
+            self.logits = self._last.buffer("logits", weights.head.outputs)
+            self.tail.linear(self._last.hidden, weights.head, self.logits)
+        self._kernels = kernels
 
-    def forward(self, rows: int, wanted: list[int]) -> Tensor:
-        """Logits for the wanted rows, valid until the next call."""
-        self._body.run(rows)
+    def forward(self, rows: int, wanted: Sequence[int], adapted: Adapted = ()) -> Tensor:
+        """Logits for the wanted rows, which ascend. Valid until the next call."""
+        self.body.run(rows, adapted)
         if wanted:
-            self._last.numpy()[: len(wanted)] = self.hidden.numpy()[wanted]
-            self._last_attended.numpy()[: len(wanted)] = self._attended.numpy()[wanted]
-            self._head.run(len(wanted))
-        return self._logits[: len(wanted)]
+            picked = self._last.hidden[: len(wanted)]
+            torch.index_select(self.work.hidden, 0, self._kernels.integers(wanted), out=picked)
+            last = [(slice(i, i + 1), adapter) for i, adapter in _adapters_of(wanted, adapted)]
+            self.tail.run(len(wanted), last)
+        return self.logits[: len(wanted)]
+
+    def absorb(self, rows: int, adapter: object) -> None:
+        """Turns the embeddings in `hidden` into the keys and values of cross-attention."""
+        self._absorption.run(rows, [(slice(0, rows), adapter)] if adapter else ())
+
+    def read_block(self, block: int, tokens: int) -> Tensor:
+        return self.caches.kv.read(block, tokens)
+
+    def write_block(self, block: int, kv: Tensor) -> None:
+        self.caches.kv.write(block, kv)
+
+    def copy_slot(self, source: int | None, target: int) -> None:
+        """With no source, the target becomes the state of an empty sequence."""
+        states = self.caches.states
+        states[target] = 0 if source is None else states[source]
+
+    def write_slot(self, slot: int, layer: int, values: Tensor) -> None:
+        if values.shape != self.caches.states.shape[2:]:
+            raise ValueError(f"a state of shape {tuple(values.shape)} does not fit this model")
+        self.caches.states[slot, layer] = values
+
+
+def _adapters_of(rows: Sequence[int], adapted: Adapted) -> list[tuple[int, object]]:
+    ends = {span.stop - 1: adapter for span, adapter in adapted}
+    return [(place, ends[row]) for place, row in enumerate(rows) if row in ends]

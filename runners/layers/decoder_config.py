@@ -5,7 +5,7 @@ from typing import Any
 
 from triptych.runners.errors import SetupError
 
-ROPE_TYPES = ("default", "linear", "llama3")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 # Checkpoints leave out the fields that equal their transformers class's defaults.
 LLAMA_DEFAULTS = {
@@ -34,20 +34,34 @@ class DecoderConfig:
     max_positions: int
     epsilon: float
     rope: dict[str, Any]
+    rotary_dim: int
+    raw: dict[str, Any]  # For what only some families have.
+    norm_offset: float = 0.0  # Added to the norms' gains.
+    gated_attention: bool = False
 
     @classmethod
     def read(cls, config: dict[str, Any], prefix: str) -> "DecoderConfig":
         c: dict[str, Any] = LLAMA_DEFAULTS | {k: v for k, v in config.items() if v is not None}
         rope = {"rope_theta": c["rope_theta"]} | c.get("rope_parameters", c.get("rope_scaling", {}))
         rope.setdefault("rope_type", rope.get("type", "default"))
+        rope.setdefault("original_max_position_embeddings", c["max_position_embeddings"])
+        if rope["rope_type"] == "mrope":
+            rope["rope_type"] = "default"
+        if rope.get("mscale"):
+            raise SetupError("RoPE scaling with mscale is not supported")
         if rope["rope_type"] not in ROPE_TYPES:
             raise SetupError(f"RoPE scaling of type {rope['rope_type']!r} is not supported")
         if c["hidden_act"] != "silu":
             raise SetupError(f"a decoder with the activation {c['hidden_act']!r} is not supported")
         positions = c["max_position_embeddings"]
+        if rope["rope_type"] == "yarn":
+            stretched = rope["factor"] * rope["original_max_position_embeddings"]
+            positions = max(positions, int(stretched))
         # Within its window, sliding attention is full attention.
         if c.get("use_sliding_window", True):
             positions = min(positions, c.get("sliding_window", positions))
+        head_dim = c.get("head_dim", c["hidden_size"] // c["num_attention_heads"])
+        share = rope.get("partial_rotary_factor", c.get("partial_rotary_factor", 1))
         return cls(
             prefix,
             hidden=c["hidden_size"],
@@ -55,9 +69,11 @@ class DecoderConfig:
             layers=c["num_hidden_layers"],
             heads=c["num_attention_heads"],
             kv_heads=c.get("num_key_value_heads", c["num_attention_heads"]),
-            head_dim=c.get("head_dim", c["hidden_size"] // c["num_attention_heads"]),
+            head_dim=head_dim,
             vocabulary=c["vocab_size"],
             max_positions=positions,
             epsilon=c["rms_norm_eps"],
             rope=rope,
+            rotary_dim=int(head_dim * share),
+            raw=c,
         )

@@ -6,17 +6,49 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from triptych.runners.kernels.interface import Kernels
+from triptych.runners.layers.decoder_config import DecoderConfig
 
-def rotation_table(rope: dict[str, Any], head_dim: int, positions: int) -> Tensor:
-    """[positions, head_dim]: cosines, then sines. A table gives every batch the same bits."""
-    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
-    if rope["rope_type"] == "linear":
-        frequencies /= rope["factor"]
-    elif rope["rope_type"] == "llama3":
-        # Slow waves are stretched, fast ones kept, and those between blended.
-        turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+PAGE = 4096  # Positions. A table grows by whole pages, so a row's bits never depend on its length.
+
+
+class Rotations:
+    """A table of cosines and then sines, which gives every batch the same bits."""
+
+    def __init__(self, config: DecoderConfig, kernels: Kernels) -> None:
+        self._frequencies, self._gain = _frequencies(config.rope, config.rotary_dim)
+        self._table = kernels.buffer(0, config.rotary_dim)
+
+    def up_to(self, positions: int) -> Tensor:
+        if positions > len(self._table):
+            starts = range(len(self._table), max(positions, 2 * len(self._table)), PAGE)
+            self._table = torch.cat([self._table, *map(self._page, starts)])
+        return self._table
+
+    def _page(self, start: int) -> Tensor:
+        angles = torch.outer(torch.arange(start, start + PAGE).float(), self._frequencies)
+        return (torch.cat([angles.cos(), angles.sin()], dim=1) * self._gain).to(self._table)
+
+
+def _frequencies(rope: dict[str, Any], dim: int) -> tuple[Tensor, float]:
+    """Also a factor for the cosines and sines."""
+    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, dim, 2).float() / max(1, dim))
+    kind, factor, gain = rope["rope_type"], rope.get("factor", 1.0), 1.0
+    if kind == "default":
+        return frequencies, gain
+    # Slow waves are stretched, fast ones kept, and those between blended.
+    kept, trained = torch.zeros(dim // 2), rope["original_max_position_embeddings"]
+    if kind == "llama3":
         low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-        kept = ((turns - low) / (high - low)).clamp(0, 1)
-        frequencies = torch.lerp(frequencies / rope["factor"], frequencies, kept)
-    angles = torch.outer(torch.arange(positions).float(), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=1)
+        kept = (trained * frequencies / (2 * math.pi) - low) / (high - low)
+    elif kind == "yarn":
+        first, last = (
+            dim * math.log(trained / (2 * math.pi * turns)) / (2 * math.log(rope["rope_theta"]))
+            for turns in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
+        )
+        if rope.get("truncate", True):
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, dim - 1)
+        kept = 1 - (torch.arange(dim // 2) - first) / (last - first or 0.001)
+        gain = rope.get("attention_factor") or 0.1 * math.log(max(1, factor)) + 1
+    return torch.lerp(frequencies / factor, frequencies, kept.clamp(0, 1)), gain

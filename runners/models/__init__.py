@@ -2,16 +2,16 @@
 
 from triptych.runners.checkpoint import Checkpoint
 from triptych.runners.errors import SetupError
-from triptych.runners.models.family import Family
+from triptych.runners.models.family import Family, Generator
 from triptych.runners.models.idefics3 import Idefics3
 
 FAMILIES: dict[str, type[Family]] = {
     "idefics3": Idefics3,
     "smolvlm": Idefics3,
-    "llama": Family,
-    "mistral": Family,
-    "qwen2": Family,
-    "qwen3": Family,
+    "llama": Generator,
+    "mistral": Generator,
+    "qwen2": Generator,
+    "qwen3": Generator,
 }
 
 

@@ -6,70 +6,81 @@ methods that load weights.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+import re
+from enum import StrEnum
+from typing import TYPE_CHECKING
 
 from triptych.runners.checkpoint import Checkpoint
 from triptych.runners.layers.decoder_config import DecoderConfig
+from triptych.runners.media import Encoding, Vision
+from triptych.runners.sampling import Rules
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
-    from torch import Tensor
-
-    from triptych.runners.kernels.interface import Kernels
-    from triptych.runners.layers.decoder import DecoderWeights
+    from triptych.runners.layers.decoder import Sublayer
     from triptych.runners.layers.model_state import ModelState
     from triptych.runners.weights import Weights
 
-
-@dataclass(frozen=True)
-class UnitData:
-    """A unit's content, as unsigned bytes."""
-
-    data: bytes
-    shape: tuple[int, ...]
+# Matrices that are looked up, or that belong to a mixture of experts.
+_NOT_LINEAR = re.compile(r"(embed(ding)?s?|embed_\w+)$|\.experts\.|\.mlp\.gate$")
 
 
-class Tower(Protocol):
-    def encode(self, units: Tensor) -> Tensor:
-        """[units, *unit_shape] of bytes to [units, tokens, hidden]."""
-
-
-class Vision(Protocol):
-    """A family's way with pictures."""
-
-    # Changes whenever the same unit would get another embedding from the same weights.
-    version: str
-    # The special token that the chat template writes for a picture, and that embeddings replace.
-    placeholder: str
-    unit_shape: tuple[int, ...]
-    unit_tokens: int
-
-    def layout(self, width: int, height: int, low_detail: bool) -> tuple[int, ...]:
-        """How a picture of this size will be cut."""
-
-    def cut(self, picture: Image, layout: tuple[int, ...]) -> list[UnitData]:
-        """An RGB picture's units, in prompt order."""
-
-    def expand(self, layout: tuple[int, ...]) -> str:
-        """What a picture becomes in the prompt: `unit_tokens` placeholders a unit, and markers."""
-
-    def load_tower(self, weights: Weights, kernels: Kernels, max_units: int) -> Tower: ...
+class Task(StrEnum):
+    GENERATE = "generate"
+    TRANSCRIPTION = "transcription"
+    REALTIME = "realtime"
+    EMBED = "embed"
 
 
 class Family:
-    """A Llama-like text model. Other families override what differs."""
-
+    tasks: tuple[Task, ...]
     vision: Vision | None = None
+    # Patterns and their replacements, which give a tensor one name however it was saved.
+    renames: tuple[tuple[str, str], ...] = ()
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
+
+    @property
+    def encoding(self) -> Encoding | None:
+        return self.vision
+
+    def rename(self, name: str) -> str:
+        for pattern, replacement in self.renames:
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    def linear_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The outputs and inputs of each module that an adapter may change."""
+        shapes = {
+            self.rename(name).removesuffix(".weight"): shape
+            for name, shape in self.checkpoint.tensor_shapes().items()
+            if len(shape) == 2 and name.endswith(".weight")
+        }
+        return {name: shape for name, shape in shapes.items() if not _NOT_LINEAR.search(name)}
+
+
+class Generator(Family):
+    """A Llama-like text model. Other families with a decoder override what differs."""
+
+    tasks: tuple[Task, ...] = (Task.GENERATE,)
+    rules: Rules | None = None
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
         self.decoder = self.read_decoder_config()
 
     def read_decoder_config(self) -> DecoderConfig:
         return DecoderConfig.read(self.checkpoint.config, "model")
 
-    def model_state(self, weights: DecoderWeights, context_length: int) -> ModelState:
-        from triptych.runners.layers.model_state import SpliceState
+    def load_layer(self, index: int, weights: Weights) -> list[Sublayer]:
+        from triptych.runners.layers.llama import llama_layer
 
-        return SpliceState(weights, context_length)
+        return llama_layer(self.decoder, weights)
+
+    def model_state(self, weights: Weights) -> ModelState:
+        from triptych.runners.layers.model_state import ModelState
+
+        return ModelState(self.decoder, weights)
+
+    def linear_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"lm_head": (self.decoder.vocabulary, self.decoder.hidden)} | super().linear_shapes()

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from PIL.Image import Image, Resampling
 
 from triptych.runners.checkpoint import Checkpoint
-from triptych.runners.errors import SetupError
 from triptych.runners.layers.decoder_config import DecoderConfig
-from triptych.runners.models.family import Family, Tower, UnitData
+from triptych.runners.media import Facts, Kind, Options, Plan, Tower, UnitData, Vision, in_a_row
+from triptych.runners.models import processing
+from triptych.runners.models.family import Generator
 
 if TYPE_CHECKING:
-    from triptych.runners.kernels.interface import Kernels
     from triptych.runners.weights import Weights
 
 TOWER_DEFAULTS = {
     "hidden_size": 1152,
-    "intermediate_size": 3072,
     "num_hidden_layers": 12,
     "num_attention_heads": 16,
     "image_size": 224,
@@ -25,23 +27,18 @@ TOWER_DEFAULTS = {
     "layer_norm_eps": 1e-6,
     "hidden_act": "gelu_pytorch_tanh",
 }
-PROCESSOR_DEFAULTS = {
+PROCESSOR_DEFAULTS = processing.HALVES | {
     "size": {"longest_edge": 1456},
     "max_image_size": {"longest_edge": 364},
-    "do_resize": True,
     "do_image_splitting": True,
-    "do_rescale": True,
-    "do_normalize": True,
     "resample": Resampling.LANCZOS,
-    "rescale_factor": 1 / 255,
-    "image_mean": [0.5] * 3,
-    "image_std": [0.5] * 3,
 }
 LONGEST_EDGE_LIMIT = 4096
-FENCE = "<fake_token_around_image>"
+MOST_TILES_A_SIDE = 6  # The vocabulary names no further rows or columns.
+FENCE, PLACEHOLDER = "<fake_token_around_image>", "<image>"
 
 
-class Idefics3(Family):
+class Idefics3(Generator):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.vision = Tiles(checkpoint)
@@ -50,40 +47,56 @@ class Idefics3(Family):
         return DecoderConfig.read(self.checkpoint.config.get("text_config", {}), "model.text_model")
 
 
-class Tiles:
-    """A layout is (rows, columns) of tiles, which the whole picture follows at one tile's size.
+class Tiles(Vision):
+    """A picture is rows and columns of tiles, and then all of it as one. A frame is one tile.
 
     Sizes and resampling repeat transformers' PIL back end step for step, so that pixels are equal.
     """
 
-    placeholder = "<image>"
+    placeholders = (PLACEHOLDER,)
+    prefixes = ("model.vision_model.", "model.connector.")
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        nested = checkpoint.read_json("processor_config.json").get("image_processor")
-        saved = nested or checkpoint.read_json("preprocessor_config.json")
-        if not saved:
-            raise SetupError(f"{checkpoint.folder} has no preprocessor_config.json")
-        options: dict[str, Any] = PROCESSOR_DEFAULTS | saved
+        self._options = options = processing.image_options(checkpoint, PROCESSOR_DEFAULTS)
         self._tower: dict[str, Any] = TOWER_DEFAULTS | checkpoint.config.get("vision_config", {})
-        if self._tower["hidden_act"] != TOWER_DEFAULTS["hidden_act"]:
-            raise SetupError(f"a tower with {self._tower['hidden_act']!r} is not supported")
-        for step in ("do_resize", "do_rescale", "do_normalize"):
-            if not options[step]:
-                raise SetupError(f"an image processor with {step} off is not supported")
         self._factor: int = checkpoint.config.get("scale_factor", 2)
         self._tile: int = options["max_image_size"]["longest_edge"]
-        self._longest: int = options["size"]["longest_edge"]
-        self._splits: bool = options["do_image_splitting"]
         self._resample = Resampling(options["resample"])
-        self._normalisation = options["rescale_factor"], options["image_mean"], options["image_std"]
-        self.version = f"idefics3 1 {self._tile} {self._normalisation}"
-        self.unit_shape: tuple[int, ...] = (self._tile, self._tile, 3)
-        self.unit_tokens: int = (self._tile // self._tower["patch_size"] // self._factor) ** 2
+        self._side: int = self._tile // self._tower["patch_size"]
+        self._tokens = (self._side // self._factor) ** 2
+        self._whole = f"{FENCE}<global-img>{PLACEHOLDER * self._tokens}{FENCE}"
+        self.version = f"idefics3 1 {self._tile} {processing.normalisation(options)}"
+        self.usual_shape = (self._tile, self._tile, 3)
+        self.markers = {Kind.IMAGE: PLACEHOLDER}
+        self.options: tuple[str, ...] = ("max_pixels", "longest_edge")
+        self._sampling = (options | processing.video_options(checkpoint)).get("video_sampling")
+        if self._sampling:
+            self.markers = dict.fromkeys((Kind.IMAGE, Kind.VIDEO), PLACEHOLDER)
+            self.options += ("num_frames", "fps")
 
-    def layout(self, width: int, height: int, low_detail: bool) -> tuple[int, ...]:
-        if low_detail or not self._splits:
-            return 0, 0
-        width, height = self._fitted(width, height)
+    def plan(self, facts: Facts, options: Options) -> Plan:
+        longest, tile = options.longest_edge or self._options["size"]["longest_edge"], self._tile
+        resized = _fitted(facts, longest)
+        if facts.kind is Kind.VIDEO:
+            return self._plan_video(facts, options, resized)
+        rows = columns = 0
+        if self._options["do_image_splitting"] and not options.low_detail:
+            rows, columns = self._grid(*resized)
+        most = options.max_pixels or options.most_pixels
+        while rows * columns * tile**2 > most or max(rows, columns) > MOST_TILES_A_SIDE:
+            resized = _fitted(facts, (max(rows, columns) - 1) * tile)
+            rows, columns = self._grid(*resized)
+        unit = PLACEHOLDER * self._tokens
+        lines = [
+            "".join(f"{FENCE}<row_{y + 1}_col_{x + 1}>{unit}" for x in range(columns))
+            for y in range(rows)
+        ]
+        text = ("\n".join(lines) + "\n\n" if rows else "") + self._whole
+        size = (columns * tile, rows * tile) if rows else (tile, tile)
+        units = in_a_row(rows * columns + 1, self._tokens)
+        return Plan(facts.kind, size, text, units, resized=resized)
+
+    def _grid(self, width: int, height: int) -> tuple[int, int]:
         tile, aspect = self._tile, width / height
         if width >= height:
             columns = -(-width // tile)
@@ -93,42 +106,67 @@ class Tiles:
             columns = max(1, -(-int(rows * tile * aspect) // tile))
         return (rows, columns) if rows * columns > 1 else (0, 0)
 
-    def _fitted(self, width: int, height: int) -> tuple[int, int]:
-        """The size after the first resampling, which sets the longer edge."""
-        for longest, even in ((self._longest, True), (LONGEST_EDGE_LIMIT, False)):
-            if even or max(width, height) > longest:
-                aspect = width / height
-                short = int(longest / aspect if width >= height else longest * aspect)
-                short = max(1, short + short % 2 * even)
-                width, height = (longest, short) if width >= height else (short, longest)
-        return width, height
-
-    def cut(self, picture: Image, layout: tuple[int, ...]) -> list[UnitData]:
-        (rows, columns), tile = layout, self._tile
-        picture = picture.resize(self._fitted(*picture.size), self._resample)
-        if rows:
-            picture = picture.resize((columns * tile, rows * tile), self._resample)
-        corners = [(x * tile, y * tile) for y in range(rows) for x in range(columns)]
-        tiles = [picture.crop((x, y, x + tile, y + tile)) for x, y in corners]
-        tiles.append(picture.resize((tile, tile), self._resample))
-        return [UnitData(tile.tobytes(), self.unit_shape) for tile in tiles]
-
-    def expand(self, layout: tuple[int, ...]) -> str:
-        (rows, columns), unit = layout, self.placeholder * self.unit_tokens
-        lines = [
-            "".join(f"{FENCE}<row_{y + 1}_col_{x + 1}>{unit}" for x in range(columns))
-            for y in range(rows)
-        ]
-        grid = "\n".join(lines) + "\n\n" if rows else ""
-        return f"{grid}{FENCE}<global-img>{unit}{FENCE}"
-
-    def load_tower(self, weights: Weights, kernels: Kernels, max_units: int) -> Tower:
-        from triptych.runners.layers.siglip import ShuffledSiglip, SiglipTower
-
-        tower = SiglipTower(
-            self._tower, "model.vision_model", weights, kernels, self._tile, max_units
+    def _plan_video(self, facts: Facts, options: Options, resized: tuple[int, int]) -> Plan:
+        assert self._sampling
+        most = min(options.num_frames or self._sampling["max_frames"], options.most_frames)
+        fps, rate = options.fps or self._sampling["fps"], facts.frames / facts.seconds
+        count = most if options.num_frames else max(1, min(most, round(fps * facts.seconds)))
+        first, last = 0, facts.frames - 1
+        if facts.seconds - 2 > most * fps:  # A long video loses its first and last second.
+            first, last = int(rate), min(last, int(facts.frames - rate))
+        frames = np.unique(np.linspace(first, last, count, dtype=int)).tolist()
+        length = timedelta(seconds=int(facts.seconds))
+        text = (
+            f"You are provided the following series of {in_words(len(frames))} frames "
+            f"from a {length} [H:MM:SS] video.\n"
         )
-        projector = "model.connector.modality_projection.proj"
-        return ShuffledSiglip(
-            tower, projector, self._factor, self._normalisation, weights, kernels, max_units
-        )
+        for minutes, seconds in (divmod(int(frame / rate), 60) for frame in frames):
+            text += f"\nFrame from {minutes:02d}:{seconds:02d}:{self._whole}"
+        units, size = in_a_row(len(frames), self._tokens), (self._tile, self._tile)
+        return Plan(facts.kind, size, f"{text}\n\n", units, frames=frames, resized=resized)
+
+    def cut(self, pictures: Iterable[Image], plan: Plan) -> Iterator[UnitData]:
+        tile = self._tile
+        for picture in pictures:
+            picture = picture.resize(plan.resized, self._resample)
+            if plan.size != (tile, tile):
+                picture = picture.resize(plan.size, self._resample)
+                yield from map(processing.unit_of, processing.tiles_of(picture, tile))
+            yield processing.unit_of(picture.resize((tile, tile), self._resample))
+
+    def patches(self, shape: tuple[int, ...]) -> int:
+        return self._side**2 if shape == self.usual_shape else 0
+
+    def load_tower(self, weights: Weights) -> Tower:
+        from triptych.runners.layers.tower import Pixels
+        from triptych.runners.towers.siglip import ShuffledSiglip
+
+        pixels = Pixels(self._options, weights.kernels.device)
+        return ShuffledSiglip(self._tower, pixels, self._tile, self._factor, weights)
+
+
+def _fitted(facts: Facts, longest_edge: int) -> tuple[int, int]:
+    """The size after the first resampling, which sets the longer edge."""
+    width, height = facts.width, facts.height
+    for longest, even in ((longest_edge, True), (LONGEST_EDGE_LIMIT, False)):
+        if even or max(width, height) > longest:
+            aspect = width / height
+            short = int(longest / aspect if width >= height else longest * aspect)
+            short = max(1, short + short % 2 * even)
+            width, height = (longest, short) if width >= height else (short, longest)
+    return width, height
+
+
+def in_words(number: int) -> str:
+    """As the model was trained to read a count of frames."""
+    small = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen
+        fifteen sixteen seventeen eighteen nineteen""".split()  # noqa: SIM905
+    tens = "twenty thirty forty fifty sixty seventy eighty ninety".split()  # noqa: SIM905
+    for size, name in ((1000, "thousand"), (100, "hundred")):
+        if number >= size:
+            rest = number % size
+            tail = f"{', ' if rest >= 100 else ' and '}{in_words(rest)}" if rest else ""
+            return f"{in_words(number // size)} {name}{tail}"
+    if number < 20:
+        return small[number]
+    return tens[number // 10 - 2] + (f"-{small[number % 10]}" if number % 10 else "")

@@ -2,7 +2,6 @@
 
 import re
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,6 +12,7 @@ from triptych.protos.v1 import inference_pb2 as api
 from triptych.protos.v1.inference_pb2_grpc import InferenceStub
 from triptych.runners.errors import SetupError
 from triptych.services.cli.connection import LOCAL_GATEWAY, Address, connect, credentials
+from triptych.services.client import requests
 from triptych.services.keys import API_KEY
 
 # A model can be led to write escape sequences, which a terminal would obey.
@@ -30,6 +30,8 @@ def ask(
     image: Annotated[
         list[str] | None, typer.Option("--image", "-i", help="A file or URL. May be repeated.")
     ] = None,
+    video: Annotated[list[str] | None, typer.Option(help="The same, for a video.")] = None,
+    model: Annotated[str, typer.Option(help="An adapter's name.")] = "",
     detail: Annotated[Detail, typer.Option(help="`low` is the quickest.")] = Detail.AUTO,
     max_tokens: Annotated[int, typer.Option(min=1, max=2**31 - 1)] = 256,
     temperature: float = 0.0,
@@ -38,8 +40,13 @@ def ask(
     address: Address = LOCAL_GATEWAY,
 ) -> None:
     """Ask a running cluster a question, and stream its answer."""
-    parts = [api.Part(image=_image(source, detail)) for source in image or []]
+    try:
+        parts = [requests.image(source, detail.value) for source in image or []]
+        parts += map(requests.video, video or [])
+    except OSError as error:
+        raise SetupError(f"cannot read {error.filename}: {error.strerror}") from None
     request = api.GenerateRequest(
+        model=model,
         messages=[api.Message(role="user", content=[*parts, api.Part(text=question)])],
         sampling=api.Sampling(max_tokens=max_tokens, temperature=temperature, seed=seed),
     )
@@ -53,16 +60,6 @@ def ask(
     print()
     if stages:
         _show_stages(piece)
-
-
-def _image(source: str, detail: Detail) -> api.Image:
-    level = api.DETAIL_LOW if detail is Detail.LOW else api.DETAIL_HIGH
-    if source.lower().startswith(("http://", "https://", "data:")):
-        return api.Image(url=source, detail=level)
-    try:
-        return api.Image(data=Path(source).read_bytes(), detail=level)
-    except OSError as error:
-        raise SetupError(f"cannot read {source}: {error.strerror}") from None
 
 
 def _show_stages(last: api.GenerateResponse) -> None:

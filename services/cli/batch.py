@@ -16,10 +16,10 @@ from triptych.services.cli.connection import LOCAL_GATEWAY, Address
 from triptych.services.cli.lifecycle import console
 
 if TYPE_CHECKING:
-    from triptych.services.client import AsyncClient
+    from triptych import AsyncClient
 
 LOWEST_PRIORITY = 2**31 - 1
-ROUTE = "/v1/chat/completions"
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 
 Json = dict[str, Any]
 
@@ -72,8 +72,8 @@ def _finished(output: IO[bytes]) -> set[object]:
     return keys
 
 
-def _read(line: str, seen: set[str]) -> tuple[str, object]:
-    """Returns the id and the body. Raises ValueError."""
+def _read(line: str, seen: set[str]) -> tuple[str, str, object]:
+    """Returns the id, the route and the body. Raises ValueError."""
     try:
         fields = json.loads(line)
     except RecursionError:
@@ -86,15 +86,18 @@ def _read(line: str, seen: set[str]) -> tuple[str, object]:
     if id_ in seen:
         raise ValueError(f"the custom_id {id_[:80]!r} is on an earlier line too")
     seen.add(id_)
-    if (fields.get("method", "POST"), fields.get("url", ROUTE)) != ("POST", ROUTE):
-        raise ValueError(f"only POST {ROUTE} is supported")
-    return id_, fields.get("body")
+    if fields.get("method", "POST") != "POST" or (route := fields.get("url", CHAT)) not in (
+        CHAT,
+        TEXT,
+    ):
+        raise ValueError(f"only POST {CHAT} and {TEXT} are supported")
+    return id_, route, fields.get("body")
 
 
 async def _run(
     requests: Path, output: IO[bytes], total: int, concurrency: int, address: str
 ) -> Counter[str]:
-    from triptych.services.client import AsyncClient, TriptychError
+    from triptych import AsyncClient, TriptychError
 
     finished, seen, counts, lines = _finished(output), set[str](), Counter[str](), _lines(requests)
 
@@ -102,13 +105,13 @@ async def _run(
         record: Json = {"id": f"batch_req_{uuid.uuid4().hex}", "custom_id": None}
         record |= {"response": None, "error": None}
         try:
-            record["custom_id"], body = _read(line, seen)
+            record["custom_id"], route, body = _read(line, seen)
         except ValueError as error:
             record["error"] = {"code": "invalid_line", "message": str(error), "line": number}
         if (record["custom_id"] or number) in finished:
             return "earlier"
         if not record["error"]:
-            record["response"] = await _answer(client, model, body)
+            record["response"] = await _answer(client, model, route, body)
         output.write(json.dumps(record).encode() + b"\n")
         output.flush()
         if failure := record["error"] or record["response"]["body"].get("error"):
@@ -135,16 +138,18 @@ async def _run(
     return counts
 
 
-async def _answer(client: "AsyncClient", model: str, body: object) -> Json:
+async def _answer(client: "AsyncClient", model: str, route: str, body: object) -> Json:
     """Raises what is no fault of this request's, so that a later run tries it again."""
-    from triptych.services.client import InvalidRequestError, OverloadedError, TriptychError
-    from triptych.services.gateway import openai_response as shapes
+    from triptych import InvalidRequestError, OverloadedError, TriptychError
+    from triptych.services.gateway.api import openai_response as shapes
+    from triptych.services.gateway.api.openai_request import Body, ChatBody, TextBody, read_body
     from triptych.services.gateway.errors import RequestError, http_status
-    from triptych.services.gateway.openai_request import ChatBody, read_body
 
+    kind: type[Body] = ChatBody if route == CHAT else TextBody
+    shape = shapes.Completion if route == CHAT else shapes.TextCompletion
     while True:
         try:
-            request = read_body(ChatBody, json.dumps(body).encode()).to_request()
+            request = read_body(kind, json.dumps(body).encode()).to_request()
             response = await client.generate(request, priority=LOWEST_PRIORITY)
         except OverloadedError as error:
             await asyncio.sleep(error.retry_after)
@@ -156,5 +161,5 @@ async def _answer(client: "AsyncClient", model: str, body: object) -> Json:
             refusal = shapes.error_body(status, str(error), error.field, error.code)
             return {"status_code": status, "request_id": None, "body": refusal}
         else:
-            whole = shapes.Completion(response.request_id, model, False).whole(response)
+            whole = shape(response.request_id, request.model or model, False).whole(response)
             return {"status_code": 200, "request_id": response.request_id, "body": whole}

@@ -7,7 +7,18 @@ import typer
 
 from triptych import __version__
 from triptych.runners.errors import SetupError
-from triptych.services.cli import ask, batch, bench, demo, deploy, doctor, scale, serve, status
+from triptych.services.cli import (
+    adapter,
+    ask,
+    batch,
+    bench,
+    demo,
+    deploy,
+    doctor,
+    scale,
+    serve,
+    status,
+)
 
 app = typer.Typer(
     help="A disaggregated serving cluster for multimodal models.",
@@ -30,6 +41,7 @@ for command in (
     demo.demo,
 ):
     app.command()(command)
+app.add_typer(adapter.app, name="adapter")
 
 
 @app.callback(invoke_without_command=True)

@@ -1,15 +1,24 @@
 """The two clients. Neither imports torch or Ray."""
 
-from collections.abc import AsyncGenerator, Generator
+import time
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from types import ModuleType
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, cast
 
 import grpc
 
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.protos.v1.inference_pb2_grpc import InferenceStub
 from triptych.services.client.errors import typed_errors
-from triptych.services.client.requests import Options, Prompt, build_request
+from triptych.services.client.handles import Sending, encode_request, read_handles
+from triptych.services.client.requests import (
+    Content,
+    EncodeOptions,
+    Handle,
+    Options,
+    Prompt,
+    build_request,
+)
 from triptych.services.keys import API_KEY, bearer_metadata, client_key
 from triptych.services.settings import GRPC_PORT, LOOPBACK
 
@@ -37,6 +46,11 @@ class _Connection:
         self._stub: Any = InferenceStub(self._channel)
         self._metadata = bearer_metadata(api_key or client_key(API_KEY))
 
+    def _terms(self, timeout: float | None) -> Callable[[], dict[str, Any]]:
+        """A call's keyword arguments, with what is left of the time at each attempt."""
+        end = None if timeout is None else time.monotonic() + timeout
+        return lambda: {"timeout": end and end - time.monotonic(), "metadata": self._metadata}
+
 
 class Client(_Connection):
     """Safe to share between threads. A `timeout` is in seconds, and covers the whole answer."""
@@ -46,28 +60,45 @@ class Client(_Connection):
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> api.GenerateResponse:
-        request = build_request(prompt, options)
-        with typed_errors():
-            reply: api.GenerateResponse = self._stub.Generate(request, timeout, self._metadata)
-        return reply
+        sending, terms = Sending(build_request(prompt, options)), self._terms(timeout)
+        while True:
+            with sending.recovering():
+                return cast(api.GenerateResponse, self._stub.Generate(sending.request, **terms()))
 
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[api.GenerateResponse, None, None]:
         """Closing the generator stops the request."""
-        call = self._stub.GenerateStream(build_request(prompt, options), timeout, self._metadata)
-        try:
-            with typed_errors():
-                yield from call
-        finally:
-            call.cancel()
+        sending, terms = Sending(build_request(prompt, options)), self._terms(timeout)
+        while not sending.begun:
+            call = self._stub.GenerateStream(sending.request, **terms())
+            try:
+                with sending.recovering():
+                    for piece in call:
+                        sending.begun = True
+                        yield piece
+                    return
+            finally:
+                call.cancel()
+
+    def encode(
+        self,
+        files: Sequence[Content],
+        *,
+        embeddings: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[EncodeOptions],
+    ) -> list[Handle]:
+        """Encodes files ahead of their use. Here a string is a file's name or URL."""
+        request = encode_request(files, embeddings, options)
+        return read_handles(request, self._call("Encode", request, timeout))
 
     def model_info(self, *, timeout: float | None = None) -> api.ModelInfo:
+        return cast(api.ModelInfo, self._call("GetModelInfo", api.GetModelInfoRequest(), timeout))
+
+    def _call(self, method: str, request: object, timeout: float | None) -> Any:
         with typed_errors():
-            info: api.ModelInfo = self._stub.GetModelInfo(
-                api.GetModelInfoRequest(), timeout, self._metadata
-            )
-        return info
+            return getattr(self._stub, method)(request, **self._terms(timeout)())
 
     def close(self) -> None:
         self._channel.close()
@@ -87,31 +118,47 @@ class AsyncClient(_Connection):
     async def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> api.GenerateResponse:
-        request = build_request(prompt, options)
-        with typed_errors():
-            reply: api.GenerateResponse = await self._stub.Generate(
-                request, timeout=timeout, metadata=self._metadata
-            )
-        return reply
+        sending, terms = Sending(build_request(prompt, options)), self._terms(timeout)
+        while True:
+            with sending.recovering():
+                return cast(
+                    api.GenerateResponse, await self._stub.Generate(sending.request, **terms())
+                )
 
     async def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[api.GenerateResponse, None]:
-        request = build_request(prompt, options)
-        call = self._stub.GenerateStream(request, timeout=timeout, metadata=self._metadata)
-        try:
-            with typed_errors():
-                async for piece in call:
-                    yield piece
-        finally:
-            call.cancel()
+        sending, terms = Sending(build_request(prompt, options)), self._terms(timeout)
+        while not sending.begun:
+            call = self._stub.GenerateStream(sending.request, **terms())
+            try:
+                with sending.recovering():
+                    async for piece in call:
+                        sending.begun = True
+                        yield piece
+                    return
+            finally:
+                call.cancel()
+
+    async def encode(
+        self,
+        files: Sequence[Content],
+        *,
+        embeddings: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[EncodeOptions],
+    ) -> list[Handle]:
+        request = encode_request(files, embeddings, options)
+        return read_handles(request, await self._call("Encode", request, timeout))
 
     async def model_info(self, *, timeout: float | None = None) -> api.ModelInfo:
+        return cast(
+            api.ModelInfo, await self._call("GetModelInfo", api.GetModelInfoRequest(), timeout)
+        )
+
+    async def _call(self, method: str, request: object, timeout: float | None) -> Any:
         with typed_errors():
-            info: api.ModelInfo = await self._stub.GetModelInfo(
-                api.GetModelInfoRequest(), timeout=timeout, metadata=self._metadata
-            )
-        return info
+            return await getattr(self._stub, method)(request, **self._terms(timeout)())
 
     async def close(self) -> None:
         await self._channel.close()

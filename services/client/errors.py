@@ -1,7 +1,7 @@
 """The errors that the client raises."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import grpc
@@ -23,6 +23,10 @@ class InvalidRequestError(TriptychError):
     """Sending the same request again will not help."""
 
 
+class MediaNotFoundError(InvalidRequestError):
+    missing: Sequence[int] = ()  # Places among the request's files, whose handles no longer work.
+
+
 class AuthenticationError(TriptychError):
     pass
 
@@ -39,6 +43,7 @@ class DeadlineError(TriptychError):
     pass
 
 
+_BY_CODE = {"overloaded": OverloadedError, "media_not_found": MediaNotFoundError}
 _KINDS = {
     grpc.StatusCode.INVALID_ARGUMENT: InvalidRequestError,
     grpc.StatusCode.NOT_FOUND: InvalidRequestError,
@@ -65,10 +70,10 @@ def typed_errors() -> Iterator[None]:
             detail.reason
         )
         code = name.name.removeprefix("REASON_").lower() if name and detail.reason else ""
-        kind = (
-            OverloadedError if code == "overloaded" else _KINDS.get(failure.code(), TriptychError)
-        )
+        kind = _BY_CODE.get(code) or _KINDS.get(failure.code(), TriptychError)
         error = kind(failure.details() or "", code, detail.field)
         if isinstance(error, OverloadedError):
             error.retry_after = float(trailers.get("retry-after", 1))
+        if isinstance(error, MediaNotFoundError):
+            error.missing = list(detail.missing_media)
         raise error from None

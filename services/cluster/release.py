@@ -26,9 +26,10 @@ READERS: dict[str, tuple[Role, ...]] = {
     ),
     **dict.fromkeys(("replica_wait_seconds", "otlp_endpoint", "tls", "limits"), (Role.GATEWAY,)),
     **dict.fromkeys(("allow_public_media", "media_folder", "cache_per_key"), (Role.GATEWAY,)),
+    **dict.fromkeys(("media", "adapters"), (Role.GATEWAY,)),
     **dict.fromkeys(("kv_cache_mb", "context_length", "encoder_cache_tokens"), LM_ROLES),
     **dict.fromkeys(("max_sequences", "prefill_tokens", "lease_seconds"), LM_ROLES),
-    **dict.fromkeys(("threads", "stall_seconds"), (Role.ENCODER, *LM_ROLES)),
+    **dict.fromkeys(("threads", "stall_seconds", "max_adapters"), (Role.ENCODER, *LM_ROLES)),
     "store_mb": (Role.STORE,),
 }
 SIZING = {"replicas", "min_replicas", "max_replicas"}

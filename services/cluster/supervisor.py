@@ -19,6 +19,7 @@ from triptych.services.cluster.pins import Pins
 from triptych.services.cluster.placement import obstacle
 from triptych.services.cluster.release import Release
 from triptych.services.cluster.rollout import Seen, next_step
+from triptych.services.cluster.shelf import Shelf
 from triptych.services.config import Config
 from triptych.services.launcher import Progress
 from triptych.services.scaling import Autoscaler
@@ -212,4 +213,5 @@ def take_down(drain_seconds: float) -> None:
         ray.wait(drained, num_returns=len(drained), timeout=drain_seconds + DRAIN_MARGIN_SECONDS)
     for member in members:
         member.end()
-    Pins(ray.get_runtime_context().namespace).clear()
+    Pins(namespace := ray.get_runtime_context().namespace).clear()
+    Shelf(namespace).clear()

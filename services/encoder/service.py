@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -14,7 +15,9 @@ from triptych.connectors.ec import EcConnector, EcError
 from triptych.protos.internal import encoder_pb2, encoder_pb2_grpc
 from triptych.runners.encoder import EncoderRunner
 from triptych.runners.kernels.interface import Kernels
-from triptych.runners.models.family import Family, UnitData
+from triptych.runners.media import UnitData
+from triptych.runners.models.family import Family
+from triptych.services.adapter_cache import AdapterCache
 from triptych.services.hosting import Context, Service, StepClock, accept
 
 log = logging.getLogger(__name__)
@@ -27,15 +30,32 @@ class Encoded:
     seconds: float
 
 
+@dataclass(frozen=True)
+class Job:
+    unit: UnitData
+    patches: int
+    adapter: object
+    result: asyncio.Future[Encoded]
+
+
 class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
-    def __init__(self, family: Family, kernels: Kernels, ec: EcConnector, compatibility_id: str):
-        self.runner = EncoderRunner(family, kernels)
+    def __init__(
+        self,
+        family: Family,
+        kernels: Kernels,
+        ec: EcConnector,
+        compatibility_id: str,
+        adapters: AdapterCache,
+    ) -> None:
+        self.runner, self._adapters = EncoderRunner(family, kernels), adapters
+        adapters.loaders["encoder"] = self.runner.adapt
         self._ec, self._compatibility_id = ec, compatibility_id
         # Gateways bound this queue: each sends an encoder at most two batches at a time.
-        self._queue: asyncio.Queue[tuple[UnitData, asyncio.Future[Encoded]]] = asyncio.Queue()
+        self._queue: deque[Job] = deque()
+        self._arrival = asyncio.Event()
         self._thread = ThreadPoolExecutor(1, "encoder")
         self._calls = self._encoded = 0
-        self._store_works, self._clock = True, StepClock()
+        self._store_works, self._clock = True, StepClock(kernels.progress)
         self._unit_seconds, self._busy_seconds = self.runner.measure(), 0.0
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
@@ -49,7 +69,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
             "units_encoded": self._encoded,
             "unit_seconds": self._unit_seconds,
             "busy_seconds": self._busy_seconds,
-            "batch_units": self.runner.max_units,
+            "batch_units": self.runner.usual_units,
             "threads": self.runner.kernels.threads,
         }
 
@@ -69,11 +89,13 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         await accept(context, request.compatibility_id, self._compatibility_id)
         unit, arrived = UnitData(request.data, tuple(request.shape)), time.monotonic()
         try:
-            self.runner.check(unit)
+            patches = self.runner.patches(unit)
         except ValueError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        adapter = await self._adapters.get(request.adapter, context)
         result: asyncio.Future[Encoded] = asyncio.get_running_loop().create_future()
-        self._queue.put_nowait((unit, result))
+        self._queue.append(Job(unit, patches, adapter, result))
+        self._arrival.set()
         self._calls += 1
         try:
             encoded = await result
@@ -102,31 +124,44 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
             self._store_works = True
         return self._store_works
 
+    async def _next_batch(self) -> list[Job]:
+        """The oldest jobs that fit the budget and have one adapter."""
+        batch: list[Job] = []
+        room = self.runner.budget
+        while self._queue or not batch:
+            if not self._queue:
+                self._arrival.clear()
+                await self._arrival.wait()
+            elif (job := self._queue[0]).result.cancelled():
+                self._queue.popleft()
+            elif not batch or (job.patches <= room and job.adapter is batch[0].adapter):
+                batch.append(self._queue.popleft())
+                room -= job.patches
+            else:
+                break
+        return batch
+
     async def _run_batches(self) -> None:
         while True:
-            batch: list[tuple[UnitData, asyncio.Future[Encoded]]] = []
-            while not batch or (len(batch) < self.runner.max_units and not self._queue.empty()):
-                unit, result = await self._queue.get()
-                if not result.cancelled():
-                    batch.append((unit, result))
+            batch = await self._next_batch()
             try:
                 encoded = await asyncio.get_running_loop().run_in_executor(
-                    self._thread, self._encode, [unit for unit, _ in batch]
+                    self._thread, self._encode, batch
                 )
             except Exception as error:
                 log.exception("A batch of %d units failed.", len(batch))
-                for _, result in batch:
-                    if not result.cancelled():
-                        result.set_exception(error)
+                for job in batch:
+                    if not job.result.cancelled():
+                        job.result.set_exception(error)
                 continue
-            for (_, result), outcome in zip(batch, encoded, strict=True):
-                if not result.cancelled():
-                    result.set_result(outcome)
+            for job, outcome in zip(batch, encoded, strict=True):
+                if not job.result.cancelled():
+                    job.result.set_result(outcome)
 
-    def _encode(self, units: list[UnitData]) -> list[Encoded]:
-        started = time.monotonic()
+    def _encode(self, batch: list[Job]) -> list[Encoded]:
+        started, units = time.monotonic(), [job.unit for job in batch]
         with self._clock:
-            embeddings = self.runner.encode(units)
+            embeddings = self.runner.encode(units, batch[0].adapter)
         seconds = (time.monotonic() - started) / len(units)
         self._unit_seconds = 0.7 * self._unit_seconds + 0.3 * seconds if self._encoded else seconds
         self._busy_seconds += seconds * len(units)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from triptych.services.gateway.errors import overloaded, too_large
-from triptych.services.gateway.validation import MAX_CHOICES
+from triptych.services.gateway.sampling import MAX_CHOICES
 from triptych.services.settings import Limits
 
 # Requests above this size may fill only part of the buffer, so that they starve no small one.

@@ -3,13 +3,26 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
+from typing import Protocol, TypeVar
 
 from triptych.protos.v1 import inference_pb2 as api
+from triptych.runners.models.family import Task
 from triptych.services.gateway.admission import Ticket
 from triptych.services.gateway.errors import too_slow
 from triptych.services.gateway.reply import Reply
+from triptych.services.gateway.scope import Scope
 from triptych.services.gateway.served_model import ServedModel
 from triptych.services.gateway.timeline import Timeline
+from triptych.services.gateway.validation import check_salt
+from triptych.services.identity import cache_salt
+
+T = TypeVar("T")
+
+
+class Request(Protocol):
+    model: str
+    priority: int
+    cache_salt: str
 
 
 class Call:
@@ -18,31 +31,45 @@ class Call:
         ticket: Ticket,
         timeline: Timeline,
         tenant: str,
-        model_for: Callable[[str], ServedModel],
+        model: Callable[[], ServedModel],
         held: contextlib.ExitStack,
         client_seconds: float,
     ) -> None:
         self.ticket, self._timeline, self._tenant = ticket, timeline, tenant
-        self._model_for, self._held, self._client_seconds = model_for, held, client_seconds
+        self._model, self._held, self._client_seconds = model, held, client_seconds
         self._reply: Reply | None = None
-        self._tokenized = False
+        self._answered = False
 
-    def _admit(self, request: api.GenerateRequest) -> ServedModel:
-        model = self._model_for(request.model)
-        self.ticket.run(request.priority, request.sampling.n)
+    async def enter(self, request: Request, task: Task, runs: int = 1) -> tuple[ServedModel, Scope]:
+        model = self._model()
         self._held.enter_context(model.in_use())
-        return model
+        adapter = await model.adapters.find(request.model)
+        model.check_task(task)
+        check_salt(request.cache_salt)
+        self.ticket.run(request.priority, runs)
+        salt = cache_salt(self._tenant, request.cache_salt)
+        namer = model.namer(salt, adapter.digest_of("encoder"))
+        return model, Scope(
+            self.ticket, self._timeline, self._held, request.priority, adapter, namer
+        )
 
-    async def tokenize(self, request: api.GenerateRequest) -> list[int]:
-        tokens = await self._admit(request).tokenize(request, self.ticket, self._tenant)
-        self._tokenized = True
-        return tokens
+    async def answer(self, work: Awaitable[T]) -> T:
+        """For work whose end is the call's success."""
+        result, self._answered = await work, True
+        return result
 
     async def begin(self, request: api.GenerateRequest) -> Reply:
-        model = self._admit(request)
-        reply = await model.begin(request, self._timeline, self.ticket, self._tenant)
-        self._reply = self._held.enter_context(contextlib.closing(reply))
-        return reply
+        model, scope = await self.enter(request, Task.GENERATE, request.sampling.n)
+        self._reply = await model.chat.begin(request, scope)
+        return self._reply
+
+    async def tokenize(self, request: api.GenerateRequest) -> api.TokenizeResponse:
+        model, scope = await self.enter(request, Task.GENERATE)
+        return await self.answer(model.chat.tokenize(request, scope))
+
+    async def encode(self, request: api.EncodeRequest) -> api.EncodeResponse:
+        model, scope = await self.enter(request, Task.GENERATE)
+        return await self.answer(model.chat.encode(request, scope))
 
     async def with_client(self, transfer: Awaitable[object]) -> None:
         """A client that stops reading or sending may not keep its place."""
@@ -54,4 +81,4 @@ class Call:
 
     @property
     def delivered(self) -> bool:
-        return self._tokenized or bool(self._reply and self._reply.delivered)
+        return self._answered or bool(self._reply and self._reply.delivered)

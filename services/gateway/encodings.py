@@ -3,18 +3,24 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from triptych.connectors.ec import EcConnector
 from triptych.protos.internal import encoder_pb2
+from triptych.runners.media import UnitData
+from triptych.services.gateway.adapters import Adapter
 from triptych.services.gateway.dispatcher import Dispatcher, Rank
-from triptych.services.gateway.errors import internal
-from triptych.services.gateway.media import Media
+from triptych.services.gateway.errors import media_gone
 from triptych.services.gateway.metrics import Metrics
-from triptych.services.gateway.peer import FINAL_CODES, Peer, PeerError
+from triptych.services.gateway.peer import Peer, PeerError
 from triptych.services.gateway.peers import Peers
 from triptych.services.gateway.retries import Retries
+from triptych.services.gateway.scope import Scope
+
+MakeUnit = Callable[[], Awaitable[UnitData]]
+# A file's hashes, and a way to make each of its units; or no ways, if only a handle was sent.
+File = tuple[Sequence[bytes], Sequence[MakeUnit]]
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,14 @@ class Encoded:
     started: float
     ended: float
     entry: bytes  # Empty if the store has it.
+
+
+@dataclass(frozen=True)
+class _Order:
+    mm_hash: bytes
+    make: MakeUnit
+    adapter: Adapter
+    direct: bool
 
 
 @dataclass
@@ -35,7 +49,7 @@ class _Shared:
 
 class Encodings:
     def __init__(self, peers: Peers, ec: EcConnector, metrics: Metrics) -> None:
-        self._peers, self._ec, self._metrics = peers, ec, metrics
+        self._peers, self.ec, self._metrics = peers, ec, metrics
         self._shared: dict[bytes, _Shared] = {}
         self._quarantine = asyncio.Lock()
         self.dispatcher = Dispatcher(peers)
@@ -45,13 +59,15 @@ class Encodings:
 
     @contextlib.contextmanager
     def claim(
-        self, hashes: Sequence[bytes], media: Mapping[bytes, Media], direct: bool, priority: int
+        self, units: Mapping[bytes, MakeUnit], direct: bool, scope: Scope
     ) -> Iterator[list[asyncio.Task[Encoded | None]]]:
         """A task for each hash, whose result is None for a hit in the store. Do not cancel them:
         each is cancelled when the last claim on it ends.
 
         With `direct`, the store has failed these units, so their entries come back with the result.
         """
+
+        hashes, priority = list(units), scope.priority
 
         def can_join(mm_hash: bytes) -> bool:
             shared = self._shared.get(mm_hash)
@@ -62,7 +78,8 @@ class Encodings:
         stored = asyncio.create_task(self._stored([] if direct else new))
         for mm_hash in new:
             rank = self.dispatcher.rank(priority)
-            task = asyncio.create_task(self._ensure(mm_hash, media[mm_hash], stored, rank, direct))
+            order = _Order(mm_hash, units[mm_hash], scope.adapter, direct)
+            task = asyncio.create_task(self._ensure(order, stored, rank))
             self._shared[mm_hash] = _Shared(task, rank, direct)
         claimed = {mm_hash: self._shared[mm_hash] for mm_hash in hashes}
         for shared in claimed.values():
@@ -81,41 +98,39 @@ class Encodings:
                     del self._shared[mm_hash]
 
     async def _stored(self, hashes: list[bytes]) -> set[bytes]:
-        present = await self._ec.has(hashes) if hashes else []
+        present = await self.ec.has(hashes) if hashes else []
         return {mm_hash for mm_hash, has in zip(hashes, present, strict=True) if has}
 
     async def _ensure(
-        self,
-        mm_hash: bytes,
-        media: Media,
-        stored: asyncio.Task[set[bytes]],
-        rank: Rank,
-        direct: bool,
+        self, order: _Order, stored: asyncio.Task[set[bytes]], rank: Rank
     ) -> Encoded | None:
-        if mm_hash in await asyncio.shield(stored):
+        if order.mm_hash in await asyncio.shield(stored):
             self._metrics.reused_units.labels("store").inc()
             return None
         retries, queued = Retries(self._peers, self._quarantine), time.monotonic()
         while True:
             try:
-                async with retries.attempt(), self.dispatcher.encoder(rank) as peer:
-                    encoded = await self._encode(peer, mm_hash, media, direct)
+                async with (
+                    retries.attempt(),
+                    self.dispatcher.encoder(rank) as peer,
+                    order.adapter.supplied("encoder"),
+                ):
+                    encoded = await self._encode(peer, order)
+                    self._metrics.unit_wait_seconds.observe(encoded.started - queued)
+                    return encoded
             except PeerError as error:
-                if error.code in FINAL_CODES:
-                    raise internal(str(error)) from None
+                error.raise_if_final()
                 retries.failed(str(error), error.accepted)
-            else:
-                self._metrics.unit_wait_seconds.observe(encoded.started - queued)
-                return encoded
 
-    async def _encode(self, peer: Peer, mm_hash: bytes, media: Media, direct: bool) -> Encoded:
-        unit = await media.unit(mm_hash)  # Only now, so that the queue holds no pixels.
+    async def _encode(self, peer: Peer, order: _Order) -> Encoded:
+        unit = await order.make()  # Only now, so that the queue holds no pixels.
         request = encoder_pb2.EncodeRequest(
             compatibility_id=self._peers.compatibility_id,
-            mm_hash=mm_hash,
+            mm_hash=order.mm_hash,
             data=unit.data,
             shape=unit.shape,
-            direct=direct,
+            direct=order.direct,
+            adapter=order.adapter.digest_of("encoder"),
         )
         sent, call = time.monotonic(), peer.encoder.Encode(request, metadata=peer.metadata)
         with contextlib.closing(peer.track(call)) as tracked:
@@ -124,3 +139,45 @@ class Encodings:
         self._metrics.unit_seconds.observe(reply.encode_seconds)
         self._metrics.direct_units.inc(bool(reply.entry))
         return Encoded(peer.status.id, sent + reply.queue_seconds, time.monotonic(), reply.entry)
+
+
+class Supply:
+    """One request's units."""
+
+    def __init__(self, encodings: Encodings, files: Sequence[File], scope: Scope) -> None:
+        self._encodings, self._files, self._scope = encodings, files, scope
+        self._units = {h: make for file in files for h, make in zip(*file, strict=False)}
+
+    async def ensure(
+        self, hashes: Sequence[bytes], direct: bool, announce: Callable[[bytes, bytes], None]
+    ) -> None:
+        """Announces each hash as it is ready, with its entry unless the store has that."""
+        if handled := [mm_hash for mm_hash in hashes if mm_hash not in self._units]:
+            await self._check_handles(handled, direct)
+            for mm_hash in handled:
+                announce(mm_hash, b"")
+        units = {mm_hash: self._units[mm_hash] for mm_hash in hashes if mm_hash in self._units}
+        timeline = self._scope.timeline
+        with self._encodings.claim(units, direct, self._scope) as tasks:
+            pending, done = (
+                dict(zip(tasks, units, strict=True)),
+                asyncio.Queue[asyncio.Task[Encoded | None]](),
+            )
+            for task in tasks:
+                task.add_done_callback(done.put_nowait)
+            while pending:
+                if encoded := (task := await done.get()).result():
+                    timeline.usage.encoded_units += 1
+                    timeline.add("encode", encoded.replica, encoded.started, 1, encoded.ended)
+                announce(pending.pop(task), encoded.entry if encoded else b"")
+
+    async def _check_handles(self, needed: list[bytes], failed: bool) -> None:
+        """If one is lacking, names all that are, so that the client need try only once more."""
+        known = list({h for hashes, _ in self._files for h in hashes} - self._units.keys())
+        present = await self._encodings.ec.has(known)
+        gone = {mm_hash for mm_hash, has in zip(known, present, strict=True) if not has}
+        if failed or not gone.isdisjoint(needed):
+            gone.update(needed if failed else ())
+            raise media_gone(
+                [i for i, (own, _) in enumerate(self._files) if not gone.isdisjoint(own)]
+            )

@@ -10,6 +10,7 @@ _CODES = {
     ErrorDetail.REASON_INVALID_MEDIA: (grpc.StatusCode.INVALID_ARGUMENT, 400),
     ErrorDetail.REASON_CONTEXT_LENGTH_EXCEEDED: (grpc.StatusCode.INVALID_ARGUMENT, 400),
     ErrorDetail.REASON_MODEL_NOT_FOUND: (grpc.StatusCode.NOT_FOUND, 404),
+    ErrorDetail.REASON_MEDIA_NOT_FOUND: (grpc.StatusCode.NOT_FOUND, 404),
     ErrorDetail.REASON_REQUEST_TOO_LARGE: (grpc.StatusCode.RESOURCE_EXHAUSTED, 413),
     ErrorDetail.REASON_UNAVAILABLE: (grpc.StatusCode.UNAVAILABLE, 503),
     ErrorDetail.REASON_INTERNAL: (grpc.StatusCode.INTERNAL, 500),
@@ -28,6 +29,7 @@ class RequestError(Exception):
     def __init__(self, reason: "ErrorDetail.Reason.ValueType", cause: str, field: str = "") -> None:
         super().__init__(f"{field}: {cause}" if field else cause)
         self.reason, self.field = reason, field
+        self.missing_media: list[int] = []
         self.grpc_code, self.http_status = _CODES[reason]
         self.headers = _HEADERS.get(reason, {})
         self.code = ErrorDetail.Reason.Name(reason).removeprefix("REASON_").lower()
@@ -39,6 +41,21 @@ def http_status(code: str) -> int:
 
 def invalid(field: str, cause: str) -> RequestError:
     return RequestError(ErrorDetail.REASON_INVALID_REQUEST, cause, field)
+
+
+def no_model(cause: str, field: str = "model") -> RequestError:
+    return RequestError(ErrorDetail.REASON_MODEL_NOT_FOUND, cause, field)
+
+
+def bad_media(field: str, error: "MediaError") -> RequestError:
+    return RequestError(ErrorDetail.REASON_INVALID_MEDIA, str(error), field)
+
+
+def media_gone(places: list[int]) -> RequestError:
+    cause = f"the embeddings of the handles {places} are gone; send their files"
+    error = RequestError(ErrorDetail.REASON_MEDIA_NOT_FOUND, cause)
+    error.missing_media = places
+    return error
 
 
 def too_long(cause: str) -> RequestError:

@@ -79,11 +79,6 @@ class Gateway:
     def _takes_late_arrivals(self) -> bool:
         return self._replica.draining_seconds < LATE_ARRIVAL_SECONDS
 
-    def check_model(self, name: str) -> None:
-        if name not in ("", served := self.model.info().name):
-            cause = f"{name[:200]!r} is not served here; {served!r} is"
-            raise RequestError(api.ErrorDetail.REASON_MODEL_NOT_FOUND, cause, "model")
-
     def ready(self) -> bool:
         peers, pools = self.model.peers, self._directory.pools
         counts = Counter(p.status.pool for p in peers.all() if p.status.state == State.READY)
@@ -134,7 +129,9 @@ class Gateway:
                 raise unavailable("this gateway is shutting down")
             with self._admission.enter() as ticket, contextlib.ExitStack() as held:
                 tenant = key if settings.cache_per_key else ""
-                call = Call(ticket, timeline, tenant, self._model_for, held, limits.client_seconds)
+                call = Call(
+                    ticket, timeline, tenant, lambda: self.model, held, limits.client_seconds
+                )
                 async with _within(limits.request_seconds):
                     yield call
                 outcome = "ok" if call.delivered else outcome
@@ -143,10 +140,6 @@ class Gateway:
             raise
         finally:
             self.history.record(timeline, outcome, headers)
-
-    def _model_for(self, name: str) -> ServedModel:
-        self.check_model(name)
-        return self.model
 
     async def close(self) -> None:
         for model in (self.model, *self._old_models):

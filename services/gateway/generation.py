@@ -12,18 +12,16 @@ import grpc
 
 from triptych.protos.internal import kv_pb2, lm_pb2
 from triptych.runners.request import Draw
-from triptych.services.gateway.answer import Answer
-from triptych.services.gateway.encodings import Encoded, Encodings
-from triptych.services.gateway.errors import internal
+from triptych.services.gateway.encodings import Encodings, File, Supply
 from triptych.services.gateway.leg import Leg
-from triptych.services.gateway.media import Media
 from triptych.services.gateway.metrics import Metrics
-from triptych.services.gateway.peer import FINAL_CODES, Peer, PeerError
+from triptych.services.gateway.peer import Peer, PeerError
 from triptych.services.gateway.peers import Peers
-from triptych.services.gateway.prompt import Prompt
 from triptych.services.gateway.retries import Retries
 from triptych.services.gateway.routing import TRANSFER_COST, pick_lm
-from triptych.services.gateway.timeline import Timeline
+from triptych.services.gateway.scope import Scope
+from triptych.services.gateway.text.answer import Answer
+from triptych.services.gateway.text.prompt import Prompt
 from triptych.services.lm.prefix import PrefixKeys
 from triptych.services.lm.wire import draw_message, item_message
 from triptych.services.logs import fields
@@ -48,10 +46,9 @@ class Backend:
 @dataclass(frozen=True)
 class Job:
     prompt: Prompt
-    media: Sequence[Media]
+    files: Sequence[File]
     draw: Draw
-    priority: int
-    salt: bytes
+    grammar: str = ""
 
 
 class Generation:
@@ -60,7 +57,7 @@ class Generation:
     def __init__(
         self,
         backend: Backend,
-        timeline: Timeline,
+        scope: Scope,
         job: Job,
         answer: Answer,
         spawn: Callable[[Coroutine[Any, Any, None]], None],
@@ -68,10 +65,11 @@ class Generation:
     ) -> None:
         """`spawn` runs a task until the request ends. `announce` says that the answer has grown."""
         self._spawn, self._announce_news = spawn, announce
+        self._scope, timeline = scope, scope.timeline
         self.id, prompt = timeline.request_id, job.prompt
         self._backend, self._timeline, self._job, self._answer = backend, timeline, job, answer
-        self._media = {mm_hash: file for file in job.media for mm_hash in file.cut.hashes}
-        self._prefix = PrefixKeys(prompt.items, job.salt)
+        self._supply = Supply(backend.encodings, job.files, scope)
+        self._prefix = PrefixKeys(prompt.items, scope.prefix_salt)
         self._retries, self._attempt_tokens = Retries(backend.peers, backend.quarantine), 0
         self._usage = timeline.usage
         self._needed: set[bytes] = set()
@@ -80,11 +78,10 @@ class Generation:
         while not self._answer.finished:
             self._attempt_tokens = 0
             try:
-                async with self._retries.attempt():
+                async with self._retries.attempt(), self._scope.adapter.supplied("lm"):
                     await self._attempt()
             except PeerError as error:
-                if error.code in FINAL_CODES:
-                    raise internal(str(error)) from None
+                error.raise_if_final()
                 replica_is_well = error.code == grpc.StatusCode.ABORTED
                 if not replica_is_well:
                     log.warning("A request lost %s", error, extra=fields(request_id=self.id))
@@ -121,8 +118,10 @@ class Generation:
             max_length=len(prompt.tokens) + answer.max_tokens,
             stop_tokens=answer.stop_tokens,
             ticket=ticket,
-            priority=self._job.priority,
-            salt=self._job.salt,
+            priority=self._scope.priority,
+            salt=self._scope.prefix_salt,
+            grammar=self._job.grammar,
+            adapter=self._scope.adapter.digest_of("lm"),
         )
         return Leg(pick_lm(candidates, keys, TRANSFER_COST if ticket else 1), start)
 
@@ -137,9 +136,10 @@ class Generation:
             self._usage.cached_tokens = frame.cached_tokens
             metrics = self._backend.metrics
             metrics.first_token_seconds.observe(time.monotonic() - self._timeline.arrived)
-            metrics.prompt_tokens.inc(self._usage.prompt_tokens)
+            metrics.prompt_tokens.inc(len(self._job.prompt.tokens))
             metrics.cached_tokens.inc(frame.cached_tokens)
-            metrics.reused_units.labels("lm").inc(self._usage.media_units - len(self._needed))
+            units = sum(len(item.units) for item in self._job.prompt.items)
+            metrics.reused_units.labels("lm").inc(units - len(self._needed))
         self._add(frame)
 
     async def _decode(self, leg: Leg) -> None:
@@ -154,7 +154,8 @@ class Generation:
         """An LM may need units at any time, since preemption makes it prefill again."""
         while (event := await leg.receive()).HasField("need"):
             self._needed.update(event.need.mm_hashes)
-            self._spawn(self._supply(leg, event.need))
+            # This outlives a failed leg, so that the encodings go on for the next one.
+            self._spawn(self._supply.ensure(event.need.mm_hashes, event.need.again, leg.announce))
         return event.tokens
 
     def _add(self, frame: lm_pb2.Tokens) -> int:
@@ -170,23 +171,3 @@ class Generation:
         if self._attempt_tokens >= PROBATION_TOKENS:
             self._retries.acquit()
         return count
-
-    async def _supply(self, leg: Leg, need: lm_pb2.Need) -> None:
-        """Outlives a failed leg, so that the encodings go on for the next one."""
-        hashes, encodings = need.mm_hashes, self._backend.encodings
-        with encodings.claim(hashes, self._media, need.again, self._job.priority) as tasks:
-            pending = dict(zip(tasks, hashes, strict=True))
-            while pending:
-                await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-                for task in [task for task in pending if task.done()]:
-                    leg.send(self._announce(pending.pop(task), task.result()))
-
-    def _announce(self, mm_hash: bytes, encoded: Encoded | None) -> lm_pb2.LmCommand:
-        if encoded:
-            self._usage.encoded_units += 1
-            self._timeline.add("encode", encoded.replica, encoded.started, 1, encoded.ended)
-        if encoded and encoded.entry:
-            return lm_pb2.LmCommand(
-                embedding=lm_pb2.Embedding(mm_hash=mm_hash, entry=encoded.entry)
-            )
-        return lm_pb2.LmCommand(ready=mm_hash)

@@ -31,6 +31,13 @@ class Leg:
     def send(self, command: lm_pb2.LmCommand) -> None:
         self._commands.put_nowait(command)
 
+    def announce(self, mm_hash: bytes, entry: bytes) -> None:
+        """With no entry, the store has it."""
+        if entry:
+            self.send(lm_pb2.LmCommand(embedding=lm_pb2.Embedding(mm_hash=mm_hash, entry=entry)))
+        else:
+            self.send(lm_pb2.LmCommand(ready=mm_hash))
+
     async def receive(self) -> lm_pb2.LmEvent:
         """Raises PeerError."""
         return cast(lm_pb2.LmEvent, await self._tracked.outcome(self._call.read()))

@@ -1,6 +1,7 @@
 """One replica, as a gateway sees it."""
 
 import asyncio
+import contextlib
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -8,14 +9,19 @@ from typing import Any, TypeVar
 import grpc
 
 from triptych.connectors.channels import Transport, is_own_cancellation
-from triptych.protos.internal import encoder_pb2_grpc, lm_pb2_grpc, replica_pb2_grpc
+from triptych.protos.internal import encoder_pb2_grpc, lm_pb2_grpc, replica_pb2, replica_pb2_grpc
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
+from triptych.services.gateway.errors import internal, invalid
 from triptych.services.hosting import ACCEPTED
 from triptych.services.topology import Role, State
 
 # The work would fail anywhere. Only a replica itself gives these, whereas gRPC may report a lost
 # connection as INTERNAL or UNKNOWN.
-FINAL_CODES = (grpc.StatusCode.DATA_LOSS, grpc.StatusCode.INVALID_ARGUMENT)
+FINAL_CODES = (
+    grpc.StatusCode.DATA_LOSS,
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.OUT_OF_RANGE,
+)
 
 T = TypeVar("T")
 
@@ -23,7 +29,13 @@ T = TypeVar("T")
 class PeerError(Exception):
     def __init__(self, peer: "Peer", code: grpc.StatusCode, cause: str | None, accepted: bool):
         super().__init__(f"{peer.status.id}: {cause}")
-        self.code, self.accepted = code, accepted
+        self.peer, self.code, self.accepted, self._cause = peer, code, accepted, cause
+
+    def raise_if_final(self) -> None:
+        if self.code is grpc.StatusCode.OUT_OF_RANGE:
+            raise invalid("", f"the request cannot go on: {self._cause}") from None
+        if self.code in FINAL_CODES:
+            raise internal(str(self)) from None
 
 
 class Peer:
@@ -35,6 +47,7 @@ class Peer:
         self.replica = replica_pb2_grpc.ReplicaStub(self.channel)
         self.encoder = encoder_pb2_grpc.EncoderStub(self.channel)
         self.lm = lm_pb2_grpc.LmStub(self.channel)
+        self._giving: dict[bytes, asyncio.Task[None]] = {}
         self.calls: set[TrackedCall] = set()
         # What this gateway has in flight there, which is fresher than any poll.
         self.units = self.streams = self.prefill_tokens = 0
@@ -77,6 +90,22 @@ class Peer:
             call.cause = cause
             call.close()
 
+    async def give(self, part: str, data: bytes) -> None:
+        """Sends an adapter's part, once for all that wait. Raises PeerError."""
+
+        async def put() -> None:
+            request = replica_pb2.PutAdapterRequest(part=part, data=data)
+            call = replica_pb2_grpc.AdaptersStub(self.channel).Put(request, metadata=self.metadata)
+            try:
+                with contextlib.closing(self.track(call)) as tracked:
+                    await tracked.outcome(call)
+            finally:
+                del self._giving[data]
+
+        if data not in self._giving:
+            self._giving[data] = asyncio.create_task(put())
+        await asyncio.shield(self._giving[data])
+
     def track(self, call: Any) -> "TrackedCall":
         self.calls.add(tracked := TrackedCall(self, call))
         return tracked
@@ -95,7 +124,7 @@ class TrackedCall:
             code, cause = grpc.StatusCode.UNAVAILABLE, self.cause
         except grpc.aio.AioRpcError as error:
             code, cause = error.code(), error.details() or ""
-            if code not in (*FINAL_CODES, grpc.StatusCode.ABORTED):
+            if code not in (*FINAL_CODES, grpc.StatusCode.ABORTED, grpc.StatusCode.NOT_FOUND):
                 self._peer.lose()
         except asyncio.CancelledError:
             if is_own_cancellation():

@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.services.gateway.answer import Answer
 from triptych.services.gateway.errors import RequestError, internal
 from triptych.services.gateway.generation import Backend, Generation, Job
-from triptych.services.gateway.timeline import Timeline
+from triptych.services.gateway.scope import Scope
+from triptych.services.gateway.text.answer import Answer
 from triptych.services.logs import fields
 
 log = logging.getLogger(__name__)
@@ -20,12 +20,19 @@ class Reply:
     """Runs in tasks of its own from construction until `close`, whatever its reader's pace."""
 
     def __init__(
-        self, backend: Backend, timeline: Timeline, job: Job, answers: Sequence[Answer]
+        self,
+        backend: Backend,
+        scope: Scope,
+        job: Job,
+        answers: Sequence[Answer],
+        media: Sequence[api.MediaInfo] = (),
     ) -> None:
+        self._scope, self._media, timeline = scope, media, scope.timeline
+        self.usage = timeline.usage  # So far.
         self.id, self._timeline, self._answers = timeline.request_id, timeline, answers
         self._backend, self._job = backend, job
-        timeline.usage.prompt_tokens = len(job.prompt.tokens)
-        timeline.usage.media_units = sum(len(item.units) for item in job.prompt.items)
+        self.usage.prompt_tokens += len(job.prompt.tokens)
+        self.usage.media_units += sum(len(item.units) for item in job.prompt.items)
         self._news, self._ended = asyncio.Event(), asyncio.Event()
         self._error: RequestError | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -37,9 +44,7 @@ class Reply:
         job = replace(self._job, draw=replace(self._job.draw, choice=self._begun))
         answer = self._answers[self._begun]
         self._begun += 1
-        generation = Generation(
-            self._backend, self._timeline, job, answer, self._spawn, self._heard
-        )
+        generation = Generation(self._backend, self._scope, job, answer, self._spawn, self._heard)
         self._spawn(generation.run())
 
     def _heard(self) -> None:
@@ -63,7 +68,8 @@ class Reply:
                 piece.choices.append(choice)
         if self._ended.is_set():
             self.delivered = True
-            piece.usage.CopyFrom(self._timeline.usage)
+            piece.usage.CopyFrom(self.usage)
+            piece.media.extend(self._media)
             piece.stages.extend(self._timeline.stages())
         return piece
 

@@ -8,9 +8,11 @@ import grpc
 import uvicorn
 
 from triptych.protos.v1 import admin_pb2_grpc
+from triptych.services.gateway.api.grpc_api import ADMIN, INFERENCE, AdminApi, InferenceApi
+from triptych.services.gateway.api.grpc_reader import GrpcReader
+from triptych.services.gateway.api.http_api import build_app
+from triptych.services.gateway.api.kserve import KserveApi
 from triptych.services.gateway.gateway import LATE_ARRIVAL_SECONDS, Gateway
-from triptych.services.gateway.grpc_api import ADMIN, INFERENCE, AdminApi, InferenceApi
-from triptych.services.gateway.http_api import build_app
 from triptych.services.hosting import Service, listen
 from triptych.services.replica import Replica
 from triptych.services.settings import Settings
@@ -26,7 +28,8 @@ class _HttpServer(uvicorn.Server):
 class GatewayService(Service):
     def __init__(self, settings: Settings, gateway: Gateway, replica: Replica) -> None:
         self.gateway, self._replica = gateway, replica
-        self._inference = InferenceApi(gateway, settings.limits)
+        reader = GrpcReader(settings.limits)
+        self._apis = InferenceApi(gateway, reader), KserveApi(gateway, reader, settings.limits)
         self._address = settings.host, settings.http_port
         config = uvicorn.Config(
             build_app(self.gateway, settings),
@@ -42,7 +45,7 @@ class GatewayService(Service):
         self._http = _HttpServer(config)
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
-        server.add_generic_rpc_handlers([self._inference.handler()])
+        server.add_generic_rpc_handlers([api.handler() for api in self._apis])
         admin_pb2_grpc.add_AdminServicer_to_server(AdminApi(self.gateway), server)
         socket = listen(*self._address, shared=self._replica.shares_ports)
         self.http_port: int = socket.getsockname()[1]

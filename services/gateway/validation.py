@@ -1,116 +1,128 @@
 """Checks a request once, into a type that the rest of the gateway can trust."""
 
 import json
-import math
-import secrets
-from dataclasses import dataclass
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.runners.request import Draw
+from triptych.runners.media import Kind
+from triptych.services.gateway.api.structure import check_json
 from triptych.services.gateway.errors import invalid
+from triptych.services.gateway.sampling import Sampling, read_sampling
+from triptych.services.settings import Limits
 
-ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-MAX_TOP_LOGPROBS = 20
-MAX_STOPS, MAX_STOP_LENGTH = 64, 256
+ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 MAX_SALT_LENGTH = 256
-MAX_NAMED_TOKENS = 4096
-MAX_CHOICES = 128
 MAX_VARIABLES_LENGTH = 16_384
+MAX_TOOLS = 128
+MAX_GRAMMAR_LENGTH = 1 << 20
+NO_ARGUMENTS = '{"type": "object", "properties": {}, "additionalProperties": false}'
+
+Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class ImagePart:
+class MediaPart:
     field: str
-    source: bytes | str  # A file or a URL.
-    low_detail: bool
+    kind: Kind
+    source: bytes | str  # A file, a URL or a handle.
+    low_detail: bool = False
+    is_handle: bool = False
 
 
 @dataclass(frozen=True)
 class Turn:
     role: str
-    parts: tuple[str | ImagePart, ...]
+    parts: tuple[str | MediaPart, ...]
+    extras: Json = field(default_factory=dict)  # Other fields, as chat templates name them.
+
+
+@dataclass(frozen=True)
+class Conversation:
+    turns: Sequence[Turn]
+    variables: Json = field(default_factory=dict)
+    tools: list[Json] = field(default_factory=list)  # In OpenAI's shape.
+    # The tools that may be called now, each with its schema and whether that is strict.
+    callable: dict[str, tuple[Json, bool]] = field(default_factory=dict)
+
+    @property
+    def files(self) -> list[MediaPart]:
+        return [part for turn in self.turns for part in turn.parts if isinstance(part, MediaPart)]
+
+
+@dataclass(frozen=True)
+class Constraint:
+    kind: str  # The field of the API's Constraint that was set.
+    value: Any
 
 
 @dataclass(frozen=True)
 class ChatRequest:
-    turns: tuple[Turn, ...]
-    draw: Draw
-    max_tokens: int | None
-    stops: tuple[str, ...]
-    ignore_eos: bool
-    min_tokens: int
-    stop_token_ids: frozenset[int]
-    choices: int
-    raw: str | list[int] | None  # A prompt in place of the turns.
-    variables: dict[str, object]
-
-    @property
-    def characters(self) -> int:
-        parts = [self.raw, *(part for turn in self.turns for part in turn.parts)]
-        return sum(len(part) + 1 for part in parts if isinstance(part, str))
-
-    @property
-    def images(self) -> list[ImagePart]:
-        return [part for turn in self.turns for part in turn.parts if isinstance(part, ImagePart)]
+    chat: Conversation
+    raw: str | list[int] | None  # A prompt in place of the chat.
+    characters: int
+    sampling: Sampling
+    constraint: Constraint | None
+    must_call: bool
+    single_call: bool
 
 
-def default_sampling(generation_config: dict[str, Any]) -> api.Sampling:
-    """What the checkpoint leaves unsaid is as in OpenAI's API."""
-    config = {key: value for key, value in generation_config.items() if value is not None}
-    return api.Sampling(
-        temperature=config.get("temperature", 1.0) if config.get("do_sample", True) else 0.0,
-        top_k=config.get("top_k", 0),
-        top_p=config.get("top_p", 1.0),
-        min_p=config.get("min_p", 0.0),
-        repetition_penalty=config.get("repetition_penalty", 1.0),
-        max_tokens=config.get("max_new_tokens"),
-    )
-
-
-def validate(request: api.GenerateRequest, model: api.ModelInfo) -> ChatRequest:
+def validate(request: api.GenerateRequest, model: api.ModelInfo, limits: Limits) -> ChatRequest:
     raw = _raw_prompt(request, model) if request.HasField("prompt") else None
     if raw is None and not request.messages:
         raise invalid("messages", "must not be empty")
-    if len(request.cache_salt) > MAX_SALT_LENGTH:
-        raise invalid("cache_salt", f"must be at most {MAX_SALT_LENGTH} characters")
-    turns = [_turn(f"messages[{i}]", message, model) for i, message in enumerate(request.messages)]
-    sampling = api.Sampling()
-    sampling.CopyFrom(model.default_sampling)
-    sampling.MergeFrom(request.sampling)
-    _check_ranges(sampling)
-    _check_tokens(sampling, model.vocabulary_size)
-    draw = Draw(
-        sampling.temperature,
-        max(0, sampling.top_k),
-        sampling.top_p,
-        sampling.seed if sampling.HasField("seed") else secrets.randbits(63),
-        sampling.top_logprobs if sampling.logprobs else None,
-        sampling.min_p,
-        sampling.presence_penalty,
-        sampling.frequency_penalty,
-        sampling.repetition_penalty,
-        dict(sampling.logit_bias),
-    )
-    max_tokens = sampling.max_tokens or None
+    check_salt(request.cache_salt)
+    reader = _JsonReader(limits)
+    turns = [_turn(f"messages[{i}]", m, model, reader) for i, m in enumerate(request.messages)]
+    tools, callable_ = _tools(request, reader)
+    sampling, constraint = read_sampling(request.sampling, model), _constraint(request, reader)
+    if sampling.ignore_eos and (constraint or callable_):
+        raise invalid("ignore_eos", "cannot be used with a constraint or tools")
+    texts = [raw, *(part for turn in turns for part in (*turn.parts, turn.extras.get("reasoning")))]
     return ChatRequest(
-        tuple(turns),
-        draw,
-        max_tokens,
-        tuple(sampling.stop),
-        sampling.ignore_eos,
-        sampling.min_tokens,
-        frozenset(sampling.stop_token_ids),
-        sampling.n or 1,
+        Conversation(turns, _variables(request.chat_template_kwargs, reader), tools, callable_),
         raw,
-        _variables(request.chat_template_kwargs),
+        sum(len(text) + 1 for text in texts if isinstance(text, str))
+        + sum(tool.ByteSize() for tool in request.tools)
+        + sum(call.ByteSize() for message in request.messages for call in message.tool_calls),
+        sampling,
+        constraint,
+        request.tool_choice.mode == api.ToolChoice.MODE_REQUIRED,
+        request.tool_choice.single,
     )
+
+
+def check_salt(salt: str) -> None:
+    if len(salt) > MAX_SALT_LENGTH:
+        raise invalid("cache_salt", f"must be at most {MAX_SALT_LENGTH} characters")
+
+
+class _JsonReader:
+    """For the JSON within a request's strings, all of which shares one budget."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits, self._values = limits, 0
+
+    def object(self, place: str, text: str) -> Json:
+        self._values = check_json(text.encode(), self._limits, self._values)
+        try:
+            value = json.loads(text)
+            # Half a surrogate pair is no text, and NaN is no JSON.
+            json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+        except ValueError as error:
+            raise invalid(place, f"must be a JSON object: {error!s:.200}") from None
+        if not isinstance(value, dict):
+            raise invalid(place, "must be a JSON object")
+        return value
 
 
 def _raw_prompt(request: api.GenerateRequest, model: api.ModelInfo) -> str | list[int]:
     prompt = request.prompt
-    if request.messages or request.chat_template_kwargs or (prompt.text and prompt.token_ids):
-        raise invalid("prompt", "takes text or token ids, and no messages or template variables")
+    chats = request.messages or request.chat_template_kwargs or request.tools
+    if chats or (prompt.text and prompt.token_ids):
+        raise invalid("prompt", "takes text or token ids, and no messages, tools or variables")
     if not prompt.text and not prompt.token_ids:
         raise invalid("prompt", "must not be empty")
     if (largest := max(prompt.token_ids, default=0)) >= model.vocabulary_size:
@@ -118,74 +130,91 @@ def _raw_prompt(request: api.GenerateRequest, model: api.ModelInfo) -> str | lis
     return prompt.text or list(prompt.token_ids)
 
 
-def _variables(text: str) -> dict[str, object]:
-    try:
-        variables = json.loads(text or "{}") if len(text) <= MAX_VARIABLES_LENGTH else None
-        json.dumps(variables, ensure_ascii=False).encode()  # Half a surrogate pair is no text.
-    except (ValueError, RecursionError):
-        variables = None
-    if not isinstance(variables, dict) or any(
-        isinstance(v, list | dict) for v in variables.values()
-    ):
-        kinds = "strings, numbers and booleans"
-        raise invalid(
-            "chat_template_kwargs",
-            f"must be an object of {kinds}, within {MAX_VARIABLES_LENGTH} characters",
-        )
+def _variables(text: str, reader: _JsonReader) -> Json:
+    if len(text) > MAX_VARIABLES_LENGTH:
+        raise invalid("chat_template_kwargs", f"must be within {MAX_VARIABLES_LENGTH} characters")
+    variables = reader.object("chat_template_kwargs", text) if text else {}
+    if any(isinstance(value, list | dict) for value in variables.values()):
+        raise invalid("chat_template_kwargs", "must be an object of strings, numbers and booleans")
     return variables
 
 
-def _check_ranges(s: api.Sampling) -> None:
-    for field, holds, rule in (
-        ("max_tokens", s.max_tokens > 0 or not s.HasField("max_tokens"), "at least 1"),
-        ("temperature", 0 <= s.temperature < math.inf, "a finite number, 0 or more"),
-        ("top_k", s.top_k >= -1, "positive, or 0 or -1 for all tokens"),
-        ("top_p", 0 < s.top_p <= 1, "above 0 and at most 1"),
-        ("n", 1 <= s.n <= MAX_CHOICES or not s.HasField("n"), f"from 1 to {MAX_CHOICES}"),
-        ("min_p", 0 <= s.min_p <= 1, "from 0 to 1"),
-        ("presence_penalty", -2 <= s.presence_penalty <= 2, "from -2 to 2"),
-        ("frequency_penalty", -2 <= s.frequency_penalty <= 2, "from -2 to 2"),
-        ("repetition_penalty", 0.01 <= s.repetition_penalty <= 100, "from 0.01 to 100"),
-        ("min_tokens", 0 <= s.min_tokens <= (s.max_tokens or math.inf), "from 0 to max_tokens"),
-        ("top_logprobs", 0 <= s.top_logprobs <= MAX_TOP_LOGPROBS, f"0 to {MAX_TOP_LOGPROBS}"),
-        ("top_logprobs", s.logprobs or not s.top_logprobs, "0 unless logprobs is true"),
+def _constraint(request: api.GenerateRequest, reader: _JsonReader) -> Constraint | None:
+    if not (fields := request.constraint.ListFields()):
+        return None
+    if len(fields) > 1:
+        raise invalid(fields[1][0].name, f"cannot be used with {fields[0][0].name}")
+    kind, value = fields[0][0].name, fields[0][1]
+    if request.constraint.ByteSize() > MAX_GRAMMAR_LENGTH:
+        raise invalid(kind, f"must be within {MAX_GRAMMAR_LENGTH} bytes")
+    return Constraint(kind, reader.object(kind, value) if kind == "json_schema" else value)
+
+
+def _tools(
+    request: api.GenerateRequest, reader: _JsonReader
+) -> tuple[list[Json], dict[str, tuple[Json, bool]]]:
+    choice, tools, schemas = request.tool_choice, [], dict[str, tuple[Json, bool]]()
+    if (
+        len(request.tools) > MAX_TOOLS
+        or sum(t.ByteSize() for t in request.tools) > MAX_GRAMMAR_LENGTH
     ):
-        if not holds:
-            raise invalid(field, f"must be {rule}, not {getattr(s, field)}")
-    if len(s.stop) > MAX_STOPS:
-        raise invalid("stop", f"must have at most {MAX_STOPS} strings, not {len(s.stop)}")
-    for stop in s.stop:
-        if not 0 < len(stop) <= MAX_STOP_LENGTH:
-            raise invalid("stop", f"must be 1 to {MAX_STOP_LENGTH} characters, not {len(stop)}")
+        raise invalid("tools", f"must be at most {MAX_TOOLS}, within {MAX_GRAMMAR_LENGTH} bytes")
+    for index, tool in enumerate(request.tools):
+        if not re.fullmatch(r"[\w.-]{1,64}", tool.name, re.ASCII) or tool.name in schemas:
+            cause = "must be its own, of up to 64 letters, digits, underscores, dots and hyphens"
+            raise invalid(f"tools[{index}].name", cause)
+        schema = reader.object(f"tools[{index}].parameters", tool.parameters or NO_ARGUMENTS)
+        if schema.get("type", "object") != "object":
+            raise invalid(f"tools[{index}].parameters", "must describe an object")
+        function = {"name": tool.name, "description": tool.description, "parameters": schema}
+        tools.append({"type": "function", "function": function})
+        schemas[tool.name] = schema, tool.strict
+    if choice.mode not in api.ToolChoice.Mode.values():
+        raise invalid("tool_choice", f"the mode {choice.mode} is unknown")
+    if choice.mode == api.ToolChoice.MODE_REQUIRED and not tools:
+        raise invalid("tool_choice", "requires a call, but there are no tools")
+    for name in set(choice.names) - schemas.keys():
+        raise invalid("tool_choice", f"{name[:80]!r} is not among the tools")
+    names = () if choice.mode == api.ToolChoice.MODE_NONE else choice.names or schemas
+    return tools, {name: schemas[name] for name in names}
 
 
-def _check_tokens(s: api.Sampling, vocabulary: int) -> None:
-    for field, ids in (("logit_bias", s.logit_bias), ("stop_token_ids", s.stop_token_ids)):
-        if len(ids) > MAX_NAMED_TOKENS:
-            raise invalid(field, f"must name at most {MAX_NAMED_TOKENS} tokens, not {len(ids)}")
-        if (largest := max(ids, default=0)) >= vocabulary:
-            raise invalid(field, f"token ids must be below {vocabulary}, not {largest}")
-    for bias in s.logit_bias.values():
-        if not -100 <= bias <= 100:
-            raise invalid("logit_bias", f"must be from -100 to 100, not {bias}")
-
-
-def _turn(field: str, message: api.Message, model: api.ModelInfo) -> Turn:
-    if message.role not in ROLES:
+def _turn(place: str, message: api.Message, model: api.ModelInfo, reader: _JsonReader) -> Turn:
+    if (role := ROLES.get(message.role)) is None:
         cause = f"must be one of {', '.join(ROLES)}, not {message.role[:40]!r}"
-        raise invalid(f"{field}.role", cause)
-    parts = [_part(f"{field}.content[{i}]", part, model) for i, part in enumerate(message.content)]
-    return Turn(ROLES[message.role], tuple(parts) or ("",))
+        raise invalid(f"{place}.role", cause)
+    for name, owner in (
+        ("tool_calls", "assistant"),
+        ("reasoning", "assistant"),
+        ("tool_call_id", "tool"),
+    ):
+        if getattr(message, name) and role != owner:
+            raise invalid(f"{place}.{name}", f"is only for the role {owner}")
+    extras: Json = {"tool_call_id": message.tool_call_id} if role == "tool" else {}
+    if message.reasoning:
+        extras |= dict.fromkeys(("reasoning", "reasoning_content"), message.reasoning)
+    for index, call in enumerate(message.tool_calls):
+        arguments = reader.object(f"{place}.tool_calls[{index}].arguments", call.arguments or "{}")
+        function = {"name": call.name, "arguments": arguments}
+        extras.setdefault("tool_calls", []).append(
+            {"id": call.id, "type": "function", "function": function}
+        )
+    parts = [
+        part.text if part.HasField("text") else media_part(f"{place}.content[{i}]", part, model)
+        for i, part in enumerate(message.content)
+    ]
+    return Turn(role, tuple(parts) or ("",), extras)
 
 
-def _part(field: str, part: api.Part, model: api.ModelInfo) -> str | ImagePart:
-    if part.HasField("text"):
-        return part.text
-    source = part.image.WhichOneof("source")
-    if source is None:
-        raise invalid(field, "must have text, or an image with data or a url")
-    if "image" not in model.modalities:
-        raise invalid(field, f"{model.name} takes only text")
+def media_part(place: str, part: api.Part, model: api.ModelInfo) -> MediaPart:
+    kind = Kind.VIDEO if part.HasField("video") else Kind.IMAGE
+    file = part.video if kind is Kind.VIDEO else part.image
+    if (source := file.WhichOneof("source")) is None and not part.handle:
+        raise invalid(place, "must have text, a handle, or an image or video with data or a url")
+    if kind not in model.modalities:
+        raise invalid(place, f"{model.name} takes only {' and '.join(model.modalities)}")
     if part.image.detail not in api.Detail.values():
-        raise invalid(field, f"the detail {part.image.detail} is unknown")
-    return ImagePart(field, getattr(part.image, source), part.image.detail == api.DETAIL_LOW)
+        raise invalid(place, f"the detail {part.image.detail} is unknown")
+    if source is None:
+        return MediaPart(place, kind, part.handle, is_handle=True)
+    return MediaPart(place, kind, getattr(file, source), part.image.detail == api.DETAIL_LOW)

@@ -1,5 +1,6 @@
 """Which KV blocks are in use, cached or free."""
 
+import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
@@ -42,6 +43,10 @@ class BlockPool:
 
     def find(self, key: bytes) -> int | None:
         return self._blocks.get(key)
+
+    def find_leading(self, keys: Iterable[bytes]) -> list[int]:
+        """The keys' blocks, up to the first that is lacking."""
+        return [self._blocks[key] for key in itertools.takewhile(self._blocks.__contains__, keys)]
 
     def share(self, block: int) -> None:
         """Becomes a user of a block from `find`."""

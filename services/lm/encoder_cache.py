@@ -20,12 +20,12 @@ class EncoderCache:
         """Whether it has room reserved, with or without its embedding."""
         return mm_hash in self._sizes
 
-    def pin(self, unit: Unit) -> bool:
+    def pin(self, unit: Unit, force: bool = False) -> bool:
         """False if there is no room. A unit larger than the cache may have it to itself."""
         key = unit.mm_hash
         if key not in self:
-            size = unit.end - unit.start
-            if self.pinned_size and self.pinned_size + size > self.capacity:
+            size = unit.rows
+            if self.pinned_size and self.pinned_size + size > self.capacity and not force:
                 return False
             while self._idle and self.size + size > self.capacity:
                 self._drop(self._idle.popitem(last=False)[0])

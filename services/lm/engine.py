@@ -9,7 +9,7 @@ from functools import partial
 
 from torch import Tensor
 
-from triptych.runners.cpu import CpuRunner
+from triptych.runners.lm import LmRunner
 from triptych.runners.request import BLOCK_TOKENS, Chunk, Sampled
 from triptych.services.hosting import StepClock, die
 from triptych.services.lm.pacing import Events, Pacer
@@ -27,7 +27,7 @@ class Meter:
         self.prefill_seconds = 0.0  # In all. Decoding fills any time there is, so it is left out.
 
     def add(self, chunks: list[Chunk], seconds: float) -> None:
-        rows = [len(chunk.tokens) for chunk in chunks]
+        rows = [len(chunk.tokens) or BLOCK_TOKENS for chunk in chunks]
         self.prefill_seconds += seconds * (1 - rows.count(1) / sum(rows))
         if 1 in rows:
             self.token_seconds += 0.1 * (seconds - self.token_seconds)
@@ -38,12 +38,12 @@ class Engine:
 
     def __init__(
         self,
-        runner: CpuRunner,
+        runner: LmRunner,
         scheduler: Scheduler,
         deliver: Callable[[Events], object],
     ) -> None:
         self._runner, self._scheduler, self._deliver = runner, scheduler, deliver
-        self._pacer, self.meter, self.clock = Pacer(), Meter(), StepClock()
+        self._pacer, self.meter, self.clock = Pacer(), Meter(), StepClock(runner.kernels.progress)
         # Emptied before every step. What commands carry has its room reserved already.
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -67,9 +67,11 @@ class Engine:
         self._commands.put(partial(self._scheduler.imported, sequence))
 
     def read_kv(self, sequence: Sequence, start: int) -> Tensor:
-        """Copies a Held sequence's block, on the caller's thread: no step writes to it."""
-        tokens = min(BLOCK_TOKENS, sequence.computed - start)
-        return self._runner.kv.read(sequence.block_table[start // BLOCK_TOKENS], tokens)
+        """Copies a frame of a Held sequence, on the caller's thread."""
+        return self._runner.read_frame(sequence.holding, start)
+
+    def state_frames(self, sequence: Sequence) -> int:
+        return self._runner.state_frames(sequence.holding)
 
     def close(self) -> None:
         self._commands.put(None)
@@ -103,20 +105,23 @@ class Engine:
         try:
             return self._runner.step(chunks, self._scheduler.media.embeddings)
         except Exception as error:
-            if len(chunks) > 1:  # Find the culprit, so that it fails alone.
+            # Find the culprit, so that it fails alone. But recurrent state may have moved on.
+            if len(chunks) > 1 and not self._runner.slots:
                 return {id_: x for chunk in chunks for id_, x in self._step([chunk]).items()}
             log.exception("A step failed.")
-            return {chunks[0].sequence_id: error}
+            return {chunk.sequence_id: error for chunk in chunks}
 
     def _write_kv(self, sequence: Sequence, start: int, kv: Tensor) -> None:
         if not sequence.awaits_kv:  # Its blocks may be another's by now.
             return
         try:
-            self._runner.kv.write(sequence.block_table[start // BLOCK_TOKENS], kv)
+            self._runner.write_frame(sequence.holding, start, kv)
         except (ValueError, IndexError) as error:
             self._scheduler.remove(sequence, Lost(str(error)))
 
     def _flush(self, streams: int, pause: float) -> None:
+        for source, target in self._scheduler.slots.take_copies():
+            self._runner.copy_slot(source, target)
         events, self._scheduler.events = self._scheduler.events, []
         if due := self._pacer.release(events, streams, time.monotonic(), pause):
             self._deliver(due)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 
+from triptych.runners.errors import GrammarError
 from triptych.runners.request import BLOCK_TOKENS, Chunk, Sampled, blocks_for
 from triptych.services.lm.block_pool import BlockPool
 from triptych.services.lm.encoder_cache import EncoderCache
@@ -19,6 +20,7 @@ from triptych.services.lm.sequence import (
     Sequence,
     Token,
 )
+from triptych.services.lm.slots import Slots
 
 RANK = attrgetter("priority", "id")
 
@@ -40,8 +42,11 @@ class Scheduler:
     One that waits for media takes no part in steps, and is the first of its priority to go.
     """
 
-    def __init__(self, blocks: BlockPool, media: EncoderCache, budget: Budget) -> None:
+    def __init__(
+        self, blocks: BlockPool, media: EncoderCache, budget: Budget, slots: Slots | None = None
+    ) -> None:
         self.blocks, self.media, self._budget = blocks, media, budget
+        self.slots = slots or Slots()
         self.sequences: dict[int, Sequence] = {}
         self.waiting: list[Sequence] = []  # Both by rank.
         self.running: list[Sequence] = []
@@ -78,7 +83,7 @@ class Scheduler:
             self._pin_media()
             preemptions = self.preemptions
             self._admit()
-            chunks = self._allocate(self._plan())
+            chunks = self._allocate(self._plan()) + self._absorptions()
             if chunks or preemptions == self.preemptions:
                 return chunks
 
@@ -86,9 +91,12 @@ class Scheduler:
         for chunk in chunks:
             sequence, result = self.sequences[chunk.sequence_id], results.get(chunk.sequence_id)
             if isinstance(result, Exception):
-                self.remove(sequence, Failed(str(result)))
+                self.remove(sequence, Failed(str(result), isinstance(result, GrammarError)))
                 continue
+            for _ in chunk.absorbs:
+                self.media.unpin(sequence.pinned.popleft())
             self._advance(sequence, chunk.end)
+            self.slots.keep_snapshot(sequence)
             if result is None:
                 continue
             sequence.tokens.append(result.id)
@@ -103,8 +111,9 @@ class Scheduler:
 
     def audit(self) -> None:
         sequences = self.sequences.values()
-        self.blocks.audit(sequence.block_table for sequence in sequences)
-        pinned = {unit.mm_hash: unit.end - unit.start for s in sequences for unit in s.pinned}
+        self.blocks.audit(sequence.block_table + sequence.cross_table for sequence in sequences)
+        self.slots.audit(sequences)
+        pinned = {unit.mm_hash: unit.rows for s in sequences for unit in s.pinned}
         assert self.media.pinned_size == sum(pinned.values())
 
     def _admit(self) -> None:
@@ -132,20 +141,26 @@ class Scheduler:
     def _fits(self, sequence: Sequence) -> tuple[bool, bool]:
         """Without the room of the sequences that wait for media, and with it."""
         stalled = [s for s in self.running if self._lacks_media(s)]
-        if len(self.running) - len(stalled) >= self._budget.sequences:
+        if len(self.running) - len(stalled) >= self._budget.sequences or self.slots.full:
             return False, False
         # One spare block each, so that admission does not lead straight to preemption.
         room = self.blocks.available - sum(s.missing_blocks + 1 for s in self.running)
         lenders = (s for s in stalled if s.priority >= sequence.priority)
-        lent = sum(s.missing_blocks + 1 + self.blocks.unshared(s.block_table) for s in lenders)
-        shared = self.blocks.in_use(sequence.keys[: (len(sequence.tokens) - 1) // BLOCK_TOKENS])
+        lent = sum(
+            s.missing_blocks + 1 + self.blocks.unshared(s.block_table + s.cross_table)
+            for s in lenders
+        )
+        keys = sequence.keys[: (len(sequence.tokens) - 1) // BLOCK_TOKENS]
+        shared = self.slots.resumable(sequence, keys[: self.blocks.in_use(keys)])
         short = sequence.missing_blocks - room
         return short <= shared, short <= max(shared, lent)
 
     def _start(self, sequence: Sequence) -> None:
         bisect.insort(self.running, sequence, key=RANK)
-        sequence.unpinned = deque(unit for item in sequence.items for unit in item.units)
+        sequence.unpinned = deque(sequence.units)
         self._reuse_prefix(sequence)
+        self.slots.take(sequence)
+        sequence.cross_table = [self.blocks.allocate() for _ in range(sequence.cross_blocks)]
         if sequence.imports:
             sequence.unpinned.clear()
             self._grow(sequence, len(sequence.tokens))
@@ -156,17 +171,22 @@ class Scheduler:
 
     def _reuse_prefix(self, sequence: Sequence) -> None:
         """Tried before every step, so that requests which arrive together share their work."""
-        while key := self._next_key(sequence):
-            block, index = self.blocks.find(key), sequence.computed // BLOCK_TOKENS
-            if block is None:
-                return
+        if not (key := self._next_key(sequence)) or self.blocks.find(key) is None:
+            return
+        first = sequence.computed // BLOCK_TOKENS
+        keys = sequence.keys[first : (len(sequence.tokens) - 1) // BLOCK_TOKENS]
+        found = self.blocks.find_leading(keys)
+        if not (found := found[: self.slots.resumable(sequence, keys[: len(found)])]):
+            return
+        for block in found:
             self.blocks.share(block)
-            self.blocks.release(sequence.block_table[index:])
-            sequence.block_table[index:] = [block]
-            end = (index + 1) * BLOCK_TOKENS
-            if not sequence.preempted:
-                sequence.cached_tokens += end - sequence.computed
-            self._advance(sequence, end)
+        self.blocks.release(sequence.block_table[first:])
+        sequence.block_table[first:] = found
+        end = (first + len(found)) * BLOCK_TOKENS
+        if not sequence.preempted:
+            sequence.cached_tokens += end - sequence.computed
+        self._advance(sequence, end)
+        self.slots.restore(sequence)
 
     @staticmethod
     def _next_key(sequence: Sequence) -> bytes | None:
@@ -180,9 +200,15 @@ class Scheduler:
         full = False  # Once a sequence finds no room, younger ones must not take what comes free.
         for sequence in self.running:
             needed = []
-            while sequence.unpinned and len(sequence.pinned) < WINDOW_UNITS:
+            while sequence.unpinned:
                 unit = sequence.unpinned[0]
-                if (full and unit.mm_hash not in self.media) or not self.media.pin(unit):
+                # Units that share a span are of use only together, so they get room together.
+                joined = bool(sequence.pinned) and sequence.pinned[-1].start == unit.start
+                joined = joined and not sequence.cross_blocks
+                if len(sequence.pinned) >= WINDOW_UNITS and not joined:
+                    break
+                shut_out = full and not joined and unit.mm_hash not in self.media
+                if shut_out or not self.media.pin(unit, force=joined):
                     full = True
                     break
                 sequence.pinned.append(sequence.unpinned.popleft())
@@ -193,7 +219,7 @@ class Scheduler:
 
     def _runnable(self, sequence: Sequence) -> int:
         """How many tokens it can compute before it meets a unit that is not here."""
-        if sequence.awaits_kv:
+        if sequence.awaits_kv or (sequence.cross_blocks and (sequence.pinned or sequence.unpinned)):
             return 0
         for unit in sequence.pinned:
             if unit.mm_hash not in self.media.embeddings:
@@ -217,6 +243,7 @@ class Scheduler:
                 continue
             if key:
                 in_progress.add(key)
+            runnable = self.slots.until_snapshot(sequence, runnable)
             (plan if sequence.remaining == 1 else prefills)[sequence] = runnable
             if len(plan) + len(prefills) == self._budget.sequences:
                 break
@@ -243,20 +270,21 @@ class Scheduler:
                 victim = self._victim(sequence)
                 plan.pop(victim, None)
                 self._preempt(victim)
-        return [
-            Chunk(
-                s.id,
-                s.computed,
-                s.tokens[s.computed : s.computed + count],
-                s.block_table,
-                s.draw if count == s.remaining else None,
-                s.tokens,
-            )
-            for s, count in plan.items()
-        ]
+        return [sequence.next_chunk(count) for sequence, count in plan.items()]
+
+    def _absorptions(self) -> list[Chunk]:
+        """For cross-attention, one unit a step. A cached prefix never stands in for these."""
+        for sequence in self.running:
+            pinned = sequence.pinned
+            if sequence.cross_blocks and pinned and pinned[0].mm_hash in self.media.embeddings:
+                first = len(sequence.units) - len(pinned) - len(sequence.unpinned)
+                return [sequence.next_chunk(0, absorbs=range(first, first + 1))]
+        return []
 
     def _victim(self, needy: Sequence) -> Sequence:
-        holders = [s for s in reversed(self.running) if s.block_table or s is needy]
+        holders = [
+            s for s in reversed(self.running) if s.block_table or s.cross_table or s is needy
+        ]
         last = (s for s in holders if s.priority == holders[0].priority)
         return next(filter(self._lacks_media, last), holders[0])
 
@@ -287,7 +315,9 @@ class Scheduler:
             sequence.unpinned.popleft()
 
     def _release(self, sequence: Sequence) -> None:
-        self.blocks.release(sequence.block_table)
+        self.blocks.release(sequence.block_table + sequence.cross_table)
+        self.slots.release(sequence)
+        sequence.cross_table = []
         sequence.block_table, sequence.computed, sequence.awaits_kv = [], 0, False
         while sequence.pinned:
             self.media.unpin(sequence.pinned.pop())

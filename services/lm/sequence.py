@@ -4,7 +4,7 @@ import itertools
 from collections import deque
 from dataclasses import dataclass, field
 
-from triptych.runners.request import Draw, Item, Sampled, Unit, blocks_for
+from triptych.runners.request import Chunk, Draw, Guide, Holding, Item, Sampled, Unit, blocks_for
 from triptych.services.lm.prefix import PrefixKeys
 
 _ids = itertools.count()
@@ -23,10 +23,15 @@ class Sequence:
     imports: bool = False  # The KV of all its tokens but the last comes from a prefill replica.
     priority: int = 0  # Lower goes first.
     salt: bytes = b""
+    guide: Guide | None = None
+    adapter: object = None
+    cross_blocks: int = 0  # If any, it absorbs all its units into these before it computes.
     id: int = field(default_factory=lambda: next(_ids))  # Lower is older.
 
     computed: int = 0  # Positions that have KV.
     block_table: list[int] = field(default_factory=list)
+    cross_table: list[int] = field(default_factory=list)
+    slot: int | None = None
     generated: int = 0
     cached_tokens: int = 0
     preempted: bool = False
@@ -37,6 +42,8 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self._prefix = PrefixKeys(self.items, self.salt)
+        self.units = [unit for item in self.items for unit in item.units]
+        self.prompt_length = len(self.tokens)
 
     @property
     def keys(self) -> list[bytes]:
@@ -48,7 +55,28 @@ class Sequence:
 
     @property
     def missing_blocks(self) -> int:
-        return blocks_for(len(self.tokens)) - len(self.block_table)
+        held = len(self.block_table) + len(self.cross_table)
+        return blocks_for(len(self.tokens)) + self.cross_blocks - held
+
+    @property
+    def holding(self) -> Holding:
+        """For a hand-off, which is of all tokens but the last."""
+        return Holding(len(self.tokens) - 1, self.block_table, self.cross_table, self.slot or 0)
+
+    def next_chunk(self, count: int, absorbs: range = range(0)) -> Chunk:
+        return Chunk(
+            self.id,
+            self.computed,
+            self.tokens[self.computed : self.computed + count],
+            self.block_table,
+            self.draw if count == self.remaining else None,
+            self.tokens,
+            self.guide,
+            self.adapter,
+            self.slot or 0,
+            self.cross_table,
+            absorbs,
+        )
 
     @property
     def finished(self) -> bool:
@@ -91,6 +119,7 @@ class Lost:
 @dataclass(frozen=True)
 class Failed:
     cause: str
+    by_grammar: bool = False
 
 
 Event = Needs | Reserved | Token | Held | Lost | Failed

@@ -11,15 +11,19 @@ from triptych.connectors.kv.leases import KvLeases
 from triptych.connectors.kv.puller import KvPuller
 from triptych.protos.internal import kv_pb2, kv_pb2_grpc, lm_pb2, lm_pb2_grpc
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
-from triptych.runners.cpu import CpuRunner
+from triptych.runners.errors import GrammarError
 from triptych.runners.kernels.interface import Kernels
-from triptych.runners.models.family import Family
+from triptych.runners.lm import LmRunner, Wishes
+from triptych.runners.models.family import Generator
+from triptych.services.adapter_cache import AdapterCache
+from triptych.services.grammars import Grammars
 from triptych.services.hosting import Context, Service, accept
 from triptych.services.lm.block_pool import BlockPool
 from triptych.services.lm.encoder_cache import EncoderCache
 from triptych.services.lm.engine import Engine
 from triptych.services.lm.scheduler import Budget, Scheduler
 from triptych.services.lm.sequence import Event, Sequence
+from triptych.services.lm.slots import Snapshots
 from triptych.services.lm.stream import LmStream, Parts
 from triptych.services.lm.wire import read_draw, read_item
 from triptych.services.logs import fields
@@ -38,11 +42,12 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
     def __init__(
         self,
         settings: Settings,
-        family: Family,
+        family: Generator,
         kernels: Kernels,
         ec: EcConnector,
         replica: ReplicaStatus,
         transport: Transport,
+        adapters: AdapterCache,
     ) -> None:
         def kv_bytes() -> int:
             megabytes = settings.kv_cache_mb
@@ -54,14 +59,19 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
             PREFILL_TOKENS_PER_THREAD * kernels.threads,
         )
         rows = budget.sequences + budget.prefill_tokens
-        self.runner = CpuRunner(
-            family, kernels, kv_bytes, rows, budget.sequences, settings.context_length
-        )
+        wishes = Wishes(kv_bytes, rows, budget.sequences, settings.context_length)
+        self.runner = runner = LmRunner(family, kernels, wishes)
         media = EncoderCache(settings.encoder_cache_tokens)
-        self.scheduler = Scheduler(BlockPool(self.runner.blocks), media, budget)
+        slots = Snapshots(runner.slots) if runner.slots else None
+        self.scheduler = Scheduler(BlockPool(runner.blocks), media, budget, slots)
         self._leases = KvLeases(replica.address, settings.lease_seconds)
         self._ec, self._role, self._compatibility_id = ec, replica.role, replica.compatibility_id
         self._logs, self._puller = settings.log_requests, KvPuller(transport)
+        self._grammars, self.adapters = (
+            Grammars(family.checkpoint, family.decoder.vocabulary),
+            adapters,
+        )
+        adapters.loaders["lm"] = self.runner.adapt
         self._streams: dict[Sequence, LmStream] = {}
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
@@ -104,6 +114,7 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
     async def close(self) -> None:
         await asyncio.to_thread(self._parts.engine.close)
         await self._parts.puller.close()
+        self._grammars.close()
 
     def _deliver(self, events: list[tuple[Sequence, Event]]) -> None:
         for sequence, event in events:
@@ -115,9 +126,22 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         await accept(context, start.compatibility_id, self._compatibility_id)
         if fault := self._fault(start):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, fault)
+        items = tuple(map(read_item, start.items))
+        cross_blocks = self.runner.state.cross_blocks(items)
+        if cross_blocks > self.runner.cross_blocks:
+            cause = f"its media takes {cross_blocks} KV blocks, of {self.runner.cross_blocks}"
+            await context.abort(grpc.StatusCode.OUT_OF_RANGE, f"{cause} (kv_cache_mb)")
+        adapter, guide = await self.adapters.get(start.adapter, context), None
+        if start.grammar:
+            try:
+                guide = await self._grammars.guide(
+                    start.grammar, start.tokens, start.draw.answer_start
+                )
+            except GrammarError as error:
+                await context.abort(grpc.StatusCode.OUT_OF_RANGE, f"its grammar failed: {error}")
         sequence = Sequence(
             list(start.tokens),
-            tuple(map(read_item, start.items)),
+            items,
             read_draw(start.draw),
             start.max_length,
             frozenset(start.stop_tokens),
@@ -125,6 +149,9 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
             imports=self._role == Role.DECODE,
             priority=start.priority,
             salt=start.salt,
+            guide=guide,
+            adapter=adapter,
+            cross_blocks=cross_blocks,
         )
         stream = self._streams[sequence] = LmStream(self._parts, sequence, start.ticket)
         try:
@@ -140,7 +167,7 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         length, context = len(start.tokens), self.runner.context_length
         if not 0 < length < start.max_length <= context:
             return f"cannot grow {length} tokens to {start.max_length} in a context of {context}"
-        if any(not u.start < u.end <= length for item in start.items for u in item.units):
+        if any(not u.start < min(u.end, length) for item in start.items for u in item.units):
             return "a unit lies outside the prompt"
         if self._role == Role.DECODE and start.ticket.tokens != length - 1:
             return "a decode replica needs a ticket for all tokens but the last"

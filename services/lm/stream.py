@@ -98,6 +98,8 @@ class LmStream:
                 await context.write(lm_pb2.LmEvent(handoff=self._lease_blocks()))
             case Lost(cause):
                 await context.abort(grpc.StatusCode.ABORTED, cause)
+            case Failed(cause, by_grammar=True):
+                await context.abort(grpc.StatusCode.OUT_OF_RANGE, f"its grammar failed: {cause}")
             case Failed(cause):
                 await context.abort(grpc.StatusCode.DATA_LOSS, cause)
 
@@ -132,7 +134,7 @@ class LmStream:
             self.inbox.put_nowait(lm_pb2.LmEvent(need=lm_pb2.Need(mm_hashes=[key], again=True)))
 
     async def _pull_kv(self, start: int) -> None:
-        if start < self._ticket.tokens:
+        if start < self._ticket.tokens + self._ticket.state_frames:
             async with contextlib.aclosing(self._parts.puller.pull(self._ticket, start)) as frames:
                 async for position, kv in frames:
                     self._parts.engine.put_kv(self._sequence, position, kv)
@@ -141,7 +143,8 @@ class LmStream:
 
     def _lease_blocks(self) -> lm_pb2.Handoff:
         read = partial(self._parts.engine.read_kv, self._sequence)
-        grant = self._parts.leases.grant(self._sequence.computed, read)
+        frames = self._parts.engine.state_frames(self._sequence)
+        grant = self._parts.leases.grant(self._sequence.computed, read, frames)
         lease = self._lease = self._held.enter_context(grant)
         self._spawn(self._watch(lease))
         return lm_pb2.Handoff(ticket=lease.ticket, lease_seconds=lease.seconds)

@@ -7,12 +7,13 @@ from triptych.runners.request import Draw, Item, Sampled, Unit
 
 
 def item_message(item: Item) -> lm_pb2.PromptItem:
-    units = [lm_pb2.PromptUnit(mm_hash=u.mm_hash, start=u.start, end=u.end) for u in item.units]
+    units = [lm_pb2.PromptUnit(**vars(unit)) for unit in item.units]
     return lm_pb2.PromptItem(units=units, layout=item.layout)
 
 
 def read_item(item: lm_pb2.PromptItem) -> Item:
-    return Item(tuple(Unit(u.mm_hash, u.start, u.end) for u in item.units), tuple(item.layout))
+    units = tuple(Unit(u.mm_hash, u.start, u.end, u.rows) for u in item.units)
+    return Item(units, tuple(item.layout))
 
 
 def draw_message(draw: Draw) -> lm_pb2.Draw:

@@ -9,28 +9,31 @@ from pathlib import Path
 
 import torch
 
+from support import tiny
 from support.processes import SMOLVLM
-from triptych.runners.cpu import CpuRunner
 from triptych.runners.encoder import EncoderRunner
 from triptych.runners.kernels.choice import open_kernels
+from triptych.runners.lm import LmRunner, Wishes
+from triptych.runners.media import Kind
 from triptych.runners.models import open_model
 from triptych.runners.request import Chunk, Draw
-from triptych.services.gateway.cutter import Cut
-from triptych.services.gateway.images import read_image
-from triptych.services.gateway.prompt import PromptWriter
-from triptych.services.gateway.validation import ImagePart, Turn
-from triptych.services.gateway.vocabulary import Vocabulary
+from triptych.services.gateway.media.images import read_image
+from triptych.services.gateway.text.prompt import PromptWriter
+from triptych.services.gateway.validation import Conversation, MediaPart, Turn
 from triptych.services.machine import usable_cores
+from triptych.services.vocabulary import Vocabulary
 
 CONTEXT = 2048
-TURNS = [Turn("user", (ImagePart("", b"", False), "Describe this image in detail."))]
+CHAT = Conversation(
+    [Turn("user", (MediaPart("", Kind.IMAGE, b""), "Describe this image in detail."))]
+)
 
 
 class Model:
     def __init__(self, family, precision):
         kernels = open_kernels(usable_cores(), precision)
         self.encoder = EncoderRunner(family, kernels)
-        self.lm = CpuRunner(family, kernels, lambda: 1 << 30, CONTEXT, 1, CONTEXT)
+        self.lm = LmRunner(family, kernels, Wishes(lambda: 1 << 30, CONTEXT, 1, CONTEXT))
 
     def embed(self, units):
         return torch.stack([self.encoder.encode([unit])[0] for unit in units])
@@ -67,9 +70,8 @@ def main():
     all_cosines, all_agreed = [], []
     for path in options.pictures:
         picture = read_image(path.read_bytes())
-        layout = family.vision.layout(*picture.size, options.low)
-        units = family.vision.cut(picture, layout)
-        prompt = writer.write(TURNS, [Cut(layout, tuple(bytes([i]) for i in range(len(units))))])
+        plan, units = (f(family.vision, picture, options.low) for f in (tiny.plan, tiny.units))
+        prompt = writer.write(CHAT, [(plan, [bytes([i]) for i in range(len(units))])])
         exact, rough = wide.embed(units), narrow.embed(units)
         expected = wide.answer(prompt, exact, 96, end=end)
         chosen = narrow.answer(prompt, rough, len(expected), forced=expected)

@@ -13,10 +13,22 @@ import httpx
 import psutil
 import pytest
 
+from support.adapters import write_adapter
 from support.cluster import chat, eventually, question, tokens_of
-from support.processes import ROOT, SMOLVLM, background, free_ports, is_alive, served, triptych
+from support.processes import (
+    COMMAND,
+    ROOT,
+    SMOLVLM,
+    background,
+    free_ports,
+    is_alive,
+    served,
+    triptych,
+)
 from support.reference import assert_matches
 from support.tiny import picture
+from triptych.protos.v1 import admin_pb2
+from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.cluster.local_ray import private_environment
 
 
@@ -66,6 +78,37 @@ def test_the_readmes_examples(on_ray, tool):
     assert printed.strip()
     assert tool != "grpcurl" or b"FINISH_REASON_" in printed
     eventually(lambda: on_ray.metric('requests_total{outcome="ok"}') == before + 1)
+
+
+def test_the_manuals_examples(on_ray, reference, tmp_path):
+    write_adapter(reference, tmp_path / "adapter", ["v_proj"])
+    picture(9).save(tmp_path / "photo.jpg")
+    for language, code in re.findall(
+        r"```(sh|python)\n(.*?)```", (ROOT / "docs/chat.md").read_text(), re.S
+    ):
+        code = code.replace("127.0.0.1:50051", on_ray.address).replace(
+            "http://127.0.0.1:8000", on_ray.url
+        )
+        if language == "sh":
+            code = f'set -e; triptych() {{ {COMMAND} "$@" --address {on_ray.address}; }}\n{code}'
+        shell = "sh" if language == "sh" else sys.executable
+        ran = subprocess.run([shell, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+        assert ran.returncode == 0 and ran.stdout.strip(), ran.stderr
+
+
+def test_an_adapter_reaches_a_gateway_and_a_replica_that_start_later(on_ray, reference, tmp_path):
+    turns = [("user", [picture(8), "What?"])]
+    expected = write_adapter(reference, tmp_path, ["v_proj"]).greedy(turns, 12)
+    on_ray.admin.LoadAdapter(admin_pb2.LoadAdapterRequest(name="late", source=str(tmp_path)))
+    shutil.rmtree(tmp_path)
+    request, before = chat(turns, logprobs=True), pids(on_ray)
+    request.model = "late"
+    assert_matches(on_ray.generate(request), expected)
+    for role in ("gateway", "decode"):
+        os.kill(before[role], signal.SIGKILL)
+    eventually(lambda: not psutil.pid_exists(before["gateway"]))
+    on_ray.inference.GetModelInfo(api.GetModelInfoRequest(), wait_for_ready=True, timeout=200)
+    assert_matches(on_ray.generate(request), expected)
 
 
 def test_a_stream_outlives_its_decode_process(on_ray):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
+from support import tiny
 from support.cluster import chat, eventually, local_cluster, question, tokens_of
 from support.processes import SMOLVLM, served
 from support.reference import Reference, assert_matches
@@ -71,7 +72,7 @@ def test_smollm():
 
 def test_int8_embeddings_stay_close_to_float32():
     family = open_model(SMOLVLM)
-    units = family.vision.cut(PHOTO, (0, 0))
+    units = tiny.units(family.vision, PHOTO, low=True)
     [exact], [rough] = (
         EncoderRunner(family, open_kernels(2, precision)).encode(units)
         for precision in ("float32", "int8")

@@ -33,6 +33,15 @@ TEXT_MODELS = {
         "attention_bias": True,
         "mlp_bias": True,
     },
+    "qwen2-yarn": {
+        "kind": "Qwen2",
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "rope_theta": 1e4,
+            "original_max_position_embeddings": 512,
+        },
+    },
     "mistral-bf16": {"kind": "Mistral", "dtype": torch.bfloat16, "sliding_window": 512},
     "qwen2-fp16": {"kind": "Qwen2", "dtype": torch.float16},
     "qwen3": {"kind": "Qwen3", "head_dim": 20},
@@ -67,15 +76,15 @@ def test_tiles_equal_the_processors(vision_model, reference, low):
     for size in sizes + np.random.default_rng(0).integers(1, 400, (40, 2)).tolist():
         picture = tiny.picture(0, *size)
         expected = reference.inputs([("user", [picture])], low)["pixel_values"][0]
-        units = vision.cut(picture, vision.layout(*size, low))
+        units = tiny.units(vision, picture, low)
         pixels = np.stack([np.frombuffer(u.data, np.uint8).reshape(u.shape) for u in units])
         assert np.array_equal(pixels, (expected * 127.5 + 127.5).round().permute(0, 2, 3, 1)), size
 
 
 def test_a_unit_has_the_same_embedding_in_any_batch(vision_model):
     family = open_model(str(vision_model))
-    units = family.vision.cut(tiny.picture(0), (1, 2))
-    runner = EncoderRunner(family, open_kernels(2, "float32"), max_units=3)
+    units = tiny.units(family.vision, tiny.picture(0))
+    runner = EncoderRunner(family, open_kernels(2, "float32"))
     for unit, batched in zip(units, runner.encode(units), strict=True):
         assert torch.equal(runner.encode([unit])[0], batched)
 
@@ -97,8 +106,8 @@ def test_identity_follows_content_not_path(text_model, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "bert"}, "architecture 'bert'"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "'yarn'"),
+        ({"model_type": "t5"}, "architecture 't5'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope'"),
         ({"quantization_config": {}}, "quantised"),
     ],
 )

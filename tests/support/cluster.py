@@ -77,7 +77,7 @@ def paused(owner, method):
         yield entered
     finally:
         released.set()
-        delattr(owner, method)
+        setattr(owner, method, original)
 
 
 class Client:

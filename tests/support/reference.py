@@ -13,7 +13,7 @@ class Reference:
         if self.sees:
             self.processor = transformers.Idefics3Processor.from_pretrained(model, backend="pil")
 
-    def inputs(self, turns, low=False):
+    def inputs(self, turns, low=False, **processing):
         if not self.sees:
             messages = [{"role": role, "content": "\n".join(parts)} for role, parts in turns]
             return self.tokenizer.apply_chat_template(
@@ -23,12 +23,16 @@ class Reference:
         text = self.processor.apply_chat_template(messages, add_generation_prompt=True)
         images = [part for _, parts in turns for part in parts if not isinstance(part, str)]
         return self.processor(
-            text=text, images=images or None, do_image_splitting=not low, return_tensors="pt"
+            text=text,
+            images=images or None,
+            do_image_splitting=not low,
+            return_tensors="pt",
+            **processing,
         )
 
-    def greedy(self, turns, tokens, low=False, **options):
+    def greedy(self, turns, tokens, low=False, processing=None, **options):
         """The prompt's length, the new tokens, and the log probabilities at each of them."""
-        inputs = self.inputs(turns, low)
+        inputs = self.inputs(turns, low, **processing or {})
         out = self.model.generate(
             **inputs,
             max_new_tokens=tokens,

@@ -11,6 +11,8 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from triptych.runners.media import Facts, Kind, Options
+
 CORPUS = ["User: Describe this picture in detail.\n\nAssistant: What is in it? A red rocket."] * 3
 SPECIAL = [
     "<|endoftext|>",
@@ -45,7 +47,7 @@ DECODER = {
 BLOCK_MB = 2 * 2 * 2 * 16 * 16 * 4 / 2**20
 
 
-def tokenizer():
+def tokenizer(template=TEXT_TEMPLATE, added=(), special=()):
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
@@ -54,12 +56,14 @@ def tokenizer():
         vocab_size=340, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False
     )
     backend.train_from_iterator(CORPUS, trainer)
+    backend.add_tokens(list(added))
+    backend.add_special_tokens(list(special))
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend,
         bos_token=SPECIAL[1],
         eos_token=SPECIAL[2],
         pad_token=SPECIAL[0],
-        chat_template=TEXT_TEMPLATE,
+        chat_template=template,
     )
 
 
@@ -74,8 +78,8 @@ def _save(model_class, config, folder, dtype=torch.float32, seed=0, **options):
     return folder
 
 
-def write_text_model(folder, kind="Llama", dtype=torch.float32, shard="1GB", **changes):
-    words = tokenizer()
+def write_text_model(folder, kind="Llama", dtype=torch.float32, shard="1GB", words=None, **changes):
+    words = words or tokenizer()
     words.save_pretrained(folder)
     config = getattr(transformers, f"{kind}Config")(vocab_size=len(words), **DECODER | changes)
     model_class = getattr(transformers, f"{kind}ForCausalLM")
@@ -113,6 +117,14 @@ def write_vision_model(folder, kind="Idefics3", seed=0):
 def picture(seed, width=100, height=60):
     pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8)
     return Image.fromarray(pixels)
+
+
+def plan(vision, image, low=False):
+    return vision.plan(Facts(Kind.IMAGE, *image.size), Options(low_detail=low))
+
+
+def units(vision, image, low=False):
+    return list(vision.cut([image], plan(vision, image, low)))
 
 
 def to_bytes(image, format="PNG", **options):

@@ -13,31 +13,34 @@ __all__ = [
     "AuthenticationError",
     "Client",
     "DeadlineError",
+    "Handle",
     "InvalidRequestError",
+    "MediaNotFoundError",
     "OverloadedError",
     "TriptychError",
     "UnavailableError",
     "image",
     "message",
+    "video",
 ]
 
 if TYPE_CHECKING:
-    from triptych.services.client import (
-        AsyncClient,
+    from triptych.services.client.clients import AsyncClient, Client
+    from triptych.services.client.errors import (
         AuthenticationError,
-        Client,
         DeadlineError,
         InvalidRequestError,
+        MediaNotFoundError,
         OverloadedError,
         TriptychError,
         UnavailableError,
-        image,
-        message,
     )
+    from triptych.services.client.requests import Handle, image, message, video
 else:
 
     def __getattr__(name: str) -> object:
         """Late, so that a service does not import the client."""
-        if name not in __all__:
-            raise AttributeError(f"module 'triptych' has no attribute {name!r}")
-        return getattr(importlib.import_module("triptych.services.client"), name)
+        for home in ("errors", "requests", "clients") if name in __all__ else ():
+            if hasattr(module := importlib.import_module(f"triptych.services.client.{home}"), name):
+                return getattr(module, name)
+        raise AttributeError(f"module 'triptych' has no attribute {name!r}")

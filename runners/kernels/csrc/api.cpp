@@ -4,29 +4,37 @@
 
 #include "attention.h"
 #include "bfloat16_format.h"
+#include "delta.h"
+#include "elementwise.h"
 #include "float_formats.h"
 #include "int8_format.h"
 #include "linear.h"
+#include "mixture.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-using Program = std::vector<std::variant<Linear, Attention>>;
+using Program = std::vector<std::variant<Linear, Attention, Normalise, Scale, Mixture, Delta>>;
 
 // Mirrored by packing.py.
 enum Format { FLOAT32, WIDENED_BFLOAT16, BFLOAT16, INT8 };
 
-static void run(const Linear& op, Pool& pool, int rows) {
+void run(const Linear& op, Pool& pool, int rows, Adapters adapters) {
   switch (op.format) {
-    case FLOAT32: return LinearKernel<Float32>(op, rows).run(pool);
-    case WIDENED_BFLOAT16: return LinearKernel<WidenedBfloat16>(op, rows).run(pool);
-    case INT8: return LinearKernel<Int8>(op, rows).run(pool);
+    case FLOAT32: return LinearKernel<Float32>(op, rows, adapters).run(pool);
+    case WIDENED_BFLOAT16: return LinearKernel<WidenedBfloat16>(op, rows, adapters).run(pool);
+    case INT8: return LinearKernel<Int8>(op, rows, adapters).run(pool);
 #if defined(HAS_BFLOAT16_PRODUCT)
-    case BFLOAT16: return LinearKernel<Bfloat16>(op, rows).run(pool);
+    case BFLOAT16: return LinearKernel<Bfloat16>(op, rows, adapters).run(pool);
 #endif
   }
 }
 
 static void run(const Attention& op, Pool& pool, int rows) { AttentionKernel(op, rows).run(pool); }
+
+template <class Op>
+static void run(const Op& op, Pool& pool, int rows, Adapters) {
+  run(op, pool, rows);
+}
 
 EXPORT int tp_lanes() { return LANES; }
 
@@ -51,7 +59,7 @@ EXPORT void tp_pack_int8(const float* from, char* to, int panels, int groups) {
   std::chrono::duration<double> best = std::chrono::hours(1);
   for (int trial = 0; trial < 100; trial++) {
     auto start = std::chrono::steady_clock::now();
-    run(op, pool, ROWS);
+    run(op, pool, ROWS, nullptr);
     best = std::min<decltype(best)>(best, std::chrono::steady_clock::now() - start);
   }
   return best.count();
@@ -93,8 +101,15 @@ EXPORT Program* tp_program_new() { return new Program; }
 EXPORT void tp_program_free(Program* program) { delete program; }
 EXPORT void tp_add_linear(Program* program, const Linear* op) { program->push_back(*op); }
 EXPORT void tp_add_attention(Program* program, const Attention* op) { program->push_back(*op); }
+EXPORT void tp_add_normalise(Program* program, const Normalise* op) { program->push_back(*op); }
+EXPORT void tp_add_scale(Program* program, const Scale* op) { program->push_back(*op); }
+EXPORT void tp_add_mixture(Program* program, const Mixture* op) { program->push_back(*op); }
+EXPORT void tp_add_delta(Program* program, const Delta* op) { program->push_back(*op); }
 
-EXPORT void tp_run(const Program* program, Pool* pool, int rows) {
+// Runs the operations from `first` up to `end`, and counts each in `done`, for other threads to see.
+EXPORT void tp_run(const Program* program, int first, int end, Pool* pool, int rows,
+                   Adapters adapters, volatile int64_t* done) {
   [[maybe_unused]] FlushDenormals flush;
-  for (const auto& step : *program) std::visit([&](const auto& op) { run(op, *pool, rows); }, step);
+  for (int i = first; i < end; i++, *done = *done + 1)
+    std::visit([&](const auto& op) { run(op, *pool, rows, adapters); }, (*program)[i]);
 }

@@ -11,28 +11,32 @@
 
 constexpr int BLOCK_TOKENS = 16;
 
-// Mirrored by native.py.
+// Mirrored by native_ops.py.
 struct Attention {
-  float* qkv;  // [rows][heads + 2 * kv_heads][head_dim]; overwritten.
+  // [rows][heads + 2 * kv_heads][head_dim]; overwritten. To attend to other rows' keys, one
+  // operation has no query heads and only stores, and another has only query heads.
+  float* qkv;
   float* out;  // [rows][heads][head_dim]
   // A page holds one head of one block: keys as [padded_dim][BLOCK_TOKENS], then values as
   // [BLOCK_TOKENS][padded_dim].
   float* pages;
   const int32_t* positions;     // [rows]; a sequence's rows are adjacent and ascending.
   const int32_t* table_starts;  // [rows]; where the row's sequence starts in block_tables.
+  const int32_t* visible;       // [rows]; it sees the keys before this one. Ascending too.
+  const int32_t* skipped;       // [rows]; but not this many at the start, fewer than a block.
   const int32_t* block_tables;
-  const float* rotation;  // [rows][cos, sin][head_dim / 2], or null.
-  const float* query_gain;  // With key_gain, an RMS norm of each head; or null.
+  const float* rotation;    // [rows][cos, sin][rotary_dim / 2], or null.
+  const float* query_gain;  // For an RMS norm of each head; or null.
   const float* key_gain;
   int64_t block_stride, head_stride;
-  int32_t heads, kv_heads, head_dim, padded_dim, causal;
+  int32_t heads, kv_heads, head_dim, padded_dim, rotary_dim, stores;
   float epsilon;
 };
 
 class AttentionKernel {
  public:
   AttentionKernel(const Attention& op, int rows)
-      : op_(op), rows_(rows), group_(op.heads / op.kv_heads) {}
+      : op_(op), rows_(rows), group_(op.heads / op.kv_heads), stored_(op.stores * op.kv_heads) {}
 
   void run(Pool& pool) {
     pool.run(ceil_div(rows_, BLOCK_TOKENS), [&](int piece) {
@@ -44,8 +48,7 @@ class AttentionKernel {
       for (end = row; end < rows_ && op_.table_starts[end] == op_.table_starts[row];) end++;
       for (int head = 0; head < op_.kv_heads; head++)
         for (int query = row * group_; query < end * group_; query += PIECE_QUERIES)
-          pieces.push_back({head, query, std::min(PIECE_QUERIES, end * group_ - query),
-                            op_.positions[end - 1] + 1});
+          pieces.push_back({head, query, std::min(PIECE_QUERIES, end * group_ - query)});
     }
     // Last first: later queries see more keys, and short pieces fill the gaps at the end.
     pool.run(pieces.size(), [&](int piece) { attend(pieces[pieces.size() - 1 - piece]); });
@@ -57,7 +60,7 @@ class AttentionKernel {
 
   // Queries that share a KV head, numbered row * group + place in the group.
   struct Piece {
-    int kv_head, first, count, context;
+    int kv_head, first, count;
   };
 
   // The running softmax of one query.
@@ -71,17 +74,17 @@ class AttentionKernel {
   }
 
   float* head_of(int row, int head) const {
-    return op_.qkv + (size_t(row) * (op_.heads + 2 * op_.kv_heads) + head) * op_.head_dim;
+    return op_.qkv + (size_t(row) * (op_.heads + 2 * stored_) + head) * op_.head_dim;
   }
 
   void write_row(int row) const {
-    const int dim = op_.head_dim, half = dim / 2, position = op_.positions[row];
-    for (int head = 0; head < op_.heads + op_.kv_heads; head++) {
+    const int dim = op_.head_dim, half = op_.rotary_dim / 2, position = op_.positions[row];
+    for (int head = 0; head < op_.heads + stored_; head++) {
       float* x = head_of(row, head);
-      if (op_.query_gain)
-        normalise(x, x, dim, head < op_.heads ? op_.query_gain : op_.key_gain, nullptr, op_.epsilon);
+      if (const float* gain = head < op_.heads ? op_.query_gain : op_.key_gain)
+        normalise(x, x, dim, gain, nullptr, op_.epsilon);
       if (!op_.rotation) continue;
-      const float* angles = op_.rotation + size_t(row) * dim;
+      const float* angles = op_.rotation + size_t(row) * op_.rotary_dim;
       for (int i = 0; i < half; i += LANES) {
         int left = half - i;
         vfloat cos = load_first(angles + i, left), sin = load_first(angles + half + i, left);
@@ -90,7 +93,7 @@ class AttentionKernel {
         store_first(x + half + i, b * cos + a * sin, left);
       }
     }
-    for (int head = 0, slot = position % BLOCK_TOKENS; head < op_.kv_heads; head++) {
+    for (int head = 0, slot = position % BLOCK_TOKENS; head < stored_; head++) {
       float* to = page(op_.block_tables + op_.table_starts[row], position, head);
       const float* key = head_of(row, op_.heads + head);
       for (int d = 0; d < dim; d++) to[d * BLOCK_TOKENS + slot] = key[d];
@@ -114,11 +117,11 @@ class AttentionKernel {
       float* to = queries + i / TILE_ROWS * TILE_ROWS * dim + i % TILE_ROWS;
       for (int d = 0; d < dim; d++) to[d * TILE_ROWS] = query[d] * scale;
       softmax[i] = {vfloat{}, -INFINITY};
-      visible[i] = op_.causal ? op_.positions[row] + 1 : piece.context;
+      visible[i] = op_.visible[row];
     }
     std::fill_n(sums, piece.count * padded, 0.f);
 
-    const int context = visible[piece.count - 1];
+    const int context = visible[piece.count - 1], skipped = op_.skipped[piece.first / group_];
     for (int start = 0; start < context; start += CHUNK) {
       const float* pages[CHUNK / BLOCK_TOKENS + 1];
       for (int i = 0; i <= CHUNK / BLOCK_TOKENS; i++)
@@ -132,6 +135,8 @@ class AttentionKernel {
         with_constant<TILE_ROWS>(rows, [&](auto R) {
           score<R>(queries + i * dim, pages, keys, scores, /*cold=*/i == 0);
         });
+        if (skipped && !start)
+          for (int r = 0; r < rows; r++) std::fill_n(scores[r], skipped, -INFINITY);
         // Two passes, so that one row's reduction does not hold up the next row's.
         float max[TILE_ROWS];
         int seen[TILE_ROWS];
@@ -153,7 +158,7 @@ class AttentionKernel {
     for (int i = 0; i < piece.count; i++) {
       int row = (piece.first + i) / group_, head = piece.kv_head * group_ + (piece.first + i) % group_;
       float* out = op_.out + (size_t(row) * op_.heads + head) * dim;
-      const float sum = sum_lanes(softmax[i].sum);
+      const float sum = context ? sum_lanes(softmax[i].sum) : 1;  // With no keys, zeros.
       for (int d = 0; d < dim; d += LANES)
         store_first(out + d, load(sums + i * padded + d) / sum, dim - d);
     }
@@ -245,5 +250,5 @@ class AttentionKernel {
   }
 
   const Attention& op_;
-  const int rows_, group_;
+  const int rows_, group_, stored_;
 };

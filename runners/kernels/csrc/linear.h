@@ -1,4 +1,4 @@
-// out = activation(norm(x) @ weight.T + bias) + add
+// out = activation(norm(x) @ (weight + the row's adapter).T + bias) + add
 #pragma once
 
 #include <algorithm>
@@ -7,9 +7,19 @@
 #include "panels.h"
 #include "pool.h"
 
-enum Activation { NONE, GELU_TANH, SWIGLU };
+enum Activation { NONE, GELU_TANH, SWIGLU, GELU, QUICK_GELU };
 
-// Mirrored by native.py. Rows are contiguous, and a null pointer leaves its step out.
+// An adapter's change to one weight. Mirrored by native_ops.py.
+struct LowRank {
+  const float* down;  // [rank][inputs]
+  const float* up;    // [panel][rank][2 * LANES]
+  int64_t rank;       // 0 for no change.
+};
+
+// For each row: null, or its adapter's changes by site. Null if no row has an adapter.
+using Adapters = const LowRank* const*;
+
+// Mirrored by native_ops.py. Rows are contiguous, and a null pointer leaves its step out.
 struct Linear {
   const float* x;
   const char* weight;
@@ -18,15 +28,16 @@ struct Linear {
   const float* shift;
   const float* add;  // May be `out`.
   float* out;
-  int32_t inputs, outputs, format, activation;
+  int32_t inputs, outputs, format, activation, site;
   float epsilon;
 };
 
 template <class Format>
 class LinearKernel {
  public:
-  LinearKernel(const Linear& op, int rows)
+  LinearKernel(const Linear& op, int rows, Adapters adapters)
       : op_(op),
+        adapters_(adapters),
         rows_(rows),
         groups_(ceil_div(op.inputs, Format::GROUP)),
         tiles_(ceil_div(rows, TILE_ROWS)),
@@ -38,6 +49,11 @@ class LinearKernel {
 
   void run(Pool& pool) {
     packed_ = pool.shared.reserve<char>(tiles_ * tile_bytes_);
+    if (adapters_) {
+      static thread_local Scratch scratch;
+      for (int row = 0; row < rows_; row++) most_rank_ = std::max<int>(most_rank_, change(row).rank);
+      lowered_ = scratch.reserve<float>(size_t(rows_) * most_rank_);
+    }
     pool.run(ceil_div(tiles_, 4), [&](int piece) {
       for (int row = piece * 4 * TILE_ROWS; row < std::min(rows_, (piece + 1) * 4 * TILE_ROWS); row++)
         pack_row(row);
@@ -79,9 +95,29 @@ class LinearKernel {
       std::fill(copy + op_.inputs, copy + padded, 0.f);
       x = copy;
     }
+    if (most_rank_) lower(x, row);
     char* to = packed_ + row / TILE_ROWS * tile_bytes_ + row % TILE_ROWS * Format::ROW_BYTES;
     for (int group = 0; group < groups_; group++)
       Format::pack_row(x + group * Format::GROUP, to + group * TILE_ROWS * Format::ROW_BYTES);
+  }
+
+  LowRank change(int row) const { return adapters_[row] ? adapters_[row][op_.site] : LowRank{}; }
+
+  void lower(const float* x, int row) const {
+    const LowRank low = change(row);
+    for (int k = 0; k < low.rank; k++)
+      lowered_[size_t(row) * most_rank_ + k] = dot(x, low.down + size_t(k) * op_.inputs, op_.inputs);
+  }
+
+  void raise(int row, int panel, vfloat* sums) const {
+    const LowRank low = change(row);
+    const float* up = low.up + panel * low.rank * 2 * LANES;
+    vfloat first{}, second{};
+    for (int k = 0; k < low.rank; k++, up += 2 * LANES) {
+      vfloat x = splat(lowered_[size_t(row) * most_rank_ + k]);
+      first = mul_add(x, load(up), first), second = mul_add(x, load(up + LANES), second);
+    }
+    sums[0] += first, sums[1] += second;
   }
 
   void multiply_piece(int first_tile, int end_tile, int panel, int end_panel) const {
@@ -129,22 +165,32 @@ class LinearKernel {
     auto put = [&](size_t at, vfloat y, int count) {
       store_first(op.out + at, op.add ? y + load_first(op.add + at, count) : y, count);
     };
+    if (most_rank_)
+      for (int r = 0; r < rows; r++) raise(row + r, panel, sums[r]);
     for (int r = 0; r < rows; r++, at += op.outputs) {
       vfloat first = sums[r][0] + bias[0], second = sums[r][1] + bias[1];
       if (op.activation == SWIGLU) {
         put(at, silu(first) * second, left);
         continue;
       }
-      if (op.activation == GELU_TANH) first = gelu_tanh(first), second = gelu_tanh(second);
+      if (op.activation != NONE)
+        first = activate(first, op.activation), second = activate(second, op.activation);
       put(at, first, left);
       put(at + LANES, second, left - LANES);
     }
   }
 
+  static INLINE vfloat activate(vfloat x, int kind) {
+    return kind == GELU_TANH ? gelu_tanh(x) : kind == GELU ? gelu(x) : gated(x, x * 1.702f);
+  }
+
   const char* weights(int panel) const { return op_.weight + panel * panel_bytes_; }
 
   const Linear& op_;
+  const Adapters adapters_;
   const int rows_, groups_, tiles_, panel_outputs_, panels_;
   const size_t tile_bytes_, panel_bytes_;
   char* packed_ = nullptr;  // [tile][group][TILE_ROWS][ROW_BYTES]
+  int most_rank_ = 0;
+  float* lowered_ = nullptr;  // [row][most_rank_]
 };

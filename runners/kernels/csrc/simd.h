@@ -136,6 +136,23 @@ INLINE vfloat gelu_tanh(vfloat x) {
   return gated(x, x * mul_add(x * x, splat(0.0713548163f), splat(1.5957691216f)));
 }
 
+// With formula 7.1.26 of Abramowitz and Stegun for the normal distribution's tail, within 1e-7.
+INLINE vfloat gelu(vfloat x) {
+  vfloat t = 1.f / mul_add(larger(-x, x), splat(0.231641888f), splat(1.f));
+  vfloat p = splat(0.5307027145f);
+  UNROLL for (float c : {-0.7265760135f, 0.7107068705f, -0.142248368f, 0.127414796f})
+    p = mul_add(p, t, splat(c));
+  vfloat tail = p * t * power_of_two(x * x * (-0.5f * LOG2_E));
+  return x * (x > 0 ? 1.f - tail : tail);
+}
+
+inline float dot(const float* a, const float* b, int width) {
+  vfloat sum{};
+  for (int i = 0; i < width; i += LANES)
+    sum = mul_add(load_first(a + i, width - i), load_first(b + i, width - i), sum);
+  return sum_lanes(sum);
+}
+
 // Calls f with `count` as a compile-time constant, so that its loops over registers unroll.
 template <int MOST, class F>
 INLINE void with_constant(int count, F f) {

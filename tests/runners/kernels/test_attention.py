@@ -5,10 +5,11 @@ import torch
 
 from triptych.runners.kernels.eager import EagerKernels
 from triptych.runners.kernels.interface import Attention, Heads, Norm
-from triptych.runners.kernels.paged import PagedBatch, PagedKv
+from triptych.runners.kernels.paged import PagedBatch, PagedKv, Segment
 
 HEADS = [Heads(9, 3, 64), Heads(2, 2, 72), Heads(4, 1, 6), Heads(14, 2, 20)]
 LENGTHS = [1, 37, 301]
+SEEN = [range(0), range(37), range(21, 290)]
 
 
 def attend(kernels, heads, causal, cuts=()):
@@ -18,21 +19,22 @@ def attend(kernels, heads, causal, cuts=()):
     kv.pages.fill_(torch.nan)  # What an earlier user left in a block must not matter.
     tables = torch.randperm(60).view(3, 20).tolist()
     inputs = [torch.randn(n, (heads.queries + 2 * heads.kv) * heads.dim) * 2 for n in LENGTHS]
-    angles = torch.randn(max(LENGTHS), heads.dim // 2)
+    angles = torch.randn(max(LENGTHS), heads.dim // (4 if heads.dim == 72 else 2))
     rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
-    qkv, rotation = torch.cat(inputs), torch.zeros(sum(LENGTHS), heads.dim)
+    qkv, rotation = torch.cat(inputs), torch.zeros(sum(LENGTHS), rotations.shape[1])
     out = torch.zeros(sum(LENGTHS), heads.queries * heads.dim)
     norms = [Norm(torch.rand(heads.dim) + 1, 1e-6) for _ in range(2 * (heads.dim < 32))]
     program = kernels.program()
-    attention = Attention(
-        heads, batch, kv.pages[:, 0], causal, rotation if causal else None, *norms
-    )
+    attention = Attention(heads, batch, kv.pages[:, 0], rotation if causal else None, *norms)
     program.attention(qkv, attention, out)
 
     results = [[] for _ in LENGTHS]
     for start, end in itertools.pairwise([0, *cuts, max(LENGTHS)]):
         live = [i for i, length in enumerate(LENGTHS) if length > start]
-        rows = batch.fill((start, min(end, LENGTHS[i]), tables[i]) for i in live)
+        rows = batch.fill(
+            Segment(start, min(end, LENGTHS[i]), tables[i], None if causal else SEEN[i])
+            for i in live
+        )
         qkv[:rows] = torch.cat([inputs[i][start:end] for i in live])
         rotation[:rows] = rotations[batch.positions[:rows].tolist()]
         program.run(rows)

@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from triptych.runners.kernels.eager import EagerKernels
-from triptych.runners.kernels.interface import Activation, Norm, Projection
+from triptych.runners.kernels.interface import Activation, Norm, Part, Projection
 from triptych.runners.kernels.library import usable_variants
 from triptych.runners.kernels.packing import Format
 
@@ -31,7 +33,11 @@ def problem(rows, inputs, outputs, activation=Activation.NONE, dtype=torch.float
     ]
     bias = torch.randn(outputs) if rows % 2 else None
     add = torch.randn(rows, outputs) if rows != 2 else None
-    return Projection(weight, bias, norms[activation], activation), torch.randn(rows, inputs), add
+    return (
+        Projection(weight, bias, norms[activation % 3], activation),
+        torch.randn(rows, inputs),
+        add,
+    )
 
 
 def test_the_native_kernels_were_built():
@@ -47,7 +53,7 @@ def test_matches_torch(open_native, activation, dtype):
         torch.testing.assert_close(run(open_native(), *case), expected, atol=3e-5, rtol=3e-5)
 
 
-@pytest.mark.parametrize("activation", [Activation.GELU_TANH, Activation.SWIGLU])
+@pytest.mark.parametrize("activation", list(Activation)[1:])
 def test_activations_hold_far_from_zero(open_native, activation):
     x = torch.tensor([[-1e4], [-200.0], [-20.0], [0.0], [20.0], [200.0], [1e4]])
     projection = Projection(torch.ones(2, 1), activation=activation)
@@ -101,3 +107,24 @@ def test_int8_sums_never_overflow(open_native):
     x, lengths = torch.cat([weight, -weight]), weight.norm(dim=1)
     error = run(open_native("int8"), Projection(weight), x) - x @ weight.T
     assert (error.abs() <= 0.04 * torch.outer(lengths.repeat(2), lengths)).all()
+
+
+@pytest.mark.parametrize("activation", [Activation.NONE, Activation.SWIGLU])
+def test_each_row_gets_its_own_adapter(open_native, activation):
+    projection, x, _ = problem(31, 70, 50, activation)
+    parts = [Part("a", range(20), range(70)), Part("b", range(5, 35), range(10, 80))]
+    a, b = (torch.randn(3, 70), torch.randn(20, 3)), (torch.randn(5, 90), torch.randn(40, 5))
+    changes = torch.cat([a[1] @ a[0], (b[1] @ b[0])[5:35, 10:80]])
+    only_b = torch.cat([torch.zeros(20, 70), changes[20:]])
+    expected = torch.cat(
+        [
+            run(EagerKernels(1), replace(projection, weight=projection.weight + change), x[rows])
+            for rows, change in ((slice(9), changes), (slice(9, 20), 0), (slice(20, 31), only_b))
+        ]
+    )
+    for kernels in (open_native(), EagerKernels(1)):
+        program, out = kernels.program(), torch.zeros_like(expected)
+        program.linear(x, kernels.pack(replace(projection, parts=parts)), out)
+        both, one = kernels.adapt({"a": a, "b": b}), kernels.adapt({"b": b})
+        program.run(31, [(slice(0, 9), both), (slice(20, 31), one)])
+        torch.testing.assert_close(out, expected, atol=2e-3, rtol=1e-3)

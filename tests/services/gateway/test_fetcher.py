@@ -11,9 +11,9 @@ import pytest
 from support.certificates import make_certificate
 from support.cluster import question, tokens_of
 from support.tiny import picture, to_bytes
-from triptych.services.gateway import fetcher
 from triptych.services.gateway.admission import Admission
 from triptych.services.gateway.errors import MediaError, RequestError
+from triptych.services.gateway.media import fetcher
 from triptych.services.settings import Limits, Settings
 
 PUBLIC, PRIVATE = "127.0.0.2", "127.0.0.1"  # The first only stands in for a public address.

@@ -10,9 +10,10 @@ from PIL import Image
 from support import oversized
 from support.cluster import local_cluster, question, tokens_of
 from support.tiny import picture, to_bytes
-from triptych.services.gateway import cutter
+from triptych.protos.v1.inference_pb2 import GenerateRequest
+from triptych.services.gateway.api.structure import check_json, check_protobuf
 from triptych.services.gateway.errors import RequestError
-from triptych.services.gateway.structure import check_json, check_protobuf
+from triptych.services.gateway.media import cutter
 from triptych.services.settings import Limits
 
 
@@ -56,9 +57,10 @@ def test_nesting_is_counted_outside_strings_only(value, most):
 
 @given(st.binary(max_size=60))
 def test_any_bytes_pass_or_are_refused(data):
-    for check in (check_json, check_protobuf):
-        with contextlib.suppress(RequestError):
-            assert check(data, Limits(values=5)) is None
+    with contextlib.suppress(RequestError):
+        assert check_json(data, Limits(values=5)) <= 10
+    with contextlib.suppress(RequestError):
+        assert check_protobuf(data, Limits(values=5), GenerateRequest.DESCRIPTOR) is None
 
 
 def test_a_message_that_is_no_request_is_a_client_error(cluster):

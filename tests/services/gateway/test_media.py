@@ -13,12 +13,12 @@ from PIL import Image, ImageOps
 
 from support.cluster import question, tokens_of
 from support.tiny import picture, to_bytes
+from triptych.runners.media import UnitData
 from triptych.runners.models import open_model
-from triptych.runners.models.family import UnitData
-from triptych.services.gateway import data_urls
 from triptych.services.gateway.errors import MediaError
-from triptych.services.gateway.images import read_image
-from triptych.services.identity import mm_hash
+from triptych.services.gateway.media import data_urls
+from triptych.services.gateway.media.images import read_image
+from triptych.services.identity import Namer, content_digest, model_identity
 
 PICTURE = picture(0, 9, 5)
 FILE = to_bytes(PICTURE)
@@ -148,6 +148,10 @@ def test_every_sample_gives_its_twins_answer(cluster):
 
 def test_mm_hash_covers_content_shape_precision_and_weights(vision_model, text_model):
     family, other = open_model(str(vision_model)), open_model(str(text_model))
+
+    def mm_hash(family, precision, unit):
+        return Namer(model_identity(family, precision)).mm_hash(content_digest(unit))
+
     unit = UnitData(bytes(30 * 150 * 3), (30, 150, 3))
     hashes = {
         mm_hash(family, "float32", unit),

@@ -9,10 +9,10 @@ from support.tiny import SPECIAL
 from triptych.protos.internal.lm_pb2 import SampledToken
 from triptych.runners.checkpoint import Checkpoint
 from triptych.runners.models import open_model
-from triptych.services.gateway.answer import Answer, StopScanner
-from triptych.services.gateway.prompt import PromptWriter
-from triptych.services.gateway.validation import Turn
-from triptych.services.gateway.vocabulary import Vocabulary
+from triptych.services.gateway.text.answer import Answer, StopScanner
+from triptych.services.gateway.text.prompt import PromptWriter
+from triptych.services.gateway.validation import Conversation, Turn
+from triptych.services.vocabulary import Vocabulary
 
 HAZARDS = ["<image>", "<end_of_utterance>", "<", "<ima", "ge>", "|im_start|>", " ", "\n", "é", "{{"]
 
@@ -42,7 +42,9 @@ def test_users_text_stays_text_and_is_tokenised_whole(writer, reference, parts):
 
     start, end = SPECIAL.index("<|im_start|>"), SPECIAL.index("<end_of_utterance>")
     expected = [start, *plain("user\n" + "".join(parts)), end, *plain("\n"), start]
-    assert writer.write([Turn("user", tuple(parts))], []).tokens == expected + plain("assistant:")
+    assert writer.write(Conversation([Turn("user", tuple(parts))])).tokens == expected + plain(
+        "assistant:"
+    )
 
 
 @given(st.lists(st.integers(0, 339), min_size=1, max_size=30))

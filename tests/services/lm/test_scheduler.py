@@ -10,13 +10,17 @@ from triptych.services.lm.block_pool import BlockPool
 from triptych.services.lm.encoder_cache import EncoderCache
 from triptych.services.lm.scheduler import Budget, Scheduler
 from triptych.services.lm.sequence import Held, Lost, Needs, Reserved, Sequence, Token
+from triptych.services.lm.slots import Snapshots
 
 
 def inputs_of(sequence, tokens):
     """A placeholder's input is its unit's hash."""
     inputs = list(tokens)
-    for unit in (unit for item in sequence.items for unit in item.units):
-        inputs[unit.start : unit.end] = [unit.mm_hash] * (unit.end - unit.start)
+    for unit in sequence.units:
+        for at in range(unit.start, 1 if sequence.cross_blocks else unit.end):
+            inputs[at] = (
+                (*inputs[at], unit.mm_hash) if isinstance(inputs[at], tuple) else (unit.mm_hash,)
+            )
     return inputs
 
 
@@ -24,20 +28,34 @@ def next_token(kv):
     return zlib.crc32(repr(kv).encode()) % 5 + 1
 
 
-def request(*parts, answer=5, **options):
-    """A part is a list of tokens, or the hash of a 20-token unit."""
+def request(*parts, answer=5, cross=False, **options):
+    """A part is a list of tokens, or 20 tokens that read a unit for each of so many bytes."""
     tokens, items = [], []
     for part in parts:
         if isinstance(part, bytes):
-            items.append(Item((Unit(part, len(tokens), len(tokens) + 20),)))
+            span = (0, 1 << 30) if cross else (len(tokens), len(tokens) + 20)
+            items.append(
+                Item(tuple(Unit(bytes([byte]), *span, 20) for byte in part), (len(tokens),))
+            )
         tokens += [0] * 20 if isinstance(part, bytes) else part
+    options["cross_blocks"] = cross * sum(len(item.units) for item in items)
     return Sequence(tokens, tuple(items), Draw(), len(tokens) + answer, **options)
 
 
 class Harness:
-    def __init__(self, blocks=100, media=1000, budget=(8, 64, 16)):
-        self.scheduler = Scheduler(BlockPool(blocks), EncoderCache(media), Budget(*budget))
+    def __init__(self, blocks=100, media=1000, budget=(8, 64, 16), slots=0):
+        self.scheduler = Scheduler(
+            BlockPool(blocks),
+            EncoderCache(media),
+            Budget(*budget),
+            Snapshots(slots) if slots else None,
+        )
         self.slots, self.asked, self.pending, self.done = {}, [], [], []
+        self.states = {}  # Recurrent state, as the list of inputs that it has taken in.
+
+    def copy_states(self):
+        for source, target in self.scheduler.slots.take_copies():
+            self.states[target] = [] if source is None else self.states.get(source)
 
     def add(self, sequence):
         self.scheduler.add(sequence)
@@ -49,11 +67,25 @@ class Harness:
     def step(self, failing=None):
         scheduler, results = self.scheduler, {}
         chunks = scheduler.schedule()
+        self.copy_states()
         for chunk in chunks:
             sequence = scheduler.sequences[chunk.sequence_id]
             inputs = inputs_of(sequence, sequence.tokens)
+            for index in chunk.absorbs:
+                mm_hash = sequence.units[index].mm_hash
+                assert mm_hash in scheduler.media.embeddings
+                self.slots[chunk.cross_table[index], 0] = mm_hash
+            if not chunk.tokens:
+                continue
+            if sequence.cross_blocks:
+                absorbed = [self.slots[block, 0] for block in chunk.cross_table]
+                assert absorbed == [unit.mm_hash for unit in sequence.units]
+            if sequence.slot is not None:
+                assert self.states[chunk.slot] == inputs[: chunk.start]
+                self.states[chunk.slot] = inputs[: chunk.end]
             for at in range(chunk.start, chunk.end):
-                assert isinstance(inputs[at], int) or inputs[at] in scheduler.media.embeddings
+                if isinstance(inputs[at], tuple) and not sequence.cross_blocks:
+                    assert scheduler.media.embeddings.keys() >= set(inputs[at])
                 assert scheduler.blocks.users(self.slot(chunk.block_table, at)[0]) == 1
                 self.slots[self.slot(chunk.block_table, at)] = inputs[at]
             kv = [self.slots[self.slot(chunk.block_table, at)] for at in range(chunk.end)]
@@ -63,6 +95,7 @@ class Harness:
             if sequence is failing:
                 results[sequence.id] = RuntimeError()
         scheduler.commit(chunks, results)
+        self.copy_states()
         for sequence, event in scheduler.events:
             if isinstance(event, Needs):
                 self.asked += [unit.mm_hash for unit in event.units]
@@ -73,7 +106,7 @@ class Harness:
                 self.done.append(sequence)
         scheduler.events.clear()
         scheduler.audit()
-        assert scheduler.media.size <= max(20, scheduler.media.capacity)
+        assert scheduler.media.size <= max(20, scheduler.media.capacity) + 20
         return chunks
 
     def deliver(self, index=0):
@@ -86,6 +119,9 @@ class Harness:
             inputs = inputs_of(sequence, sequence.tokens)
             for at in range(what.start, len(inputs) - 1):
                 self.slots[self.slot(sequence.block_table, at)] = inputs[at]
+            for block, unit in zip(sequence.cross_table, sequence.units, strict=False):
+                self.slots[block, 0] = unit.mm_hash
+            self.states[sequence.slot] = inputs[:-1]
             self.scheduler.imported(sequence)
 
     def settle(self):
@@ -99,13 +135,20 @@ class Harness:
 
 
 @pytest.mark.parametrize("role", ["lm", "prefill", "decode"])
-@pytest.mark.parametrize("seed", range(60))
-def test_any_interleaving_keeps_the_books_and_the_answers(seed, role):
+@pytest.mark.parametrize("kind", ["spliced", "cross", "recurrent"])
+@pytest.mark.parametrize("seed", range(40))
+def test_any_interleaving_keeps_the_books_and_the_answers(seed, kind, role):
     rng = random.Random(seed)
     budget = (rng.choice([1, 3, 8]), rng.choice([1, 7, 64]), 5)
-    harness = Harness(rng.choice([10, 14, 40]), rng.choice([10, 45, 500]), budget)
-    parts = [[1] * 16, [2] * 23, [3], [4] * 9, b"a", b"b", b"c"]
-    options = {"hands_off": role == "prefill", "imports": role == "decode"}
+    blocks = rng.choice([10, 14, 40]) + 10 * (kind == "cross")
+    slots = rng.choice([1, 3, 12]) * (kind == "recurrent")
+    harness = Harness(blocks, rng.choice([10, 45, 500]), budget, slots)
+    parts = [[1] * 16, [2] * 23, [3], [4] * 9, b"a", b"b", b"cd"]
+    options = {
+        "cross": kind == "cross",
+        "hands_off": role == "prefill",
+        "imports": role == "decode",
+    }
     wanted = {}
     for _ in range(150):
         action, options["priority"] = rng.random(), rng.randint(-1, 1) * (seed % 2)
@@ -200,3 +243,16 @@ def test_a_long_prompt_neither_stalls_streams_nor_holds_up_a_short_one():
     long, short = harness.add(request([2] * 900)), harness.add(request([3] * 6))
     sizes = {chunk.sequence_id: len(chunk.tokens) for chunk in harness.step()}
     assert sizes == {stream.id: 1, short.id: 6, long.id: 10}
+
+
+def test_recurrent_state_resumes_after_a_file_and_at_a_prompts_end():
+    harness = Harness(slots=8)
+    harness.add(request([1] * 20, b"a", [2] * 60))
+    harness.settle()
+    later = [
+        request([1] * 20, b"a", *rest) for rest in ([[2] * 60, [3] * 30], [[2] * 40, [4] * 30])
+    ]
+    for sequence in later:
+        harness.add(sequence)
+    harness.settle()
+    assert [sequence.cached_tokens for sequence in later] == [96, 32]

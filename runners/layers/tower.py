@@ -1,0 +1,168 @@
+"""The parts of an encoder: transformer blocks, and a pass through them."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triptych.runners.kernels.interface import (
+    Activation,
+    Adapted,
+    Attention,
+    Heads,
+    Kernels,
+    Norm,
+    Packed,
+    Program,
+    Scale,
+)
+from triptych.runners.kernels.paged import PagedBatch, Segment, padded_dim
+from triptych.runners.request import BLOCK_TOKENS, blocks_for
+from triptych.runners.weights import Weights
+
+KEPT_VALUES = 1 << 24  # A larger buffer is given back after its pass.
+
+
+@dataclass(frozen=True)
+class Block:
+    qkv: Packed
+    out: Packed
+    up: Packed
+    down: Packed
+    heads: Heads
+    factors: Sequence[float] = (1.0, 1.0)  # On the results of attention and of the network.
+    after: Sequence[Norm] = ()  # The two norms, if they follow the sums.
+    windowed: bool = False
+
+
+@dataclass(frozen=True)
+class BlockNames:
+    qkv: str = "self_attn.q_proj self_attn.k_proj self_attn.v_proj"
+    out: str = "self_attn.out_proj"
+    up: str = "mlp.fc1"
+    down: str = "mlp.fc2"
+    norms: tuple[str, str] = ("layer_norm1", "layer_norm2")
+    norms_follow: bool = False
+
+    def load(self, weights: Weights, heads: int, epsilon: float, activation: Activation) -> Block:
+        norms = [weights.norm(name, epsilon) for name in self.norms]
+        first, second = (None, None) if self.norms_follow else norms
+        qkv = weights.linear(self.qkv, first)
+        return Block(
+            qkv,
+            weights.linear(self.out),
+            weights.linear(self.up, second, activation),
+            weights.linear(self.down),
+            Heads(heads, heads, qkv.outputs // 3 // heads),
+            after=norms if self.norms_follow else (),
+        )
+
+
+def apart(lengths: Sequence[int]) -> list[Segment]:
+    """Runs of rows that each see all of themselves, and no others."""
+    edges = itertools.pairwise(itertools.accumulate(map(blocks_for, lengths), initial=0))
+    return [Segment(0, n, range(*edge), range(n)) for n, edge in zip(lengths, edges, strict=True)]
+
+
+class Pass:
+    """Computes as it is called. A tower's shapes change with its units, so nothing is replayed."""
+
+    def __init__(self, kernels: Kernels, adapter: object, kept: dict[str, Tensor]) -> None:
+        """`kept` holds buffers from one pass to the next."""
+        self.kernels, self._adapter, self._kept = kernels, adapter, kept
+
+    def linear(self, x: Tensor, weight: Packed, add: Tensor | None = None) -> Tensor:
+        x = x.to(self.kernels.dtype).contiguous()
+        program, out = self.kernels.program(), self.kernels.buffer(len(x), weight.outputs)
+        program.linear(x, weight, out, None if add is None else add.to(out).contiguous())
+        program.run(len(x), self._adapted(len(x)))
+        return out
+
+    def normalise(self, x: Tensor, norm: Norm) -> Tensor:
+        program, out = self.kernels.program(), self.kernels.buffer(*x.shape)
+        program.normalise(x.to(out).contiguous(), norm, out)
+        program.run(len(x))
+        return out
+
+    def blocks(
+        self,
+        hidden: Tensor,
+        blocks: Sequence[Block],
+        segments: Sequence[Segment],
+        rotation: Tensor | None = None,
+        windows: Sequence[Segment] = (),
+    ) -> Tensor:
+        """Changes `hidden` in place. Every layer uses the same pages again."""
+        if not blocks:
+            return hidden
+        rows, heads, program = len(hidden), blocks[0].heads, self.kernels.program()
+        count = max(segment.table[-1] + 1 for segment in (*segments, *windows))
+        pages = self._buffer("pages", heads.kv, count, 2, BLOCK_TOKENS * padded_dim(heads.dim))
+        attentions = [
+            Attention(heads, _batch(rows, own), pages.transpose(0, 1), rotation)
+            for own in (segments, windows)
+        ]
+        qkv = self._buffer("qkv", rows, attentions[0].width)
+        attended = self._buffer("attended", rows, heads.queries * heads.dim)
+        inner = self._buffer("inner", rows, blocks[0].up.outputs)
+        for block in blocks:
+            program.linear(hidden, block.qkv, qkv)
+            program.attention(qkv, attentions[block.windowed], attended)
+            self._add(program, attended, block.out, hidden, block, 0)
+            program.linear(hidden, block.up, inner)
+            self._add(program, inner, block.down, hidden, block, 1)
+        program.run(rows, self._adapted(rows))
+        return hidden
+
+    def _add(
+        self, program: Program, x: Tensor, weight: Packed, hidden: Tensor, block: Block, half: int
+    ) -> None:
+        if block.factors[half] == 1:
+            program.linear(x, weight, hidden, add=hidden)
+        else:
+            program.linear(x, weight, update := self._buffer("update", *hidden.shape))
+            program.scale(update, Scale(block.factors[half]), hidden, add=hidden)
+        if block.after:
+            program.normalise(hidden, block.after[half], hidden)
+
+    def _adapted(self, rows: int) -> Adapted:
+        return [(slice(0, rows), self._adapter)] if self._adapter else ()
+
+    def _buffer(self, name: str, *shape: int) -> Tensor:
+        size = math.prod(shape)
+        if name not in self._kept or len(self._kept[name]) < size:
+            self._kept[name] = self.kernels.buffer(size)
+        return self._kept[name][:size].view(shape)
+
+    def close(self) -> None:
+        for name in [name for name, buffer in self._kept.items() if len(buffer) > KEPT_VALUES]:
+            del self._kept[name]
+
+
+def _batch(rows: int, segments: Sequence[Segment]) -> PagedBatch:
+    batch = PagedBatch(rows, sum(len(segment.table) for segment in segments))
+    batch.fill(segments)
+    return batch
+
+
+class Pixels:
+    """Turns bytes into the values that a tower was trained on."""
+
+    def __init__(self, options: dict[str, Any], device: torch.device) -> None:
+        self._scale: float = options["rescale_factor"]
+        self._mean = torch.tensor(options["image_mean"], device=device)
+        self._deviation = torch.tensor(options["image_std"], device=device)
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        return pixels.float().mul_(self._scale).sub_(self._mean).div_(self._deviation)
+
+    def patches(self, tiles: Tensor, patch: int) -> Tensor:
+        """[tiles, height, width, 3] to a row for each patch, in the order of a convolution."""
+        side = tiles.shape[1] // patch
+        pixels = self.normalise(tiles[:, : side * patch, : side * patch])
+        grid = pixels.view(len(tiles), side, patch, side, patch, 3)
+        return grid.permute(0, 1, 3, 5, 2, 4).reshape(-1, 3 * patch * patch)

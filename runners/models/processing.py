@@ -1,0 +1,52 @@
+"""What the families' preprocessing shares."""
+
+from typing import Any
+
+from PIL.Image import Image
+
+from triptych.runners.checkpoint import Checkpoint
+from triptych.runners.errors import SetupError
+from triptych.runners.media import UnitData
+
+HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+CLIP = {
+    "image_mean": [0.48145466, 0.4578275, 0.40821073],
+    "image_std": [0.26862954, 0.26130258, 0.27577711],
+}
+
+
+def saved_options(checkpoint: Checkpoint, processor: str, file: str) -> dict[str, Any]:
+    """transformers has saved these in two ways."""
+    saved = checkpoint.read_json("processor_config.json").get(processor) or checkpoint.read_json(
+        file
+    )
+    return {key: value for key, value in saved.items() if value is not None}
+
+
+def image_options(checkpoint: Checkpoint, defaults: dict[str, Any]) -> dict[str, Any]:
+    if not (saved := saved_options(checkpoint, "image_processor", "preprocessor_config.json")):
+        raise SetupError(f"{checkpoint.folder} has no preprocessor_config.json")
+    for step in ("do_resize", "do_rescale", "do_normalize"):
+        if not saved.get(step, True):
+            raise SetupError(f"an image processor with {step} off is not supported")
+    return {"rescale_factor": 1 / 255} | defaults | saved
+
+
+def video_options(checkpoint: Checkpoint) -> dict[str, Any]:
+    return saved_options(checkpoint, "video_processor", "video_preprocessor_config.json")
+
+
+def normalisation(options: dict[str, Any]) -> str:
+    return str([options[key] for key in ("rescale_factor", "image_mean", "image_std")])
+
+
+def unit_of(picture: Image) -> UnitData:
+    return UnitData(picture.tobytes(), (picture.height, picture.width, 3))
+
+
+def tiles_of(picture: Image, tile: int) -> list[Image]:
+    """Row by row."""
+    corners = [
+        (x, y) for y in range(0, picture.height, tile) for x in range(0, picture.width, tile)
+    ]
+    return [picture.crop((x, y, x + tile, y + tile)) for x, y in corners]

@@ -1,0 +1,1 @@
+"""The encoders of the model families, on the shared layers."""

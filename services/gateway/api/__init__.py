@@ -1,0 +1,1 @@
+"""The protocols that clients speak: gRPC, KServe and OpenAI's HTTP API."""

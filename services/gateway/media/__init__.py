@@ -1,0 +1,1 @@
+"""Fetches, decodes and cuts the files in requests."""

@@ -1,0 +1,43 @@
+"""A request's media options, over the operator's defaults and under the operator's caps."""
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from triptych.protos.v1.inference_pb2 import MediaOptions
+from triptych.runners.media import Options
+from triptych.services.gateway.errors import invalid
+from triptych.services.settings import Limits, Settings
+
+FRAME_OPTIONS = {"num_frames", "fps"}
+
+
+def read_options(given: MediaOptions, honoured: Collection[str], settings: Settings) -> Options:
+    asked: dict[str, Any] = {field.name: value for field, value in given.ListFields()}
+    defaults = settings.media.model_dump(exclude_none=True)
+    if asked.keys() & FRAME_OPTIONS:
+        defaults = {name: value for name, value in defaults.items() if name not in FRAME_OPTIONS}
+    for name, value in (values := defaults | asked).items():
+        if name not in honoured:
+            cause = f"is not an option of this model's, which has {', '.join(honoured) or 'none'}"
+            raise invalid(name, cause)
+        if not 0 < value < math.inf:
+            raise invalid(name, f"must be above 0, not {value}")
+    return capped(Options(**values), settings.limits)
+
+
+def capped(options: Options, limits: Limits) -> Options:
+    for name, most, limit in (
+        ("min_pixels", options.max_pixels or math.inf, "max_pixels"),
+        ("min_pixels", limits.processed_pixels, "limits.processed_pixels"),
+        ("max_pixels", limits.processed_pixels, "limits.processed_pixels"),
+        ("longest_edge", math.isqrt(limits.processed_pixels), "limits.processed_pixels"),
+        ("num_frames", limits.frames, "limits.frames"),
+        ("fps", 1000, "a frame a millisecond"),
+    ):
+        if not 0 <= (value := getattr(options, name)) <= most:
+            raise invalid(name, f"must be at most {most} ({limit}), not {value}")
+    if options.num_frames and options.fps:
+        raise invalid("fps", "cannot be used with num_frames")
+    return replace(options, most_pixels=limits.processed_pixels, most_frames=limits.frames)

@@ -1,0 +1,111 @@
+"""Reads the frames of a video, upright and one at a time.
+
+Frames are counted, since headers can be wrong. They are then numbered as if evenly spaced: frame i
+is the one that shows at i / frames of the duration.
+"""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import av
+from av.container import InputContainer
+from PIL import Image
+
+from triptych.runners.media import Facts, Kind
+from triptych.services.gateway.errors import MediaError
+from triptych.services.gateway.media.containers import opened
+from triptych.services.settings import Limits
+
+MOST_FRAMES = 2_000_000  # In a file. Their times are held in memory.
+USUAL_RATE = 25
+
+
+@dataclass(frozen=True)
+class _Index:
+    """In ticks of the stream's time base."""
+
+    times: list[int]
+    keyframes: list[int]  # Empty if the frames have no times of their own to seek by.
+    length: float
+
+
+def video_facts(file: bytes, limits: Limits) -> Facts:
+    """Decodes only the first frame. Raises MediaError."""
+    with opened(file, "video") as container:
+        index, stream = _index(container), _stream(container, limits)
+        seconds = float(index.length * (stream.time_base or 1))
+    with opened(file, "video") as container:
+        if (frame := next(container.decode(_stream(container, limits)), None)) is None:
+            raise MediaError("the video is truncated or damaged: it has no frames")
+        size = (frame.height, frame.width) if frame.rotation % 180 else (frame.width, frame.height)
+    facts = Facts(Kind.VIDEO, *size, len(index.times), seconds)
+    check_video(facts, limits)
+    return facts
+
+
+def check_video(facts: Facts, limits: Limits) -> None:
+    if not 0 < facts.frames <= MOST_FRAMES or not 1e-6 < facts.seconds <= limits.media_seconds:
+        raise MediaError(
+            f"the video has {facts.frames} frames in {facts.seconds:g} s, and may last "
+            f"{limits.media_seconds:g} s (limits.media_seconds)"
+        )
+
+
+def read_frames(file: bytes, numbers: Sequence[int], limits: Limits) -> Iterator[Image.Image]:
+    """Skips to a keyframe where that saves decoding. Raises MediaError."""
+    with opened(file, "video") as container:
+        index = _index(container)
+    step = index.length / len(index.times)
+    with opened(file, "video") as container:
+        stream = _stream(container, limits)
+        frames, shown, at, count = container.decode(stream), None, index.times[0] - 1, 0
+        for number in numbers:
+            # The middle of the interval, so that rounding in the file's times does not matter.
+            place = bisect.bisect_right(index.times, index.times[0] + (number + 0.5) * step) - 1
+            wanted = index.times[place]
+            keys = index.keyframes[: bisect.bisect_right(index.keyframes, wanted)]
+            if len(keys) > 1 and keys[-1] > at + step:
+                container.seek(keys[-1], stream=stream)
+                frames = container.decode(stream)
+            while at < wanted and (frame := next(frames, None)):
+                timed = index.keyframes and frame.pts is not None
+                shown, at, count = frame, frame.pts if timed else index.times[count], count + 1  # type: ignore[assignment]
+            if shown is None or at < wanted - 2 * step:
+                raise MediaError("the video is truncated or damaged")
+            picture: Image.Image = shown.to_image()  # type: ignore[no-untyped-call]
+            yield picture.rotate(shown.rotation, expand=True) if shown.rotation else picture
+
+
+def _stream(container: InputContainer, limits: Limits) -> av.VideoStream:
+    stream = container.streams.video[0]
+    if stream.width * stream.height > limits.pixels:
+        raise MediaError(f"a frame has more than {limits.pixels} pixels (limits.pixels)")
+    stream.codec_context.options = {"max_pixels": str(min(limits.pixels, 2**31 - 1))}
+    return stream
+
+
+def _index(container: InputContainer) -> _Index:
+    stream = container.streams.video[0]
+    times: list[int] = []
+    keyframes, count, end = [], 0, 0
+    for packet in container.demux(stream):
+        if not packet.size or packet.is_discard:
+            continue
+        if packet.is_corrupt:
+            raise MediaError("the video is truncated or damaged")
+        if (count := count + 1) > MOST_FRAMES:
+            raise MediaError(f"the video has more than {MOST_FRAMES} frames")
+        if packet.pts is not None:
+            times.append(packet.pts)
+            keyframes += [packet.pts] * packet.is_keyframe
+            end = max(end, packet.pts + (packet.duration or 0))
+    if not count:
+        raise MediaError("the video is truncated or damaged: it has no frames")
+    usual = max(1, round(1 / ((stream.guessed_rate or USUAL_RATE) * (stream.time_base or 1))))
+    if len(times) < count:
+        return _Index(list(range(0, count * usual, usual)), [], count * usual)
+    times.sort()
+    end = end if end > times[-1] else times[-1] + usual
+    seeks = container.format.name != "mpegts"  # There, a seek lands only near its keyframe.
+    return _Index(times, (sorted(keyframes) if seeks else []) or times[:1], end - times[0])

@@ -1,0 +1,18 @@
+"""LoRA adapters with random weights, written by peft itself."""
+
+import copy
+
+import peft
+import torch
+
+
+def write_adapter(reference, folder, targets, seed=0, **options):
+    """Returns a reference that computes with it."""
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(
+        **{"r": 4, "lora_alpha": 6, "target_modules": targets, "init_lora_weights": False} | options
+    )
+    adapted = copy.copy(reference)
+    adapted.model = peft.get_peft_model(copy.deepcopy(reference.model), config).eval()
+    adapted.model.save_pretrained(folder, save_embedding_layers=False)
+    return adapted
