@@ -5,7 +5,7 @@ import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from blake3 import blake3
 from safetensors import safe_open
@@ -15,7 +15,10 @@ from triptych.runners.memo import remembered
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 ALL_FILES = [*SMALL_FILES, "model*.safetensors"]
+SUBFOLDERS = ["[!1]*/*"]  # All but the 1_Pooling of sentence-transformers.
 WEIGHT_INDEX = "model.safetensors.index.json"
+
+T = TypeVar("T")
 
 
 class Checkpoint:
@@ -58,9 +61,15 @@ class Checkpoint:
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The file's contents, or nothing if there is no such file."""
+        return self._read(name, dict)
+
+    def read_list(self, name: str) -> list[Any]:
+        return self._read(name, list)
+
+    def _read(self, name: str, kind: Callable[..., T]) -> T:
         path = self.folder / name
         try:
-            return dict(json.loads(path.read_bytes())) if path.exists() else {}
+            return kind(json.loads(path.read_bytes())) if path.exists() else kind()
         except (OSError, ValueError, TypeError) as error:
             raise SetupError(f"cannot read {path}: {error}") from None
 
@@ -115,7 +124,7 @@ def _cached_folder(model: str) -> Path | None:
 
 
 def _once(snapshot: Path, complete: Callable[[], object]) -> None:
-    remembered("download", [snapshot / "config.json"], lambda: str(complete()))
+    remembered("download 2", [snapshot / "config.json"], lambda: str(complete()))
 
 
 def download(model: str, patterns: list[str], progress: bool = False) -> Path:
@@ -130,7 +139,7 @@ def download(model: str, patterns: list[str], progress: bool = False) -> Path:
     try:
         if quiet:
             disable_progress_bars()
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=SUBFOLDERS))
     except errors.GatedRepoError:
         raise SetupError(f"{model} is gated: accept its terms, then set HF_TOKEN") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):

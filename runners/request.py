@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 BLOCK_TOKENS = 16
+FOREVER = 2**31 - 1  # The end of a unit that is read through cross-attention.
 
 
 def blocks_for(tokens: int) -> int:

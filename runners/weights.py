@@ -80,6 +80,9 @@ class Weights:
     def floats(self, name: str) -> Tensor:
         return self.read(name).to(self.kernels.device, torch.float32, copy=True)
 
+    def gate(self, name: str) -> float:
+        return float(self.read(name).float().tanh())
+
     def norm(self, module: str, epsilon: float, offset: float = 0.0) -> Norm:
         shift = self.floats(f"{module}.bias") if f"{module}.bias" in self else None
         return Norm(self.floats(f"{module}.weight") + offset, epsilon, shift)

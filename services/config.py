@@ -126,7 +126,7 @@ def _check_stages(config: Config) -> None:
         if role in names and partner not in names:
             cause = f"a {role} pool needs a {partner} pool; the lm role does both"
             raise ConfigError(("pools", names[role]), cause)
-    if not names.keys() & LM_ROLES:
+    if not names.keys() & {Role.ENCODER, *LM_ROLES}:
         raise ConfigError(("pools",), "no pool generates; add an lm pool, or prefill and decode")
     if Role.STORE in names and config.ec != "store://":
         raise ConfigError(("pools", names[Role.STORE]), "a store is used only with ec: store://")

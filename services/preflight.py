@@ -13,7 +13,7 @@ from triptych.services.gateway.errors import RequestError
 from triptych.services.gateway.media.options import read_options
 from triptych.services.hosting import listen
 from triptych.services.keys import require_key
-from triptych.services.topology import Pool, Role, Topology
+from triptych.services.topology import LM_ROLES, Pool, Role, Topology
 
 
 def complete(config: Config, topology: Topology = Topology.E_PD, encoders: int = 1) -> Config:
@@ -23,9 +23,13 @@ def complete(config: Config, topology: Topology = Topology.E_PD, encoders: int =
     """
     require_key(config)
     config = settle(config)
-    has_media = check_model(config).encoding is not None
+    has_media = (family := check_model(config)).encoding is not None
+    if not isinstance(family, Generator):
+        return _encoders_only(config, encoders)
     pools = config.pools or topology.pools(has_media, encoders)
     roles = {pool.role for pool in pools.values()}
+    if roles.isdisjoint(LM_ROLES):
+        raise ConfigError(("pools",), "no pool generates; add an lm pool, or prefill and decode")
     if encoders != 1 and Role.ENCODER not in roles:
         cause = f"{topology} has no encoder pool" if has_media else "this model is text-only"
         raise SetupError(f"--encoders {encoders} cannot be honoured: {cause}")
@@ -33,11 +37,21 @@ def complete(config: Config, topology: Topology = Topology.E_PD, encoders: int =
         if not has_media and (pool.with_encoder or pool.role in (Role.ENCODER, Role.STORE)):
             raise ConfigError(("pools", name), "this model is text-only, so it encodes nothing")
     if has_media and Role.ENCODER not in roles and not any(p.with_encoder for p in pools.values()):
-        cause = "this model takes pictures; add an encoder pool, or with_encoder to another"
+        cause = "this model takes media; add an encoder pool, or with_encoder to another"
         raise ConfigError(("pools",), cause)
     implied = [Role.GATEWAY, Role.STORE] if has_media and config.ec == STORE_URL else [Role.GATEWAY]
     added = {role.value: Pool(role=role) for role in implied if role not in roles}
     return config.model_copy(update={"pools": added | pools})
+
+
+def _encoders_only(config: Config, encoders: int) -> Config:
+    pools = config.pools or {"encoder": Pool(role=Role.ENCODER, replicas=encoders)}
+    for name, pool in pools.items():
+        if pool.role not in (Role.GATEWAY, Role.ENCODER):
+            raise ConfigError(("pools", name), "this model only embeds, which takes only encoders")
+    if all(pool.role is Role.ENCODER for pool in pools.values()):
+        pools = {"gateway": Pool(role=Role.GATEWAY)} | pools
+    return config.model_copy(update={"pools": pools})
 
 
 def settle(config: Config) -> Config:
@@ -79,6 +93,8 @@ def check_model(config: Config) -> Family:
         except SetupError as error:
             raise ConfigError(("adapters", name), str(error)) from None
     most = family.decoder.max_positions if isinstance(family, Generator) else 0
+    if config.context_length and not most:
+        raise ConfigError(("context_length",), "a model that only embeds has its own")
     if (config.context_length or 0) > most:
         raise ConfigError(
             ("context_length",), f"{config.context_length} exceeds the model's {most}"

@@ -11,6 +11,9 @@ from triptych.runners.checkpoint import Checkpoint
 from triptych.runners.errors import SetupError
 from triptych.runners.memo import remembered
 
+# No real text averages more, so longer text is refused before it is tokenised.
+MAX_CHARACTERS_PER_TOKEN = 64
+
 # Byte-level vocabularies spell a byte as itself if it is printable, and from U+0100 on if not.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]

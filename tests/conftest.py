@@ -1,8 +1,13 @@
+import functools
+
 import pytest
 from hypothesis import settings
 
+pytest.register_assert_rewrite("support")
+
 from support import tiny
 from support.cluster import local_cluster
+from support.families import FAMILIES
 from support.reference import Reference
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -22,6 +27,17 @@ def text_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def reference(vision_model):
     return Reference(vision_model)
+
+
+@pytest.fixture(scope="session")
+def family_model(tmp_path_factory):
+    """Gives a family's folder and its reference."""
+
+    @functools.cache
+    def write(name):
+        return (folder := FAMILIES[name](tmp_path_factory.mktemp(name))), Reference(folder)
+
+    return write
 
 
 @pytest.fixture(scope="session")

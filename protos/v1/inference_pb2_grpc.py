@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class InferenceStub:
-    """Generates text from chat messages. A failed call's google.rpc.Status holds one ErrorDetail.
+    """The model's tasks. A failed call's google.rpc.Status holds one ErrorDetail.
     Cancelling a call, or passing its deadline, stops its work in every stage.
     """
 
@@ -56,6 +56,21 @@ class InferenceStub:
                 request_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.EncodeRequest.SerializeToString,
                 response_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.EncodeResponse.FromString,
                 _registered_method=True)
+        self.Transcribe = channel.unary_unary(
+                '/triptych.v1.Inference/Transcribe',
+                request_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.TranscribeRequest.SerializeToString,
+                response_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.Transcript.FromString,
+                _registered_method=True)
+        self.TranscribeStream = channel.stream_stream(
+                '/triptych.v1.Inference/TranscribeStream',
+                request_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.AudioChunk.SerializeToString,
+                response_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.TranscriptUpdate.FromString,
+                _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/triptych.v1.Inference/Embed',
+                request_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
         self.GetModelInfo = channel.unary_unary(
                 '/triptych.v1.Inference/GetModelInfo',
                 request_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
@@ -64,7 +79,7 @@ class InferenceStub:
 
 
 class InferenceServicer:
-    """Generates text from chat messages. A failed call's google.rpc.Status holds one ErrorDetail.
+    """The model's tasks. A failed call's google.rpc.Status holds one ErrorDetail.
     Cancelling a call, or passing its deadline, stops its work in every stage.
     """
 
@@ -92,6 +107,27 @@ class InferenceServicer:
 
     def Encode(self, request, context):
         """Encodes media files ahead of their use, and returns a handle for each.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Transcribe(self, request, context):
+        """Writes down a recording of any length.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TranscribeStream(self, request_iterator, context):
+        """Writes down sound as it comes. Close the sending side to get the last text.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Returns a vector for each text.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -127,6 +163,21 @@ def add_InferenceServicer_to_server(servicer, server):
                     request_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.EncodeRequest.FromString,
                     response_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.EncodeResponse.SerializeToString,
             ),
+            'Transcribe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Transcribe,
+                    request_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.TranscribeRequest.FromString,
+                    response_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.Transcript.SerializeToString,
+            ),
+            'TranscribeStream': grpc.stream_stream_rpc_method_handler(
+                    servicer.TranscribeStream,
+                    request_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.AudioChunk.FromString,
+                    response_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.TranscriptUpdate.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
             'GetModelInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetModelInfo,
                     request_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.GetModelInfoRequest.FromString,
@@ -141,7 +192,7 @@ def add_InferenceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Inference:
-    """Generates text from chat messages. A failed call's google.rpc.Status holds one ErrorDetail.
+    """The model's tasks. A failed call's google.rpc.Status holds one ErrorDetail.
     Cancelling a call, or passing its deadline, stops its work in every stage.
     """
 
@@ -243,6 +294,87 @@ class Inference:
             '/triptych.v1.Inference/Encode',
             triptych_dot_protos_dot_v1_dot_inference__pb2.EncodeRequest.SerializeToString,
             triptych_dot_protos_dot_v1_dot_inference__pb2.EncodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Transcribe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.Inference/Transcribe',
+            triptych_dot_protos_dot_v1_dot_inference__pb2.TranscribeRequest.SerializeToString,
+            triptych_dot_protos_dot_v1_dot_inference__pb2.Transcript.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TranscribeStream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/triptych.v1.Inference/TranscribeStream',
+            triptych_dot_protos_dot_v1_dot_inference__pb2.AudioChunk.SerializeToString,
+            triptych_dot_protos_dot_v1_dot_inference__pb2.TranscriptUpdate.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.Inference/Embed',
+            triptych_dot_protos_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            triptych_dot_protos_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -93,7 +93,8 @@ class PagedBatch:
                 self.visible[rows] = range(start + 1, end + 1)
             else:
                 first, self.skipped[rows] = divmod(sees.start, BLOCK_TOKENS)
-                table = table[first:] or [0]  # Segments are told apart by their tables' starts.
+                # At least one entry, since segments are told apart by their tables' starts.
+                table = table[first:] or [0]
                 self.visible[rows] = sees.stop - first * BLOCK_TOKENS
             entries = slice(entry, entry + len(table))
             self.block_tables[entries] = table

@@ -23,6 +23,13 @@ if TYPE_CHECKING:
 # Matrices that are looked up, or that belong to a mixture of experts.
 _NOT_LINEAR = re.compile(r"(embed(ding)?s?|embed_\w+)$|\.experts\.|\.mlp\.gate$")
 
+# As transformers has saved a model that holds a language model and a tower.
+NESTED_NAMES = (
+    (r"^(model\.)?language_model\.lm_head", "lm_head"),
+    (r"^(model\.)?language_model\.(model\.)?", "model.language_model."),
+    (r"^(?=vision_|multi_modal_projector|image_newline)", "model."),
+)
+
 
 class Task(StrEnum):
     GENERATE = "generate"

@@ -2,22 +2,29 @@
 
 import time
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from os import PathLike
 from types import ModuleType
 from typing import Any, Self, Unpack, cast
 
 import grpc
+import numpy as np
+from numpy.typing import NDArray
 
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.protos.v1.inference_pb2_grpc import InferenceStub
 from triptych.services.client.errors import typed_errors
 from triptych.services.client.handles import Sending, encode_request, read_handles
 from triptych.services.client.requests import (
+    CommonOptions,
     Content,
     EncodeOptions,
     Handle,
     Options,
     Prompt,
+    SpeechOptions,
     build_request,
+    checked,
+    read_file,
 )
 from triptych.services.keys import API_KEY, bearer_metadata, client_key
 from triptych.services.settings import GRPC_PORT, LOOPBACK
@@ -32,6 +39,17 @@ def open_channel(address: str, flavour: ModuleType = grpc, ca: bytes | None = No
         return flavour.insecure_channel(address, options)
     credentials = grpc.ssl_channel_credentials(ca)
     return flavour.secure_channel(address.removeprefix(TLS_SCHEME), credentials, options)
+
+
+def _embed_request(
+    texts: str | Sequence[str], truncate: bool, options: CommonOptions
+) -> api.EmbedRequest:
+    inputs = [api.Prompt(text=text) for text in ([texts] if isinstance(texts, str) else texts)]
+    return api.EmbedRequest(inputs=inputs, truncate=truncate, **checked(options, CommonOptions))
+
+
+def _rows(response: api.EmbedResponse) -> NDArray[np.float32]:
+    return np.array([embedding.values for embedding in response.embeddings], np.float32)
 
 
 class _Connection:
@@ -93,6 +111,27 @@ class Client(_Connection):
         request = encode_request(files, embeddings, options)
         return read_handles(request, self._call("Encode", request, timeout))
 
+    def transcribe(
+        self,
+        audio: PathLike[str] | bytes | str,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[SpeechOptions],
+    ) -> api.Transcript:
+        request = api.TranscribeRequest(audio=read_file(audio), **checked(options, SpeechOptions))
+        return cast(api.Transcript, self._call("Transcribe", request, timeout))
+
+    def embed(
+        self,
+        texts: str | Sequence[str],
+        *,
+        truncate: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[CommonOptions],
+    ) -> NDArray[np.float32]:
+        """A row for each text."""
+        return _rows(self._call("Embed", _embed_request(texts, truncate, options), timeout))
+
     def model_info(self, *, timeout: float | None = None) -> api.ModelInfo:
         return cast(api.ModelInfo, self._call("GetModelInfo", api.GetModelInfoRequest(), timeout))
 
@@ -150,6 +189,27 @@ class AsyncClient(_Connection):
     ) -> list[Handle]:
         request = encode_request(files, embeddings, options)
         return read_handles(request, await self._call("Encode", request, timeout))
+
+    async def transcribe(
+        self,
+        audio: PathLike[str] | bytes | str,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[SpeechOptions],
+    ) -> api.Transcript:
+        request = api.TranscribeRequest(audio=read_file(audio), **checked(options, SpeechOptions))
+        return cast(api.Transcript, await self._call("Transcribe", request, timeout))
+
+    async def embed(
+        self,
+        texts: str | Sequence[str],
+        *,
+        truncate: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[CommonOptions],
+    ) -> NDArray[np.float32]:
+        """A row for each text."""
+        return _rows(await self._call("Embed", _embed_request(texts, truncate, options), timeout))
 
     async def model_info(self, *, timeout: float | None = None) -> api.ModelInfo:
         return cast(

@@ -45,6 +45,15 @@ class EncodeOptions(CommonOptions, total=False):
     media_options: Mapping[str, float]
 
 
+class SpeechOptions(CommonOptions, total=False):
+    language: str
+    translate: bool
+    timestamps: bool
+    prompt: str
+    temperature: float
+    seed: int
+
+
 class Options(EncodeOptions, total=False):
     chat_template_kwargs: Mapping[str, object]
     json_schema: Mapping[str, object]

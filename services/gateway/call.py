@@ -12,6 +12,7 @@ from triptych.services.gateway.errors import too_slow
 from triptych.services.gateway.reply import Reply
 from triptych.services.gateway.scope import Scope
 from triptych.services.gateway.served_model import ServedModel
+from triptych.services.gateway.speech.transcriber import Transcriber
 from triptych.services.gateway.timeline import Timeline
 from triptych.services.gateway.validation import check_salt
 from triptych.services.identity import cache_salt
@@ -71,11 +72,19 @@ class Call:
         model, scope = await self.enter(request, Task.GENERATE)
         return await self.answer(model.chat.encode(request, scope))
 
-    async def with_client(self, transfer: Awaitable[object]) -> None:
+    async def transcribe(self, request: api.TranscribeRequest) -> api.Transcript:
+        model, scope = await self.enter(request, Task.TRANSCRIPTION)
+        return await self.answer(Transcriber(model.speech, request, scope).whole(request.audio))
+
+    async def embed(self, request: api.EmbedRequest) -> api.EmbedResponse:
+        model, scope = await self.enter(request, Task.EMBED)
+        return await self.answer(model.embedder.embed(request, scope))
+
+    async def with_client(self, transfer: Awaitable[T]) -> T:
         """A client that stops reading or sending may not keep its place."""
         try:
             async with asyncio.timeout(self._client_seconds):
-                await transfer
+                return await transfer
         except TimeoutError:
             raise too_slow(self._client_seconds) from None
 

@@ -23,10 +23,7 @@ from triptych.services.gateway.text.sections import Outline
 from triptych.services.gateway.text.trials import Trials
 from triptych.services.gateway.validation import ChatRequest, MediaPart, media_part, validate
 from triptych.services.settings import Settings
-from triptych.services.vocabulary import Vocabulary
-
-# No real text averages more, so longer text is refused before it is tokenised.
-MAX_CHARACTERS_PER_TOKEN = 64
+from triptych.services.vocabulary import MAX_CHARACTERS_PER_TOKEN, Vocabulary
 
 
 class Chat:

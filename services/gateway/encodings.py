@@ -48,7 +48,9 @@ class _Shared:
 
 
 class Encodings:
-    def __init__(self, peers: Peers, ec: EcConnector, metrics: Metrics) -> None:
+    def __init__(self, peers: Peers, ec: EcConnector, metrics: Metrics, stores: bool) -> None:
+        """If it `stores`, an entry that comes back with its result is a sign of trouble."""
+        self._stores = stores
         self._peers, self.ec, self._metrics = peers, ec, metrics
         self._shared: dict[bytes, _Shared] = {}
         self._quarantine = asyncio.Lock()
@@ -137,7 +139,7 @@ class Encodings:
             reply = await tracked.outcome(call)
         self._metrics.encoded_units.inc()
         self._metrics.unit_seconds.observe(reply.encode_seconds)
-        self._metrics.direct_units.inc(bool(reply.entry))
+        self._metrics.direct_units.inc(self._stores and bool(reply.entry))
         return Encoded(peer.status.id, sent + reply.queue_seconds, time.monotonic(), reply.entry)
 
 

@@ -58,8 +58,8 @@ def media_gone(places: list[int]) -> RequestError:
     return error
 
 
-def too_long(cause: str) -> RequestError:
-    return RequestError(ErrorDetail.REASON_CONTEXT_LENGTH_EXCEEDED, cause, "messages")
+def too_long(cause: str, field: str = "messages") -> RequestError:
+    return RequestError(ErrorDetail.REASON_CONTEXT_LENGTH_EXCEEDED, cause, field)
 
 
 def too_large(cause: str) -> RequestError:

@@ -83,10 +83,18 @@ class Gateway:
         peers, pools = self.model.peers, self._directory.pools
         counts = Counter(p.status.pool for p in peers.all() if p.status.state == State.READY)
         full = all(counts[p.name] >= p.minimum for p in pools if p.role != Role.GATEWAY)
-        if self.model.has_media and not pools:  # Static peers.
-            stages = [Role.ENCODER, Role.STORE] if self._needs_store else [Role.ENCODER]
+        if self.model.has_encoder and not pools:  # Static peers.
+            stages = (
+                [Role.ENCODER, Role.STORE]
+                if self._needs_store and self.model.has_lm
+                else [Role.ENCODER]
+            )
             full = all(map(peers.ready, stages))
-        ready = full and bool(peers.prefillers()) and not self._replica.draining
+        ready = (
+            full
+            and (bool(peers.prefillers()) or not self.model.has_lm)
+            and not self._replica.draining
+        )
         self._has_been_ready |= ready
         return ready
 

@@ -8,16 +8,20 @@ from functools import partial
 from triptych.connectors.channels import Transport
 from triptych.connectors.ec import EcConnector
 from triptych.protos.v1 import inference_pb2 as api
+from triptych.runners.models.bert import Bert
 from triptych.runners.models.family import Family, Generator, Task
+from triptych.runners.models.whisper import Whisper
 from triptych.services.directory import Directory
 from triptych.services.gateway.adapters import Adapters
 from triptych.services.gateway.chat import Chat
+from triptych.services.gateway.embedder import Embedder
 from triptych.services.gateway.encodings import Encodings
 from triptych.services.gateway.errors import invalid
 from triptych.services.gateway.generation import Backend
 from triptych.services.gateway.metrics import Metrics
 from triptych.services.gateway.peers import Peers
 from triptych.services.gateway.sampling import default_sampling
+from triptych.services.gateway.speech.transcriber import Speech
 from triptych.services.identity import Namer, compatibility_id, model_identity
 from triptych.services.settings import Settings
 
@@ -25,7 +29,7 @@ from triptych.services.settings import Settings
 class ServedModel:
     """Built on any thread, and from `start` onwards used on one event loop.
 
-    It has `chat` and its like only for its own tasks.
+    It has `chat`, `speech` or `embedder`, by its tasks.
     """
 
     def __init__(
@@ -37,10 +41,10 @@ class ServedModel:
         metrics: Metrics,
         transport: Transport,
     ) -> None:
-        self.has_media = family.encoding is not None
+        self.has_encoder, self.has_lm = family.encoding is not None, isinstance(family, Generator)
         model_id = compatibility_id(family, settings.precision)
         self.peers = Peers(directory, model_id, settings.replica_wait_seconds, transport)
-        self.encodings = Encodings(self.peers, ec, metrics)
+        self.encodings = Encodings(self.peers, ec, metrics, stores=self.has_lm)
         self.adapters = Adapters(family, settings, directory.shelf)
         self.namer = partial(Namer, model_identity(family, settings.precision))
         self.requests = 0
@@ -60,8 +64,14 @@ class ServedModel:
         backend = Backend(self.peers, self.encodings, metrics, asyncio.Lock())
         if isinstance(family, Generator):
             info.vocabulary_size = family.decoder.vocabulary
+        if isinstance(family, Whisper):
+            info.modalities[:] = ["audio"]
+            self.speech = Speech(family, settings.limits, info, backend)
+        elif isinstance(family, Generator):
             self.chat = Chat(family, settings, info, backend)
             self._closing.push_async_callback(self.chat.close)
+        elif isinstance(family, Bert):
+            self.embedder = Embedder(family, info, self.encodings)
 
     def start(self) -> None:
         for loop in (self.peers.follow_directory(), self.encodings.dispatcher.run()):

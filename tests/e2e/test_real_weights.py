@@ -9,10 +9,13 @@ from PIL import Image
 
 from support import tiny
 from support.cluster import chat, eventually, local_cluster, question, tokens_of
-from support.processes import SMOLVLM, served
+from support.processes import SMOLVLM, SMOLVLM_VIDEO, served
+from support.recordings import clip
 from support.reference import Reference, assert_matches
+from triptych import Client, video
 from triptych.runners.encoder import EncoderRunner
 from triptych.runners.kernels.choice import open_kernels
+from triptych.runners.media import Facts, Kind, Options
 from triptych.runners.models import open_model
 from triptych.services.bench.inputs import SAMPLE_PHOTO
 from triptych.services.topology import Topology
@@ -61,6 +64,30 @@ def test_smolvlm(check, topology):
 def test_smolvlm_on_ray(check, topology):
     with served(SMOLVLM, "--topology", topology, "--precision", "float32") as cluster:
         check(cluster, [*CASES[:3], ([("user", [PHOTO, "Describe this image."])], False)])
+
+
+def test_a_red_clip_and_a_blue_clip_get_their_own_answers():
+    with local_cluster(SMOLVLM_VIDEO) as cluster, Client(cluster.address) as client:
+        for colour in ("red", "blue"):
+            file = clip([Image.new("RGB", (96, 64), colour)] * 12, kind="mp4", codec="libx264")
+            reply = client.generate(
+                [video(file), "What color is shown?"], temperature=0, max_tokens=24
+            )
+            assert colour in reply.choices[0].text.lower()
+            assert (reply.usage.media_units, reply.usage.encoded_units) == (3, 1)
+
+
+@pytest.mark.slow
+def test_smolvlm2_on_a_video_gives_transformers_tokens():
+    reference, frames = Reference(SMOLVLM_VIDEO), [PHOTO.rotate(20 * n) for n in range(2)]
+    plan = open_model(SMOLVLM_VIDEO).vision.plan(Facts(Kind.VIDEO, *PHOTO.size, 2, 2), Options())
+    text = f"<|im_start|>User: {plan.text}What happens?<end_of_utterance>\nAssistant:"
+    inputs = {"input_ids": reference.tokenizer(text, return_tensors="pt")["input_ids"]}
+    inputs["pixel_values"] = reference.inputs([("user", frames)], low=True)["pixel_values"]
+    with local_cluster(SMOLVLM_VIDEO, "e-p-d") as cluster, Client(cluster.address) as client:
+        options = {"temperature": 0, "max_tokens": TOKENS, "logprobs": True}
+        reply = client.generate([video(clip(frames, rate=1)), "What happens?"], **options)
+    assert_matches(reply, reference.greedy_from(inputs, TOKENS))
 
 
 def test_smollm():

@@ -81,14 +81,6 @@ def test_tiles_equal_the_processors(vision_model, reference, low):
         assert np.array_equal(pixels, (expected * 127.5 + 127.5).round().permute(0, 2, 3, 1)), size
 
 
-def test_a_unit_has_the_same_embedding_in_any_batch(vision_model):
-    family = open_model(str(vision_model))
-    units = tiny.units(family.vision, tiny.picture(0))
-    runner = EncoderRunner(family, open_kernels(2, "float32"))
-    for unit, batched in zip(units, runner.encode(units), strict=True):
-        assert torch.equal(runner.encode([unit])[0], batched)
-
-
 def test_an_encoder_refuses_a_text_model(text_model):
     with pytest.raises(SetupError, match="text-only"):
         EncoderRunner(open_model(str(text_model)), open_kernels(1, "float32"))

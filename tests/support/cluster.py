@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import itertools
+import queue
 import threading
 import time
 
@@ -124,6 +126,44 @@ class LocalCluster(Client):
 
     def kill(self, name):
         self.run(self.replica(name).stop(drain=False))
+
+    @contextlib.contextmanager
+    def losing_a_decoder(self, after):
+        """Kills the first decode replica to come so many tokens into an answer."""
+        reached, released = queue.Queue(), threading.Event()
+        for replica in (r for r in self.launcher.replicas if r.status().role == "decode"):
+
+            def step(chunks, media, replica=replica, real=replica.services[0].runner.step):
+                if chunks[0].start > chunks[0].draw.answer_start + after and not killed:
+                    killed.append(replica)
+                    reached.put(replica.status().id)
+                    released.wait()
+                return real(chunks, media)
+
+            replica.services[0].runner.step = step
+        killed, killing = [], threading.Thread(target=lambda: self.kill(reached.get(timeout=60)))
+        killing.start()
+        try:
+            yield
+        finally:
+            released.set()
+            killing.join()
+        assert killed and self.metric("resumes_total")
+
+    @contextlib.contextmanager
+    def preempting(self, every):
+        """Preempts the last of the LM replica's sequences, once in so many steps."""
+        scheduler, steps = self.service("lm").scheduler, itertools.count(1)
+
+        def commit(*arguments, real=scheduler.commit):
+            real(*arguments)
+            if next(steps) % every == 0 and scheduler.running:
+                scheduler._preempt(scheduler.running[-1])
+
+        scheduler.commit = commit
+        yield
+        del scheduler.commit
+        assert scheduler.preemptions
 
     def assert_idle(self):
         super().assert_idle()

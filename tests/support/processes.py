@@ -17,6 +17,8 @@ from support.cluster import Client, eventually
 COMMAND = str(Path(sys.executable).with_name("triptych"))
 ROOT = Path(__file__).parents[2]
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SMOLVLM_VIDEO = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+WHISPER, MINILM = "openai/whisper-tiny", "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def free_ports(count):

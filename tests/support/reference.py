@@ -3,6 +3,12 @@
 import torch
 import transformers
 
+LLAVA = {
+    "patch_size": 6,
+    "num_additional_image_tokens": 1,
+    "vision_feature_select_strategy": "default",
+}
+
 
 class Reference:
     def __init__(self, model):
@@ -11,7 +17,7 @@ class Reference:
         self.model = getattr(transformers, kind).from_pretrained(model, dtype=torch.float32)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
         if self.sees:
-            self.processor = transformers.Idefics3Processor.from_pretrained(model, backend="pil")
+            self.processor = _processor(model, self.model.config, self.tokenizer)
 
     def inputs(self, turns, low=False, **processing):
         if not self.sees:
@@ -22,17 +28,20 @@ class Reference:
         messages = [{"role": role, "content": [*map(_part, parts)]} for role, parts in turns]
         text = self.processor.apply_chat_template(messages, add_generation_prompt=True)
         images = [part for _, parts in turns for part in parts if not isinstance(part, str)]
+        processing |= {"do_image_splitting": False} if low else {}
         return self.processor(
             text=text,
             images=images or None,
-            do_image_splitting=not low,
+            add_special_tokens=False,
             return_tensors="pt",
             **processing,
         )
 
     def greedy(self, turns, tokens, low=False, processing=None, **options):
         """The prompt's length, the new tokens, and the log probabilities at each of them."""
-        inputs = self.inputs(turns, low, **processing or {})
+        return self.greedy_from(self.inputs(turns, low, **processing or {}), tokens, **options)
+
+    def greedy_from(self, inputs, tokens, **options):
         out = self.model.generate(
             **inputs,
             max_new_tokens=tokens,
@@ -43,6 +52,25 @@ class Reference:
         )
         length = inputs["input_ids"].shape[1]
         return length, out.sequences[0, length:].tolist(), torch.cat(out.logits).log_softmax(-1)
+
+
+def _processor(model, config, tokenizer):
+    """Without a video processor, which would need torchvision."""
+    if config.model_type in ("idefics3", "smolvlm"):
+        return transformers.Idefics3Processor.from_pretrained(model, backend="pil")
+    name, pictures, options = {
+        "llava": ("Llava", "CLIP", LLAVA),
+        "llava_next": ("LlavaNext", "LlavaNext", LLAVA),
+        "mllama": ("Mllama", "Mllama", {}),
+        "qwen2_5_vl": ("Qwen2_5_VL", "Qwen2VL", {}),
+    }.get(config.model_type, ("Qwen3VL", "Qwen2VL", {}))
+
+    class Processor(getattr(transformers, f"{name}Processor")):
+        def check_argument_for_proper_class(self, *_):
+            pass
+
+    pictures = getattr(transformers, f"{pictures}ImageProcessorPil").from_pretrained(model)
+    return Processor(pictures, tokenizer, chat_template=tokenizer.chat_template, **options)
 
 
 def _part(part):

@@ -67,11 +67,15 @@ def tokenizer(template=TEXT_TEMPLATE, added=(), special=()):
     )
 
 
-def _save(model_class, config, folder, dtype=torch.float32, seed=0, **options):
+def save(model_class, config, folder, dtype=torch.float32, seed=0, **options):
     torch.manual_seed(seed)
     model = model_class(config)
     with torch.no_grad():
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
+            if name.endswith("gate") or (parameter.ndim > 1 and not parameter.any()):
+                parameter += torch.randn_like(parameter) * 0.3 + (
+                    0.6 if parameter.numel() == 1 else 0
+                )
             if parameter.ndim == 1:  # Gains of one and biases of zero would hide mistakes.
                 parameter += torch.randn_like(parameter) * 0.1
     model.to(dtype).save_pretrained(folder, **options)
@@ -83,7 +87,7 @@ def write_text_model(folder, kind="Llama", dtype=torch.float32, shard="1GB", wor
     words.save_pretrained(folder)
     config = getattr(transformers, f"{kind}Config")(vocab_size=len(words), **DECODER | changes)
     model_class = getattr(transformers, f"{kind}ForCausalLM")
-    return _save(model_class, config, folder, dtype, max_shard_size=shard)
+    return save(model_class, config, folder, dtype, max_shard_size=shard)
 
 
 def write_vision_model(folder, kind="Idefics3", seed=0):
@@ -109,9 +113,7 @@ def write_vision_model(folder, kind="Idefics3", seed=0):
         pad_token_id=0,
         initializer_range=0.25,
     )
-    return _save(
-        getattr(transformers, f"{kind}ForConditionalGeneration"), config, folder, seed=seed
-    )
+    return save(getattr(transformers, f"{kind}ForConditionalGeneration"), config, folder, seed=seed)
 
 
 def picture(seed, width=100, height=60):

@@ -11,10 +11,13 @@ from grpc_status import rpc_status
 
 from triptych.protos.v1 import admin_pb2, admin_pb2_grpc
 from triptych.protos.v1 import inference_pb2 as api
+from triptych.runners.models.family import Task
 from triptych.services.gateway.api.grpc_reader import GrpcReader, M
 from triptych.services.gateway.call import Call
 from triptych.services.gateway.errors import RequestError, check_key, invalid
 from triptych.services.gateway.gateway import Gateway
+from triptych.services.gateway.speech.realtime import Realtime
+from triptych.services.gateway.speech.transcriber import Transcriber
 from triptych.services.hosting import Context
 from triptych.services.topology import AUTO
 
@@ -68,6 +71,9 @@ class InferenceApi:
             "GenerateStream": streamed(self._stream),
             "Tokenize": self._unary(api.GenerateRequest, Call.tokenize),
             "Encode": self._unary(api.EncodeRequest, Call.encode),
+            "Transcribe": self._unary(api.TranscribeRequest, Call.transcribe),
+            "TranscribeStream": streamed(self._transcribe_stream),
+            "Embed": self._unary(api.EmbedRequest, Call.embed),
             "GetModelInfo": whole(self._model_info),
         }
         return grpc.method_handlers_generic_handler(INFERENCE, methods)
@@ -89,6 +95,25 @@ class InferenceApi:
             reply = await call.begin(request)
             while not reply.delivered:
                 await call.with_client(context.write(await reply.next_piece()))
+
+    async def _transcribe_stream(self, _: object, context: Context) -> None:
+        gateway, reader = self._gateway, self._reader
+        async with authorised(gateway, context) as headers, gateway.admit(headers) as call:
+            first = await reader.read(context, call.ticket, api.AudioChunk)
+            for name in ("audio", "timestamps"):
+                if getattr(first.options, name):
+                    raise invalid(f"options.{name}", "is not for a stream")
+            model, scope = await call.enter(first.options, Task.REALTIME)
+
+            async def chunks() -> AsyncIterator[bytes]:
+                yield first.pcm
+                while (data := await call.with_client(context.read())) is not grpc.aio.EOF:
+                    yield (await reader.parse(data, call.ticket, api.AudioChunk)).pcm
+
+            realtime = Realtime(
+                Transcriber(model.speech, first.options, scope), first.sample_rate or 16_000
+            )
+            await call.answer(realtime.run(chunks(), lambda x: call.with_client(context.write(x))))
 
     async def _model_info(self, _: object, context: Context) -> api.ModelInfo:
         async with authorised(self._gateway, context):

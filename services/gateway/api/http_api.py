@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from triptych.services.gateway.api import http_completion
+from triptych.services.gateway.api import http_completion, http_embeddings, http_speech
 from triptych.services.gateway.api import openai_response as shapes
 from triptych.services.gateway.api.guard import Guard
 from triptych.services.gateway.api.http_call import HttpCall
@@ -35,6 +35,9 @@ async def _unload_adapter(http: HttpCall) -> None:
 POSTS: dict[str, Callable[[HttpCall], Awaitable[None]]] = {
     "/v1/chat/completions": partial(http_completion.complete, ChatBody),
     "/v1/completions": partial(http_completion.complete, TextBody),
+    "/v1/audio/transcriptions": partial(http_speech.transcribe, False),
+    "/v1/audio/translations": partial(http_speech.transcribe, True),
+    "/v1/embeddings": http_embeddings.embed,
     "/tokenize": http_completion.tokenize,
     "/encode": http_completion.encode,
     "/v1/load_lora_adapter": _load_adapter,

@@ -32,4 +32,4 @@ def add_status_page(app: FastAPI, gateway: Gateway) -> None:
         names = ("prompt_tokens", "cached_tokens", "encoded_units", "reused_units")
         totals = {name: metrics.total(getattr(metrics, name)) for name in names}
         extras = {"totals": totals, "recent": list(gateway.history.recent)}
-        return JSONResponse(cluster | extras | {"has_media": gateway.model.has_media})
+        return JSONResponse(cluster | extras | {"has_media": gateway.model.has_encoder})

@@ -2,7 +2,6 @@
 
 import json
 import re
-import threading
 from typing import Literal
 
 import httpx
@@ -11,7 +10,7 @@ import openai
 import pydantic
 import pytest
 
-from support.cluster import chat, eventually, local_cluster, paused, question, tokens_of
+from support.cluster import chat, local_cluster, paused, question, tokens_of
 from support.schemas import SCHEMAS
 from support.tiny import picture
 from triptych.protos.v1 import inference_pb2 as api
@@ -42,27 +41,8 @@ def test_a_grammar_survives_the_loss_of_its_decode_replica(vision_model, cluster
     schema = {"type": "array", "items": SCHEMAS[0], "minItems": 8, "maxItems": 8}
     request = constrained(picture(1), "Go", json_schema=json.dumps(schema))
     pools = {"encoder": {}, "prefill": {}, "decode": {"replicas": 2}}
-    with local_cluster(vision_model, pools=pools) as own:
-        decoders = [r for r in own.launcher.replicas if r.status().role == "decode"]
-        reached, released = [], threading.Event()
-        for replica in decoders:
-
-            def step(chunks, media, replica=replica, real=replica.services[0].runner.step):
-                if not reached and chunks[0].start > chunks[0].draw.answer_start + 40:
-                    reached.append(replica)
-                    released.wait()
-                return real(chunks, media)
-
-            replica.services[0].runner.step = step
-        call = own.generate.future(request)
-        killing = threading.Thread(
-            target=own.kill, args=[eventually(lambda: reached)[0].status().id]
-        )
-        killing.start()
-        response = call.result()
-        released.set()
-        killing.join()
-        assert own.metric("resumes_total") == 1
+    with local_cluster(vision_model, pools=pools) as own, own.losing_a_decoder(after=40):
+        response = own.generate(request)
     jsonschema.validate(json.loads(response.choices[0].text), schema)
     assert tokens_of(response) == tokens_of(cluster.generate(request))
 

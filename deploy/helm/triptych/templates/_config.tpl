@@ -37,10 +37,11 @@ triptych/release: {{ .Release.Name | quote }}
 {{- if ne (has "prefill" $roles) (has "decode" $roles) -}}
   {{- fail "pools: prefill and decode pools need each other; the lm role does both" -}}
 {{- end -}}
-{{- if not (or (has "lm" $roles) (has "prefill" $roles)) -}}
+{{- $generates := or (has "lm" $roles) (has "prefill" $roles) -}}
+{{- if not (or $generates $encodes) -}}
   {{- fail "pools: no pool generates; add an lm pool, or prefill and decode" -}}
 {{- end -}}
-{{- if not (and $encodes (eq (dig "ec" "store://" .Values.config) "store://")) -}}
+{{- if not (and $encodes $generates (eq (dig "ec" "store://" .Values.config) "store://")) -}}
   {{- $_ := unset $pools "store" -}}
 {{- else if not (has "store" $roles) -}}
   {{- fail "pools: a store pool is required, unless config.ec names another connector" -}}

@@ -1,0 +1,46 @@
+"""A CLIP tower up to the layer that LLaVA reads, and LLaVA's projector."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triptych.runners.layers.tower import BlockNames, Pass, Pixels, apart
+from triptych.runners.weights import Weights, activation_named
+
+
+class ProjectedClip:
+    def __init__(
+        self,
+        config: dict[str, Any],
+        llava: dict[str, Any],
+        options: dict[str, Any],
+        weights: Weights,
+    ) -> None:
+        tower, epsilon = weights.at("model.vision_tower"), config["layer_norm_eps"]
+        self._pixels, self._patch = Pixels(options, weights.kernels.device), config["patch_size"]
+        self._embed = tower.linear("embeddings.patch_embedding", sensitive=True)
+        self._class = tower.floats("embeddings.class_embedding")
+        self._positions = tower.floats("embeddings.position_embedding.weight")
+        self._norm = tower.norm("pre_layrnorm", epsilon)
+        depth = llava.get("vision_feature_layer", -2) % (config["num_hidden_layers"] + 1)
+        shape = config["num_attention_heads"], epsilon, activation_named(config["hidden_act"])
+        self._blocks = [
+            BlockNames().load(tower.at(f"encoder.layers.{i}"), *shape) for i in range(depth)
+        ]
+        projector = weights.at("model.multi_modal_projector")
+        activation = activation_named(llava.get("projector_hidden_act", "gelu"))
+        self._up = projector.linear("linear_1", None, activation, sensitive=True)
+        self._down = projector.linear("linear_2", sensitive=True)
+
+    def encode(self, units: Sequence[Tensor], run: Pass) -> Sequence[Tensor]:
+        tiles, (length, width) = len(units), self._positions.shape
+        patches = run.linear(
+            self._pixels.patches(torch.stack(list(units)), self._patch), self._embed
+        )
+        rows = torch.cat([self._class.expand(tiles, 1, -1), patches.view(tiles, -1, width)], dim=1)
+        hidden = run.normalise((rows + self._positions).flatten(0, 1), self._norm)
+        run.blocks(hidden, self._blocks, apart([length] * tiles))
+        features = hidden.view(tiles, length, width)[:, 1:].flatten(0, 1)
+        return run.linear(run.linear(features, self._up), self._down).chunk(tiles)

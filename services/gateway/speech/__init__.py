@@ -1,0 +1,1 @@
+"""The tasks of transcription, of a file or as the sound comes."""

@@ -1,0 +1,163 @@
+"""Turns windows of sound into timed text. Each window is a generation of its own."""
+
+import asyncio
+import contextlib
+import math
+from collections import deque
+from collections.abc import AsyncGenerator
+from dataclasses import replace
+
+from triptych.protos.v1 import inference_pb2 as api
+from triptych.runners.media import UnitData
+from triptych.runners.models.whisper import TIMESTAMP_SECONDS, Whisper
+from triptych.runners.request import FOREVER, Draw, Item, Unit
+from triptych.services.gateway.errors import MediaError, bad_media, invalid
+from triptych.services.gateway.generation import Backend, Job
+from triptych.services.gateway.reply import Reply
+from triptych.services.gateway.sampling import read_sampling
+from triptych.services.gateway.scope import Scope
+from triptych.services.gateway.speech.audio import Samples, is_silent, read_windows
+from triptych.services.gateway.text.answer import Answer
+from triptych.services.gateway.text.prompt import Prompt
+from triptych.services.identity import content_digest
+from triptych.services.settings import Limits
+from triptych.services.vocabulary import Vocabulary
+
+WINDOWS_AT_ONCE = 8  # For one request: enough to spread over encoders, at a megabyte each.
+PROMPT_CHARACTERS = 4096  # More than the half of the context that is kept of a prompt.
+LEAST_REST_SECONDS = 1.0
+
+
+class Speech:
+    """What a model's transcriptions share."""
+
+    def __init__(self, family: Whisper, limits: Limits, info: api.ModelInfo, backend: Backend):
+        self.windows, self.script, self.vocabulary = (
+            family.windows,
+            family.script,
+            Vocabulary(family.checkpoint),
+        )
+        self.limits, self.info, self.backend = limits, info, backend
+
+
+class Transcriber:
+    """One request's. Unless it names a language, its first window with sound decides."""
+
+    def __init__(self, speech: Speech, request: api.TranscribeRequest, scope: Scope) -> None:
+        self.speech, self._scope, self._script = speech, scope, speech.script
+        self._translate, self._timed = request.translate, request.timestamps
+        known = self._script.languages
+        self.language = request.language.lower() if known else "en"
+        if request.language and request.language.lower() not in (known or ["en"]):
+            cause = (
+                f"must be one of {' '.join(sorted(known) or ['en'])}, not {request.language[:40]!r}"
+            )
+            raise invalid("language", cause)
+        if request.translate and not known:
+            raise invalid("model", f"{speech.info.name} knows only English, and cannot translate")
+        sampling = api.Sampling(temperature=request.temperature, logprobs=request.timestamps)
+        if request.HasField("seed"):
+            sampling.seed = request.seed
+        self._draw = read_sampling(sampling, speech.info).draw
+        earlier = speech.vocabulary.escape(request.prompt[-PROMPT_CHARACTERS:].strip())
+        self._earlier = speech.vocabulary.encode(f" {earlier}") if earlier else []
+        self._detecting, self.seconds = asyncio.Lock(), 0.0
+
+    async def whole(self, file: bytes) -> api.Transcript:
+        async with contextlib.aclosing(self.segments(file)) as coming:
+            return self.transcript([segment async for segment in coming])
+
+    def transcript(self, segments: list[api.Segment]) -> api.Transcript:
+        return api.Transcript(
+            text="".join(segment.text for segment in segments).strip(),
+            language=self.language,
+            seconds=self.seconds,
+            segments=segments,
+            usage=self._scope.timeline.usage,
+        )
+
+    async def segments(self, file: bytes) -> AsyncGenerator[api.Segment, None]:
+        """In order, while later windows are at work."""
+        kind, running = self.speech.windows, deque[asyncio.Task[list[api.Segment]]]()
+        windows = read_windows(file, kind.rate, kind.samples, self.speech.limits)
+        try:
+            while (window := await asyncio.to_thread(next, windows, None)) is not None or running:
+                if window is not None:
+                    running.append(asyncio.create_task(self.window(window, self.seconds)))
+                    self.seconds += len(window) / kind.rate
+                if window is None or len(running) == WINDOWS_AT_ONCE or running[0].done():
+                    for segment in await running.popleft():
+                        yield segment
+        except MediaError as error:
+            raise bad_media("file", error) from None
+        finally:
+            for task in running:
+                if not task.cancel() and not task.cancelled():
+                    task.exception()  # Nobody is left to hear of a failure.
+
+    async def window(self, samples: Samples, start: float) -> list[api.Segment]:
+        rate, script, peers = self.speech.windows.rate, self._script, self.speech.backend.peers
+        if is_silent(samples, rate):
+            return []
+        context = await peers.wait_for("prefill or decode", peers.context_length)
+        unit = UnitData(samples.astype("<i2").tobytes(), (len(samples), 2))
+        async with self._detecting:
+            if not self.language:
+                [found] = (await self._generate(unit, [script.start], Draw(), 1)).token_ids
+                self.language = next(name for name, id_ in script.languages.items() if id_ == found)
+        earlier = self._earlier[max(0, len(self._earlier) - context // 2 + 1) :]
+        prompt = script.prompt(self.language, self._translate, self._timed, earlier)
+        choice = await self._generate(unit, prompt, self._draw, context - len(prompt))
+        segments, resume = self._split(choice, start, len(samples) / rate)
+        if LEAST_REST_SECONDS <= resume <= len(samples) / rate - LEAST_REST_SECONDS:
+            segments += await self.window(samples[round(resume * rate) :], start + resume)
+        return segments
+
+    async def _generate(
+        self, unit: UnitData, prompt: list[int], draw: Draw, room: int
+    ) -> api.Choice:
+        async def make() -> UnitData:
+            return unit
+
+        speech, mm_hash = self.speech, self._scope.namer.mm_hash(content_digest(unit))
+        item = Item((Unit(mm_hash, 0, FOREVER, speech.windows.rows),))
+        job = Job(
+            Prompt(prompt, (item,)), [([mm_hash], [make])], replace(draw, answer_start=len(prompt))
+        )
+        answer = Answer(
+            speech.vocabulary, room, [self._script.end], (), draw.top_logprobs is not None
+        )
+        with contextlib.closing(Reply(speech.backend, self._scope, job, [answer])) as reply:
+            return (await reply.whole()).choices[0]
+
+    def _split(
+        self, choice: api.Choice, start: float, seconds: float
+    ) -> tuple[list[api.Segment], float]:
+        """Also returns the time to go on from, if the model opened a segment and left it."""
+        script, segments, words = self._script, list[api.Segment](), list[int]()
+        logprobs = [token.chosen.logprob for token in choice.logprobs]
+        opened, is_open = 0.0, False
+
+        def close(end: float) -> None:
+            text = b"".join(map(self.speech.vocabulary.text_bytes, words)).decode(errors="replace")
+            segments.append(
+                api.Segment(
+                    start_seconds=start + opened,
+                    end_seconds=start + end,
+                    text=text,
+                    token_ids=words,
+                    mean_logprob=math.fsum(logprobs) / max(1, len(logprobs)),
+                )
+            )
+
+        for token in choice.token_ids:
+            if token >= script.first_timestamp and self._timed:
+                time = min(seconds, (token - script.first_timestamp) * TIMESTAMP_SECONDS)
+                if not (is_open := not words):
+                    close(time)
+                opened, words = time, []
+            elif token < script.end:
+                words.append(token)
+        if words:
+            close(seconds)
+        return segments, opened if is_open and not words else 0.0

@@ -1,0 +1,191 @@
+"""Transcription with the real whisper-tiny, on speech from espeak-ng."""
+
+import re
+import threading
+
+import grpc
+import httpx
+import numpy as np
+import openai
+import pytest
+import transformers
+
+from support.cluster import local_cluster, question
+from support.processes import WHISPER
+from support.recordings import RATE, recording, spoken
+from triptych import Client
+from triptych.protos.v1 import inference_pb2 as api
+
+SENTENCES = {
+    "morning": "Good morning, and welcome to the first day of the new school year.",
+    "weather": "The weather today will be cold, with rain in the north of the country.",
+    "kitchen": "My mother is in the kitchen, and she is making dinner for all of us.",
+    "computer": "I would like to buy a new computer, because the old one is very slow.",
+    "children": "The children were playing in the garden until the sun went down.",
+    "station": "Please tell me the way to the station, I do not want to miss my train.",
+    "music": "We listened to music all night, and nobody wanted to go home.",
+    "doctor": "The doctor told him to drink more water and to sleep eight hours.",
+    "president": "The president will speak to the people on television this evening.",
+    "family": "Every summer our family goes to a small house near the sea.",
+    "question": "If you have a question, please wait until the end of the meeting.",
+    "coffee": "She always has a cup of coffee before she starts to work.",
+    "university": "He studied history at the university for more than five years.",
+    "thank": "That is all for today, so thank you very much for listening.",
+}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    pools = {"encoder": {"replicas": 2}, "prefill": {}, "decode": {"replicas": 2}}
+    with local_cluster(WHISPER, pools=pools) as cluster:
+        cluster.openai = openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="unused")
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def long():
+    samples = spoken(*SENTENCES.values(), pause=0.55)
+    assert len(samples) > 70 * RATE
+    return samples
+
+
+@pytest.fixture(scope="module")
+def short():
+    return spoken(*list(SENTENCES.values())[:3])
+
+
+def assert_whole(text):
+    """A tiny model mishears some of a synthetic voice."""
+    places = [text.lower().find(word) for word in SENTENCES]
+    heard = [place for place in places if place >= 0]
+    assert heard == sorted(heard) and len(heard) >= len(places) - 2, text
+    assert min(places[0], places[-1]) >= 0, text
+
+
+@pytest.mark.parametrize("timestamps", [False, True])
+@pytest.mark.parametrize(("voice", "translate"), [("en-us", False), ("de", False), ("de", True)])
+def test_one_window_gives_transformers_tokens(cluster, short, voice, translate, timestamps):
+    german = (
+        "Guten Morgen, meine Damen und Herren. Ich habe heute keine Zeit, weil ich arbeiten muss."
+    )
+    samples = short if voice == "en-us" else spoken(german, voice=voice)
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(WHISPER)
+    features = transformers.AutoFeatureExtractor.from_pretrained(WHISPER)(
+        samples / 32768, sampling_rate=RATE, return_tensors="pt"
+    )
+    task = "translate" if translate else "transcribe"
+    expected = model.generate(
+        **features, task=task, return_timestamps=timestamps, force_unique_generate_call=True
+    )
+    with Client(cluster.address) as client:
+        transcript = client.transcribe(
+            recording(samples), translate=translate, timestamps=timestamps
+        )
+    words = [token for token in expected[0].tolist() if token < model.config.eos_token_id]
+    assert [token for segment in transcript.segments for token in segment.token_ids] == words
+    assert transcript.language == voice[:2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "rate", "layout"),
+    [
+        ("wav", 16_000, "mono"),
+        ("mp3", 44_100, "stereo"),
+        ("ipod", 22_050, "mono"),
+        ("webm", 48_000, "stereo"),
+        pytest.param("flac", 8_000, "stereo", marks=pytest.mark.slow),
+        pytest.param("ogg", 24_000, "mono", marks=pytest.mark.slow),
+    ],
+)
+def test_70_seconds_are_transcribed_from_start_to_end(cluster, long, kind, rate, layout):
+    file = ("sound.bin", recording(long, kind, rate, layout))
+    assert_whole(cluster.openai.audio.transcriptions.create(model="tiny", file=file).text)
+
+
+def test_every_form_of_answer(cluster, long):
+    def ask(**options):
+        return cluster.openai.audio.transcriptions.create(
+            model="tiny", file=("a.wav", recording(long)), language="en", **options
+        )
+
+    verbose = ask(response_format="verbose_json", timestamp_granularities=["segment"])
+    assert_whole(verbose.text)
+    times = [time for segment in verbose.segments for time in (segment.start, segment.end)]
+    assert (
+        times == sorted(times)
+        and times[0] < 1
+        and verbose.duration - 2 < times[-1] <= verbose.duration + 0.01
+    )
+    stamp = r"00:0[01]:\d\d{}\d\d\d"
+    srt, vtt = ask(response_format="srt"), ask(response_format="vtt")
+    assert re.fullmatch(rf"(\d+\n{stamp} --> {stamp}\n.+\n\n)+".format(",", ","), srt)
+    assert re.fullmatch(rf"WEBVTT\n\n({stamp} --> {stamp}\n.+\n\n)+".format(r"\.", r"\."), vtt)
+    assert srt.count("-->") == len(verbose.segments) > 5
+    *deltas, done = ask(stream=True)
+    assert (
+        "".join(event.delta for event in deltas) == done.text == ask(response_format="text").strip()
+    )
+
+
+def test_a_translation_a_prompt_and_silence(cluster, short):
+    audio, file = cluster.openai.audio, ("a.wav", recording(short))
+    assert "weather" in audio.translations.create(model="tiny", file=file).text
+    shouted = audio.transcriptions.create(
+        model="tiny", file=file, prompt="hello there how are you " * 99
+    )
+    assert "weather" in shouted.text
+    silence = ("a.wav", recording(np.zeros(40 * RATE, np.int16)))
+    assert audio.transcriptions.create(model="tiny", file=silence).text == ""
+
+
+def test_realtime_gives_partial_text_before_the_sound_ends(cluster):
+    pcm, heard = (
+        spoken(*list(SENTENCES.values())[:2], pause=1).repeat(2).tobytes(),
+        threading.Event(),
+    )
+
+    def chunks():
+        yield api.AudioChunk(sample_rate=2 * RATE, pcm=pcm[: 10 * RATE + 1])
+        assert heard.wait(60)
+        yield from (
+            api.AudioChunk(pcm=pcm[at : at + 999]) for at in range(10 * RATE + 1, len(pcm), 999)
+        )
+
+    updates = []
+    for update in cluster.inference.TranscribeStream(chunks()):
+        updates.append(update)
+        heard.set()
+    finals = [update for update in updates if update.final]
+    assert not updates[0].final and "morning" in updates[0].text.lower()
+    assert "morning" in finals[0].text and "country" in finals[-1].text, finals
+    assert finals[0].end_seconds <= finals[-1].start_seconds
+
+
+def test_bad_requests_and_other_tasks_are_refused_by_name(cluster, short):
+    wav = recording(short)
+    for file, fields, cause in [
+        (b"<html>", {}, "file: not audio"),
+        (b"", {}, "empty"),
+        (wav[:44], {}, "truncated"),
+        (wav, {"language": "elvish"}, "language: must be one of"),
+        (wav, {"timestamp_granularities[]": ["word", "segment"]}, "timestamp_granularities"),
+        (wav, {"temperature": "nan"}, "temperature"),
+        (wav, {"chunking_strategy": "auto"}, "chunking_strategy: is not supported"),
+    ]:
+        response = httpx.post(
+            f"{cluster.url}/v1/audio/transcriptions", data=fields, files={"file": file}
+        )
+        assert response.status_code == 400 and cause in response.text
+    assert httpx.post(f"{cluster.url}/v1/audio/transcriptions", json={}).status_code == 400
+    with pytest.raises(grpc.RpcError, match="lacks the task generate; it has transcription"):
+        cluster.generate(question("Go"))
+
+
+def test_a_transcript_is_the_same_colocated_chunked_preempted_and_after_a_loss(cluster, short):
+    request = api.TranscribeRequest(audio=recording(short), timestamps=True, prompt="Hello. " * 20)
+    with cluster.losing_a_decoder(after=10):
+        resumed = cluster.inference.Transcribe(request)
+    with local_cluster(WHISPER, "epd", prefill_tokens=23) as own:
+        with own.preempting(every=25):
+            assert own.inference.Transcribe(request).segments == resumed.segments
+        assert own.inference.Transcribe(request).segments == resumed.segments
