@@ -5,7 +5,7 @@ MODEL ?= HuggingFaceTB/SmolVLM-256M-Instruct
 PROTOS := $(patsubst %,deploy/pkg/triptych/%,$(wildcard protos/*/*.proto))
 STUBS ?= deploy/pkg
 
-.PHONY: install demo test test-slow test-ray-up chaos lint protos check-protos lock
+.PHONY: install demo test test-slow test-ray-up test-gpu test-neuron bench-gpu chaos lint protos check-protos lock
 
 install: .venv/project.stamp
 
@@ -13,6 +13,8 @@ install: .venv/project.stamp
 	$(PYTHON) -m venv .venv
 	@echo "Installing the locked packages; this takes a few minutes."
 	$(PIP) --no-deps -r requirements.lock
+	@# The lock has none of the libraries that a CUDA build of torch needs.
+	$(PIP) -c requirements.lock torch
 	@# On all cores, unlike pip. Some packages ship files that are not meant to compile.
 	@$(BIN)/python -m compileall -qq -j0 .venv/lib >/dev/null 2>&1 || true
 	@touch $@
@@ -40,6 +42,18 @@ test-ray-up: install
 	unshare --net --pid --mount --uts --fork --mount-proc --kill-child \
 		$(BIN)/pytest -m hosts $(PYTEST_ARGS)
 
+# These three install nothing: they use the machine's own Python, which has its vendor's torch.
+OWN_PYTHON = PYTHONPATH=deploy/pkg:tests$(if $(PYTHONPATH),:$(PYTHONPATH)) HF_HUB_OFFLINE=1 $(PYTHON)
+
+test-gpu:
+	TEST_DEVICE=gpu $(OWN_PYTHON) -m pytest -m "" tests/runners/gpu $(PYTEST_ARGS)
+
+test-neuron:
+	TEST_DEVICE=neuron $(OWN_PYTHON) -m pytest --timeout 0 tests/runners/test_neuron.py $(PYTEST_ARGS)
+
+bench-gpu:
+	$(OWN_PYTHON) -m benchmarks.gpu
+
 # One for each file in tests/benchmarks; see docs/performance.md.
 bench-%: install
 	PYTHONPATH=tests $(BIN)/python -m benchmarks.$* $(ARGS)
@@ -62,4 +76,5 @@ check-protos: install
 
 # Pins what .venv holds. To change a dependency, edit pyproject.toml and install it there first.
 lock:
-	$(BIN)/pip freeze --exclude-editable --all --exclude pip | sed 's/+cpu$$//' > requirements.lock
+	$(BIN)/pip freeze --exclude-editable --all --exclude pip | \
+		sed 's/+cpu$$//; s/^triton==.*/&; sys_platform == "linux"/' > requirements.lock

@@ -19,16 +19,20 @@ PATCHES_PER_THREAD = 128
 
 
 class EncoderRunner:
+    depth = 1  # How many threads may be in `encode` at once.
+
     def __init__(self, family: Family, kernels: Kernels, budget: int | None = None) -> None:
         """The budget is the patches in a batch, which one unit alone may exceed."""
         if family.encoding is None:
             raise SetupError("a text-only model has no encoder; serve it without one")
-        weights = Weights(family, kernels)
         self.kernels, self._encoding = kernels, family.encoding
         self.budget = budget or PATCHES_PER_THREAD * kernels.threads
         self.usual_units = max(1, self.budget // self._encoding.patches(self._encoding.usual_shape))
-        self._tower = self._encoding.load_tower(weights)
         self._kept: dict[str, Tensor] = {}
+        self._load(family)
+
+    def _load(self, family: Family) -> None:
+        self._tower = self._encoding.load_tower(weights := Weights(family, self.kernels))
         self.tensor_names = weights.names_read
 
     def measure(self) -> float:

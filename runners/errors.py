@@ -7,3 +7,7 @@ class SetupError(Exception):
 
 class GrammarError(Exception):
     """A request's grammar is wrong, too costly, or has led to a dead end."""
+
+
+class DeviceLostError(Exception):
+    """A runner can compute nothing more, so its replica must be replaced."""

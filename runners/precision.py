@@ -11,10 +11,13 @@ class Precision(StrEnum):
     AUTO = "auto"
     FLOAT32 = "float32"
     BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
     INT8 = "int8"
 
-    def resolve(self) -> "Precision":
-        """What this choice means on this machine. Never AUTO."""
+    def resolve(self, accelerated: bool = False) -> "Precision":
+        """What this choice means on this machine, or with an accelerator. Never AUTO."""
+        if accelerated:
+            return Precision.BFLOAT16 if self is Precision.AUTO else self
         variant = chosen_variant()
         if variant == TORCH and self in (Precision.BFLOAT16, Precision.INT8):
             raise SetupError(f"--precision {self} needs the native kernels; see `triptych doctor`")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 BLOCK_TOKENS = 16
+UNKNOWN = -1  # In place of a token that the last step is still sampling.
 FOREVER = 2**31 - 1  # The end of a unit that is read through cross-attention.
 
 
@@ -48,6 +49,11 @@ class Draw:
     barred_tokens: Sequence[int] = ()  # Not drawn at positions before barred_until.
     barred_until: int = 0
     choice: int = 0
+    seeded: bool = False  # The client chose the seed, and so counts on it.
+
+    @property
+    def penalises(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
 @dataclass(frozen=True)

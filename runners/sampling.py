@@ -16,6 +16,7 @@ from triptych.runners.request import Chunk, Draw, Guide, Sampled
 
 # Below this, dividing by the temperature overflows, and the draw is all but greedy anyway.
 GREEDY_BELOW = 1e-5
+BARRED = -3e32  # A score that stays finite, even at the least temperature.
 
 # A family's own limits on the next token. Given scores, the sequence and where its answer starts,
 # it returns new scores.
@@ -87,8 +88,7 @@ def _adjusted(
 ) -> NDArray[np.float32]:
     """A copy with the biases and penalties, or `logits` itself if there are none."""
     barred = draw.barred_tokens if position < draw.barred_until else ()
-    counts = draw.presence_penalty or draw.frequency_penalty
-    if not (barred or counts or draw.logit_bias or draw.repetition_penalty != 1):
+    if not (barred or draw.logit_bias or draw.penalises):
         return logits
     scores = logits.copy()
     scores[list(draw.logit_bias)] += np.array(list(draw.logit_bias.values()), np.float32)
@@ -96,10 +96,10 @@ def _adjusted(
         seen = np.array(history, np.intp)
         seen = seen[seen < len(scores)]  # A placeholder may lie beyond the logits.
         scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
-    if counts:
+    if draw.presence_penalty or draw.frequency_penalty:
         ids, times = np.unique(np.array(history[draw.answer_start :], np.intp), return_counts=True)
         scores[ids] -= (draw.presence_penalty + draw.frequency_penalty * times).astype(np.float32)
-    scores[list(barred)] = np.finfo(np.float32).min / 1e6  # Finite, even at the least temperature.
+    scores[list(barred)] = BARRED
     return scores
 
 

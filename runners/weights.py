@@ -1,7 +1,7 @@
 """Reads tensors from a checkpoint one at a time, so that a role and a rank load only their own."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from triptych.runners.adapters import unpack
 from triptych.runners.errors import SetupError
+from triptych.runners.kernels.coded import Coded, join
 from triptych.runners.kernels.interface import (
     Activation,
     Kernels,
@@ -19,6 +20,7 @@ from triptych.runners.kernels.interface import (
     Projection,
 )
 from triptych.runners.models.family import Family
+from triptych.runners.packed import as_index, read_fp8, read_gptq
 from triptych.runners.shard import WHOLE, Shard
 
 # Names parted by spaces; or each name with the rows to take of it.
@@ -43,6 +45,7 @@ class Weights:
 
     def __init__(self, family: Family, kernels: Kernels, shard: Shard = WHOLE) -> None:
         self.kernels, self.shard, self._prefix = kernels, shard, ""
+        self._quantisation = family.quantisation
         self._files: dict[str, tuple[safe_open, str]] = {}
         self.names_read: set[str] = set()
         for path in family.checkpoint.weight_files():
@@ -63,7 +66,7 @@ class Weights:
         return self._prefix + name in self._files
 
     def has_linear(self, module: str) -> bool:
-        return f"{module}.weight" in self
+        return f"{module}.weight" in self or f"{module}.qweight" in self
 
     def read(self, name: str) -> Tensor:
         if name not in self:
@@ -112,14 +115,10 @@ class Weights:
         wanted = dict.fromkeys(modules.split()) if isinstance(modules, str) else modules
         matrices, biases, parts = [], [], []
         for module, rows in wanted.items():
-            whole = self.read(f"{module}.weight").flatten(1)
-            part = Part(
-                self._prefix + module,
-                rows or range(whole.shape[0]),
-                columns or range(whole.shape[1]),
-            )
+            outputs, inputs = self._shape(module)
+            part = Part(self._prefix + module, rows or range(outputs), columns or range(inputs))
             parts.append(part)
-            matrices.append(whole[as_index(part.rows), as_index(part.columns)])
+            matrices.append(self._matrix(module, part.rows, part.columns))
             biased = f"{module}.bias" in self and not part.columns.start
             biases.append(self.read(f"{module}.bias")[as_index(part.rows)] if biased else None)
         bias = None
@@ -128,11 +127,40 @@ class Weights:
             bias = torch.cat(
                 [torch.zeros(len(p.rows)) if b is None else b.float() for b, p in filled]
             )
-        return Projection(torch.cat(matrices), bias, norm, activation, sensitive, parts)
+        return Projection(join(matrices), bias, norm, activation, sensitive, parts)
 
+    def _shape(self, module: str) -> tuple[int, int]:
+        if f"{module}.qweight" not in self:
+            weight = self.read(f"{module}.weight")
+            return len(weight), weight[0].numel()
+        if not self._quantisation.bits:
+            raise SetupError(f"{self._prefix}{module} is packed, but the config does not say how")
+        words, outputs = self.read(f"{module}.qweight").shape
+        return outputs, words * 32 // self._quantisation.bits
 
-def as_index(numbers: Sequence[int]) -> slice | list[int]:
-    return slice(numbers.start, numbers.stop) if isinstance(numbers, range) else list(numbers)
+    def _matrix(self, module: str, rows: Sequence[int], columns: range) -> Tensor | Coded:
+        if f"{module}.qweight" in self:
+            names = (
+                n
+                for n in ("qweight", "qzeros", "scales", "g_idx")
+                if n != "g_idx" or f"{module}.{n}" in self
+            )
+            tensors = {name: self.read(f"{module}.{name}") for name in names}
+            return read_gptq(self._quantisation, tensors, rows, columns)
+        name = f"{module}.weight"
+        return self.cut(name, lambda whole: whole.flatten(1), rows, columns)
+
+    def cut(
+        self, name: str, view: Callable[[Tensor], Tensor], rows: Sequence[int], columns: range
+    ) -> Tensor | Coded:
+        """Some of the matrix that `view` makes of a tensor, and likewise of its FP8 scales."""
+        matrix = view(self.read(name))
+        if matrix.dtype != torch.float8_e4m3fn:
+            return matrix[as_index(rows), as_index(columns)]
+        if not self._quantisation.block[0]:
+            raise SetupError(f"{self._prefix}{name} is FP8, but the config gives no block size")
+        scales = view(self.read(f"{name}_scale_inv"))
+        return read_fp8(self._quantisation, matrix, scales, rows, columns)
 
 
 def read_low_ranks(part: bytes) -> LowRanks:

@@ -73,7 +73,7 @@ def parse_config(fields: object) -> Config:
         # A misspelt key is also a missing one, and the misspelling is the better clue.
         raise _explain(min(error.errors(), key=lambda e: e["type"] == "missing")) from None
     for name, pool in config.pools.items():
-        for key, cause in _pool_faults(name, pool):
+        for key, cause in pool_faults(name, pool):
             raise ConfigError(("pools", name, *key), cause)
     if config.pools:
         _check_stages(config)
@@ -93,13 +93,17 @@ def _explain(error: Any) -> ConfigError:
     return ConfigError(place, f"{cause}, not {error['input']!r:.80}")
 
 
-def _pool_faults(name: str, pool: Pool) -> Iterator[tuple[Place, str]]:
+def pool_faults(name: str, pool: Pool) -> Iterator[tuple[Place, str]]:
     if not re.fullmatch(r"[a-z]([a-z0-9-]{0,28}[a-z0-9])?", name):
         yield (), "a pool's name is up to 30 small letters, digits and hyphens"
     if name in (Role.GATEWAY, Role.STORE) and pool.role != name:
         yield ("role",), f"the name {name} is kept for that role"
     if pool.with_encoder and pool.role not in (Role.PREFILL, Role.LM):
         yield ("with_encoder",), "only a prefill or lm pool can host an encoder"
+    if pool.tensor_parallel > 1 and pool.role not in LM_ROLES:
+        yield ("tensor_parallel",), f"the {pool.role} role scales by replicas alone"
+    if pool.ranks > 1 and pool.device is Device.GPU and pool.resources.get("GPU", 1) != 1:
+        yield ("resources", "GPU"), "each rank takes one whole GPU"
     if pool.kv_cache_mb and pool.role not in LM_ROLES:
         yield ("kv_cache_mb",), f"the {pool.role} role keeps no KV"
     if pool.device is not Device.CPU and pool.role in (Role.GATEWAY, Role.STORE):

@@ -4,12 +4,13 @@ from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 
 from triptych.protos.v1.admin_pb2 import PoolStatus, ReplicaStatus
+from triptych.services.ranks import Orders, Rank, start_process
 from triptych.services.topology import Size
 
 
 @dataclass
 class Directory:
-    """A launcher may replace the lists at any time. Only a gateway reads more than `stores`."""
+    """A launcher may replace the lists at any time. Of them, a worker reads only `stores`."""
 
     peers: list[str] = field(default_factory=list)
     stores: list[str] = field(default_factory=list)
@@ -18,5 +19,6 @@ class Directory:
     others: list[ReplicaStatus] = field(default_factory=list)
     # Blocks, and raises ValueError for a size that the pool cannot have.
     scale: Callable[[str, Size], None] | None = None
+    start_rank: Callable[[Orders], Rank] = start_process
     # What a cluster's gateways share, and keep across their restarts. It blocks.
     shelf: MutableMapping[str, bytes] = field(default_factory=dict)

@@ -6,7 +6,7 @@ import os
 import socket
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NoReturn, Protocol, TypeAlias
 
 import grpc
 
@@ -129,7 +129,7 @@ async def accept(context: Context, theirs: str, ours: str) -> None:
     await context.send_initial_metadata([ACCEPTED])
 
 
-def die(what: str) -> None:
+def die(what: str) -> NoReturn:
     """Call while handling an exception. A replica with a dead loop must be replaced."""
     log.exception("The %s died; exiting.", what)
     os._exit(1)

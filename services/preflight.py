@@ -8,25 +8,38 @@ from triptych.runners.adapters import read_peft
 from triptych.runners.errors import SetupError
 from triptych.runners.models import open_model
 from triptych.runners.models.family import Family, Generator
-from triptych.services.config import Config, ConfigError
+from triptych.runners.neuron.support import TAKES_PIXELS, TRACED
+from triptych.services.config import Config, ConfigError, pool_faults
+from triptych.services.devices import check_pool
 from triptych.services.gateway.errors import RequestError
 from triptych.services.gateway.media.options import read_options
 from triptych.services.hosting import listen
 from triptych.services.keys import require_key
-from triptych.services.topology import LM_ROLES, Pool, Role, Topology
+from triptych.services.topology import LM_ROLES, Device, Pool, Role, Topology
 
 
-def complete(config: Config, topology: Topology = Topology.E_PD, encoders: int = 1) -> Config:
+def complete(
+    config: Config,
+    topology: Topology = Topology.E_PD,
+    encoders: int = 1,
+    device: Device = Device.CPU,
+    tensor_parallel: int = 1,
+) -> Config:
     """Downloads the model, and adds the pools that go without saying.
 
-    The topology gives the pools of a config that has none.
+    The other arguments give the pools of a config that has none.
     """
     require_key(config)
-    config = settle(config)
+    config = settle(config, device)
     has_media = (family := check_model(config)).encoding is not None
+    if not (pools := config.pools):
+        pools = topology.pools(has_media, encoders)
+        if not isinstance(family, Generator):
+            pools = {"encoder": Pool(role=Role.ENCODER, replicas=encoders)}
+        pools = _on_device(pools, family, device, tensor_parallel)
+    check_pools(config, family, pools)
     if not isinstance(family, Generator):
-        return _encoders_only(config, encoders)
-    pools = config.pools or topology.pools(has_media, encoders)
+        return _encoders_only(config, pools)
     roles = {pool.role for pool in pools.values()}
     if roles.isdisjoint(LM_ROLES):
         raise ConfigError(("pools",), "no pool generates; add an lm pool, or prefill and decode")
@@ -44,8 +57,59 @@ def complete(config: Config, topology: Topology = Topology.E_PD, encoders: int =
     return config.model_copy(update={"pools": added | pools})
 
 
-def _encoders_only(config: Config, encoders: int) -> Config:
-    pools = config.pools or {"encoder": Pool(role=Role.ENCODER, replicas=encoders)}
+def _on_device(
+    pools: dict[str, Pool], family: Family, device: Device, degree: int
+) -> dict[str, Pool]:
+    """With too few GPUs on this machine for one each, replicas take a share of one."""
+    if degree > 1 and not isinstance(family, Generator):
+        raise SetupError("--tensor-parallel cannot be honoured: this model has only encoders")
+    placed = {}
+    for name, pool in pools.items():
+        own: dict[str, object] = {"device": device, "tensor_parallel": degree}
+        if pool.role is Role.ENCODER:
+            own["tensor_parallel"] = 1
+            if device is Device.NEURON and family.checkpoint.config["model_type"] not in TRACED:
+                own["device"] = Device.CPU
+        placed[name] = pool.model_copy(update=own)
+    if device is not Device.GPU:
+        return placed
+    from triptych.runners.gpu.device import gpu_count
+
+    wanted = sum(pool.minimum * pool.ranks for pool in placed.values())
+    if not 0 < (count := gpu_count()) < wanted:
+        return placed
+    if degree > 1:
+        raise SetupError(
+            f"these pools need {wanted} GPUs, and there are {count}; try --topology epd"
+        )
+    weight = {name: 1 if pool.role is Role.ENCODER else 4 for name, pool in placed.items()}
+    total = sum(weight[name] * pool.minimum for name, pool in placed.items())
+    return {
+        name: pool.model_copy(update={"resources": {"GPU": int(100 * weight[name] / total) / 100}})
+        for name, pool in placed.items()
+    }
+
+
+def check_pools(config: Config, family: Family, pools: dict[str, Pool]) -> None:
+    for name, pool in pools.items():
+        for key, cause in pool_faults(name, pool):
+            raise ConfigError(("pools", name, *key), cause)
+        try:
+            check_pool(family, pool, config.precision)
+        except SetupError as error:
+            raise ConfigError(("pools", name), str(error)) from None
+    devices = {
+        pool.device for pool in pools.values() if pool.role not in (Role.GATEWAY, Role.STORE)
+    }
+    if Device.NEURON in devices and config.adapters:
+        raise ConfigError(("adapters",), "Neuron cannot apply adapters")
+    if family.checkpoint.config["model_type"] == TAKES_PIXELS and devices > {Device.NEURON}:
+        raise ConfigError(
+            ("pools",), "Neuron's mllama takes pixels, so it works with no other device"
+        )
+
+
+def _encoders_only(config: Config, pools: dict[str, Pool]) -> Config:
     for name, pool in pools.items():
         if pool.role not in (Role.GATEWAY, Role.ENCODER):
             raise ConfigError(("pools", name), "this model only embeds, which takes only encoders")
@@ -54,17 +118,18 @@ def _encoders_only(config: Config, encoders: int) -> Config:
     return config.model_copy(update={"pools": pools})
 
 
-def settle(config: Config) -> Config:
+def settle(config: Config, device: Device = Device.CPU) -> Config:
     """Decides, once for all replicas, what depends on this machine or its working folder."""
     try:
         open_connector(config.ec, list)
     except EcError as error:
         raise ConfigError(("ec",), str(error)) from None
+    devices = {device, *(pool.device for pool in config.pools.values())}
     decided = {
         "model": _absolute(config.model),
         "adapters": {name: _absolute(source) for name, source in config.adapters.items()},
         "served_model_name": config.served_model_name or config.model,
-        "precision": config.precision.resolve(),
+        "precision": config.precision.resolve(accelerated=devices != {Device.CPU}),
     }
     return config.model_copy(update=decided)
 

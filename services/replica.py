@@ -5,6 +5,7 @@ import os
 import secrets
 import socket
 import time
+from functools import partial
 
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -14,12 +15,11 @@ from triptych.connectors.ec import EcConnector, EcError, open_connector
 from triptych.protos.internal import replica_pb2, replica_pb2_grpc
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.runners.errors import SetupError
-from triptych.runners.kernels.library import chosen_variant
 from triptych.services.adapter_cache import AdapterCache
 from triptych.services.directory import Directory
 from triptych.services.hosting import Context, Service, internal_server, listen, public_server
 from triptych.services.keys import CLUSTER_TOKEN, client_key
-from triptych.services.machine import usable_cores
+from triptych.services.ranks import Ranks
 from triptych.services.settings import Settings, join_address
 from triptych.services.tls import server_credentials
 from triptych.services.topology import Pool, Role, State
@@ -48,10 +48,11 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             pool=name,
             role=pool.role,
             state=State.STARTING,
-            device="cpu",
+            device=pool.device,
             node=socket.gethostname(),
             pid=os.getpid(),
         )
+        self._ranks = Ranks(settings, pool, directory.start_rank)
         self._adapters = AdapterCache(settings.max_adapters)
         self.services: list[Service] = []
 
@@ -78,7 +79,11 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             )
         except EcError as error:
             raise SetupError(str(error)) from None
-        services = await asyncio.to_thread(self._build, self._ec)
+        try:
+            services = await asyncio.to_thread(self._build, self._ec, host)
+        except BaseException:
+            self._ranks.end()
+            raise
 
         self._health = health.aio.HealthServicer()
         names = [name for service in services for name in await service.start(self._server)]
@@ -101,7 +106,7 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
                 await self._health.set(service, codes.SERVING if serving else codes.NOT_SERVING)
             await asyncio.sleep(HEALTH_SECONDS)
 
-    def _build(self, ec: EcConnector) -> list[Service]:
+    def _build(self, ec: EcConnector, host: str) -> list[Service]:
         """Imports are by role, so that a gateway or store never pays for torch."""
         settings, role, status = self.settings, self.pool.role, self._status
         if role is Role.STORE:
@@ -121,27 +126,26 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             self._gateway = Gateway(settings, family, ec, self._directory, self)
             return [GatewayService(settings, self._gateway, self)]
 
-        from triptych.runners.kernels.choice import open_kernels
         from triptych.runners.models.family import Generator
+        from triptych.services import devices
         from triptych.services.encoder.service import EncoderService
         from triptych.services.lm.service import LmService
 
-        status.kernels = chosen_variant()
-        threads = settings.threads or usable_cores()
-        services: list[Service] = []
-        adapters = self._adapters
-        if role is Role.ENCODER or self.pool.with_encoder:
-            kernels = open_kernels(threads, settings.precision)
-            services.append(EncoderService(family, kernels, ec, status.compatibility_id, adapters))
-            status.parts.append("encoder")
+        pool, adapters, services = self.pool, self._adapters, list[Service]()
+        devices.check_pool(family, pool, settings.precision)
+        status.kernels = devices.kernel_name(pool)
         if role is not Role.ENCODER:
-            if not isinstance(family, Generator):
-                raise SetupError(f"this model has no decoder, so it has no {role} role")
-            kernels = open_kernels(threads, settings.precision)
+            assert isinstance(family, Generator)
+            runner = devices.open_lm(family, settings, pool, partial(self._ranks.join, host))
+            sequences = devices.wishes(settings, pool).sequences
             services.append(
-                LmService(settings, family, kernels, ec, status, self.transport, adapters)
+                LmService(settings, family, runner, sequences, ec, status, self.transport, adapters)
             )
             status.parts.append("lm")
+        if role is Role.ENCODER or pool.with_encoder:
+            encoder = devices.open_encoder(family, settings, pool)
+            services.insert(0, EncoderService(encoder, ec, status.compatibility_id, adapters))
+            status.parts.insert(0, "encoder")
         return services
 
     async def adopt(self, settings: Settings, expected_id: str) -> None:
@@ -194,4 +198,5 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
         await self._server.stop(grace=1 if drain else None)
         for service in self.services:
             await service.close()
+        self._ranks.end()
         await self._ec.close()

@@ -87,12 +87,12 @@ class Settings(Section):
     threads: Count | None = None
     kv_cache_mb: Amount | None = None
     context_length: Annotated[int, Field(ge=2)] | None = None
+    max_sequences: Count | None = None
+    prefill_tokens: Count | None = None  # The most in one step.
 
     store_mb: Count = 1024
     encoder_cache_tokens: Count = 8192
     max_adapters: Count = 16
-    max_sequences: Count = 256
-    prefill_tokens: Count = 256  # The most in one step.
 
     lease_seconds: Amount = 30
     # How long a request waits for a pool that has no ready replica: enough to add a node.

@@ -65,6 +65,7 @@ class Pool(Section):
     role: Annotated[Role, Lax]
     device: Annotated[Device, Lax] = Device.CPU
     with_encoder: bool = False
+    tensor_parallel: Annotated[int, Field(ge=1, le=64)] = 1
 
     replicas: Annotated[Size, PlainValidator(_size)] | None = None
     min_replicas: Annotated[int, Field(ge=0, le=MOST_REPLICAS)] | None = None
@@ -75,6 +76,11 @@ class Pool(Section):
     labels: dict[str, str] = Field(default_factory=dict)
     threads: Count | None = None
     kv_cache_mb: Amount | None = None
+
+    @property
+    def ranks(self) -> int:
+        """The processes of one replica. Neuron's SDK spreads a model from within one."""
+        return 1 if self.device is Device.NEURON else self.tensor_parallel
 
     @property
     def size(self) -> Size:

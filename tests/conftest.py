@@ -5,7 +5,7 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("support")
 
-from support import tiny
+from support import hardware, tiny  # noqa: F401  The first sets up Triton.
 from support.cluster import local_cluster
 from support.families import FAMILIES
 from support.reference import Reference

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
+from triptych.runners.kernels.coded import dense
 from triptych.runners.kernels.interface import (
     Activation,
     Adapted,
@@ -70,10 +71,10 @@ def add_changes(x: Tensor, y: Tensor, site: int, adapted: Adapted) -> None:
             y[span] += x[span] @ down.T @ up.T
 
 
-def _project(x: Tensor, packed: EagerProjection, adapted: Adapted = ()) -> Tensor:
+def project(x: Tensor, packed: EagerProjection, adapted: Adapted = ()) -> Tensor:
     weight = packed.source
     x = normalise(x, weight.norm)
-    y = functional.linear(x, weight.weight, weight.bias)
+    y = functional.linear(x, dense(weight.weight), weight.bias)
     add_changes(x, y, packed.site, adapted)
     return activate(y, weight.activation)
 
@@ -122,7 +123,7 @@ def _mixture(x: Tensor, logits: Tensor, op: Mixture, out: Tensor, rows: int) -> 
     weights, experts = route(logits[:rows], op)
     for expert in sorted(set(experts.flatten().tolist())):
         (own, places), (up, down) = torch.where(experts == expert), op.experts[expert]
-        out[own] += _project(_project(x[own], up), down) * weights[own, places, None]
+        out[own] += project(project(x[own], up), down) * weights[own, places, None]
 
 
 def _delta(x: Tensor, op: Delta, batch: PagedBatch, states: Tensor, out: Tensor, rows: int) -> None:
@@ -156,10 +157,10 @@ class EagerProgram:
     def linear(
         self, x: Tensor, weight: EagerProjection, out: Tensor, add: Tensor | None = None
     ) -> None:
-        self._assign(lambda rows: _project(x[:rows], weight, self._adapted), out, add)
+        self._assign(lambda rows: project(x[:rows], weight, self._adapted), out, add)
 
     def attention(self, qkv: Tensor, attention: Attention, out: Tensor | None) -> None:
-        self.call(partial(_attention, qkv, attention, out))
+        self._record(partial(_attention, qkv, attention, out))
 
     def normalise(self, x: Tensor, norm: Norm, out: Tensor) -> None:
         self._assign(lambda rows: normalise(x[:rows], norm), out, None)
@@ -175,24 +176,28 @@ class EagerProgram:
         self._assign(scaled, out, add)
 
     def mixture(self, x: Tensor, logits: Tensor, mixture: Mixture, out: Tensor) -> None:
-        self.call(partial(_mixture, x, logits, mixture, out))
+        self._record(partial(_mixture, x, logits, mixture, out))
 
     def delta(
         self, x: Tensor, delta: Delta, batch: PagedBatch, states: Tensor, out: Tensor
     ) -> None:
-        self.call(partial(_delta, x, delta, batch, states, out))
+        self._record(partial(_delta, x, delta, batch, states, out))
 
     def call(self, step: Callable[[int], object]) -> None:
+        self._record(step)
+
+    def _record(self, step: Callable[[int], object]) -> None:
         self._steps.append(step)
 
     def _assign(self, result: Callable[[int], Tensor], out: Tensor, add: Tensor | None) -> None:
         if add is None:
-            self.call(lambda rows: out[:rows].copy_(result(rows)))
+            self._record(lambda rows: out[:rows].copy_(result(rows)))
         else:
-            self.call(lambda rows: torch.add(result(rows), add[:rows], out=out[:rows]))
+            self._record(lambda rows: torch.add(result(rows), add[:rows], out=out[:rows]))
 
     def run(self, rows: int, adapted: Adapted = ()) -> None:
-        torch.set_num_threads(self._kernels.threads)
+        if torch.get_num_threads() != self._kernels.threads:
+            torch.set_num_threads(self._kernels.threads)
         self._adapted = adapted
         for step in self._steps:
             step(rows)
@@ -209,12 +214,16 @@ class EagerKernels:
     def buffer(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return lazy_zeros(*shape, dtype=dtype or self.dtype, huge=False)
 
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor
+
     def integers(self, values: ArrayLike) -> Tensor:
-        return torch.from_numpy(np.array(values, np.int64))
+        return self.upload(torch.from_numpy(np.array(values, np.int64)))
 
     def pack(self, projection: Projection) -> EagerProjection:
         weight, bias = projection.weight, projection.bias
-        weight = weight.to(self.device, self.dtype, copy=True)
+        if isinstance(weight, Tensor):
+            weight = weight.to(self.device, self.dtype, copy=True)
         bias = None if bias is None else bias.to(self.device, self.dtype)
         self._sites.append(projection.parts)
         return EagerProjection(replace(projection, weight=weight, bias=bias), len(self._sites) - 1)

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from triptych.runners.kernels.coded import Coded
 from triptych.runners.kernels.paged import PagedBatch
 
 
@@ -45,7 +46,7 @@ class Part(NamedTuple):
 class Projection:
     """activation(norm(x) @ weight.T + bias)"""
 
-    weight: Tensor  # [outputs, inputs], in the checkpoint's own type
+    weight: Tensor | Coded  # [outputs, inputs], in the checkpoint's own type
     bias: Tensor | None = None
     norm: Norm | None = None
     activation: Activation = Activation.NONE
@@ -177,8 +178,11 @@ class Kernels(Protocol):
     def buffer(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Contiguous zeros."""
 
+    def upload(self, tensor: Tensor) -> Tensor:
+        """On the device, without waiting for it. It may be the same tensor."""
+
     def integers(self, values: ArrayLike) -> Tensor:
-        """A copy on the device, in int64, without waiting for it."""
+        """The same, in int64."""
 
     def pack(self, projection: Projection) -> Packed:
         """Copies a projection into the form that this implementation computes from."""

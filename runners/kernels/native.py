@@ -15,6 +15,7 @@ from torch import Tensor
 
 from triptych.runners.kernels import native_ops as ops
 from triptych.runners.kernels import packing
+from triptych.runners.kernels.coded import Code, Coded
 from triptych.runners.kernels.interface import (
     Activation,
     Adapted,
@@ -46,8 +47,13 @@ class PackedProjection:
     inputs: int
     outputs: int
     site: int
+    coding: tuple[Code, Tensor, Tensor] | None  # With its tables and groups.
 
     def op(self, **buffers: object) -> ops.Linear:
+        if self.coding:
+            code, tables, groups = self.coding
+            buffers |= {"code": code, "group_count": tables.shape[1]}
+            buffers |= {"tables": tables.data_ptr(), "groups": groups.data_ptr()}
         return ops.Linear(
             weight=self.panels.data_ptr(),
             bias=None if self.bias is None else self.bias.data_ptr(),
@@ -84,13 +90,21 @@ class NativeKernels:
         zeros = lazy_zeros if math.prod(shape) >= LARGE_BUFFER else torch.zeros
         return zeros(*shape, dtype=dtype or self.dtype)
 
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor
+
     def integers(self, values: ArrayLike) -> Tensor:
         return torch.from_numpy(np.array(values, np.int64))
 
     def pack(self, projection: Projection) -> PackedProjection:
         lanes, gated = self._lanes, projection.activation is Activation.SWIGLU
-        panels = packing.to_panels(projection.weight, lanes, gated)
-        format_, panels = self._encode(panels, projection.sensitive)
+        weight, coding = projection.weight, None
+        if isinstance(weight, Coded):
+            panels, *tables = packing.pack_coded(weight, lanes, gated)
+            format_, coding = packing.Format.FLOAT32, (weight.kind, *map(self._arena.keep, tables))
+        else:
+            panels = packing.to_panels(weight, lanes, gated)
+            format_, panels = self._encode(panels, projection.sensitive)
         bias = projection.bias
         if bias is not None:
             bias = packing.to_panels(bias.float()[:, None], lanes, gated).flatten().clone()
@@ -105,6 +119,7 @@ class NativeKernels:
             inputs,
             outputs=rows // 2 if gated else rows,
             site=len(self._sites) - 1,
+            coding=coding,  # type: ignore[arg-type]
         )
 
     def _encode(self, panels: Tensor, sensitive: bool) -> tuple[packing.Format, Tensor]:

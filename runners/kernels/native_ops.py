@@ -14,8 +14,8 @@ def _fields(**names_by_type: str) -> list[tuple[str, Any]]:
 
 class Linear(ctypes.Structure):
     _fields_ = _fields(
-        c_void_p="x weight bias gain shift add out",
-        c_int32="inputs outputs format activation site",
+        c_void_p="x weight bias gain shift add out tables groups",
+        c_int32="code group_count inputs outputs format activation site",
         c_float="epsilon",
     )
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from triptych.runners.kernels.coded import Code, Coded
+
 
 class Format(IntEnum):
     """Mirrors the enum in csrc/api.cpp."""
@@ -54,3 +56,12 @@ def pack_int8(panels: Tensor, library: ctypes.CDLL) -> tuple[Format, Tensor]:
         floats = source.float().contiguous()
         library.tp_pack_int8(floats.data_ptr(), target.data_ptr(), len(floats), groups)
     return Format.INT8, packed
+
+
+def pack_coded(weight: Coded, lanes: int, gated: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The codes, tables and groups that csrc/coded.h reads."""
+    codes = pad_to(to_panels(weight.values(), lanes, gated), -1, 16).permute(0, 3, 1, 2)
+    if weight.kind is Code.INT4:
+        codes = codes[:, :, 0] | codes[:, :, 1] << 4
+    tables = torch.stack([to_panels(x, lanes, gated) for x in (weight.scales, weight.zeros)], 1)
+    return codes, tables.permute(0, 4, 1, 2, 3), pad_to(weight.groups, -1, 16)

@@ -56,7 +56,7 @@ class CrossState(ModelState):
                     end = min(place.stop, start + work.rows)
                     rows = work.caches.cross_batch.fill([Segment(start, end, table, range(end))])
                     work.hidden[:rows], rest = rest[:rows], rest[rows:]
-                    decoder.absorb(rows, chunk.adapter)
+                    decoder.absorb(rows, [(slice(0, rows), chunk.adapter)] if chunk.adapter else ())
 
     def fill_media(self, chunks: Sequence[Chunk], media: Media, work: Workspace) -> None:
         segments, gates = [], list[bool]()

@@ -122,9 +122,9 @@ class Decoder:
             self.tail.run(len(wanted), last)
         return self.logits[: len(wanted)]
 
-    def absorb(self, rows: int, adapter: object) -> None:
+    def absorb(self, rows: int, adapted: Adapted) -> None:
         """Turns the embeddings in `hidden` into the keys and values of cross-attention."""
-        self._absorption.run(rows, [(slice(0, rows), adapter)] if adapter else ())
+        self._absorption.run(rows, adapted)
 
     def read_block(self, block: int, tokens: int) -> Tensor:
         return self.caches.kv.read(block, tokens)

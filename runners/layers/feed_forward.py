@@ -1,6 +1,6 @@
 """A decoder's feed-forward networks: one, or a mixture of experts."""
 
-import torch
+from torch import Tensor
 
 from triptych.runners.kernels.interface import (
     Activation,
@@ -12,7 +12,7 @@ from triptych.runners.kernels.interface import (
 )
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.layers.workspace import Workspace
-from triptych.runners.weights import Weights, as_index
+from triptych.runners.weights import Weights
 
 
 class FeedForward:
@@ -71,9 +71,13 @@ def _expert(weights: Weights, index: int, inner: int) -> tuple[Projection, Proje
 
 
 def _fused_expert(weights: Weights, index: int, inner: int) -> tuple[Projection, Projection]:
-    up, down = weights.read("gate_up_proj")[index], weights.read("down_proj")[index]
-    if (up.shape[0], down.shape[1]) != (2 * inner, inner):  # As Qwen publishes them.
-        up, down = up.T, down.T
-    own = as_index(weights.shard.of(inner))
-    halves = torch.cat([up[:inner][own], up[inner:][own]])
-    return Projection(halves, activation=Activation.SWIGLU), Projection(down[:, own])
+    up, down = (weights.read(name).shape for name in ("gate_up_proj", "down_proj"))
+    turned = (up[1], down[2]) != (2 * inner, inner)  # As Qwen publishes them.
+    own, width = weights.shard.of(inner), range(up[1] if turned else up[2])
+
+    def view(experts: Tensor) -> Tensor:
+        return experts[index].T if turned else experts[index]
+
+    halves = weights.cut("gate_up_proj", view, [*own, *(row + inner for row in own)], width)
+    back = weights.cut("down_proj", view, width, own)
+    return Projection(halves, activation=Activation.SWIGLU), Projection(back)

@@ -22,5 +22,5 @@ def llama_layer(config: DecoderConfig, weights: Weights) -> list[Sublayer]:
         mixer = GatedDelta(config, weights.at("linear_attn"), first)
     else:
         mixer = SelfAttention(config, weights.at("self_attn"), first, config.gated_attention)
-    kind = Experts if "mlp.gate.weight" in weights else FeedForward
+    kind = Experts if weights.has_linear("mlp.gate") else FeedForward
     return [mixer, kind(config, weights.at("mlp"), second)]

@@ -33,7 +33,7 @@ class MllamaState(CrossState):
     def sights(self, items: Sequence[Item]) -> list[Sight]:
         """A token sees the last picture before it, and any that come right before that one."""
         sights, first, end = [super().sights(items)[0]._replace(of_media=False)], 0, 0
-        for position, real in (item.layout for item in items):
+        for position, real, _ in (item.layout for item in items):
             first = first if position == sights[-1].start + 1 else end
             sights.append(Sight(position, range(first, end := end + real), True))
         return sights

@@ -44,7 +44,7 @@ class MropeState(ModelState):
 
     def add_request(self, sequence_id: int, items: Sequence[Item]) -> None:
         super().add_request(sequence_id, items)
-        self._positions[sequence_id] = _positions(items)
+        self._positions[sequence_id] = positions_of(items)
 
     def remove_request(self, sequence_id: int) -> None:
         super().remove_request(sequence_id)
@@ -63,18 +63,20 @@ class MropeState(ModelState):
                 target[rows] = part
 
     def fill_positions(self, chunks: Sequence[Chunk], rows: int, work: Workspace) -> None:
-        parts = []
-        for chunk in chunks:
-            known, tokens = self._positions[chunk.sequence_id], np.arange(chunk.start, chunk.end)
-            last = known.shape[1] - 1
-            parts.append(known[:, np.minimum(tokens, last)] + np.maximum(tokens - last, 0))
+        parts = [positions_at(self._positions[c.sequence_id], c.start, c.end) for c in chunks]
         positions = np.concatenate(parts, axis=1)
         table = self.rotations.up_to(int(positions.max()) + 1)
         index = self.kernels.integers(positions.T).index_select(1, self._axes)
         torch.gather(table, 0, index, out=work.inputs["rotation"][:rows])
 
 
-def _positions(items: Sequence[Item]) -> Positions:
+def positions_at(known: Positions, start: int, end: int) -> Positions:
+    tokens, last = np.arange(start, end), known.shape[1] - 1
+    positions: Positions = known[:, np.minimum(tokens, last)] + np.maximum(tokens - last, 0)
+    return positions
+
+
+def positions_of(items: Sequence[Item]) -> Positions:
     """Up to the first token after the media. From there on, all three axes count up together."""
     parts, token, position = [], 0, 0
     for item in items:

@@ -17,7 +17,7 @@ class Rotations:
 
     def __init__(self, config: DecoderConfig, kernels: Kernels) -> None:
         self._frequencies, self._gain = _frequencies(config.rope, config.rotary_dim)
-        self._table = kernels.buffer(0, config.rotary_dim)
+        self._table, self._upload = kernels.buffer(0, config.rotary_dim), kernels.upload
 
     def up_to(self, positions: int) -> Tensor:
         if positions > len(self._table):
@@ -27,7 +27,8 @@ class Rotations:
 
     def _page(self, start: int) -> Tensor:
         angles = torch.outer(torch.arange(start, start + PAGE).float(), self._frequencies)
-        return (torch.cat([angles.cos(), angles.sin()], dim=1) * self._gain).to(self._table)
+        page = torch.cat([angles.cos(), angles.sin()], dim=1) * self._gain
+        return self._upload(page.to(self._table.dtype))
 
 
 def _frequencies(rope: dict[str, Any], dim: int) -> tuple[Tensor, float]:

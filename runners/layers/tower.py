@@ -158,7 +158,7 @@ class Pixels:
         self._deviation = torch.tensor(options["image_std"], device=device)
 
     def normalise(self, pixels: Tensor) -> Tensor:
-        return pixels.float().mul_(self._scale).sub_(self._mean).div_(self._deviation)
+        return (pixels * self._scale).sub_(self._mean).div_(self._deviation)
 
     def patches(self, tiles: Tensor, patch: int) -> Tensor:
         """[tiles, height, width, 3] to a row for each patch, in the order of a convolution."""

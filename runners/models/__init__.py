@@ -34,8 +34,6 @@ def family_of(checkpoint: Checkpoint) -> Family:
     kind = checkpoint.config.get("model_type")
     if kind not in FAMILIES:
         raise SetupError(f"the architecture {kind!r} is not supported; use {', '.join(FAMILIES)}")
-    if "quantization_config" in checkpoint.config:
-        raise SetupError("quantised checkpoints are not supported")
     try:
         return FAMILIES[kind](checkpoint)
     except KeyError as error:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from triptych.runners.checkpoint import Checkpoint
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.media import Encoding, Vision
+from triptych.runners.quantisation import Quantisation
 from triptych.runners.sampling import Rules
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ class Family:
     renames: tuple[tuple[str, str], ...] = ()
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
+        self.checkpoint, self.quantisation = checkpoint, Quantisation.read(checkpoint.config)
 
     @property
     def encoding(self) -> Encoding | None:
@@ -58,11 +59,13 @@ class Family:
 
     def linear_shapes(self) -> dict[str, tuple[int, ...]]:
         """The outputs and inputs of each module that an adapter may change."""
-        shapes = {
-            self.rename(name).removesuffix(".weight"): shape
-            for name, shape in self.checkpoint.tensor_shapes().items()
-            if len(shape) == 2 and name.endswith(".weight")
-        }
+        shapes = {}
+        for name, shape in self.checkpoint.tensor_shapes().items():
+            module, _, kind = self.rename(name).rpartition(".")
+            if kind == "weight" and len(shape) == 2:
+                shapes[module] = shape
+            elif kind == "qweight" and self.quantisation.bits:
+                shapes[module] = shape[1], shape[0] * 32 // self.quantisation.bits
         return {name: shape for name, shape in shapes.items() if not _NOT_LINEAR.search(name)}
 
 

@@ -26,14 +26,15 @@ PLACEHOLDER = "<|image|>"
 class Canvas(Vision):
     """A picture is one unit: a canvas of up to so many tiles, which attend to each other.
 
-    A layout is the position of its token, and the rows of its embedding that are not padding.
+    A layout is the position of its token, the rows of its embedding that are not padding, and its
+    height in tiles.
     """
 
     placeholders, options = (PLACEHOLDER,), ("max_pixels",)
     prefixes = ("model.vision_model.", "model.multi_modal_projector")
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._options = processing.image_options(checkpoint, processing.HALVES)
+        self.processor = processing.image_options(checkpoint, processing.HALVES)
         self._tower: dict[str, Any] = checkpoint.config["vision_config"]
         self.tile: int = self._tower["image_size"]
         self.tiles: int = self._tower["max_num_tiles"]
@@ -42,7 +43,7 @@ class Canvas(Vision):
         # As rows and columns. The model knows each by its place here, counted from 1.
         self.ratios = [(y, x) for y in counts for x in counts if y * x <= self.tiles]
         self.markers, self.usual_shape = {Kind.IMAGE: PLACEHOLDER}, (self.tile, self.tile, 3)
-        self.version = f"mllama 1 {processing.normalisation(self._options)}"
+        self.version = f"mllama 1 {processing.normalisation(self.processor)}"
 
     def plan(self, facts: Facts, options: Options) -> Plan:
         tile, width, height = self.tile, facts.width, facts.height
@@ -64,7 +65,9 @@ class Canvas(Vision):
             [(0, 1, self.tiles * self.tile_rows)],
             math.prod(size) // tile**2 * self.tile_rows,
         )
-        return Plan(facts.kind, size, PLACEHOLDER, units, (real,), resized=(wide, high))
+        return Plan(
+            facts.kind, size, PLACEHOLDER, units, (real, size[1] // tile), resized=(wide, high)
+        )
 
     def place(
         self, plan: Plan, positions: Sequence[int]
@@ -74,7 +77,7 @@ class Canvas(Vision):
 
     def cut(self, pictures: Iterable[Image.Image], plan: Plan) -> Iterator[UnitData]:
         [picture], canvas = pictures, Image.new("RGB", plan.size)
-        resample = Image.Resampling(self._options.get("resample", Image.Resampling.BILINEAR))
+        resample = Image.Resampling(self.processor.get("resample", Image.Resampling.BILINEAR))
         canvas.paste(picture.resize(plan.resized, resample))
         yield processing.unit_of(canvas)
 
@@ -85,7 +88,7 @@ class Canvas(Vision):
     def load_tower(self, weights: Weights) -> Tower:
         from triptych.runners.towers.mllama import TiledTower
 
-        return TiledTower(self._tower, self._options, self.ratios, weights)
+        return TiledTower(self._tower, self.processor, self.ratios, weights)
 
 
 class Mllama(Generator):

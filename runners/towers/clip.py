@@ -41,6 +41,6 @@ class ProjectedClip:
         )
         rows = torch.cat([self._class.expand(tiles, 1, -1), patches.view(tiles, -1, width)], dim=1)
         hidden = run.normalise((rows + self._positions).flatten(0, 1), self._norm)
-        run.blocks(hidden, self._blocks, apart([length] * tiles))
+        hidden = run.blocks(hidden, self._blocks, apart([length] * tiles))
         features = hidden.view(tiles, length, width)[:, 1:].flatten(0, 1)
         return run.linear(run.linear(features, self._up), self._down).chunk(tiles)

@@ -58,9 +58,11 @@ class _Tower:
         axes = torch.meshgrid(*map(torch.arange, self._grid(unit)), indexing="ij")
         return self._in_squares(torch.stack(axes, dim=-1))
 
-    def _rotation(self, places: Tensor, like: Tensor) -> Tensor:
+    def _rotation(self, places: Tensor, run: Pass) -> Tensor:
         angles = (places[:, :, None] * self._frequencies).flatten(1)
-        return torch.cat([angles.cos(), angles.sin()], dim=1).to(like)
+        return run.kernels.upload(
+            torch.cat([angles.cos(), angles.sin()], dim=1).to(run.kernels.dtype)
+        )
 
 
 class WindowedTower(_Tower):
@@ -91,7 +93,7 @@ class WindowedTower(_Tower):
         lengths, square = [len(own) for own in places], self._merge**2
         patches = torch.cat(list(map(self._patches, units)))[run.kernels.integers(order)]
         hidden = run.linear(patches, self._embed)
-        rotation = self._rotation(torch.cat(places)[order], hidden)
+        rotation = self._rotation(torch.cat(places)[order], run)
         sizes = windows.unique_consecutive(return_counts=True)[1].tolist()  # type: ignore[no-untyped-call]
         run.blocks(hidden, self._blocks, apart(lengths), rotation, apart(sizes))
         merged = self._merger(hidden, run)[run.kernels.integers(order[::square].argsort())]
@@ -124,7 +126,7 @@ class DeepStackTower(_Tower):
         hidden = run.linear(
             torch.cat(list(map(self._patches, units))), self._embed, torch.cat(learned)
         )
-        rotation, lengths = self._rotation(torch.cat(places), hidden), [len(p) for p in places]
+        rotation, lengths = self._rotation(torch.cat(places), run), [len(p) for p in places]
         features = []
         for start, end, merger in zip([0, *self._ends], self._ends, self._mergers, strict=False):
             run.blocks(hidden, self._blocks[start:end], apart(lengths), rotation)

@@ -34,7 +34,7 @@ class ShuffledSiglip:
         tiles, factor, side = len(units), self._factor, self._side // self._factor
         patches = self._pixels.patches(torch.stack(list(units)), self._patch)
         hidden = run.linear(patches, self._embed, add=self._positions.repeat(tiles, 1))
-        run.blocks(hidden, self._blocks, apart([self._side**2] * tiles))
+        hidden = run.blocks(hidden, self._blocks, apart([self._side**2] * tiles))
         squares = run.normalise(hidden, self._norm).view(tiles, side, factor, side, factor, -1)
         shuffled = squares.transpose(2, 3).reshape(tiles * side * side, -1)
         return run.linear(shuffled, self._project).chunk(tiles)

@@ -16,12 +16,13 @@ from triptych.services.machine import available_memory, usable_cores
 def doctor() -> None:
     """Name this machine's hardware, the kernels in use, and any fallback."""
     variant, usable = chosen_variant(), usable_variants()
-    packages = ("triptych", "torch", "transformers", "ray", "grpcio")
+    packages = ("triptych", "torch", "transformers", "ray", "grpcio", "triton")
     facts = {
         "processor": f"{_processor()} ({platform.machine()})",
         "cores": f"{usable_cores()} usable of {os.cpu_count()}, by affinity and cgroup quota",
         "memory": f"{available_memory() / 2**30:.1f} GiB available",
         "kernels": f"{variant} (this machine runs {', '.join(usable)})",
+        "devices": _accelerators(),
         "precision": f"auto means {Precision.AUTO.resolve()}",
         "software": ", ".join([f"Python {platform.python_version()}", *map(_version, packages)]),
     }
@@ -39,9 +40,20 @@ def _fallbacks(variant: str, usable: list[str]) -> list[str]:
         f"TRIPTYCH_KERNELS chose {variant} over {usable[0]}": variant != usable[0],
         f"not built: {', '.join(missing)}; reinstall with a current C++ compiler": bool(missing),
         "transparent huge pages are off, so weights lie in small pages": "[never]" in huge_pages,
-        "there is a GPU, but Triptych computes only on CPUs": Path("/dev/nvidia0").exists(),
     }
     return [message for message, applies in checks.items() if applies]
+
+
+def _accelerators() -> str:
+    found = []
+    if Path("/dev/nvidiactl").exists():  # Only then is torch worth its import.
+        from triptych.runners.gpu.device import gpu_count
+
+        count = gpu_count()
+        found.append(f"{count} GPUs, for --device gpu" if count else "a GPU that torch cannot use")
+    if count := len(list(Path("/dev").glob("neuron[0-9]*"))):
+        found.append(f"{count} Neuron devices, with {_version('neuronx-distributed-inference')}")
+    return "; ".join(found) or "no GPU or Neuron device"
 
 
 def _processor() -> str:

@@ -8,6 +8,7 @@ import typer
 from triptych.runners.errors import SetupError
 from triptych.runners.precision import Precision
 from triptych.services.settings import Settings
+from triptych.services.topology import Device
 
 if TYPE_CHECKING:
     from triptych.services.config import Config
@@ -45,6 +46,10 @@ KvCache = Annotated[
 ]
 ContextLength = Annotated[int | None, _option("context_length", "The model's by default.", min=2)]
 StoreSize = Annotated[int | None, _option("store_mb", "The built-in store's memory.", min=1)]
+DeviceFlag = Annotated[Device, typer.Option(help="What the encoders and the LM compute on.")]
+TensorParallel = Annotated[
+    int, typer.Option(min=1, max=64, metavar="N", help="Spread each LM replica over N devices.")
+]
 RayAddress = Annotated[str, typer.Option(help="A running Ray cluster. Run this on its head.")]
 
 

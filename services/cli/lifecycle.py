@@ -13,7 +13,7 @@ from triptych.runners.errors import SetupError
 from triptych.services.client.clients import TLS_SCHEME
 from triptych.services.heap import long_lived
 from triptych.services.settings import LOOPBACK, join_address
-from triptych.services.topology import Device, Role
+from triptych.services.topology import Role
 
 if TYPE_CHECKING:
     from triptych.services.config import Config
@@ -108,11 +108,6 @@ def gateway_address(config: "Config") -> str:
 def announce(config: "Config", where: str) -> None:
     console.print(f"Starting {', '.join(config.pools)} {where}")
     for name, pool in config.pools.items():
-        if pool.device is not Device.CPU:
-            lack = f"this release has no {pool.device} runner"
-            console.print(
-                f"warning: {name} takes a {pool.device} node but computes on its CPU: {lack}"
-            )
         if (
             pool.role is Role.GATEWAY
             and (pool.labels or pool.resources)

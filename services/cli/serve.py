@@ -9,7 +9,7 @@ from triptych.runners.errors import SetupError
 from triptych.services.cli import flags
 from triptych.services.cli.lifecycle import announce, console, running, say_ready
 from triptych.services.settings import join_address
-from triptych.services.topology import Pool, Role, Topology
+from triptych.services.topology import Device, Pool, Role, Topology
 
 if TYPE_CHECKING:
     from triptych.services.config import Config
@@ -27,6 +27,8 @@ def serve(
         ),
     ] = None,
     encoders: Annotated[int | None, typer.Option(min=1, help="The encoder pool's size.")] = None,
+    device: flags.DeviceFlag = Device.CPU,
+    tensor_parallel: flags.TensorParallel = 1,
     precision: flags.PrecisionFlag = None,
     ec: flags.Ec = None,
     served_model_name: flags.ServedName = None,
@@ -50,10 +52,13 @@ def serve(
     chosen = flags.config_from(context, config)
     if no_ray and ray_address:
         raise SetupError("--no-ray and --ray-address exclude each other")
-    if chosen.pools and (topology or encoders):
-        raise SetupError(f"--topology and --encoders would overrule the pools in {config}")
+    if chosen.pools and (topology or encoders or device is not Device.CPU or tensor_parallel > 1):
+        raise SetupError(
+            f"--topology, --encoders, --device and "
+            f"--tensor-parallel would overrule the pools in {config}"
+        )
     check_ports(chosen)
-    chosen = complete(chosen, topology or Topology.E_PD, encoders or 1)
+    chosen = complete(chosen, topology or Topology.E_PD, encoders or 1, device, tensor_parallel)
     with running(launcher_for(chosen, no_ray, ray_address)) as progress:
         say_ready(chosen, progress)
         _wait_for_signal()
@@ -77,6 +82,8 @@ def run(
         str | None, typer.Option(metavar="HOST:PORT", help="Where decode reaches this prefill.")
     ] = None,
     config: flags.ConfigFile = None,
+    device: flags.DeviceFlag = Device.CPU,
+    tensor_parallel: flags.TensorParallel = 1,
     precision: flags.PrecisionFlag = None,
     ec: flags.Ec = None,
     served_model_name: flags.ServedName = None,
@@ -92,26 +99,29 @@ def run(
 ) -> None:
     """Run one service with static peers, under your own orchestrator."""
     from triptych.connectors.ec import STORE_URL
+    from triptych.runners.models.family import Task
     from triptych.services.directory import Directory
     from triptych.services.keys import require_key, require_token
     from triptych.services.launcher import LocalLauncher
-    from triptych.services.preflight import check_model, settle
+    from triptych.services.preflight import check_model, check_pools, settle
 
     if config and not model:
         del context.params["model"]
-    chosen = settle(flags.config_from(context, config))
+    chosen = settle(flags.config_from(context, config), device)
     if with_encoder and role not in (Role.PREFILL, Role.LM):
         raise SetupError("--with-encoder is for the prefill and lm roles")
     if bool(peer) != (role is Role.GATEWAY):
         raise SetupError("a gateway, and only a gateway, needs --peer")
     (require_key if role is Role.GATEWAY else require_token)(chosen)
+    own = Pool(role=role, with_encoder=with_encoder, device=device, tensor_parallel=tensor_parallel)
+    pools = {role.value: own}
     if role is not Role.STORE:
         if not chosen.model:
             raise SetupError(f"the {role} role needs a MODEL")
-        uses_store = check_model(chosen).vision and chosen.ec == STORE_URL
+        check_pools(chosen, family := check_model(chosen), pools)
+        uses_store = family.encoding and Task.EMBED not in family.tasks and chosen.ec == STORE_URL
         if uses_store and role is not Role.DECODE and not store:
             raise SetupError(f"the {role} role needs --store HOST:PORT, or another --ec")
-    pools = {role.value: Pool(role=role, with_encoder=with_encoder)}
     alone = chosen.model_copy(update={"pools": pools})
     with running(LocalLauncher(alone, Directory(peer or [], store or []), advertise)):
         console.print(f"Ready: {role} on {join_address(chosen.host, chosen.grpc_port)}")

@@ -11,6 +11,7 @@ import ray
 from triptych.protos.v1.admin_pb2 import ClusterStatus
 from triptych.runners.errors import SetupError
 from triptych.services.cluster.pins import Pins
+from triptych.services.cluster.ranks import RankActor
 from triptych.services.cluster.release import code_digest
 from triptych.services.cluster.shelf import Shelf
 from triptych.services.directory import Directory
@@ -59,6 +60,7 @@ class ReplicaActor:
         os.environ.update(environment)
         self._has_other_code = code is not None and code != code_digest()
         self._directory = Directory(shelf=Shelf(ray.get_runtime_context().namespace))
+        self._directory.start_rank = partial(RankActor, ray.util.get_current_placement_group())
         self._host: str = ray.util.get_node_ip_address()
         self._replica = Replica(settings, name, pool, self._directory, True, self._host)
         configure_logging(settings.log_format, self._replica.status().id)

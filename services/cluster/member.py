@@ -8,7 +8,7 @@ import ray
 
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.services.cluster.actor import Briefing, ReplicaActor
-from triptych.services.cluster.placement import actor_options
+from triptych.services.cluster.ranks import place, vacate
 from triptych.services.cluster.release import Release
 from triptych.services.keys import CLUSTER_TOKEN
 from triptych.services.topology import Role, State
@@ -41,7 +41,7 @@ class Member:
             release.environment_for(pool.role),
         )
         code = release.code if detached else None
-        maker = ray.remote(ReplicaActor).options(**options, **actor_options(pool))
+        maker = ray.remote(ReplicaActor).options(**options, **place(name, pool, detached))
         return cls(
             name,
             maker.remote(settings, pool_name, pool, environment | {CLUSTER_TOKEN: token}, code),
@@ -100,3 +100,4 @@ class Member:
 
     def end(self) -> None:
         ray.kill(self._actor)
+        vacate(self.name)

@@ -13,7 +13,9 @@ ACCELERATORS = {Device.GPU: "GPU", Device.NEURON: "neuron_cores"}
 
 
 def demand(pool: Pool) -> dict[str, float]:
-    accelerator = {ACCELERATORS[pool.device]: 1.0} if pool.device in ACCELERATORS else {}
+    """For one rank. On Neuron, one process has all the cores."""
+    count = float(pool.tensor_parallel // pool.ranks)
+    accelerator = {ACCELERATORS[pool.device]: count} if pool.device in ACCELERATORS else {}
     return {"CPU": TOKEN} | accelerator | pool.resources
 
 
@@ -49,5 +51,6 @@ def obstacle(pool: Pool, seconds: float) -> str | None:
             return f"waits for {amount:g} {name}, which no {kind} has"
     wanted = [f"{amount:g} {name}" for name, amount in demand(pool).items() if amount != TOKEN]
     if wanted and seconds > PROCESS_START_SECONDS:
-        return f"waits for {' and '.join(wanted)} to come free on one node"
+        times = f", for each of {pool.ranks} ranks" * (pool.ranks > 1)
+        return f"waits for {' and '.join(wanted)} to come free on one node{times}"
     return None

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import grpc
 from torch import Tensor
@@ -14,11 +15,10 @@ from triptych.connectors import codec
 from triptych.connectors.ec import EcConnector, EcError
 from triptych.protos.internal import encoder_pb2, encoder_pb2_grpc
 from triptych.runners.encoder import EncoderRunner
-from triptych.runners.kernels.interface import Kernels
+from triptych.runners.errors import DeviceLostError
 from triptych.runners.media import UnitData
-from triptych.runners.models.family import Family
 from triptych.services.adapter_cache import AdapterCache
-from triptych.services.hosting import Context, Service, StepClock, accept
+from triptych.services.hosting import Context, Service, StepClock, accept, die
 
 log = logging.getLogger(__name__)
 
@@ -41,25 +41,25 @@ class Job:
 class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
     def __init__(
         self,
-        family: Family,
-        kernels: Kernels,
+        runner: EncoderRunner,
         ec: EcConnector,
         compatibility_id: str,
         adapters: AdapterCache,
     ) -> None:
-        self.runner, self._adapters = EncoderRunner(family, kernels), adapters
+        self.runner, self._adapters = runner, adapters
         adapters.loaders["encoder"] = self.runner.adapt
         self._ec, self._compatibility_id = ec, compatibility_id
         # Gateways bound this queue: each sends an encoder at most two batches at a time.
         self._queue: deque[Job] = deque()
         self._arrival = asyncio.Event()
-        self._thread = ThreadPoolExecutor(1, "encoder")
+        self._thread = ThreadPoolExecutor(runner.depth, "encoder")
         self._calls = self._encoded = 0
-        self._store_works, self._clock = True, StepClock(kernels.progress)
+        self._store_works, self._idle_since = True, 0.0
+        self._clocks = [StepClock(runner.kernels.progress) for _ in range(runner.depth)]
         self._unit_seconds, self._busy_seconds = self.runner.measure(), 0.0
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
-        self._batcher = asyncio.create_task(self._run_batches())
+        self._batchers = [asyncio.create_task(self._run_batches(clock)) for clock in self._clocks]
         encoder_pb2_grpc.add_EncoderServicer_to_server(self, server)
         return [encoder_pb2.DESCRIPTOR.services_by_name["Encoder"].full_name]
 
@@ -74,13 +74,14 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         }
 
     def step_seconds(self) -> float:
-        return self._clock.seconds
+        return max(clock.seconds for clock in self._clocks)
 
     def busy(self) -> bool:
         return self._calls > 0
 
     async def close(self) -> None:
-        self._batcher.cancel()
+        for batcher in self._batchers:
+            batcher.cancel()
         await asyncio.to_thread(self._thread.shutdown)
 
     async def Encode(
@@ -141,29 +142,36 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
                 break
         return batch
 
-    async def _run_batches(self) -> None:
+    async def _run_batches(self, clock: StepClock) -> None:
         while True:
             batch = await self._next_batch()
-            try:
-                encoded = await asyncio.get_running_loop().run_in_executor(
-                    self._thread, self._encode, batch
-                )
-            except Exception as error:
-                log.exception("A batch of %d units failed.", len(batch))
-                for job in batch:
-                    if not job.result.cancelled():
-                        job.result.set_exception(error)
-                continue
-            for job, outcome in zip(batch, encoded, strict=True):
-                if not job.result.cancelled():
-                    job.result.set_result(outcome)
+            with clock:
+                await self._run(batch)
 
-    def _encode(self, batch: list[Job]) -> list[Encoded]:
-        started, units = time.monotonic(), [job.unit for job in batch]
-        with self._clock:
-            embeddings = self.runner.encode(units, batch[0].adapter)
-        seconds = (time.monotonic() - started) / len(units)
+    async def _run(self, batch: list[Job]) -> None:
+        loop, started = asyncio.get_running_loop(), time.monotonic()
+        encode = partial(self.runner.encode, [job.unit for job in batch], batch[0].adapter)
+        try:
+            embeddings = await loop.run_in_executor(self._thread, encode)
+        except DeviceLostError:
+            die("encoder")
+        except Exception as error:
+            if len(batch) == 1:
+                log.exception("A unit failed.")
+                if not batch[0].result.cancelled():
+                    batch[0].result.set_exception(error.with_traceback(None))
+                return
+        else:
+            return self._deliver(batch, embeddings, started)
+        for job in batch:  # So that the culprit, or one too large for the memory, fails alone.
+            await self._run([job])
+
+    def _deliver(self, batch: list[Job], embeddings: list[Tensor], started: float) -> None:
+        started, self._idle_since = max(started, self._idle_since), time.monotonic()
+        seconds = (self._idle_since - started) / len(batch)
         self._unit_seconds = 0.7 * self._unit_seconds + 0.3 * seconds if self._encoded else seconds
-        self._busy_seconds += seconds * len(units)
-        self._encoded += len(units)
-        return [Encoded(embedding, started, seconds) for embedding in embeddings]
+        self._busy_seconds += seconds * len(batch)
+        self._encoded += len(batch)
+        for job, embedding in zip(batch, embeddings, strict=True):
+            if not job.result.cancelled():
+                job.result.set_result(Encoded(embedding, started, seconds))

@@ -56,6 +56,7 @@ def read_sampling(given: api.Sampling, model: api.ModelInfo) -> Sampling:
         sampling.frequency_penalty,
         sampling.repetition_penalty,
         dict(sampling.logit_bias),
+        seeded=sampling.HasField("seed"),
     )
     return Sampling(
         draw,

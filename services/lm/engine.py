@@ -4,13 +4,14 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor
 
-from triptych.runners.lm import LmRunner
-from triptych.runners.request import BLOCK_TOKENS, Chunk, Sampled
+from triptych.runners.errors import DeviceLostError
+from triptych.runners.request import BLOCK_TOKENS, Chunk
+from triptych.runners.runner import Results, Runner
 from triptych.services.hosting import StepClock, die
 from triptych.services.lm.pacing import Events, Pacer
 from triptych.services.lm.scheduler import Scheduler
@@ -38,12 +39,12 @@ class Engine:
 
     def __init__(
         self,
-        runner: LmRunner,
+        runner: Runner,
         scheduler: Scheduler,
         deliver: Callable[[Events], object],
     ) -> None:
         self._runner, self._scheduler, self._deliver = runner, scheduler, deliver
-        self._pacer, self.meter, self.clock = Pacer(), Meter(), StepClock(runner.kernels.progress)
+        self._pacer, self.meter, self.clock = Pacer(), Meter(), StepClock(runner.progress)
         # Emptied before every step. What commands carry has its room reserved already.
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -58,7 +59,7 @@ class Engine:
         self._commands.put(partial(self._runner.state.remove_request, sequence.id))
 
     def put_embedding(self, mm_hash: bytes, embedding: Tensor) -> None:
-        self._commands.put(partial(self._scheduler.media.put, mm_hash, embedding))
+        self._commands.put(partial(self._take_embedding, mm_hash, embedding))
 
     def put_kv(self, sequence: Sequence, start: int, kv: Tensor) -> None:
         self._commands.put(partial(self._write_kv, sequence, start, kv))
@@ -84,12 +85,8 @@ class Engine:
                 chunks = self._scheduler.schedule()
                 self._flush(len(chunks), pause=0)
                 if chunks:
-                    started = time.monotonic()
                     with self.clock:
-                        self._scheduler.commit(chunks, self._step(chunks))
-                    seconds = time.monotonic() - started
-                    self.meter.add(chunks, seconds)
-                    self._flush(len(chunks), pause=seconds)
+                        self._compute(chunks)
         except Exception:
             die("LM engine")
 
@@ -101,15 +98,45 @@ class Engine:
             wait = False
         return True
 
-    def _step(self, chunks: list[Chunk]) -> Mapping[int, Sampled | Exception]:
+    def _compute(self, chunks: list[Chunk]) -> None:
+        """One step; and while it runs on a device, the next, so long as only decoding is due."""
+        started, results = time.monotonic(), self._step(chunks)
+        while chunks:
+            following, coming = self._step_ahead(chunks, results)
+            self._scheduler.commit(chunks, results)
+            seconds, started = time.monotonic() - started, time.monotonic()
+            self.meter.add(chunks, seconds)
+            self._flush(len(chunks), pause=seconds)
+            chunks, results = following, coming
+
+    def _step(self, chunks: list[Chunk]) -> Results:
         try:
             return self._runner.step(chunks, self._scheduler.media.embeddings)
+        except DeviceLostError:
+            raise
         except Exception as error:
             # Find the culprit, so that it fails alone. But recurrent state may have moved on.
-            if len(chunks) > 1 and not self._runner.slots:
-                return {id_: x for chunk in chunks for id_, x in self._step([chunk]).items()}
-            log.exception("A step failed.")
-            return {chunk.sequence_id: error for chunk in chunks}
+            if len(chunks) == 1 or self._runner.slots:
+                log.exception("A step failed.")
+                return {chunk.sequence_id: error.with_traceback(None) for chunk in chunks}
+        return {id_: result for chunk in chunks for id_, result in self._step([chunk]).items()}
+
+    def _step_ahead(self, chunks: list[Chunk], results: Results) -> tuple[list[Chunk], Results]:
+        # A plain dict is of a step that has ended, and whose tokens are not on the device.
+        if not self._runner.runs_ahead or isinstance(results, dict) or not self._commands.empty():
+            return [], {}
+        following = self._scheduler.following(chunks)
+        try:
+            return following, self._runner.step(following, {}) if following else {}
+        except DeviceLostError:
+            raise
+        except Exception as error:  # Unless state has moved on, the usual step can try again.
+            failed = following if self._runner.slots else []
+            return failed, {chunk.sequence_id: error for chunk in failed}
+
+    def _take_embedding(self, mm_hash: bytes, embedding: Tensor) -> None:
+        if mm_hash in self._scheduler.media:
+            self._scheduler.media.put(mm_hash, self._runner.take_embedding(embedding))
 
     def _write_kv(self, sequence: Sequence, start: int, kv: Tensor) -> None:
         if not sequence.awaits_kv:  # Its blocks may be another's by now.

@@ -3,11 +3,11 @@
 import bisect
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from triptych.runners.errors import GrammarError
-from triptych.runners.request import BLOCK_TOKENS, Chunk, Sampled, blocks_for
+from triptych.runners.request import BLOCK_TOKENS, UNKNOWN, Chunk, Sampled, blocks_for
 from triptych.services.lm.block_pool import BlockPool
 from triptych.services.lm.encoder_cache import EncoderCache
 from triptych.services.lm.sequence import (
@@ -87,9 +87,25 @@ class Scheduler:
             if chunks or preemptions == self.preemptions:
                 return chunks
 
+    def following(self, chunks: list[Chunk]) -> list[Chunk]:
+        """The step after this uncommitted one, if that is sure to decode the same sequences."""
+        own = [self.sequences.get(chunk.sequence_id) for chunk in chunks]
+        if not all(own) or any(map(self._runnable, set(self.running).difference(own))):
+            return []
+        following = []
+        for sequence, chunk in zip(filter(None, own), chunks, strict=True):
+            ends = sequence.hands_off or chunk.end + 1 >= sequence.max_length
+            needs_host = sequence.guide or self.slots.is_snapshot_due(sequence, chunk.end)
+            if not chunk.draw or ends or needs_host or not self._grow(sequence, chunk.end + 1):
+                return []
+            following.append(replace(chunk, start=chunk.end, tokens=[UNKNOWN]))
+        return following
+
     def commit(self, chunks: list[Chunk], results: Mapping[int, Sampled | Exception]) -> None:
         for chunk in chunks:
-            sequence, result = self.sequences[chunk.sequence_id], results.get(chunk.sequence_id)
+            sequence, result = self.sequences.get(chunk.sequence_id), results.get(chunk.sequence_id)
+            if sequence is None:  # It ended in the step before, after this one had begun.
+                continue
             if isinstance(result, Exception):
                 self.remove(sequence, Failed(str(result), isinstance(result, GrammarError)))
                 continue

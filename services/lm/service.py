@@ -12,9 +12,8 @@ from triptych.connectors.kv.puller import KvPuller
 from triptych.protos.internal import kv_pb2, kv_pb2_grpc, lm_pb2, lm_pb2_grpc
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.runners.errors import GrammarError
-from triptych.runners.kernels.interface import Kernels
-from triptych.runners.lm import LmRunner, Wishes
 from triptych.runners.models.family import Generator
+from triptych.runners.runner import Runner
 from triptych.services.adapter_cache import AdapterCache
 from triptych.services.grammars import Grammars
 from triptych.services.hosting import Context, Service, accept
@@ -27,15 +26,10 @@ from triptych.services.lm.slots import Snapshots
 from triptych.services.lm.stream import LmStream, Parts
 from triptych.services.lm.wire import read_draw, read_item
 from triptych.services.logs import fields
-from triptych.services.machine import available_memory
 from triptych.services.settings import Settings
 from triptych.services.topology import Role
 
 log = logging.getLogger(__name__)
-
-# Of available memory. A host may also run a second LM replica, an encoder and a store.
-KV_SHARE = 0.3
-PREFILL_TOKENS_PER_THREAD = 16  # Beside decodes.
 
 
 class LmService(lm_pb2_grpc.LmServicer, Service):
@@ -43,26 +37,17 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         self,
         settings: Settings,
         family: Generator,
-        kernels: Kernels,
+        runner: Runner,
+        sequences: int,
         ec: EcConnector,
         replica: ReplicaStatus,
         transport: Transport,
         adapters: AdapterCache,
     ) -> None:
-        def kv_bytes() -> int:
-            megabytes = settings.kv_cache_mb
-            return int(megabytes * 2**20 if megabytes else available_memory() * KV_SHARE)
-
-        budget = Budget(
-            settings.max_sequences,
-            settings.prefill_tokens,
-            PREFILL_TOKENS_PER_THREAD * kernels.threads,
-        )
-        rows = budget.sequences + budget.prefill_tokens
-        wishes = Wishes(kv_bytes, rows, budget.sequences, settings.context_length)
-        self.runner = runner = LmRunner(family, kernels, wishes)
+        self.runner = runner
+        budget = Budget(sequences, runner.prefill_tokens, runner.prefill_tokens_beside_decodes)
         media = EncoderCache(settings.encoder_cache_tokens)
-        slots = Snapshots(runner.slots) if runner.slots else None
+        slots = Snapshots(runner.slots, runner.keeps_snapshots) if runner.slots else None
         self.scheduler = Scheduler(BlockPool(runner.blocks), media, budget, slots)
         self._leases = KvLeases(replica.address, settings.lease_seconds)
         self._ec, self._role, self._compatibility_id = ec, replica.role, replica.compatibility_id
@@ -102,7 +87,7 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
             "kv_leases": len(self._leases),
             "encoder_cache_tokens": scheduler.media.size,
             "context_length": self.runner.context_length,
-            "threads": self.runner.kernels.threads,
+            "threads": self.runner.threads,
         }
 
     def step_seconds(self) -> float:
@@ -127,10 +112,8 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         if fault := self._fault(start):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, fault)
         items = tuple(map(read_item, start.items))
-        cross_blocks = self.runner.state.cross_blocks(items)
-        if cross_blocks > self.runner.cross_blocks:
-            cause = f"its media takes {cross_blocks} KV blocks, of {self.runner.cross_blocks}"
-            await context.abort(grpc.StatusCode.OUT_OF_RANGE, f"{cause} (kv_cache_mb)")
+        if cause := self.runner.objection(len(start.tokens), items, bool(start.adapter)):
+            await context.abort(grpc.StatusCode.OUT_OF_RANGE, cause)
         adapter, guide = await self.adapters.get(start.adapter, context), None
         if start.grammar:
             try:
@@ -151,7 +134,7 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
             salt=start.salt,
             guide=guide,
             adapter=adapter,
-            cross_blocks=cross_blocks,
+            cross_blocks=self.runner.state.cross_blocks(items),
         )
         stream = self._streams[sequence] = LmStream(self._parts, sequence, start.ticket)
         try:

@@ -37,6 +37,9 @@ class Slots:
         """How many of so many tokens its next chunk may have."""
         return tokens
 
+    def is_snapshot_due(self, sequence: Sequence, at: int) -> bool:
+        return False
+
     def keep_snapshot(self, sequence: Sequence) -> None:
         """It has computed a chunk."""
 
@@ -49,8 +52,9 @@ class Slots:
 
 
 class Snapshots(Slots):
-    def __init__(self, capacity: int) -> None:
-        self._pool = BlockPool(capacity)
+    def __init__(self, capacity: int, keeps: bool = True) -> None:
+        """Unless it `keeps` snapshots, no prefix is ever of use."""
+        self._pool, self._keeps = BlockPool(capacity), keeps
         self._copies: list[tuple[int | None, int]] = []
 
     @property
@@ -86,11 +90,17 @@ class Snapshots(Slots):
         return slot
 
     def until_snapshot(self, sequence: Sequence, tokens: int) -> int:
-        return min(tokens, _next_stop(sequence, sequence.computed) - sequence.computed)
+        stop = _next_stop(sequence, sequence.computed)
+        return min(tokens, stop - sequence.computed) if self._keeps else tokens
+
+    def is_snapshot_due(self, sequence: Sequence, at: int) -> bool:
+        return (
+            self._keeps and at > 0 and not at % BLOCK_TOKENS and _next_stop(sequence, at - 1) == at
+        )
 
     def keep_snapshot(self, sequence: Sequence) -> None:
         at = sequence.computed
-        if not at or at % BLOCK_TOKENS or self.full or _next_stop(sequence, at - 1) != at:
+        if self.full or not self.is_snapshot_due(sequence, at):
             return
         if self._pool.find(key := sequence.keys[at // BLOCK_TOKENS - 1]) is None:
             self._copies.append((sequence.slot, slot := self._pool.allocate()))

@@ -16,8 +16,8 @@ from triptych.connectors.ec import EcConnector
 from triptych.connectors.kv.leases import KvLeases, Lease
 from triptych.connectors.kv.puller import KvLostError, KvPuller
 from triptych.protos.internal import kv_pb2, lm_pb2
-from triptych.runners.layers.model_state import ModelState
 from triptych.runners.request import Unit
+from triptych.runners.runner import Requests
 from triptych.services.hosting import Context
 from triptych.services.lm.engine import Engine
 from triptych.services.lm.sequence import (
@@ -42,7 +42,7 @@ class Parts:
     """What all of a replica's streams share."""
 
     engine: Engine
-    state: ModelState
+    state: Requests
     ec: EcConnector
     leases: KvLeases
     puller: KvPuller

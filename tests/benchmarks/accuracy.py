@@ -13,10 +13,11 @@ from support import tiny
 from support.processes import SMOLVLM
 from triptych.runners.encoder import EncoderRunner
 from triptych.runners.kernels.choice import open_kernels
-from triptych.runners.lm import LmRunner, Wishes
+from triptych.runners.lm import LmRunner
 from triptych.runners.media import Kind
 from triptych.runners.models import open_model
 from triptych.runners.request import Chunk, Draw
+from triptych.runners.runner import Wishes
 from triptych.services.gateway.media.images import read_image
 from triptych.services.gateway.text.prompt import PromptWriter
 from triptych.services.gateway.validation import Conversation, MediaPart, Turn
@@ -33,7 +34,7 @@ class Model:
     def __init__(self, family, precision):
         kernels = open_kernels(usable_cores(), precision)
         self.encoder = EncoderRunner(family, kernels)
-        self.lm = LmRunner(family, kernels, Wishes(lambda: 1 << 30, CONTEXT, 1, CONTEXT))
+        self.lm = LmRunner(family, kernels, Wishes(1, CONTEXT, CONTEXT))
 
     def embed(self, units):
         return torch.stack([self.encoder.encode([unit])[0] for unit in units])

@@ -92,6 +92,18 @@ def test_each_pool_has_a_group_of_locked_down_pods(values):
 
 
 @pytest.mark.parametrize(
+    ("device", "limit", "ranks"),
+    [("gpu", "nvidia.com/gpu", 4), ("neuron", "aws.amazon.com/neuroncore", 1)],
+)
+def test_a_pod_holds_all_the_ranks_of_a_replica(device, limit, ranks):
+    service = render({"pools": {"lm": {"device": device, "tensorParallel": 4}}})["RayService"]
+    group = groups(service)["lm"]
+    assert parse_config(user_config(service)).pools["lm"].ranks == ranks
+    assert json.loads(json.loads(group["rayStartParams"]["resources"])) == {"pool-lm": ranks}
+    assert group["template"]["spec"]["containers"][0]["resources"]["limits"][limit] == 4
+
+
+@pytest.mark.parametrize(
     ("values", "place"),
     [
         ({"pools": {"encoder": {"replica": 2}}}, "replica"),

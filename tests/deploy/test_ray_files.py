@@ -65,7 +65,7 @@ def test_a_pending_replica_makes_rays_autoscaler_add_a_node(vision_model, tmp_pa
         monkeypatch.setenv(name, value)
     with ray_cluster(tmp_path, f"--autoscaling-config={file}", port=port) as ray:
         deployed = ray.deploy(
-            vision_model, "--timeout", 120, pools={"encoder": {"device": "gpu"}, "lm": {}}
+            vision_model, "--timeout", 120, pools={"encoder": {"resources": {"GPU": 1}}, "lm": {}}
         )
         assert deployed.returncode == 0, deployed.stderr
         assert triptych("scale", "encoder", 2, "--address", ray.client.address).returncode == 0

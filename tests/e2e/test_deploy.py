@@ -18,7 +18,10 @@ from support.processes import background, is_alive, triptych
 from support.rays import ray_cluster
 from support.tiny import picture
 
-POOLS = {"encoder": {"device": "gpu"}, "lm": {"device": "neuron", "labels": {"zone": "b"}}}
+POOLS = {
+    "encoder": {"resources": {"GPU": 1}},
+    "lm": {"resources": {"neuron_cores": 1}, "labels": {"zone": "b"}},
+}
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +58,6 @@ def test_a_pool_says_what_it_waits_for_and_lands_on_its_kind_of_node(ray, vision
     }
     printed = deploy(ray, vision_model)
     assert f"gRPC    {ray.client.address}" in printed
-    assert "encoder takes a gpu node but computes on its CPU" in printed
     for pool in ("gateway", "encoder", "lm"):
         assert nodes[pool].pid in {p.pid for p in psutil.Process(pids(ray)[pool]).parents()}
     assert len(tokens_of(ray.client.generate(question(picture(0))))) == 12
@@ -145,6 +147,38 @@ def test_serving_and_pins_outlive_the_supervisor(ray, vision_model):
     assert encoders().target == 2
     deploy(ray, vision_model, pools={"encoder": {"max_replicas": 1}, "lm": {}})
     eventually(lambda: (encoders().target, encoders().autoscaling) == (1, True))
+
+
+@pytest.mark.slow
+def test_a_gpu_pool_on_a_node_that_only_declares_one_says_so(tmp_path, text_model):
+    with ray_cluster(tmp_path, "--num-gpus=1") as ray:
+        assert (
+            "a gpu pool needs GPU 0"
+            in ray.deploy(text_model, pools={"lm": {"device": "gpu"}}).stderr
+        )
+
+
+@pytest.mark.slow
+def test_a_lost_rank_restarts_its_group_and_requests_fail_over(tmp_path, vision_model):
+    with ray_cluster(tmp_path) as ray:
+
+        def followers():
+            family = psutil.Process(ray.head.pid).children(recursive=True)
+            return [p for p in family if is_alive(p) and "_Follower" in " ".join(p.cmdline()[:1])]
+
+        deploy(ray, vision_model, pools={"encoder": {}, "lm": {"tensor_parallel": 2}})
+        expected = answers(ray.client)
+        for victim in (lambda: followers()[0].pid, lambda: pids(ray)["lm"]):
+            [follower], leader = followers(), pids(ray)["lm"]
+            with under_load(ray.client) as results:
+                eventually(lambda: results)
+                os.kill(victim(), signal.SIGKILL)
+                eventually(lambda old=leader: pids(ray).get("lm", old) != old, 120)
+            assert all(tokens == expected[number] for number, tokens in results)
+            assert not is_alive(follower)
+        triptych("undeploy", "--ray-address", ray.address)
+        states = "print({g['state'] for g in ray.util.placement_group_table().values()})"
+        assert ray.python(states).strip() == "{'REMOVED'}"
 
 
 def test_undeploy_ends_the_replicas_and_leaves_ray(ray):

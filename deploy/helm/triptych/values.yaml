@@ -14,10 +14,11 @@ image:
 rayVersion: 2.61.0
 
 # A pool is a worker group with one replica in each pod. Set one to null to drop it.
-#   role, device, withEncoder, threads, kvCacheMb, scaling    as in the config
+#   role, device, withEncoder, tensorParallel                 as in the config
+#   threads, kvCacheMb, scaling                               likewise
 #   replicas, minReplicas, maxReplicas                        a number, or auto between the bounds
 #   image, resources, nodeSelector, tolerations, affinity     for its pods
-# A gpu or neuron pool asks for one such device unless its resources say otherwise.
+# A gpu or neuron pool asks for tensorParallel such devices a pod, unless its resources say otherwise.
 pools:
   gateway:
     replicas: 1

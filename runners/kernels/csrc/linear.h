@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "coded.h"
 #include "norm.h"
 #include "panels.h"
 #include "pool.h"
@@ -28,6 +29,7 @@ struct Linear {
   const float* shift;
   const float* add;  // May be `out`.
   float* out;
+  Coding coding;  // With a kind other than PLAIN, the format is Float32.
   int32_t inputs, outputs, format, activation, site;
   float epsilon;
 };
@@ -121,30 +123,34 @@ class LinearKernel {
   }
 
   void multiply_piece(int first_tile, int end_tile, int panel, int end_panel) const {
-    if (rows_ <= FEW_ROWS) {
+    if (rows_ <= FEW_ROWS && !op_.coding.kind) {
       // Each half of the run is one unbroken stream of weights.
       int half = (end_panel - panel) / 2;
       for (int i = panel; i < panel + half; i++)
         with_constant<FEW_ROWS>(rows_, [&](auto R) {
-          multiply_tile<R, 2>(0, i, half, weights(i) + STREAM_AHEAD, 64);
+          multiply_tile<R, 2>(0, i, half, weights(i), STREAM_AHEAD, 64);
         });
       panel += 2 * half;
     }
     // A lone tile streams its own panel. Several share out the fetching of the next one.
     const int tiles = end_tile - first_tile, pace = ceil_div(64, tiles);
-    for (; panel < end_panel; panel++)
+    for (; panel < end_panel; panel++) {
+      const bool coded = op_.coding.kind;
+      const char* from =
+          coded ? widened(op_.coding, op_.weight, panel, groups_ * Format::GROUP) : weights(panel);
       for (int i = 0, tile = first_tile; i < tiles; i++, tile++) {
         size_t ahead = tiles == 1 ? STREAM_AHEAD : panel_bytes_ + panel_bytes_ / tiles * i;
         with_constant<TILE_ROWS>(std::min(TILE_ROWS, rows_ - tile * TILE_ROWS), [&](auto R) {
-          multiply_tile<R, 1>(tile, panel, 0, weights(panel) + ahead, pace);
+          multiply_tile<R, 1>(tile, panel, 0, from, coded ? 0 : ahead, coded ? 0 : pace);
         });
       }
+    }
   }
 
   template <int R, int P>
-  __attribute__((noinline)) void multiply_tile(int tile, int panel, int apart, const char* ahead,
-                                               size_t pace) const {
-    Panels<P> panels{weights(panel), apart * panel_bytes_, ahead, pace};
+  __attribute__((noinline)) void multiply_tile(int tile, int panel, int apart, const char* from,
+                                               size_t ahead, size_t pace) const {
+    Panels<P> panels{from, apart * panel_bytes_, from + ahead, pace};
     vfloat sums[R][2 * P];
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < 2 * P; v++) sums[r][v] = vfloat{};
     const char* rows = packed_ + tile * tile_bytes_;

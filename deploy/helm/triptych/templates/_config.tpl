@@ -26,6 +26,9 @@ triptych/release: {{ .Release.Name | quote }}
     {{- end -}}
     {{- $fixed := and (hasKey $pool "replicas") (ne (toString $pool.replicas) "auto") -}}
     {{- $_ := set $pool "first" (int (ternary $pool.replicas (dig "minReplicas" 1 $pool) $fixed)) -}}
+    {{- /* Neuron's SDK spreads a model from within one process. Other ranks are one each. */ -}}
+    {{- $degree := int (dig "tensorParallel" 1 $pool) -}}
+    {{- $_ := set $pool "ranks" (ternary 1 $degree (eq (dig "device" "cpu" $pool) "neuron")) -}}
     {{- $_ := set $pools $name $pool -}}
     {{- $roles = append $roles $pool.role -}}
     {{- $encodes = or $encodes (eq $pool.role "encoder") (dig "withEncoder" false $pool) -}}
@@ -54,7 +57,7 @@ triptych/release: {{ .Release.Name | quote }}
 {{- $pools := dict -}}
 {{- range $name, $values := include "triptych.pools" . | fromYaml -}}
   {{- $pool := dict "resources" (dict (printf "pool-%s" $name) 1) -}}
-  {{- range $key, $value := pick $values "role" "device" "replicas" "minReplicas" "maxReplicas" "withEncoder" "threads" "kvCacheMb" "scaling" -}}
+  {{- range $key, $value := pick $values "role" "device" "replicas" "minReplicas" "maxReplicas" "withEncoder" "tensorParallel" "threads" "kvCacheMb" "scaling" -}}
     {{- $_ := set $pool (snakecase $key) $value -}}
   {{- end -}}
   {{- $_ := set $pools $name $pool -}}

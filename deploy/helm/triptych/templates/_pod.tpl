@@ -14,7 +14,7 @@ seccompProfile: {type: RuntimeDefault}
 {{- $device := get (dict "gpu" "nvidia.com/gpu" "neuron" "aws.amazon.com/neuroncore") (.pool.device | default "cpu") -}}
 {{- $certificate := and (eq .pool.role "gateway") $values.tls.existingSecret -}}
 {{- if $device -}}
-  {{- $resources = merge $resources (dict "limits" (dict $device 1)) -}}
+  {{- $resources = merge $resources (dict "limits" (dict $device (int (.pool.tensorParallel | default 1)))) -}}
 {{- end -}}
 metadata:
   labels:

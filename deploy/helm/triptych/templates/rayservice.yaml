@@ -53,7 +53,7 @@ spec:
         maxReplicas: {{ $.Values.maxPodsPerPool }}
         rayStartParams:
           object-store-memory: "100000000"
-          resources: {{ printf "{\"pool-%s\": 1}" $name | toJson | squote }}
+          resources: {{ printf "{\"pool-%s\": %d}" $name (int $pool.ranks) | toJson | squote }}
         template:
           {{- include "triptych.pod" (dict "root" $ "name" $name "pool" $pool) | nindent 10 }}
       {{- end }}

@@ -1,0 +1,7 @@
+"""Which accelerator is real. `make test-gpu` and `make test-neuron` name theirs."""
+
+import os
+
+ON_GPU, ON_NEURON = (os.environ.get("TEST_DEVICE") == name for name in ("gpu", "neuron"))
+if not ON_GPU:  # Triton reads this as it is imported, which torch may do at any time.
+    os.environ["TRITON_INTERPRET"] = "1"
