@@ -53,9 +53,7 @@ def main(shape=SHAPE, prompt=PROMPT, tokens=TOKENS, batches=BATCHES, precision="
     kv = 2 * 2 * config.num_hidden_layers * kv_width * (prompt + tokens // 2)
     block = torch.ones(weights // 4, device=gpu.device)
     bandwidth = block.nbytes / best_seconds(lambda block=block: block.sum().item())
-    print(
-        f"{gpu.name} reads {bandwidth / 1e9:.0f} GB/s; a step reads {weights / 1e9:.1f} GB of weights"
-    )
+    print(f"{gpu.name} reads {bandwidth / 1e9:.0f} GB/s; a step reads {weights / 1e9:.1f} GB")
     prompts, theirs = torch.randint(50, 300, (max(batches), prompt)), {}
     for size in batches:
 
@@ -84,7 +82,8 @@ def main(shape=SHAPE, prompt=PROMPT, tokens=TOKENS, batches=BATCHES, precision="
 
                 ours, limit = step_seconds(ask, tokens), (weights + size * kv) / bandwidth
                 print(
-                    f"{size} streams: {size / ours:.0f} tokens/s, transformers {size / theirs[size]:.0f}; "
+                    f"{size} streams: {size / ours:.0f} tokens/s, "
+                    f"transformers {size / theirs[size]:.0f}; "
                     f"{limit / ours:.0%} of the bandwidth limit (target {TARGET:.0%})"
                 )
 

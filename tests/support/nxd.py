@@ -1,4 +1,4 @@
-"""A double of NxD Inference 0.9. It computes with transformers, and holds callers to the SDK's rules.
+"""A double of NxD Inference 0.9. It computes with transformers, and enforces the SDK's rules.
 
 A comment names the file in `neuronx_distributed_inference` that each rule comes from.
 """

@@ -61,8 +61,10 @@ def test_an_adapter_on_a_packed_checkpoint(family_model, tmp_path):
 def test_decoding_replays_padded_graphs_and_runs_ahead(gpu, text_model, monkeypatch):
     from triptych.runners.gpu.lm import GpuRunner
 
-    def capture(self, work, real=type(gpu).capture):
-        replay = real(self, work)
+    record = type(gpu).capture
+
+    def capture(self, work):
+        replay = record(self, work)
         return lambda: (replays.append(work.args), replay())
 
     def step(self, chunks, media, real=GpuRunner.step):
