@@ -100,6 +100,7 @@ SIZES = [(1, 1), (22, 3), (3, 22), (24, 24), (199, 1), (1, 199), (144, 97)]
 SIZES += [tuple(size) for size in np.random.default_rng(0).integers(2, 160, (60, 2)).tolist()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SEEING)
 def test_tokens_and_first_logits_are_the_processors_at_any_size(family_model, name):
     folder, reference = family_model(name)

@@ -71,7 +71,7 @@ def test_a_file_saved_on_windows(tmp_path, encoding):
         ("pools:\n  lm: {resources: {neuron_cores: 0.5}}", "only a whole number"),
         ("pools:\n  lm:\n  store: {replicas: auto}", ":5: pools.store.replicas: a store has no"),
         ("pools:\n  encoder:\n  prefill:", ":5: pools.prefill: a prefill pool needs a decode pool"),
-        ("pools:\n  encoder:", ":3: pools: no pool generates"),
+        ("pools:\n  gateway:", ":3: pools: no pool generates"),
         ("pools:\n  prefill: {device: neuron}\n  decode:", "Neuron cannot hand KV over"),
         ("ec: file:///x\npools:\n  lm:\n  store:", ":6: pools.store: a store is used only with"),
         ("a: &a [*a]", "too large or too deep"),
@@ -117,8 +117,10 @@ def test_pools_must_suit_the_model(text_model, vision_model):
     assert pools(text_model, "lm") == ["gateway", "lm"]
     with pytest.raises(SetupError, match=r"pools\.encoder: this model is text-only"):
         pools(text_model, "encoder", "lm")
-    with pytest.raises(SetupError, match="pools: this model takes pictures"):
+    with pytest.raises(SetupError, match="pools: this model takes media"):
         pools(vision_model, "lm")
+    with pytest.raises(SetupError, match="pools: no pool generates"):
+        pools(vision_model, "encoder")
 
 
 @pytest.mark.parametrize(

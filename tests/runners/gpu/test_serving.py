@@ -35,6 +35,7 @@ def on_gpu(pools, kept=()):
     return {name: pool | ({} if name in kept else GPU) for name, pool in pools.items()}
 
 
+@slow
 def test_encoder_prefill_and_decode_apart(family_model):
     folder, pools = family_model("llava")[0], {"encoder": {}, "prefill": {}, "decode": {}}
     assert answers(folder, on_gpu(pools), requests(True)) == answers(folder, pools, requests(True))

@@ -27,7 +27,7 @@ def assert_one_line(result, cause):
     [
         (["serve", "not a name"], "neither a folder nor on the hub"),
         (["serve", "./missing"], "no model folder"),
-        (["serve", "{bert}"], "architecture 'bert' is not supported"),
+        (["serve", "{t5}"], "architecture 't5' is not supported"),
         (["serve", "{text}", "--encoders", "2"], "text-only"),
         (["serve", "{text}", "--ec", "ftp://x"], "'ftp' is unknown"),
         (["serve", "{text}", "--context-length", "9999"], "exceeds the model's 2048"),
@@ -38,8 +38,8 @@ def assert_one_line(result, cause):
     ],
 )
 def test_a_mistake_is_one_line(tmp_path, text_model, vision_model, arguments, cause):
-    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
-    arguments = [a.format(bert=tmp_path, text=text_model, vision=vision_model) for a in arguments]
+    (tmp_path / "config.json").write_text('{"model_type": "t5"}')
+    arguments = [a.format(t5=tmp_path, text=text_model, vision=vision_model) for a in arguments]
     grpc_port, http_port = free_ports(2)
     assert_one_line(triptych(*arguments, "--grpc-port", grpc_port, "--http-port", http_port), cause)
 
