@@ -15,6 +15,8 @@ VERSION = 1
 
 Place = tuple[object, ...]
 
+NO_GENERATOR = "no pool generates; add an lm pool, or prefill and decode"
+
 
 class ConfigError(SetupError):
     def __init__(self, place: Place, cause: str) -> None:
@@ -131,6 +133,6 @@ def _check_stages(config: Config) -> None:
             cause = f"a {role} pool needs a {partner} pool; the lm role does both"
             raise ConfigError(("pools", names[role]), cause)
     if not names.keys() & {Role.ENCODER, *LM_ROLES}:
-        raise ConfigError(("pools",), "no pool generates; add an lm pool, or prefill and decode")
+        raise ConfigError(("pools",), NO_GENERATOR)
     if Role.STORE in names and config.ec != "store://":
         raise ConfigError(("pools", names[Role.STORE]), "a store is used only with ec: store://")

@@ -9,7 +9,7 @@ from triptych.runners.errors import SetupError
 from triptych.runners.models import open_model
 from triptych.runners.models.family import Family, Generator
 from triptych.runners.neuron.support import TAKES_PIXELS, TRACED
-from triptych.services.config import Config, ConfigError, pool_faults
+from triptych.services.config import NO_GENERATOR, Config, ConfigError, pool_faults
 from triptych.services.devices import check_pool
 from triptych.services.gateway.errors import RequestError
 from triptych.services.gateway.media.options import read_options
@@ -42,7 +42,7 @@ def complete(
         return _encoders_only(config, pools)
     roles = {pool.role for pool in pools.values()}
     if roles.isdisjoint(LM_ROLES):
-        raise ConfigError(("pools",), "no pool generates; add an lm pool, or prefill and decode")
+        raise ConfigError(("pools",), NO_GENERATOR)
     if encoders != 1 and Role.ENCODER not in roles:
         cause = f"{topology} has no encoder pool" if has_media else "this model is text-only"
         raise SetupError(f"--encoders {encoders} cannot be honoured: {cause}")

@@ -80,14 +80,17 @@ class Ranks:
             if (count := gpu_count()) < self._pool.ranks:
                 raise SetupError(f"{self._pool.ranks} ranks need a GPU each, and there are {count}")
         meeting = Meeting(host)
-        common = {
-            "settings": self._settings,
-            "pool": self._pool,
-            "host": host,
-            "port": meeting.port,
-        }
         self._running = [
-            self._start(Orders(rank=rank, **common)) for rank in range(1, self._pool.ranks)
+            self._start(
+                Orders(
+                    settings=self._settings,
+                    pool=self._pool,
+                    rank=rank,
+                    host=host,
+                    port=meeting.port,
+                )
+            )
+            for rank in range(1, self._pool.ranks)
         ]
         for number, rank in enumerate(self._running, 1):
             threading.Thread(target=self._watch, args=(number, rank), daemon=True).start()
