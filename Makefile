@@ -19,7 +19,7 @@ install: .venv/project.stamp
 	@$(BIN)/python -m compileall -qq -j0 .venv/lib >/dev/null 2>&1 || true
 	@touch $@
 
-.venv/project.stamp: .venv/packages.stamp pyproject.toml runners/kernels/build.py $(wildcard runners/kernels/csrc/*)
+.venv/project.stamp: .venv/packages.stamp pyproject.toml runners/backends/cpu/build.py $(wildcard runners/backends/cpu/csrc/*)
 	@echo "Compiling the kernels."
 	$(PIP) --no-deps --no-build-isolation --editable .
 	@touch $@
@@ -46,10 +46,10 @@ test-ray-up: install
 OWN_PYTHON = PYTHONPATH=deploy/pkg:tests$(if $(PYTHONPATH),:$(PYTHONPATH)) HF_HUB_OFFLINE=1 $(PYTHON)
 
 test-gpu:
-	TEST_DEVICE=gpu $(OWN_PYTHON) -m pytest -m "" tests/runners/gpu $(PYTEST_ARGS)
+	TEST_DEVICE=gpu $(OWN_PYTHON) -m pytest -m "" tests/runners/*/cuda $(PYTEST_ARGS)
 
 test-neuron:
-	TEST_DEVICE=neuron $(OWN_PYTHON) -m pytest --timeout 0 tests/runners/test_neuron.py $(PYTEST_ARGS)
+	TEST_DEVICE=neuron $(OWN_PYTHON) -m pytest --timeout 0 tests/runners/execution/neuron $(PYTEST_ARGS)
 
 bench-gpu:
 	$(OWN_PYTHON) -m benchmarks.gpu

@@ -19,7 +19,7 @@ def is_own_cancellation() -> bool:
 
 
 @dataclass(frozen=True)
-class Transport:
+class ChannelConfig:
     """What every call within a cluster needs."""
 
     token: str = field(default="", repr=False)
@@ -52,17 +52,17 @@ class Transport:
         return grpc.aio.insecure_channel(address, options)
 
 
-class Channels:
+class ChannelPool:
     """One channel an address. The least recently used is closed, since replicas come and go."""
 
     LIMIT = 512  # Well above the replicas of any pool, so a channel in use is not closed.
 
-    def __init__(self, transport: Transport) -> None:
-        self.transport = transport
+    def __init__(self, channel_config: ChannelConfig) -> None:
+        self.channel_config = channel_config
         self._open: dict[str, grpc.aio.Channel] = {}
 
     async def get(self, address: str) -> grpc.aio.Channel:
-        channel = self._open.pop(address, None) or self.transport.open(address)
+        channel = self._open.pop(address, None) or self.channel_config.open(address)
         self._open[address] = channel
         if len(self._open) > self.LIMIT:
             await self._open.pop(next(iter(self._open))).close()

@@ -6,7 +6,7 @@ EcConnector and EcError are public, for plug-ins. The rest is internal.
 from collections.abc import Callable, Sequence
 from importlib.metadata import entry_points
 
-from triptych.connectors.channels import Transport
+from triptych.connectors.channels import ChannelConfig
 from triptych.connectors.ec.files import FileConnector
 from triptych.connectors.ec.interface import EcConnector, EcError
 from triptych.connectors.ec.store import StoreConnector
@@ -18,12 +18,12 @@ PLUG_INS = "triptych.ec_connectors"
 
 
 def open_connector(
-    url: str, shards: Callable[[], Sequence[str]], transport: Transport | None = None
+    url: str, shards: Callable[[], Sequence[str]], channel_config: ChannelConfig | None = None
 ) -> EcConnector:
     """`shards` gives the store replicas' addresses at the moment. Raises EcError."""
     scheme = url.partition("://")[0]
     if url == STORE_URL:
-        return StoreConnector(shards, transport or Transport())
+        return StoreConnector(shards, channel_config or ChannelConfig())
     if scheme == "file":
         return FileConnector.from_url(url)
     if scheme in ("valkey", "valkeys"):

@@ -7,7 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 import grpc
 from blake3 import blake3
 
-from triptych.connectors.channels import CHUNK_BYTES, Channels, Transport, is_own_cancellation
+from triptych.connectors.channels import (
+    CHUNK_BYTES,
+    ChannelConfig,
+    ChannelPool,
+    is_own_cancellation,
+)
 from triptych.connectors.ec.interface import EcError
 from triptych.protos.internal import store_pb2, store_pb2_grpc
 
@@ -15,9 +20,9 @@ TIMEOUT_SECONDS = 60
 
 
 class StoreConnector:
-    def __init__(self, shards: Callable[[], Sequence[str]], transport: Transport) -> None:
+    def __init__(self, shards: Callable[[], Sequence[str]], channel_config: ChannelConfig) -> None:
         self._shards = shards
-        self._channels, self._metadata = Channels(transport), transport.metadata
+        self._channels, self._metadata = ChannelPool(channel_config), channel_config.metadata
 
     def _shard(self, mm_hash: bytes) -> str | None:
         """Rendezvous hashing: a shard that joins or leaves moves only its own share."""

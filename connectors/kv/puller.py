@@ -6,7 +6,7 @@ import grpc
 from torch import Tensor
 
 from triptych.connectors import codec
-from triptych.connectors.channels import Channels, Transport
+from triptych.connectors.channels import ChannelConfig, ChannelPool
 from triptych.connectors.kv.leases import TRANSPORT, frame_key, frame_length
 from triptych.protos.internal import kv_pb2, kv_pb2_grpc
 
@@ -26,8 +26,8 @@ def read_frame(ticket: kv_pb2.KvTicket, start: int, entry: bytes) -> Tensor:
 
 
 class KvPuller:
-    def __init__(self, transport: Transport) -> None:
-        self._channels = Channels(transport)
+    def __init__(self, channel_config: ChannelConfig) -> None:
+        self._channels = ChannelPool(channel_config)
 
     async def pull(
         self, ticket: kv_pb2.KvTicket, start: int
@@ -37,7 +37,7 @@ class KvPuller:
             raise KvLostError(f"the KV transport {ticket.transport!r} is unknown")
         stub = kv_pb2_grpc.KvStub(await self._channels.get(ticket.address))
         request = kv_pb2.PullKvRequest(lease_id=ticket.lease_id, start=start)
-        call = stub.Pull(request, metadata=self._channels.transport.metadata)
+        call = stub.Pull(request, metadata=self._channels.channel_config.metadata)
         try:
             async for frame in call:
                 kv = read_frame(ticket, start, frame.entry)

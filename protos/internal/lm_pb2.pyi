@@ -85,7 +85,7 @@ class Start(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     ITEMS_FIELD_NUMBER: _builtins.int
-    DRAW_FIELD_NUMBER: _builtins.int
+    SAMPLING_PARAMS_FIELD_NUMBER: _builtins.int
     MAX_LENGTH_FIELD_NUMBER: _builtins.int
     STOP_TOKENS_FIELD_NUMBER: _builtins.int
     TICKET_FIELD_NUMBER: _builtins.int
@@ -102,7 +102,7 @@ class Start(_message.Message):
     salt: _builtins.bytes
     """Enters the prefix keys."""
     grammar: _builtins.str
-    """For llguidance. It holds from draw.answer_start on."""
+    """For llguidance. It holds from sampling_params.answer_start on."""
     adapter: _builtins.bytes
     """The digest of an adapter's LM part."""
     @_builtins.property
@@ -112,7 +112,7 @@ class Start(_message.Message):
     @_builtins.property
     def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___PromptItem]: ...
     @_builtins.property
-    def draw(self) -> Global___Draw: ...
+    def sampling_params(self) -> Global___SamplingParams: ...
     @_builtins.property
     def stop_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -126,7 +126,7 @@ class Start(_message.Message):
         request_id: _builtins.str = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         items: _abc.Iterable[Global___PromptItem] | None = ...,
-        draw: Global___Draw | None = ...,
+        sampling_params: Global___SamplingParams | None = ...,
         max_length: _builtins.int = ...,
         stop_tokens: _abc.Iterable[_builtins.int] | None = ...,
         ticket: _kv_pb2.KvTicket | None = ...,
@@ -135,9 +135,9 @@ class Start(_message.Message):
         grammar: _builtins.str = ...,
         adapter: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["draw", b"draw", "ticket", b"ticket"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling_params", b"sampling_params", "ticket", b"ticket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "compatibility_id", b"compatibility_id", "draw", b"draw", "grammar", b"grammar", "items", b"items", "max_length", b"max_length", "priority", b"priority", "request_id", b"request_id", "salt", b"salt", "stop_tokens", b"stop_tokens", "ticket", b"ticket", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "compatibility_id", b"compatibility_id", "grammar", b"grammar", "items", b"items", "max_length", b"max_length", "priority", b"priority", "request_id", b"request_id", "salt", b"salt", "sampling_params", b"sampling_params", "stop_tokens", b"stop_tokens", "ticket", b"ticket", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -203,7 +203,7 @@ class PromptUnit(_message.Message):
 Global___PromptUnit: _TypeAlias = PromptUnit  # noqa: Y015
 
 @_typing.final
-class Draw(_message.Message):
+class SamplingParams(_message.Message):
     """Sampling settings with every default filled in."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -239,8 +239,8 @@ class Draw(_message.Message):
     REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
     LOGIT_BIAS_FIELD_NUMBER: _builtins.int
     ANSWER_START_FIELD_NUMBER: _builtins.int
-    BARRED_TOKENS_FIELD_NUMBER: _builtins.int
-    BARRED_UNTIL_FIELD_NUMBER: _builtins.int
+    BANNED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    BANNED_UNTIL_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
     SEEDED_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
@@ -255,13 +255,13 @@ class Draw(_message.Message):
     repetition_penalty: _builtins.float
     answer_start: _builtins.int
     """Where the answer starts among the tokens, which a resumed request's Start does not show."""
-    barred_until: _builtins.int
+    banned_until: _builtins.int
     choice: _builtins.int
     seeded: _builtins.bool
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     @_builtins.property
-    def barred_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+    def banned_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """These tokens are not drawn before that position."""
 
     def __init__(
@@ -278,20 +278,20 @@ class Draw(_message.Message):
         repetition_penalty: _builtins.float = ...,
         logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         answer_start: _builtins.int = ...,
-        barred_tokens: _abc.Iterable[_builtins.int] | None = ...,
-        barred_until: _builtins.int = ...,
+        banned_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        banned_until: _builtins.int = ...,
         choice: _builtins.int = ...,
         seeded: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "answer_start", b"answer_start", "barred_tokens", b"barred_tokens", "barred_until", b"barred_until", "choice", b"choice", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "seeded", b"seeded", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "answer_start", b"answer_start", "banned_token_ids", b"banned_token_ids", "banned_until", b"banned_until", "choice", b"choice", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "seeded", b"seeded", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_logprobs) -> _WhichOneofReturnType__top_logprobs | None: ...
 
-Global___Draw: _TypeAlias = Draw  # noqa: Y015
+Global___SamplingParams: _TypeAlias = SamplingParams  # noqa: Y015
 
 @_typing.final
 class LmEvent(_message.Message):

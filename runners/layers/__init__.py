@@ -1,1 +1,1 @@
-"""Building blocks that model families share."""
+"""Layers that several model families share. It may import backends, loading and interface."""

@@ -7,26 +7,26 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from triptych.runners.kernels.interface import Adapted, Kernels, Packed, Program
-from triptych.runners.kernels.paged import PagedBatch, PagedKv
+from triptych.runners.backends.interface import Kernels, LoraSpans, PackedLinear, Program
+from triptych.runners.backends.paged_kv import PagedBatch, PagedKv
 from triptych.runners.layers.attention import CrossAttention, SelfAttention
-from triptych.runners.layers.delta import GatedDelta
+from triptych.runners.layers.decoder_config import DecoderConfig
+from triptych.runners.layers.gated_delta import GatedDeltaNet
+from triptych.runners.layers.weight_loader import WeightLoader
 from triptych.runners.layers.workspace import Caches, Workspace
-from triptych.runners.models.family import Generator
-from triptych.runners.weights import Weights
 
-Numbered = TypeVar("Numbered", SelfAttention, CrossAttention, GatedDelta)
+Numbered = TypeVar("Numbered", SelfAttention, CrossAttention, GatedDeltaNet)
 
 
 class Sublayer(Protocol):
     row_local: bool  # It reads nothing but its own row of `hidden`.
 
-    def record(self, program: Program, work: Workspace) -> None:
+    def record(self, program: Program, workspace: Workspace) -> None:
         """Records its change to `work.hidden`."""
 
 
 @dataclass(frozen=True)
-class Room:
+class CacheConfig:
     rows: int
     sequences: int
     table_entries: int
@@ -34,18 +34,26 @@ class Room:
     slots: int = 0
 
 
+class LayerSource(Protocol):
+    """The part of a model family that builds its decoder."""
+
+    decoder: DecoderConfig
+
+    def load_layer(self, index: int, weights: WeightLoader) -> list[Sublayer]: ...
+
+
 class DecoderWeights:
     """Only the first rank has the head."""
 
-    def __init__(self, family: Generator, weights: Weights) -> None:
+    def __init__(self, family: LayerSource, weights: WeightLoader) -> None:
         self.config = config = family.decoder
-        self.kernels, self.leads = weights.kernels, weights.shard.rank == 0
+        self.kernels, self.is_leader = weights.kernels, weights.shard.rank == 0
         layers = (weights.at(f"{config.prefix}.layers.{i}") for i in range(config.layers))
         self.sublayers = [s for i, w in enumerate(layers) for s in family.load_layer(i, w)]
         self.attentions = self._number(SelfAttention)
-        self.crosses = self._number(CrossAttention)
-        self.deltas = self._number(GatedDelta)
-        self.head = self._load_head(weights) if self.leads else None
+        self.cross_attentions = self._number(CrossAttention)
+        self.delta_layers = self._number(GatedDeltaNet)
+        self.head = self._load_head(weights) if self.is_leader else None
 
     def _number(self, kind: type[Numbered]) -> list[Numbered]:
         found = [sublayer for sublayer in self.sublayers if isinstance(sublayer, kind)]
@@ -53,7 +61,7 @@ class DecoderWeights:
             sublayer.index = index
         return found
 
-    def _load_head(self, weights: Weights) -> Packed:
+    def _load_head(self, weights: WeightLoader) -> PackedLinear:
         config = self.config
         norm = weights.norm(f"{config.prefix}.norm", config.epsilon, config.norm_offset)
         tied = not weights.has_linear("lm_head")
@@ -71,7 +79,9 @@ class DecoderWeights:
 
     @property
     def slot_shape(self) -> tuple[int, int]:
-        return len(self.deltas), sum(self.deltas[0].delta.slot_widths) if self.deltas else 0
+        return len(self.delta_layers), sum(
+            self.delta_layers[0].delta.slot_widths
+        ) if self.delta_layers else 0
 
 
 class Decoder:
@@ -80,51 +90,53 @@ class Decoder:
     def __init__(
         self,
         weights: DecoderWeights,
-        room: Room,
-        add_up: Callable[[Tensor], object] | None = None,
+        cache_config: CacheConfig,
+        all_reduce: Callable[[Tensor], object] | None = None,
     ) -> None:
         kernels: Kernels = weights.kernels
-        kv = PagedKv(room.blocks, *weights.kv_shape, zeros=kernels.buffer)
+        kv = PagedKv(cache_config.blocks, *weights.kv_shape, zeros=kernels.buffer)
         # A table may be there twice, for rows that see all of it and for rows that see a part.
-        cross_entries = 2 * (room.blocks * len(weights.attentions) + room.rows)
+        cross_entries = 2 * (cache_config.blocks * len(weights.attentions) + cache_config.rows)
         self.caches = caches = Caches(
             kv,
-            PagedBatch(room.rows, room.table_entries),
-            PagedBatch(room.rows, cross_entries if weights.crosses else 0),
-            kernels.buffer(room.slots, *weights.slot_shape, dtype=torch.float32),
+            PagedBatch(cache_config.rows, cache_config.table_entries),
+            PagedBatch(cache_config.rows, cross_entries if weights.cross_attentions else 0),
+            kernels.buffer(cache_config.slots, *weights.slot_shape, dtype=torch.float32),
         )
-        width, leads = weights.config.hidden, weights.leads
-        self.work = Workspace(kernels, room.rows, width, caches, add_up, leads)
-        self._last = Workspace(kernels, room.sequences, width, caches, add_up, leads)
+        width, is_leader = weights.config.hidden, weights.is_leader
+        self.workspace = Workspace(kernels, cache_config.rows, width, caches, all_reduce, is_leader)
+        self._last = Workspace(
+            kernels, cache_config.sequences, width, caches, all_reduce, is_leader
+        )
 
         # Only the rows that are sampled from go through the last feed-forward network.
-        self.body, self.tail, self._absorption = (kernels.program() for _ in range(3))
+        self.body, self.tail, self._cross_kv = (kernels.program() for _ in range(3))
         for sublayer in weights.sublayers:
             if sublayer is weights.sublayers[-1] and sublayer.row_local:
                 sublayer.record(self.tail, self._last)
             else:
-                sublayer.record(self.body, self.work)
-        for cross in weights.crosses:
-            cross.record_absorption(self._absorption, self.work)
-        self.logits = torch.empty(room.sequences, 0)
+                sublayer.record(self.body, self.workspace)
+        for cross in weights.cross_attentions:
+            cross.record_cross_kv(self._cross_kv, self.workspace)
+        self.logits = torch.empty(cache_config.sequences, 0)
         if weights.head:
             self.logits = self._last.buffer("logits", weights.head.outputs)
             self.tail.linear(self._last.hidden, weights.head, self.logits)
         self._kernels = kernels
 
-    def forward(self, rows: int, wanted: Sequence[int], adapted: Adapted = ()) -> Tensor:
+    def forward(self, rows: int, wanted: Sequence[int], lora_spans: LoraSpans = ()) -> Tensor:
         """Logits for the wanted rows, which ascend. Valid until the next call."""
-        self.body.run(rows, adapted)
+        self.body.run(rows, lora_spans)
         if wanted:
             picked = self._last.hidden[: len(wanted)]
-            torch.index_select(self.work.hidden, 0, self._kernels.integers(wanted), out=picked)
-            last = [(slice(i, i + 1), adapter) for i, adapter in _adapters_of(wanted, adapted)]
+            torch.index_select(self.workspace.hidden, 0, self._kernels.integers(wanted), out=picked)
+            last = [(slice(i, i + 1), adapter) for i, adapter in _adapters_of(wanted, lora_spans)]
             self.tail.run(len(wanted), last)
         return self.logits[: len(wanted)]
 
-    def absorb(self, rows: int, adapted: Adapted) -> None:
+    def write_cross_kv(self, rows: int, lora_spans: LoraSpans) -> None:
         """Turns the embeddings in `hidden` into the keys and values of cross-attention."""
-        self._absorption.run(rows, adapted)
+        self._cross_kv.run(rows, lora_spans)
 
     def read_block(self, block: int, tokens: int) -> Tensor:
         return self.caches.kv.read(block, tokens)
@@ -132,17 +144,17 @@ class Decoder:
     def write_block(self, block: int, kv: Tensor) -> None:
         self.caches.kv.write(block, kv)
 
-    def copy_slot(self, source: int | None, target: int) -> None:
+    def copy_state(self, source: int | None, target: int) -> None:
         """With no source, the target becomes the state of an empty sequence."""
         states = self.caches.states
         states[target] = 0 if source is None else states[source]
 
-    def write_slot(self, slot: int, layer: int, values: Tensor) -> None:
+    def write_state(self, slot: int, layer: int, values: Tensor) -> None:
         if values.shape != self.caches.states.shape[2:]:
             raise ValueError(f"a state of shape {tuple(values.shape)} does not fit this model")
         self.caches.states[slot, layer] = values
 
 
-def _adapters_of(rows: Sequence[int], adapted: Adapted) -> list[tuple[int, object]]:
-    ends = {span.stop - 1: adapter for span, adapter in adapted}
+def _adapters_of(rows: Sequence[int], lora_spans: LoraSpans) -> list[tuple[int, object]]:
+    ends = {span.stop - 1: adapter for span, adapter in lora_spans}
     return [(place, ends[row]) for place, row in enumerate(rows) if row in ends]

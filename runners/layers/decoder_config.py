@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from triptych.runners.errors import SetupError
+from triptych.runners.interface.errors import SetupError
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
@@ -30,7 +30,7 @@ class DecoderConfig:
     heads: int
     kv_heads: int
     head_dim: int
-    vocabulary: int
+    vocab_size: int
     max_positions: int
     epsilon: float
     rope: dict[str, Any]
@@ -70,7 +70,7 @@ class DecoderConfig:
             heads=c["num_attention_heads"],
             kv_heads=c.get("num_key_value_heads", c["num_attention_heads"]),
             head_dim=head_dim,
-            vocabulary=c["vocab_size"],
+            vocab_size=c["vocab_size"],
             max_positions=positions,
             epsilon=c["rms_norm_eps"],
             rope=rope,

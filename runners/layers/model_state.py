@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from triptych.runners.interface.request import MediaItem, ScheduledSequence, Unit
 from triptych.runners.layers.decoder import Decoder
 from triptych.runners.layers.decoder_config import DecoderConfig
-from triptych.runners.layers.rope import Rotations
+from triptych.runners.layers.rope import RotaryEmbedding
+from triptych.runners.layers.weight_loader import WeightLoader
 from triptych.runners.layers.workspace import Workspace
-from triptych.runners.request import Chunk, Item, Unit
-from triptych.runners.weights import Weights
 
-Media = Mapping[bytes, Tensor]
+Embeddings = Mapping[bytes, Tensor]
 
 
 class ModelState:
@@ -21,13 +21,13 @@ class ModelState:
     All that it keeps of a request follows from its items, so any replica can make it again.
     """
 
-    def __init__(self, config: DecoderConfig, weights: Weights) -> None:
+    def __init__(self, config: DecoderConfig, weights: WeightLoader) -> None:
         self.config, self.kernels = config, weights.kernels
         self._embedding = weights.keep(f"{config.prefix}.embed_tokens.weight")
-        self.rotations = Rotations(config, weights.kernels)
-        self.items: dict[int, Sequence[Item]] = {}
+        self.rotations = RotaryEmbedding(config, weights.kernels)
+        self.items: dict[int, Sequence[MediaItem]] = {}
 
-    def add_request(self, sequence_id: int, items: Sequence[Item]) -> None:
+    def add_request(self, sequence_id: int, items: Sequence[MediaItem]) -> None:
         self.items[sequence_id] = items
 
     def remove_request(self, sequence_id: int) -> None:
@@ -37,39 +37,51 @@ class ModelState:
         """Safe to call from any thread."""
         return unit.rows, self.config.hidden
 
-    def cross_blocks(self, items: Sequence[Item]) -> int:
+    def cross_blocks(self, items: Sequence[MediaItem]) -> int:
         """The blocks that hold these items for cross-attention. Safe to call from any thread."""
         return 0
 
-    def absorb(self, chunk: Chunk, media: Media, decoder: Decoder) -> None:
+    def write_cross_kv(self, seq: ScheduledSequence, media: Embeddings, decoder: Decoder) -> None:
         """Fills those blocks, for the units that the chunk names."""
         raise TypeError("this model has no cross-attention")
 
-    def fill(self, chunks: Sequence[Chunk], tokens: Tensor, media: Media, work: Workspace) -> None:
+    def fill(
+        self,
+        seqs: Sequence[ScheduledSequence],
+        tokens: Tensor,
+        media: Embeddings,
+        workspace: Workspace,
+    ) -> None:
         """Writes a row of each input for each token. `media` has every unit that they read."""
-        work.hidden[: len(tokens)] = self._embedding.index_select(0, tokens)
-        self.fill_media(chunks, media, work)
-        self.fill_positions(chunks, len(tokens), work)
+        workspace.hidden[: len(tokens)] = self._embedding.index_select(0, tokens)
+        self.fill_media(seqs, media, workspace)
+        self.fill_positions(seqs, len(tokens), workspace)
 
-    def fill_media(self, chunks: Sequence[Chunk], media: Media, work: Workspace) -> None:
-        for _, unit, own, rows in self.overlaps(chunks):
-            work.hidden[rows] = media[unit.mm_hash][own]
+    def fill_media(
+        self, seqs: Sequence[ScheduledSequence], media: Embeddings, workspace: Workspace
+    ) -> None:
+        for _, unit, own, rows in self.overlaps(seqs):
+            workspace.hidden[rows] = media[unit.mm_hash][own]
 
-    def fill_positions(self, chunks: Sequence[Chunk], rows: int, work: Workspace) -> None:
-        positions = work.caches.batch.positions[:rows]
-        table = self.rotations.up_to(max(chunk.end for chunk in chunks))
-        out = work.inputs["rotation"][:rows]
+    def fill_positions(
+        self, seqs: Sequence[ScheduledSequence], rows: int, workspace: Workspace
+    ) -> None:
+        positions = workspace.caches.batch.positions[:rows]
+        table = self.rotations.up_to(max(seq.end for seq in seqs))
+        out = workspace.inputs["rotation"][:rows]
         torch.index_select(table, 0, self.kernels.integers(positions), out=out)
 
-    def overlaps(self, chunks: Sequence[Chunk]) -> Iterator[tuple[Item, Unit, slice, slice]]:
+    def overlaps(
+        self, seqs: Sequence[ScheduledSequence]
+    ) -> Iterator[tuple[MediaItem, Unit, slice, slice]]:
         """Each unit that the step reads, with that part of its span and the step's rows for it."""
         row = 0
-        for chunk in chunks:
-            shift = row - chunk.start
-            for item in self.items[chunk.sequence_id]:
-                for unit in item.units if item.units[-1].end > chunk.start else ():
-                    start, end = max(unit.start, chunk.start), min(unit.end, chunk.end)
+        for seq in seqs:
+            shift = row - seq.start
+            for item in self.items[seq.sequence_id]:
+                for unit in item.units if item.units[-1].end > seq.start else ():
+                    start, end = max(unit.start, seq.start), min(unit.end, seq.end)
                     if start < end:
                         own = slice(start - unit.start, end - unit.start)
                         yield item, unit, own, slice(start + shift, end + shift)
-            row += len(chunk.tokens)
+            row += len(seq.tokens)

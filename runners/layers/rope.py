@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triptych.runners.kernels.interface import Kernels
+from triptych.runners.backends.interface import Kernels
 from triptych.runners.layers.decoder_config import DecoderConfig
 
 PAGE = 4096  # Positions. A table grows by whole pages, so a row's bits never depend on its length.
 
 
-class Rotations:
+class RotaryEmbedding:
     """A table of cosines and then sines, which gives every batch the same bits."""
 
     def __init__(self, config: DecoderConfig, kernels: Kernels) -> None:

@@ -4,35 +4,35 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from triptych.runners.kernels.interface import (
+from triptych.runners.backends.interface import (
     Activation,
-    Adapted,
     Attention,
     Heads,
     Kernels,
+    LoraSpans,
     Norm,
-    Packed,
+    PackedLinear,
     Program,
     Scale,
 )
-from triptych.runners.kernels.paged import PagedBatch, Segment, padded_dim
-from triptych.runners.request import BLOCK_TOKENS, blocks_for
-from triptych.runners.weights import Weights
+from triptych.runners.backends.paged_kv import PagedBatch, Segment, padded_dim
+from triptych.runners.interface.request import BLOCK_TOKENS, blocks_for
+from triptych.runners.layers.weight_loader import WeightLoader
 
 KEPT_VALUES = 1 << 24  # A larger buffer is given back after its pass.
 
 
 @dataclass(frozen=True)
-class Block:
-    qkv: Packed
-    out: Packed
-    up: Packed
-    down: Packed
+class EncoderBlock:
+    qkv: PackedLinear
+    out: PackedLinear
+    up: PackedLinear
+    down: PackedLinear
     heads: Heads
     factors: Sequence[float] = (1.0, 1.0)  # On the results of attention and of the network.
     after: Sequence[Norm] = ()  # The two norms, if they follow the sums.
@@ -48,11 +48,13 @@ class BlockNames:
     norms: tuple[str, str] = ("layer_norm1", "layer_norm2")
     norms_follow: bool = False
 
-    def load(self, weights: Weights, heads: int, epsilon: float, activation: Activation) -> Block:
+    def load(
+        self, weights: WeightLoader, heads: int, epsilon: float, activation: Activation
+    ) -> EncoderBlock:
         norms = [weights.norm(name, epsilon) for name in self.norms]
         first, second = (None, None) if self.norms_follow else norms
         qkv = weights.linear(self.qkv, first)
-        return Block(
+        return EncoderBlock(
             qkv,
             weights.linear(self.out),
             weights.linear(self.up, second, activation),
@@ -62,36 +64,36 @@ class BlockNames:
         )
 
 
-def apart(lengths: Sequence[int]) -> list[Segment]:
+def varlen_segments(lengths: Sequence[int]) -> list[Segment]:
     """Runs of rows that each see all of themselves, and no others."""
     edges = itertools.pairwise(itertools.accumulate(map(blocks_for, lengths), initial=0))
     return [Segment(0, n, range(*edge), range(n)) for n, edge in zip(lengths, edges, strict=True)]
 
 
-class Pass:
+class EncoderPass:
     """Computes as it is called. A tower's shapes change with its units, so nothing is replayed."""
 
     def __init__(self, kernels: Kernels, adapter: object, kept: dict[str, Tensor]) -> None:
         """`kept` holds buffers from one pass to the next."""
         self.kernels, self._adapter, self._kept = kernels, adapter, kept
 
-    def linear(self, x: Tensor, weight: Packed, add: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, weight: PackedLinear, add: Tensor | None = None) -> Tensor:
         x = x.to(self.kernels.dtype).contiguous()
         program, out = self.kernels.program(), self.kernels.buffer(len(x), weight.outputs)
         program.linear(x, weight, out, None if add is None else add.to(out).contiguous())
-        program.run(len(x), self._adapted(len(x)))
+        program.run(len(x), self._lora_spans(len(x)))
         return out
 
-    def normalise(self, x: Tensor, norm: Norm) -> Tensor:
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         program, out = self.kernels.program(), self.kernels.buffer(*x.shape)
-        program.normalise(x.to(out).contiguous(), norm, out)
+        program.normalize(x.to(out).contiguous(), norm, out)
         program.run(len(x))
         return out
 
     def blocks(
         self,
         hidden: Tensor,
-        blocks: Sequence[Block],
+        blocks: Sequence[EncoderBlock],
         segments: Sequence[Segment],
         rotation: Tensor | None = None,
         windows: Sequence[Segment] = (),
@@ -115,11 +117,17 @@ class Pass:
             self._add(program, attended, block.out, hidden, block, 0)
             program.linear(hidden, block.up, inner)
             self._add(program, inner, block.down, hidden, block, 1)
-        program.run(rows, self._adapted(rows))
+        program.run(rows, self._lora_spans(rows))
         return hidden
 
     def _add(
-        self, program: Program, x: Tensor, weight: Packed, hidden: Tensor, block: Block, half: int
+        self,
+        program: Program,
+        x: Tensor,
+        weight: PackedLinear,
+        hidden: Tensor,
+        block: EncoderBlock,
+        half: int,
     ) -> None:
         if block.factors[half] == 1:
             program.linear(x, weight, hidden, add=hidden)
@@ -127,9 +135,9 @@ class Pass:
             program.linear(x, weight, update := self._buffer("update", *hidden.shape))
             program.scale(update, Scale(block.factors[half]), hidden, add=hidden)
         if block.after:
-            program.normalise(hidden, block.after[half], hidden)
+            program.normalize(hidden, block.after[half], hidden)
 
-    def _adapted(self, rows: int) -> Adapted:
+    def _lora_spans(self, rows: int) -> LoraSpans:
         return [(slice(0, rows), self._adapter)] if self._adapter else ()
 
     def _buffer(self, name: str, *shape: int) -> Tensor:
@@ -149,7 +157,7 @@ def _batch(rows: int, segments: Sequence[Segment]) -> PagedBatch:
     return batch
 
 
-class Pixels:
+class PixelNormalizer:
     """Turns bytes into the values that a tower was trained on."""
 
     def __init__(self, options: dict[str, Any], device: torch.device) -> None:
@@ -157,12 +165,17 @@ class Pixels:
         self._mean = torch.tensor(options["image_mean"], device=device)
         self._deviation = torch.tensor(options["image_std"], device=device)
 
-    def normalise(self, pixels: Tensor) -> Tensor:
+    def normalize(self, pixels: Tensor) -> Tensor:
         return (pixels * self._scale).sub_(self._mean).div_(self._deviation)
 
     def patches(self, tiles: Tensor, patch: int) -> Tensor:
         """[tiles, height, width, 3] to a row for each patch, in the order of a convolution."""
         side = tiles.shape[1] // patch
-        pixels = self.normalise(tiles[:, : side * patch, : side * patch])
+        pixels = self.normalize(tiles[:, : side * patch, : side * patch])
         grid = pixels.view(len(tiles), side, patch, side, patch, 3)
         return grid.permute(0, 1, 3, 5, 2, 4).reshape(-1, 3 * patch * patch)
+
+
+class Encoder(Protocol):
+    def encode(self, units: Sequence[Tensor], run: EncoderPass) -> Sequence[Tensor]:
+        """Units of bytes to embeddings of [rows, width]."""

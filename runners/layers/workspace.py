@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from triptych.runners.kernels.interface import Kernels, Program, Scale
-from triptych.runners.kernels.paged import PagedBatch, PagedKv
+from triptych.runners.backends.interface import Kernels, Program, Scale
+from triptych.runners.backends.paged_kv import PagedBatch, PagedKv
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,12 @@ class Workspace:
         rows: int,
         width: int,
         caches: Caches,
-        add_up: Callable[[Tensor], object] | None = None,
-        leads: bool = True,
+        all_reduce: Callable[[Tensor], object] | None = None,
+        is_leader: bool = True,
     ) -> None:
         """`add_up` sums a tensor over the ranks, in place. One of them `leads`."""
         self.kernels, self.rows, self.caches = kernels, rows, caches
-        self._add_up, self.leads = add_up, leads
+        self._all_reduce, self.is_leader = all_reduce, is_leader
         self._buffers: dict[tuple[str, int], Tensor] = {}
         self.inputs: dict[str, Tensor] = {}  # What the model's state fills before a step.
         self.hidden = self.input("hidden", width)
@@ -47,14 +47,14 @@ class Workspace:
         self, program: Program, x: Tensor, weight: Any, scale: Scale | None = None
     ) -> None:
         """For a weight of which each rank has some columns."""
-        hidden, residual = self.hidden, self.hidden if self.leads else None
+        hidden, residual = self.hidden, self.hidden if self.is_leader else None
         if scale is None:
             program.linear(x, weight, hidden, add=residual)
         else:
             program.linear(x, weight, update := self.buffer("update", hidden.shape[1]))
             program.scale(update, scale, hidden, add=residual)
-        self.add_up_hidden(program)
+        self.all_reduce_hidden(program)
 
-    def add_up_hidden(self, program: Program) -> None:
-        if add_up := self._add_up:
-            program.call(lambda rows: add_up(self.hidden[:rows]))
+    def all_reduce_hidden(self, program: Program) -> None:
+        if all_reduce := self._all_reduce:
+            program.call(lambda rows: all_reduce(self.hidden[:rows]))

@@ -4,12 +4,12 @@ from typing import Any
 
 from PIL.Image import Image
 
-from triptych.runners.checkpoint import Checkpoint
-from triptych.runners.errors import SetupError
-from triptych.runners.media import UnitData
+from triptych.runners.interface.errors import SetupError
+from triptych.runners.interface.media import UnitData
+from triptych.runners.loading.checkpoint import Checkpoint
 
-HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-CLIP = {
+HALF_NORMALIZATION = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+CLIP_NORMALIZATION = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
     "image_std": [0.26862954, 0.26130258, 0.27577711],
 }
@@ -36,7 +36,7 @@ def video_options(checkpoint: Checkpoint) -> dict[str, Any]:
     return saved_options(checkpoint, "video_processor", "video_preprocessor_config.json")
 
 
-def normalisation(options: dict[str, Any]) -> str:
+def normalization_key(options: dict[str, Any]) -> str:
     return str([options[key] for key in ("rescale_factor", "image_mean", "image_std")])
 
 

@@ -1,1 +1,1 @@
-"""`triptych bench`: workloads for any server that speaks OpenAI's API."""
+"""The workloads of `triptych bench`, for any OpenAI-compatible server. It imports no service."""

@@ -16,7 +16,7 @@ STORY_TOKENS = 128
 
 
 @dataclass(frozen=True)
-class Load:
+class Traffic:
     """The open-loop workload's traffic, and what counts as a good answer in it."""
 
     rate: float
@@ -32,7 +32,7 @@ class Load:
 class Run:
     client: ChatClient
     inputs: Inputs
-    load: Load
+    load: Traffic
     advance: Callable[[float], None]  # By this share of the workload.
 
     async def timed(self, share: float, parts: list[Part], tokens: int) -> Timing:

@@ -1,1 +1,1 @@
-"""The `triptych` command."""
+"""The `triptych` command, a file for each subcommand. It may import all of services."""

@@ -7,7 +7,7 @@ import typer
 
 from triptych.protos.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
 from triptych.services.cli.connection import LOCAL_GATEWAY, Address, connect, credentials
-from triptych.services.keys import ADMIN_KEY, API_KEY
+from triptych.services.runtime.keys import ADMIN_KEY, API_KEY
 
 app = typer.Typer(help="Load and unload LoRA adapters.", no_args_is_help=True)
 

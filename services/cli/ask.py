@@ -10,10 +10,10 @@ from rich.table import Table
 
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.protos.v1.inference_pb2_grpc import InferenceStub
-from triptych.runners.errors import SetupError
+from triptych.runners.interface.errors import SetupError
 from triptych.services.cli.connection import LOCAL_GATEWAY, Address, connect, credentials
 from triptych.services.client import requests
-from triptych.services.keys import API_KEY
+from triptych.services.runtime.keys import API_KEY
 
 # A model can be led to write escape sequences, which a terminal would obey.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

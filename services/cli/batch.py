@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING, Annotated, Any
 import typer
 from rich.progress import MofNCompleteColumn, Progress
 
-from triptych.runners.errors import SetupError
+from triptych.runners.interface.errors import SetupError
 from triptych.services.cli.connection import LOCAL_GATEWAY, Address
 from triptych.services.cli.lifecycle import console
 
@@ -141,12 +141,17 @@ async def _run(
 async def _answer(client: "AsyncClient", model: str, route: str, body: object) -> Json:
     """Raises what is no fault of this request's, so that a later run tries it again."""
     from triptych import InvalidRequestError, OverloadedError, TriptychError
-    from triptych.services.gateway.api import openai_response as shapes
-    from triptych.services.gateway.api.openai_request import Body, ChatBody, TextBody, read_body
-    from triptych.services.gateway.errors import RequestError, http_status
+    from triptych.services.gateway.api.openai import response as shapes
+    from triptych.services.gateway.api.openai.request import (
+        ChatBody,
+        CompletionBody,
+        TextBody,
+        read_body,
+    )
+    from triptych.services.gateway.request.errors import RequestError, http_status
 
-    kind: type[Body] = ChatBody if route == CHAT else TextBody
-    shape = shapes.Completion if route == CHAT else shapes.TextCompletion
+    kind: type[CompletionBody] = ChatBody if route == CHAT else TextBody
+    shape = shapes.ChatCompletion if route == CHAT else shapes.TextCompletion
     while True:
         try:
             request = read_body(kind, json.dumps(body).encode()).to_request()

@@ -14,13 +14,13 @@ from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 from rich.table import Table
 
-from triptych.runners.errors import SetupError
+from triptych.runners.interface.errors import SetupError
 from triptych.services.bench import chart as charts
 from triptych.services.bench.client import BenchError, ChatClient
 from triptych.services.bench.inputs import Inputs
-from triptych.services.bench.workloads import WORKLOADS, Figures, Load, Run
+from triptych.services.bench.workloads import WORKLOADS, Figures, Run, Traffic
 from triptych.services.cli.ask import Detail
-from triptych.services.settings import HTTP_PORT, LOOPBACK
+from triptych.services.config.settings import HTTP_PORT, LOOPBACK
 
 REPORT_VERSION = 1
 
@@ -57,7 +57,7 @@ def bench(
         if path.is_dir() or not path.parent.is_dir():
             raise SetupError(f"cannot write a file at {path}")
     others = [_read_report(path) for path in compare or []]
-    load = Load(rate, requests, picture_share, detail, answer_tokens, slo_ttft, slo_itl)
+    load = Traffic(rate, requests, picture_share, detail, answer_tokens, slo_ttft, slo_itl)
     seed = secrets.randbits(32) if seed is None else seed
     model, figures = asyncio.run(_measure(address, model, api_key, names, load, seed))
 
@@ -75,7 +75,7 @@ def bench(
 
 
 async def _measure(
-    address: str, model: str | None, key: str | None, names: list[str], load: Load, seed: int
+    address: str, model: str | None, key: str | None, names: list[str], load: Traffic, seed: int
 ) -> tuple[str, Figures]:
     url = address if "://" in address else f"http://{address}"
     url = url.rstrip("/").removesuffix("/v1") + "/v1/"

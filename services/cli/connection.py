@@ -8,9 +8,9 @@ import grpc
 import typer
 
 from triptych.protos.v1 import admin_pb2, admin_pb2_grpc
-from triptych.runners.errors import SetupError
+from triptych.runners.interface.errors import SetupError
 from triptych.services.client.clients import LOCAL_GATEWAY, open_channel
-from triptych.services.keys import ADMIN_KEY, bearer_metadata, client_key
+from triptych.services.runtime.keys import ADMIN_KEY, bearer_metadata, client_key
 
 __all__ = ["LOCAL_GATEWAY", "Address", "cluster_status", "connect", "credentials"]
 

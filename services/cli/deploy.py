@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from triptych.runners.errors import SetupError
+from triptych.runners.interface.errors import SetupError
 from triptych.services.cli import flags
 from triptych.services.cli.lifecycle import announce, console, follow, say_ready
 
@@ -17,7 +17,7 @@ def check(file: File) -> None:
     """Check a config without its model, and print it with every default filled in."""
     import yaml
 
-    from triptych.services.config_file import read_config
+    from triptych.services.config.file import read_config
 
     fields = read_config(file).model_dump(mode="json", exclude_none=True)
     print(
@@ -35,11 +35,11 @@ def deploy(
     timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for the pools.")] = 1800,
 ) -> None:
     """Start a cluster on a running Ray and leave it there, or upgrade the one that is there."""
-    from triptych.services.cluster.detached import Deployment
+    from triptych.services.cluster.preflight import check_ports, complete_config
+    from triptych.services.cluster.ray.deployment import Deployment
     from triptych.services.cluster.release import Release
-    from triptych.services.preflight import check_ports, complete
 
-    config = complete(flags.config_from(context, file))
+    config = complete_config(flags.config_from(context, file))
     deployment = Deployment(ray_address)
     if not deployment.exists():
         check_ports(config)
@@ -63,7 +63,7 @@ def deploy(
 
 def undeploy(ray_address: flags.RayAddress = "auto") -> None:
     """Drain and end the cluster that `deploy` started. Ray goes on running."""
-    from triptych.services.cluster.detached import Deployment
+    from triptych.services.cluster.ray.deployment import Deployment
 
     deployment = Deployment(ray_address)
     existed = deployment.exists()

@@ -7,10 +7,16 @@ import re
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from triptych.runners.kernels.build import VARIANTS, library_path
-from triptych.runners.kernels.library import FOLDER, TORCH, chosen_variant, usable_variants
-from triptych.runners.precision import Precision
-from triptych.services.machine import available_memory, usable_cores
+from triptych.runners.backends.cpu.build import VARIANTS, library_path
+from triptych.runners.backends.cpu.library import (
+    FOLDER,
+    chosen_variant,
+    resolve_precision,
+    usable_variants,
+)
+from triptych.runners.backends.torch import TORCH
+from triptych.runners.interface.precision import Precision
+from triptych.services.runtime.machine import available_memory, usable_cores
 
 
 def doctor() -> None:
@@ -23,7 +29,7 @@ def doctor() -> None:
         "memory": f"{available_memory() / 2**30:.1f} GiB available",
         "kernels": f"{variant} (this machine runs {', '.join(usable)})",
         "devices": _accelerators(),
-        "precision": f"auto means {Precision.AUTO.resolve()}",
+        "precision": f"auto means {resolve_precision(Precision.AUTO)}",
         "software": ", ".join([f"Python {platform.python_version()}", *map(_version, packages)]),
     }
     for name, fact in facts.items():
@@ -47,7 +53,7 @@ def _fallbacks(variant: str, usable: list[str]) -> list[str]:
 def _accelerators() -> str:
     found = []
     if Path("/dev/nvidiactl").exists():  # Only then is torch worth its import.
-        from triptych.runners.gpu.device import gpu_count
+        from triptych.runners.backends.cuda.device import gpu_count
 
         count = gpu_count()
         found.append(f"{count} GPUs, for --device gpu" if count else "a GPU that torch cannot use")

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from triptych.runners.errors import SetupError
-from triptych.runners.precision import Precision
-from triptych.services.settings import Settings
-from triptych.services.topology import Device
+from triptych.runners.interface.errors import SetupError
+from triptych.runners.interface.precision import Precision
+from triptych.services.config.settings import Settings
+from triptych.services.config.topology import Device
 
 if TYPE_CHECKING:
-    from triptych.services.config import Config
+    from triptych.services.config.schema import Config
 
 
 def _option(key: str, meaning: str = "", **rules: Any) -> object:
@@ -55,9 +55,9 @@ RayAddress = Annotated[str, typer.Option(help="A running Ray cluster. Run this o
 
 def config_from(context: typer.Context, file: Path | None) -> "Config":
     """Takes each of the command's parameters that is named for a setting."""
-    from triptych.services.config import parse_config
-    from triptych.services.config_file import read_config
-    from triptych.services.logs import configure_logging
+    from triptych.services.config.file import read_config
+    from triptych.services.config.schema import parse_config
+    from triptych.services.runtime.logs import configure_logging
 
     given = {
         name: value

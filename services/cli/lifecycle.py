@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from triptych.runners.errors import SetupError
+from triptych.runners.interface.errors import SetupError
 from triptych.services.client.clients import TLS_SCHEME
-from triptych.services.heap import long_lived
-from triptych.services.settings import LOOPBACK, join_address
-from triptych.services.topology import Role
+from triptych.services.config.settings import LOOPBACK, join_address
+from triptych.services.config.topology import Role
+from triptych.services.runtime.heap import freezing_gc
 
 if TYPE_CHECKING:
-    from triptych.services.config import Config
-    from triptych.services.launcher import Launcher, Progress
+    from triptych.services.config.schema import Config
+    from triptych.services.replica.launcher import ClusterProgress, Launcher
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -40,14 +40,14 @@ def _interrupt(*_: object) -> None:
 
 
 @contextlib.contextmanager
-def running(launcher: "Launcher") -> Iterator["Progress"]:
+def running(launcher: "Launcher") -> Iterator["ClusterProgress"]:
     """Enters once every replica is up, and a gateway has reached them.
 
     A signal ends the block quietly, after draining.
     """
     ready = False
     try:
-        with long_lived():
+        with freezing_gc():
             progress = _start(launcher)
         ready = True
         with contextlib.suppress(Interrupted):
@@ -62,7 +62,7 @@ def running(launcher: "Launcher") -> Iterator["Progress"]:
         launcher.stop(drain=ready)
 
 
-def _start(launcher: "Launcher") -> "Progress":
+def _start(launcher: "Launcher") -> "ClusterProgress":
     began = time.monotonic()
     with console.status("Starting", refresh_per_second=4):
         # A signal is only noted during the launch, which must not be left half done.
@@ -76,8 +76,8 @@ def _start(launcher: "Launcher") -> "Progress":
 
 
 def follow(
-    poll: Callable[[], "Progress"], timeout: float = math.inf, began: float = 0
-) -> "Progress":
+    poll: Callable[[], "ClusterProgress"], timeout: float = math.inf, began: float = 0
+) -> "ClusterProgress":
     """Returns once the cluster is as it should be."""
     began, before = began or time.monotonic(), dict[str, str]()
     with console.status("Starting", refresh_per_second=4) as spinner:
@@ -118,7 +118,7 @@ def announce(config: "Config", where: str) -> None:
             )
 
 
-def say_ready(config: "Config", progress: "Progress") -> None:
+def say_ready(config: "Config", progress: "ClusterProgress") -> None:
     console.print(f"Ready: {config.served_model_name}")
     for address in progress.gateways or [gateway_address(config)]:
         secure = "s" if config.tls else ""

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from triptych import __version__
-from triptych.runners.errors import SetupError
+from triptych.runners.interface.errors import SetupError
 from triptych.services.cli import (
     adapter,
     ask,

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from triptych.protos.v1 import admin_pb2, admin_pb2_grpc
-from triptych.runners.errors import SetupError
+from triptych.runners.interface.errors import SetupError
 from triptych.services.cli.connection import (
     LOCAL_GATEWAY,
     Address,
@@ -15,8 +15,8 @@ from triptych.services.cli.connection import (
     credentials,
 )
 from triptych.services.cli.lifecycle import console
-from triptych.services.keys import ADMIN_KEY
-from triptych.services.topology import AUTO, MOST_REPLICAS
+from triptych.services.config.topology import AUTO, MAX_REPLICAS
+from triptych.services.runtime.keys import ADMIN_KEY
 
 
 def scale(
@@ -30,12 +30,10 @@ def scale(
     """Change one pool's size. No other replica restarts, and those that leave drain first."""
     if size == AUTO:
         request = admin_pb2.ScaleRequest(pool=pool, auto=True)
-    elif size.isdecimal() and int(size) <= MOST_REPLICAS:
+    elif size.isdecimal() and int(size) <= MAX_REPLICAS:
         request = admin_pb2.ScaleRequest(pool=pool, replicas=int(size))
     else:
-        raise SetupError(
-            f"the size should be a number up to {MOST_REPLICAS}, or auto; not {size!r}"
-        )
+        raise SetupError(f"the size should be a number up to {MAX_REPLICAS}, or auto; not {size!r}")
     with connect(address) as channel:
         admin_pb2_grpc.AdminStub(channel).Scale(
             request, timeout=20, metadata=credentials(ADMIN_KEY)

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from triptych.runners.errors import SetupError
+from triptych.runners.interface.errors import SetupError
 from triptych.services.cli import flags
 from triptych.services.cli.lifecycle import announce, console, running, say_ready
-from triptych.services.settings import join_address
-from triptych.services.topology import Device, Pool, Role, Topology
+from triptych.services.config.settings import join_address
+from triptych.services.config.topology import Device, Pool, Role, Topology
 
 if TYPE_CHECKING:
-    from triptych.services.config import Config
-    from triptych.services.launcher import Launcher
+    from triptych.services.config.schema import Config
+    from triptych.services.replica.launcher import Launcher
 
 
 def serve(
@@ -47,7 +47,7 @@ def serve(
     store_mb: flags.StoreSize = None,
 ) -> None:
     """Serve a model on a whole cluster, until Ctrl-C."""
-    from triptych.services.preflight import check_ports, complete
+    from triptych.services.cluster.preflight import check_ports, complete_config
 
     chosen = flags.config_from(context, config)
     if no_ray and ray_address:
@@ -58,7 +58,9 @@ def serve(
             f"--tensor-parallel would overrule the pools in {config}"
         )
     check_ports(chosen)
-    chosen = complete(chosen, topology or Topology.E_PD, encoders or 1, device, tensor_parallel)
+    chosen = complete_config(
+        chosen, topology or Topology.E_PD, encoders or 1, device, tensor_parallel
+    )
     with running(launcher_for(chosen, no_ray, ray_address)) as progress:
         say_ready(chosen, progress)
         _wait_for_signal()
@@ -99,15 +101,15 @@ def run(
 ) -> None:
     """Run one service with static peers, under your own orchestrator."""
     from triptych.connectors.ec import STORE_URL
-    from triptych.runners.models.family import Task
-    from triptych.services.directory import Directory
-    from triptych.services.keys import require_key, require_token
-    from triptych.services.launcher import LocalLauncher
-    from triptych.services.preflight import check_model, check_pools, settle
+    from triptych.runners.interface.task import Task
+    from triptych.services.cluster.preflight import check_model, check_pools, resolve_config
+    from triptych.services.replica.launcher import LocalLauncher
+    from triptych.services.runtime.directory import ClusterDirectory
+    from triptych.services.runtime.keys import require_key, require_token
 
     if config and not model:
         del context.params["model"]
-    chosen = settle(flags.config_from(context, config), device)
+    chosen = resolve_config(flags.config_from(context, config), device)
     if with_encoder and role not in (Role.PREFILL, Role.LM):
         raise SetupError("--with-encoder is for the prefill and lm roles")
     if bool(peer) != (role is Role.GATEWAY):
@@ -119,11 +121,13 @@ def run(
         if not chosen.model:
             raise SetupError(f"the {role} role needs a MODEL")
         check_pools(chosen, family := check_model(chosen), pools)
-        uses_store = family.encoding and Task.EMBED not in family.tasks and chosen.ec == STORE_URL
+        uses_store = (
+            family.encoder_spec and Task.EMBED not in family.tasks and chosen.ec == STORE_URL
+        )
         if uses_store and role is not Role.DECODE and not store:
             raise SetupError(f"the {role} role needs --store HOST:PORT, or another --ec")
     alone = chosen.model_copy(update={"pools": pools})
-    with running(LocalLauncher(alone, Directory(peer or [], store or []), advertise)):
+    with running(LocalLauncher(alone, ClusterDirectory(peer or [], store or []), advertise)):
         console.print(f"Ready: {role} on {join_address(chosen.host, chosen.grpc_port)}")
         _wait_for_signal()
 
@@ -131,8 +135,8 @@ def run(
 def launcher_for(
     config: "Config", no_ray: bool = False, ray_address: str | None = None
 ) -> "Launcher":
-    from triptych.services.cluster.launcher import RayLauncher
-    from triptych.services.launcher import LocalLauncher
+    from triptych.services.cluster.ray.launcher import RayLauncher
+    from triptych.services.replica.launcher import LocalLauncher
 
     announce(config, "in this process" if no_ray else "on Ray")
     return LocalLauncher(config) if no_ray else RayLauncher(config, ray_address)

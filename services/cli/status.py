@@ -10,6 +10,8 @@ from rich.table import Table
 
 from triptych.protos.v1.admin_pb2 import ClusterStatus, ReplicaStatus
 from triptych.services.cli.connection import LOCAL_GATEWAY, Address, cluster_status
+from triptych.services.config.topology import Role
+from triptych.services.runtime.load import Load
 
 
 def status(
@@ -43,11 +45,11 @@ def show_status(cluster: ClusterStatus) -> None:
 
 
 def _load(replica: ReplicaStatus) -> str:
-    gauges = replica.gauges
-    templates = {
-        "requests_running": "{requests_running:.0f} running",
-        "kv_blocks": "KV {kv_blocks_used:.0f}/{kv_blocks:.0f}",
-        "units_encoded": "{units_encoded:.0f} units done",
-        "entries": "{entries:.0f} entries",
+    load = Load.of(replica)
+    figures = {
+        f"{load.requests_running} running": replica.role == Role.GATEWAY or "lm" in replica.parts,
+        f"KV {load.kv_blocks_used}/{load.kv_blocks}": "lm" in replica.parts,
+        f"{load.units_encoded} units done": "encoder" in replica.parts,
+        f"{load.entries} entries": replica.role == Role.STORE,
     }
-    return ", ".join(text.format_map(gauges) for key, text in templates.items() if key in gauges)
+    return ", ".join(text for text, applies in figures.items() if applies and replica.gauges)

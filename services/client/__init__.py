@@ -1,1 +1,1 @@
-"""The Python client. Import its names from `triptych`; these modules are internal."""
+"""The Python client, whose names users import from `triptych`. It may import runtime and config."""

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.protos.v1.inference_pb2_grpc import InferenceStub
 from triptych.services.client.errors import typed_errors
-from triptych.services.client.handles import Sending, encode_request, read_handles
+from triptych.services.client.handles import HandleFallback, encode_request, read_handles
 from triptych.services.client.requests import (
     CommonOptions,
     Content,
@@ -26,8 +26,8 @@ from triptych.services.client.requests import (
     checked,
     read_file,
 )
-from triptych.services.keys import API_KEY, bearer_metadata, client_key
-from triptych.services.settings import GRPC_PORT, LOOPBACK
+from triptych.services.config.settings import GRPC_PORT, LOOPBACK
+from triptych.services.runtime.keys import API_KEY, bearer_metadata, client_key
 
 LOCAL_GATEWAY = f"{LOOPBACK}:{GRPC_PORT}"
 TLS_SCHEME = "grpcs://"
@@ -78,7 +78,7 @@ class Client(_Connection):
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> api.GenerateResponse:
-        sending, terms = Sending(build_request(prompt, options)), self._terms(timeout)
+        sending, terms = HandleFallback(build_request(prompt, options)), self._terms(timeout)
         while True:
             with sending.recovering():
                 return cast(api.GenerateResponse, self._stub.Generate(sending.request, **terms()))
@@ -87,7 +87,7 @@ class Client(_Connection):
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[api.GenerateResponse, None, None]:
         """Closing the generator stops the request."""
-        sending, terms = Sending(build_request(prompt, options)), self._terms(timeout)
+        sending, terms = HandleFallback(build_request(prompt, options)), self._terms(timeout)
         while not sending.begun:
             call = self._stub.GenerateStream(sending.request, **terms())
             try:
@@ -157,7 +157,7 @@ class AsyncClient(_Connection):
     async def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> api.GenerateResponse:
-        sending, terms = Sending(build_request(prompt, options)), self._terms(timeout)
+        sending, terms = HandleFallback(build_request(prompt, options)), self._terms(timeout)
         while True:
             with sending.recovering():
                 return cast(
@@ -167,7 +167,7 @@ class AsyncClient(_Connection):
     async def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[api.GenerateResponse, None]:
-        sending, terms = Sending(build_request(prompt, options)), self._terms(timeout)
+        sending, terms = HandleFallback(build_request(prompt, options)), self._terms(timeout)
         while not sending.begun:
             call = self._stub.GenerateStream(sending.request, **terms())
             try:

@@ -40,7 +40,7 @@ def read_handles(request: api.EncodeRequest, response: api.EncodeResponse) -> li
     ]
 
 
-class Sending:
+class HandleFallback:
     """Takes out of a request the files that have handles, and puts them back as they are missed."""
 
     def __init__(self, request: api.GenerateRequest) -> None:

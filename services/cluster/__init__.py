@@ -1,1 +1,4 @@
-"""Hosting the services on Ray. No other package imports Ray."""
+"""What should run: preflight checks, releases, rollouts and autoscaling.
+
+It may import replica and all below that.
+"""

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from triptych.services.config import Config
-from triptych.services.keys import ADMIN_KEY, API_KEY
-from triptych.services.topology import LM_ROLES, Role
+from triptych.services.config.schema import Config
+from triptych.services.config.topology import LM_ROLES, Role
+from triptych.services.runtime.keys import ADMIN_KEY, API_KEY
 
 # What replicas take from the environment of whoever deploys them.
 FORWARDED: dict[str, tuple[Role, ...]] = {
@@ -44,8 +44,8 @@ class Release:
 
     @classmethod
     def of(cls, config: Config) -> "Release":
-        from triptych.runners.models import open_model
-        from triptych.services.identity import compatibility_id
+        from triptych.runners.models.registry import open_model
+        from triptych.services.runtime.identity import compatibility_id
 
         environment = {name: os.environ[name] for name in FORWARDED if name in os.environ}
         model = compatibility_id(open_model(config.model), config.precision)

@@ -7,11 +7,11 @@ requests to them, and the old replicas go once the last old request has ended.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from triptych.services.topology import Pool, Role
+from triptych.services.config.topology import Pool, Role
 
 
 @dataclass(frozen=True)
-class Seen:
+class ReplicaView:
     name: str
     pool: str
     role: Role
@@ -25,19 +25,19 @@ class Seen:
 
 
 @dataclass
-class Step:
+class RolloutStep:
     switch: bool  # Gateways may serve the wanted model.
     start: list[str] = field(default_factory=list)  # A pool's name for each replica.
     retire: list[str] = field(default_factory=list)
 
 
 def next_step(
-    members: Sequence[Seen],
+    members: Sequence[ReplicaView],
     pools: Mapping[str, Pool],
     sizes: Mapping[str, int],
     model: str,
     in_place: bool,
-) -> Step:
+) -> RolloutStep:
     """With `in_place`, a pool that computes never has more replicas than its size."""
     gateways = [m for m in members if m.role is Role.GATEWAY]
     served = {gateway.model for gateway in gateways if gateway.model}
@@ -52,9 +52,9 @@ def next_step(
         return ready >= (sizes[name] // 2 if is_tight(name) else sizes[name])
 
     workers_ready = all(can_take_over(n) for n, p in pools.items() if p.role is not Role.GATEWAY)
-    step = Step(switch=workers_ready or not served or model in served)
+    step = RolloutStep(switch=workers_ready or not served or model in served)
 
-    def is_spare(old: Seen) -> bool:
+    def is_spare(old: ReplicaView) -> bool:
         if old.role not in (Role.GATEWAY, Role.STORE) and old.model != model:
             return old.model not in served and not old_requests
         return can_take_over(old.pool) if old.pool in pools else all(map(can_take_over, pools))

@@ -1,38 +1,5 @@
-"""The supervisor as a Ray Serve application, which is what KubeRay's RayService deploys.
+"""The import path that installed Helm charts name for the Ray Serve application."""
 
-The Helm chart names `app` and its deployment, and passes the config as `user_config`.
-"""
+from triptych.services.cluster.ray.serve_app import app
 
-import asyncio
-from typing import Any
-
-from ray import serve
-
-from triptych.services.cluster.release import Release
-from triptych.services.cluster.supervisor import Supervisor
-from triptych.services.config import parse_config
-from triptych.services.logs import configure_logging
-from triptych.services.preflight import complete
-
-
-class ServedSupervisor:
-    def __init__(self) -> None:
-        self._supervisor: Supervisor | None = None
-
-    async def reconfigure(self, fields: dict[str, Any]) -> None:
-        release = await asyncio.to_thread(lambda: Release.of(complete(parse_config(fields))))
-        if self._supervisor:
-            self._supervisor.release = release
-            return
-        configure_logging(release.config.log_format, "supervisor")
-        self._supervisor = Supervisor(release, detached=True)
-        # KubeRay deletes the old Ray cluster once the new one's application is running.
-        while not self._supervisor.progress.settled:
-            await asyncio.sleep(0.5)
-
-    def __del__(self) -> None:
-        if self._supervisor:
-            self._supervisor.close()
-
-
-app = serve.deployment(ServedSupervisor, name="supervisor").bind()
+__all__ = ["app"]

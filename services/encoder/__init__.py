@@ -1,1 +1,1 @@
-"""The encoder service: media units in, embeddings to the EC connector."""
+"""The encoder service: units in, embeddings out. It may import runtime and config."""

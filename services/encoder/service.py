@@ -14,11 +14,13 @@ from torch import Tensor
 from triptych.connectors import codec
 from triptych.connectors.ec import EcConnector, EcError
 from triptych.protos.internal import encoder_pb2, encoder_pb2_grpc
-from triptych.runners.encoder import EncoderRunner
-from triptych.runners.errors import DeviceLostError
-from triptych.runners.media import UnitData
-from triptych.services.adapter_cache import AdapterCache
-from triptych.services.hosting import Context, Service, StepClock, accept, die
+from triptych.runners.execution.encoder_runner import EncoderRunner
+from triptych.runners.interface.errors import DeviceLostError
+from triptych.runners.interface.media import UnitData
+from triptych.services.runtime.adapter_cache import AdapterCache
+from triptych.services.runtime.load import Load
+from triptych.services.runtime.server import GrpcContext, accept_call
+from triptych.services.runtime.service import Service, StallClock, exit_fatally
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +33,7 @@ class Encoded:
 
 
 @dataclass(frozen=True)
-class Job:
+class QueuedUnit:
     unit: UnitData
     patches: int
     adapter: object
@@ -47,15 +49,15 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         adapters: AdapterCache,
     ) -> None:
         self.runner, self._adapters = runner, adapters
-        adapters.loaders["encoder"] = self.runner.adapt
+        adapters.loaders["encoder"] = self.runner.load_lora
         self._ec, self._compatibility_id = ec, compatibility_id
         # Gateways bound this queue: each sends an encoder at most two batches at a time.
-        self._queue: deque[Job] = deque()
+        self._queue: deque[QueuedUnit] = deque()
         self._arrival = asyncio.Event()
         self._thread = ThreadPoolExecutor(runner.depth, "encoder")
         self._calls = self._encoded = 0
         self._store_works, self._idle_since = True, 0.0
-        self._clocks = [StepClock(runner.kernels.progress) for _ in range(runner.depth)]
+        self._clocks = [StallClock(runner.kernels.progress) for _ in range(runner.depth)]
         self._unit_seconds, self._busy_seconds = self.runner.measure(), 0.0
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
@@ -63,15 +65,15 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         encoder_pb2_grpc.add_EncoderServicer_to_server(self, server)
         return [encoder_pb2.DESCRIPTOR.services_by_name["Encoder"].full_name]
 
-    def gauges(self) -> dict[str, float]:
-        return {
-            "units_pending": self._calls,
-            "units_encoded": self._encoded,
-            "unit_seconds": self._unit_seconds,
-            "busy_seconds": self._busy_seconds,
-            "batch_units": self.runner.usual_units,
-            "threads": self.runner.kernels.threads,
-        }
+    def load(self) -> Load:
+        return Load(
+            units_pending=self._calls,
+            units_encoded=self._encoded,
+            unit_seconds=self._unit_seconds,
+            busy_seconds=self._busy_seconds,
+            batch_units=self.runner.typical_batch_units,
+            threads=self.runner.kernels.threads,
+        )
 
     def step_seconds(self) -> float:
         return max(clock.seconds for clock in self._clocks)
@@ -85,9 +87,9 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         await asyncio.to_thread(self._thread.shutdown)
 
     async def Encode(
-        self, request: encoder_pb2.EncodeRequest, context: Context
+        self, request: encoder_pb2.EncodeRequest, context: GrpcContext
     ) -> encoder_pb2.EncodeReply:
-        await accept(context, request.compatibility_id, self._compatibility_id)
+        await accept_call(context, request.compatibility_id, self._compatibility_id)
         unit, arrived = UnitData(request.data, tuple(request.shape)), time.monotonic()
         try:
             patches = self.runner.patches(unit)
@@ -95,7 +97,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         adapter = await self._adapters.get(request.adapter, context)
         result: asyncio.Future[Encoded] = asyncio.get_running_loop().create_future()
-        self._queue.append(Job(unit, patches, adapter, result))
+        self._queue.append(QueuedUnit(unit, patches, adapter, result))
         self._arrival.set()
         self._calls += 1
         try:
@@ -125,9 +127,9 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
             self._store_works = True
         return self._store_works
 
-    async def _next_batch(self) -> list[Job]:
+    async def _next_batch(self) -> list[QueuedUnit]:
         """The oldest jobs that fit the budget and have one adapter."""
-        batch: list[Job] = []
+        batch: list[QueuedUnit] = []
         room = self.runner.budget
         while self._queue or not batch:
             if not self._queue:
@@ -142,19 +144,19 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
                 break
         return batch
 
-    async def _run_batches(self, clock: StepClock) -> None:
+    async def _run_batches(self, clock: StallClock) -> None:
         while True:
             batch = await self._next_batch()
             with clock:
                 await self._run(batch)
 
-    async def _run(self, batch: list[Job]) -> None:
+    async def _run(self, batch: list[QueuedUnit]) -> None:
         loop, started = asyncio.get_running_loop(), time.monotonic()
         encode = partial(self.runner.encode, [job.unit for job in batch], batch[0].adapter)
         try:
             embeddings = await loop.run_in_executor(self._thread, encode)
         except DeviceLostError:
-            die("encoder")
+            exit_fatally("encoder")
         except Exception as error:
             if len(batch) == 1:
                 log.exception("A unit failed.")
@@ -166,7 +168,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         for job in batch:  # So that the culprit, or one too large for the memory, fails alone.
             await self._run([job])
 
-    def _deliver(self, batch: list[Job], embeddings: list[Tensor], started: float) -> None:
+    def _deliver(self, batch: list[QueuedUnit], embeddings: list[Tensor], started: float) -> None:
         started, self._idle_since = max(started, self._idle_since), time.monotonic()
         seconds = (self._idle_since - started) / len(batch)
         self._unit_seconds = 0.7 * self._unit_seconds + 0.3 * seconds if self._encoded else seconds

@@ -6,16 +6,17 @@ from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeVar
 
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.runners.models.family import Task
-from triptych.services.gateway.admission import Ticket
-from triptych.services.gateway.errors import too_slow
-from triptych.services.gateway.reply import Reply
-from triptych.services.gateway.scope import Scope
+from triptych.runners.interface.task import Task
+from triptych.services.gateway.observability.timeline import Timeline
+from triptych.services.gateway.pipeline.context import RequestContext
+from triptych.services.gateway.pipeline.response_stream import ResponseStream
+from triptych.services.gateway.request.admission import AdmissionTicket
+from triptych.services.gateway.request.errors import too_slow
+from triptych.services.gateway.request.result import RequestResult
+from triptych.services.gateway.request.validation import check_salt
 from triptych.services.gateway.served_model import ServedModel
-from triptych.services.gateway.speech.transcriber import Transcriber
-from triptych.services.gateway.timeline import Timeline
-from triptych.services.gateway.validation import check_salt
-from triptych.services.identity import cache_salt
+from triptych.services.gateway.tasks.transcribe import Transcriber
+from triptych.services.runtime.identity import cache_salt
 
 T = TypeVar("T")
 
@@ -26,22 +27,25 @@ class Request(Protocol):
     cache_salt: str
 
 
-class Call:
+class ClientCall:
     def __init__(
         self,
-        ticket: Ticket,
+        ticket: AdmissionTicket,
         timeline: Timeline,
+        result: RequestResult,
         tenant: str,
         model: Callable[[], ServedModel],
         held: contextlib.ExitStack,
         client_seconds: float,
     ) -> None:
-        self.ticket, self._timeline, self._tenant = ticket, timeline, tenant
+        self.ticket, self._timeline, self._result, self._tenant = ticket, timeline, result, tenant
         self._model, self._held, self._client_seconds = model, held, client_seconds
-        self._reply: Reply | None = None
+        self._reply: ResponseStream | None = None
         self._answered = False
 
-    async def enter(self, request: Request, task: Task, runs: int = 1) -> tuple[ServedModel, Scope]:
+    async def enter(
+        self, request: Request, task: Task, runs: int = 1
+    ) -> tuple[ServedModel, RequestContext]:
         model = self._model()
         self._held.enter_context(model.in_use())
         adapter = await model.adapters.find(request.model)
@@ -49,9 +53,15 @@ class Call:
         check_salt(request.cache_salt)
         self.ticket.run(request.priority, runs)
         salt = cache_salt(self._tenant, request.cache_salt)
-        namer = model.namer(salt, adapter.digest_of("encoder"))
-        return model, Scope(
-            self.ticket, self._timeline, self._held, request.priority, adapter, namer
+        mm_hasher = model.mm_hasher(salt, adapter.digest_of("encoder"))
+        return model, RequestContext(
+            self.ticket,
+            self._timeline,
+            self._result,
+            self._held,
+            request.priority,
+            adapter,
+            mm_hasher,
         )
 
     async def answer(self, work: Awaitable[T]) -> T:
@@ -59,26 +69,26 @@ class Call:
         result, self._answered = await work, True
         return result
 
-    async def begin(self, request: api.GenerateRequest) -> Reply:
-        model, scope = await self.enter(request, Task.GENERATE, request.sampling.n)
-        self._reply = await model.chat.begin(request, scope)
+    async def begin(self, request: api.GenerateRequest) -> ResponseStream:
+        model, ctx = await self.enter(request, Task.GENERATE, request.sampling.n)
+        self._reply = await model.chat.begin(request, ctx)
         return self._reply
 
     async def tokenize(self, request: api.GenerateRequest) -> api.TokenizeResponse:
-        model, scope = await self.enter(request, Task.GENERATE)
-        return await self.answer(model.chat.tokenize(request, scope))
+        model, ctx = await self.enter(request, Task.GENERATE)
+        return await self.answer(model.chat.tokenize(request, ctx))
 
     async def encode(self, request: api.EncodeRequest) -> api.EncodeResponse:
-        model, scope = await self.enter(request, Task.GENERATE)
-        return await self.answer(model.chat.encode(request, scope))
+        model, ctx = await self.enter(request, Task.GENERATE)
+        return await self.answer(model.chat.encode(request, ctx))
 
     async def transcribe(self, request: api.TranscribeRequest) -> api.Transcript:
-        model, scope = await self.enter(request, Task.TRANSCRIPTION)
-        return await self.answer(Transcriber(model.speech, request, scope).whole(request.audio))
+        model, ctx = await self.enter(request, Task.TRANSCRIPTION)
+        return await self.answer(Transcriber(model.speech, request, ctx).whole(request.audio))
 
     async def embed(self, request: api.EmbedRequest) -> api.EmbedResponse:
-        model, scope = await self.enter(request, Task.EMBED)
-        return await self.answer(model.embedder.embed(request, scope))
+        model, ctx = await self.enter(request, Task.EMBED)
+        return await self.answer(model.embedder.embed(request, ctx))
 
     async def with_client(self, transfer: Awaitable[T]) -> T:
         """A client that stops reading or sending may not keep its place."""

@@ -2,25 +2,28 @@
 
 import asyncio
 import contextlib
+import time
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 
+from triptych.connectors.channels import ChannelConfig
 from triptych.connectors.ec import STORE_URL, EcConnector
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.protos.v1.admin_pb2 import ClusterStatus
-from triptych.runners.models.family import Family
-from triptych.services.directory import Directory
-from triptych.services.gateway.admission import Admission
-from triptych.services.gateway.call import Call
-from triptych.services.gateway.errors import RequestError, invalid, unavailable
-from triptych.services.gateway.history import History
-from triptych.services.gateway.metrics import Metrics
+from triptych.protos.v1.admin_pb2 import ClusterStatus, ReplicaStatus
+from triptych.runners.execution.family import ModelFamily
+from triptych.services.config.settings import Settings
+from triptych.services.config.topology import Role, Size, State
+from triptych.services.gateway.call import ClientCall
+from triptych.services.gateway.observability.metrics import Metrics
+from triptych.services.gateway.observability.request_log import RequestLog
+from triptych.services.gateway.observability.timeline import Timeline
+from triptych.services.gateway.request.admission import AdmissionControl
+from triptych.services.gateway.request.errors import RequestError, invalid, unavailable
+from triptych.services.gateway.request.result import RequestResult
 from triptych.services.gateway.served_model import ServedModel
-from triptych.services.gateway.timeline import Timeline
-from triptych.services.keys import Keys, bearer_token
-from triptych.services.replica import Replica
-from triptych.services.settings import Settings
-from triptych.services.topology import Role, Size, State
+from triptych.services.runtime.directory import ClusterDirectory
+from triptych.services.runtime.keys import Keys, bearer_token
+from triptych.services.runtime.load import Load
 
 # A request that arrives this soon into a drain was sent before its client could know.
 LATE_ARRIVAL_SECONDS = 1.0
@@ -30,29 +33,32 @@ class Gateway:
     def __init__(
         self,
         settings: Settings,
-        family: Family,
+        family: ModelFamily,
         ec: EcConnector,
-        directory: Directory,
-        replica: Replica,
+        directory: ClusterDirectory,
+        channel_config: ChannelConfig,
+        own_status: Callable[[], ReplicaStatus],
     ) -> None:
-        self._ec, self._directory, self._replica = ec, directory, replica
-        self._id, self._needs_store = replica.status().id, settings.ec == STORE_URL
+        self._ec, self._directory, self._channel_config = ec, directory, channel_config
+        self._own_status = own_status
+        self._drain_began: float | None = None
+        self._id, self._needs_store = own_status().id, settings.ec == STORE_URL
         self.keys, self.metrics = Keys.from_environment(), Metrics(self.known_status)
-        self._settings, self._admission = settings, Admission(settings.limits)
-        self.history = History(settings, self.metrics)
-        self.model = self.load(settings, family)
+        self._settings, self._admission = settings, AdmissionControl(settings.limits)
+        self.history = RequestLog(settings, self.metrics)
+        self.model = self.open_model(settings, family)
         self._old_models: list[ServedModel] = []
         self._has_been_ready = False
 
-    def load(self, settings: Settings, family: Family) -> ServedModel:
+    def open_model(self, settings: Settings, family: ModelFamily) -> ServedModel:
         return ServedModel(
-            settings, family, self._ec, self._directory, self.metrics, self._replica.transport
+            settings, family, self._ec, self._directory, self.metrics, self._channel_config
         )
 
     async def switch_to(self, model: ServedModel) -> None:
         """New requests get this model. Those that are running end on their own."""
         model.start()
-        await model.peers.meet()
+        await model.peers.poll_all()
         self._old_models.append(self.model)
         self.model = model
 
@@ -61,23 +67,26 @@ class Gateway:
             self._old_models.remove(model)
             await model.close()
 
-    def gauges(self) -> dict[str, float]:
+    def load(self) -> Load:
         models = [self.model, *self._old_models]
-        return {
-            "requests_running": sum(model.requests for model in models),
-            "buffered_bytes": self._admission.bytes,
-            "ready": self.ready(),
-            "old_requests": sum(model.requests for model in self._old_models),
-            "units_pending": sum(len(model.encodings) for model in models),
-            "units_queued": sum(model.encodings.dispatcher.units for model in models),
-        }
+        return Load(
+            requests_running=sum(model.requests for model in models),
+            buffered_bytes=self._admission.bytes,
+            ready=self.ready(),
+            old_requests=sum(model.requests for model in self._old_models),
+            units_pending=sum(len(model.coordinator) for model in models),
+            units_queued=sum(model.coordinator.dispatcher.units for model in models),
+        )
+
+    def begin_drain(self) -> None:
+        self._drain_began = time.monotonic()
 
     def busy(self) -> bool:
-        lingers = self._replica.draining and self._takes_late_arrivals()
+        lingers = self._drain_began is not None and self._takes_late_arrivals()
         return lingers or self._admission.tickets > 0
 
     def _takes_late_arrivals(self) -> bool:
-        return self._replica.draining_seconds < LATE_ARRIVAL_SECONDS
+        return not self._drain_began or time.monotonic() - self._drain_began < LATE_ARRIVAL_SECONDS
 
     def ready(self) -> bool:
         peers, pools = self.model.peers, self._directory.pools
@@ -92,20 +101,20 @@ class Gateway:
             full = all(map(peers.ready, stages))
         ready = (
             full
-            and (bool(peers.prefillers()) or not self.model.has_lm)
-            and not self._replica.draining
+            and (bool(peers.prefill_candidates()) or not self.model.has_lm)
+            and not self._drain_began
         )
         self._has_been_ready |= ready
         return ready
 
     def accepting(self) -> bool:
         """Unlike `ready`, this holds while a replica is replaced, since requests wait for it."""
-        return (self.ready() or self._has_been_ready) and not self._replica.draining
+        return (self.ready() or self._has_been_ready) and not self._drain_began
 
     def known_status(self) -> ClusterStatus:
         """As of the last polls."""
         known = [*(p.status for p in self.model.peers.all()), *self._directory.others]
-        replicas = {r.id or r.address: r for r in [*known, self._replica.status()]}
+        replicas = {r.id or r.address: r for r in [*known, self._own_status()]}
         order = {role.value: index for index, role in enumerate(Role)}
         return ClusterStatus(
             model=self.model.info().name,
@@ -128,26 +137,33 @@ class Gateway:
             raise RequestError(api.ErrorDetail.REASON_INVALID_REQUEST, str(error)) from None
 
     @contextlib.asynccontextmanager
-    async def admit(self, headers: Mapping[str, str]) -> AsyncIterator[Call]:
+    async def admit(self, headers: Mapping[str, str]) -> AsyncIterator[ClientCall]:
         """Leaving the context, for any reason, stops the call's work in every stage."""
-        settings, timeline, outcome = self._settings, Timeline(self._id), "cancelled"
+        settings, timeline, result = self._settings, Timeline(self._id), RequestResult()
         limits, key = settings.limits, bearer_token(headers.get("authorization", ""))
         try:
             if not self._takes_late_arrivals():
                 raise unavailable("this gateway is shutting down")
             with self._admission.enter() as ticket, contextlib.ExitStack() as held:
                 tenant = key if settings.cache_per_key else ""
-                call = Call(
-                    ticket, timeline, tenant, lambda: self.model, held, limits.client_seconds
+                call = ClientCall(
+                    ticket,
+                    timeline,
+                    result,
+                    tenant,
+                    lambda: self.model,
+                    held,
+                    limits.client_seconds,
                 )
                 async with _within(limits.request_seconds):
                     yield call
-                outcome = "ok" if call.delivered else outcome
+                if call.delivered:
+                    result.outcome = "ok"
         except RequestError as error:
-            outcome = error.code
+            result.outcome = error.code
             raise
         finally:
-            self.history.record(timeline, outcome, headers)
+            self.history.record(timeline, result, headers)
 
     async def close(self) -> None:
         for model in (self.model, *self._old_models):

@@ -5,25 +5,26 @@ import contextlib
 from collections.abc import Iterator
 from functools import partial
 
-from triptych.connectors.channels import Transport
+from triptych.connectors.channels import ChannelConfig
 from triptych.connectors.ec import EcConnector
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.runners.models.bert import Bert
-from triptych.runners.models.family import Family, Generator, Task
-from triptych.runners.models.whisper import Whisper
-from triptych.services.directory import Directory
-from triptych.services.gateway.adapters import Adapters
-from triptych.services.gateway.chat import Chat
-from triptych.services.gateway.embedder import Embedder
-from triptych.services.gateway.encodings import Encodings
-from triptych.services.gateway.errors import invalid
-from triptych.services.gateway.generation import Backend
-from triptych.services.gateway.metrics import Metrics
-from triptych.services.gateway.peers import Peers
-from triptych.services.gateway.sampling import default_sampling
-from triptych.services.gateway.speech.transcriber import Speech
-from triptych.services.identity import Namer, compatibility_id, model_identity
-from triptych.services.settings import Settings
+from triptych.runners.execution.family import DecoderFamily, ModelFamily
+from triptych.runners.interface.task import Task
+from triptych.runners.models.bert.family import Bert
+from triptych.runners.models.whisper.family import Whisper
+from triptych.services.config.settings import Settings
+from triptych.services.gateway.observability.metrics import Metrics
+from triptych.services.gateway.pipeline.adapters import LoraRegistry
+from triptych.services.gateway.pipeline.embeddings import EncodeCoordinator
+from triptych.services.gateway.pipeline.generation import Pipeline
+from triptych.services.gateway.request.errors import invalid
+from triptych.services.gateway.request.sampling import default_sampling
+from triptych.services.gateway.routing.registry import PeerRegistry
+from triptych.services.gateway.tasks.embed import EmbedTask
+from triptych.services.gateway.tasks.generate import GenerateTask
+from triptych.services.gateway.tasks.transcribe import TranscribeTask
+from triptych.services.runtime.directory import ClusterDirectory
+from triptych.services.runtime.identity import MmHasher, compatibility_id, model_identity
 
 
 class ServedModel:
@@ -35,46 +36,51 @@ class ServedModel:
     def __init__(
         self,
         settings: Settings,
-        family: Family,
+        family: ModelFamily,
         ec: EcConnector,
-        directory: Directory,
+        directory: ClusterDirectory,
         metrics: Metrics,
-        transport: Transport,
+        channel_config: ChannelConfig,
     ) -> None:
-        self.has_encoder, self.has_lm = family.encoding is not None, isinstance(family, Generator)
+        self.has_encoder, self.has_lm = (
+            family.encoder_spec is not None,
+            isinstance(family, DecoderFamily),
+        )
         model_id = compatibility_id(family, settings.precision)
-        self.peers = Peers(directory, model_id, settings.replica_wait_seconds, transport)
-        self.encodings = Encodings(self.peers, ec, metrics, stores=self.has_lm)
-        self.adapters = Adapters(family, settings, directory.shelf)
-        self.namer = partial(Namer, model_identity(family, settings.precision))
+        self.peers = PeerRegistry(
+            directory, model_id, settings.replica_wait_seconds, channel_config
+        )
+        self.coordinator = EncodeCoordinator(self.peers, ec, metrics, stores=self.has_lm)
+        self.adapters = LoraRegistry(family, settings, directory.cluster_store)
+        self.mm_hasher = partial(MmHasher, model_identity(family, settings.precision))
         self.requests = 0
         self._closing = contextlib.AsyncExitStack()
         self._closing.callback(self.adapters.close)
         self._info = info = api.ModelInfo(
             name=settings.served_model_name or settings.model,
-            architecture=family.checkpoint.config["model_type"],
+            architecture=family.model_type,
             tasks=family.tasks,
-            modalities=["text", *(family.vision.markers if family.vision else ())],
-            media_options=family.vision.options if family.vision else (),
+            modalities=["text", *(family.processor.markers if family.processor else ())],
+            media_options=family.processor.options if family.processor else (),
             precision=settings.precision,
             default_sampling=default_sampling(
                 family.checkpoint.read_json("generation_config.json")
             ),
         )
-        backend = Backend(self.peers, self.encodings, metrics, asyncio.Lock())
-        if isinstance(family, Generator):
-            info.vocabulary_size = family.decoder.vocabulary
+        pipeline = Pipeline(self.peers, self.coordinator, metrics, asyncio.Lock())
+        if isinstance(family, DecoderFamily):
+            info.vocabulary_size = family.decoder.vocab_size
         if isinstance(family, Whisper):
             info.modalities[:] = ["audio"]
-            self.speech = Speech(family, settings.limits, info, backend)
-        elif isinstance(family, Generator):
-            self.chat = Chat(family, settings, info, backend)
+            self.speech = TranscribeTask(family, settings.limits, info, pipeline)
+        elif isinstance(family, DecoderFamily):
+            self.chat = GenerateTask(family, settings, info, pipeline)
             self._closing.push_async_callback(self.chat.close)
         elif isinstance(family, Bert):
-            self.embedder = Embedder(family, info, self.encodings)
+            self.embedder = EmbedTask(family, info, self.coordinator)
 
     def start(self) -> None:
-        for loop in (self.peers.follow_directory(), self.encodings.dispatcher.run()):
+        for loop in (self.peers.follow_directory(), self.coordinator.dispatcher.run()):
             self._closing.callback(asyncio.create_task(loop).cancel)
 
     def info(self) -> api.ModelInfo:

@@ -8,14 +8,15 @@ import grpc
 import uvicorn
 
 from triptych.protos.v1 import admin_pb2_grpc
-from triptych.services.gateway.api.grpc_api import ADMIN, INFERENCE, AdminApi, InferenceApi
-from triptych.services.gateway.api.grpc_reader import GrpcReader
-from triptych.services.gateway.api.http_api import build_app
-from triptych.services.gateway.api.kserve import KserveApi
+from triptych.services.config.settings import Settings
+from triptych.services.gateway.api.grpc.reader import GrpcReader
+from triptych.services.gateway.api.grpc.services import ADMIN, INFERENCE, AdminApi, InferenceApi
+from triptych.services.gateway.api.http_app import build_app
+from triptych.services.gateway.api.kserve.service import KserveApi
 from triptych.services.gateway.gateway import LATE_ARRIVAL_SECONDS, Gateway
-from triptych.services.hosting import Service, listen
-from triptych.services.replica import Replica
-from triptych.services.settings import Settings
+from triptych.services.runtime.load import Load
+from triptych.services.runtime.server import listen
+from triptych.services.runtime.service import Service
 
 
 class _HttpServer(uvicorn.Server):
@@ -26,8 +27,8 @@ class _HttpServer(uvicorn.Server):
 
 
 class GatewayService(Service):
-    def __init__(self, settings: Settings, gateway: Gateway, replica: Replica) -> None:
-        self.gateway, self._replica = gateway, replica
+    def __init__(self, settings: Settings, gateway: Gateway, shares_ports: bool) -> None:
+        self.gateway, self._shares_ports = gateway, shares_ports
         reader = GrpcReader(settings.limits)
         self._apis = InferenceApi(gateway, reader), KserveApi(gateway, reader, settings.limits)
         self._address = settings.host, settings.http_port
@@ -47,7 +48,7 @@ class GatewayService(Service):
     async def start(self, server: grpc.aio.Server) -> list[str]:
         server.add_generic_rpc_handlers([api.handler() for api in self._apis])
         admin_pb2_grpc.add_AdminServicer_to_server(AdminApi(self.gateway), server)
-        socket = listen(*self._address, shared=self._replica.shares_ports)
+        socket = listen(*self._address, shared=self._shares_ports)
         self.http_port: int = socket.getsockname()[1]
         self._serving = asyncio.create_task(self._http.serve([socket]))
         self.gateway.model.start()
@@ -59,11 +60,12 @@ class GatewayService(Service):
             await self.gateway.close_old_models()
             await asyncio.sleep(0.25)
 
-    def gauges(self) -> dict[str, float]:
-        return self.gateway.gauges()
+    def load(self) -> Load:
+        return self.gateway.load()
 
     def begin_drain(self) -> None:
         """New connections and clients' next requests go to a gateway that shares the port."""
+        self.gateway.begin_drain()
         for server in getattr(self._http, "servers", ()):
             server.close()
         self._http.config.encoded_headers.append((b"connection", b"close"))

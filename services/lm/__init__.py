@@ -1,1 +1,4 @@
-"""The LM service, which plays prefill, decode or both."""
+"""The LM service, which plays prefill, decode or both.
+
+It may import tokenizer, runtime and config.
+"""

@@ -9,33 +9,36 @@ from functools import partial
 
 from torch import Tensor
 
-from triptych.runners.errors import DeviceLostError
-from triptych.runners.request import BLOCK_TOKENS, Chunk
-from triptych.runners.runner import Results, Runner
-from triptych.services.hosting import StepClock, die
+from triptych.runners.interface.errors import DeviceLostError
+from triptych.runners.interface.request import BLOCK_TOKENS, ScheduledSequence
+from triptych.runners.interface.runner import ModelOutput, Runner
 from triptych.services.lm.pacing import Events, Pacer
 from triptych.services.lm.scheduler import Scheduler
-from triptych.services.lm.sequence import Lost, Sequence
+from triptych.services.lm.sequence import Sequence, SequenceLost
+from triptych.services.runtime.service import StallClock, exit_fatally
 
 log = logging.getLogger(__name__)
 
 
-class Meter:
-    """Where the steps' time goes."""
+class StepStats:
+    """Timings of the engine's steps, for the load report."""
 
     def __init__(self) -> None:
         self.token_seconds = 0.0  # A moving average of the steps that decode.
         self.prefill_seconds = 0.0  # In all. Decoding fills any time there is, so it is left out.
 
-    def add(self, chunks: list[Chunk], seconds: float) -> None:
-        rows = [len(chunk.tokens) or BLOCK_TOKENS for chunk in chunks]
+    def add(self, step: list[ScheduledSequence], seconds: float) -> None:
+        rows = [len(scheduled.tokens) or BLOCK_TOKENS for scheduled in step]
         self.prefill_seconds += seconds * (1 - rows.count(1) / sum(rows))
         if 1 in rows:
             self.token_seconds += 0.1 * (seconds - self.token_seconds)
 
 
 class Engine:
-    """Each `add` must be followed by one `remove`, however the sequence ends."""
+    """Runs the loop of schedule, execute and commit.
+
+    Each `add` must be followed by one `remove`, however the sequence ends.
+    """
 
     def __init__(
         self,
@@ -44,7 +47,8 @@ class Engine:
         deliver: Callable[[Events], object],
     ) -> None:
         self._runner, self._scheduler, self._deliver = runner, scheduler, deliver
-        self._pacer, self.meter, self.clock = Pacer(), Meter(), StepClock(runner.progress)
+        self._encoder_cache = scheduler.cache.encoder_cache
+        self._pacer, self.stats, self.clock = Pacer(), StepStats(), StallClock(runner.progress)
         # Emptied before every step. What commands carry has its room reserved already.
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -64,15 +68,15 @@ class Engine:
     def put_kv(self, sequence: Sequence, start: int, kv: Tensor) -> None:
         self._commands.put(partial(self._write_kv, sequence, start, kv))
 
-    def finish_import(self, sequence: Sequence) -> None:
-        self._commands.put(partial(self._scheduler.imported, sequence))
+    def finish_kv_transfer(self, sequence: Sequence) -> None:
+        self._commands.put(partial(self._scheduler.finish_kv_transfer, sequence))
 
     def read_kv(self, sequence: Sequence, start: int) -> Tensor:
-        """Copies a frame of a Held sequence, on the caller's thread."""
-        return self._runner.read_frame(sequence.holding, start)
+        """Copies a frame of a sequence after PrefillDone, on the caller's thread."""
+        return self._runner.read_frame(sequence.kv_blocks, start)
 
     def state_frames(self, sequence: Sequence) -> int:
-        return self._runner.state_frames(sequence.holding)
+        return self._runner.state_frames(sequence.kv_blocks)
 
     def close(self) -> None:
         self._commands.put(None)
@@ -80,15 +84,15 @@ class Engine:
 
     def _run(self) -> None:
         try:
-            chunks: list[Chunk] = []
-            while self._take_commands(wait=not chunks):
-                chunks = self._scheduler.schedule()
-                self._flush(len(chunks), pause=0)
-                if chunks:
+            step: list[ScheduledSequence] = []
+            while self._take_commands(wait=not step):
+                step = self._scheduler.schedule()
+                self._flush(len(step), pause=0)
+                if step:
                     with self.clock:
-                        self._compute(chunks)
+                        self._compute(step)
         except Exception:
-            die("LM engine")
+            exit_fatally("LM engine")
 
     def _take_commands(self, wait: bool) -> bool:
         while wait or not self._commands.empty():
@@ -98,57 +102,60 @@ class Engine:
             wait = False
         return True
 
-    def _compute(self, chunks: list[Chunk]) -> None:
-        """One step; and while it runs on a device, the next, so long as only decoding is due."""
-        started, results = time.monotonic(), self._step(chunks)
-        while chunks:
-            following, coming = self._step_ahead(chunks, results)
-            self._scheduler.commit(chunks, results)
+    def _compute(self, step: list[ScheduledSequence]) -> None:
+        """Runs a step. While a device computes it, queues the next, if that only decodes."""
+        started, output = time.monotonic(), self._execute(step)
+        while step:
+            ahead, next_output = self._execute_ahead(step, output)
+            self._scheduler.commit(step, output)
             seconds, started = time.monotonic() - started, time.monotonic()
-            self.meter.add(chunks, seconds)
-            self._flush(len(chunks), pause=seconds)
-            chunks, results = following, coming
+            self.stats.add(step, seconds)
+            self._flush(len(step), pause=seconds)
+            step, output = ahead, next_output
 
-    def _step(self, chunks: list[Chunk]) -> Results:
+    def _execute(self, step: list[ScheduledSequence]) -> ModelOutput:
         try:
-            return self._runner.step(chunks, self._scheduler.media.embeddings)
+            return self._runner.step(step, self._encoder_cache.embeddings)
         except DeviceLostError:
             raise
         except Exception as error:
             # Find the culprit, so that it fails alone. But recurrent state may have moved on.
-            if len(chunks) == 1 or self._runner.slots:
+            if len(step) == 1 or self._runner.state_slots:
                 log.exception("A step failed.")
-                return {chunk.sequence_id: error.with_traceback(None) for chunk in chunks}
-        return {id_: result for chunk in chunks for id_, result in self._step([chunk]).items()}
+                return {scheduled.sequence_id: error.with_traceback(None) for scheduled in step}
+        return {
+            id_: result for scheduled in step for id_, result in self._execute([scheduled]).items()
+        }
 
-    def _step_ahead(self, chunks: list[Chunk], results: Results) -> tuple[list[Chunk], Results]:
-        # A plain dict is of a step that has ended, and whose tokens are not on the device.
-        if not self._runner.runs_ahead or isinstance(results, dict) or not self._commands.empty():
+    def _execute_ahead(
+        self, step: list[ScheduledSequence], output: ModelOutput
+    ) -> tuple[list[ScheduledSequence], ModelOutput]:
+        if not self._runner.is_pending(output) or not self._commands.empty():
             return [], {}
-        following = self._scheduler.following(chunks)
+        ahead = self._scheduler.schedule_ahead(step)
         try:
-            return following, self._runner.step(following, {}) if following else {}
+            return ahead, self._runner.step(ahead, {}) if ahead else {}
         except DeviceLostError:
             raise
         except Exception as error:  # Unless state has moved on, the usual step can try again.
-            failed = following if self._runner.slots else []
-            return failed, {chunk.sequence_id: error for chunk in failed}
+            failed = ahead if self._runner.state_slots else []
+            return failed, {scheduled.sequence_id: error for scheduled in failed}
 
     def _take_embedding(self, mm_hash: bytes, embedding: Tensor) -> None:
-        if mm_hash in self._scheduler.media:
-            self._scheduler.media.put(mm_hash, self._runner.take_embedding(embedding))
+        if mm_hash in self._encoder_cache:
+            self._encoder_cache.put(mm_hash, self._runner.take_embedding(embedding))
 
     def _write_kv(self, sequence: Sequence, start: int, kv: Tensor) -> None:
-        if not sequence.awaits_kv:  # Its blocks may be another's by now.
+        if not sequence.waiting_for_remote_kv:  # Its blocks may be another's by now.
             return
         try:
-            self._runner.write_frame(sequence.holding, start, kv)
+            self._runner.write_frame(sequence.kv_blocks, start, kv)
         except (ValueError, IndexError) as error:
-            self._scheduler.remove(sequence, Lost(str(error)))
+            self._scheduler.remove(sequence, SequenceLost(str(error)))
 
     def _flush(self, streams: int, pause: float) -> None:
-        for source, target in self._scheduler.slots.take_copies():
-            self._runner.copy_slot(source, target)
+        for source, target in self._scheduler.cache.states.take_copies():
+            self._runner.copy_state(source, target)
         events, self._scheduler.events = self._scheduler.events, []
         if due := self._pacer.release(events, streams, time.monotonic(), pause):
             self._deliver(due)

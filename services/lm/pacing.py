@@ -4,7 +4,7 @@ A frame costs the LM, the gateway and the client far more than a token in it doe
 they all take that from the model. So the more streams there are, the more tokens share a frame.
 """
 
-from triptych.services.lm.sequence import Event, Sequence, Token
+from triptych.services.lm.sequence import Event, NewToken, Sequence
 
 SECONDS_PER_STREAM = 0.03
 LONGEST_HOLD_SECONDS = 0.3
@@ -28,7 +28,7 @@ class Pacer:
         if now + step_seconds >= self._last_sent + interval:
             due, self._held, self._last_sent = self._held, [], now
             return due
-        urgent = {s for s, e in events if not isinstance(e, Token) or e.first or e.last}
+        urgent = {s for s, e in events if not isinstance(e, NewToken) or e.first or e.last}
         if not urgent:
             return []
         due = [pair for pair in self._held if pair[0] in urgent]

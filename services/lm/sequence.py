@@ -4,54 +4,89 @@ import itertools
 from collections import deque
 from dataclasses import dataclass, field
 
-from triptych.runners.request import Chunk, Draw, Guide, Holding, Item, Sampled, Unit, blocks_for
-from triptych.services.lm.prefix import PrefixKeys
+from triptych.runners.interface.request import (
+    BLOCK_TOKENS,
+    GrammarMatcher,
+    KvBlocks,
+    MediaItem,
+    SampledToken,
+    SamplingParams,
+    ScheduledSequence,
+    Unit,
+    blocks_for,
+)
+from triptych.services.lm.block_hashes import BlockHasher
 
 _ids = itertools.count()
 
 
 @dataclass(eq=False)
 class Sequence:
-    """From its submission until it is Held or removed, only the engine's thread touches it."""
+    """A request on an LM replica. Only the engine's thread touches it, from its submission until
+    PrefillDone or its removal."""
 
     tokens: list[int]
-    items: tuple[Item, ...]
-    draw: Draw
+    items: tuple[MediaItem, ...]
+    sampling_params: SamplingParams
     max_length: int
     stop_tokens: frozenset[int] = frozenset()
-    hands_off: bool = False  # It stops after one token, and keeps its blocks for decode to pull.
-    imports: bool = False  # The KV of all its tokens but the last comes from a prefill replica.
+    is_kv_producer: bool = (
+        False  # It stops after one token, and keeps its blocks for decode to pull.
+    )
+    is_kv_consumer: bool = (
+        False  # The KV of all its tokens but the last comes from a prefill replica.
+    )
     priority: int = 0  # Lower goes first.
     salt: bytes = b""
-    guide: Guide | None = None
+    grammar_matcher: GrammarMatcher | None = None
     adapter: object = None
-    cross_blocks: int = 0  # If any, it absorbs all its units into these before it computes.
+    cross_blocks: int = 0  # If any, all its units become KV in so many blocks before it computes.
     id: int = field(default_factory=lambda: next(_ids))  # Lower is older.
 
-    computed: int = 0  # Positions that have KV.
+    num_computed_tokens: int = 0  # Positions that have KV.
     block_table: list[int] = field(default_factory=list)
     cross_table: list[int] = field(default_factory=list)
-    slot: int | None = None
-    generated: int = 0
+    state_slot: int | None = None
     cached_tokens: int = 0
     preempted: bool = False
-    awaits_kv: bool = False
+    waiting_for_remote_kv: bool = False
     # The units still to be read: first those pinned in the encoder cache, then the rest.
     pinned: deque[Unit] = field(default_factory=deque)
     unpinned: deque[Unit] = field(default_factory=deque)
 
     def __post_init__(self) -> None:
-        self._prefix = PrefixKeys(self.items, self.salt)
+        self._hasher = BlockHasher(self.items, self.salt)
         self.units = [unit for item in self.items for unit in item.units]
         self.prompt_length = len(self.tokens)
 
     @property
-    def keys(self) -> list[bytes]:
-        return self._prefix.of(self.tokens)
+    def block_hashes(self) -> list[bytes]:
+        return self._hasher.of(self.tokens)
+
+    @property
+    def reusable_hashes(self) -> list[bytes]:
+        """Hashes of the blocks that may come from a cache. The last token is always computed."""
+        return self.block_hashes[: (len(self.tokens) - 1) // BLOCK_TOKENS]
+
+    @property
+    def next_block_hash(self) -> bytes | None:
+        """The hash of the block in progress, if a cached block could stand in for it."""
+        index = self.num_computed_tokens // BLOCK_TOKENS
+        if self.waiting_for_remote_kv or (index + 1) * BLOCK_TOKENS >= len(self.tokens):
+            return None
+        return self.block_hashes[index]
+
+    @property
+    def num_generated_tokens(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def all_blocks(self) -> list[int]:
+        return self.block_table + self.cross_table
 
     @property
     def remaining(self) -> int:
-        return len(self.tokens) - self.computed
+        return len(self.tokens) - self.num_computed_tokens
 
     @property
     def missing_blocks(self) -> int:
@@ -59,67 +94,71 @@ class Sequence:
         return blocks_for(len(self.tokens)) + self.cross_blocks - held
 
     @property
-    def holding(self) -> Holding:
-        """For a hand-off, which is of all tokens but the last."""
-        return Holding(len(self.tokens) - 1, self.block_table, self.cross_table, self.slot or 0)
+    def kv_blocks(self) -> KvBlocks:
+        """Where the state lies that a hand-off moves: that of all tokens but the last."""
+        return KvBlocks(
+            len(self.tokens) - 1, self.block_table, self.cross_table, self.state_slot or 0
+        )
 
-    def next_chunk(self, count: int, absorbs: range = range(0)) -> Chunk:
-        return Chunk(
+    def to_scheduled(
+        self, count: int, cross_attention_inputs: range = range(0)
+    ) -> ScheduledSequence:
+        return ScheduledSequence(
             self.id,
-            self.computed,
-            self.tokens[self.computed : self.computed + count],
+            self.num_computed_tokens,
+            self.tokens[self.num_computed_tokens : self.num_computed_tokens + count],
             self.block_table,
-            self.draw if count == self.remaining else None,
+            self.sampling_params if count == self.remaining else None,
             self.tokens,
-            self.guide,
+            self.grammar_matcher,
             self.adapter,
-            self.slot or 0,
+            self.state_slot or 0,
             self.cross_table,
-            absorbs,
+            cross_attention_inputs,
         )
 
     @property
     def finished(self) -> bool:
-        """Meaningful once a token has been sampled."""
+        """Whether the token just sampled ends the sequence."""
         return len(self.tokens) >= self.max_length or self.tokens[-1] in self.stop_tokens
 
 
 @dataclass(frozen=True)
-class Needs:
-    """Room is reserved for these units' embeddings."""
+class EmbeddingsNeeded:
+    """The encoder cache has reserved space for these units, and waits for their embeddings."""
 
     units: list[Unit]
 
 
 @dataclass(frozen=True)
-class Reserved:
-    """Blocks are reserved for imported KV, which is lacking from this position on."""
+class BlocksReserved:
+    """Decode has blocks for the prompt, and lacks its KV from this position on."""
 
     start: int
 
 
 @dataclass(frozen=True)
-class Token:
-    sampled: Sampled
+class NewToken:
+    sampled: SampledToken
     first: bool
     last: bool
 
 
-class Held:
-    """The prompt's blocks stay as they are until the sequence is removed."""
+class PrefillDone:
+    """The prompt is computed. Its blocks stay as they are until the sequence is removed."""
 
 
 @dataclass(frozen=True)
-class Lost:
+class SequenceLost:
     """This replica cannot go on with the sequence, but prefill can resume it."""
 
     cause: str
 
 
 @dataclass(frozen=True)
-class Failed:
+class SequenceFailed:
     cause: str
     by_grammar: bool = False
 
 
-Event = Needs | Reserved | Token | Held | Lost | Failed
+Event = EmbeddingsNeeded | BlocksReserved | NewToken | PrefillDone | SequenceLost | SequenceFailed

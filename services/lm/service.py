@@ -5,29 +5,32 @@ import logging
 
 import grpc
 
-from triptych.connectors.channels import Transport
+from triptych.connectors.channels import ChannelConfig
 from triptych.connectors.ec import EcConnector
 from triptych.connectors.kv.leases import KvLeases
 from triptych.connectors.kv.puller import KvPuller
 from triptych.protos.internal import kv_pb2, kv_pb2_grpc, lm_pb2, lm_pb2_grpc
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
-from triptych.runners.errors import GrammarError
-from triptych.runners.models.family import Generator
-from triptych.runners.runner import Runner
-from triptych.services.adapter_cache import AdapterCache
-from triptych.services.grammars import Grammars
-from triptych.services.hosting import Context, Service, accept
-from triptych.services.lm.block_pool import BlockPool
-from triptych.services.lm.encoder_cache import EncoderCache
+from triptych.runners.execution.family import DecoderFamily
+from triptych.runners.interface.errors import GrammarError
+from triptych.runners.interface.runner import Runner
+from triptych.services.config.settings import Settings
+from triptych.services.config.topology import Role
+from triptych.services.lm.cache.block_pool import BlockPool
+from triptych.services.lm.cache.encoder_cache import EncoderCache
+from triptych.services.lm.cache.manager import CacheManager
+from triptych.services.lm.cache.recurrent_state import RecurrentStatePool
 from triptych.services.lm.engine import Engine
-from triptych.services.lm.scheduler import Budget, Scheduler
+from triptych.services.lm.scheduler import Scheduler, SchedulerConfig
 from triptych.services.lm.sequence import Event, Sequence
-from triptych.services.lm.slots import Snapshots
-from triptych.services.lm.stream import LmStream, Parts
-from triptych.services.lm.wire import read_draw, read_item
-from triptych.services.logs import fields
-from triptych.services.settings import Settings
-from triptych.services.topology import Role
+from triptych.services.lm.stream import LmStream, StreamDependencies
+from triptych.services.lm.wire import read_item, read_sampling_params
+from triptych.services.runtime.adapter_cache import AdapterCache
+from triptych.services.runtime.load import Load
+from triptych.services.runtime.logs import fields
+from triptych.services.runtime.server import GrpcContext, accept_call
+from triptych.services.runtime.service import Service
+from triptych.services.tokenizer.grammars import GrammarCompiler
 
 log = logging.getLogger(__name__)
 
@@ -36,33 +39,36 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
     def __init__(
         self,
         settings: Settings,
-        family: Generator,
+        family: DecoderFamily,
         runner: Runner,
-        sequences: int,
         ec: EcConnector,
         replica: ReplicaStatus,
-        transport: Transport,
+        channel_config: ChannelConfig,
         adapters: AdapterCache,
     ) -> None:
         self.runner = runner
-        budget = Budget(sequences, runner.prefill_tokens, runner.prefill_tokens_beside_decodes)
-        media = EncoderCache(settings.encoder_cache_tokens)
-        slots = Snapshots(runner.slots, runner.keeps_snapshots) if runner.slots else None
-        self.scheduler = Scheduler(BlockPool(runner.blocks), media, budget, slots)
+        slots = runner.state_slots
+        states = RecurrentStatePool(slots, runner.keeps_snapshots) if slots else None
+        encoder_cache = EncoderCache(settings.encoder_cache_tokens)
+        cache = CacheManager(BlockPool(runner.num_blocks), encoder_cache, states)
+        budgets = runner.prefill_tokens, runner.prefill_tokens_beside_decodes
+        self.scheduler = Scheduler(SchedulerConfig(runner.max_sequences, *budgets), cache)
         self._leases = KvLeases(replica.address, settings.lease_seconds)
         self._ec, self._role, self._compatibility_id = ec, replica.role, replica.compatibility_id
-        self._logs, self._puller = settings.log_requests, KvPuller(transport)
+        self._logs, self._puller = settings.log_requests, KvPuller(channel_config)
         self._grammars, self.adapters = (
-            Grammars(family.checkpoint, family.decoder.vocabulary),
+            GrammarCompiler(family.checkpoint, family.decoder.vocab_size),
             adapters,
         )
-        adapters.loaders["lm"] = self.runner.adapt
+        adapters.loaders["lm"] = self.runner.load_lora
         self._streams: dict[Sequence, LmStream] = {}
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
         call_soon = asyncio.get_running_loop().call_soon_threadsafe
         engine = Engine(self.runner, self.scheduler, lambda news: call_soon(self._deliver, news))
-        self._parts = Parts(engine, self.runner.state, self._ec, self._leases, self._puller)
+        self._shared = StreamDependencies(
+            engine, self.runner.state, self._ec, self._leases, self._puller
+        )
         lm_pb2_grpc.add_LmServicer_to_server(self, server)
         kv_pb2_grpc.add_KvServicer_to_server(self._leases, server)
         return [
@@ -70,35 +76,35 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
             kv_pb2.DESCRIPTOR.services_by_name["Kv"].full_name,
         ]
 
-    def gauges(self) -> dict[str, float]:
-        """Read across threads, so each figure is right but they may be a step apart."""
-        scheduler, meter = self.scheduler, self._parts.engine.meter
-        return {
-            "requests_running": len(scheduler.running),
-            "requests_waiting": len(scheduler.waiting),
-            "requests_decoding": scheduler.decoding,
-            "prefill_tokens_queued": scheduler.queued_tokens,
-            "token_seconds": meter.token_seconds if scheduler.decoding else 0,
-            "busy_seconds": meter.prefill_seconds,
-            "preemptions": scheduler.preemptions,
-            "kv_blocks": scheduler.blocks.capacity,
-            "kv_blocks_used": scheduler.blocks.used,
-            "kv_blocks_cached": scheduler.blocks.cached,
-            "kv_leases": len(self._leases),
-            "encoder_cache_tokens": scheduler.media.size,
-            "context_length": self.runner.context_length,
-            "threads": self.runner.threads,
-        }
+    def load(self) -> Load:
+        """The figures are read off the engine's thread, so they may be a step apart."""
+        scheduler, stats = self.scheduler, self._shared.engine.stats
+        return Load(
+            requests_running=len(scheduler.running),
+            requests_waiting=len(scheduler.waiting),
+            requests_decoding=scheduler.decoding,
+            prefill_tokens_queued=scheduler.queued_tokens,
+            token_seconds=stats.token_seconds if scheduler.decoding else 0,
+            busy_seconds=stats.prefill_seconds,
+            preemptions=scheduler.preemptions,
+            kv_blocks=scheduler.cache.blocks.capacity,
+            kv_blocks_used=scheduler.cache.blocks.used,
+            kv_blocks_cached=scheduler.cache.blocks.cached,
+            kv_leases=len(self._leases),
+            encoder_cache_tokens=scheduler.cache.encoder_cache.size,
+            context_length=self.runner.context_length,
+            threads=self.runner.threads,
+        )
 
     def step_seconds(self) -> float:
-        return self._parts.engine.clock.seconds
+        return self._shared.engine.clock.seconds
 
     def busy(self) -> bool:
         return bool(self._streams)
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._parts.engine.close)
-        await self._parts.puller.close()
+        await asyncio.to_thread(self._shared.engine.close)
+        await self._shared.puller.close()
         self._grammars.close()
 
     def _deliver(self, events: list[tuple[Sequence, Event]]) -> None:
@@ -106,47 +112,47 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
             if stream := self._streams.get(sequence):
                 stream.inbox.put_nowait(event)
 
-    async def Generate(self, _: object, context: Context) -> None:  # type: ignore[override]
+    async def Generate(self, _: object, context: GrpcContext) -> None:  # type: ignore[override]
         start = getattr(await context.read(), "start", lm_pb2.Start())
-        await accept(context, start.compatibility_id, self._compatibility_id)
-        if fault := self._fault(start):
+        await accept_call(context, start.compatibility_id, self._compatibility_id)
+        if fault := self._invalid_reason(start):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, fault)
         items = tuple(map(read_item, start.items))
-        if cause := self.runner.objection(len(start.tokens), items, bool(start.adapter)):
+        if cause := self.runner.unsupported_reason(len(start.tokens), items, bool(start.adapter)):
             await context.abort(grpc.StatusCode.OUT_OF_RANGE, cause)
-        adapter, guide = await self.adapters.get(start.adapter, context), None
+        adapter, matcher = await self.adapters.get(start.adapter, context), None
         if start.grammar:
             try:
-                guide = await self._grammars.guide(
-                    start.grammar, start.tokens, start.draw.answer_start
+                matcher = await self._grammars.start_async(
+                    start.grammar, start.tokens, start.sampling_params.answer_start
                 )
             except GrammarError as error:
                 await context.abort(grpc.StatusCode.OUT_OF_RANGE, f"its grammar failed: {error}")
         sequence = Sequence(
             list(start.tokens),
             items,
-            read_draw(start.draw),
+            read_sampling_params(start.sampling_params),
             start.max_length,
             frozenset(start.stop_tokens),
-            hands_off=self._role == Role.PREFILL,
-            imports=self._role == Role.DECODE,
+            is_kv_producer=self._role == Role.PREFILL,
+            is_kv_consumer=self._role == Role.DECODE,
             priority=start.priority,
             salt=start.salt,
-            guide=guide,
+            grammar_matcher=matcher,
             adapter=adapter,
             cross_blocks=self.runner.state.cross_blocks(items),
         )
-        stream = self._streams[sequence] = LmStream(self._parts, sequence, start.ticket)
+        stream = self._streams[sequence] = LmStream(self._shared, sequence, start.ticket)
         try:
             await stream.run(context)
         finally:
             del self._streams[sequence]
             if self._logs:
-                facts = {"tokens": len(start.tokens), "generated": sequence.generated}
+                facts = {"tokens": len(start.tokens), "generated": sequence.num_generated_tokens}
                 log.info("Stream ended.", extra=fields(request_id=start.request_id, **facts))
 
-    def _fault(self, start: lm_pb2.Start) -> str | None:
-        """Whatever would leave the scheduler waiting forever."""
+    def _invalid_reason(self, start: lm_pb2.Start) -> str | None:
+        """Why a request would leave the scheduler waiting forever, if it would."""
         length, context = len(start.tokens), self.runner.context_length
         if not 0 < length < start.max_length <= context:
             return f"cannot grow {length} tokens to {start.max_length} in a context of {context}"

@@ -16,21 +16,21 @@ from triptych.connectors.ec import EcConnector
 from triptych.connectors.kv.leases import KvLeases, Lease
 from triptych.connectors.kv.puller import KvLostError, KvPuller
 from triptych.protos.internal import kv_pb2, lm_pb2
-from triptych.runners.request import Unit
-from triptych.runners.runner import Requests
-from triptych.services.hosting import Context
+from triptych.runners.interface.request import Unit
+from triptych.runners.interface.runner import RequestStates
 from triptych.services.lm.engine import Engine
 from triptych.services.lm.sequence import (
+    BlocksReserved,
+    EmbeddingsNeeded,
     Event,
-    Failed,
-    Held,
-    Lost,
-    Needs,
-    Reserved,
+    NewToken,
+    PrefillDone,
     Sequence,
-    Token,
+    SequenceFailed,
+    SequenceLost,
 )
 from triptych.services.lm.wire import token_message
+from triptych.services.runtime.server import GrpcContext
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +38,11 @@ MAX_MISSES = 3  # For one unit. After the first, it comes through the gateway.
 
 
 @dataclass(frozen=True)
-class Parts:
+class StreamDependencies:
     """What all of a replica's streams share."""
 
     engine: Engine
-    state: Requests
+    state: RequestStates
     ec: EcConnector
     leases: KvLeases
     puller: KvPuller
@@ -51,8 +51,10 @@ class Parts:
 class LmStream:
     """Only `run` writes to the gateway. Side tasks and the engine post to its inbox."""
 
-    def __init__(self, parts: Parts, sequence: Sequence, ticket: kv_pb2.KvTicket) -> None:
-        self._parts, self._sequence, self._ticket = parts, sequence, ticket
+    def __init__(
+        self, shared: StreamDependencies, sequence: Sequence, ticket: kv_pb2.KvTicket
+    ) -> None:
+        self._shared, self._sequence, self._ticket = shared, sequence, ticket
         # Bounded by the request's own length, so a slow reader never holds up the engine.
         self.inbox: asyncio.Queue[Event | lm_pb2.LmEvent] = asyncio.Queue()
         self._needed: dict[bytes, Unit] = {}
@@ -61,17 +63,17 @@ class LmStream:
         self._tasks: set[asyncio.Task[None]] = set()
         self._held = contextlib.ExitStack()
 
-    async def run(self, context: Context) -> None:
+    async def run(self, context: GrpcContext) -> None:
         with self._held:  # Unwinds backwards: a lease ends before its blocks are freed.
-            self._parts.engine.add(self._sequence)
-            self._held.callback(self._parts.engine.remove, self._sequence)
+            self._shared.engine.add(self._sequence)
+            self._held.callback(self._shared.engine.remove, self._sequence)
             self._held.callback(self._cancel_tasks)
             self._spawn(self._read_commands(context))
             tokens: list[lm_pb2.SampledToken] = []
             while True:
                 event = await self.inbox.get()
-                last = isinstance(event, Token) and event.last
-                if isinstance(event, Token):
+                last = isinstance(event, NewToken) and event.last
+                if isinstance(event, NewToken):
                     tokens.append(token_message(event.sampled))
                     if not last and not self.inbox.empty():
                         continue  # We are behind, so the next token shares this frame.
@@ -83,27 +85,27 @@ class LmStream:
                     return
                 await self._handle(event, context)
 
-    async def _handle(self, event: Event | lm_pb2.LmEvent, context: Context) -> None:
+    async def _handle(self, event: Event | lm_pb2.LmEvent, context: GrpcContext) -> None:
         match event:
             case lm_pb2.LmEvent():
                 await context.write(event)
-            case Needs(units):
+            case EmbeddingsNeeded(units):
                 new = {unit.mm_hash: unit for unit in units if unit.mm_hash not in self._needed}
                 self._needed |= new
                 if new:
                     await context.write(lm_pb2.LmEvent(need=lm_pb2.Need(mm_hashes=new)))
-            case Reserved(start):
+            case BlocksReserved(start):
                 self._spawn(self._pull_kv(start))
-            case Held():
+            case PrefillDone():
                 await context.write(lm_pb2.LmEvent(handoff=self._lease_blocks()))
-            case Lost(cause):
+            case SequenceLost(cause):
                 await context.abort(grpc.StatusCode.ABORTED, cause)
-            case Failed(cause, by_grammar=True):
+            case SequenceFailed(cause, by_grammar=True):
                 await context.abort(grpc.StatusCode.OUT_OF_RANGE, f"its grammar failed: {cause}")
-            case Failed(cause):
+            case SequenceFailed(cause):
                 await context.abort(grpc.StatusCode.DATA_LOSS, cause)
 
-    async def _read_commands(self, context: Context) -> None:
+    async def _read_commands(self, context: GrpcContext) -> None:
         while (command := await context.read()) is not grpc.aio.EOF:
             if command.renew and self._lease and self._lease.remaining > 0:
                 self._lease.renew()
@@ -113,7 +115,7 @@ class LmStream:
                 self._take_embedding(unit, command.embedding.entry)
 
     async def _pull_embedding(self, unit: Unit) -> None:
-        self._take_embedding(unit, await self._parts.ec.pull(unit.mm_hash))
+        self._take_embedding(unit, await self._shared.ec.pull(unit.mm_hash))
 
     def _take_embedding(self, unit: Unit, entry: bytes | None) -> None:
         key, embedding = unit.mm_hash, None
@@ -122,29 +124,29 @@ class LmStream:
                 embedding = codec.decode(key, entry).get("embedding")
             except codec.BadEntryError as error:
                 log.warning("The store's entry %s is bad: %s.", key.hex(), error)
-        if embedding is not None and embedding.shape == self._parts.state.embedding_shape(unit):
+        if embedding is not None and embedding.shape == self._shared.state.embedding_shape(unit):
             self._needed.pop(key, None)
-            self._parts.engine.put_embedding(key, embedding)
+            self._shared.engine.put_embedding(key, embedding)
             return
         self._misses[key] += 1
         if self._misses[key] > MAX_MISSES:
             cause = f"an embedding was encoded {MAX_MISSES} times and never arrived whole"
-            self.inbox.put_nowait(Failed(cause))
+            self.inbox.put_nowait(SequenceFailed(cause))
         else:
             self.inbox.put_nowait(lm_pb2.LmEvent(need=lm_pb2.Need(mm_hashes=[key], again=True)))
 
     async def _pull_kv(self, start: int) -> None:
         if start < self._ticket.tokens + self._ticket.state_frames:
-            async with contextlib.aclosing(self._parts.puller.pull(self._ticket, start)) as frames:
+            async with contextlib.aclosing(self._shared.puller.pull(self._ticket, start)) as frames:
                 async for position, kv in frames:
-                    self._parts.engine.put_kv(self._sequence, position, kv)
+                    self._shared.engine.put_kv(self._sequence, position, kv)
         self.inbox.put_nowait(lm_pb2.LmEvent(pulled_tokens=self._ticket.tokens - start))
-        self._parts.engine.finish_import(self._sequence)
+        self._shared.engine.finish_kv_transfer(self._sequence)
 
     def _lease_blocks(self) -> lm_pb2.Handoff:
-        read = partial(self._parts.engine.read_kv, self._sequence)
-        frames = self._parts.engine.state_frames(self._sequence)
-        grant = self._parts.leases.grant(self._sequence.computed, read, frames)
+        read = partial(self._shared.engine.read_kv, self._sequence)
+        frames = self._shared.engine.state_frames(self._sequence)
+        grant = self._shared.leases.grant(self._sequence.num_computed_tokens, read, frames)
         lease = self._lease = self._held.enter_context(grant)
         self._spawn(self._watch(lease))
         return lm_pb2.Handoff(ticket=lease.ticket, lease_seconds=lease.seconds)
@@ -152,7 +154,7 @@ class LmStream:
     async def _watch(self, lease: Lease) -> None:
         while lease.remaining > 0:
             await asyncio.sleep(lease.remaining)
-        self.inbox.put_nowait(Lost("the lease expired"))
+        self.inbox.put_nowait(SequenceLost("the lease expired"))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -163,7 +165,7 @@ class LmStream:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             lost = isinstance(error, KvLostError)
-            self.inbox.put_nowait(Lost(str(error)) if lost else Failed(repr(error)))
+            self.inbox.put_nowait(SequenceLost(str(error)) if lost else SequenceFailed(repr(error)))
 
     def _cancel_tasks(self) -> None:
         for task in self._tasks:

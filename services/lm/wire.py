@@ -3,31 +3,34 @@
 from dataclasses import asdict, fields
 
 from triptych.protos.internal import lm_pb2
-from triptych.runners.request import Draw, Item, Sampled, Unit
+from triptych.runners.interface.request import MediaItem, SampledToken, SamplingParams, Unit
 
 
-def item_message(item: Item) -> lm_pb2.PromptItem:
+def item_message(item: MediaItem) -> lm_pb2.PromptItem:
     units = [lm_pb2.PromptUnit(**vars(unit)) for unit in item.units]
     return lm_pb2.PromptItem(units=units, layout=item.layout)
 
 
-def read_item(item: lm_pb2.PromptItem) -> Item:
+def read_item(item: lm_pb2.PromptItem) -> MediaItem:
     units = tuple(Unit(u.mm_hash, u.start, u.end, u.rows) for u in item.units)
-    return Item(units, tuple(item.layout))
+    return MediaItem(units, tuple(item.layout))
 
 
-def draw_message(draw: Draw) -> lm_pb2.Draw:
-    return lm_pb2.Draw(**asdict(draw))
+def sampling_params_message(params: SamplingParams) -> lm_pb2.SamplingParams:
+    return lm_pb2.SamplingParams(**asdict(params))
 
 
-def read_draw(draw: lm_pb2.Draw) -> Draw:
-    values = {field.name: getattr(draw, field.name) for field in fields(Draw)}
-    values["top_logprobs"] = draw.top_logprobs if draw.HasField("top_logprobs") else None
-    values |= {"logit_bias": dict(draw.logit_bias), "barred_tokens": tuple(draw.barred_tokens)}
-    return Draw(**values)
+def read_sampling_params(params: lm_pb2.SamplingParams) -> SamplingParams:
+    values = {field.name: getattr(params, field.name) for field in fields(SamplingParams)}
+    values["top_logprobs"] = params.top_logprobs if params.HasField("top_logprobs") else None
+    values |= {
+        "logit_bias": dict(params.logit_bias),
+        "banned_token_ids": tuple(params.banned_token_ids),
+    }
+    return SamplingParams(**values)
 
 
-def token_message(token: Sampled) -> lm_pb2.SampledToken:
+def token_message(token: SampledToken) -> lm_pb2.SampledToken:
     return lm_pb2.SampledToken(
         id=token.id, logprob=token.logprob, top_ids=token.top_ids, top_logprobs=token.top_logprobs
     )

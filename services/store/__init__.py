@@ -1,1 +1,1 @@
-"""The built-in embedding store."""
+"""The built-in embedding store. It may import runtime and config."""

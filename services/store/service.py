@@ -7,7 +7,9 @@ import grpc
 
 from triptych.connectors.channels import CHUNK_BYTES
 from triptych.protos.internal import store_pb2, store_pb2_grpc
-from triptych.services.hosting import Context, Service
+from triptych.services.runtime.load import Load
+from triptych.services.runtime.server import GrpcContext
+from triptych.services.runtime.service import Service
 
 
 class StoreService(store_pb2_grpc.StoreServicer, Service):
@@ -19,8 +21,8 @@ class StoreService(store_pb2_grpc.StoreServicer, Service):
         store_pb2_grpc.add_StoreServicer_to_server(self, server)
         return [store_pb2.DESCRIPTOR.services_by_name["Store"].full_name]
 
-    def gauges(self) -> dict[str, float]:
-        return {"entries": len(self._entries), "bytes": self._bytes, "evictions": self._evictions}
+    def load(self) -> Load:
+        return Load(entries=len(self._entries), bytes=self._bytes, evictions=self._evictions)
 
     def busy(self) -> bool:
         return False
@@ -33,11 +35,11 @@ class StoreService(store_pb2_grpc.StoreServicer, Service):
             self._entries.move_to_end(mm_hash)
         return self._entries.get(mm_hash, b"")
 
-    async def Has(self, request: store_pb2.HasRequest, context: Context) -> store_pb2.HasReply:
+    async def Has(self, request: store_pb2.HasRequest, context: GrpcContext) -> store_pb2.HasReply:
         return store_pb2.HasReply(present=[bool(self._use(h)) for h in request.mm_hashes])
 
     async def Push(
-        self, chunks: AsyncIterator[store_pb2.EntryChunk], context: Context
+        self, chunks: AsyncIterator[store_pb2.EntryChunk], context: GrpcContext
     ) -> store_pb2.PushReply:
         first = await anext(chunks, store_pb2.EntryChunk())
         fits = first.total_bytes <= self._max_bytes
@@ -60,7 +62,7 @@ class StoreService(store_pb2_grpc.StoreServicer, Service):
         return store_pb2.PushReply()
 
     async def Pull(
-        self, request: store_pb2.PullEntryRequest, context: Context
+        self, request: store_pb2.PullEntryRequest, context: GrpcContext
     ) -> AsyncIterator[store_pb2.EntryChunk]:
         entry = self._use(request.mm_hash)
         for start in range(0, len(entry), CHUNK_BYTES):

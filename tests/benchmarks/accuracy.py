@@ -11,30 +11,30 @@ import torch
 
 from support import tiny
 from support.processes import SMOLVLM
-from triptych.runners.encoder import EncoderRunner
-from triptych.runners.kernels.choice import open_kernels
-from triptych.runners.lm import LmRunner
-from triptych.runners.media import Kind
-from triptych.runners.models import open_model
-from triptych.runners.request import Chunk, Draw
-from triptych.runners.runner import Wishes
+from triptych.runners.backends.cpu.selection import open_cpu_kernels
+from triptych.runners.execution.encoder_runner import EncoderRunner
+from triptych.runners.execution.lm_runner import LmRunner
+from triptych.runners.interface.media import Modality
+from triptych.runners.interface.request import SamplingParams, ScheduledSequence
+from triptych.runners.interface.runner import RunnerConfig
+from triptych.runners.models.registry import open_model
 from triptych.services.gateway.media.images import read_image
-from triptych.services.gateway.text.prompt import PromptWriter
-from triptych.services.gateway.validation import Conversation, MediaPart, Turn
-from triptych.services.machine import usable_cores
-from triptych.services.vocabulary import Vocabulary
+from triptych.services.gateway.prompt.builder import PromptBuilder
+from triptych.services.gateway.request.validation import ChatMessage, Conversation, MediaPart
+from triptych.services.runtime.machine import usable_cores
+from triptych.services.tokenizer.tokenizer import Tokenizer
 
 CONTEXT = 2048
 CHAT = Conversation(
-    [Turn("user", (MediaPart("", Kind.IMAGE, b""), "Describe this image in detail."))]
+    [ChatMessage("user", (MediaPart("", Modality.IMAGE, b""), "Describe this image in detail."))]
 )
 
 
 class Model:
     def __init__(self, family, precision):
-        kernels = open_kernels(usable_cores(), precision)
+        kernels = open_cpu_kernels(usable_cores(), precision)
         self.encoder = EncoderRunner(family, kernels)
-        self.lm = LmRunner(family, kernels, Wishes(1, CONTEXT, CONTEXT))
+        self.lm = LmRunner(family, kernels, RunnerConfig(1, CONTEXT, CONTEXT))
 
     def embed(self, units):
         return torch.stack([self.encoder.encode([unit])[0] for unit in units])
@@ -42,11 +42,14 @@ class Model:
     def answer(self, prompt, embeddings, length, forced=None, end=None):
         media = dict(zip((u.mm_hash for u in prompt.items[0].units), embeddings, strict=True))
         self.lm.state.add_request(0, prompt.items)
-        chunk, chosen = Chunk(0, 0, prompt.tokens, range(self.lm.blocks), Draw()), []
+        chunk, chosen = (
+            ScheduledSequence(0, 0, prompt.tokens, range(self.lm.num_blocks), SamplingParams()),
+            [],
+        )
         while len(chosen) < length and end not in chosen:
             chosen.append(self.lm.step([chunk], media)[0].id)
             fed = (forced or chosen)[len(chosen) - 1]
-            chunk = Chunk(0, chunk.end, [fed], chunk.block_table, Draw())
+            chunk = ScheduledSequence(0, chunk.end, [fed], chunk.block_table, SamplingParams())
         return chosen
 
 
@@ -57,7 +60,7 @@ def main():
     parser.add_argument("--low", action="store_true", help="low detail")
     options = parser.parse_args()
     family = open_model(SMOLVLM)
-    writer = PromptWriter(family, Vocabulary(family.checkpoint))
+    writer = PromptBuilder(family, Tokenizer(family.checkpoint))
     end = family.checkpoint.read_json("generation_config.json")["eos_token_id"]
     wide, narrow = Model(family, "float32"), Model(family, options.precision)
 
@@ -71,7 +74,7 @@ def main():
     all_cosines, all_agreed = [], []
     for path in options.pictures:
         picture = read_image(path.read_bytes())
-        plan, units = (f(family.vision, picture, options.low) for f in (tiny.plan, tiny.units))
+        plan, units = (f(family.processor, picture, options.low) for f in (tiny.plan, tiny.units))
         prompt = writer.write(CHAT, [(plan, [bytes([i]) for i in range(len(units))])])
         exact, rough = wide.embed(units), narrow.embed(units)
         expected = wide.answer(prompt, exact, 96, end=end)

@@ -12,7 +12,7 @@ import transformers
 from support import tiny
 from support.cluster import local_cluster, question
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.runners.gpu import device
+from triptych.runners.backends.cuda import device
 
 SHAPE = {
     "vocab_size": 152_064,

@@ -6,15 +6,15 @@ import statistics
 import time
 
 from support.simulation import UNITS, peer
-from triptych.connectors.channels import Transport
-from triptych.services.directory import Directory
-from triptych.services.gateway.peers import Peers
-from triptych.services.gateway.routing import TRANSFER_COST, assign_units, pick_lm
-from triptych.services.topology import Role
+from triptych.connectors.channels import ChannelConfig
+from triptych.services.config.topology import Role
+from triptych.services.gateway.routing.policy import TRANSFER_COST, assign_units, pick_lm
+from triptych.services.gateway.routing.registry import PeerRegistry
+from triptych.services.runtime.directory import ClusterDirectory
 
 
 def measure(encoders, prefill, decode, saturated):
-    draw, peers = random.Random(0), Peers(Directory(), "", 0, Transport())
+    draw, peers = random.Random(0), PeerRegistry(ClusterDirectory(), "", 0, ChannelConfig())
     for role, count in {"encoder": encoders, "prefill": prefill, "decode": decode}.items():
         for _ in range(count):
             gauges = {
@@ -22,7 +22,7 @@ def measure(encoders, prefill, decode, saturated):
                 "kv_blocks": 9999,
                 "context_length": 8192,
             }
-            made = peer(role, peers._reconsider, **gauges)
+            made = peer(role, peers._on_peer_change, **gauges)
             peers._peers[made.status.id] = made
     shared, times = [draw.randbytes(32) for _ in range(8)], []  # A system prompt.
     for _ in range(2000):
@@ -33,7 +33,7 @@ def measure(encoders, prefill, decode, saturated):
         polled.update(polled.status, 0, 0)  # As if a poll came between any two requests.
         started = time.perf_counter()
         peers.context_length()
-        pick_lm(peers.prefillers(), keys, 1)
+        pick_lm(peers.prefill_candidates(), keys, 1)
         pool = peers.ready(Role.ENCODER)
         for waiting in range(UNITS, 0, -1) if saturated else [UNITS]:
             if saturated:  # Each unit waits for a place to come free.

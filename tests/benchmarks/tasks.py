@@ -11,8 +11,8 @@ from support.recordings import RATE, clip, recording, spoken
 from support.reference import Reference
 from support.tiny import picture
 from triptych import Client, video
-from triptych.runners.media import Facts, Kind, Options
-from triptych.runners.models import open_model
+from triptych.runners.interface.media import MediaMetadata, Modality, ProcessingOptions
+from triptych.runners.models.registry import open_model
 
 SENTENCE = "On day {} the weather will be cold, with rain in the north of the country."
 FRAMES, TOKENS = 8, 32
@@ -56,8 +56,8 @@ def speech():
 
 def frames():
     reference = Reference(SMOLVLM_VIDEO)
-    plan = open_model(SMOLVLM_VIDEO).vision.plan(
-        Facts(Kind.VIDEO, 320, 240, FRAMES, FRAMES), Options()
+    plan = open_model(SMOLVLM_VIDEO).processor.plan(
+        MediaMetadata(Modality.VIDEO, 320, 240, FRAMES, FRAMES), ProcessingOptions()
     )
     text = f"<|im_start|>User: {plan.text}What happens?<end_of_utterance>\nAssistant:"
 

@@ -17,8 +17,8 @@ from support.cluster import eventually, question, tokens_of
 from support.processes import ROOT, background, free_ports, program
 from support.rays import ray_cluster
 from support.tiny import picture
-from triptych.services.config import parse_config
-from triptych.services.settings import Settings
+from triptych.services.config.schema import parse_config
+from triptych.services.config.settings import Settings
 
 CHART = ROOT / "deploy/helm/triptych"
 EVERYTHING = {

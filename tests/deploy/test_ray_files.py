@@ -11,7 +11,7 @@ from support.cluster import eventually, question, tokens_of
 from support.processes import ROOT, free_ports, triptych
 from support.rays import ray_cluster
 from support.tiny import picture
-from triptych.services.config_file import read_config
+from triptych.services.config.file import read_config
 
 FOLDER = ROOT / "deploy/ray"
 

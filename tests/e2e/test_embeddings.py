@@ -13,7 +13,7 @@ import transformers
 from support.cluster import local_cluster, question
 from support.processes import MINILM
 from triptych import Client, InvalidRequestError
-from triptych.runners.checkpoint import Checkpoint
+from triptych.runners.loading.checkpoint import Checkpoint
 
 TEXTS = [
     "A cat.",

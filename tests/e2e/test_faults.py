@@ -35,7 +35,7 @@ def test_a_stalled_replica_turns_unhealthy_and_its_work_moves(vision_model, pool
             assert all(len(tokens_of(call.result())) == 12 for call in calls)
             eventually(lambda: not is_healthy(stalled))
             assert is_healthy(other)
-        eventually(lambda: is_healthy(stalled) and peers.strength() == 3)
+        eventually(lambda: is_healthy(stalled) and peers.ready_count() == 3)
         assert tokens_of(calls[0].result()) == tokens_of(cluster.generate(request))
 
 

@@ -14,13 +14,13 @@ import torch
 from support.cluster import eventually, local_cluster, paused, question, tokens_of
 from support.tiny import picture
 from triptych.connectors import codec
-from triptych.services.gateway.leg import Leg
+from triptych.services.gateway.pipeline.lm_call import LmCall
 
 PAIRS = {role: {"replicas": 2} for role in ("encoder", "prefill", "decode")}
 
 
 def hold_transfers(cluster, monkeypatch, hold):
-    puller = cluster.service("decode")._parts.puller
+    puller = cluster.service("decode")._shared.puller
     pull = puller.pull
 
     async def held(ticket, start):
@@ -57,7 +57,7 @@ def test_an_abandoned_request_stops_in_every_stage(vision_model, reference, stag
 def test_cancelling_during_the_transfer_ends_the_lease(cluster, monkeypatch):
     hold_transfers(cluster, monkeypatch, asyncio.Event().wait)
     call = cluster.stream(question(picture(22)))
-    eventually(lambda: cluster.service("decode").scheduler.blocks.used)
+    eventually(lambda: cluster.service("decode").scheduler.cache.blocks.used)
     assert cluster.gauge("kv_leases") == 1
     call.cancel()
 
@@ -77,7 +77,7 @@ def test_a_shared_encoding_outlives_its_first_waiter(cluster):
         first = cluster.generate.future(question("First", picture(23)))
         assert entered.wait(60)
         second = cluster.generate.future(question("Second", picture(23)))
-        shared = cluster.service("gateway").gateway.model.encodings._shared
+        shared = cluster.service("gateway").gateway.model.coordinator._shared
         eventually(lambda: all(encoding.waiters == 2 for encoding in list(shared.values())))
         first.cancel()
         eventually(lambda: cluster.service("gateway").gateway.model.requests == 1)
@@ -102,7 +102,7 @@ def test_a_lease_lasts_only_while_it_is_renewed(vision_model, monkeypatch, renew
     request = question(picture(24))
     with local_cluster(vision_model, "e-p-d", lease_seconds=1.5) as cluster:
         if not renewed:
-            monkeypatch.setattr(Leg, "keep_lease", lambda *_: None)
+            monkeypatch.setattr(LmCall, "keep_renewing_lease", lambda *_: None)
         hold_transfers(cluster, monkeypatch, lambda: asyncio.sleep(3))
         answer = tokens_of(cluster.generate(request))
         assert cluster.metric("resumes_total") == (0 if renewed else 1)

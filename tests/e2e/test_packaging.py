@@ -11,7 +11,7 @@ import pytest
 from support.cluster import question, tokens_of
 from support.processes import ROOT, served
 from support.tiny import picture
-from triptych.runners.kernels.library import usable_variants
+from triptych.runners.backends.cpu.library import usable_variants
 
 
 @pytest.mark.parametrize(

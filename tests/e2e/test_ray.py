@@ -29,7 +29,7 @@ from support.reference import assert_matches
 from support.tiny import picture
 from triptych.protos.v1 import admin_pb2
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.services.cluster.local_ray import private_environment
+from triptych.services.cluster.ray.local import private_environment
 
 
 @pytest.fixture(scope="module")

@@ -13,12 +13,12 @@ from support.processes import SMOLVLM, SMOLVLM_VIDEO, served
 from support.recordings import clip
 from support.reference import Reference, assert_matches
 from triptych import Client, video
-from triptych.runners.encoder import EncoderRunner
-from triptych.runners.kernels.choice import open_kernels
-from triptych.runners.media import Facts, Kind, Options
-from triptych.runners.models import open_model
+from triptych.runners.backends.cpu.selection import open_cpu_kernels
+from triptych.runners.execution.encoder_runner import EncoderRunner
+from triptych.runners.interface.media import MediaMetadata, Modality, ProcessingOptions
+from triptych.runners.models.registry import open_model
 from triptych.services.bench.inputs import SAMPLE_PHOTO
-from triptych.services.topology import Topology
+from triptych.services.config.topology import Topology
 
 TOKENS = 16
 PHOTO = Image.open(SAMPLE_PHOTO).convert("RGB")
@@ -80,7 +80,9 @@ def test_a_red_clip_and_a_blue_clip_get_their_own_answers():
 @pytest.mark.slow
 def test_smolvlm2_on_a_video_gives_transformers_tokens():
     reference, frames = Reference(SMOLVLM_VIDEO), [PHOTO.rotate(20 * n) for n in range(2)]
-    plan = open_model(SMOLVLM_VIDEO).vision.plan(Facts(Kind.VIDEO, *PHOTO.size, 2, 2), Options())
+    plan = open_model(SMOLVLM_VIDEO).processor.plan(
+        MediaMetadata(Modality.VIDEO, *PHOTO.size, 2, 2), ProcessingOptions()
+    )
     text = f"<|im_start|>User: {plan.text}What happens?<end_of_utterance>\nAssistant:"
     inputs = {"input_ids": reference.tokenizer(text, return_tensors="pt")["input_ids"]}
     inputs["pixel_values"] = reference.inputs([("user", frames)], low=True)["pixel_values"]
@@ -99,9 +101,9 @@ def test_smollm():
 
 def test_int8_embeddings_stay_close_to_float32():
     family = open_model(SMOLVLM)
-    units = tiny.units(family.vision, PHOTO, low=True)
+    units = tiny.units(family.processor, PHOTO, low=True)
     [exact], [rough] = (
-        EncoderRunner(family, open_kernels(2, precision)).encode(units)
+        EncoderRunner(family, open_cpu_kernels(2, precision)).encode(units)
         for precision in ("float32", "int8")
     )
     cosines = torch.cosine_similarity(exact, rough)

@@ -121,9 +121,11 @@ def test_every_form_of_answer(cluster, long):
     assert re.fullmatch(rf"(\d+\n{stamp} --> {stamp}\n.+\n\n)+".format(",", ","), srt)
     assert re.fullmatch(rf"WEBVTT\n\n({stamp} --> {stamp}\n.+\n\n)+".format(r"\.", r"\."), vtt)
     assert srt.count("-->") == len(verbose.segments) > 5
-    *deltas, done = ask(stream=True)
+    *delta_layers, done = ask(stream=True)
     assert (
-        "".join(event.delta for event in deltas) == done.text == ask(response_format="text").strip()
+        "".join(event.delta for event in delta_layers)
+        == done.text
+        == ask(response_format="text").strip()
     )
 
 

@@ -5,8 +5,8 @@ import pytest
 from support.cluster import chat, local_cluster, question, tokens_of
 from support.reference import assert_matches
 from support.tiny import BLOCK_MB, picture
-from triptych.runners.precision import Precision
-from triptych.services.topology import Topology
+from triptych.runners.interface.precision import Precision
+from triptych.services.config.topology import Topology
 
 CONVERSATIONS = [
     [("user", ["What is in it?"])],

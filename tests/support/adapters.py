@@ -12,7 +12,7 @@ def write_adapter(reference, folder, targets, seed=0, **options):
     config = peft.LoraConfig(
         **{"r": 4, "lora_alpha": 6, "target_modules": targets, "init_lora_weights": False} | options
     )
-    adapted = copy.copy(reference)
-    adapted.model = peft.get_peft_model(copy.deepcopy(reference.model), config).eval()
-    adapted.model.save_pretrained(folder, save_embedding_layers=False)
-    return adapted
+    lora_spans = copy.copy(reference)
+    lora_spans.model = peft.get_peft_model(copy.deepcopy(reference.model), config).eval()
+    lora_spans.model.save_pretrained(folder, save_embedding_layers=False)
+    return lora_spans

@@ -12,7 +12,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from support import operations
 from support.gpus import HostGpu
-from triptych.runners.gpu.kernels import GpuKernels
+from triptych.runners.backends.cuda.kernels import GpuKernels
 
 
 def compile_instead(kernel, *arguments, grid, warmup, **named):

@@ -14,11 +14,11 @@ from support.tiny import to_bytes
 from triptych.protos.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.cli.connection import credentials
-from triptych.services.config import parse_config
-from triptych.services.keys import ADMIN_KEY
-from triptych.services.launcher import LocalLauncher
-from triptych.services.preflight import complete
-from triptych.services.topology import Topology
+from triptych.services.cluster.preflight import complete_config
+from triptych.services.config.schema import parse_config
+from triptych.services.config.topology import Topology
+from triptych.services.replica.launcher import LocalLauncher
+from triptych.services.runtime.keys import ADMIN_KEY
 
 HELD = (
     "buffered_bytes",
@@ -134,7 +134,7 @@ class LocalCluster(Client):
         for replica in (r for r in self.launcher.replicas if r.status().role == "decode"):
 
             def step(chunks, media, replica=replica, real=replica.services[0].runner.step):
-                if chunks[0].start > chunks[0].draw.answer_start + after and not killed:
+                if chunks[0].start > chunks[0].sampling_params.answer_start + after and not killed:
                     killed.append(replica)
                     reached.put(replica.status().id)
                     released.wait()
@@ -168,10 +168,12 @@ class LocalCluster(Client):
     def assert_idle(self):
         super().assert_idle()
         for replica in self.launcher.replicas:
-            if "lm" in replica.status().parts and not replica.draining:
+            if "lm" in replica.status().parts and replica.status().state != "draining":
                 scheduler = replica.services[-1].scheduler
-                eventually(lambda s=scheduler: not s.sequences and not s.media.pinned_size)
-                scheduler.audit()
+                eventually(
+                    lambda s=scheduler: not s.sequences and not s.cache.encoder_cache.pinned_size
+                )
+                scheduler.cache.audit(scheduler.sequences.values())
 
 
 @contextlib.contextmanager
@@ -186,7 +188,7 @@ def local_cluster(model, topology="e-pd", pools=None, encoders=1, **settings):
         "pools": pools or {},
     }
     launcher = LocalLauncher(
-        complete(parse_config(fields | settings), Topology(topology), encoders)
+        complete_config(parse_config(fields | settings), Topology(topology), encoders)
     )
     launcher.start()
     try:

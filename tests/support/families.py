@@ -32,7 +32,7 @@ def _change_json(path, change):
     path.write_text(json.dumps(change(json.loads(path.read_text()))))
 
 
-def _qwen(kind, folder, text, vision):
+def _qwen(kind, folder, text, processor):
     marker = "'<|vision_start|><|' + p.type + '_pad|><|vision_end|>'"
     words = _words(folder, marker, QWEN_TOKENS)
     size = {"shortest_edge": 16 * 16, "longest_edge": 72 * 72}
@@ -58,15 +58,15 @@ def _qwen(kind, folder, text, vision):
         kind,
         folder,
         text_config=tiny.DECODER | {"vocab_size": len(words)} | text,
-        vision_config=tower | {"out_hidden_size": 48} | vision,
+        vision_config=tower | {"out_hidden_size": 48} | processor,
         **ids,
     )
 
 
 def qwen2_5_vl(folder):
     rope = {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [1, 2, 3]}
-    vision = {"window_size": 24, "fullatt_block_indexes": [1], "tokens_per_second": 3}
-    _qwen("Qwen2_5_VL", folder, {"rope_parameters": rope}, vision)
+    processor = {"window_size": 24, "fullatt_block_indexes": [1], "tokens_per_second": 3}
+    _qwen("Qwen2_5_VL", folder, {"rope_parameters": rope}, processor)
 
     def flatten(config):
         text = config.pop("text_config")
@@ -85,8 +85,8 @@ def qwen3_vl(folder, kind="Qwen3VL", **text):
         "mrope_interleaved": True,
     }
     text = {"num_hidden_layers": 3, "head_dim": 16, "rope_parameters": rope} | text
-    vision = {"num_position_embeddings": 25, "deepstack_visual_indexes": [0, 1]}
-    return _qwen(kind, folder, text, vision)
+    processor = {"num_position_embeddings": 25, "deepstack_visual_indexes": [0, 1]}
+    return _qwen(kind, folder, text, processor)
 
 
 def qwen3_vl_moe(folder):

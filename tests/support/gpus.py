@@ -3,9 +3,11 @@
 import contextlib
 import threading
 
+import pytest
 import torch
 
-from triptych.runners.gpu import device
+from support.hardware import ON_GPU
+from triptych.runners.backends.cuda import device
 
 
 class Event:
@@ -31,7 +33,7 @@ class HostGpu(device.Gpu):
     def event(self):
         return Event()
 
-    def beside(self):
+    def copy_stream(self):
         return contextlib.nullcontext()
 
     def copy_in(self, pinned):
@@ -41,7 +43,7 @@ class HostGpu(device.Gpu):
     def capture(self, work):
         return work
 
-    def room_beside(self, work):
+    def free_memory_during(self, work):
         work()
         return 1 << 20
 
@@ -56,3 +58,11 @@ def stand_in(monkeypatch):
     lock = threading.Lock()
     monkeypatch.setattr(GridExecutor, "__call__", launch)
     monkeypatch.setattr(device, "open_gpu", HostGpu)
+
+
+@pytest.fixture(autouse=True)
+def gpu(monkeypatch):
+    if not ON_GPU:
+        pytest.importorskip("triton", reason="Triton is for Linux")
+        stand_in(monkeypatch)
+    return device.open_gpu()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from support.cluster import eventually
 from support.processes import background
-from triptych.services.cluster.local_ray import LOCAL_ENVIRONMENT
+from triptych.services.cluster.ray.local import LOCAL_ENVIRONMENT
 
 BRIDGE = "10.77.0.1"
 FOLDER = Path("/run/hosts")

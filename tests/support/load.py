@@ -10,7 +10,7 @@ import httpx
 from support.cluster import question, tokens_of
 from support.tiny import picture
 from triptych.services.cli.connection import credentials
-from triptych.services.keys import API_KEY
+from triptych.services.runtime.keys import API_KEY
 
 PROMPTS = 4
 

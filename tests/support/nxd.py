@@ -10,14 +10,14 @@ from types import ModuleType, SimpleNamespace
 import torch
 
 from support.reference import Reference
-from triptych.runners.neuron.support import MODELS
+from triptych.runners.backends.neuron.support import MODELS
 
 PACKAGE = "neuronx_distributed_inference"
 
 
 class Config:
-    def __init__(self, text, vision=None, *, load_config):
-        self.neuron_config, self.has_vision = text, vision is not None
+    def __init__(self, text, processor=None, *, load_config):
+        self.neuron_config, self.has_vision = text, processor is not None
 
     @staticmethod
     def get_neuron_config_cls():
@@ -162,16 +162,19 @@ class Mllama(Model):
 
     def prompt_rows(self, ids, slot, more):
         # models/mllama/utils.py: one picture, padded to the most tiles; and the form for none.
-        tower, facts = self._model.config.vision_config, [more[n].tolist()[0] for n in self.NAMES]
+        tower, metadata = (
+            self._model.config.vision_config,
+            [more[n].tolist()[0] for n in self.NAMES],
+        )
         assert more["pixel_values"].shape == (1, 1, tower.max_num_tiles, 3, *[tower.image_size] * 2)
-        assert facts[3] or facts == [[[1, 1]], [[0, -1]], [0], 0]
-        self._slots[slot, "picture"] = more["pixel_values"], facts
+        assert metadata[3] or metadata == [[[1, 1]], [[0, -1]], [0], 0]
+        self._slots[slot, "picture"] = more["pixel_values"], metadata
         return ids.tolist()
 
     def token_row(self, token, row, slot, more):
         assert "pixel_values" not in more
-        facts = [more[name].tolist()[row] for name in self.NAMES]
-        self._slots[slot, "picture"] = self._slots[slot, "picture"][0], facts
+        metadata = [more[name].tolist()[row] for name in self.NAMES]
+        self._slots[slot, "picture"] = self._slots[slot, "picture"][0], metadata
         return int(token)
 
     def logits(self, rows, slot):

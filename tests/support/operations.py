@@ -2,18 +2,18 @@
 
 import torch
 
-from triptych.runners.kernels.coded import Code, Coded
-from triptych.runners.kernels.interface import (
+from triptych.runners.backends.interface import (
     Activation,
     Attention,
-    Delta,
+    FusedMoe,
+    GatedDeltaRule,
     Heads,
-    Mixture,
     Norm,
     Projection,
     Scale,
 )
-from triptych.runners.kernels.paged import PagedBatch, PagedKv, Segment
+from triptych.runners.backends.paged_kv import PagedBatch, PagedKv, Segment
+from triptych.runners.loading.quantized_weight import QuantFormat, QuantizedWeight
 
 
 def _random(kernels, *shape):
@@ -28,13 +28,13 @@ def _norm(kernels, width, shifted=False):
 def _weight(outputs, inputs, code=None):
     if code is None:
         return torch.randn(outputs, inputs) / inputs**0.5
-    most = {Code.INT4: 16, Code.INT8: 256, Code.FP8: 127}[code]
+    most = {QuantFormat.INT4: 16, QuantFormat.INT8: 256, QuantFormat.FP8: 127}[code]
     values = torch.randint(most, (outputs, inputs), dtype=torch.uint8)
     zeros = torch.randint(most, (outputs, 5))
-    if code is Code.FP8:
+    if code is QuantFormat.FP8:
         values, zeros = values | torch.randint_like(values, 2) << 7, zeros * 0
     scales = torch.rand(outputs, 5) * 4 / most / inputs**0.5
-    return Coded.of(code, values, scales, zeros, torch.randint(5, (inputs,)))
+    return QuantizedWeight.of(code, values, scales, zeros, torch.randint(5, (inputs,)))
 
 
 def linear(kernels, rows, code=None, activation=Activation.NONE, shifted=False):
@@ -50,7 +50,7 @@ def linear(kernels, rows, code=None, activation=Activation.NONE, shifted=False):
 def normalise_and_scale(kernels):
     x, gate, out = (_random(kernels, 3, 50) for _ in range(3))
     program = kernels.program()
-    program.normalise(x, _norm(kernels, 50), out)
+    program.normalize(x, _norm(kernels, 50), out)
     program.scale(out, Scale(0.5, gate, sigmoid=True), out, x)
     program.scale(out, Scale(2.0, _random(kernels, 3, 1)), out)
     program.run(3)
@@ -89,7 +89,7 @@ def mixture(kernels, code=None):
     x, out, logits = _random(kernels, 37, 48), _random(kernels, 37, 48), kernels.buffer(37, 4)
     logits.copy_(torch.rand(37, 4).argsort())  # No rounding makes two of them equal.
     program = kernels.program()
-    program.mixture(x, logits, Mixture(kernels.pack_experts(experts), 2, True), out)
+    program.fused_moe(x, logits, FusedMoe(kernels.pack_experts(experts), 2, True), out)
     program.run(37)
     return out
 
@@ -98,7 +98,10 @@ def delta(kernels):
     filter_, rates, bias = (
         x.to(kernels.device) for x in (torch.randn(4, 64), -torch.rand(2), torch.randn(2))
     )
-    op, batch = Delta(1, 2, 12, 20, filter_, rates, bias, _norm(kernels, 20)), PagedBatch(7, 2)
+    op, batch = (
+        GatedDeltaRule(1, 2, 12, 20, filter_, rates, bias, _norm(kernels, 20)),
+        PagedBatch(7, 2),
+    )
     states = kernels.buffer(3, sum(op.slot_widths), dtype=torch.float32)
     states.copy_(torch.randn(states.shape))
     x, out = _random(kernels, 7, sum(op.widths)), kernels.buffer(7, 40)
@@ -114,15 +117,15 @@ CASES = {
     "linear": (linear, 3),
     "layer norm and gelu": (linear, 3, None, Activation.GELU, True),
     "swiglu": (linear, 3, None, Activation.SWIGLU),
-    "int4": (linear, 1, Code.INT4),
-    "int4 swiglu": (linear, 67, Code.INT4, Activation.SWIGLU),
-    "int8": (linear, 17, Code.INT8),
-    "fp8": (linear, 5, Code.FP8),
+    "int4": (linear, 1, QuantFormat.INT4),
+    "int4 swiglu": (linear, 67, QuantFormat.INT4, Activation.SWIGLU),
+    "int8": (linear, 17, QuantFormat.INT8),
+    "fp8": (linear, 5, QuantFormat.FP8),
     "scale": (normalise_and_scale,),
     "attention": (attention, Heads(3, 1, 128)),
     "attention without a mask": (attention, Heads(2, 2, 20), False),
     "mixture": (mixture,),
-    "mixture fp8": (mixture, Code.FP8),
+    "mixture fp8": (mixture, QuantFormat.FP8),
     "delta": (delta,),
 }
 

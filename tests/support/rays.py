@@ -11,7 +11,7 @@ import yaml
 
 from support.cluster import Client, eventually
 from support.processes import background, free_ports, triptych
-from triptych.services.cluster.local_ray import private_environment
+from triptych.services.cluster.ray.local import private_environment
 
 RAY = Path(sys.executable).with_name("ray")
 SMALL = ("--block", "--object-store-memory=80000000", "--num-cpus=2", "--disable-usage-stats")

@@ -4,12 +4,12 @@ import heapq
 import itertools
 import random
 
-from triptych.connectors.channels import Transport
+from triptych.connectors.channels import ChannelConfig
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
-from triptych.services.config import parse_config
-from triptych.services.gateway.peer import Peer
-from triptych.services.gateway.routing import assign_units
-from triptych.services.scaling import Autoscaler
+from triptych.services.cluster.autoscaler import Autoscaler
+from triptych.services.config.schema import parse_config
+from triptych.services.gateway.routing.peer import Peer
+from triptych.services.gateway.routing.policy import assign_units
 
 UNITS = 13
 _ports = itertools.count(1)
@@ -17,7 +17,7 @@ _ports = itertools.count(1)
 
 def peer(role="encoder", changed=lambda _: None, **gauges):
     """Needs an event loop. Its channel is never used, and so never connects."""
-    made = Peer(f"127.0.0.1:{next(_ports) % 65536}", Transport(), changed)
+    made = Peer(f"127.0.0.1:{next(_ports) % 65536}", ChannelConfig(), changed)
     parts, gauges = ["encoder" if role == "encoder" else "lm"], {"batch_units": 1} | gauges
     address = made.status.address
     status = ReplicaStatus(id=address, role=role, state="ready", parts=parts, gauges=gauges)

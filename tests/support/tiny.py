@@ -11,7 +11,7 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from triptych.runners.media import Facts, Kind, Options
+from triptych.runners.interface.media import MediaMetadata, Modality, ProcessingOptions
 
 CORPUS = ["User: Describe this picture in detail.\n\nAssistant: What is in it? A red rocket."] * 3
 SPECIAL = [
@@ -121,12 +121,14 @@ def picture(seed, width=100, height=60):
     return Image.fromarray(pixels)
 
 
-def plan(vision, image, low=False):
-    return vision.plan(Facts(Kind.IMAGE, *image.size), Options(low_detail=low))
+def plan(processor, image, low=False):
+    return processor.plan(
+        MediaMetadata(Modality.IMAGE, *image.size), ProcessingOptions(low_detail=low)
+    )
 
 
-def units(vision, image, low=False):
-    return list(vision.cut([image], plan(vision, image, low)))
+def units(processor, image, low=False):
+    return list(processor.split_into_units([image], plan(processor, image, low)))
 
 
 def to_bytes(image, format="PNG", **options):

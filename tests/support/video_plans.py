@@ -1,4 +1,4 @@
-"""Writes tests/runners/video_plans.json: what transformers' video processors make of some videos.
+"""Writes video_plans.json: what transformers' video processors make of some videos.
 
 They need torchvision and num2words, so run this in an environment that has those too:
     PYTHONPATH=tests python -m support.video_plans
@@ -16,7 +16,7 @@ from transformers.video_utils import VideoMetadata
 from support.families import FAMILIES
 from support.processes import ROOT, SMOLVLM_VIDEO
 
-PLANS = ROOT / "tests/runners/video_plans.json"
+PLANS = ROOT / "tests/runners/models/video_plans.json"
 # Width, height, frames and frames a second.
 VIDEOS = [(64, 48, 8, 4), (20, 90, 31, 10), (200, 120, 100, 30), (7, 5, 24, 6), (33, 40, 175, 25)]
 

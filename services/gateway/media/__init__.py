@@ -1,1 +1,1 @@
-"""Fetches, decodes and cuts the files in requests."""
+"""Fetches and decodes a request's files into units. It may import observability and request."""

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 import av
 from av.container import InputContainer
 
-from triptych.services.gateway.errors import MediaError
+from triptych.services.gateway.request.errors import MediaError
 
 # FFmpeg knows more, but some of those are lists of other files and URLs to open.
 FORMATS = "mov,matroska,avi,mpegts,gif,ogg,wav,w64,mp3,flac,aac,aiff,caf"
 
 
 @contextlib.contextmanager
-def opened(file: bytes, kind: str) -> Iterator[InputContainer]:
+def open_container(file: bytes, kind: str) -> Iterator[InputContainer]:
     """With a stream of this kind, "audio" or "video". Raises MediaError, also from the block."""
     options = {"format_whitelist": FORMATS, "protocol_whitelist": "none"}
     try:

@@ -4,7 +4,7 @@ import binascii
 from collections.abc import Iterator
 from urllib.parse import unquote_to_bytes
 
-from triptych.services.gateway.errors import MediaError
+from triptych.services.gateway.request.errors import MediaError
 
 SLICE = 1 << 18
 LONGEST_HEADER = 4096

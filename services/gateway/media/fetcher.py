@@ -12,9 +12,9 @@ from urllib.parse import unquote
 import httpx
 
 from triptych import __version__
-from triptych.services.gateway.admission import Ticket
-from triptych.services.gateway.errors import MediaError
-from triptych.services.settings import Settings
+from triptych.services.config.settings import Settings
+from triptych.services.gateway.request.admission import AdmissionTicket
+from triptych.services.gateway.request.errors import MediaError
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
@@ -35,7 +35,7 @@ async def resolve(host: str) -> list[Address]:
     return list(dict.fromkeys(ipaddress.ip_address(info[4][0]) for info in found))
 
 
-class Fetcher:
+class UrlFetcher:
     """It connects to the very address that it has checked, at every redirect."""
 
     def __init__(self, settings: Settings) -> None:
@@ -54,7 +54,7 @@ class Fetcher:
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         return httpx.AsyncHTTPTransport(limits=limits)
 
-    async def fetch(self, text: str, ticket: Ticket) -> bytes:
+    async def fetch(self, text: str, ticket: AdmissionTicket) -> bytes:
         """Adds the file's bytes to the ticket. Raises MediaError or RequestError."""
         seconds = self._limits.fetch_seconds
         try:
@@ -67,7 +67,7 @@ class Fetcher:
         except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, OverflowError) as error:
             raise MediaError(f"the URL cannot be fetched: {error!s:.200}") from None
 
-    async def _follow(self, url: httpx.URL, ticket: Ticket) -> bytes:
+    async def _follow(self, url: httpx.URL, ticket: AdmissionTicket) -> bytes:
         for _ in range(self._limits.redirects + 1):
             if url.scheme not in ("http", "https") or not url.host:
                 raise MediaError("a URL must start with data:, http:// or https://")
@@ -116,7 +116,7 @@ class Fetcher:
         listed = any(address in network for network in self._networks)
         return listed or (self._public and is_public(address))
 
-    async def _read_file(self, url: httpx.URL, ticket: Ticket) -> bytes:
+    async def _read_file(self, url: httpx.URL, ticket: AdmissionTicket) -> bytes:
         if not self._folder:
             raise MediaError("file: URLs are off; send the file's bytes, or have media_folder set")
         path, size = await asyncio.to_thread(_locate, url, Path(self._folder))
@@ -144,7 +144,7 @@ def _locate(url: httpx.URL, folder: Path) -> tuple[Path, int]:
     raise MediaError("there is no such file in the server's media_folder")
 
 
-async def _body(response: httpx.Response, ticket: Ticket) -> bytes:
+async def _body(response: httpx.Response, ticket: AdmissionTicket) -> bytes:
     if not response.is_success:
         raise MediaError(f"the URL answered {response.status_code}")
     chunks, size, before = [], 0, ticket.bytes

@@ -8,8 +8,8 @@ import base64
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from triptych.runners.media import Facts, Options
-from triptych.services.gateway.errors import MediaError
+from triptych.runners.interface.media import MediaMetadata, ProcessingOptions
+from triptych.services.gateway.request.errors import MediaError
 
 PREFIX = "triptych:1:"  # With the format's version.
 MAX_LENGTH = 1 << 20
@@ -20,8 +20,8 @@ class Handle(BaseModel):
         frozen=True, ser_json_bytes="base64", val_json_bytes="base64", allow_inf_nan=False
     )
 
-    facts: Facts
-    options: Options
+    facts: MediaMetadata
+    options: ProcessingOptions
     size: tuple[int, int]  # As processed, which shows if the same options now mean another.
     digests: tuple[bytes, ...]
 

@@ -9,8 +9,8 @@ import numpy as np
 import pi_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from triptych.services.gateway.errors import MediaError
-from triptych.services.settings import Limits
+from triptych.services.config.settings import Limits
+from triptych.services.gateway.request.errors import MediaError
 
 # Pillow knows more, but some of those hand the file to other programs.
 FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"]
@@ -29,25 +29,25 @@ pi_heif.register_heif_opener()
 warnings.filterwarnings("ignore", module=r"PIL\.")  # About users' files, not for the operator.
 
 
-def picture_size(file: bytes, most_pixels: int) -> tuple[int, int]:
+def image_size(file: bytes, max_pixels_allowed: int) -> tuple[int, int]:
     """From the header alone, and before any turning. Raises MediaError."""
-    with _opened(file, most_pixels) as image:
+    with _opened(file, max_pixels_allowed) as image:
         return image.size
 
 
-def read_image(file: bytes, most_pixels: int = Limits().pixels) -> Image.Image:
+def read_image(file: bytes, max_pixels_allowed: int = Limits().pixels) -> Image.Image:
     """Of an animation, the first frame. Raises MediaError."""
-    with _opened(file, most_pixels) as image:
+    with _opened(file, max_pixels_allowed) as image:
         image.load()
         return _upright(_to_rgb(image), image)
 
 
 @contextlib.contextmanager
-def _opened(file: bytes, most_pixels: int) -> Iterator[Image.Image]:
-    Image.MAX_IMAGE_PIXELS = most_pixels  # Some formats take memory even as they are opened.
+def _opened(file: bytes, max_pixels_allowed: int) -> Iterator[Image.Image]:
+    Image.MAX_IMAGE_PIXELS = max_pixels_allowed  # Some formats take memory even as they are opened.
     try:
         image = Image.open(io.BytesIO(file), formats=FORMATS)
-        if image.width * image.height > most_pixels:
+        if image.width * image.height > max_pixels_allowed:
             raise Image.DecompressionBombError
         if image.format == "TIFF" and (pages := getattr(image, "n_frames", 1)) > 1:
             raise MediaError(f"the TIFF has {pages} pages; send each page as its own image")
@@ -55,7 +55,9 @@ def _opened(file: bytes, most_pixels: int) -> Iterator[Image.Image]:
     except MediaError:
         raise
     except Image.DecompressionBombError:
-        raise MediaError(f"the image has more than {most_pixels} pixels (limits.pixels)") from None
+        raise MediaError(
+            f"the image has more than {max_pixels_allowed} pixels (limits.pixels)"
+        ) from None
     except UnidentifiedImageError:
         raise MediaError(_what_else(file)) from None
     except Exception as error:  # Decoders raise all kinds on bad bytes.

@@ -6,14 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from triptych.protos.v1.inference_pb2 import MediaOptions
-from triptych.runners.media import Options
-from triptych.services.gateway.errors import invalid
-from triptych.services.settings import Limits, Settings
+from triptych.runners.interface.media import ProcessingOptions
+from triptych.services.config.settings import Limits, Settings
+from triptych.services.gateway.request.errors import invalid
 
 FRAME_OPTIONS = {"num_frames", "fps"}
 
 
-def read_options(given: MediaOptions, honoured: Collection[str], settings: Settings) -> Options:
+def read_options(
+    given: MediaOptions, honoured: Collection[str], settings: Settings
+) -> ProcessingOptions:
     asked: dict[str, Any] = {field.name: value for field, value in given.ListFields()}
     defaults = settings.media.model_dump(exclude_none=True)
     if asked.keys() & FRAME_OPTIONS:
@@ -24,10 +26,10 @@ def read_options(given: MediaOptions, honoured: Collection[str], settings: Setti
             raise invalid(name, cause)
         if not 0 < value < math.inf:
             raise invalid(name, f"must be above 0, not {value}")
-    return capped(Options(**values), settings.limits)
+    return cap_options(ProcessingOptions(**values), settings.limits)
 
 
-def capped(options: Options, limits: Limits) -> Options:
+def cap_options(options: ProcessingOptions, limits: Limits) -> ProcessingOptions:
     for name, most, limit in (
         ("min_pixels", options.max_pixels or math.inf, "max_pixels"),
         ("min_pixels", limits.processed_pixels, "limits.processed_pixels"),

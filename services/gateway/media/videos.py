@@ -12,12 +12,12 @@ import av
 from av.container import InputContainer
 from PIL import Image
 
-from triptych.runners.media import Facts, Kind
-from triptych.services.gateway.errors import MediaError
-from triptych.services.gateway.media.containers import opened
-from triptych.services.settings import Limits
+from triptych.runners.interface.media import MediaMetadata, Modality
+from triptych.services.config.settings import Limits
+from triptych.services.gateway.media.containers import open_container
+from triptych.services.gateway.request.errors import MediaError
 
-MOST_FRAMES = 2_000_000  # In a file. Their times are held in memory.
+MAX_FRAMES = 2_000_000  # In a file. Their times are held in memory.
 USUAL_RATE = 25
 
 
@@ -30,34 +30,34 @@ class _Index:
     length: float
 
 
-def video_facts(file: bytes, limits: Limits) -> Facts:
+def video_metadata(file: bytes, limits: Limits) -> MediaMetadata:
     """Decodes only the first frame. Raises MediaError."""
-    with opened(file, "video") as container:
+    with open_container(file, "video") as container:
         index, stream = _index(container), _stream(container, limits)
         seconds = float(index.length * (stream.time_base or 1))
-    with opened(file, "video") as container:
+    with open_container(file, "video") as container:
         if (frame := next(container.decode(_stream(container, limits)), None)) is None:
             raise MediaError("the video is truncated or damaged: it has no frames")
         size = (frame.height, frame.width) if frame.rotation % 180 else (frame.width, frame.height)
-    facts = Facts(Kind.VIDEO, *size, len(index.times), seconds)
-    check_video(facts, limits)
-    return facts
+    metadata = MediaMetadata(Modality.VIDEO, *size, len(index.times), seconds)
+    check_video(metadata, limits)
+    return metadata
 
 
-def check_video(facts: Facts, limits: Limits) -> None:
-    if not 0 < facts.frames <= MOST_FRAMES or not 1e-6 < facts.seconds <= limits.media_seconds:
+def check_video(metadata: MediaMetadata, limits: Limits) -> None:
+    if not 0 < metadata.frames <= MAX_FRAMES or not 1e-6 < metadata.seconds <= limits.media_seconds:
         raise MediaError(
-            f"the video has {facts.frames} frames in {facts.seconds:g} s, and may last "
+            f"the video has {metadata.frames} frames in {metadata.seconds:g} s, and may last "
             f"{limits.media_seconds:g} s (limits.media_seconds)"
         )
 
 
 def read_frames(file: bytes, numbers: Sequence[int], limits: Limits) -> Iterator[Image.Image]:
     """Skips to a keyframe where that saves decoding. Raises MediaError."""
-    with opened(file, "video") as container:
+    with open_container(file, "video") as container:
         index = _index(container)
     step = index.length / len(index.times)
-    with opened(file, "video") as container:
+    with open_container(file, "video") as container:
         stream = _stream(container, limits)
         frames, shown, at, count = container.decode(stream), None, index.times[0] - 1, 0
         for number in numbers:
@@ -94,8 +94,8 @@ def _index(container: InputContainer) -> _Index:
             continue
         if packet.is_corrupt:
             raise MediaError("the video is truncated or damaged")
-        if (count := count + 1) > MOST_FRAMES:
-            raise MediaError(f"the video has more than {MOST_FRAMES} frames")
+        if (count := count + 1) > MAX_FRAMES:
+            raise MediaError(f"the video has more than {MAX_FRAMES} frames")
         if packet.pts is not None:
             times.append(packet.pts)
             keyframes += [packet.pts] * packet.is_keyframe

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 import pytest
 
 from support.processes import free_ports, triptych
-from triptych.runners.kernels.library import usable_variants
+from triptych.runners.backends.cpu.library import usable_variants
 from triptych.services.bench.chart import MEANINGS
 
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from triptych.services.cluster.rollout import Seen, next_step
-from triptych.services.topology import Pool, Role
+from triptych.services.cluster.rollout import ReplicaView, next_step
+from triptych.services.config.topology import Pool, Role
 
 POOLS = {name: Pool(role=name) for name in ("gateway", "store", "encoder", "lm")}
 WORKERS = ("encoder", "lm")
@@ -37,7 +37,7 @@ class World:
             self.members[name] = replace(self.members[name], retiring=True, ready=False)
         for pool in step.start:
             name = next(self.names)
-            self.members[name] = Seen(name, pool, Role(pool), True, model, False)
+            self.members[name] = ReplicaView(name, pool, Role(pool), True, model, False)
             self.revisions[name] = self.revision(pool, model, code)
             self.started.append(pool)
         for m in [m for m in self.members.values() if self.random.random() < 0.4]:

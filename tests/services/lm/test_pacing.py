@@ -1,8 +1,8 @@
-from triptych.runners.request import Sampled
+from triptych.runners.interface.request import SampledToken
 from triptych.services.lm.pacing import LONGEST_HOLD_SECONDS, Pacer
-from triptych.services.lm.sequence import Failed, Token
+from triptych.services.lm.sequence import NewToken, SequenceFailed
 
-MIDDLE = Token(Sampled(1), first=False, last=False)
+MIDDLE = NewToken(SampledToken(1), first=False, last=False)
 
 
 def test_a_lone_stream_gets_each_token_at_once_unless_they_outrun_the_eye():
@@ -20,7 +20,7 @@ def test_a_crowd_shares_frames_but_is_never_silent_for_long():
 
 
 def test_an_urgent_event_takes_its_own_tokens_along_in_order():
-    pacer, failed = Pacer(), Failed("why")
+    pacer, failed = Pacer(), SequenceFailed("why")
     pacer.release([("a", MIDDLE)], 100, 100, 0)
     assert not pacer.release([("a", MIDDLE), ("b", MIDDLE)], 100, 100.01, 0)
     assert pacer.release([("a", failed)], 100, 100.02, 0) == [("a", MIDDLE), ("a", failed)]

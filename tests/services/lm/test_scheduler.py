@@ -5,12 +5,27 @@ import zlib
 
 import pytest
 
-from triptych.runners.request import BLOCK_TOKENS, Draw, Item, Sampled, Unit
-from triptych.services.lm.block_pool import BlockPool
-from triptych.services.lm.encoder_cache import EncoderCache
-from triptych.services.lm.scheduler import Budget, Scheduler
-from triptych.services.lm.sequence import Held, Lost, Needs, Reserved, Sequence, Token
-from triptych.services.lm.slots import Snapshots
+from triptych.runners.interface.request import (
+    BLOCK_TOKENS,
+    PENDING_TOKEN,
+    MediaItem,
+    SampledToken,
+    SamplingParams,
+    Unit,
+)
+from triptych.services.lm.cache.block_pool import BlockPool
+from triptych.services.lm.cache.encoder_cache import EncoderCache
+from triptych.services.lm.cache.manager import CacheManager
+from triptych.services.lm.cache.recurrent_state import RecurrentStatePool
+from triptych.services.lm.scheduler import Scheduler, SchedulerConfig
+from triptych.services.lm.sequence import (
+    BlocksReserved,
+    EmbeddingsNeeded,
+    NewToken,
+    PrefillDone,
+    Sequence,
+    SequenceLost,
+)
 
 
 def inputs_of(sequence, tokens):
@@ -35,26 +50,24 @@ def request(*parts, answer=5, cross=False, **options):
         if isinstance(part, bytes):
             span = (0, 1 << 30) if cross else (len(tokens), len(tokens) + 20)
             items.append(
-                Item(tuple(Unit(bytes([byte]), *span, 20) for byte in part), (len(tokens),))
+                MediaItem(tuple(Unit(bytes([byte]), *span, 20) for byte in part), (len(tokens),))
             )
         tokens += [0] * 20 if isinstance(part, bytes) else part
     options["cross_blocks"] = cross * sum(len(item.units) for item in items)
-    return Sequence(tokens, tuple(items), Draw(), len(tokens) + answer, **options)
+    return Sequence(tokens, tuple(items), SamplingParams(), len(tokens) + answer, **options)
 
 
 class Harness:
     def __init__(self, blocks=100, media=1000, budget=(8, 64, 16), slots=0):
-        self.scheduler = Scheduler(
-            BlockPool(blocks),
-            EncoderCache(media),
-            Budget(*budget),
-            Snapshots(slots) if slots else None,
-        )
+        states = RecurrentStatePool(slots) if slots else None
+        self.cache = CacheManager(BlockPool(blocks), EncoderCache(media), states)
+        self.scheduler = Scheduler(SchedulerConfig(*budget), self.cache)
+        self.steps_ahead = 0
         self.slots, self.asked, self.pending, self.done = {}, [], [], []
         self.states = {}  # Recurrent state, as the list of inputs that it has taken in.
 
     def copy_states(self):
-        for source, target in self.scheduler.slots.take_copies():
+        for source, target in self.cache.states.take_copies():
             self.states[target] = [] if source is None else self.states.get(source)
 
     def add(self, sequence):
@@ -64,70 +77,94 @@ class Harness:
     def slot(self, table, position):
         return table[position // BLOCK_TOKENS], position % BLOCK_TOKENS
 
-    def step(self, failing=None):
-        scheduler, results = self.scheduler, {}
-        chunks = scheduler.schedule()
+    def step(self, failing=None, ahead=0):
+        """Like the engine on a GPU, it runs up to `ahead` more steps, each before the commit of the
+        step before it."""
+        first = step = self.scheduler.schedule()
         self.copy_states()
-        for chunk in chunks:
-            sequence = scheduler.sequences[chunk.sequence_id]
+        output = self.execute(step, {}, failing)
+        while True:
+            pending = ahead and not any(isinstance(x, Exception) for x in output.values())
+            following = self.scheduler.schedule_ahead(step) if pending else []
+            next_output = self.execute(following, output)
+            self.commit(step, output)
+            if not following:
+                return first
+            step, output, ahead = following, next_output, ahead - 1
+            self.steps_ahead += 1
+
+    def execute(self, step, on_device, failing=None):
+        """`on_device` has the tokens of a step that is not yet committed."""
+        embeddings, output = self.cache.encoder_cache.embeddings, {}
+        for chunk in step:
+            sequence = self.scheduler.sequences[chunk.sequence_id]
             inputs = inputs_of(sequence, sequence.tokens)
-            for index in chunk.absorbs:
+            if chunk.tokens == [PENDING_TOKEN]:
+                assert not chunk.grammar_matcher, "a mask needs the last token on the host"
+                inputs.append(on_device[sequence.id].id)
+            assert chunk.end < sequence.max_length
+            for index in chunk.cross_attention_inputs:
                 mm_hash = sequence.units[index].mm_hash
-                assert mm_hash in scheduler.media.embeddings
+                assert mm_hash in embeddings
                 self.slots[chunk.cross_table[index], 0] = mm_hash
             if not chunk.tokens:
                 continue
             if sequence.cross_blocks:
-                absorbed = [self.slots[block, 0] for block in chunk.cross_table]
-                assert absorbed == [unit.mm_hash for unit in sequence.units]
-            if sequence.slot is not None:
-                assert self.states[chunk.slot] == inputs[: chunk.start]
-                self.states[chunk.slot] = inputs[: chunk.end]
+                written = [self.slots[block, 0] for block in chunk.cross_table]
+                assert written == [unit.mm_hash for unit in sequence.units]
+            if sequence.state_slot is not None:
+                assert self.states[chunk.state_slot] == inputs[: chunk.start]
+                self.states[chunk.state_slot] = inputs[: chunk.end]
             for at in range(chunk.start, chunk.end):
                 if isinstance(inputs[at], tuple) and not sequence.cross_blocks:
-                    assert scheduler.media.embeddings.keys() >= set(inputs[at])
-                assert scheduler.blocks.users(self.slot(chunk.block_table, at)[0]) == 1
+                    assert embeddings.keys() >= set(inputs[at])
+                assert self.cache.blocks.ref_count(self.slot(chunk.block_table, at)[0]) == 1
                 self.slots[self.slot(chunk.block_table, at)] = inputs[at]
             kv = [self.slots[self.slot(chunk.block_table, at)] for at in range(chunk.end)]
             assert kv == inputs[: chunk.end]
-            if chunk.draw:
-                results[sequence.id] = Sampled(next_token(kv))
+            if chunk.sampling_params:
+                output[sequence.id] = SampledToken(next_token(kv))
             if sequence is failing:
-                results[sequence.id] = RuntimeError()
-        scheduler.commit(chunks, results)
+                output[sequence.id] = RuntimeError()
+        return output
+
+    def commit(self, step, output):
+        scheduler = self.scheduler
+        scheduler.commit(step, output)
         self.copy_states()
         for sequence, event in scheduler.events:
-            if isinstance(event, Needs):
+            if isinstance(event, EmbeddingsNeeded):
                 self.asked += [unit.mm_hash for unit in event.units]
                 self.pending += [(sequence, unit) for unit in event.units]
-            elif isinstance(event, Reserved | Held):
+            elif isinstance(event, BlocksReserved | PrefillDone):
                 self.pending.append((sequence, event))
-            if isinstance(event, Held | Lost) or (isinstance(event, Token) and event.last):
+            if isinstance(event, PrefillDone | SequenceLost) or (
+                isinstance(event, NewToken) and event.last
+            ):
                 self.done.append(sequence)
         scheduler.events.clear()
-        scheduler.audit()
-        assert scheduler.media.size <= max(20, scheduler.media.capacity) + 20
-        return chunks
+        self.cache.audit(scheduler.sequences.values())
+        assert self.cache.encoder_cache.size <= max(20, self.cache.encoder_cache.capacity) + 20
 
     def deliver(self, index=0):
         sequence, what = self.pending.pop(index)
         if isinstance(what, Unit):
-            self.scheduler.media.put(what.mm_hash, "embedding")
-        elif isinstance(what, Held):
+            self.cache.encoder_cache.put(what.mm_hash, "embedding")
+        elif isinstance(what, PrefillDone):
             self.scheduler.remove(sequence)
-        elif sequence.awaits_kv:
+        elif sequence.waiting_for_remote_kv:
             inputs = inputs_of(sequence, sequence.tokens)
             for at in range(what.start, len(inputs) - 1):
                 self.slots[self.slot(sequence.block_table, at)] = inputs[at]
             for block, unit in zip(sequence.cross_table, sequence.units, strict=False):
                 self.slots[block, 0] = unit.mm_hash
-            self.states[sequence.slot] = inputs[:-1]
-            self.scheduler.imported(sequence)
+            self.states[sequence.state_slot] = inputs[:-1]
+            self.scheduler.finish_kv_transfer(sequence)
 
-    def settle(self):
+    def settle(self, ahead=0):
         """Like the engine, it takes a step with no chunks to mean that it must wait for news."""
         for _ in range(5000):
-            if not self.step():
+            if not self.step(ahead=ahead):
                 if not self.pending:
                     return
                 self.deliver()
@@ -146,14 +183,17 @@ def test_any_interleaving_keeps_the_books_and_the_answers(seed, kind, role):
     parts = [[1] * 16, [2] * 23, [3], [4] * 9, b"a", b"b", b"cd"]
     options = {
         "cross": kind == "cross",
-        "hands_off": role == "prefill",
-        "imports": role == "decode",
+        "is_kv_producer": role == "prefill",
+        "is_kv_consumer": role == "decode",
     }
     wanted = {}
     for _ in range(150):
         action, options["priority"] = rng.random(), rng.randint(-1, 1) * (seed % 2)
         if action < 0.15:
             prompt = rng.choices(parts, k=rng.randint(1, 5))
+            # A stop token ends a sequence while the step after it may already be running.
+            options["stop_tokens"] = frozenset([2] * (rng.random() < 0.3))
+            options["grammar_matcher"] = object() if rng.random() < 0.05 else None
             sequence = request(*prompt, [5], answer=rng.randint(1, 40), **options)
             wanted[harness.add(sequence)] = len(sequence.tokens)
         elif action < 0.18 and wanted:
@@ -167,11 +207,12 @@ def test_any_interleaving_keeps_the_books_and_the_answers(seed, kind, role):
         elif action < 0.45 and harness.pending:
             harness.deliver(rng.randrange(len(harness.pending)))
         else:
-            harness.step()
-    harness.settle()
+            harness.step(ahead=rng.choice([0, 1, 20]))
+    harness.settle(ahead=20 * (seed % 3 == 0))
+    assert bool(harness.steps_ahead) == (role != "prefill") or seed % 3
 
     assert not harness.scheduler.sequences
-    assert harness.scheduler.blocks.used == harness.scheduler.media.pinned_size == 0
+    assert harness.cache.blocks.used == harness.cache.encoder_cache.pinned_size == 0
     for sequence, prompt in wanted.items():
         assert sequence in harness.done
         assert sequence.cached_tokens < prompt
@@ -182,7 +223,7 @@ def test_any_interleaving_keeps_the_books_and_the_answers(seed, kind, role):
 def test_priority_orders_admission_prefill_and_preemption():
     harness = Harness(blocks=9, budget=(8, 16, 16))
     background = harness.add(request([1] * 60, answer=60, priority=1))
-    while background.generated < 3:
+    while background.num_generated_tokens < 3:
         harness.step()
     normal, urgent = (harness.add(request([n + 5] * 40, priority=n)) for n in (0, -1))
     assert [chunk.sequence_id for chunk in harness.step()] == [urgent.id]
@@ -196,10 +237,10 @@ def test_prefill_runs_up_to_the_first_missing_unit_and_blocks_nobody():
     waiting, text = harness.add(request([1] * 5, b"a", b"b", [2])), harness.add(request([3] * 9))
     while harness.step():
         pass
-    assert (waiting.computed, harness.done) == (5, [text])
+    assert (waiting.num_computed_tokens, harness.done) == (5, [text])
     harness.deliver()
     harness.step()
-    assert waiting.computed == 25
+    assert waiting.num_computed_tokens == 25
 
 
 def test_blocks_held_by_a_request_that_waits_for_media_go_to_one_that_can_run():
@@ -228,12 +269,12 @@ def test_units_under_a_cached_prefix_are_not_asked_for():
 
 
 def test_requests_that_arrive_together_share_their_prefill():
-    harness, computed = Harness(), 0
+    harness, num_computed_tokens = Harness(), 0
     for ending in range(4):
         harness.add(request([1] * 320, [ending], answer=1))
     while chunks := harness.step():
-        computed += sum(len(chunk.tokens) for chunk in chunks)
-    assert computed == 320 + 4
+        num_computed_tokens += sum(len(chunk.tokens) for chunk in chunks)
+    assert num_computed_tokens == 320 + 4
 
 
 def test_a_long_prompt_neither_stalls_streams_nor_holds_up_a_short_one():
@@ -256,3 +297,13 @@ def test_recurrent_state_resumes_after_a_file_and_at_a_prompts_end():
         harness.add(sequence)
     harness.settle()
     assert [sequence.cached_tokens for sequence in later] == [96, 32]
+
+
+def test_a_snapshot_is_never_taken_of_a_state_that_has_run_ahead():
+    harness = Harness(slots=8)
+    first = harness.add(request([1] * 250, answer=20))
+    harness.settle(ahead=20)
+    assert harness.steps_ahead
+    later = harness.add(request(first.tokens))
+    harness.settle()
+    assert later.cached_tokens == 256

@@ -1,0 +1,56 @@
+// Operations on each row that no linear operation can take in.
+#pragma once
+
+#include <algorithm>
+
+#include "norm.h"
+#include "pool.h"
+
+// Both are mirrored by native_ops.py. `out` may be any of the inputs.
+struct Normalize {
+  const float* x;
+  const float* gain;
+  const float* shift;
+  float* out;
+  int32_t width;
+  float epsilon;
+};
+
+// out = x * factor * gate + add, where a null pointer leaves its term out.
+struct Scale {
+  const float* x;
+  const float* gate;  // [rows][gate_width], which is 1 or `width`.
+  const float* add;
+  float* out;
+  int32_t width, gate_width, sigmoid;
+  float factor;
+};
+
+template <class F>
+void for_each_row(Pool& pool, int rows, F f) {
+  constexpr int PIECE = 32;
+  pool.run(ceil_div(rows, PIECE), [&](int piece) {
+    for (int row = piece * PIECE; row < std::min(rows, (piece + 1) * PIECE); row++) f(size_t(row));
+  });
+}
+
+inline void run(const Normalize& op, Pool& pool, int rows) {
+  for_each_row(pool, rows, [&](size_t row) {
+    normalize(op.x + row * op.width, op.out + row * op.width, op.width, op.gain, op.shift, op.epsilon);
+  });
+}
+
+inline void run(const Scale& op, Pool& pool, int rows) {
+  for_each_row(pool, rows, [&](size_t row) {
+    for (int i = 0; i < op.width; i += LANES) {
+      const size_t at = row * op.width + i;
+      const int left = op.width - i;
+      vfloat y = load_first(op.x + at, left) * op.factor;
+      if (op.gate) {
+        vfloat gate = op.gate_width == 1 ? splat(op.gate[row]) : load_first(op.gate + at, left);
+        y = op.sigmoid ? gated(y, gate) : y * gate;
+      }
+      store_first(op.out + at, op.add ? y + load_first(op.add + at, left) : y, left);
+    }
+  });
+}

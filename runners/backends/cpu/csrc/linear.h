@@ -1,0 +1,202 @@
+// out = activation(norm(x) @ (weight + the row's adapter).T + bias) + add
+#pragma once
+
+#include <algorithm>
+
+#include "quantized.h"
+#include "norm.h"
+#include "panels.h"
+#include "pool.h"
+
+enum Activation { NONE, GELU_TANH, SWIGLU, GELU, QUICK_GELU };
+
+// An adapter's change to one weight. Mirrored by native_ops.py.
+struct LowRank {
+  const float* down;  // [rank][inputs]
+  const float* up;    // [panel][rank][2 * LANES]
+  int64_t rank;       // 0 for no change.
+};
+
+// For each row: null, or its adapter's changes by site. Null if no row has an adapter.
+using Adapters = const LowRank* const*;
+
+// Mirrored by native_ops.py. Rows are contiguous, and a null pointer leaves its step out.
+struct Linear {
+  const float* x;
+  const char* weight;
+  const float* bias;  // In the panels' column order, and padded like them.
+  const float* gain;
+  const float* shift;
+  const float* add;  // May be `out`.
+  float* out;
+  Coding coding;  // With a kind other than PLAIN, the format is Float32.
+  int32_t inputs, outputs, format, activation, site;
+  float epsilon;
+};
+
+template <class Format>
+class LinearKernel {
+ public:
+  LinearKernel(const Linear& op, int rows, Adapters adapters)
+      : op_(op),
+        adapters_(adapters),
+        rows_(rows),
+        groups_(ceil_div(op.inputs, Format::GROUP)),
+        tiles_(ceil_div(rows, TILE_ROWS)),
+        // For SwiGLU a panel is one vector of gates and the matching vector of values.
+        panel_outputs_(op.activation == SWIGLU ? LANES : 2 * LANES),
+        panels_(ceil_div(op.outputs, panel_outputs_)),
+        tile_bytes_(size_t(groups_) * TILE_ROWS * Format::ROW_BYTES),
+        panel_bytes_(size_t(groups_) * Format::PANEL_BYTES) {}
+
+  void run(Pool& pool) {
+    packed_ = pool.shared.reserve<char>(tiles_ * tile_bytes_);
+    if (adapters_) {
+      static thread_local Scratch scratch;
+      for (int row = 0; row < rows_; row++) most_rank_ = std::max<int>(most_rank_, change(row).rank);
+      lowered_ = scratch.reserve<float>(size_t(rows_) * most_rank_);
+    }
+    pool.run(ceil_div(tiles_, 4), [&](int piece) {
+      for (int row = piece * 4 * TILE_ROWS; row < std::min(rows_, (piece + 1) * 4 * TILE_ROWS); row++)
+        pack_row(row);
+    });
+
+    // A piece is a band of rows that stays in the L2 cache, against a run of panels.
+    int bands = ceil_div(tiles_, std::max<int>(4, BAND_BYTES / tile_bytes_));
+    int band_tiles = ceil_div(tiles_, bands);
+    int64_t band_products = int64_t(band_tiles) * TILE_ROWS * op_.inputs * panels_ * 2 * LANES;
+    int runs = std::max<int64_t>(ceil_div(PIECES_PER_THREAD * pool.threads(), bands),
+                                 band_products / PIECE_PRODUCTS);
+    runs = std::min(panels_, round_up(runs, pool.threads()));
+    pool.run(bands * runs, [&](int piece) {
+      int tile = piece / runs * band_tiles, run = piece % runs;
+      multiply_piece(tile, std::min(tiles_, tile + band_tiles), int64_t(panels_) * run / runs,
+                     int64_t(panels_) * (run + 1) / runs);
+    });
+  }
+
+ private:
+  static constexpr size_t BAND_BYTES = 200 << 10;
+  static constexpr int PIECES_PER_THREAD = 2;
+  // About half a millisecond, so that no thread waits long for another's last piece.
+  static constexpr int64_t PIECE_PRODUCTS = 12 << 20;
+  // With this few rows, one panel's sums are too few to hide the latency of an addition.
+  static constexpr int FEW_ROWS = 2;
+  static constexpr int STREAM_AHEAD = 512;
+
+  void pack_row(int row) const {
+    static thread_local Scratch scratch;
+    int padded = groups_ * Format::GROUP;
+    const float* x = op_.x + size_t(row) * op_.inputs;
+    if (op_.gain || padded != op_.inputs) {
+      float* copy = scratch.reserve<float>(padded);
+      if (op_.gain)
+        normalize(x, copy, op_.inputs, op_.gain, op_.shift, op_.epsilon);
+      else
+        std::copy_n(x, op_.inputs, copy);
+      std::fill(copy + op_.inputs, copy + padded, 0.f);
+      x = copy;
+    }
+    if (most_rank_) lower(x, row);
+    char* to = packed_ + row / TILE_ROWS * tile_bytes_ + row % TILE_ROWS * Format::ROW_BYTES;
+    for (int group = 0; group < groups_; group++)
+      Format::pack_row(x + group * Format::GROUP, to + group * TILE_ROWS * Format::ROW_BYTES);
+  }
+
+  LowRank change(int row) const { return adapters_[row] ? adapters_[row][op_.site] : LowRank{}; }
+
+  void lower(const float* x, int row) const {
+    const LowRank low = change(row);
+    for (int k = 0; k < low.rank; k++)
+      lowered_[size_t(row) * most_rank_ + k] = dot(x, low.down + size_t(k) * op_.inputs, op_.inputs);
+  }
+
+  void raise(int row, int panel, vfloat* sums) const {
+    const LowRank low = change(row);
+    const float* up = low.up + panel * low.rank * 2 * LANES;
+    vfloat first{}, second{};
+    for (int k = 0; k < low.rank; k++, up += 2 * LANES) {
+      vfloat x = splat(lowered_[size_t(row) * most_rank_ + k]);
+      first = mul_add(x, load(up), first), second = mul_add(x, load(up + LANES), second);
+    }
+    sums[0] += first, sums[1] += second;
+  }
+
+  void multiply_piece(int first_tile, int end_tile, int panel, int end_panel) const {
+    if (rows_ <= FEW_ROWS && !op_.coding.kind) {
+      // Each half of the run is one unbroken stream of weights.
+      int half = (end_panel - panel) / 2;
+      for (int i = panel; i < panel + half; i++)
+        with_constant<FEW_ROWS>(rows_, [&](auto R) {
+          multiply_tile<R, 2>(0, i, half, weights(i), STREAM_AHEAD, 64);
+        });
+      panel += 2 * half;
+    }
+    // A lone tile streams its own panel. Several share out the fetching of the next one.
+    const int tiles = end_tile - first_tile, pace = ceil_div(64, tiles);
+    for (; panel < end_panel; panel++) {
+      const bool quantized = op_.coding.kind;
+      const char* from =
+          quantized ? widened(op_.coding, op_.weight, panel, groups_ * Format::GROUP) : weights(panel);
+      for (int i = 0, tile = first_tile; i < tiles; i++, tile++) {
+        size_t ahead = tiles == 1 ? STREAM_AHEAD : panel_bytes_ + panel_bytes_ / tiles * i;
+        with_constant<TILE_ROWS>(std::min(TILE_ROWS, rows_ - tile * TILE_ROWS), [&](auto R) {
+          multiply_tile<R, 1>(tile, panel, 0, from, quantized ? 0 : ahead, quantized ? 0 : pace);
+        });
+      }
+    }
+  }
+
+  template <int R, int P>
+  __attribute__((noinline)) void multiply_tile(int tile, int panel, int apart, const char* from,
+                                               size_t ahead, size_t pace) const {
+    Panels<P> panels{from, apart * panel_bytes_, from + ahead, pace};
+    vfloat sums[R][2 * P];
+    UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < 2 * P; v++) sums[r][v] = vfloat{};
+    const char* rows = packed_ + tile * tile_bytes_;
+    for (const char* end = rows + tile_bytes_; rows < end; rows += TILE_ROWS * Format::ROW_BYTES)
+      Format::template multiply<R, P>(rows, panels, sums);
+    vfloat results[P][R][2];  // A copy, so that `sums` never needs an address.
+    UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < 2 * P; v++)
+      results[v / 2][r][v % 2] = sums[r][v];
+    for (int p = 0; p < P; p++) finish(results[p], R, tile * TILE_ROWS, panel + p * apart);
+  }
+
+  __attribute__((noinline)) void finish(vfloat (*sums)[2], int rows, int row, int panel) const {
+    const Linear op = op_;
+    vfloat bias[2] = {};
+    if (op.bias) std::memcpy(bias, op.bias + panel * 2 * LANES, sizeof bias);
+    int column = panel * panel_outputs_, left = op.outputs - column;
+    size_t at = size_t(row) * op.outputs + column;
+    auto put = [&](size_t at, vfloat y, int count) {
+      store_first(op.out + at, op.add ? y + load_first(op.add + at, count) : y, count);
+    };
+    if (most_rank_)
+      for (int r = 0; r < rows; r++) raise(row + r, panel, sums[r]);
+    for (int r = 0; r < rows; r++, at += op.outputs) {
+      vfloat first = sums[r][0] + bias[0], second = sums[r][1] + bias[1];
+      if (op.activation == SWIGLU) {
+        put(at, silu(first) * second, left);
+        continue;
+      }
+      if (op.activation != NONE)
+        first = activate(first, op.activation), second = activate(second, op.activation);
+      put(at, first, left);
+      put(at + LANES, second, left - LANES);
+    }
+  }
+
+  static INLINE vfloat activate(vfloat x, int kind) {
+    return kind == GELU_TANH ? gelu_tanh(x) : kind == GELU ? gelu(x) : gated(x, x * 1.702f);
+  }
+
+  const char* weights(int panel) const { return op_.weight + panel * panel_bytes_; }
+
+  const Linear& op_;
+  const Adapters adapters_;
+  const int rows_, groups_, tiles_, panel_outputs_, panels_;
+  const size_t tile_bytes_, panel_bytes_;
+  char* packed_ = nullptr;  // [tile][group][TILE_ROWS][ROW_BYTES]
+  int most_rank_ = 0;
+  float* lowered_ = nullptr;  // [row][most_rank_]
+};

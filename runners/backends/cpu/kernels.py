@@ -1,0 +1,305 @@
+"""The native kernels, called through their C interface."""
+
+import ctypes
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from triptych.runners.backends.cpu import ops as ops
+from triptych.runners.backends.cpu import packing
+from triptych.runners.backends.cpu.library import open_library
+from triptych.runners.backends.interface import (
+    Activation,
+    Attention,
+    FusedMoe,
+    GatedDeltaRule,
+    LoraSpans,
+    LoraWeights,
+    ModuleSlice,
+    Norm,
+    Projection,
+    Scale,
+    fuse_lora,
+)
+from triptych.runners.backends.memory import Arena, lazy_zeros
+from triptych.runners.backends.paged_kv import PagedBatch, padded_dim
+from triptych.runners.interface.precision import Precision
+from triptych.runners.loading.quantized_weight import QuantFormat, QuantizedWeight
+
+LARGE_BUFFER = 1 << 18  # Values. From here on, huge pages pay.
+
+
+@dataclass(frozen=True)
+class PackedProjection:
+    format: packing.Format
+    panels: Tensor
+    bias: Tensor | None
+    norm: Norm | None
+    activation: Activation
+    inputs: int
+    outputs: int
+    site: int
+    quantization: tuple[QuantFormat, Tensor, Tensor] | None  # With its tables and groups.
+
+    def op(self, **buffers: object) -> ops.Linear:
+        if self.quantization:
+            code, tables, groups = self.quantization
+            buffers |= {"code": code, "group_count": tables.shape[1]}
+            buffers |= {"tables": tables.data_ptr(), "groups": groups.data_ptr()}
+        return ops.Linear(
+            weight=self.panels.data_ptr(),
+            bias=None if self.bias is None else self.bias.data_ptr(),
+            inputs=self.inputs,
+            outputs=self.outputs,
+            format=self.format,
+            activation=self.activation,
+            site=self.site,
+            epsilon=self.norm.epsilon if self.norm else 0,
+            **buffers,
+        )
+
+
+@dataclass(frozen=True)
+class NativeLora:
+    by_site: Any  # An array of LowRank, which points into the matrices.
+    matrices: list[Tensor]
+
+
+class NativeKernels:
+    device, dtype = torch.device("cpu"), torch.float32
+
+    def __init__(self, name: str, path: Path, threads: int, precision: str) -> None:
+        self.name, self.threads, self._precision = name, threads, precision
+        self.library = open_library(path)
+        self.pool = self.library.tp_pool_new(threads)
+        # Not at exit, when another thread may still be inside the library.
+        weakref.finalize(self, self.library.tp_pool_free, self.pool).atexit = False
+        self.done = ctypes.c_int64()
+        self._arena, self._lanes = Arena(), self.library.tp_lanes()
+        self._sites: list[tuple[Sequence[ModuleSlice], bool]] = []
+
+    def buffer(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        zeros = lazy_zeros if math.prod(shape) >= LARGE_BUFFER else torch.zeros
+        return zeros(*shape, dtype=dtype or self.dtype)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def integers(self, values: ArrayLike) -> Tensor:
+        return torch.from_numpy(np.array(values, np.int64))
+
+    def pack(self, projection: Projection) -> PackedProjection:
+        lanes, gated = self._lanes, projection.activation is Activation.SWIGLU
+        weight, quantization = projection.weight, None
+        if isinstance(weight, QuantizedWeight):
+            panels, *tables = packing.pack_quantized(weight, lanes, gated)
+            format_, quantization = (
+                packing.Format.FLOAT32,
+                (weight.kind, *map(self._arena.keep, tables)),
+            )
+        else:
+            panels = packing.to_panels(weight, lanes, gated)
+            format_, panels = self._encode(panels, projection.sensitive)
+        bias = projection.bias
+        if bias is not None:
+            bias = packing.to_panels(bias.float()[:, None], lanes, gated).flatten().clone()
+        rows, inputs = projection.weight.shape
+        self._sites.append((projection.parts, gated))
+        return PackedProjection(
+            format_,
+            self._arena.keep(panels),
+            bias,
+            projection.norm,
+            projection.activation,
+            inputs,
+            outputs=rows // 2 if gated else rows,
+            site=len(self._sites) - 1,
+            quantization=quantization,  # type: ignore[arg-type]
+        )
+
+    def _encode(self, panels: Tensor, sensitive: bool) -> tuple[packing.Format, Tensor]:
+        if self._precision == Precision.INT8 and not sensitive:
+            return packing.pack_int8(panels, self.library)
+        if self._precision != Precision.BFLOAT16:
+            return packing.pack_float32(panels)
+        if self.library.tp_bfloat16_pays():
+            return packing.pack_bfloat16(panels)
+        return packing.pack_float32(panels.bfloat16())
+
+    def pack_experts(
+        self, experts: Sequence[tuple[Projection, Projection]]
+    ) -> list[PackedProjection]:
+        return [self.pack(half) for expert in experts for half in expert]
+
+    def load_lora(self, adapter: LoraWeights) -> NativeLora:
+        fitted = NativeLora((ops.LowRank * len(self._sites))(), [])
+        for site, (parts, gated) in enumerate(self._sites):
+            if change := fuse_lora(parts, adapter):
+                down = change[0].contiguous()
+                up = packing.to_panels(change[1], self._lanes, gated).permute(0, 3, 1, 2)
+                fitted.matrices.extend([down, up := up.contiguous()])
+                fitted.by_site[site] = ops.LowRank(down.data_ptr(), up.data_ptr(), len(down))
+        return fitted
+
+    def program(self) -> "NativeProgram":
+        return NativeProgram(self)
+
+    def progress(self) -> int:
+        return self.done.value
+
+
+class NativeProgram:
+    def __init__(self, kernels: NativeKernels) -> None:
+        self._kernels, self._library = kernels, kernels.library
+        self._handle = self._library.tp_program_new()
+        weakref.finalize(self, self._library.tp_program_free, self._handle).atexit = False
+        self._referenced: list[object] = []  # The library holds bare pointers into these.
+        self._max_rows, self._length = 1 << 30, 0
+        self._calls: list[tuple[int, Callable[[int], object]]] = []  # After so many operations.
+
+    def linear(
+        self, x: Tensor, weight: PackedProjection, out: Tensor, add: Tensor | None = None
+    ) -> None:
+        op = weight.op(
+            x=self._rows(x, weight.inputs),
+            add=self._rows(add, weight.outputs),
+            out=self._rows(out, weight.outputs),
+            **self._norm(weight.norm, weight.inputs),
+        )
+        self._add(op, weight)
+
+    def attention(self, qkv: Tensor, attention: Attention, out: Tensor | None) -> None:
+        heads, batch, rotation = attention.heads, attention.batch, attention.rotation
+        query_norm, key_norm = attention.query_norm, attention.key_norm
+        arrays = ("positions", "table_starts", "visible", "skipped", "block_tables")
+        op = ops.Attention(
+            qkv=self._rows(qkv, attention.width),
+            out=self._rows(out, heads.queries * heads.dim),
+            pages=attention.pages.data_ptr(),
+            rotation=self._rows(rotation),
+            query_gain=query_norm and self._floats(query_norm.gain, heads.dim),
+            key_gain=key_norm and self._floats(key_norm.gain, heads.dim),
+            block_stride=attention.pages.stride(0),
+            head_stride=attention.pages.stride(1),
+            heads=heads.queries,
+            kv_heads=heads.kv,
+            head_dim=heads.dim,
+            padded_dim=padded_dim(heads.dim),
+            rotary_dim=0 if rotation is None else min(heads.dim, rotation.shape[1]),
+            stores=attention.stores,
+            epsilon=norm.epsilon if (norm := query_norm or key_norm) else 0,
+            **{name: getattr(batch, name).ctypes.data for name in arrays},
+        )
+        self._add(op, attention)
+
+    def normalize(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+        width = x.shape[1]
+        buffers = {"x": self._rows(x), "out": self._rows(out, width), **self._norm(norm, width)}
+        self._add(ops.Normalize(width=width, epsilon=norm.epsilon, **buffers))
+
+    def scale(self, x: Tensor, scale: Scale, out: Tensor, add: Tensor | None = None) -> None:
+        width = x.shape[1]
+        gate_width = 1 if scale.gate is None or scale.gate.shape[1] == 1 else width
+        op = ops.Scale(
+            x=self._rows(x),
+            gate=self._rows(scale.gate, gate_width),
+            add=self._rows(add, width),
+            out=self._rows(out, width),
+            width=width,
+            gate_width=gate_width,
+            sigmoid=scale.sigmoid,
+            factor=scale.factor,
+        )
+        self._add(op)
+
+    def fused_moe(self, x: Tensor, logits: Tensor, moe: FusedMoe, out: Tensor) -> None:
+        packed: list[PackedProjection] = moe.experts
+        halves = (ops.Linear * len(packed))(*(half.op() for half in packed))
+        op = ops.FusedMoe(
+            x=self._rows(x, packed[0].inputs),
+            logits=self._rows(logits, len(packed) // 2),
+            halves=ctypes.addressof(halves),
+            out=self._rows(out, packed[0].inputs),
+            experts=len(packed) // 2,
+            chosen=min(moe.chosen, len(packed) // 2),
+            renormalize=moe.renormalize,
+        )
+        self._add(op, halves, packed)
+
+    def delta(
+        self, x: Tensor, delta: GatedDeltaRule, batch: PagedBatch, states: Tensor, out: Tensor
+    ) -> None:
+        self._floats(states[0], sum(delta.slot_widths))
+        channels = 2 * delta.key_heads * delta.key_dim + delta.heads * delta.value_dim
+        op = ops.Delta(
+            x=self._rows(x, sum(delta.widths)),
+            out=self._rows(out, delta.heads * delta.value_dim),
+            states=states.data_ptr(),
+            slots=batch.slots.ctypes.data,
+            filter=self._floats(delta.filter, channels),
+            rates=self._floats(delta.rates, delta.heads),
+            step_bias=self._floats(delta.step_bias, delta.heads),
+            gain=self._floats(delta.norm.gain, delta.value_dim),
+            slot_stride=states.stride(0),
+            key_heads=delta.key_heads,
+            heads=delta.heads,
+            key_dim=delta.key_dim,
+            value_dim=delta.value_dim,
+            taps=len(delta.filter),
+            epsilon=delta.norm.epsilon,
+        )
+        self._add(op, batch)
+
+    def call(self, step: Callable[[int], object]) -> None:
+        self._calls.append((self._length, step))
+
+    def run(self, rows: int, lora_spans: LoraSpans = ()) -> None:
+        if not 0 < rows <= self._max_rows:
+            raise ValueError(f"cannot run {rows} rows in buffers of {self._max_rows}")
+        adapters = None
+        if lora_spans:
+            by_row = np.zeros(rows, np.uint64)
+            for span, adapter in lora_spans:
+                by_row[span] = ctypes.addressof(adapter.by_site)
+            adapters = by_row.ctypes.data
+        first, pool, done = 0, self._kernels.pool, ctypes.addressof(self._kernels.done)
+        for end, step in self._calls:
+            self._library.tp_run(self._handle, first, end, pool, rows, adapters, done)
+            step(rows)
+            first = end
+        self._library.tp_run(self._handle, first, self._length, pool, rows, adapters, done)
+
+    def _add(self, op: ctypes.Structure, *referenced: object) -> None:
+        add = getattr(self._library, f"tp_add_{type(op).__name__.lower()}")
+        add(ctypes.c_void_p(self._handle), ctypes.byref(op))
+        self._referenced += referenced
+        self._length += 1
+
+    def _norm(self, norm: Norm | None, width: int) -> dict[str, int | None]:
+        if norm is None:
+            return {}
+        return {"gain": self._floats(norm.gain, width), "shift": self._floats(norm.shift, width)}
+
+    def _rows(self, buffer: Tensor | None, width: int | None = None) -> int | None:
+        if buffer is not None:
+            self._max_rows = min(self._max_rows, len(buffer))
+        return self._floats(buffer, width)
+
+    def _floats(self, tensor: Tensor | None, width: int | None = None) -> int | None:
+        """The library checks nothing, so every shape is checked here."""
+        if tensor is None:
+            return None
+        if tensor.dtype != torch.float32 or not tensor.is_contiguous():
+            raise ValueError("a kernel's buffer must be contiguous float32")
+        if width not in (None, tensor.shape[-1]):
+            raise ValueError(f"expected a width of {width}, not {tensor.shape[-1]}")
+        self._referenced.append(tensor)
+        return tensor.data_ptr()

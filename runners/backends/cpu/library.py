@@ -1,0 +1,56 @@
+"""Finds and loads the best native library for this processor. Imports no torch."""
+
+import ctypes
+import functools
+import os
+from pathlib import Path
+
+from triptych.runners.backends.cpu.build import VARIANTS, library_path
+from triptych.runners.backends.torch import TORCH
+from triptych.runners.interface.errors import SetupError
+from triptych.runners.interface.precision import Precision
+
+FOLDER = Path(__file__).parent
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(path))
+    pointer, integer = ctypes.c_void_p, ctypes.c_int
+    library.tp_pool_new.restype = library.tp_program_new.restype = pointer
+    library.tp_pool_free.argtypes = library.tp_program_free.argtypes = [pointer]
+    library.tp_pack_int8.argtypes = [pointer, pointer, integer, integer]
+    library.tp_run.argtypes = [pointer, integer, integer, pointer, integer, pointer, pointer]
+    return library
+
+
+@functools.cache
+def usable_variants() -> list[str]:
+    """The variants that were built and that run here, best first. The last is always torch."""
+    try:
+        probe = open_library(library_path(FOLDER, "portable"))
+    except OSError:
+        return [TORCH]
+    built = [name for name in VARIANTS if library_path(FOLDER, name).exists()]
+    return [*(name for name in built if probe.tp_supports(name.encode())), TORCH]
+
+
+def chosen_variant() -> str:
+    usable = usable_variants()
+    name = os.environ.get("TRIPTYCH_KERNELS") or usable[0]
+    if name not in usable:
+        raise SetupError(f"TRIPTYCH_KERNELS is {name!r}; this machine runs {', '.join(usable)}")
+    return name
+
+
+def resolve_precision(precision: Precision, accelerated: bool = False) -> Precision:
+    """What a precision means on this processor, or with an accelerator. Never AUTO."""
+    if accelerated:
+        return Precision.BFLOAT16 if precision is Precision.AUTO else precision
+    variant = chosen_variant()
+    if variant == TORCH and precision in (Precision.BFLOAT16, Precision.INT8):
+        raise SetupError(f"--precision {precision} needs the native kernels; see `triptych doctor`")
+    if precision is not Precision.AUTO:
+        return precision
+    if variant != TORCH and open_library(library_path(FOLDER, variant)).tp_bfloat16_pays():
+        return Precision.BFLOAT16
+    return Precision.FLOAT32

@@ -1,0 +1,69 @@
+"""Rearranges weights into the panels that the native linear kernel reads."""
+
+import ctypes
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from triptych.runners.loading.quantized_weight import QuantFormat, QuantizedWeight
+
+
+class Format(IntEnum):
+    """Mirrors the enum in csrc/api.cpp."""
+
+    FLOAT32 = 0
+    WIDENED_BFLOAT16 = 1
+    BFLOAT16 = 2
+    INT8 = 3
+
+
+def pad_to(tensor: Tensor, dim: int, multiple: int) -> Tensor:
+    """Pads with zeros at the end of `dim`, which counts from the last."""
+    missing = -tensor.shape[dim] % multiple
+    return pad(tensor, [0, 0] * (-dim - 1) + [0, missing]) if missing else tensor
+
+
+def to_panels(weight: Tensor, lanes: int, gated: bool) -> Tensor:
+    """[outputs, inputs] as [panels, 2, lanes, inputs]. A gate shares a panel with its value."""
+    if gated:
+        halves = pad_to(torch.unflatten(weight, 0, (2, -1)), -2, lanes)
+        return torch.unflatten(halves, 1, (-1, lanes)).transpose(0, 1)
+    return torch.unflatten(pad_to(weight, -2, 2 * lanes), 0, (-1, 2, lanes))
+
+
+def pack_float32(panels: Tensor) -> tuple[Format, Tensor]:
+    """Keeps weights as bfloat16 only where that loses nothing."""
+    panels = pad_to(panels, -1, 16)
+    narrow = panels.bfloat16()
+    if narrow is panels or torch.equal(narrow.to(panels.dtype), panels):
+        return Format.WIDENED_BFLOAT16, narrow.permute(0, 3, 2, 1)
+    return Format.FLOAT32, panels.float().permute(0, 3, 1, 2)
+
+
+def pack_bfloat16(panels: Tensor) -> tuple[Format, Tensor]:
+    pairs = torch.unflatten(pad_to(panels.bfloat16(), -1, 32), -1, (-1, 2))
+    return Format.BFLOAT16, pairs.permute(0, 3, 1, 2, 4)
+
+
+def pack_int8(panels: Tensor, library: ctypes.CDLL) -> tuple[Format, Tensor]:
+    panels = pad_to(panels, -1, library.tp_int8_group())
+    groups = panels.shape[-1] // library.tp_int8_group()
+    packed = torch.empty(len(panels), groups, library.tp_int8_group_bytes(), dtype=torch.uint8)
+    # A few panels at a time, so that their float32 copy stays in cache.
+    for source, target in zip(torch.split(panels, 8), torch.split(packed, 8), strict=True):
+        floats = source.float().contiguous()
+        library.tp_pack_int8(floats.data_ptr(), target.data_ptr(), len(floats), groups)
+    return Format.INT8, packed
+
+
+def pack_quantized(
+    weight: QuantizedWeight, lanes: int, gated: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The codes, tables and groups that csrc/coded.h reads."""
+    codes = pad_to(to_panels(weight.values(), lanes, gated), -1, 16).permute(0, 3, 1, 2)
+    if weight.kind is QuantFormat.INT4:
+        codes = codes[:, :, 0] | codes[:, :, 1] << 4
+    tables = torch.stack([to_panels(x, lanes, gated) for x in (weight.scales, weight.zeros)], 1)
+    return codes, tables.permute(0, 4, 1, 2, 3), pad_to(weight.groups, -1, 16)

@@ -1,0 +1,24 @@
+"""Picks the kernels that a runner computes with."""
+
+import logging
+
+import torch
+
+from triptych.runners.backends.cpu.build import library_path
+from triptych.runners.backends.cpu.kernels import NativeKernels
+from triptych.runners.backends.cpu.library import FOLDER, chosen_variant
+from triptych.runners.backends.interface import Kernels
+from triptych.runners.backends.torch import TORCH
+from triptych.runners.backends.torch.eager import EagerKernels
+
+log = logging.getLogger(__name__)
+
+
+def open_cpu_kernels(threads: int, precision: str) -> Kernels:
+    variant = chosen_variant()
+    if variant == TORCH:
+        log.warning("Computing in plain torch, several times slower than the native kernels.")
+        return EagerKernels(threads)
+    # Torch only moves data around now, and its idle threads would spin on our cores.
+    torch.set_num_threads(1)
+    return NativeKernels(variant, library_path(FOLDER, variant), threads, precision)

@@ -1,0 +1,179 @@
+"""The operations on a GPU: cuBLAS for plain products, and Triton for the rest."""
+
+import bisect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from triptych.runners.backends.cuda import launches
+from triptych.runners.backends.cuda.device import Gpu
+from triptych.runners.backends.cuda.device_batch import DeviceBatch
+from triptych.runners.backends.interface import (
+    Activation,
+    Attention,
+    FusedMoe,
+    GatedDeltaRule,
+    LoraSpans,
+    Norm,
+    Projection,
+)
+from triptych.runners.backends.paged_kv import PagedBatch
+from triptych.runners.backends.torch import eager
+from triptych.runners.loading.quantized_weight import QuantizedWeight
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+MAX_BATCH_PATCHES = 16_384
+
+
+@dataclass(frozen=True)
+class GpuProjection(eager.EagerProjection):
+    stack: launches.StackedWeights | None = None  # For a coded weight, which `source` then lacks.
+
+
+class GpuKernels(eager.EagerKernels):
+    name = "triton"
+
+    def __init__(self, gpu: Gpu, precision: str) -> None:
+        super().__init__(threads=1)
+        self.gpu, self.device, self.dtype = gpu, gpu.device, DTYPES[precision]
+
+    def buffer(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        pinned = self.gpu.pinned(*tensor.shape, dtype=tensor.dtype).copy_(tensor)
+        return pinned.to(self.device, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """Whole only after a later event."""
+        return self.gpu.pinned(*tensor.shape, dtype=tensor.dtype).copy_(tensor, non_blocking=True)
+
+    def pack(self, projection: Projection) -> GpuProjection:
+        weight, stack = projection.weight, None
+        if isinstance(weight, QuantizedWeight):
+            stack = launches.StackedWeights.of([weight], self.device, self.dtype)
+            projection = replace(projection, weight=torch.empty(weight.shape[0], 0))
+        packed = super().pack(projection)
+        return GpuProjection(packed.source, packed.site, stack)
+
+    def pack_experts(self, experts: Sequence[tuple[Projection, Projection]]) -> object:
+        halves = ([expert[half].weight for expert in experts] for half in (0, 1))
+        return [launches.StackedWeights.of(weights, self.device, self.dtype) for weights in halves]
+
+    def program(self) -> "GpuProgram":
+        return GpuProgram(self)
+
+
+class GpuProgram(eager.EagerProgram):
+    """Nothing in it waits for the device."""
+
+    def __init__(self, kernels: GpuKernels) -> None:
+        super().__init__(kernels)
+        self._own, self._calls_out = kernels, False
+        self._device_batches: dict[PagedBatch, DeviceBatch] = {}
+        self._graphs: dict[int, Callable[[], None]] = {}
+        self._sizes: list[int] = []
+
+    def linear(
+        self, x: Tensor, weight: eager.EagerProjection, out: Tensor, add: Tensor | None = None
+    ) -> None:
+        assert isinstance(weight, GpuProjection)
+        self._record(partial(self._linear, x, weight, out, add))
+
+    def _linear(
+        self, x: Tensor, packed: GpuProjection, out: Tensor, add: Tensor | None, rows: int
+    ) -> None:
+        source, x, target = packed.source, x[:rows], out[:rows]
+        weight, activation = source.weight, source.activation
+        assert isinstance(weight, Tensor)
+        if source.norm:
+            x = launches.normalize(x, source.norm, torch.empty_like(x))
+        if not (activation or packed.stack or self._lora_spans) and (
+            add is None or source.bias is None
+        ):
+            if (term := source.bias if add is None else add[:rows]) is None:
+                torch.mm(x, weight.T, out=target)
+            elif add is out:
+                target.addmm_(x, weight.T)
+            else:
+                torch.addmm(term, x, weight.T, out=target)
+            return
+        if packed.stack:
+            y = launches.grouped_matmul(x, packed.stack)
+            y = y if source.bias is None else y.add_(source.bias)
+        else:
+            y = functional.linear(x, weight, source.bias)
+        eager.apply_lora(x, y, packed.site, self._lora_spans)
+        if activation is Activation.SWIGLU and add is None:
+            launches.swiglu(y, target)
+        elif add is None:
+            target.copy_(eager.activate(y, activation))
+        else:
+            torch.add(eager.activate(y, activation), add[:rows], out=target)
+
+    def attention(self, qkv: Tensor, attention: Attention, out: Tensor | None) -> None:
+        device_batch = self._device_batch(attention.batch)
+        device_batch.tile_rows = launches.tile_rows(attention.heads)
+        self._record(lambda rows: launches.attention(qkv[:rows], attention, device_batch, out))
+
+    def normalize(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+        self._record(lambda rows: launches.normalize(x[:rows], norm, out))
+
+    def fused_moe(self, x: Tensor, logits: Tensor, moe: FusedMoe, out: Tensor) -> None:
+        up, down = moe.experts
+        numbers = torch.arange(logits.shape[1] + 1, device=logits.device)
+
+        def mix(rows: int) -> None:
+            weights, experts = eager.route_topk(logits[:rows], moe)
+            ranked, order = experts.flatten().sort(stable=True)
+            edges = torch.searchsorted(ranked, numbers)
+            inner = launches.grouped_matmul(x.index_select(0, order // moe.chosen), up, edges)
+            inner = launches.swiglu(inner, inner.new_empty(len(inner), down.inputs))
+            results = launches.grouped_matmul(inner, down, edges)
+            in_order = torch.empty_like(results).index_copy_(0, order, results)
+            out[:rows] += (in_order.view(rows, moe.chosen, -1) * weights[..., None]).sum(1)
+
+        self._record(mix)
+
+    def delta(
+        self, x: Tensor, delta: GatedDeltaRule, batch: PagedBatch, states: Tensor, out: Tensor
+    ) -> None:
+        device_batch = self._device_batch(batch)
+        self._record(lambda _: launches.gated_delta_rule(x, delta, device_batch, states, out))
+
+    def call(self, step: Callable[[int], object]) -> None:
+        self._calls_out = True
+        self._record(step)
+
+    def _device_batch(self, batch: PagedBatch) -> DeviceBatch:
+        if batch not in self._device_batches:
+            self._device_batches[batch] = DeviceBatch(batch, self._own)
+        return self._device_batches[batch]
+
+    def capture(self, sizes: Sequence[int]) -> None:
+        """Records a graph for decoding each of these numbers of rows, on padding alone."""
+        if self._calls_out:  # Python would not get its turn in a replay.
+            return
+        for size in sorted(sizes, reverse=True):  # The largest first, so that they share memory.
+            for device_batch in self._device_batches.values():
+                device_batch.upload(0, size)
+            self._graphs[size] = self._own.gpu.capture(partial(super().run, size))
+        self._sizes = sorted(sizes)
+
+    def run(self, rows: int, lora_spans: LoraSpans = ()) -> None:
+        place = bisect.bisect_left(self._sizes, rows)
+        decodes = all(len(batch.sequences) == rows for batch in self._device_batches)
+        size = self._sizes[place] if decodes and not lora_spans and place < len(self._sizes) else 0
+        for device_batch in self._device_batches.values():
+            device_batch.upload(rows, size or rows)
+        # Triton launches on the calling thread's device.
+        with torch.cuda.device(self._own.device if self._own.device.type == "cuda" else -1):
+            if size:
+                self._graphs[size]()
+                self._own.done += 1
+            else:
+                super().run(rows, lora_spans)

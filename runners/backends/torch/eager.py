@@ -1,0 +1,248 @@
+"""The same operations in plain torch. They serve where no native library was built."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.nn import functional
+
+from triptych.runners.backends.interface import (
+    Activation,
+    Attention,
+    FusedMoe,
+    GatedDeltaRule,
+    LoraSpans,
+    LoraWeights,
+    ModuleSlice,
+    Norm,
+    Projection,
+    Scale,
+    fuse_lora,
+)
+from triptych.runners.backends.memory import lazy_zeros
+from triptych.runners.backends.paged_kv import PagedBatch, split_pages
+from triptych.runners.backends.torch import TORCH
+from triptych.runners.interface.request import BLOCK_TOKENS
+from triptych.runners.loading.quantized_weight import dequantize
+
+
+@dataclass(frozen=True)
+class EagerProjection:
+    source: Projection
+    site: int
+
+    @property
+    def outputs(self) -> int:
+        gated = self.source.activation is Activation.SWIGLU
+        return self.source.weight.shape[0] // (2 if gated else 1)
+
+
+def normalize(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    if norm.shift is None:
+        return functional.rms_norm(x.float(), norm.gain.shape, norm.gain, norm.epsilon).to(x.dtype)
+    y = functional.layer_norm(x.float(), norm.gain.shape, norm.gain, norm.shift, norm.epsilon)
+    return y.to(x.dtype)
+
+
+def activate(y: Tensor, activation: Activation) -> Tensor:
+    match activation:
+        case Activation.GELU_TANH:
+            return functional.gelu(y, approximate="tanh")
+        case Activation.GELU:
+            return functional.gelu(y)
+        case Activation.QUICK_GELU:
+            return y * torch.sigmoid(1.702 * y)
+        case Activation.SWIGLU:
+            gate, value = y.chunk(2, dim=1)
+            return functional.silu(gate) * value
+    return y
+
+
+def apply_lora(x: Tensor, y: Tensor, site: int, lora_spans: LoraSpans) -> None:
+    for span, adapter in lora_spans:
+        if site in adapter:
+            down, up = adapter[site]
+            y[span] += x[span] @ down.T @ up.T
+
+
+def project(x: Tensor, packed: EagerProjection, lora_spans: LoraSpans = ()) -> Tensor:
+    weight = packed.source
+    x = normalize(x, weight.norm)
+    y = functional.linear(x, dequantize(weight.weight), weight.bias)
+    apply_lora(x, y, packed.site, lora_spans)
+    return activate(y, weight.activation)
+
+
+def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    cos, sin = rotation[: len(x), None].chunk(2, dim=-1)
+    a, b, rest = x.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+
+
+def _attention(qkv: Tensor, op: Attention, out: Tensor | None, rows: int) -> None:
+    heads, batch = op.heads, op.batch
+    edges = [heads.queries, heads.queries + heads.kv]
+    split = qkv[:rows].view(rows, -1, heads.dim).tensor_split(edges, dim=1)
+    q, k, v = normalize(split[0], op.query_norm), normalize(split[1], op.key_norm), split[2]
+    if op.rotation is not None:
+        q, k = _rotate(q, op.rotation), _rotate(k, op.rotation)
+    keys, values = split_pages(op.pages, heads.dim)
+    positions, starts, visible, skipped, _ = torch.from_numpy(batch.by_row[:, :rows]).long()
+    tables = torch.from_numpy(batch.block_tables)
+    if op.stores:
+        blocks, slots = tables[starts + positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
+        keys[blocks, :, slots], values[blocks, :, slots] = k, v
+    if out is None:
+        return
+    for span, entries in batch.sequences:
+        places, table = torch.arange(int(visible[span.stop - 1])), tables[entries]
+        seen = [x[table].transpose(0, 1).flatten(1, 2)[None, :, places] for x in (keys, values)]
+        attended = functional.scaled_dot_product_attention(
+            q[span].transpose(0, 1)[None],
+            seen[0],
+            seen[1],
+            attn_mask=(places < visible[span, None]) & (places >= skipped[span, None]),
+            enable_gqa=True,
+        )
+        out[span] = attended[0].transpose(0, 1).flatten(1)
+
+
+def route_topk(logits: Tensor, op: FusedMoe) -> tuple[Tensor, Tensor]:
+    """Each row's weights and experts."""
+    weights, experts = logits.float().softmax(-1).topk(op.chosen)
+    return weights / weights.sum(-1, keepdim=True) if op.renormalize else weights, experts
+
+
+def _fused_moe(x: Tensor, logits: Tensor, op: FusedMoe, out: Tensor, rows: int) -> None:
+    weights, experts = route_topk(logits[:rows], op)
+    for expert in sorted(set(experts.flatten().tolist())):
+        (own, places), (up, down) = torch.where(experts == expert), op.experts[expert]
+        out[own] += project(project(x[own], up), down) * weights[own, places, None]
+
+
+def _delta(
+    x: Tensor, op: GatedDeltaRule, batch: PagedBatch, states: Tensor, out: Tensor, rows: int
+) -> None:
+    keys = op.key_heads * op.key_dim
+    for row in range(rows):
+        mixed, gate, strength, step = torch.split(x[row], op.widths)
+        past, memory = torch.split(states[batch.slots[row]], op.slot_widths)
+        window = torch.cat([past, mixed]).view_as(op.filter)
+        past.copy_(window[1:].flatten())
+        q, k, v = functional.silu((window * op.filter).sum(0)).tensor_split([keys, 2 * keys])
+        q, k = (
+            (y * (y.square().sum(1, keepdim=True) + 1e-6).rsqrt()).repeat_interleave(
+                op.heads // op.key_heads, 0
+            )[:, :, None]
+            for y in (q.view(op.key_heads, -1), k.view(op.key_heads, -1))
+        )
+        memory = memory.view(op.heads, op.key_dim, -1)
+        memory *= (op.rates * functional.softplus(step + op.step_bias)).exp()[:, None, None]
+        change = (v.view(op.heads, -1) - (memory * k).sum(1)) * strength.sigmoid()[:, None]
+        memory += k * change[:, None]
+        result = normalize((memory * q).sum(1) * op.key_dim**-0.5, op.norm)
+        out[row] = result.flatten() * functional.silu(gate)
+
+
+class EagerProgram:
+    def __init__(self, kernels: "EagerKernels") -> None:
+        self._kernels = kernels
+        self._steps: list[Callable[[int], object]] = []
+        self._lora_spans: LoraSpans = ()
+
+    def linear(
+        self, x: Tensor, weight: EagerProjection, out: Tensor, add: Tensor | None = None
+    ) -> None:
+        self._assign(lambda rows: project(x[:rows], weight, self._lora_spans), out, add)
+
+    def attention(self, qkv: Tensor, attention: Attention, out: Tensor | None) -> None:
+        self._record(partial(_attention, qkv, attention, out))
+
+    def normalize(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+        self._assign(lambda rows: normalize(x[:rows], norm), out, None)
+
+    def scale(self, x: Tensor, scale: Scale, out: Tensor, add: Tensor | None = None) -> None:
+        def scaled(rows: int) -> Tensor:
+            if (gate := scale.gate) is None:
+                return x[:rows] * scale.factor
+            return (
+                x[:rows] * scale.factor * (gate[:rows].sigmoid() if scale.sigmoid else gate[:rows])
+            )
+
+        self._assign(scaled, out, add)
+
+    def fused_moe(self, x: Tensor, logits: Tensor, moe: FusedMoe, out: Tensor) -> None:
+        self._record(partial(_fused_moe, x, logits, moe, out))
+
+    def delta(
+        self, x: Tensor, delta: GatedDeltaRule, batch: PagedBatch, states: Tensor, out: Tensor
+    ) -> None:
+        self._record(partial(_delta, x, delta, batch, states, out))
+
+    def call(self, step: Callable[[int], object]) -> None:
+        self._record(step)
+
+    def _record(self, step: Callable[[int], object]) -> None:
+        self._steps.append(step)
+
+    def _assign(self, result: Callable[[int], Tensor], out: Tensor, add: Tensor | None) -> None:
+        if add is None:
+            self._record(lambda rows: out[:rows].copy_(result(rows)))
+        else:
+            self._record(lambda rows: torch.add(result(rows), add[:rows], out=out[:rows]))
+
+    def run(self, rows: int, lora_spans: LoraSpans = ()) -> None:
+        if torch.get_num_threads() != self._kernels.threads:
+            torch.set_num_threads(self._kernels.threads)
+        self._lora_spans = lora_spans
+        for step in self._steps:
+            step(rows)
+            self._kernels.done += 1
+
+
+class EagerKernels:
+    name, device, dtype = TORCH, torch.device("cpu"), torch.float32
+
+    def __init__(self, threads: int) -> None:
+        self.threads, self.done = threads, 0
+        self._sites: list[Sequence[ModuleSlice]] = []
+
+    def buffer(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return lazy_zeros(*shape, dtype=dtype or self.dtype, huge=False)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def integers(self, values: ArrayLike) -> Tensor:
+        return self.upload(torch.from_numpy(np.array(values, np.int64)))
+
+    def pack(self, projection: Projection) -> EagerProjection:
+        weight, bias = projection.weight, projection.bias
+        if isinstance(weight, Tensor):
+            weight = weight.to(self.device, self.dtype, copy=True)
+        bias = None if bias is None else bias.to(self.device, self.dtype)
+        self._sites.append(projection.parts)
+        return EagerProjection(replace(projection, weight=weight, bias=bias), len(self._sites) - 1)
+
+    def pack_experts(self, experts: Sequence[tuple[Projection, Projection]]) -> object:
+        return [(self.pack(up), self.pack(down)) for up, down in experts]
+
+    def load_lora(self, adapter: LoraWeights) -> dict[int, list[Tensor]]:
+        changes = (fuse_lora(parts, adapter) for parts in self._sites)
+        return {
+            site: [matrix.to(self.device, self.dtype) for matrix in change]
+            for site, change in enumerate(changes)
+            if change
+        }
+
+    def program(self) -> EagerProgram:
+        return EagerProgram(self)
+
+    def progress(self) -> int:
+        return self.done

@@ -1,0 +1,1 @@
+"""The runners and the sampler for NVIDIA GPUs. They may import the shared runners."""

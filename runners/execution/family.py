@@ -1,0 +1,62 @@
+"""What the runners ask of a model family. The families themselves are in runners/models.
+
+The gateway imports families for their preprocessing, so a family imports torch only inside the
+methods that load weights.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
+
+from triptych.runners.execution.sampling import LogitsProcessor
+from triptych.runners.interface.media import EncoderSpec, MediaProcessor
+from triptych.runners.interface.task import Task
+from triptych.runners.layers.decoder_config import DecoderConfig
+from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.runners.loading.layout import WeightLayout
+
+if TYPE_CHECKING:
+    from triptych.runners.layers.decoder import Sublayer
+    from triptych.runners.layers.model_state import ModelState
+    from triptych.runners.layers.tower import Encoder
+    from triptych.runners.layers.weight_loader import WeightLoader
+
+
+class ModelFamily(WeightLayout):
+    """One checkpoint, as its architecture reads it. It holds no weights."""
+
+    tasks: tuple[Task, ...]
+    processor: MediaProcessor | None = None  # For a model that takes pictures or video.
+
+    @property
+    def encoder_spec(self) -> EncoderSpec | None:
+        """The units that the model's encoder takes; None for a text-only model."""
+        return self.processor
+
+    def load_encoder(self, weights: WeightLoader) -> Encoder:
+        """Loads the tower and projector of a family that has an `encoder_spec`."""
+        raise NotImplementedError
+
+
+class DecoderFamily(ModelFamily, ABC):
+    """A family that generates tokens."""
+
+    tasks: tuple[Task, ...] = (Task.GENERATE,)
+    logits_processor: LogitsProcessor | None = None
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self.decoder = self.read_decoder_config()
+
+    @abstractmethod
+    def read_decoder_config(self) -> DecoderConfig: ...
+
+    @abstractmethod
+    def load_layer(self, index: int, weights: WeightLoader) -> list[Sublayer]: ...
+
+    @abstractmethod
+    def model_state(self, weights: WeightLoader) -> ModelState: ...
+
+    def linear_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"lm_head": (self.decoder.vocab_size, self.decoder.hidden)} | super().linear_shapes()

@@ -1,0 +1,186 @@
+"""The LM runner for our own decoder, as it runs on a CPU."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from triptych.runners.backends.interface import Kernels
+from triptych.runners.backends.paged_kv import Segment
+from triptych.runners.execution.family import DecoderFamily
+from triptych.runners.execution.parallel.group import TensorParallelGroup
+from triptych.runners.execution.parallel.leader import LeaderDecoder, SharedAdapter
+from triptych.runners.execution.sampling import sample_next
+from triptych.runners.interface.errors import SetupError
+from triptych.runners.interface.request import (
+    BLOCK_TOKENS,
+    KvBlocks,
+    MediaItem,
+    SamplingParams,
+    ScheduledSequence,
+    blocks_for,
+)
+from triptych.runners.interface.runner import ModelOutput, Runner, RunnerConfig
+from triptych.runners.layers.decoder import CacheConfig, Decoder, DecoderWeights
+from triptych.runners.layers.model_state import ModelState
+from triptych.runners.layers.weight_loader import WeightLoader, read_lora_weights
+from triptych.runners.loading.shard import UNSHARDED
+
+log = logging.getLogger(__name__)
+
+SNAPSHOTS_PER_SEQUENCE = 2
+
+PREFILL_TOKENS = 256
+PREFILL_TOKENS_PER_THREAD = 16  # Beside decodes, which pause for the whole step.
+
+
+class LmRunner(Runner):
+    state: ModelState
+
+    def __init__(
+        self,
+        family: DecoderFamily,
+        kernels: Kernels,
+        runner_config: RunnerConfig,
+        group: TensorParallelGroup | None = None,
+    ) -> None:
+        self.kernels, self.threads, self._logits_processor, self._group = (
+            kernels,
+            kernels.threads,
+            family.logits_processor,
+            group,
+        )
+        self.prefill_tokens, self.prefill_tokens_beside_decodes = self._budget(runner_config)
+        self.max_sequences = runner_config.max_sequences
+        source = WeightLoader(family, kernels, group.shard if group else UNSHARDED)
+        weights = DecoderWeights(family, source)
+        self.state, self.tensor_names = family.model_state(source), source.names_read
+        self._slot_layers = len(weights.delta_layers)
+
+        wanted = runner_config.context_length or family.decoder.max_positions
+        cache_config = self._plan_cache(weights, runner_config, wanted)
+        self.num_blocks, self.state_slots = cache_config.blocks, cache_config.slots
+        # Half is left for media, so that a sequence of the full length always fits.
+        self._cross_blocks = cache_config.blocks // 2 if weights.cross_attentions else 0
+        self.context_length = min(wanted, (cache_config.blocks - self._cross_blocks) * BLOCK_TOKENS)
+        if self.context_length < wanted:
+            message = "The context length is %d, not %d: KV memory holds no more (--kv-cache-mb)."
+            log.warning(message, self.context_length, wanted)
+        self.decoder = (
+            LeaderDecoder(weights, cache_config, group) if group else Decoder(weights, cache_config)
+        )
+        self._warm_up()
+
+    def _budget(self, runner_config: RunnerConfig) -> tuple[int, int]:
+        return (
+            runner_config.prefill_tokens or PREFILL_TOKENS,
+            PREFILL_TOKENS_PER_THREAD * self.threads,
+        )
+
+    def _spare_bytes(self, weights: DecoderWeights, runner_config: RunnerConfig) -> int:
+        return runner_config.host_bytes()
+
+    def _plan_cache(
+        self, weights: DecoderWeights, runner_config: RunnerConfig, context: int
+    ) -> CacheConfig:
+        """Recurrent state takes up to half of the memory."""
+        free, slots = runner_config.kv_bytes or self._spare_bytes(weights, runner_config), 0
+        if slot_bytes := 4 * math.prod(weights.slot_shape):
+            slots = min(
+                free // 2 // slot_bytes, runner_config.max_sequences * (1 + SNAPSHOTS_PER_SEQUENCE)
+            )
+            free -= slots * slot_bytes
+        entries = runner_config.max_sequences * blocks_for(context)
+        blocks = free // weights.block_bytes
+        if not weights.cross_attentions:
+            blocks = min(blocks, entries)
+        if blocks < 1 or (slot_bytes and not slots):
+            raise SetupError("there is no memory left for KV after loading the weights")
+        return CacheConfig(
+            runner_config.max_sequences + self.prefill_tokens,
+            runner_config.max_sequences,
+            entries,
+            blocks,
+            slots,
+        )
+
+    def _warm_up(self) -> None:
+        """Pays for first-use costs, and finds faults, before any request does."""
+        self.state.add_request(-1, [])
+        seq = ScheduledSequence(-1, 0, [0], [0], SamplingParams(1.0, 0, 0.9, 0, 1), [0])
+        [result] = self.step([seq], {}).values()
+        self.state.remove_request(-1)
+        if isinstance(result, Exception):
+            raise SetupError(str(result))
+
+    def step(self, seqs: Sequence[ScheduledSequence], media: Mapping[bytes, Tensor]) -> ModelOutput:
+        return self.sample_on_host(*self.compute(seqs, media))
+
+    def sample_on_host(
+        self, sampled_seqs: Sequence[ScheduledSequence], logits: Tensor
+    ) -> ModelOutput:
+        rows = zip(sampled_seqs, logits.numpy(), strict=True)
+        return {seq.sequence_id: sample_next(seq, row, self._logits_processor) for seq, row in rows}
+
+    def compute(
+        self, seqs: Sequence[ScheduledSequence], media: Mapping[bytes, Tensor]
+    ) -> tuple[list[ScheduledSequence], Tensor]:
+        """The chunks that have a draw, and their logits, which are valid until the next call."""
+        for seq in seqs:
+            if seq.cross_attention_inputs:
+                self.state.write_cross_kv(seq, media, self.decoder)
+        # Decodes first: attention hands out its last rows first, and short pieces are best last.
+        seqs = sorted((c for c in seqs if c.tokens), key=lambda seq: len(seq.tokens) > 1)
+        if not seqs:
+            return [], self.decoder.logits[:0]
+        batch = self.decoder.caches.batch
+        rows = batch.fill(Segment(seq.start, seq.end, seq.block_table) for seq in seqs)
+        spans = list(zip(seqs, (span for span, _ in batch.sequences), strict=True))
+        for seq, span in spans if self.state_slots else ():
+            batch.slots[span] = seq.state_slot
+        self.state.fill(seqs, self._tokens(seqs), media, self.decoder.workspace)
+        lora_spans = [(span, seq.adapter) for seq, span in spans if seq.adapter]
+        wanted = [span.stop - 1 for seq, span in spans if seq.sampling_params]
+        return [seq for seq in seqs if seq.sampling_params], self.decoder.forward(
+            rows, wanted, lora_spans
+        )
+
+    def _tokens(self, seqs: Sequence[ScheduledSequence]) -> Tensor:
+        return self.kernels.integers([token for seq in seqs for token in seq.tokens])
+
+    def load_lora(self, part: bytes) -> object:
+        local = self.kernels.load_lora(read_lora_weights(part))
+        return SharedAdapter(local, part) if self._group else local
+
+    def progress(self) -> int:
+        return self.kernels.progress()
+
+    def unsupported_reason(
+        self, tokens: int, items: Sequence[MediaItem], lora_spans: bool
+    ) -> str | None:
+        if (blocks := self.state.cross_blocks(items)) > self._cross_blocks:
+            return f"its media takes {blocks} KV blocks, of {self._cross_blocks} (kv_cache_mb)"
+        return None
+
+    def copy_state(self, source: int | None, target: int) -> None:
+        self.decoder.copy_state(source, target)
+
+    def state_frames(self, blocks: KvBlocks) -> int:
+        return len(blocks.cross_table) + self._slot_layers
+
+    def read_frame(self, blocks: KvBlocks, start: int) -> Tensor:
+        if start < blocks.tokens:
+            tokens = min(BLOCK_TOKENS, blocks.tokens - start)
+            return self.decoder.read_block(blocks.block_table[start // BLOCK_TOKENS], tokens)
+        if (index := start - blocks.tokens) < len(blocks.cross_table):
+            return self.decoder.read_block(blocks.cross_table[index], BLOCK_TOKENS)
+        return self.decoder.caches.states[blocks.state_slot, index - len(blocks.cross_table)].cpu()
+
+    def write_frame(self, blocks: KvBlocks, start: int, frame: Tensor) -> None:
+        if start < blocks.tokens:
+            self.decoder.write_block(blocks.block_table[start // BLOCK_TOKENS], frame)
+        elif (index := start - blocks.tokens) < len(blocks.cross_table):
+            self.decoder.write_block(blocks.cross_table[index], frame)
+        else:
+            self.decoder.write_state(blocks.state_slot, index - len(blocks.cross_table), frame)

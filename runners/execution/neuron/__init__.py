@@ -1,0 +1,1 @@
+"""The runners for AWS Neuron. They may import the shared runners."""

@@ -1,0 +1,100 @@
+"""Encoders for Neuron: a tower traced for its one shape of unit, or the pixels for Mllama."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional
+
+from triptych.runners.backends.interface import Norm, PackedLinear
+from triptych.runners.backends.neuron import sdk
+from triptych.runners.backends.paged_kv import Segment
+from triptych.runners.backends.torch import eager
+from triptych.runners.execution.encoder_runner import EncoderRunner
+from triptych.runners.execution.family import ModelFamily
+from triptych.runners.execution.neuron.mllama import TileCanvas
+from triptych.runners.interface.errors import SetupError
+from triptych.runners.layers.tower import EncoderBlock, EncoderPass, PixelNormalizer
+
+
+class FunctionalPass(EncoderPass):
+    """For one unit, with no pages or buffers, so that a compiler sees plain arithmetic."""
+
+    def linear(self, x: Tensor, weight: PackedLinear, add: Tensor | None = None) -> Tensor:
+        assert isinstance(weight, eager.EagerProjection)
+        y = eager.project(x.to(self.kernels.dtype), weight)
+        return y if add is None else y + add.to(y.dtype)
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        return eager.normalize(x, norm).to(self.kernels.dtype)
+
+    def blocks(
+        self,
+        hidden: Tensor,
+        blocks: Sequence[EncoderBlock],
+        segments: Sequence[Segment],
+        rotation: Tensor | None = None,
+        windows: Sequence[Segment] = (),
+    ) -> Tensor:
+        for block in blocks:
+            q, k, v = (
+                self.linear(hidden, block.qkv)
+                .view(len(hidden), 3, -1, block.heads.dim)
+                .permute(1, 2, 0, 3)
+            )
+            weights = (q @ k.transpose(1, 2) * block.heads.dim**-0.5).float().softmax(-1)
+            attended = (weights.to(v.dtype) @ v).transpose(0, 1).flatten(1)
+            hidden = self.linear(attended, block.out, hidden)
+            hidden = self.linear(self.linear(hidden, block.up), block.down, hidden)
+        return hidden
+
+
+class NeuronEncoderRunner(EncoderRunner):
+    """One unit at a time."""
+
+    def __init__(self, family: ModelFamily, precision: str) -> None:
+        kernels = eager.EagerKernels(1)
+        kernels.dtype = getattr(torch, precision)
+        super().__init__(family, kernels, budget=1)
+
+    def _load(self, family: ModelFamily) -> None:
+        self._encode: Callable[[Tensor], Tensor]
+        if isinstance(canvas := family.processor, TileCanvas):
+            self._encode = lambda unit: _tiles(unit, canvas)
+            return
+
+        def make() -> torch.nn.Module:
+            """The weights become the module's buffers, which the tracer moves to the device."""
+            super(NeuronEncoderRunner, self)._load(family)
+            run = FunctionalPass(self.kernels, None, {})
+            module: torch.nn.Module = make_fx(
+                lambda unit: self._tower.encode([unit], run)[0].float()
+            )(example)
+            del self._tower
+            return module
+
+        example, facts = (
+            torch.zeros(self._encoder_spec.typical_shape),
+            (self._encoder_spec.version, self.kernels.dtype),
+        )
+        traced = sdk.load_traced(family, facts, make, example)
+        self._encode = lambda unit: traced(unit.float())
+
+    def load_lora(self, part: bytes) -> object:
+        raise SetupError("a Neuron encoder cannot apply an adapter")
+
+    def run_tower(self, units: Sequence[Tensor], adapter: object) -> list[Tensor]:
+        return list(map(self._encode, units))
+
+
+def _tiles(unit: Tensor, canvas: TileCanvas) -> Tensor:
+    """[tiles, 3, tile, tile], normalised, with zeros for the tiles that it lacks."""
+    tile, pixels = (
+        canvas.tile,
+        PixelNormalizer(canvas.image_options, torch.device("cpu")).normalize(unit),
+    )
+    grid = (
+        pixels.view(unit.shape[0] // tile, tile, -1, tile, 3).permute(0, 2, 4, 1, 3).flatten(0, 1)
+    )
+    return functional.pad(grid, (0, 0, 0, 0, 0, 0, 0, canvas.tiles - len(grid)))

@@ -1,0 +1,145 @@
+"""The arguments that each kind of NxD model takes besides its tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from triptych.runners.backends.neuron.sdk import CompileShape
+from triptych.runners.execution.family import DecoderFamily
+from triptych.runners.execution.neuron.mllama import TileCanvas
+from triptych.runners.interface.request import MediaItem, Unit
+from triptych.runners.layers.mrope import mrope_positions, slice_positions
+
+
+@dataclass
+class RequestState:
+    items: Sequence[MediaItem]
+    media: dict[bytes, Tensor] = field(default_factory=dict)  # Gathered until its prefill.
+    length: int = 0  # The positions that have KV on the device.
+
+
+Arguments = dict[str, Tensor]
+
+
+class TextInputs:
+    def __init__(self, family: DecoderFamily, shape: CompileShape) -> None:
+        self.family, self.shape = family, shape
+        self.requests: dict[int, RequestState] = {}
+
+    def add_request(self, sequence_id: int, items: Sequence[MediaItem]) -> None:
+        self.requests[sequence_id] = RequestState(items)
+
+    def remove_request(self, sequence_id: int) -> None:
+        del self.requests[sequence_id]
+
+    def embedding_shape(self, unit: Unit) -> tuple[int, ...]:
+        return ()
+
+    def cross_blocks(self, items: Sequence[MediaItem]) -> int:
+        return 0
+
+    def unsupported_reason(self, items: Sequence[MediaItem]) -> str | None:
+        return None
+
+    def for_prefill(self, request: RequestState, width: int) -> Arguments:
+        """For one prompt, in so many columns."""
+        return {}
+
+    def for_decode(self, requests: Sequence[RequestState]) -> Arguments:
+        """For a row in every slot."""
+        return {}
+
+
+class EmbeddingInputs(TextInputs):
+    """For Qwen3-VL. `inputs_embeds` would be dropped, so embeddings go in with their positions."""
+
+    def __init__(self, family: DecoderFamily, shape: CompileShape) -> None:
+        super().__init__(family, shape)
+        self._levels = len(family.checkpoint.config["vision_config"]["deepstack_visual_indexes"])
+
+    def embedding_shape(self, unit: Unit) -> tuple[int, ...]:
+        return unit.rows, self.family.decoder.hidden * (1 + self._levels)
+
+    def for_prefill(self, request: RequestState, width: int) -> Arguments:
+        units, hidden = (
+            [unit for item in request.items for unit in item.units],
+            self.family.decoder.hidden,
+        )
+        places = [place for unit in units for place in range(unit.start, unit.end)]
+        # Rows without an embedding overwrite the bucket's last column, which must be padding.
+        bucket = next(size for size in self.shape.buckets if size >= width)
+        mask = torch.tensor(places + [bucket - 1] * (bucket - len(places)), dtype=torch.int32)
+        rows = torch.zeros(self.shape.length, (1 + self._levels) * hidden, dtype=self.shape.dtype)
+        if units:
+            rows[: len(places)] = torch.cat([request.media[unit.mm_hash] for unit in units])
+        levels = rows.view(1, len(rows), -1, hidden).permute(2, 0, 1, 3).contiguous()
+        return {
+            "vision_embeddings": levels[0],
+            "vision_mask": mask.view(1, bucket, 1),
+            "deepstack_vision_embeds": levels[1:],
+            "rotary_position_ids": torch.from_numpy(
+                slice_positions(mrope_positions(request.items), 0, width)
+            )[:, None],
+        }
+
+    def for_decode(self, requests: Sequence[RequestState]) -> Arguments:
+        nothing = torch.zeros(0, dtype=self.shape.dtype)
+        positions = [
+            slice_positions(mrope_positions(r.items), r.length, r.length + 1) for r in requests
+        ]
+        return {
+            "vision_embeddings": nothing,
+            "vision_mask": nothing.bool(),
+            "deepstack_vision_embeds": nothing,
+            "rotary_position_ids": torch.from_numpy(np.stack(positions, axis=1)),
+        }
+
+
+class PixelInputs(TextInputs):
+    """For Mllama, whose tower is compiled into its prefill. An "embedding" is a picture's tiles."""
+
+    def __init__(self, family: DecoderFamily, shape: CompileShape) -> None:
+        super().__init__(family, shape)
+        canvas = family.processor
+        assert isinstance(canvas, TileCanvas)
+        self._tiles: tuple[int, ...] = (canvas.tiles, 3, canvas.tile, canvas.tile)
+        self._tile_rows: int = canvas.tile_rows
+
+    def embedding_shape(self, unit: Unit) -> tuple[int, ...]:
+        return self._tiles
+
+    def cross_blocks(self, items: Sequence[MediaItem]) -> int:
+        return len(items)
+
+    def unsupported_reason(self, items: Sequence[MediaItem]) -> str | None:
+        return "on Neuron, this model takes one picture a request" if len(items) > 1 else None
+
+    def for_prefill(self, request: RequestState, width: int) -> Arguments:
+        pixels = next(iter(request.media.values()), torch.zeros(self._tiles))
+        return self.for_decode([request]) | {
+            "pixel_values": pixels.to(self.shape.dtype)[None, None]
+        }
+
+    def for_decode(self, requests: Sequence[RequestState]) -> Arguments:
+        rows = []
+        for request in requests:
+            row = [1, 1, 0, -1, 0, 0]  # The SDK's form for no picture.
+            for position, real, high in (item.layout for item in request.items):
+                tiles = real // self._tile_rows
+                row = [high, tiles // high, position, -1, tiles, 1]
+            rows.append(row)
+        ratios, mask, seqs, has = torch.split(
+            torch.tensor(rows, dtype=torch.int32), [2, 2, 1, 1], 1
+        )
+        return {
+            "aspect_ratios": ratios[:, None].contiguous(),
+            "vision_mask": mask[:, None].contiguous(),
+            "num_chunks": seqs.contiguous(),
+            "has_image": has[:, 0].contiguous(),
+        }
+
+
+INPUTS = {"qwen3_vl": EmbeddingInputs, "mllama": PixelInputs}

@@ -1,0 +1,163 @@
+"""The LM runner for Neuron.
+
+The SDK keeps each sequence's KV in a slot of its own, takes a prompt whole, and never mixes prefill
+with decode. So a prompt's chunks only gather its embeddings, and the last one computes it.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from triptych.runners.backends.neuron import sdk
+from triptych.runners.execution.family import DecoderFamily
+from triptych.runners.execution.neuron.inputs import INPUTS, Arguments, RequestState, TextInputs
+from triptych.runners.execution.sampling import GREEDY_BELOW, sample_next
+from triptych.runners.interface.request import (
+    MediaItem,
+    SampledToken,
+    ScheduledSequence,
+    blocks_for,
+)
+from triptych.runners.interface.runner import ModelOutput, Runner, RunnerConfig
+
+CONTEXT_LENGTH = 4096  # Unless the operator says otherwise. Every slot has KV of this length.
+GREEDY = (1.0, 1.0, 1.0)
+
+
+class NeuronRunner(Runner):
+    state: TextInputs
+    keeps_snapshots, threads = False, 1
+
+    def __init__(
+        self, family: DecoderFamily, precision: str, runner_config: RunnerConfig, degree: int
+    ) -> None:
+        self.max_sequences = self.state_slots = runner_config.max_sequences
+        self.context_length = runner_config.context_length or min(
+            CONTEXT_LENGTH, family.decoder.max_positions
+        )
+        self.num_blocks = self.state_slots * (
+            blocks_for(self.context_length) + 2
+        )  # Never the scarcer.
+        self.prefill_tokens = self.prefill_tokens_beside_decodes = self.context_length
+        self._shape = sdk.CompileShape(
+            self.state_slots, self.context_length, degree, getattr(torch, precision)
+        )
+        self.state = INPUTS.get(family.model_type, TextInputs)(family, self._shape)
+        self._forward, self._calls = sdk.load_model(family, self._shape), 0
+        self._owners: dict[int, int] = {}  # The sequence in each slot.
+
+    def progress(self) -> int:
+        return self._calls
+
+    def unsupported_reason(
+        self, tokens: int, items: Sequence[MediaItem], lora_spans: bool
+    ) -> str | None:
+        if lora_spans:
+            return "a Neuron replica cannot apply an adapter"
+        if tokens < 2:  # The SDK would take it for a decode step.
+            return "on Neuron, a prompt needs at least two tokens"
+        return self.state.unsupported_reason(items)
+
+    def copy_state(self, source: int | None, target: int) -> None:
+        self._owners.pop(target, None)
+
+    def step(self, seqs: Sequence[ScheduledSequence], media: Mapping[bytes, Tensor]) -> ModelOutput:
+        decodes, prefills = [], []
+        for seq in seqs:
+            request = self.state.requests[seq.sequence_id]
+            if self._owners.get(seq.state_slot) == seq.sequence_id:
+                decodes.append(seq)
+                continue
+            hashes = (unit.mm_hash for item in request.items for unit in item.units)
+            request.media |= {mm_hash: media[mm_hash] for mm_hash in hashes if mm_hash in media}
+            prefills += [seq] if seq.sampling_params else []
+        results = self._decode(decodes) if decodes else {}
+        for seq in prefills:
+            results |= self._prefill(seq)
+        return results
+
+    def _prefill(self, seq: ScheduledSequence) -> dict[int, SampledToken | Exception]:
+        request, length = self.state.requests[seq.sequence_id], seq.end
+        # The SDK pads to a bucket. One that would be full gets a column of padding from us, and so
+        # becomes the next. It takes the logits at the largest position, so padding's is small.
+        padding = int(length in self._shape.buckets)
+        results = self._call(
+            {0: seq},
+            [seq.state_slot],
+            tokens=[[*seq.history[:length], *[0] * padding]],
+            positions=[[*range(length), *[1] * padding]],
+            mask=torch.arange(length + padding)[None] < length,
+            more=self.state.for_prefill(request, length + padding),
+        )
+        request.media, request.length, self._owners[seq.state_slot] = {}, length, seq.sequence_id
+        return results
+
+    def _decode(self, seqs: list[ScheduledSequence]) -> dict[int, SampledToken | Exception]:
+        """Every slot has a row. An idle one writes where its sequence will write next, or at
+        position 1 if it has none: a position of 0 would make this a prefill."""
+        idle, by_slot = RequestState((), length=1), {seq.state_slot: seq for seq in seqs}
+        slots = range(self.state_slots)
+        requests = [self.state.requests.get(self._owners.get(slot, -1), idle) for slot in slots]
+        positions = [[request.length] for request in requests]
+        results = self._call(
+            by_slot,
+            slots,
+            tokens=[list(by_slot[slot].tokens) if slot in by_slot else [0] for slot in slots],
+            positions=positions,
+            mask=torch.arange(max(positions)[0]) < torch.tensor(positions),
+            more=self.state.for_decode(requests),
+        )
+        for seq in seqs:
+            requests[seq.state_slot].length += 1
+        return results
+
+    def _call(
+        self,
+        by_row: dict[int, ScheduledSequence],
+        slots: Sequence[int],
+        tokens: list[list[int]],
+        positions: list[list[int]],
+        mask: Tensor,
+        more: Arguments,
+    ) -> dict[int, SampledToken | Exception]:
+        settings = {row: _on_device(seq) for row, seq in by_row.items()}
+        output = self._forward(
+            input_ids=torch.tensor(tokens, dtype=torch.int32),
+            attention_mask=mask.int(),
+            position_ids=torch.tensor(positions, dtype=torch.int32),
+            seq_ids=torch.tensor(slots, dtype=torch.int32),
+            sampling_params=torch.tensor(
+                [settings.get(row) or GREEDY for row in range(len(slots))]
+            ),
+            **more,
+        )
+        self._calls += 1
+        vocab_size = self.state.family.decoder.vocab_size  # The SDK may pad it.
+        sampled = not output.tokens.is_floating_point()  # Otherwise they are the logits again.
+        return {
+            seq.sequence_id: SampledToken(int(output.tokens[row]))
+            if sampled and settings[row]
+            else sample_next(seq, output.logits[row].flatten()[:vocab_size].float().numpy())
+            for row, seq in by_row.items()
+        }
+
+
+def _on_device(seq: ScheduledSequence) -> tuple[float, float, float] | None:
+    """Its top_k, top_p and temperature; or None, if it needs more than the device can do."""
+    params = seq.sampling_params
+    assert params
+    shaped = (
+        params.has_penalties
+        or params.logit_bias
+        or seq.end < params.banned_until
+        or seq.grammar_matcher
+    )
+    if shaped or params.top_logprobs is not None:
+        return None
+    if params.temperature < GREEDY_BELOW:
+        return GREEDY
+    # To the SDK, a top_k of 0 means a token drawn uniformly.
+    if params.seeded or params.min_p or not 0 < params.top_k <= sdk.GLOBAL_TOP_K:
+        return None
+    return params.top_k, params.top_p, params.temperature

@@ -1,0 +1,69 @@
+"""A rank other than the first. It has its shard of the layers and of the KV, and nothing else."""
+
+import os
+import threading
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from triptych.runners.backends.interface import Kernels
+from triptych.runners.backends.paged_kv import PagedBatch
+from triptych.runners.execution.family import DecoderFamily
+from triptych.runners.execution.parallel.group import TensorParallelGroup
+from triptych.runners.layers.decoder import CacheConfig, Decoder, DecoderWeights
+from triptych.runners.layers.weight_loader import WeightLoader, read_lora_weights
+
+
+class Follower:
+    def __init__(self, family: DecoderFamily, kernels: Kernels, group: TensorParallelGroup) -> None:
+        self._kernels, self._group, config = kernels, group, family.decoder
+        weights = DecoderWeights(family, WeightLoader(family, kernels, group.shard))
+        self._decoder = Decoder(weights, CacheConfig(*group.commands.receive()), group.all_reduce)
+        self._heads = group.shard.heads(config.heads, config.kv_heads)[1]
+        self._adapters: dict[int, object] = {}
+        group.commands.all_gather(torch.zeros(1))
+
+    def follow(self) -> NoReturn:
+        """Raises once the leader has gone."""
+        threading.Thread(target=self._serve_reads, name="transfers", daemon=True).start()
+        decoder, group = self._decoder, self._group
+        while True:
+            match group.commands.receive():
+                case ["forward", rows, wanted, lora_spans, batches]:
+                    decoder.forward(rows, wanted, self._take_inputs(rows, lora_spans, batches))
+                case ["write_cross_kv", rows, _, lora_spans, batches]:
+                    decoder.write_cross_kv(rows, self._take_inputs(rows, lora_spans, batches))
+                case ["write_block", shape, block]:
+                    group.broadcast(kv := self._kernels.buffer(*shape))
+                    decoder.write_block(block, kv[:, :, :, self._heads.start : self._heads.stop])
+                case ["write_state", _, slot, layer]:
+                    group.broadcast(decoder.caches.states[slot, layer])
+                case ["copy_state", source, target]:
+                    decoder.copy_state(source, target)
+                case ["load_lora", number, part]:
+                    self._adapters[number] = self._kernels.load_lora(read_lora_weights(part))
+                case ["drop", number]:
+                    del self._adapters[number]
+
+    def _take_inputs(self, rows: int, lora_spans: list[Any], batches: list[Any]) -> list[Any]:
+        caches = self._decoder.caches
+        for batch, described in zip((caches.batch, caches.cross_batch), batches, strict=True):
+            _restore(batch, rows, *described)
+        for tensor in self._decoder.workspace.inputs.values():
+            self._group.broadcast(tensor[:rows])
+        return [(slice(start, stop), self._adapters[number]) for start, stop, number in lora_spans]
+
+    def _serve_reads(self) -> None:
+        transfers = self._group.transfers
+        try:
+            while True:
+                transfers.all_gather(self._decoder.read_block(*transfers.receive()))
+        finally:
+            os._exit(1)  # Or the leader would wait for a block that never comes.
+
+
+def _restore(batch: PagedBatch, rows: int, by_row: bytes, tables: bytes, spans: list[Any]) -> None:
+    batch.by_row[:, :rows] = np.frombuffer(by_row, np.int32).reshape(-1, rows)
+    batch.block_tables[: len(tables) // 4] = np.frombuffer(tables, np.int32)
+    batch.sequences = [(slice(*span[:2]), slice(*span[2:])) for span in spans]

@@ -1,0 +1,115 @@
+"""The ranks of one replica, and the lines between them.
+
+Each replica has groups of its own, rather than torch's one default group, so that several can share
+a process.
+"""
+
+import socket
+from datetime import timedelta
+from typing import Any
+
+import msgpack
+import torch
+from torch import Tensor
+
+from triptych.runners.loading.shard import Shard
+
+dist: Any = torch.distributed  # Its annotations lack most of what is used here.
+
+# A follower waits for its next command for as long as the cluster is idle. A rank that has died
+# breaks its connections, and one that has frozen stalls the leader, so neither needs a timeout.
+NO_TIMEOUT = timedelta(days=3650)
+JOIN_TIMEOUT = timedelta(minutes=30)
+FIRST_BYTES = 4096  # Most commands fit, and then take one message.
+
+
+class RankChannel:
+    """One thread at a time, and every rank in the same order."""
+
+    def __init__(self, store: Any, shard: Shard, host: str) -> None:
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
+        options._timeout = JOIN_TIMEOUT
+        self.backend: Any = dist.ProcessGroupGloo(store, shard.rank, shard.size, options)
+        self.backend.set_timeout(NO_TIMEOUT)
+        self._size = shard.size
+
+    def send(self, *command: object) -> None:
+        data = msgpack.packb(command)
+        data = bytearray((len(data).to_bytes(8, "little") + data).ljust(FIRST_BYTES))
+        for part in torch.frombuffer(data, dtype=torch.uint8).tensor_split([FIRST_BYTES]):
+            self.broadcast(part)
+
+    def receive(self) -> list[Any]:
+        first = self.broadcast(torch.empty(FIRST_BYTES, dtype=torch.uint8)).numpy().tobytes()
+        end = 8 + int.from_bytes(first[:8], "little")
+        rest = self.broadcast(torch.empty(max(0, end - FIRST_BYTES), dtype=torch.uint8))
+        return list(msgpack.unpackb((first + rest.numpy().tobytes())[8:end]))
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """From the first rank to the others, in place."""
+        if tensor.numel():
+            self.backend.broadcast([tensor]).wait()
+        return tensor
+
+    def all_gather(self, tensor: Tensor) -> list[Tensor]:
+        parts = [torch.empty_like(tensor) for _ in range(self._size)]
+        self.backend.allgather([parts], [tensor]).wait()
+        return parts
+
+
+class Rendezvous:
+    """Where the ranks find each other. The first rank hosts it."""
+
+    def __init__(self, host: str) -> None:
+        # Left to itself, the store would listen on every address.
+        listener = socket.create_server(
+            (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+        self.host, self.port = host, listener.getsockname()[1]
+        self.store = dist.TCPStore(
+            host,
+            self.port,
+            None,
+            True,
+            JOIN_TIMEOUT,
+            False,
+            master_listen_fd=listener.detach(),
+            use_libuv=False,
+        )
+
+    @staticmethod
+    def join(host: str, port: int) -> Any:
+        return dist.TCPStore(host, port, None, False, JOIN_TIMEOUT, use_libuv=False)
+
+
+class TensorParallelGroup:
+    def __init__(self, store: Any, shard: Shard, host: str, device: torch.device) -> None:
+        """Returns once every rank has come. `host` is this rank's own address."""
+        self.shard = shard
+        self.commands, self.transfers = (
+            RankChannel(dist.PrefixStore(name, store), shard, host)
+            for name in ("commands", "transfers")
+        )
+        self._nccl: Any = None
+        if device.type == "cuda":
+            self._nccl = dist.ProcessGroupNCCL(
+                dist.PrefixStore("nccl", store),
+                shard.rank,
+                shard.size,
+                dist.ProcessGroupNCCL.Options(),
+            )
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """For a tensor on the device. NCCL makes the stream wait, and not the host."""
+        (self._nccl or self.commands.backend).broadcast([tensor]).wait()
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        if self._nccl:
+            self._nccl.allreduce([tensor]).wait()
+            return
+        # In the order of the ranks, so that a row's sum does not depend on its place in the batch.
+        first, *others = self.commands.all_gather(tensor)
+        for part in others:
+            first += part
+        tensor.copy_(first)

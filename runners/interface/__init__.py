@@ -1,0 +1,1 @@
+"""The types that services exchange with runners. It imports no torch, and no other folder."""

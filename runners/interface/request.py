@@ -1,0 +1,102 @@
+"""What the LM service tells a runner about a request, and what comes back. No tensors."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+BLOCK_TOKENS = 16
+PENDING_TOKEN = -1  # In place of a token that the last step is still sampling.
+NO_END = 2**31 - 1  # The end of a unit that is read through cross-attention.
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+@dataclass(frozen=True)
+class Unit:
+    """The smallest piece of media that is encoded on its own. Positions start to end read it."""
+
+    mm_hash: bytes
+    start: int
+    end: int
+    rows: int  # Of its embedding.
+
+
+@dataclass(frozen=True)
+class MediaItem:
+    """One media file in a prompt. Only the model's own code reads the layout."""
+
+    units: tuple[Unit, ...]
+    layout: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How tokens are sampled. A top_k of 0 means all; a top_logprobs of None, no logprobs."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+    top_logprobs: int | None = None
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    answer_start: int = 0  # The first two penalties count only tokens from here on.
+    banned_token_ids: Sequence[int] = ()  # Not drawn at positions before barred_until.
+    banned_until: int = 0
+    choice: int = 0
+    seeded: bool = False  # The client chose the seed, and so counts on it.
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+@dataclass(frozen=True)
+class SampledToken:
+    id: int
+    logprob: float = 0.0
+    top_ids: Sequence[int] = ()
+    top_logprobs: Sequence[float] = ()
+
+
+@dataclass(frozen=True)
+class KvBlocks:
+    """Where all that a replica has computed of a sequence lies."""
+
+    tokens: int
+    block_table: Sequence[int]
+    cross_table: Sequence[int]
+    state_slot: int
+
+
+class GrammarMatcher(Protocol):
+    def token_bitmask(self, history: Sequence[int]) -> bytes:
+        """A bit for each token that may come next, lowest first. Raises GrammarError."""
+
+
+@dataclass(frozen=True)
+class ScheduledSequence:
+    """One sequence's share of a step. A draw asks for the token that follows it."""
+
+    sequence_id: int
+    start: int
+    tokens: Sequence[int]
+    block_table: Sequence[int]
+    sampling_params: SamplingParams | None
+    history: Sequence[int] = ()  # All of the sequence's tokens, for the draw's penalties.
+    grammar_matcher: GrammarMatcher | None = None
+    adapter: Any = None  # From the runner's `adapt`.
+    state_slot: int = 0  # Of its recurrent state, if the model has any.
+    cross_table: Sequence[int] = ()  # The blocks that hold its media for cross-attention.
+    cross_attention_inputs: range = range(
+        0
+    )  # The units to put there now, counted over all its items.
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)

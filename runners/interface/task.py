@@ -1,0 +1,10 @@
+"""The kinds of request that a model can serve."""
+
+from enum import StrEnum
+
+
+class Task(StrEnum):
+    GENERATE = "generate"
+    TRANSCRIPTION = "transcription"
+    REALTIME = "realtime"
+    EMBED = "embed"

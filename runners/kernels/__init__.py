@@ -1,1 +1,0 @@
-"""Arithmetic: the native CPU kernels and their torch counterpart."""

@@ -1,0 +1,1 @@
+"""Reads checkpoints, quantized formats, LoRA adapters and shards. It may import interface."""

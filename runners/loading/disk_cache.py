@@ -1,0 +1,32 @@
+"""Remembers, on disk, facts that are slow to derive from a checkpoint's files."""
+
+import contextlib
+import json
+import os
+import uuid
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+
+
+def disk_cached(kind: str, files: Iterable[Path], derive: Callable[[], Any]) -> Any:
+    """derive()'s JSON value, derived again if a file has changed or the memo is unreadable."""
+    stats = [(path.name, path.stat()) for path in files]
+    stamps = [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
+    key = blake3(repr((kind, stamps)).encode()).hexdigest(16)
+    memo = cache_home() / "triptych" / f"{key}.json"
+    with contextlib.suppress(OSError, ValueError):
+        return json.loads(memo.read_bytes())
+    value = derive()
+    with contextlib.suppress(OSError):  # A read-only home only costs time.
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        partial = memo.with_suffix(f".{uuid.uuid4().hex}")
+        partial.write_text(json.dumps(value))
+        partial.replace(memo)
+    return value

@@ -1,0 +1,44 @@
+"""How a checkpoint names and stores its tensors."""
+
+import re
+
+from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.runners.loading.quantization import QuantizationConfig
+
+# Matrices that are looked up, or that belong to a mixture of experts.
+_NOT_LINEAR = re.compile(r"(embed(ding)?s?|embed_\w+)$|\.experts\.|\.mlp\.gate$")
+
+# Renames for the ways in which transformers has saved a language model beside a vision tower.
+NESTED_NAMES = (
+    (r"^(model\.)?language_model\.lm_head", "lm_head"),
+    (r"^(model\.)?language_model\.(model\.)?", "model.language_model."),
+    (r"^(?=vision_|multi_modal_projector|image_newline)", "model."),
+)
+
+
+class WeightLayout:
+    """The part of a model family that reading weights and adapters depends on."""
+
+    # Patterns and their replacements, which give a tensor one name however it was saved.
+    renames: tuple[tuple[str, str], ...] = ()
+    encoder_prefixes: tuple[str, ...] = ()  # The encoder's tensor names start with one of these.
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self.quantization = checkpoint, QuantizationConfig.read(checkpoint.config)
+        self.model_type: str = checkpoint.config["model_type"]
+
+    def rename(self, name: str) -> str:
+        for pattern, replacement in self.renames:
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    def linear_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The outputs and inputs of each module that an adapter may change."""
+        shapes = {}
+        for name, shape in self.checkpoint.tensor_shapes().items():
+            module, _, kind = self.rename(name).rpartition(".")
+            if kind == "weight" and len(shape) == 2:
+                shapes[module] = shape
+            elif kind == "qweight" and self.quantization.bits:
+                shapes[module] = shape[1], shape[0] * 32 // self.quantization.bits
+        return {name: shape for name, shape in shapes.items() if not _NOT_LINEAR.search(name)}

@@ -1,0 +1,96 @@
+"""Reads PEFT's LoRA adapters into our own form, with a part for each role. Imports no torch.
+
+A part is a msgpack map from a linear module's name to its `scale`, and its `down` and `up`
+matrices, each as safetensors describes a tensor: `dtype`, `shape` and `data`.
+"""
+
+import json
+import math
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import msgpack
+from safetensors import SafetensorError, deserialize
+
+from triptych.runners.interface.errors import SetupError
+from triptych.runners.loading.checkpoint import download
+from triptych.runners.loading.layout import WeightLayout
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# Options that change the arithmetic in ways that we lack.
+VARIANTS = (
+    "use_dora",
+    "use_qalora",
+    "lora_bias",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "target_parameters",
+    "arrow_config",
+    "use_bdlora",
+)
+_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+
+LoraModules = dict[str, dict[str, Any]]
+
+
+def read_peft_adapter(source: str, family: WeightLayout, max_bytes: int) -> dict[str, bytes]:
+    """From a folder or the hub: its "encoder" part, its "lm" part, or both."""
+    folder = Path(source)
+    if not folder.is_dir():
+        if not source or source.startswith(("/", ".", "~")):
+            raise SetupError(f"there is no folder {source}")
+        folder = download(source, [CONFIG, WEIGHTS])
+    try:
+        config = dict(json.loads((folder / CONFIG).read_bytes()))
+        if (size := (folder / WEIGHTS).stat().st_size) > max_bytes:
+            raise SetupError(f"{WEIGHTS} has {size >> 20} MiB, too many (limits.adapter_mb)")
+        modules = _modules(config, dict(deserialize((folder / WEIGHTS).read_bytes())), family)
+    except OSError as error:
+        raise SetupError(f"cannot read {error.filename}: {error.strerror}") from None
+    except (ValueError, TypeError, KeyError, re.error, SafetensorError) as error:
+        raise SetupError(f"{folder} is not a PEFT adapter: {error!r:.200}") from None
+    check_lora_shapes(modules, family)
+    parts: dict[str, LoraModules] = defaultdict(dict)
+    for name, module in sorted(modules.items()):
+        encodes = name.startswith(family.encoder_prefixes)
+        parts["encoder" if encodes else "lm"][name] = module
+    return {part: msgpack.packb(members) for part, members in parts.items()}
+
+
+def unpack_lora(part: bytes) -> LoraModules:
+    return dict(msgpack.unpackb(part))
+
+
+def _modules(config: dict[str, Any], tensors: dict[str, Any], family: WeightLayout) -> LoraModules:
+    if (kind := config.get("peft_type")) != "LORA":
+        raise SetupError(f"only LoRA adapters are supported, not {kind!r:.40}")
+    for option in filter(config.get, VARIANTS):
+        raise SetupError(f"an adapter with {option} is not supported")
+    modules: LoraModules = defaultdict(dict)
+    for name, tensor in sorted(tensors.items()):
+        match = _TENSOR.fullmatch(name)
+        if not match or len(tensor["shape"]) != 2 or tensor["dtype"] not in ("F32", "F16", "BF16"):
+            raise SetupError(f"only linear modules can be adapted, and it has {name:.200}")
+        module = modules[family.rename(match[1])]
+        module["down" if match[2] == "A" else "up"] = dict(sorted(tensor.items()))
+        if match[2] == "A":
+            alphas = (config.get("alpha_pattern") or {}).items()
+            own = (alpha for key, alpha in alphas if re.fullmatch(rf"(.*\.)?({key})", match[1]))
+            rank = max(1, tensor["shape"][0])
+            divisor = math.sqrt(rank) if config.get("use_rslora") else rank
+            module["scale"] = next(own, config["lora_alpha"]) / divisor
+    if not modules:
+        raise SetupError("the adapter has no weights")
+    return modules
+
+
+def check_lora_shapes(modules: LoraModules, family: WeightLayout) -> None:
+    shapes = family.linear_shapes()
+    for name, module in modules.items():
+        if name not in shapes:
+            raise SetupError(f"the model has no linear module {name:.200} that can be adapted")
+        down, up = (module.get(half, {}).get("shape", (0, 0)) for half in ("down", "up"))
+        if (up[0], down[1]) != shapes[name] or not 0 < down[0] == up[1]:
+            raise SetupError(f"the adapter is for another model: {name} is not {shapes[name]}")

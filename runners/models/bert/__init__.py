@@ -1,0 +1,1 @@
+"""BERT text embedders. It may import all of runners but other families."""

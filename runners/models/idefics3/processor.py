@@ -1,0 +1,165 @@
+"""Preprocessing for Idefics3 and SmolVLM: pictures and video frames to square tiles."""
+
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+from PIL.Image import Image, Resampling
+
+from triptych.runners.interface.media import (
+    MediaMetadata,
+    MediaPlan,
+    MediaProcessor,
+    Modality,
+    ProcessingOptions,
+    UnitData,
+    consecutive_units,
+)
+from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.runners.models import processing
+
+TOWER_DEFAULTS = {
+    "hidden_size": 1152,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 16,
+    "image_size": 224,
+    "patch_size": 32,
+    "layer_norm_eps": 1e-6,
+    "hidden_act": "gelu_pytorch_tanh",
+}
+PROCESSOR_DEFAULTS = processing.HALF_NORMALIZATION | {
+    "size": {"longest_edge": 1456},
+    "max_image_size": {"longest_edge": 364},
+    "do_image_splitting": True,
+    "resample": Resampling.LANCZOS,
+}
+LONGEST_EDGE_LIMIT = 4096
+MAX_TILES_PER_SIDE = 6  # The vocabulary names no further rows or columns.
+FAKE_IMAGE_TOKEN, PLACEHOLDER = "<fake_token_around_image>", "<image>"
+
+
+class Idefics3Processor(MediaProcessor):
+    """A picture is rows and columns of tiles, and then all of it as one. A frame is one tile.
+
+    Sizes and resampling repeat transformers' PIL back end step for step, so that pixels are equal.
+    """
+
+    placeholders = (PLACEHOLDER,)
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.image_options = options = processing.image_options(checkpoint, PROCESSOR_DEFAULTS)
+        self.tower_config: dict[str, Any] = TOWER_DEFAULTS | checkpoint.config.get(
+            "vision_config", {}
+        )
+        self.scale_factor: int = checkpoint.config.get("scale_factor", 2)
+        self.tile: int = options["max_image_size"]["longest_edge"]
+        self._resample = Resampling(options["resample"])
+        self._side: int = self.tile // self.tower_config["patch_size"]
+        self._tokens = (self._side // self.scale_factor) ** 2
+        self._whole = (
+            f"{FAKE_IMAGE_TOKEN}<global-img>{PLACEHOLDER * self._tokens}{FAKE_IMAGE_TOKEN}"
+        )
+        self.version = f"idefics3 1 {self.tile} {processing.normalization_key(options)}"
+        self.typical_shape = (self.tile, self.tile, 3)
+        self.markers = {Modality.IMAGE: PLACEHOLDER}
+        self.options: tuple[str, ...] = ("max_pixels", "longest_edge")
+        self._sampling = (options | processing.video_options(checkpoint)).get("video_sampling")
+        if self._sampling:
+            self.markers = dict.fromkeys((Modality.IMAGE, Modality.VIDEO), PLACEHOLDER)
+            self.options += ("num_frames", "fps")
+
+    def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
+        longest, tile = (
+            options.longest_edge or self.image_options["size"]["longest_edge"],
+            self.tile,
+        )
+        resized = _fitted(metadata, longest)
+        if metadata.kind is Modality.VIDEO:
+            return self._plan_video(metadata, options, resized)
+        rows = columns = 0
+        if self.image_options["do_image_splitting"] and not options.low_detail:
+            rows, columns = self._grid(*resized)
+        most = options.max_pixels or options.most_pixels
+        while rows * columns * tile**2 > most or max(rows, columns) > MAX_TILES_PER_SIDE:
+            resized = _fitted(metadata, (max(rows, columns) - 1) * tile)
+            rows, columns = self._grid(*resized)
+        unit = PLACEHOLDER * self._tokens
+        lines = [
+            "".join(f"{FAKE_IMAGE_TOKEN}<row_{y + 1}_col_{x + 1}>{unit}" for x in range(columns))
+            for y in range(rows)
+        ]
+        text = ("\n".join(lines) + "\n\n" if rows else "") + self._whole
+        size = (columns * tile, rows * tile) if rows else (tile, tile)
+        units = consecutive_units(rows * columns + 1, self._tokens)
+        return MediaPlan(metadata.kind, size, text, units, resized=resized)
+
+    def _grid(self, width: int, height: int) -> tuple[int, int]:
+        tile, aspect = self.tile, width / height
+        if width >= height:
+            columns = -(-width // tile)
+            rows = max(1, -(-int(columns * tile / aspect) // tile))
+        else:
+            rows = -(-height // tile)
+            columns = max(1, -(-int(rows * tile * aspect) // tile))
+        return (rows, columns) if rows * columns > 1 else (0, 0)
+
+    def _plan_video(
+        self, metadata: MediaMetadata, options: ProcessingOptions, resized: tuple[int, int]
+    ) -> MediaPlan:
+        assert self._sampling
+        most = min(options.num_frames or self._sampling["max_frames"], options.most_frames)
+        fps, rate = options.fps or self._sampling["fps"], metadata.frames / metadata.seconds
+        count = most if options.num_frames else max(1, min(most, round(fps * metadata.seconds)))
+        first, last = 0, metadata.frames - 1
+        if metadata.seconds - 2 > most * fps:  # A long video loses its first and last second.
+            first, last = int(rate), min(last, int(metadata.frames - rate))
+        frames = np.unique(np.linspace(first, last, count, dtype=int)).tolist()
+        length = timedelta(seconds=int(metadata.seconds))
+        text = (
+            f"You are provided the following series of {number_in_words(len(frames))} frames "
+            f"from a {length} [H:MM:SS] video.\n"
+        )
+        for minutes, seconds in (divmod(int(frame / rate), 60) for frame in frames):
+            text += f"\nFrame from {minutes:02d}:{seconds:02d}:{self._whole}"
+        units, size = consecutive_units(len(frames), self._tokens), (self.tile, self.tile)
+        return MediaPlan(metadata.kind, size, f"{text}\n\n", units, frames=frames, resized=resized)
+
+    def split_into_units(self, pictures: Iterable[Image], plan: MediaPlan) -> Iterator[UnitData]:
+        tile = self.tile
+        for picture in pictures:
+            picture = picture.resize(plan.resized, self._resample)
+            if plan.size != (tile, tile):
+                picture = picture.resize(plan.size, self._resample)
+                yield from map(processing.unit_of, processing.tiles_of(picture, tile))
+            yield processing.unit_of(picture.resize((tile, tile), self._resample))
+
+    def patches(self, shape: tuple[int, ...]) -> int:
+        return self._side**2 if shape == self.typical_shape else 0
+
+
+def _fitted(metadata: MediaMetadata, longest_edge: int) -> tuple[int, int]:
+    """The size after the first resampling, which sets the longer edge."""
+    width, height = metadata.width, metadata.height
+    for longest, even in ((longest_edge, True), (LONGEST_EDGE_LIMIT, False)):
+        if even or max(width, height) > longest:
+            aspect = width / height
+            short = int(longest / aspect if width >= height else longest * aspect)
+            short = max(1, short + short % 2 * even)
+            width, height = (longest, short) if width >= height else (short, longest)
+    return width, height
+
+
+def number_in_words(number: int) -> str:
+    """As the model was trained to read a count of frames."""
+    small = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen
+        fifteen sixteen seventeen eighteen nineteen""".split()  # noqa: SIM905
+    tens = "twenty thirty forty fifty sixty seventy eighty ninety".split()  # noqa: SIM905
+    for size, name in ((1000, "thousand"), (100, "hundred")):
+        if number >= size:
+            rest = number % size
+            tail = f"{', ' if rest >= 100 else ' and '}{number_in_words(rest)}" if rest else ""
+            return f"{number_in_words(number // size)} {name}{tail}"
+    if number < 20:
+        return small[number]
+    return tens[number // 10 - 2] + (f"-{small[number % 10]}" if number % 10 else "")

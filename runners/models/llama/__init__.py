@@ -1,0 +1,1 @@
+"""Llama-like text decoders, which most other families build on. It imports no other family."""

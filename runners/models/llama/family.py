@@ -1,0 +1,30 @@
+"""Llama, and the text models that share its layers: Mistral, Qwen2, Qwen3 and Qwen3-MoE."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from triptych.runners.execution.family import DecoderFamily
+from triptych.runners.layers.decoder_config import DecoderConfig
+
+if TYPE_CHECKING:
+    from triptych.runners.layers.decoder import Sublayer
+    from triptych.runners.layers.model_state import ModelState
+    from triptych.runners.layers.weight_loader import WeightLoader
+
+
+class Llama(DecoderFamily):
+    """Families with a Llama-like decoder subclass this, and override what differs."""
+
+    def read_decoder_config(self) -> DecoderConfig:
+        return DecoderConfig.read(self.checkpoint.config, "model")
+
+    def load_layer(self, index: int, weights: WeightLoader) -> list[Sublayer]:
+        from triptych.runners.models.llama.layers import llama_layer
+
+        return llama_layer(self.decoder, weights)
+
+    def model_state(self, weights: WeightLoader) -> ModelState:
+        from triptych.runners.layers.model_state import ModelState
+
+        return ModelState(self.decoder, weights)

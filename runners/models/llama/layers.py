@@ -1,0 +1,26 @@
+"""The layers of the Llama-like decoders."""
+
+from triptych.runners.backends.interface import Norm
+from triptych.runners.layers.attention import SelfAttention
+from triptych.runners.layers.decoder import Sublayer
+from triptych.runners.layers.decoder_config import DecoderConfig
+from triptych.runners.layers.feed_forward import FeedForward, SparseMoe
+from triptych.runners.layers.gated_delta import GatedDeltaNet
+from triptych.runners.layers.weight_loader import WeightLoader
+
+
+def layer_norms(config: DecoderConfig, weights: WeightLoader) -> list[Norm]:
+    names = ("input_layernorm", "post_attention_layernorm")
+    return [weights.norm(name, config.epsilon, config.norm_offset) for name in names]
+
+
+def llama_layer(config: DecoderConfig, weights: WeightLoader) -> list[Sublayer]:
+    """The layer's tensors say which kinds of sublayer it has."""
+    first, second = layer_norms(config, weights)
+    mixer: Sublayer
+    if "linear_attn.A_log" in weights:
+        mixer = GatedDeltaNet(config, weights.at("linear_attn"), first)
+    else:
+        mixer = SelfAttention(config, weights.at("self_attn"), first, config.gated_attention)
+    kind = SparseMoe if weights.has_linear("mlp.gate") else FeedForward
+    return [mixer, kind(config, weights.at("mlp"), second)]

@@ -1,0 +1,42 @@
+"""For LLaVA-NeXT, whose prompt reads a row of tiles one row of patches at a time."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from triptych.runners.interface.request import MediaItem, ScheduledSequence, Unit
+from triptych.runners.layers.decoder_config import DecoderConfig
+from triptych.runners.layers.model_state import Embeddings, ModelState
+from triptych.runners.layers.weight_loader import WeightLoader
+from triptych.runners.layers.workspace import Workspace
+
+
+class LlavaNextState(ModelState):
+    """The tiles of a row share one span."""
+
+    def __init__(self, config: DecoderConfig, weights: WeightLoader, side: int) -> None:
+        super().__init__(config, weights)
+        self._side, self._newline = (
+            side,
+            weights.floats("model.image_newline").to(weights.kernels.dtype),
+        )
+
+    def fill_media(
+        self, seqs: Sequence[ScheduledSequence], media: Embeddings, workspace: Workspace
+    ) -> None:
+        for item, unit, own, rows in self.overlaps(seqs):
+            band = [other for other in item.units if other.start == unit.start]
+            if unit is band[0]:
+                workspace.hidden[rows] = self._span(item, unit, [media[u.mm_hash] for u in band])[
+                    own
+                ]
+
+    def _span(self, item: MediaItem, first: Unit, tiles: list[Tensor]) -> Tensor:
+        (top, left, _, width), side, tokens = item.layout, self._side, first.end - first.start
+        if first is item.units[0]:
+            return torch.cat([tiles[0], self._newline.expand(tokens - first.rows, -1)])
+        top, left = top % side if first is item.units[1] else 0, left % side
+        grid = torch.cat([tile.view(side, side, -1) for tile in tiles], dim=1)
+        grid = grid[top : top + tokens // (width + 1), left : left + width]
+        return torch.cat([grid, self._newline.expand(len(grid), 1, -1)], dim=1).flatten(0, 1)

@@ -1,0 +1,145 @@
+"""Preprocessing for the Qwen-VL models: pictures and video at their own resolution."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from PIL.Image import Image, Resampling
+
+from triptych.runners.interface.media import (
+    MediaMetadata,
+    MediaPlan,
+    MediaProcessor,
+    Modality,
+    ProcessingOptions,
+    UnitData,
+    consecutive_units,
+)
+from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.runners.models import processing
+
+IMAGE, VIDEO = "<|image_pad|>", "<|video_pad|>"
+WRAPPED = "<|vision_start|>{}<|vision_end|>".format
+LOW_DETAIL_PIXELS = 512 * 512
+FPS, MIN_FRAMES, MAX_FRAME_TOKENS = 2.0, 4, 768  # As Qwen's own tools take a video.
+
+
+class Qwen25VlProcessor(MediaProcessor):
+    """A picture, or a pair of frames, is one unit. A layout is its rows and columns of tokens, and
+    then, for a video whose units follow each other, their times."""
+
+    placeholders = (IMAGE, VIDEO)
+    options = ("min_pixels", "max_pixels", "num_frames", "fps")
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.image_options = processing.image_options(checkpoint, processing.CLIP_NORMALIZATION)
+        self._video = processing.video_options(checkpoint) or self.image_options
+        self.tower_config: dict[str, Any] = checkpoint.config["vision_config"]
+        self._patch: int = self.tower_config["patch_size"]
+        self._cell: int = self._patch * self.tower_config["spatial_merge_size"]
+        self._pair: int = self.tower_config["temporal_patch_size"]
+        self.markers = {Modality.IMAGE: IMAGE, Modality.VIDEO: VIDEO}
+        self.version = f"qwen 1 {processing.normalization_key(self.image_options)}"
+        self.typical_shape = (1, 16 * self._cell, 16 * self._cell, 3)
+
+    def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
+        if metadata.kind is Modality.VIDEO:
+            return self._plan_video(metadata, options)
+        least, most = _bounds(self.image_options)
+        most = min(
+            options.max_pixels or most, LOW_DETAIL_PIXELS if options.low_detail else math.inf
+        )
+        rows, columns = self._grid(metadata.width, metadata.height, least, most, options)
+        size, tokens = (columns * self._cell, rows * self._cell), rows * columns
+        return MediaPlan(
+            metadata.kind, size, IMAGE * tokens, consecutive_units(1, tokens), (rows, columns)
+        )
+
+    def _grid(
+        self, width: int, height: int, least: float, most: float, options: ProcessingOptions
+    ) -> tuple[int, int]:
+        cell, most = self._cell, min(most, options.most_pixels)
+        least = min(options.min_pixels or least, most)
+        rows, columns = round(height / cell), round(width / cell)
+        if rows * columns * cell**2 > most:
+            shrink = math.sqrt(height * width / most)
+            rows, columns = (max(1, math.floor(side / shrink / cell)) for side in (height, width))
+        elif rows * columns * cell**2 < least:
+            grow = math.sqrt(least / (height * width))
+            rows, columns = (math.ceil(side * grow / cell) for side in (height, width))
+        longest = max(1, int(most / cell**2))  # A thin strip is squeezed.
+        return min(rows, longest), min(columns, longest)
+
+    def _plan_video(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
+        pair, total = self._pair, metadata.frames
+        count = options.num_frames or max(MIN_FRAMES, metadata.seconds * (options.fps or FPS))
+        count = max(1, int(min(count, total, options.most_frames)) // pair * pair)
+        frames = np.arange(0, total, total / count)[:count].astype(np.float32).astype(int).tolist()
+        least, most = _bounds(self._video)
+        most = options.max_pixels or min(most, MAX_FRAME_TOKENS * self._cell**2)
+        rows, columns = self._grid(metadata.width, metadata.height, least, most, options)
+        units = consecutive_units(-(-count // pair), rows * columns)
+        step = np.float32(pair * metadata.seconds / count) * self.tower_config["tokens_per_second"]
+        times = (np.arange(len(units), dtype=np.float32) * step).astype(int).tolist()
+        size = (columns * self._cell, rows * self._cell)
+        return MediaPlan(
+            metadata.kind, size, VIDEO * units[-1][1], units, (rows, columns, *times), frames
+        )
+
+    def split_into_units(self, pictures: Iterable[Image], plan: MediaPlan) -> Iterator[UnitData]:
+        resample = Resampling(self.image_options.get("resample", Resampling.BICUBIC))
+        resized = (picture.resize(plan.size, resample).tobytes() for picture in pictures)
+        while group := list(itertools.islice(resized, self._pair)):
+            if len(group) > 1:  # The tower itself repeats a lone picture.
+                group += group[-1:] * (self._pair - len(group))
+            yield UnitData(b"".join(group), (len(group), *plan.size[::-1], 3))
+
+    def patches(self, shape: tuple[int, ...]) -> int:
+        if len(shape) != 4 or shape[0] not in (1, self._pair) or shape[3] != 3:
+            return 0
+        whole = shape[1] % self._cell == shape[2] % self._cell == 0
+        return shape[1] * shape[2] // self._patch**2 * whole
+
+
+class Qwen3VlProcessor(Qwen25VlProcessor):
+    """Each pair of frames stands alone, after its time in words."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self.markers = {Modality.IMAGE: IMAGE, Modality.VIDEO: WRAPPED(VIDEO)}
+
+    def _plan_video(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
+        pair, total, cell = self._pair, metadata.frames, self._cell
+        fps = options.fps or self._video.get("fps", FPS)
+        count = options.num_frames or max(MIN_FRAMES, int(metadata.seconds * fps))
+        frames = (
+            np.linspace(0, total - 1, min(count, total, options.most_frames))
+            .round()
+            .astype(int)
+            .tolist()
+        )
+        padded = frames + frames[-1:] * (-len(frames) % pair)
+        # The processor's bounds are on all the frames together, and a request's on each.
+        least, most = (pixels / len(padded) for pixels in _bounds(self._video))
+        grow = max(1, cell / min(metadata.width, metadata.height))
+        width, height = int(metadata.width * grow), int(metadata.height * grow)
+        rows, columns = self._grid(width, height, least, options.max_pixels or most, options)
+        rate, text = total / metadata.seconds, ""
+        for first, last in zip(padded[::pair], padded[pair - 1 :: pair], strict=True):
+            text += (
+                f"<{(first / rate + last / rate) / 2:.1f} seconds>{WRAPPED(VIDEO * rows * columns)}"
+            )
+        units = consecutive_units(len(padded) // pair, rows * columns)
+        return MediaPlan(
+            metadata.kind, (columns * cell, rows * cell), text, units, (rows, columns), frames
+        )
+
+
+def _bounds(options: dict[str, Any]) -> tuple[float, float]:
+    size = options.get("size", {})
+    return (
+        options.get("min_pixels") or size.get("shortest_edge") or 56 * 56,
+        options.get("max_pixels") or size.get("longest_edge") or 28 * 28 * 1280,
+    )

@@ -1,0 +1,74 @@
+"""Qwen-VL's inputs to a decoder step: M-RoPE positions, and DeepStack features."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from triptych.runners.backends.interface import Program, Scale
+from triptych.runners.interface.request import MediaItem, ScheduledSequence, Unit
+from triptych.runners.layers.decoder_config import DecoderConfig
+from triptych.runners.layers.model_state import Embeddings, ModelState
+from triptych.runners.layers.mrope import Positions, mrope_positions, slice_positions
+from triptych.runners.layers.weight_loader import WeightLoader
+from triptych.runners.layers.workspace import Workspace
+
+
+class DeepStackInput:
+    """Adds one level of the tower's features, after a layer."""
+
+    row_local = False
+
+    def __init__(self, index: int) -> None:
+        self._name = f"level {index}"
+
+    def record(self, program: Program, workspace: Workspace) -> None:
+        features = workspace.input(self._name, workspace.hidden.shape[1])
+        program.scale(features, Scale(), workspace.hidden, add=workspace.hidden)
+
+
+class MropeState(ModelState):
+    """An embedding is the decoder's input and then each level, side by side."""
+
+    def __init__(
+        self, config: DecoderConfig, weights: WeightLoader, levels: int, interleaved: bool
+    ):
+        super().__init__(config, weights)
+        self._levels = levels
+        sections, half = config.rope["mrope_section"], config.rotary_dim // 2
+        axes = np.repeat(range(3), sections)
+        if interleaved:
+            axes = np.array([i % 3 if i < 3 * sections[i % 3] else 0 for i in range(half)])
+        self._axes = weights.kernels.integers(np.tile(axes, 2))  # For each column of a rotation.
+        self._positions: dict[int, Positions] = {}
+
+    def add_request(self, sequence_id: int, items: Sequence[MediaItem]) -> None:
+        super().add_request(sequence_id, items)
+        self._positions[sequence_id] = mrope_positions(items)
+
+    def remove_request(self, sequence_id: int) -> None:
+        super().remove_request(sequence_id)
+        del self._positions[sequence_id]
+
+    def embedding_shape(self, unit: Unit) -> tuple[int, ...]:
+        return unit.rows, self.config.hidden * (1 + self._levels)
+
+    def fill_media(
+        self, seqs: Sequence[ScheduledSequence], media: Embeddings, workspace: Workspace
+    ) -> None:
+        levels = [workspace.inputs[f"level {index}"] for index in range(self._levels)]
+        for level in levels:
+            level[: sum(len(seq.tokens) for seq in seqs)] = 0
+        for _, unit, own, rows in self.overlaps(seqs):
+            parts = media[unit.mm_hash][own].chunk(1 + self._levels, dim=1)
+            for target, part in zip([workspace.hidden, *levels], parts, strict=True):
+                target[rows] = part
+
+    def fill_positions(
+        self, seqs: Sequence[ScheduledSequence], rows: int, workspace: Workspace
+    ) -> None:
+        parts = [slice_positions(self._positions[c.sequence_id], c.start, c.end) for c in seqs]
+        positions = np.concatenate(parts, axis=1)
+        table = self.rotations.up_to(int(positions.max()) + 1)
+        index = self.kernels.integers(positions.T).index_select(1, self._axes)
+        torch.gather(table, 0, index, out=workspace.inputs["rotation"][:rows])

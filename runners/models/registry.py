@@ -1,0 +1,46 @@
+"""The model families, by the `model_type` in a checkpoint's config."""
+
+from triptych.runners.execution.family import ModelFamily
+from triptych.runners.interface.errors import SetupError
+from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.runners.models.bert.family import Bert
+from triptych.runners.models.idefics3.family import Idefics3
+from triptych.runners.models.llama.family import Llama
+from triptych.runners.models.llava.family import Llava, LlavaNext
+from triptych.runners.models.mllama.family import Mllama
+from triptych.runners.models.qwen_vl.family import Qwen3Vl, Qwen25Vl, Qwen35
+from triptych.runners.models.whisper.family import Whisper
+
+FAMILIES: dict[str, type[ModelFamily]] = {
+    "bert": Bert,
+    "idefics3": Idefics3,
+    "smolvlm": Idefics3,
+    "llava": Llava,
+    "llava_next": LlavaNext,
+    "mllama": Mllama,
+    "qwen2_5_vl": Qwen25Vl,
+    "qwen3_vl": Qwen3Vl,
+    "qwen3_vl_moe": Qwen3Vl,
+    "qwen3_5": Qwen35,
+    "whisper": Whisper,
+    "llama": Llama,
+    "mistral": Llama,
+    "qwen2": Llama,
+    "qwen3": Llama,
+    "qwen3_moe": Llama,
+}
+
+
+def family_of(checkpoint: Checkpoint) -> ModelFamily:
+    kind = checkpoint.config.get("model_type")
+    if kind not in FAMILIES:
+        raise SetupError(f"the architecture {kind!r} is not supported; use {', '.join(FAMILIES)}")
+    try:
+        return FAMILIES[kind](checkpoint)
+    except KeyError as error:
+        raise SetupError(f"the config of this {kind} checkpoint lacks {error}") from None
+
+
+def open_model(model: str) -> ModelFamily:
+    """Takes a hub name or a folder. An unsupported model is refused before its weights download."""
+    return family_of(Checkpoint.open(model, check=family_of))

@@ -1,0 +1,1 @@
+"""Whisper speech recognition. It may import all of runners but other families."""

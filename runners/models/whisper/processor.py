@@ -1,0 +1,26 @@
+"""The windows of sound that Whisper's encoder takes as units."""
+
+from triptych.runners.interface.media import EncoderSpec
+from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.runners.models import processing
+
+FEATURES = {"sampling_rate": 16_000, "chunk_length": 30, "n_fft": 400, "hop_length": 160}
+
+
+class WhisperProcessor(EncoderSpec):
+    """A unit is up to a window of mono samples, as little-endian int16."""
+
+    version = "whisper 1"
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        saved = processing.saved_options(
+            checkpoint, "feature_extractor", "preprocessor_config.json"
+        )
+        self.features = {key: saved.get(key, default) for key, default in FEATURES.items()}
+        self.rate: int = self.features["sampling_rate"]
+        self.samples: int = self.rate * self.features["chunk_length"]
+        self.rows: int = checkpoint.config["max_source_positions"]
+        self.typical_shape = (self.samples, 2)
+
+    def patches(self, shape: tuple[int, ...]) -> int:
+        return self.rows * (shape[1:] == (2,) and 0 < shape[0] <= self.samples)

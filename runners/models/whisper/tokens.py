@@ -1,0 +1,74 @@
+"""Whisper's special tokens: the prompt that selects a task, and the rules for timestamps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from triptych.runners.interface.errors import SetupError
+from triptych.runners.loading.checkpoint import Checkpoint
+
+TIMESTAMP_SECONDS = 0.02
+
+
+class WhisperTokens:
+    """The special tokens, and the rules that they put on what may follow."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config: dict[str, Any] = checkpoint.config | checkpoint.read_json("generation_config.json")
+        if "no_timestamps_token_id" not in config:
+            raise SetupError("this Whisper's generation_config.json has no no_timestamps_token_id")
+        self.start, [self.end] = config["decoder_start_token_id"], checkpoint.end_tokens()
+        self.languages = {name[2:-2]: id_ for name, id_ in config.get("lang_to_id", {}).items()}
+        self._tasks, self._previous = config.get("task_to_id", {}), config.get("prev_sot_token_id")
+        self._untimed: int = config["no_timestamps_token_id"]
+        self.first_timestamp = self._untimed + 1
+        self._never, self._not_first = (
+            config.get(key) or [] for key in ("suppress_tokens", "begin_suppress_tokens")
+        )
+        self._latest_start = config.get("max_initial_timestamp_index")
+
+    def prompt(self, language: str, translate: bool, timed: bool, earlier: list[int]) -> list[int]:
+        """A prompt of `start` alone asks for the language."""
+        tokens = [self._previous, *earlier] if earlier and self._previous else []
+        tokens.append(self.start)
+        if self.languages:
+            tokens += [
+                self.languages[language],
+                self._tasks["translate" if translate else "transcribe"],
+            ]
+        return tokens if timed else [*tokens, self._untimed]
+
+    def __call__(
+        self, scores: NDArray[np.float32], history: Sequence[int], start: int
+    ) -> NDArray[np.float32]:
+        if self.languages and history[-1] == self.start:
+            known, ids = np.full_like(scores, -np.inf), list(self.languages.values())
+            known[ids] = scores[ids]
+            return known
+        scores = scores.copy()
+        scores[self._never + self._not_first * (len(history) == start)] = -np.inf
+        if history[start - 1] != self._untimed:
+            self._time(scores, history[start:])
+        return scores
+
+    def _time(self, scores: NDArray[np.float32], answer: Sequence[int]) -> None:
+        """A segment is a timestamp, text and a timestamp, and time does not go back."""
+        first = self.first_timestamp
+        stamps = [token for token in answer if token >= first]
+        stamped = bool(answer) and answer[-1] >= first
+        closed = stamped and len(answer) > 1 and answer[-2] < first
+        scores[self._untimed] = -np.inf
+        if not answer:
+            scores[:first] = -np.inf
+            if self._latest_start is not None:
+                scores[first + self._latest_start + 1 :] = -np.inf
+        elif stamps:
+            scores[first : stamps[-1] + (not closed)] = -np.inf
+            if stamped:
+                scores[slice(self.end) if closed else slice(first, None)] = -np.inf
+        if np.logaddexp.reduce(scores[first:]) > scores[:first].max():
+            scores[:first] = -np.inf

@@ -1,0 +1,62 @@
+"""Whisper's encoder, from samples by way of a log-mel spectrogram."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers.audio_utils import mel_filter_bank
+
+from triptych.runners.backends.interface import Activation
+from triptych.runners.layers.tower import BlockNames, EncoderPass, varlen_segments
+from triptych.runners.layers.weight_loader import WeightLoader, activation_named
+
+NAMES = BlockNames(up="fc1", down="fc2", norms=("self_attn_layer_norm", "final_layer_norm"))
+EPSILON = 1e-5
+
+
+class AudioEncoder:
+    def __init__(
+        self, config: dict[str, Any], features: dict[str, int], weights: WeightLoader
+    ) -> None:
+        device, rate = weights.kernels.device, features["sampling_rate"]
+        self._samples, self._hop = rate * features["chunk_length"], features["hop_length"]
+        self._window = torch.hann_window(features["n_fft"], device=device)
+        bins = features["n_fft"] // 2 + 1
+        filters = mel_filter_bank(bins, config["num_mel_bins"], 0, 8000, rate, "slaney", "slaney")
+        self._filters = torch.from_numpy(filters).to(device, torch.float32)
+        self._convolutions = [
+            weights.linear(name, None, Activation.GELU, sensitive=True)
+            for name in ("conv1", "conv2")
+        ]
+        self._positions = weights.floats("embed_positions.weight")
+        activation = activation_named(config.get("activation_function", "gelu"))
+        self._blocks = [
+            NAMES.load(
+                weights.at(f"layers.{i}"), config["encoder_attention_heads"], EPSILON, activation
+            )
+            for i in range(config["encoder_layers"])
+        ]
+        self._norm = weights.norm("layer_norm", EPSILON)
+
+    def _spectrogram(self, unit: Tensor) -> Tensor:
+        """[frames, mels]"""
+        samples = functional.pad(
+            unit.view(torch.int16).flatten() / 32768, (0, self._samples - len(unit))
+        )
+        spectrum = torch.stft(
+            samples, len(self._window), self._hop, window=self._window, return_complex=True
+        ).T[:-1]
+        power = spectrum.real.square() + spectrum.imag.square()
+        logarithm = (power @ self._filters).clamp(min=1e-10).log10()
+        return (torch.maximum(logarithm, logarithm.max() - 8) + 4) / 4
+
+    def encode(self, units: Sequence[Tensor], run: EncoderPass) -> Sequence[Tensor]:
+        count, x = len(units), torch.stack(list(map(self._spectrogram, units)))
+        for stride, weight in zip((1, 2), self._convolutions, strict=True):
+            taps = functional.pad(x, (0, 0, 1, 1)).unfold(1, 3, stride).flatten(2).flatten(0, 1)
+            x = run.linear(taps, weight).view(count, -1, weight.outputs)
+        x += self._positions
+        hidden = run.blocks(x.flatten(0, 1), self._blocks, varlen_segments([x.shape[1]] * count))
+        return run.normalize(hidden, self._norm).chunk(count)

@@ -1,1 +1,0 @@
-"""Runners for AWS Neuron. Only `sdk.py` imports the SDK; `support.py` says what it can serve."""

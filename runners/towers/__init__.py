@@ -1,1 +1,0 @@
-"""The encoders of the model families, on the shared layers."""

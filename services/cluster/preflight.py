@@ -1,0 +1,167 @@
+"""Fits a config to its model, and finds what can be found wrong before any replica starts."""
+
+from pathlib import Path
+
+from triptych.connectors.ec import STORE_URL, EcError, open_connector
+from triptych.protos.v1.inference_pb2 import MediaOptions
+from triptych.runners.backends.cpu.library import resolve_precision
+from triptych.runners.backends.neuron.support import can_trace_encoder, cluster_error
+from triptych.runners.execution.family import DecoderFamily, ModelFamily
+from triptych.runners.interface.errors import SetupError
+from triptych.runners.loading.lora import read_peft_adapter
+from triptych.runners.models.registry import open_model
+from triptych.services.config.schema import NO_GENERATOR, Config, ConfigError, pool_errors
+from triptych.services.config.topology import LM_ROLES, Device, Pool, Role, Topology
+from triptych.services.gateway.media.options import read_options
+from triptych.services.gateway.request.errors import RequestError
+from triptych.services.replica.devices import check_pool
+from triptych.services.runtime.keys import require_key
+from triptych.services.runtime.server import listen
+
+
+def complete_config(
+    config: Config,
+    topology: Topology = Topology.E_PD,
+    encoders: int = 1,
+    device: Device = Device.CPU,
+    tensor_parallel: int = 1,
+) -> Config:
+    """Downloads the model, and adds the pools that go without saying.
+
+    The other arguments give the pools of a config that has none.
+    """
+    require_key(config)
+    config = resolve_config(config, device)
+    has_media = (family := check_model(config)).encoder_spec is not None
+    if not (pools := config.pools):
+        pools = topology.pools(has_media, encoders)
+        if not isinstance(family, DecoderFamily):
+            pools = {"encoder": Pool(role=Role.ENCODER, replicas=encoders)}
+        pools = _on_device(pools, family, device, tensor_parallel)
+    check_pools(config, family, pools)
+    if not isinstance(family, DecoderFamily):
+        return _encoders_only(config, pools)
+    roles = {pool.role for pool in pools.values()}
+    if roles.isdisjoint(LM_ROLES):
+        raise ConfigError(("pools",), NO_GENERATOR)
+    if encoders != 1 and Role.ENCODER not in roles:
+        cause = f"{topology} has no encoder pool" if has_media else "this model is text-only"
+        raise SetupError(f"--encoders {encoders} cannot be honoured: {cause}")
+    for name, pool in pools.items():
+        if not has_media and (pool.with_encoder or pool.role in (Role.ENCODER, Role.STORE)):
+            raise ConfigError(("pools", name), "this model is text-only, so it encodes nothing")
+    if has_media and Role.ENCODER not in roles and not any(p.with_encoder for p in pools.values()):
+        cause = "this model takes media; add an encoder pool, or with_encoder to another"
+        raise ConfigError(("pools",), cause)
+    implied = [Role.GATEWAY, Role.STORE] if has_media and config.ec == STORE_URL else [Role.GATEWAY]
+    added = {role.value: Pool(role=role) for role in implied if role not in roles}
+    return config.model_copy(update={"pools": added | pools})
+
+
+def _on_device(
+    pools: dict[str, Pool], family: ModelFamily, device: Device, degree: int
+) -> dict[str, Pool]:
+    """With too few GPUs on this machine for one each, replicas take a share of one."""
+    if degree > 1 and not isinstance(family, DecoderFamily):
+        raise SetupError("--tensor-parallel cannot be honoured: this model has only encoders")
+    placed = {}
+    for name, pool in pools.items():
+        own: dict[str, object] = {"device": device, "tensor_parallel": degree}
+        if pool.role is Role.ENCODER:
+            own["tensor_parallel"] = 1
+            if device is Device.NEURON and not can_trace_encoder(family):
+                own["device"] = Device.CPU
+        placed[name] = pool.model_copy(update=own)
+    if device is not Device.GPU:
+        return placed
+    from triptych.runners.backends.cuda.device import gpu_count
+
+    wanted = sum(pool.minimum * pool.ranks for pool in placed.values())
+    if not 0 < (count := gpu_count()) < wanted:
+        return placed
+    if degree > 1:
+        raise SetupError(
+            f"these pools need {wanted} GPUs, and there are {count}; try --topology epd"
+        )
+    weight = {name: 1 if pool.role is Role.ENCODER else 4 for name, pool in placed.items()}
+    total = sum(weight[name] * pool.minimum for name, pool in placed.items())
+    return {
+        name: pool.model_copy(update={"resources": {"GPU": int(100 * weight[name] / total) / 100}})
+        for name, pool in placed.items()
+    }
+
+
+def check_pools(config: Config, family: ModelFamily, pools: dict[str, Pool]) -> None:
+    for name, pool in pools.items():
+        for key, cause in pool_errors(name, pool):
+            raise ConfigError(("pools", name, *key), cause)
+        try:
+            check_pool(family, pool, config.precision)
+        except SetupError as error:
+            raise ConfigError(("pools", name), str(error)) from None
+    devices = {
+        pool.device for pool in pools.values() if pool.role not in (Role.GATEWAY, Role.STORE)
+    }
+    if Device.NEURON in devices and (
+        fault := cluster_error(family, bool(config.adapters), len(devices) > 1)
+    ):
+        raise ConfigError(fault[:1], fault[1])
+
+
+def _encoders_only(config: Config, pools: dict[str, Pool]) -> Config:
+    for name, pool in pools.items():
+        if pool.role not in (Role.GATEWAY, Role.ENCODER):
+            raise ConfigError(("pools", name), "this model only embeds, which takes only encoders")
+    if all(pool.role is Role.ENCODER for pool in pools.values()):
+        pools = {"gateway": Pool(role=Role.GATEWAY)} | pools
+    return config.model_copy(update={"pools": pools})
+
+
+def resolve_config(config: Config, device: Device = Device.CPU) -> Config:
+    """Decides, once for all replicas, what depends on this machine or its working folder."""
+    try:
+        open_connector(config.ec, list)
+    except EcError as error:
+        raise ConfigError(("ec",), str(error)) from None
+    devices = {device, *(pool.device for pool in config.pools.values())}
+    decided = {
+        "model": _absolute(config.model),
+        "adapters": {name: _absolute(source) for name, source in config.adapters.items()},
+        "served_model_name": config.served_model_name or config.model,
+        "precision": resolve_precision(config.precision, accelerated=devices != {Device.CPU}),
+    }
+    return config.model_copy(update=decided)
+
+
+def _absolute(source: str) -> str:
+    """A hub name stays as it is."""
+    folder = Path(source).expanduser()
+    return str(folder.resolve()) if source and folder.is_dir() else source
+
+
+def check_ports(config: Config) -> None:
+    with listen(config.host, config.grpc_port), listen(config.host, config.http_port):
+        pass
+
+
+def check_model(config: Config) -> ModelFamily:
+    family = open_model(config.model)
+    honoured = family.processor.options if family.processor else ()
+    try:
+        read_options(MediaOptions(), honoured, config)
+    except RequestError as error:
+        raise ConfigError(("media", error.field), str(error).partition(": ")[2]) from None
+    for name, source in config.adapters.items():
+        try:
+            read_peft_adapter(source, family, int(config.limits.adapter_mb * 2**20))
+        except SetupError as error:
+            raise ConfigError(("adapters", name), str(error)) from None
+    most = family.decoder.max_positions if isinstance(family, DecoderFamily) else 0
+    if config.context_length and not most:
+        raise ConfigError(("context_length",), "a model that only embeds has its own")
+    if (config.context_length or 0) > most:
+        raise ConfigError(
+            ("context_length",), f"{config.context_length} exceeds the model's {most}"
+        )
+    family.checkpoint.digest  # noqa: B018  Once here, rather than in every replica at once.
+    return family

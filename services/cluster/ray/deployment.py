@@ -1,0 +1,88 @@
+"""A cluster that outlives the command that deployed it. Its supervisor is an actor."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+
+from triptych.services.cluster.ray.launcher import connect
+from triptych.services.cluster.ray.placement import this_node
+from triptych.services.cluster.ray.replica_handle import PREFIX
+from triptych.services.cluster.ray.supervisor import Supervisor, take_down
+from triptych.services.cluster.release import Release
+from triptych.services.replica.launcher import ClusterProgress
+from triptych.services.runtime.logs import configure_logging
+
+NAMESPACE, SUPERVISOR = "triptych", "supervisor"
+PROBE_SECONDS = 60
+
+
+class SupervisorActor:
+    def __init__(self, release: Release) -> None:
+        configure_logging(release.config.log_format, SUPERVISOR)
+        self._supervisor = Supervisor(release, detached=True)
+
+    def progress(self) -> ClusterProgress:
+        return self._supervisor.progress
+
+    def drain_seconds(self) -> float:
+        return self._supervisor.release.config.drain_seconds
+
+
+class Deployment:
+    def __init__(self, address: str) -> None:
+        connect(address, NAMESPACE, log_to_driver=False)
+        self._supervisor: Any = None
+        with contextlib.suppress(ValueError):
+            self._supervisor = ray.get_actor(SUPERVISOR)
+
+    def exists(self) -> bool:
+        return any(name.startswith(PREFIX) for name in ray.util.list_named_actors())
+
+    def nodes_behind(self, release: Release, among: Sequence[str] | None = None) -> list[str]:
+        """The addresses of nodes with other code. Unless named, those with none are left out."""
+
+        def installed_code() -> str:
+            from triptych.services.cluster.release import code_digest
+
+            return code_digest()
+
+        probe, calls = ray.remote(num_cpus=0, max_calls=1)(installed_code), {}
+        for node in ray.nodes():
+            if node["Alive"] and (among is None or node["NodeManagerAddress"] in among):
+                there = probe.options(label_selector={"ray.io/node-id": node["NodeID"]})
+                calls[there.remote()] = node["NodeManagerAddress"]
+        behind = []
+        for call, address in calls.items():
+            try:
+                is_behind = ray.get(call, timeout=PROBE_SECONDS) != release.code
+            except ray.exceptions.RayError:
+                is_behind = among is not None
+            behind += [address] * is_behind
+        return behind
+
+    def apply(self, release: Release) -> None:
+        """The supervisor is always replaced, so that it runs the code that is installed now."""
+        self._end_supervisor()
+        options = {"num_cpus": 0, "resources": this_node(), "max_restarts": -1}
+        maker = ray.remote(SupervisorActor).options(name=SUPERVISOR, lifetime="detached", **options)
+        self._supervisor = maker.remote(release)
+
+    def progress(self) -> ClusterProgress:
+        try:
+            return ray.get(self._supervisor.progress.remote())  # type: ignore[no-any-return]
+        except ray.exceptions.ActorUnavailableError:
+            return ClusterProgress({SUPERVISOR: ""})
+
+    def remove(self) -> None:
+        seconds = ray.get(self._supervisor.drain_seconds.remote()) if self._supervisor else 0
+        self._end_supervisor()
+        take_down(seconds)
+
+    def _end_supervisor(self) -> None:
+        if self._supervisor:
+            ray.kill(self._supervisor)
+        while SUPERVISOR in ray.util.list_named_actors():
+            time.sleep(0.1)

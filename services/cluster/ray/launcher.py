@@ -1,0 +1,77 @@
+"""Runs a cluster on Ray for as long as this process lives."""
+
+import contextlib
+import logging
+import secrets
+from typing import Any
+
+import psutil
+
+from triptych.runners.interface.errors import SetupError
+from triptych.services.cluster.ray.local import end_processes, private_environment
+from triptych.services.cluster.release import Release
+from triptych.services.config.schema import Config
+from triptych.services.replica.launcher import ClusterProgress
+from triptych.services.runtime.machine import usable_cores
+
+OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum. No data of ours passes through it.
+
+
+def connect(address: str, namespace: str, **options: Any) -> None:
+    import ray
+
+    try:
+        ray.init(address, namespace=namespace, logging_level=logging.ERROR, **options)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise SetupError(f"cannot use Ray at {address}: {cause}") from None
+
+
+class RayLauncher:
+    """Ray is imported late, since a local one reads its environment at import."""
+
+    def __init__(self, config: Config, address: str | None) -> None:
+        self._release, self._address = Release.of(config), address
+        self._cleanup = contextlib.ExitStack()
+        self._supervising = False
+
+    def start(self) -> None:
+        if self._address is None:
+            self._cleanup.enter_context(private_environment())
+        from triptych.services.cluster.ray.supervisor import Supervisor
+
+        self._cleanup.callback(self._disconnect)
+        local = {
+            "include_dashboard": False,
+            "object_store_memory": OBJECT_STORE_BYTES,
+            # The extra one is for the replicas that reserve only a token amount.
+            "num_cpus": usable_cores() + 1,
+        }
+        namespace = f"triptych-{secrets.token_hex(3)}"
+        connect(self._address or "local", namespace, **{} if self._address else local)
+        self._supervisor = Supervisor(self._release, detached=False)
+        self._supervising = True
+
+    def progress(self) -> ClusterProgress:
+        progress = self._supervisor.progress
+        for pool, message in progress.waiting.items():
+            if message.startswith("waits") and self._address is None:  # No node will be added.
+                raise SetupError(f"the {pool} pool cannot run on this machine: it {message}")
+        return progress
+
+    def stop(self, drain: bool = True) -> None:
+        with self._cleanup:
+            if self._supervising:
+                from triptych.services.cluster.ray.supervisor import take_down
+
+                self._supervising = False
+                self._supervisor.close()
+                take_down(self._release.config.drain_seconds * drain)
+
+    def _disconnect(self) -> None:
+        import ray
+
+        # Listed first: once the raylet has gone, its workers are no longer our descendants.
+        started = set() if self._address else set(psutil.Process().children(recursive=True))
+        ray.shutdown()
+        end_processes(started)

@@ -1,0 +1,55 @@
+"""The surroundings of a Ray that we start on this machine. Imports no Ray."""
+
+import contextlib
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from triptych.runners.loading.disk_cache import cache_home
+
+LOCAL_ENVIRONMENT = {
+    # No reports, and no look-up of a route to a public address. The last also binds to loopback.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_AUTH_MODE": "token",  # Or any local user could run code as this one.
+    "RAY_worker_niceness": "0",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_DISABLE_WORKER_LOG_PREFIX": "1",  # Our lines name their replica, and may be JSON.
+    # Ray shares its cores with the model, and nothing here reads these figures.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+}
+
+
+@contextlib.contextmanager
+def private_environment() -> Iterator[None]:
+    """Enter before importing Ray. On leaving, every process started meanwhile has ended."""
+    saved, earlier = dict(os.environ), set(psutil.Process().children(recursive=True))
+    with tempfile.TemporaryDirectory(prefix="triptych-") as home:
+        # Ray's head asks the cloud's metadata addresses who it is, unless its home has this file.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        os.environ.update(LOCAL_ENVIRONMENT)
+        # The model cache and the hub token stay where they were.
+        os.environ["XDG_CACHE_HOME"] = str(cache_home())
+        os.environ.setdefault("PYTHONUSERBASE", str(Path.home() / ".local"))
+        os.environ.update(HOME=home, RAY_AUTH_TOKEN=secrets.token_hex(32))
+        try:
+            yield
+        finally:
+            end_processes(set(psutil.Process().children(recursive=True)) - earlier)
+            os.environ.clear()
+            os.environ.update(saved)
+
+
+def end_processes(processes: set[psutil.Process]) -> None:
+    """psutil checks each one's start time, so a reused process id is safe."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=3)

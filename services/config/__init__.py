@@ -1,0 +1,1 @@
+"""The config's schema, its YAML file, and topologies. It imports no other folder of services."""

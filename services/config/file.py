@@ -1,0 +1,62 @@
+"""Reads a config from YAML, and gives each error its line."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import yaml
+
+from triptych.runners.interface.errors import SetupError
+from triptych.services.config.schema import VERSION, Config, ConfigError, KeyPath, parse_config
+
+# Far above any real file. They bound what aliases can expand to.
+MAX_KEYS, MAX_DEPTH = 20_000, 16
+
+
+def read_config(path: Path, overrides: Mapping[str, object] | None = None) -> Config:
+    try:
+        loader = yaml.SafeLoader(path.read_bytes())
+        root = loader.get_single_node()
+        lines: dict[KeyPath, int] = {}
+        _index(root, (), lines)
+        fields = loader.construct_document(root) if root else None
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SetupError(f"{path}{line}: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        cause = str(error).partition("\n")[0]
+        raise SetupError(f"{path} is not readable YAML: {cause}") from None
+    try:
+        if isinstance(fields, dict):
+            if "version" not in fields:
+                raise ConfigError((), f"the file needs the line `version: {VERSION}`")
+            if isinstance(model := fields.get("model"), str) and model.startswith("."):
+                fields["model"] = str((path.parent / model).resolve())
+            adapters = fields.get("adapters")
+            for name, source in adapters.items() if isinstance(adapters, dict) else ():
+                if isinstance(source, str) and source.startswith("."):
+                    fields["adapters"][name] = str((path.parent / source).resolve())
+            fields |= overrides or {}
+        return parse_config(fields)
+    except ConfigError as error:
+        places = (error.place[:length] for length in range(len(error.place), 0, -1))
+        line = next((f":{lines[place]}" for place in places if place in lines), "")
+        raise SetupError(f"{path}{line}: {error}") from None
+
+
+def _index(node: yaml.Node | None, place: KeyPath, lines: dict[KeyPath, int]) -> None:
+    """Notes each key's line, and refuses a repeated key, of which YAML would keep the last."""
+    if not isinstance(node, yaml.CollectionNode):
+        return
+    is_mapping = isinstance(node, yaml.MappingNode)
+    for number, item in enumerate(node.value):
+        key, value = item if is_mapping else (item, item)
+        here = (*place, key.value if is_mapping and isinstance(key.value, str) else number)
+        if here in lines:
+            problem = f"{'.'.join(map(str, here))}: this key is also on line {lines[here]}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+        if len(lines) > MAX_KEYS or len(here) > MAX_DEPTH:
+            raise ValueError("it is too large or too deep")
+        lines[here] = key.start_mark.line + 1
+        _index(value, here, lines)

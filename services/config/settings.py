@@ -1,0 +1,110 @@
+"""What the operator chose for every replica of a cluster. config.py adds the pools."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, Strict
+
+from triptych.runners.interface.precision import Precision
+
+LOOPBACK = "127.0.0.1"
+GRPC_PORT = 50051
+HTTP_PORT = 8000
+
+Count = Annotated[int, Field(ge=1)]
+Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Port = Annotated[int, Field(ge=0, le=65535)]
+Lax = Strict(False)  # Lets a string be an enum's value, and a list a tuple.
+
+
+class Section(BaseModel):
+    """A mapping in the config file."""
+
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
+
+
+class Limits(Section):
+    """What one gateway takes. docs/reliability.md explains each."""
+
+    requests: Count = 512
+    buffered_mb: Amount = 1024
+    request_mb: Annotated[float, Field(gt=0, lt=2048)] = 128
+    media: Count = 128
+    pixels: Count = 128_000_000
+    processed_pixels: Count = 4_194_304
+    frames: Count = 256
+    media_seconds: Amount = 14_400
+    adapter_mb: Annotated[float, Field(gt=0, le=500)] = 500
+    json_depth: Annotated[int, Field(ge=1, le=200)] = 64
+    values: Count = 100_000
+    request_seconds: Amount = 3600
+    client_seconds: Amount = 60
+    fetch_seconds: Amount = 20
+    redirects: Annotated[int, Field(ge=0)] = 3
+
+    @property
+    def request_bytes(self) -> int:
+        return int(self.request_mb * 2**20)
+
+
+class MediaDefaults(Section):
+    """For requests that do not say. None means the model's own."""
+
+    min_pixels: Count | None = None
+    max_pixels: Count | None = None
+    longest_edge: Count | None = None
+    num_frames: Count | None = None
+    fps: Amount | None = None
+
+
+class Tls(Section):
+    """PEM files on the gateway's node."""
+
+    cert: str
+    key: str
+
+
+class Settings(Section):
+    model: str  # A hub name or a folder.
+    served_model_name: str | None = None
+    precision: Annotated[Precision, Lax] = Precision.AUTO  # Resolved before any replica starts.
+    ec: str = "store://"
+
+    host: str = LOOPBACK
+    grpc_port: Port = GRPC_PORT
+    http_port: Port = HTTP_PORT
+    allow_no_key: bool = False
+    allow_media_hosts: Annotated[tuple[str, ...], Lax] = ()
+    allow_public_media: bool = True
+    media_folder: str | None = None
+    tls: Tls | None = None
+    cache_per_key: bool = False
+    limits: Limits = Limits()
+    media: MediaDefaults = MediaDefaults()
+    adapters: dict[str, str] = {}  # By name: a folder or a hub name.
+
+    # None means fitted to the machine or the model.
+    threads: Count | None = None
+    kv_cache_mb: Amount | None = None
+    context_length: Annotated[int, Field(ge=2)] | None = None
+    max_sequences: Count | None = None
+    prefill_tokens: Count | None = None  # The most in one step.
+
+    store_mb: Count = 1024
+    encoder_cache_tokens: Count = 8192
+    max_adapters: Count = 16
+
+    lease_seconds: Amount = 30
+    # How long a request waits for a pool that has no ready replica: enough to add a node.
+    replica_wait_seconds: Seconds = 300
+    drain_seconds: Seconds = 30
+    silence_seconds: Annotated[float, Field(ge=1, le=3600)] = 10
+    stall_seconds: Amount = 120
+
+    log_format: Literal["text", "json"] = "text"
+    log_requests: bool = True
+    otlp_endpoint: Annotated[str, Field(pattern=r"^https?://")] | None = None
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

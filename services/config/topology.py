@@ -1,0 +1,130 @@
+"""Roles, and the pools that play them."""
+
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from pydantic import Field, PlainValidator
+
+from triptych.services.config.settings import Amount, Count, Lax, Seconds, Section
+
+AUTO: Literal["auto"] = "auto"
+MAX_REPLICAS = 1000
+DEFAULT_MAX_REPLICAS = 4
+
+Size = int | Literal["auto"]
+
+
+class Role(StrEnum):
+    GATEWAY = "gateway"
+    STORE = "store"
+    ENCODER = "encoder"
+    PREFILL = "prefill"
+    DECODE = "decode"
+    LM = "lm"  # Prefill and decode.
+
+
+LM_ROLES = (Role.PREFILL, Role.DECODE, Role.LM)
+
+
+class State(StrEnum):
+    PENDING = "pending"
+    STARTING = "starting"
+    READY = "ready"
+    DRAINING = "draining"
+    STALLED = "stalled"
+    FAILED = "failed"
+    UNREACHABLE = "unreachable"
+    INCOMPATIBLE = "incompatible"
+
+
+class Device(StrEnum):
+    CPU = "cpu"
+    GPU = "gpu"
+    NEURON = "neuron"
+
+
+def _size(value: object) -> object:
+    if value != AUTO and (type(value) is not int or not 0 <= value <= MAX_REPLICAS):
+        raise ValueError(f"should be a number from 0 to {MAX_REPLICAS}, or auto")
+    return value
+
+
+class Scaling(Section):
+    """What one replica should carry, and how patient the autoscaler is."""
+
+    queue_seconds: Amount = 5
+    queue_tokens: Count = 4096
+    kv_use: Annotated[float, Field(gt=0, le=1)] = 0.8
+    token_seconds: Amount = 0.1
+    requests: Count = 256
+    grow_after_seconds: Seconds = 3
+    shrink_after_seconds: Seconds = 120
+
+
+class Pool(Section):
+    role: Annotated[Role, Lax]
+    device: Annotated[Device, Lax] = Device.CPU
+    with_encoder: bool = False
+    tensor_parallel: Annotated[int, Field(ge=1, le=64)] = 1
+
+    replicas: Annotated[Size, PlainValidator(_size)] | None = None
+    min_replicas: Annotated[int, Field(ge=0, le=MAX_REPLICAS)] | None = None
+    max_replicas: Annotated[int, Field(ge=1, le=MAX_REPLICAS)] | None = None
+    scaling: Scaling = Scaling()
+
+    resources: dict[str, Amount] = Field(default_factory=dict)
+    labels: dict[str, str] = Field(default_factory=dict)
+    threads: Count | None = None
+    kv_cache_mb: Amount | None = None
+
+    @property
+    def ranks(self) -> int:
+        """The processes of one replica. Neuron's SDK spreads a model from within one."""
+        return 1 if self.device is Device.NEURON else self.tensor_parallel
+
+    @property
+    def size(self) -> Size:
+        if self.replicas is not None:
+            return self.replicas
+        return 1 if self.min_replicas is None and self.max_replicas is None else AUTO
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """Those that hold while the pool scales itself."""
+        least = 1 if self.min_replicas is None else self.min_replicas
+        fixed = self.replicas if isinstance(self.replicas, int) else 0
+        return least, self.max_replicas or max(DEFAULT_MAX_REPLICAS, least, fixed)
+
+    @property
+    def minimum(self) -> int:
+        """The replicas that it starts with, and that readiness asks for."""
+        return self.size if isinstance(self.size, int) else self.bounds[0]
+
+    def size_error(self, size: Size) -> str | None:
+        if not isinstance(size, int):
+            return "a store has no signal to scale by" if self.role is Role.STORE else None
+        if size == 0 and self.role is not Role.ENCODER:
+            return "only an encoder pool can have no replicas"
+        if size < (self.min_replicas or 0):
+            return f"{size} is below its min_replicas, {self.min_replicas}"
+        if size > (self.max_replicas or MAX_REPLICAS):
+            return f"{size} is above its max_replicas, {self.max_replicas or MAX_REPLICAS}"
+        return None
+
+
+class Topology(StrEnum):
+    """A hyphen is a boundary between processes."""
+
+    E_PD = "e-pd"
+    E_P_D = "e-p-d"
+    EP_D = "ep-d"
+    EPD = "epd"
+
+    def pools(self, has_media: bool, encoders: int = 1) -> dict[str, Pool]:
+        apart = has_media and self.startswith("e-")
+        first = Role.LM if self.endswith("pd") else Role.PREFILL
+        pools = [Pool(role=Role.ENCODER, replicas=encoders)] if apart else []
+        pools.append(Pool(role=first, with_encoder=has_media and not apart))
+        if first is Role.PREFILL:
+            pools.append(Pool(role=Role.DECODE))
+        return {pool.role.value: pool for pool in pools}

@@ -1,0 +1,1 @@
+"""The public gRPC services, Inference and Admin. It imports no other protocol."""

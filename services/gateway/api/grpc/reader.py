@@ -1,0 +1,59 @@
+"""Reads a gRPC request within the gateway's budget of bytes.
+
+gRPC does not say how large a message is until all of it is in memory. So calls read in turns, and
+one that is slow gives up its turn and reserves the largest size that it could have.
+"""
+
+import asyncio
+from typing import TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from triptych.services.config.settings import Limits
+from triptych.services.gateway.request.admission import SMALL_BYTES, AdmissionTicket
+from triptych.services.gateway.request.complexity import check_protobuf
+from triptych.services.gateway.request.errors import invalid, too_slow
+from triptych.services.runtime.server import GrpcContext
+
+TURN_SECONDS = 1.0
+
+M = TypeVar("M", bound=Message)
+
+
+class GrpcReader:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._turns = asyncio.Semaphore(max(2, int(limits.buffered_mb / limits.request_mb / 2)))
+
+    async def read(self, context: GrpcContext, ticket: AdmissionTicket, kind: type[M]) -> M:
+        limits = self._limits
+        await self._turns.acquire()
+        reading = asyncio.ensure_future(context.read())
+        try:
+            try:
+                await asyncio.wait([reading], timeout=TURN_SECONDS)
+            finally:
+                self._turns.release()
+            if not reading.done():
+                ticket.reserve(limits.request_bytes)
+                await asyncio.wait([reading], timeout=limits.client_seconds)
+            if not reading.done():
+                raise too_slow(limits.client_seconds)
+        finally:
+            reading.cancel()
+        return await self.parse(reading.result(), ticket, kind)
+
+    async def parse(self, data: object, ticket: AdmissionTicket, kind: type[M]) -> M:
+        if not isinstance(data, bytes):
+            raise invalid("", "the call has no request")
+        ticket.reserve(len(data))
+        if len(data) > SMALL_BYTES:
+            return await asyncio.to_thread(self._parse, data, kind)
+        return self._parse(data, kind)
+
+    def _parse(self, data: bytes, kind: type[M]) -> M:
+        check_protobuf(data, self._limits, kind.DESCRIPTOR)  # type: ignore[arg-type]
+        try:
+            return kind.FromString(data)
+        except DecodeError:
+            raise invalid("", f"the message is not a {kind.__name__}") from None

@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API, with vLLM's extensions to it. It imports no other protocol."""

@@ -1,0 +1,208 @@
+"""The parts of OpenAI's request bodies: messages, tools and formats."""
+
+import json
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from triptych.protos.v1 import inference_pb2 as api
+from triptych.services.gateway.request.errors import invalid
+
+Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+UInt32 = Annotated[int, Field(ge=0, lt=2**32)]
+
+MODES = {name.removeprefix("MODE_").lower(): mode for name, mode in api.ToolChoice.Mode.items()}
+HANDLE_SCHEME = "triptych:"
+# Options that Triptych lacks, each with the values that ask for nothing. Clients often send those.
+NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "best_of": (1,),
+    "echo": (False,),
+    "suffix": ("",),
+    "modalities": (["text"],),
+    "store": (False,),
+    "service_tier": ("auto", "default"),
+    "annotations": ([],),
+    "include_obfuscation": (False,),
+    "skip_special_tokens": (True,),
+}
+
+
+class StrictModel(BaseModel):
+    """Null means unset, and an option that we cannot honour is refused by name."""
+
+    model_config = ConfigDict(extra="forbid")
+    labels: ClassVar[tuple[str, ...]] = ()  # For the caller's own use; they never change an answer.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_asks_nothing(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {
+            key: value
+            for key, value in data.items()
+            if value is not None and key not in cls.labels and value not in NEUTRAL.get(key, ())
+        }
+
+
+class VideoUrl(StrictModel):
+    url: str
+
+
+class ImageUrl(VideoUrl):
+    detail: Literal["auto", "low", "high"] = "auto"
+
+
+class Part(StrictModel):
+    type: Literal["text", "image_url", "video_url"]
+    text: str | None = None
+    image_url: ImageUrl | None = None
+    video_url: VideoUrl | None = None
+
+    @field_validator("image_url", "video_url", mode="before")
+    @classmethod
+    def _bare_url(cls, value: Any) -> Any:
+        return {"url": value} if isinstance(value, str) else value
+
+    def to_message(self, low_detail: bool = False) -> api.Part:
+        if (given := getattr(self, self.type)) is None:
+            return api.Part()  # Validation refuses it, with its place.
+        if isinstance(given, str):
+            return api.Part(text=given)
+        if given.url.startswith(HANDLE_SCHEME):
+            return api.Part(handle=given.url)
+        if self.type == "video_url":
+            return api.Part(video=api.Video(url=given.url))
+        detail = api.DETAIL_LOW if low_detail or given.detail == "low" else api.DETAIL_HIGH
+        return api.Part(image=api.Image(url=given.url, detail=detail))
+
+
+class FunctionCall(StrictModel):
+    labels = ("parsed_arguments",)
+    name: str
+    arguments: str = ""
+
+
+class ToolCall(StrictModel):
+    labels = ("index",)
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class Message(StrictModel):
+    labels = ("name", "parsed")
+    role: str
+    content: list[Part] = []
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str = ""
+    reasoning: str = ""
+    reasoning_content: str = ""
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _bare_text(cls, value: Any) -> Any:
+        return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+    def to_message(self, place: str, low_detail: bool) -> api.Message:
+        if "content" not in self.model_fields_set and self.role != "assistant":
+            raise invalid(f"{place}.content", "Field required")
+        return api.Message(
+            role=self.role,
+            content=[part.to_message(low_detail) for part in self.content],
+            tool_calls=[api.ToolCall(id=c.id, **c.function.model_dump()) for c in self.tool_calls],
+            tool_call_id=self.tool_call_id,
+            reasoning=self.reasoning or self.reasoning_content,
+        )
+
+
+class Function(StrictModel):
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    strict: bool = False
+
+
+class Tool(StrictModel):
+    type: Literal["function"]
+    function: Function
+
+    def to_message(self) -> api.Tool:
+        schema = json.dumps(self.function.parameters) if self.function.parameters else ""
+        return api.Tool(parameters=schema, **self.function.model_dump(exclude={"parameters"}))
+
+
+class AllowedTools(StrictModel):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[Tool], Field(min_length=1)]
+
+
+class ToolChoice(StrictModel):
+    type: Literal["function", "allowed_tools", "auto", "none", "required"]
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+    def to_message(self) -> api.ToolChoice:
+        if self.type == "function" and self.function:
+            return api.ToolChoice(mode=MODES["required"], names=[self.function.name], single=True)
+        if self.type == "allowed_tools" and (allowed := self.allowed_tools):
+            names = [tool.function.name for tool in allowed.tools]
+            return api.ToolChoice(mode=MODES[allowed.mode], names=names)
+        if self.type in ("function", "allowed_tools"):
+            raise invalid(f"tool_choice.{self.type}", "Field required")
+        return api.ToolChoice(mode=MODES[self.type])
+
+
+class NamedSchema(StrictModel):
+    labels = ("name", "description", "strict")  # Every schema is enforced strictly.
+    schema_: dict[str, Any] = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(StrictModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def to_message(self) -> api.Constraint:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise invalid("response_format.json_schema", "goes with the type json_schema")
+        schema = (self.json_schema or NamedSchema()).schema_  # type: ignore[call-arg]
+        return api.Constraint(json_schema="" if self.type == "text" else json.dumps(schema))
+
+
+class StructuredOutputs(StrictModel):
+    """As vLLM names them."""
+
+    json_: dict[str, Any] | str | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: Annotated[str, Field(min_length=1)] | None = None
+    grammar: Annotated[str, Field(min_length=1)] | None = None
+    choice: Annotated[list[str], Field(min_length=1)] | None = None
+
+    def to_message(self) -> api.Constraint:
+        schema = {"type": "object"} if self.json_object and self.json_ is None else self.json_
+        text = json.dumps(schema) if isinstance(schema, dict) else schema
+        return api.Constraint(
+            json_schema=text or "",
+            regex=self.regex or "",
+            grammar=self.grammar or "",
+            choice=self.choice,
+        )
+
+
+class Size(StrictModel):
+    longest_edge: UInt32 | None = None
+
+
+class ProcessorOptions(StrictModel):
+    """As transformers' processors name them."""
+
+    min_pixels: UInt32 | None = None
+    max_pixels: UInt32 | None = None
+    size: Size = Size()
+    num_frames: UInt32 | None = None
+    fps: float | None = None
+    do_image_splitting: bool = True
+
+    def to_message(self) -> api.MediaOptions:
+        own = self.model_dump(exclude={"size", "do_image_splitting"})
+        return api.MediaOptions(longest_edge=self.size.longest_edge, **own)

@@ -1,0 +1,195 @@
+"""Reads the bodies of OpenAI's completion calls."""
+
+import json
+from typing import Annotated, Any, TypeVar
+
+from pydantic import Field, ValidationError, field_validator, model_validator
+
+from triptych.protos.v1 import inference_pb2 as api
+from triptych.services.gateway.api.openai.messages import (
+    Int32,
+    Message,
+    Part,
+    ProcessorOptions,
+    ResponseFormat,
+    StrictModel,
+    StructuredOutputs,
+    Tool,
+    ToolChoice,
+    UInt32,
+)
+from triptych.services.gateway.request.errors import invalid
+
+Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+
+
+class CommonBody(StrictModel):
+    """What every body has."""
+
+    labels = ("user", "metadata", "safety_identifier", "prompt_cache_key")
+    model: str = ""
+    priority: Int32 = 0
+    cache_salt: str = ""
+
+    def common(self) -> dict[str, Any]:
+        return self.model_dump(include=set(CommonBody.model_fields))
+
+
+class StreamOptions(StrictModel):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class CompletionBody(CommonBody):
+    """What chat and text completions share."""
+
+    n: Int32 | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: Int32 | None = None
+    temperature: float | None = None
+    top_k: Int32 | None = None
+    top_p: float | None = None
+    seed: Int64 | None = None
+    stop: list[str] = []
+    ignore_eos: bool | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[UInt32, float] = {}
+    min_tokens: Int32 | None = None
+    stop_token_ids: list[UInt32] = []
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _guided(cls, data: Any) -> Any:
+        """vLLM's earlier names, such as guided_json."""
+        names = [f"guided_{name}" for name in ("json", "regex", "grammar", "choice")]
+        if not isinstance(data, dict) or data.get("structured_outputs") or not data.keys() & names:
+            return data
+        guided = {name.removeprefix("guided_"): data.get(name) for name in names}
+        return {k: v for k, v in data.items() if k not in names} | {"structured_outputs": guided}
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_stop(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    def to_request(self) -> api.GenerateRequest:
+        names = api.Sampling.DESCRIPTOR.fields_by_name.keys() & CompletionBody.model_fields.keys()
+        constraint = self.response_format.to_message()
+        if self.structured_outputs and (other := self.structured_outputs.to_message()).ByteSize():
+            if constraint.json_schema:
+                raise invalid("structured_outputs", "cannot be used with response_format")
+            constraint = other
+        sampling = api.Sampling(**self.model_dump(include=names))
+        return api.GenerateRequest(sampling=sampling, constraint=constraint, **self.common())
+
+
+class ChatFields(StrictModel):
+    """What makes a chat's prompt."""
+
+    messages: list[Message] = []
+    chat_template_kwargs: dict[str, Any] = {}
+    mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
+    tools: list[Tool] = []
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    parallel_tool_calls: bool = True
+
+    @field_validator("tool_choice", mode="before")
+    @classmethod
+    def _bare_mode(cls, value: Any) -> Any:
+        return {"type": value} if isinstance(value, str) else value
+
+    def write_into(self, request: api.GenerateRequest) -> None:
+        low_detail = not self.mm_processor_kwargs.do_image_splitting
+        for index, message in enumerate(self.messages):
+            request.messages.append(message.to_message(f"messages[{index}]", low_detail))
+        if self.chat_template_kwargs:
+            request.chat_template_kwargs = json.dumps(self.chat_template_kwargs)
+        request.media_options.CopyFrom(self.mm_processor_kwargs.to_message())
+        request.tools.extend(map(Tool.to_message, self.tools))
+        request.tool_choice.CopyFrom(self.tool_choice.to_message())
+        request.tool_choice.single |= not self.parallel_tool_calls
+
+
+class ChatBody(CompletionBody, ChatFields):
+    messages: list[Message]
+    max_completion_tokens: Annotated[Int32, Field(ge=1)] | None = None
+    logprobs: bool | None = None
+    top_logprobs: Int32 | None = None
+
+    def to_request(self) -> api.GenerateRequest:
+        self.write_into(request := super().to_request())
+        own: dict[str, Any] = {"logprobs": self.logprobs, "top_logprobs": self.top_logprobs}
+        request.sampling.MergeFrom(api.Sampling(max_tokens=self.max_completion_tokens, **own))
+        return request
+
+
+class TextBody(CompletionBody):
+    prompt: str | list[UInt32]
+    max_tokens: Int32 | None = 16
+    logprobs: Int32 | None = None
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _one_prompt(cls, value: Any) -> Any:
+        if isinstance(value, list) and value and isinstance(value[0], str | list):
+            if len(value) > 1:
+                raise ValueError("send each prompt in a request of its own")
+            return value[0]
+        return value
+
+    def to_request(self) -> api.GenerateRequest:
+        request, prompt = super().to_request(), self.prompt
+        is_text = isinstance(prompt, str)
+        request.prompt.CopyFrom(api.Prompt(**{"text" if is_text else "token_ids": prompt}))  # type: ignore[arg-type]
+        if self.logprobs is not None:
+            request.sampling.logprobs, request.sampling.top_logprobs = True, self.logprobs
+        return request
+
+
+class TokenizeBody(CommonBody, ChatFields):
+    prompt: str | None = None
+
+    def to_request(self) -> api.GenerateRequest:
+        self.write_into(request := api.GenerateRequest(**self.common()))
+        if self.prompt is not None:
+            request.prompt.CopyFrom(api.Prompt(text=self.prompt))
+        return request
+
+
+class EncodeBody(CommonBody):
+    content: list[Part]
+    mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
+    return_embeddings: bool = False
+
+    def to_request(self) -> api.EncodeRequest:
+        options = self.mm_processor_kwargs
+        return api.EncodeRequest(
+            content=[part.to_message(not options.do_image_splitting) for part in self.content],
+            media_options=options.to_message(),
+            return_embeddings=self.return_embeddings,
+            **self.common(),
+        )
+
+
+class AdapterBody(StrictModel):
+    lora_name: str
+    lora_path: str = ""
+
+
+B = TypeVar("B", bound=StrictModel)
+
+
+def read_body(kind: type[B], body: bytes | bytearray) -> B:
+    try:
+        return kind.model_validate_json(body)
+    except ValidationError as errors:
+        error = errors.errors(include_input=False)[0]
+        path = "".join(f"[{x}]" if isinstance(x, int) else f".{x:.80}" for x in error["loc"])
+        cause = "is not supported" if error["type"] == "extra_forbidden" else error["msg"]
+        raise invalid(path.removeprefix("."), cause) from None

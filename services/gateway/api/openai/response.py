@@ -1,0 +1,146 @@
+"""Writes answers and errors in the shapes of OpenAI's API."""
+
+import json
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from triptych.protos.v1 import inference_pb2 as api
+from triptych.services.gateway.request.errors import RequestError
+
+Json = dict[str, Any]
+
+FINISH_REASONS = {
+    api.FINISH_REASON_STOP: "stop",
+    api.FINISH_REASON_LENGTH: "length",
+    api.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
+END_OF_STREAM = b"data: [DONE]\n\n"
+
+
+def error_body(status: int, message: str, param: str = "", code: str | None = None) -> Json:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return {"error": {"message": message, "type": kind, "param": param or None, "code": code}}
+
+
+def request_error_body(error: RequestError) -> Json:
+    body = error_body(error.http_status, str(error), error.field, error.code)
+    if error.missing_media:
+        body["error"]["missing_media"] = error.missing_media
+    return body
+
+
+def media_info(info: api.MediaInfo) -> Json:
+    return {field.name: getattr(info, field.name) for field in info.DESCRIPTOR.fields}
+
+
+def sse_event(body: Json) -> bytes:
+    return b"data: %b\n\n" % json.dumps(body, separators=(",", ":")).encode()
+
+
+class ChatCompletion:
+    """A chat completion."""
+
+    PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, request_id: str, model: str, include_usage: bool) -> None:
+        self._head = {
+            "id": f"{self.PREFIX}-{request_id}",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._include_usage = include_usage
+        self._begun: set[int] = set()
+
+    def _shape(self, choice: api.Choice, streamed: bool) -> Json:
+        message: Json = {"content": choice.text}
+        if choice.reasoning:  # Clients know it by one name or the other.
+            message |= dict.fromkeys(("reasoning", "reasoning_content"), choice.reasoning)
+        if choice.tool_calls:
+            message["tool_calls"] = [_call(call, streamed) for call in choice.tool_calls]
+        if not streamed:
+            if choice.tool_calls and not choice.text.strip():
+                message["content"] = None
+            return _choice(choice, message={"role": "assistant", "refusal": None} | message)
+        role = {} if choice.index in self._begun else {"role": "assistant"}
+        self._begun.add(choice.index)
+        return _choice(choice, delta=role | message)
+
+    def whole(self, response: api.GenerateResponse) -> Json:
+        choices = [self._shape(choice, streamed=False) for choice in response.choices]
+        usage = _usage(response.usage, response.media)
+        return self._head | {"object": self.WHOLE, "choices": choices, "usage": usage}
+
+    def events(self, piece: api.GenerateResponse, so_far: api.Usage | None = None) -> bytes:
+        """A chunk for each choice, since many clients read only a chunk's first."""
+        choices = [self._shape(choice, streamed=True) for choice in piece.choices]
+        events = b"".join(self._chunk([choice], so_far and _usage(so_far)) for choice in choices)
+        if not piece.HasField("usage"):
+            return events
+        if self._include_usage:
+            events += self._chunk([], _usage(piece.usage, piece.media))
+        return events + END_OF_STREAM
+
+    def _chunk(self, choices: list[Json], usage: Json | None) -> bytes:
+        chunk = self._head | {"object": self.CHUNK, "choices": choices}
+        return sse_event(chunk | {"usage": usage} if self._include_usage else chunk)
+
+
+class TextCompletion(ChatCompletion):
+    PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, request_id: str, model: str, include_usage: bool) -> None:
+        super().__init__(request_id, model, include_usage)
+        self._offsets: Counter[int] = Counter()
+
+    def _shape(self, choice: api.Choice, streamed: bool) -> Json:
+        columns: dict[str, list[object]] = defaultdict(list)
+        for token in choice.logprobs:
+            chosen, *others = map(_logprob, (token.chosen, *token.top))
+            columns["tokens"].append(chosen["token"])
+            columns["token_logprobs"].append(chosen["logprob"])
+            columns["top_logprobs"].append({x["token"]: x["logprob"] for x in (*others, chosen)})
+            columns["text_offset"].append(self._offsets[choice.index])
+            self._offsets[choice.index] += len(chosen["token"])
+        return {
+            "index": choice.index,
+            "text": choice.text,
+            "logprobs": columns or None,
+            "finish_reason": FINISH_REASONS.get(choice.finish_reason),
+        }
+
+
+def _choice(choice: api.Choice, **content: Json) -> Json:
+    logprobs = [
+        _logprob(token.chosen) | {"top_logprobs": [_logprob(other) for other in token.top]}
+        for token in choice.logprobs
+    ]
+    return {
+        "index": choice.index,
+        **content,
+        "logprobs": {"content": logprobs, "refusal": None} if logprobs else None,
+        "finish_reason": FINISH_REASONS.get(choice.finish_reason),
+    }
+
+
+def _call(call: api.ToolCall, streamed: bool) -> Json:
+    function = {"arguments": call.arguments} | ({"name": call.name} if call.name else {})
+    shape: Json = {"id": call.id, "type": "function"} if call.name else {}
+    return shape | {"function": function} | ({"index": call.index} if streamed else {})
+
+
+def _logprob(entry: api.Logprob) -> Json:
+    text = entry.token.decode(errors="replace")
+    # JSON has no infinity, and OpenAI's API uses this floor.
+    return {"token": text, "logprob": max(entry.logprob, -9999.0), "bytes": list(entry.token)}
+
+
+def _usage(usage: api.Usage, media: Sequence[api.MediaInfo] = ()) -> Json:
+    files = {"media": list(map(media_info, media))} if media else {}
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens} | files,
+    }

@@ -1,0 +1,141 @@
+"""OpenAI's routes for transcription and translation."""
+
+import asyncio
+import contextlib
+import html
+import json
+import zlib
+from collections.abc import AsyncGenerator
+from typing import Any, Literal
+
+from fastapi.responses import PlainTextResponse
+from starlette.formparsers import MultiPartException, MultiPartParser
+
+from triptych.protos.v1 import inference_pb2 as api
+from triptych.runners.interface.task import Task
+from triptych.services.gateway.api.openai import response as shapes
+from triptych.services.gateway.api.openai.call import HttpCall
+from triptych.services.gateway.api.openai.request import CommonBody, Int64, read_body
+from triptych.services.gateway.request.errors import invalid
+from triptych.services.gateway.tasks.transcribe import Transcriber
+
+MAX_FIELDS = 32
+
+
+class TranscriptionForm(CommonBody):
+    language: str = ""
+    prompt: str = ""
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    temperature: float = 0
+    seed: Int64 | None = None
+    stream: bool = False
+    timestamp_granularities: Literal["segment"] = "segment"
+
+
+async def transcribe(translate: bool, http: HttpCall) -> None:
+    form, file = await _read_form(http)
+    request = api.TranscribeRequest(
+        translate=translate,
+        timestamps=form.response_format not in ("json", "text"),
+        **form.model_dump(include={"language", "prompt", "temperature", "seed"}),
+        **form.common(),
+    )
+    if form.stream and request.timestamps:
+        raise invalid("stream", "needs the response_format json or text")
+    model, ctx = await http.call.enter(request, Task.TRANSCRIPTION)
+    transcriber = Transcriber(model.speech, request, ctx)
+    if form.stream:
+        return await http.call.answer(_stream(transcriber, file, http))
+    transcript = await http.call.answer(transcriber.whole(file))
+    if form.response_format.endswith("json"):
+        return await http.send(_as_json(transcript, form, translate))
+    text = (
+        transcript.text
+        if form.response_format == "text"
+        else _subtitles(transcript, form.response_format)
+    )
+    await http.send(PlainTextResponse(f"{text}\n"))
+
+
+async def _read_form(http: HttpCall) -> tuple[TranscriptionForm, bytes]:
+    async def body() -> AsyncGenerator[bytes, None]:
+        for start in range(0, len(http.received), 1 << 20):
+            yield bytes(http.received[start : start + (1 << 20)])
+            await asyncio.sleep(0)
+
+    if not http.request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise invalid("", "the body must be multipart/form-data")
+    parser = MultiPartParser(http.request.headers, body(), max_files=1, max_fields=MAX_FIELDS)
+    parser.spool_max_size = http.limits.request_bytes  # So that no recording goes to disk.
+    try:
+        parts = await parser.parse()
+    except (MultiPartException, ValueError) as error:
+        raise invalid("", f"the form cannot be read: {error!s:.200}") from None
+    http.received.clear()
+    if (upload := parts.get("file")) is None or isinstance(upload, str):
+        raise invalid("file", "must be an uploaded file")
+    fields = {}
+    for name, value in parts.multi_items():
+        if name != "file" and value != "":
+            fields[name.removesuffix("[]")] = value
+            form = read_body(
+                TranscriptionForm, json.dumps(fields).encode()
+            )  # Each value of a list is checked.
+    return form if fields else TranscriptionForm(), await upload.read()
+
+
+async def _stream(transcriber: Transcriber, file: bytes, http: HttpCall) -> None:
+    text = ""
+    async with contextlib.aclosing(transcriber.segments(file)) as segments:
+        async for segment in segments:
+            text += (delta := segment.text if text else segment.text.lstrip())
+            await http.send_events(
+                shapes.sse_event({"type": "transcript.text.delta", "delta": delta}), True
+            )
+    done = shapes.sse_event({"type": "transcript.text.done", "text": text})
+    await http.send_events(done + shapes.END_OF_STREAM, more=False)
+
+
+def _as_json(transcript: api.Transcript, form: TranscriptionForm, translate: bool) -> shapes.Json:
+    body: dict[str, Any] = {"text": transcript.text}
+    body["usage"] = {"type": "duration", "seconds": transcript.seconds}
+    if form.response_format == "json":
+        return body
+    segments = [
+        {
+            "id": index,
+            "seek": round(segment.start_seconds * 100),
+            "start": round(segment.start_seconds, 2),
+            "end": round(segment.end_seconds, 2),
+            "text": segment.text,
+            "tokens": list(segment.token_ids),
+            "temperature": form.temperature,
+            "avg_logprob": segment.mean_logprob,
+            "compression_ratio": len(data := segment.text.encode()) / len(zlib.compress(data)),
+        }
+        for index, segment in enumerate(transcript.segments)
+    ]
+    task = "translate" if translate else "transcribe"
+    return body | {
+        "task": task,
+        "language": transcript.language,
+        "duration": transcript.seconds,
+        "segments": segments,
+    }
+
+
+def _subtitles(transcript: api.Transcript, kind: str) -> str:
+    def stamp(seconds: float) -> str:
+        whole, milliseconds = divmod(round(seconds * 1000), 1000)
+        point = "," if kind == "srt" else "."
+        return (
+            f"{whole // 3600:02d}:{whole // 60 % 60:02d}:{whole % 60:02d}{point}{milliseconds:03d}"
+        )
+
+    cues = ["WEBVTT\n"] if kind == "vtt" else []
+    for number, segment in enumerate(transcript.segments, 1):
+        text = " ".join(segment.text.split())  # So that it stays one cue's text.
+        text = html.escape(text, quote=False) if kind == "vtt" else text.replace("-->", "->")
+        times = f"{stamp(segment.start_seconds)} --> {stamp(segment.end_seconds)}"
+        cues.append(f"{number}\n{times}\n{text}\n" if kind == "srt" else f"{times}\n{text}\n")
+    return "\n".join(cues)

@@ -1,0 +1,1 @@
+"""Metrics, traces and the request log. It may import request."""

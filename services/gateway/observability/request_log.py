@@ -1,0 +1,48 @@
+"""What is left of a request that has ended: metrics, a log line, a trace, a place on the page."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from triptych.services.config.settings import Settings
+from triptych.services.gateway.observability.metrics import Metrics
+from triptych.services.gateway.observability.timeline import Timeline
+from triptych.services.gateway.request.result import RequestResult
+from triptych.services.runtime.logs import fields
+
+log = logging.getLogger(__name__)
+
+RECENT_REQUESTS = 20
+
+
+class RequestLog:
+    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+        self._metrics, self._logs = metrics, settings.log_requests
+        self.recent: deque[dict[str, Any]] = deque(maxlen=RECENT_REQUESTS)
+        self._tracer = None
+        if settings.otlp_endpoint:
+            from triptych.services.gateway.observability.tracing import Tracer
+
+            self._tracer = Tracer(settings.otlp_endpoint)
+
+    def record(self, timeline: Timeline, result: RequestResult, headers: Mapping[str, str]) -> None:
+        seconds, stages = time.monotonic() - timeline.arrived, timeline.stages()
+        outcome, usage = result.outcome, result.usage
+        self._metrics.requests.labels(outcome).inc()
+        for stage in stages:
+            self._metrics.stage_seconds.labels(stage.name).observe(stage.duration_seconds)
+        facts: dict[str, Any] = {"request_id": timeline.request_id, "outcome": outcome}
+        facts |= {field.name: getattr(usage, field.name) for field in usage.DESCRIPTOR.fields}
+        if self._tracer:
+            facts["trace_id"] = self._tracer.emit(headers, seconds, facts, stages)
+        facts["seconds"] = round(seconds, 3)
+        if self._logs:
+            log.info("Request ended.", extra=fields(**facts))
+        spans = [(s.name, s.replica, s.start_seconds, s.duration_seconds) for s in stages]
+        self.recent.appendleft(facts | {"stages": spans})
+
+    def close(self) -> None:
+        if self._tracer:
+            self._tracer.close()

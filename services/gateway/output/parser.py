@@ -1,0 +1,117 @@
+"""Parts an answer, as it streams, into reasoning, text and tool calls.
+
+The grammar from constraints.py has made every call well formed, so this only finds their edges.
+"""
+
+from collections.abc import Callable, Iterable
+from enum import Enum, auto
+
+from triptych.services.gateway.request.output_format import THINK_END, THINK_START, OutputFormat
+
+
+class OutputSection(Enum):
+    REASONING = auto()
+    TEXT = auto()
+    NAME = auto()  # A call begins.
+    ARGUMENTS = auto()
+
+
+class OutputParser:
+    """Each state reads what it can of `_text`, and returns whether the next state should go on."""
+
+    def __init__(self, output_format: OutputFormat) -> None:
+        self._output_format, self._text, self._last = output_format, "", False
+        self._found: list[tuple[OutputSection, str]] = []
+        self._state: Callable[[], bool] = self._reasoning if output_format.thinking else self._start
+        self._fresh = (
+            output_format.thinking
+        )  # Line breaks after a tag are not part of what follows.
+        self._headers = self._headers_after(
+            output_format.syntax.opening if output_format.syntax else None
+        )
+        self._depth, self._in_string, self._escaped = 0, False, False
+
+    def add(self, text: str, last: bool = False) -> list[tuple[OutputSection, str]]:
+        self._text, self._last, self._found = self._text + text, last, []
+        while self._text and self._state():
+            pass
+        return [(section, text) for section, text in self._found if text]
+
+    def _headers_after(self, lead: str | None) -> dict[str, str]:
+        if lead is None or (syntax := self._output_format.syntax) is None:
+            return {}
+        return {lead + name + syntax.middle: name for name in self._output_format.names}
+
+    def _start(self) -> bool:
+        text = self._text.lstrip()
+        if self._output_format.thinks and text.startswith(THINK_START):
+            self._text, self._fresh, self._state = (
+                text.removeprefix(THINK_START),
+                True,
+                self._reasoning,
+            )
+        elif self._output_format.thinks and THINK_START.startswith(text) and not self._last:
+            return False
+        else:
+            self._state = self._answer
+        return True
+
+    def _reasoning(self) -> bool:
+        if self._until([THINK_END], OutputSection.REASONING):
+            self._fresh, self._state = True, self._answer
+        return self._state == self._answer
+
+    def _answer(self) -> bool:
+        self._trim()
+        starts = (h.startswith(self._text) or self._text.startswith(h) for h in self._headers)
+        if self._output_format.either and not any(starts):
+            self._headers = {}
+        return self._begin_call(self._until(self._headers, OutputSection.TEXT))
+
+    def _after_call(self) -> bool:
+        return self._begin_call(self._until(self._headers, None))
+
+    def _begin_call(self, header: str | None) -> bool:
+        if header:
+            self._found.append((OutputSection.NAME, self._headers[header]))
+            self._state = self._arguments
+        return bool(header)
+
+    def _arguments(self) -> bool:
+        for end, character in enumerate(self._text, 1):
+            if self._in_string:
+                self._in_string = self._escaped or character != '"'
+                self._escaped = character == "\\" and not self._escaped
+                continue
+            self._in_string = character == '"'
+            self._depth += (character == "{") - (character == "}")
+            if character == "}" and not self._depth:
+                assert self._output_format.syntax
+                self._emit(OutputSection.ARGUMENTS, end)
+                self._headers = self._headers_after(self._output_format.syntax.between)
+                self._state = self._after_call
+                return True
+        self._emit(OutputSection.ARGUMENTS, len(self._text))
+        return False
+
+    def _until(self, marks: Iterable[str], section: OutputSection | None) -> str | None:
+        """Takes text up to the first mark, and that. Holds back what could be the start of one."""
+        self._trim()
+        text = self._text
+        if found := min(((at, m) for m in marks if (at := text.find(m)) >= 0), default=None):
+            self._emit(section, found[0])
+            self._text = self._text.removeprefix(found[1])
+            return found[1]
+        starts = (i for i in range(len(text)) if any(mark.startswith(text[i:]) for mark in marks))
+        self._emit(section, len(text) if self._last else next(starts, len(text)))
+        return None
+
+    def _trim(self) -> None:
+        if self._fresh:
+            self._text = self._text.lstrip("\n")
+            self._fresh = not self._text
+
+    def _emit(self, section: OutputSection | None, length: int) -> None:
+        if section:
+            self._found.append((section, self._text[:length]))
+        self._text = self._text[length:]

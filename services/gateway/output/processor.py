@@ -1,0 +1,125 @@
+"""Turns sampled tokens into an answer: whole characters, cut before any stop string."""
+
+import codecs
+import secrets
+import string
+from collections.abc import Collection, Sequence
+
+from triptych.protos.internal.lm_pb2 import SampledToken
+from triptych.protos.v1 import inference_pb2 as api
+from triptych.services.gateway.output.parser import OutputParser, OutputSection
+from triptych.services.gateway.request.output_format import OutputFormat
+from triptych.services.tokenizer.tokenizer import Tokenizer
+
+CALL_ID_LENGTH = 9  # Of letters and digits. Mistral's template takes no other.
+
+
+class StopStringChecker:
+    """Holds back text for as long as it could be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self.held = stops, ""
+        self._beginnings = {stop[:end] for stop in stops for end in range(1, len(stop))}
+        self.stopped = False
+
+    def add(self, text: str) -> str:
+        """Returns the text that is now safe to show."""
+        if not self._stops:
+            return text
+        text, self.held = self.held + text, ""
+        # The stop that ends first wins, so that the way text was split does not matter.
+        found = [(at + len(s), at) for s in self._stops if (at := text.find(s)) >= 0]
+        if found:
+            self.stopped = True
+            return text[: min(found)[1]]
+        safe = next((i for i in range(len(text)) if text[i:] in self._beginnings), len(text))
+        self.held = text[safe:]
+        return text[:safe]
+
+
+class OutputProcessor:
+    """What is new piles up until it is taken, so a slow reader gets fewer, larger pieces."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        max_tokens: int,
+        stop_tokens: Collection[int],
+        stops: Sequence[str],
+        logprobs: bool,
+        min_tokens: int = 0,
+        continues: bool = False,
+        output_format: OutputFormat | None = None,
+    ) -> None:
+        """With `continues`, it keeps its first space, which a tokenizer may otherwise drop."""
+        self._min_tokens = min_tokens
+        self._tokenizer, self._logprobs = tokenizer, logprobs
+        self.max_tokens, self.stop_tokens = max_tokens, stop_tokens
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._scanner = StopStringChecker(stops)
+        self._drop_space = tokenizer.drops_first_space and not continues
+        markup = output_format.markup if output_format else []
+        self._parser = OutputParser(output_format) if output_format and markup else None
+        self._markup = {run for text in markup for run in tokenizer.split_added(text)}
+        self._calls = 0
+        self._new = api.Choice()
+        self.tokens: list[int] = []
+        self.finished = False
+
+    def add(self, token: SampledToken) -> None:
+        """Tokens that come after the end are dropped: the LM does not know stop strings."""
+        if self.finished:
+            return
+        self.tokens.append(token.id)
+        self._new.token_ids.append(token.id)
+        if self._logprobs:
+            top = map(self._logprob, token.top_ids, token.top_logprobs)
+            self._new.logprobs.add(chosen=self._logprob(token.id, token.logprob), top=top)
+
+        ended = token.id in self.stop_tokens
+        last = ended or len(self.tokens) == self.max_tokens
+        tokenizer = self._tokenizer
+        spell = tokenizer.token_bytes if token.id in self._markup else tokenizer.text_bytes
+        data = b"" if ended else spell(token.id)
+        if data and self._drop_space:
+            data, self._drop_space = data.removeprefix(b" "), False
+        text = self._utf8.decode(data, final=last)
+        for section, part in (
+            self._parser.add(text, last) if self._parser else [(OutputSection.TEXT, text)]
+        ):
+            if not self._scanner.stopped:
+                self._write(section, part)
+        if last or self._scanner.stopped:
+            self.finished = True
+            self._new.text += self._scanner.held
+            if ended and self._calls:
+                self._new.finish_reason = api.FINISH_REASON_TOOL_CALLS
+            elif ended or self._scanner.stopped:
+                self._new.finish_reason = api.FINISH_REASON_STOP
+            else:
+                self._new.finish_reason = api.FINISH_REASON_LENGTH
+
+    def _write(self, section: OutputSection, text: str) -> None:
+        """Stop strings count only in the text."""
+        new = self._new
+        if section is OutputSection.TEXT:
+            new.text += self._scanner.add(text) if len(self.tokens) > self._min_tokens else text
+        elif section is OutputSection.REASONING:
+            new.reasoning += text
+        elif section is OutputSection.NAME:
+            letters = string.ascii_letters + string.digits
+            id_ = "".join(secrets.choice(letters) for _ in range(CALL_ID_LENGTH))
+            new.tool_calls.add(index=self._calls, id=id_, name=text)
+            self._calls += 1
+        else:
+            call = (
+                new.tool_calls[-1] if new.tool_calls else new.tool_calls.add(index=self._calls - 1)
+            )
+            call.arguments += text
+
+    def take(self) -> api.Choice:
+        new, self._new = self._new, api.Choice()
+        return new
+
+    def _logprob(self, id_: int, logprob: float) -> api.Logprob:
+        return api.Logprob(token_id=id_, token=self._tokenizer.token_bytes(id_), logprob=logprob)

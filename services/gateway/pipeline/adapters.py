@@ -1,0 +1,154 @@
+"""The LoRA adapters that requests can name.
+
+The cluster's shelf has their weights, so every gateway agrees, and none depends on their files.
+A replica gets an adapter from a gateway when it first meets work that needs it.
+"""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import AsyncIterator, Callable, MutableMapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import grpc
+import msgpack
+from blake3 import blake3
+
+from triptych.protos.v1.admin_pb2 import AdapterInfo
+from triptych.runners.execution.family import ModelFamily
+from triptych.runners.interface.errors import SetupError
+from triptych.runners.loading.lora import check_lora_shapes, read_peft_adapter, unpack_lora
+from triptych.services.config.settings import Settings
+from triptych.services.gateway.request.errors import invalid, no_model, unavailable
+from triptych.services.gateway.routing.peer import PeerError
+
+DIGEST, DATA = "adapter-digest-1/", "adapter-1/"  # With the format's version.
+NAME = re.compile(r"\w[\w./:@-]{0,127}", re.ASCII)
+LOOKUP_SECONDS = 2  # After this, the last answer will do: Ray's head may be down.
+
+T = TypeVar("T")
+
+
+class LoraAdapter:
+    def __init__(self, parts: dict[str, bytes]) -> None:
+        self.parts = parts
+        self._digests = {part: blake3(data).digest() for part, data in sorted(parts.items())}
+        self.digest = blake3(b"".join(self._digests.values())).digest() if parts else b""
+
+    def digest_of(self, part: str) -> bytes:
+        """Empty if it leaves that part as it is."""
+        return self._digests.get(part, b"")
+
+    @contextlib.asynccontextmanager
+    async def send_if_missing(self, part: str) -> AsyncIterator[None]:
+        """If a replica lacks it, sends it there and ends the block, for the caller to try again."""
+        try:
+            yield
+        except PeerError as error:
+            if error.code is not grpc.StatusCode.NOT_FOUND or part not in self.parts:
+                raise
+            await error.peer.send_adapter(part, self.parts[part])
+
+
+NO_ADAPTER = LoraAdapter({})
+
+
+class LoraRegistry:
+    def __init__(
+        self, family: ModelFamily, settings: Settings, cluster_store: MutableMapping[str, bytes]
+    ):
+        self._family, self._cluster_store = family, cluster_store
+        self._max_bytes = int(settings.limits.adapter_mb * 2**20)
+        self._model = settings.served_model_name or settings.model
+        self._configured = {name: self._read(source) for name, source in settings.adapters.items()}
+        self._seen: dict[str, LoraAdapter] = {}
+        self._threads, self._fetching = ThreadPoolExecutor(4, "adapters"), asyncio.Lock()
+
+    def _read(self, source: str) -> LoraAdapter:
+        return LoraAdapter(read_peft_adapter(source, self._family, self._max_bytes))
+
+    async def _blocking(self, work: Callable[[], T], seconds: float | None = None) -> T:
+        running = asyncio.get_running_loop().run_in_executor(self._threads, work)
+        return await asyncio.wait_for(running, seconds)
+
+    async def load(self, name: str, source: str) -> AdapterInfo:
+        def read_and_store() -> LoraAdapter:
+            adapter = self._read(source)
+            self._cluster_store[DATA + name] = msgpack.packb(adapter.parts)
+            self._cluster_store[DIGEST + name] = adapter.digest
+            return adapter
+
+        if not NAME.fullmatch(name):
+            raise invalid("name", "must be up to 128 letters, digits and any of _./:@-")
+        self._check_free(name)
+        try:
+            adapter = self._seen[name] = await self._blocking(read_and_store)
+        except SetupError as error:
+            raise invalid("source", str(error)) from None
+        return AdapterInfo(name=name, digest=adapter.digest.hex(), parts=sorted(adapter.parts))
+
+    async def unload(self, name: str) -> None:
+        def remove() -> None:
+            del self._cluster_store[DIGEST + name]
+            del self._cluster_store[DATA + name]
+
+        self._check_free(name)
+        self._seen.pop(name, None)
+        try:
+            await self._blocking(remove)
+        except KeyError:
+            raise no_model(f"no adapter is named {name[:200]!r}", "name") from None
+
+    def _check_free(self, name: str) -> None:
+        if name == self._model or name in self._configured:
+            raise invalid("name", f"{name!r} is set in the config, and changes only there")
+
+    async def names(self) -> list[str]:
+        try:
+            keys = await self._blocking(lambda: list(self._cluster_store), LOOKUP_SECONDS)
+            loaded = {key.removeprefix(DIGEST) for key in keys if key.startswith(DIGEST)}
+        except Exception:  # Ray's errors share no base class.
+            loaded = set(self._seen)
+        self._seen = {name: adapter for name, adapter in self._seen.items() if name in loaded}
+        return sorted(loaded | self._configured.keys())
+
+    async def find(self, name: str) -> LoraAdapter:
+        """Takes a request's `model`. Raises RequestError."""
+        if name in ("", self._model):
+            return NO_ADAPTER
+        if found := self._configured.get(name) or (
+            NAME.fullmatch(name) and await self._find_stored(name)
+        ):
+            return found
+        raise no_model(f"{name[:200]!r} is not served here; {self._model!r} is")
+
+    async def _find_stored(self, name: str) -> LoraAdapter | None:
+        try:
+            digest = await self._blocking(
+                lambda: self._cluster_store.get(DIGEST + name), LOOKUP_SECONDS
+            )
+        except Exception:
+            if name in self._seen:
+                return self._seen[name]
+            raise unavailable("the cluster's list of adapters is out of reach") from None
+        if digest is None:
+            self._seen.pop(name, None)
+        elif self._seen.get(name, NO_ADAPTER).digest != digest:
+            async with self._fetching:
+                if self._seen.get(name, NO_ADAPTER).digest != digest:
+                    with contextlib.suppress(KeyError):  # It has just been unloaded.
+                        self._seen[name] = await self._blocking(lambda: self._fetch(name))
+        return self._seen.get(name)
+
+    def _fetch(self, name: str) -> LoraAdapter:
+        adapter = LoraAdapter(msgpack.unpackb(self._cluster_store[DATA + name]))
+        try:
+            for part in adapter.parts.values():  # The model may have changed since it was loaded.
+                check_lora_shapes(unpack_lora(part), self._family)
+        except SetupError as error:
+            raise invalid("model", str(error)) from None
+        return adapter
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)

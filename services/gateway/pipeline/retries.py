@@ -1,0 +1,64 @@
+"""How often, and how carefully, work is tried again after its replica is lost.
+
+A loss counts as a strike only if the replica had taken the work, since only then can the work be
+to blame. Work that shared a replica with a poisonous request gets the same strikes, so suspects go
+on one at a time, and the innocent ones do not meet it again.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+
+from triptych.services.gateway.request.errors import unavailable
+from triptych.services.gateway.routing.registry import PeerRegistry
+
+SUSPECT_STRIKES, MAX_STRIKES = 2, 3
+# A suspect waits this long for lost replicas to come back, rather than risk the remaining ones.
+RECOVERY_SECONDS = 30
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.02, 1.0
+
+
+class RetryPolicy:
+    def __init__(self, peers: PeerRegistry, quarantine: asyncio.Lock) -> None:
+        self._peers, self._quarantine = peers, quarantine
+        self._ready_count, self._holds_quarantine = peers.ready_count(), False
+        self._strikes, self._pause, self._failing_since = 0, 0.0, 0.0
+
+    @contextlib.asynccontextmanager
+    async def attempt(self) -> AsyncIterator[None]:
+        await asyncio.sleep(self._pause)
+        if self._strikes >= SUSPECT_STRIKES:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(RECOVERY_SECONDS):
+                    while self._peers.ready_count() < self._ready_count:
+                        await self._peers.changed()
+            self._holds_quarantine = await self._quarantine.acquire()
+        try:
+            yield
+        finally:
+            self._leave_quarantine()
+
+    def failed(self, cause: str, strike: bool) -> None:
+        """Raises RequestError if that was the last attempt."""
+        self._strikes += strike
+        self._pause = min(LONGEST_PAUSE_SECONDS, 2 * self._pause + FIRST_PAUSE_SECONDS)
+        self._failing_since = self._failing_since or time.monotonic()
+        if self._strikes > MAX_STRIKES:
+            raise unavailable(f"{self._strikes} replicas in a row failed on it, last {cause}")
+        if not strike and time.monotonic() - self._failing_since > self._peers.wait_seconds:
+            raise unavailable(f"no replica took it in {self._peers.wait_seconds:g} s; last {cause}")
+
+    def note_progress(self) -> None:
+        """The work has advanced, if only a little."""
+        self._pause = self._failing_since = 0.0
+
+    def clear_strikes(self) -> None:
+        """The work has run well for long enough."""
+        self._strikes = 0
+        self._leave_quarantine()
+
+    def _leave_quarantine(self) -> None:
+        if self._holds_quarantine:
+            self._holds_quarantine = False
+            self._quarantine.release()

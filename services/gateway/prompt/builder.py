@@ -1,0 +1,102 @@
+"""Renders chat messages into tokens, and places media units among them."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from triptych.runners.execution.family import ModelFamily
+from triptych.runners.interface.media import MediaPlan, Modality
+from triptych.runners.interface.request import MediaItem, Unit
+from triptych.services.gateway.prompt import tools
+from triptych.services.gateway.prompt.template import ChatTemplate, Json, TemplateRefusedError
+from triptych.services.gateway.request.errors import invalid
+from triptych.services.gateway.request.output_format import THINK_END, THINK_START, OutputFormat
+from triptych.services.gateway.request.validation import ChatMessage, Conversation, MediaPart
+from triptych.services.tokenizer.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    items: tuple[MediaItem, ...] = ()
+    output_format: OutputFormat = field(
+        default_factory=OutputFormat
+    )  # What it leaves open of the model's reasoning.
+
+
+class PromptBuilder:
+    def __init__(self, family: ModelFamily, tokenizer: Tokenizer) -> None:
+        self._processor, self._tokenizer = family.processor, tokenizer
+        self._template = template = ChatTemplate(family, tokenizer)
+        self._thinks = THINK_END in tokenizer.added or THINK_END in template.source
+        self._native_calls = tools.native_syntax(template)
+        self.calls = self._native_calls or tools.PLAIN_SYNTAX
+        # How to ask for each kind's marker. Some templates know only pictures.
+        markers = self._processor.markers if self._processor else {}
+        self._parts: dict[Modality, Json | str] = {
+            kind: {"type": kind} if self._shows("user", kind, marker) else marker
+            for kind, marker in markers.items()
+        }
+        self._marker = re.compile("|".join(map(re.escape, markers.values())) or "(?!)")
+        self._results_show = all(self._shows("tool", *pair) for pair in markers.items())
+
+    def _shows(self, role: str, kind: Modality, marker: str) -> bool:
+        earlier = [{"role": "user", "content": ["?"]}] * (role != "user")
+        return marker in self._template.probe(
+            [*earlier, {"role": role, "content": [{"type": kind}]}]
+        )
+
+    def write_raw(self, text: str) -> Prompt:
+        return Prompt(self._tokenizer.encode(self._tokenizer.escape(text), True))
+
+    def write(
+        self, chat: Conversation, files: Sequence[tuple[MediaPlan, Sequence[bytes]]] = ()
+    ) -> Prompt:
+        """`files` has the plan and the hashes of each media part, in order."""
+        processor, tokenizer, text = self._processor, self._tokenizer, self._render(chat)
+        thinks = self._thinks and not text.rstrip().endswith(THINK_END)
+        output_format = OutputFormat(thinks, thinks and text.rstrip().endswith(THINK_START))
+        if processor is None:
+            return Prompt(tokenizer.encode(text), (), output_format)
+
+        first, *rest = self._marker.split(text)
+        if len(rest) != len(files):
+            raise invalid("messages", f"the chat template placed {len(rest)} of {len(files)} files")
+        text = first + "".join(p.text + after for (p, _), after in zip(files, rest, strict=True))
+        # As in transformers' processors, the tokenizer adds a start token if the template has not.
+        start_token = tokenizer.named_tokens.get("bos_token")
+        tokens = tokenizer.encode(text, not (start_token and text.startswith(start_token)))
+
+        placeholders = set(map(tokenizer.id_of, processor.placeholders))
+        positions, items = (i for i, token in enumerate(tokens) if token in placeholders), []
+        for plan, hashes in files:
+            spans, layout = processor.place(plan, list(itertools.islice(positions, plan.tokens)))
+            units = (Unit(mm_hash, *span) for mm_hash, span in zip(hashes, spans, strict=True))
+            items.append(MediaItem(tuple(units), layout))
+        return Prompt(tokens, tuple(items), output_format)
+
+    def _render(self, chat: Conversation) -> str:
+        escape = self._tokenizer.escape_json
+        for name in chat.variables.keys() - self._template.variables:
+            known = ", ".join(sorted(self._template.variables)) or "none"
+            cause = f"the template has no {name[:80]!r}; it has {known}"
+            raise invalid("chat_template_kwargs", cause)
+        messages, offered = list(map(self._message, chat.messages)), escape(chat.tools) or None
+        if not self._native_calls:
+            callable_ = [t for t in offered or () if t["function"]["name"] in chat.callable]
+            messages, offered = tools.tools_as_text(messages, callable_), None
+        elif not self._results_show:
+            messages = tools.move_tool_media(messages, self._parts.values())
+        try:
+            return self._template.render(messages, offered, escape(chat.variables))
+        except TemplateRefusedError as error:
+            raise invalid("messages", f"the model's chat template refused them: {error}") from None
+
+    def _message(self, turn: ChatMessage) -> Json:
+        escape = self._tokenizer.escape_json
+        content = [
+            self._parts[part.kind] if isinstance(part, MediaPart) else escape(part)
+            for part in turn.parts
+        ]
+        return {"role": turn.role, "content": content} | dict(escape(turn.extras))

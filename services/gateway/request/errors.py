@@ -1,0 +1,92 @@
+"""Why a request fails, and how each protocol says so."""
+
+import grpc
+
+from triptych.protos.v1.inference_pb2 import ErrorDetail
+from triptych.services.runtime.keys import Keys
+
+_CODES = {
+    ErrorDetail.REASON_INVALID_REQUEST: (grpc.StatusCode.INVALID_ARGUMENT, 400),
+    ErrorDetail.REASON_INVALID_MEDIA: (grpc.StatusCode.INVALID_ARGUMENT, 400),
+    ErrorDetail.REASON_CONTEXT_LENGTH_EXCEEDED: (grpc.StatusCode.INVALID_ARGUMENT, 400),
+    ErrorDetail.REASON_MODEL_NOT_FOUND: (grpc.StatusCode.NOT_FOUND, 404),
+    ErrorDetail.REASON_MEDIA_NOT_FOUND: (grpc.StatusCode.NOT_FOUND, 404),
+    ErrorDetail.REASON_REQUEST_TOO_LARGE: (grpc.StatusCode.RESOURCE_EXHAUSTED, 413),
+    ErrorDetail.REASON_UNAVAILABLE: (grpc.StatusCode.UNAVAILABLE, 503),
+    ErrorDetail.REASON_INTERNAL: (grpc.StatusCode.INTERNAL, 500),
+    ErrorDetail.REASON_INVALID_API_KEY: (grpc.StatusCode.UNAUTHENTICATED, 401),
+    ErrorDetail.REASON_FORBIDDEN: (grpc.StatusCode.PERMISSION_DENIED, 403),
+    ErrorDetail.REASON_OVERLOADED: (grpc.StatusCode.RESOURCE_EXHAUSTED, 429),
+    ErrorDetail.REASON_TIMEOUT: (grpc.StatusCode.DEADLINE_EXCEEDED, 408),
+}
+_HEADERS = {
+    ErrorDetail.REASON_OVERLOADED: {"retry-after": "1"},
+    ErrorDetail.REASON_INVALID_API_KEY: {"www-authenticate": "Bearer"},
+}
+
+
+class RequestError(Exception):
+    def __init__(self, reason: "ErrorDetail.Reason.ValueType", cause: str, field: str = "") -> None:
+        super().__init__(f"{field}: {cause}" if field else cause)
+        self.reason, self.field = reason, field
+        self.missing_media: list[int] = []
+        self.grpc_code, self.http_status = _CODES[reason]
+        self.headers = _HEADERS.get(reason, {})
+        self.code = ErrorDetail.Reason.Name(reason).removeprefix("REASON_").lower()
+
+
+def http_status(code: str) -> int:
+    return _CODES[ErrorDetail.Reason.Value(f"REASON_{code.upper()}")][1]
+
+
+def invalid(field: str, cause: str) -> RequestError:
+    return RequestError(ErrorDetail.REASON_INVALID_REQUEST, cause, field)
+
+
+def no_model(cause: str, field: str = "model") -> RequestError:
+    return RequestError(ErrorDetail.REASON_MODEL_NOT_FOUND, cause, field)
+
+
+def bad_media(field: str, error: "MediaError") -> RequestError:
+    return RequestError(ErrorDetail.REASON_INVALID_MEDIA, str(error), field)
+
+
+def media_gone(places: list[int]) -> RequestError:
+    cause = f"the embeddings of the handles {places} are gone; send their files"
+    error = RequestError(ErrorDetail.REASON_MEDIA_NOT_FOUND, cause)
+    error.missing_media = places
+    return error
+
+
+def too_long(cause: str, field: str = "messages") -> RequestError:
+    return RequestError(ErrorDetail.REASON_CONTEXT_LENGTH_EXCEEDED, cause, field)
+
+
+def too_large(cause: str) -> RequestError:
+    return RequestError(ErrorDetail.REASON_REQUEST_TOO_LARGE, cause)
+
+
+def overloaded(cause: str) -> RequestError:
+    return RequestError(ErrorDetail.REASON_OVERLOADED, f"the server is full: {cause}")
+
+
+def too_slow(seconds: float) -> RequestError:
+    cause = f"the client took over {seconds:g} s to send or to read (limits.client_seconds)"
+    return RequestError(ErrorDetail.REASON_TIMEOUT, cause)
+
+
+def unavailable(cause: str) -> RequestError:
+    return RequestError(ErrorDetail.REASON_UNAVAILABLE, cause)
+
+
+def internal(cause: str) -> RequestError:
+    return RequestError(ErrorDetail.REASON_INTERNAL, cause)
+
+
+def check_key(keys: Keys, authorization: str, admin: bool) -> None:
+    if cause := keys.rejection_reason(authorization, admin):
+        raise RequestError(ErrorDetail.REASON_INVALID_API_KEY, cause)
+
+
+class MediaError(Exception):
+    """A media part cannot be fetched or read. The caller knows which part it is."""

@@ -1,0 +1,104 @@
+"""A request's sampling options, with their defaults and ranges."""
+
+import math
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from triptych.protos.v1 import inference_pb2 as api
+from triptych.runners.interface.request import SamplingParams
+from triptych.services.gateway.request.errors import invalid
+
+MAX_TOP_LOGPROBS = 20
+MAX_STOPS, MAX_STOP_LENGTH = 64, 256
+MAX_NAMED_TOKENS = 4096
+MAX_CHOICES = 128
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    sampling_params: SamplingParams
+    max_tokens: int | None
+    stops: tuple[str, ...]
+    ignore_eos: bool
+    min_tokens: int
+    stop_token_ids: frozenset[int]
+    choices: int
+
+
+def default_sampling(generation_config: dict[str, Any]) -> api.Sampling:
+    """What the checkpoint leaves unsaid is as in OpenAI's API."""
+    config = {key: value for key, value in generation_config.items() if value is not None}
+    return api.Sampling(
+        temperature=config.get("temperature", 1.0) if config.get("do_sample", True) else 0.0,
+        top_k=config.get("top_k", 0),
+        top_p=config.get("top_p", 1.0),
+        min_p=config.get("min_p", 0.0),
+        repetition_penalty=config.get("repetition_penalty", 1.0),
+        max_tokens=config.get("max_new_tokens"),
+    )
+
+
+def read_sampling(given: api.Sampling, model: api.ModelInfo) -> SamplingOptions:
+    sampling = api.Sampling()
+    sampling.CopyFrom(model.default_sampling)
+    sampling.MergeFrom(given)
+    _check_ranges(sampling)
+    _check_tokens(sampling, model.vocabulary_size)
+    params = SamplingParams(
+        sampling.temperature,
+        max(0, sampling.top_k),
+        sampling.top_p,
+        sampling.seed if sampling.HasField("seed") else secrets.randbits(63),
+        sampling.top_logprobs if sampling.logprobs else None,
+        sampling.min_p,
+        sampling.presence_penalty,
+        sampling.frequency_penalty,
+        sampling.repetition_penalty,
+        dict(sampling.logit_bias),
+        seeded=sampling.HasField("seed"),
+    )
+    return SamplingOptions(
+        params,
+        sampling.max_tokens or None,
+        tuple(sampling.stop),
+        sampling.ignore_eos,
+        sampling.min_tokens,
+        frozenset(sampling.stop_token_ids),
+        sampling.n or 1,
+    )
+
+
+def _check_ranges(s: api.Sampling) -> None:
+    for field, holds, rule in (
+        ("max_tokens", s.max_tokens > 0 or not s.HasField("max_tokens"), "at least 1"),
+        ("temperature", 0 <= s.temperature < math.inf, "a finite number, 0 or more"),
+        ("top_k", s.top_k >= -1, "positive, or 0 or -1 for all tokens"),
+        ("top_p", 0 < s.top_p <= 1, "above 0 and at most 1"),
+        ("n", 1 <= s.n <= MAX_CHOICES or not s.HasField("n"), f"from 1 to {MAX_CHOICES}"),
+        ("min_p", 0 <= s.min_p <= 1, "from 0 to 1"),
+        ("presence_penalty", -2 <= s.presence_penalty <= 2, "from -2 to 2"),
+        ("frequency_penalty", -2 <= s.frequency_penalty <= 2, "from -2 to 2"),
+        ("repetition_penalty", 0.01 <= s.repetition_penalty <= 100, "from 0.01 to 100"),
+        ("min_tokens", 0 <= s.min_tokens <= (s.max_tokens or math.inf), "from 0 to max_tokens"),
+        ("top_logprobs", 0 <= s.top_logprobs <= MAX_TOP_LOGPROBS, f"0 to {MAX_TOP_LOGPROBS}"),
+        ("top_logprobs", s.logprobs or not s.top_logprobs, "0 unless logprobs is true"),
+    ):
+        if not holds:
+            raise invalid(field, f"must be {rule}, not {getattr(s, field)}")
+    if len(s.stop) > MAX_STOPS:
+        raise invalid("stop", f"must have at most {MAX_STOPS} strings, not {len(s.stop)}")
+    for stop in s.stop:
+        if not 0 < len(stop) <= MAX_STOP_LENGTH:
+            raise invalid("stop", f"must be 1 to {MAX_STOP_LENGTH} characters, not {len(stop)}")
+
+
+def _check_tokens(s: api.Sampling, vocab_size: int) -> None:
+    for field, ids in (("logit_bias", s.logit_bias), ("stop_token_ids", s.stop_token_ids)):
+        if len(ids) > MAX_NAMED_TOKENS:
+            raise invalid(field, f"must name at most {MAX_NAMED_TOKENS} tokens, not {len(ids)}")
+        if (largest := max(ids, default=0)) >= vocab_size:
+            raise invalid(field, f"token ids must be below {vocab_size}, not {largest}")
+    for bias in s.logit_bias.values():
+        if not -100 <= bias <= 100:
+            raise invalid("logit_bias", f"must be from -100 to 100, not {bias}")

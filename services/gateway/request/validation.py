@@ -1,0 +1,227 @@
+"""Checks a request once, into a type that the rest of the gateway can trust."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from triptych.protos.v1 import inference_pb2 as api
+from triptych.runners.interface.media import Modality
+from triptych.services.config.settings import Limits
+from triptych.services.gateway.request.complexity import check_json
+from triptych.services.gateway.request.errors import invalid
+from triptych.services.gateway.request.sampling import SamplingOptions, read_sampling
+
+ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+MAX_SALT_LENGTH = 256
+MAX_VARIABLES_LENGTH = 16_384
+MAX_TOOLS = 128
+MAX_GRAMMAR_LENGTH = 1 << 20
+NO_ARGUMENTS = '{"type": "object", "properties": {}, "additionalProperties": false}'
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class MediaPart:
+    field: str
+    kind: Modality
+    source: bytes | str  # A file, a URL or a handle.
+    low_detail: bool = False
+    is_handle: bool = False
+
+
+@dataclass(frozen=True)
+class ChatMessage:
+    role: str
+    parts: tuple[str | MediaPart, ...]
+    extras: Json = field(default_factory=dict)  # Other fields, as chat templates name them.
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Sequence[ChatMessage]
+    variables: Json = field(default_factory=dict)
+    tools: list[Json] = field(default_factory=list)  # In OpenAI's shape.
+    # The tools that may be called now, each with its schema and whether that is strict.
+    callable: dict[str, tuple[Json, bool]] = field(default_factory=dict)
+
+    @property
+    def files(self) -> list[MediaPart]:
+        return [
+            part for turn in self.messages for part in turn.parts if isinstance(part, MediaPart)
+        ]
+
+
+@dataclass(frozen=True)
+class Constraint:
+    kind: str  # The field of the API's Constraint that was set.
+    value: Any
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    chat: Conversation
+    raw: str | list[int] | None  # A prompt in place of the chat.
+    characters: int
+    sampling: SamplingOptions
+    constraint: Constraint | None
+    must_call: bool
+    single_call: bool
+
+
+def validate(request: api.GenerateRequest, model: api.ModelInfo, limits: Limits) -> ChatRequest:
+    raw = _raw_prompt(request, model) if request.HasField("prompt") else None
+    if raw is None and not request.messages:
+        raise invalid("messages", "must not be empty")
+    check_salt(request.cache_salt)
+    reader = _JsonReader(limits)
+    messages = [_turn(f"messages[{i}]", m, model, reader) for i, m in enumerate(request.messages)]
+    tools, callable_ = _tools(request, reader)
+    sampling, constraint = read_sampling(request.sampling, model), _constraint(request, reader)
+    if sampling.ignore_eos and (constraint or callable_):
+        raise invalid("ignore_eos", "cannot be used with a constraint or tools")
+    texts = [
+        raw,
+        *(part for turn in messages for part in (*turn.parts, turn.extras.get("reasoning"))),
+    ]
+    return ChatRequest(
+        Conversation(messages, _variables(request.chat_template_kwargs, reader), tools, callable_),
+        raw,
+        sum(len(text) + 1 for text in texts if isinstance(text, str))
+        + sum(tool.ByteSize() for tool in request.tools)
+        + sum(call.ByteSize() for message in request.messages for call in message.tool_calls),
+        sampling,
+        constraint,
+        request.tool_choice.mode == api.ToolChoice.MODE_REQUIRED,
+        request.tool_choice.single,
+    )
+
+
+def check_salt(salt: str) -> None:
+    if len(salt) > MAX_SALT_LENGTH:
+        raise invalid("cache_salt", f"must be at most {MAX_SALT_LENGTH} characters")
+
+
+class _JsonReader:
+    """For the JSON within a request's strings, all of which shares one budget."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits, self._values = limits, 0
+
+    def object(self, place: str, text: str) -> Json:
+        self._values = check_json(text.encode(), self._limits, self._values)
+        try:
+            value = json.loads(text)
+            # Half a surrogate pair is no text, and NaN is no JSON.
+            json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+        except ValueError as error:
+            raise invalid(place, f"must be a JSON object: {error!s:.200}") from None
+        if not isinstance(value, dict):
+            raise invalid(place, "must be a JSON object")
+        return value
+
+
+def _raw_prompt(request: api.GenerateRequest, model: api.ModelInfo) -> str | list[int]:
+    prompt = request.prompt
+    chats = request.messages or request.chat_template_kwargs or request.tools
+    if chats or (prompt.text and prompt.token_ids):
+        raise invalid("prompt", "takes text or token ids, and no messages, tools or variables")
+    if not prompt.text and not prompt.token_ids:
+        raise invalid("prompt", "must not be empty")
+    if (largest := max(prompt.token_ids, default=0)) >= model.vocabulary_size:
+        raise invalid("prompt", f"token ids must be below {model.vocabulary_size}, not {largest}")
+    return prompt.text or list(prompt.token_ids)
+
+
+def _variables(text: str, reader: _JsonReader) -> Json:
+    if len(text) > MAX_VARIABLES_LENGTH:
+        raise invalid("chat_template_kwargs", f"must be within {MAX_VARIABLES_LENGTH} characters")
+    variables = reader.object("chat_template_kwargs", text) if text else {}
+    if any(isinstance(value, list | dict) for value in variables.values()):
+        raise invalid("chat_template_kwargs", "must be an object of strings, numbers and booleans")
+    return variables
+
+
+def _constraint(request: api.GenerateRequest, reader: _JsonReader) -> Constraint | None:
+    if not (fields := request.constraint.ListFields()):
+        return None
+    if len(fields) > 1:
+        raise invalid(fields[1][0].name, f"cannot be used with {fields[0][0].name}")
+    kind, value = fields[0][0].name, fields[0][1]
+    if request.constraint.ByteSize() > MAX_GRAMMAR_LENGTH:
+        raise invalid(kind, f"must be within {MAX_GRAMMAR_LENGTH} bytes")
+    return Constraint(kind, reader.object(kind, value) if kind == "json_schema" else value)
+
+
+def _tools(
+    request: api.GenerateRequest, reader: _JsonReader
+) -> tuple[list[Json], dict[str, tuple[Json, bool]]]:
+    choice, tools, schemas = request.tool_choice, [], dict[str, tuple[Json, bool]]()
+    if (
+        len(request.tools) > MAX_TOOLS
+        or sum(t.ByteSize() for t in request.tools) > MAX_GRAMMAR_LENGTH
+    ):
+        raise invalid("tools", f"must be at most {MAX_TOOLS}, within {MAX_GRAMMAR_LENGTH} bytes")
+    for index, tool in enumerate(request.tools):
+        if not re.fullmatch(r"[\w.-]{1,64}", tool.name, re.ASCII) or tool.name in schemas:
+            cause = "must be its own, of up to 64 letters, digits, underscores, dots and hyphens"
+            raise invalid(f"tools[{index}].name", cause)
+        schema = reader.object(f"tools[{index}].parameters", tool.parameters or NO_ARGUMENTS)
+        if schema.get("type", "object") != "object":
+            raise invalid(f"tools[{index}].parameters", "must describe an object")
+        function = {"name": tool.name, "description": tool.description, "parameters": schema}
+        tools.append({"type": "function", "function": function})
+        schemas[tool.name] = schema, tool.strict
+    if choice.mode not in api.ToolChoice.Mode.values():
+        raise invalid("tool_choice", f"the mode {choice.mode} is unknown")
+    if choice.mode == api.ToolChoice.MODE_REQUIRED and not tools:
+        raise invalid("tool_choice", "requires a call, but there are no tools")
+    for name in set(choice.names) - schemas.keys():
+        raise invalid("tool_choice", f"{name[:80]!r} is not among the tools")
+    names = () if choice.mode == api.ToolChoice.MODE_NONE else choice.names or schemas
+    return tools, {name: schemas[name] for name in names}
+
+
+def _turn(
+    place: str, message: api.Message, model: api.ModelInfo, reader: _JsonReader
+) -> ChatMessage:
+    if (role := ROLES.get(message.role)) is None:
+        cause = f"must be one of {', '.join(ROLES)}, not {message.role[:40]!r}"
+        raise invalid(f"{place}.role", cause)
+    for name, owner in (
+        ("tool_calls", "assistant"),
+        ("reasoning", "assistant"),
+        ("tool_call_id", "tool"),
+    ):
+        if getattr(message, name) and role != owner:
+            raise invalid(f"{place}.{name}", f"is only for the role {owner}")
+    extras: Json = {"tool_call_id": message.tool_call_id} if role == "tool" else {}
+    if message.reasoning:
+        extras |= dict.fromkeys(("reasoning", "reasoning_content"), message.reasoning)
+    for index, call in enumerate(message.tool_calls):
+        arguments = reader.object(f"{place}.tool_calls[{index}].arguments", call.arguments or "{}")
+        function = {"name": call.name, "arguments": arguments}
+        extras.setdefault("tool_calls", []).append(
+            {"id": call.id, "type": "function", "function": function}
+        )
+    parts = [
+        part.text if part.HasField("text") else media_part(f"{place}.content[{i}]", part, model)
+        for i, part in enumerate(message.content)
+    ]
+    return ChatMessage(role, tuple(parts) or ("",), extras)
+
+
+def media_part(place: str, part: api.Part, model: api.ModelInfo) -> MediaPart:
+    kind = Modality.VIDEO if part.HasField("video") else Modality.IMAGE
+    file = part.video if kind is Modality.VIDEO else part.image
+    if (source := file.WhichOneof("source")) is None and not part.handle:
+        raise invalid(place, "must have text, a handle, or an image or video with data or a url")
+    if kind not in model.modalities:
+        raise invalid(place, f"{model.name} takes only {' and '.join(model.modalities)}")
+    if part.image.detail not in api.Detail.values():
+        raise invalid(place, f"the detail {part.image.detail} is unknown")
+    if source is None:
+        return MediaPart(place, kind, part.handle, is_handle=True)
+    return MediaPart(place, kind, getattr(file, source), part.image.detail == api.DETAIL_LOW)

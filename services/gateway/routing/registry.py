@@ -1,0 +1,163 @@
+"""The replicas that a gateway knows, and how each of them is."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+import grpc
+
+from triptych.connectors.channels import ChannelConfig, is_own_cancellation
+from triptych.protos.internal import replica_pb2
+from triptych.services.config.topology import Role, State
+from triptych.services.gateway.request.errors import unavailable
+from triptych.services.gateway.routing.peer import Peer
+from triptych.services.runtime.directory import ClusterDirectory
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS, EAGER_POLL_SECONDS = 2.0, 0.2
+
+T = TypeVar("T")
+
+
+class PeerRegistry:
+    def __init__(
+        self,
+        directory: ClusterDirectory,
+        compatibility_id: str,
+        wait_seconds: float,
+        channel_config: ChannelConfig,
+    ) -> None:
+        self._directory, self.wait_seconds, self._channel_config = (
+            directory,
+            wait_seconds,
+            channel_config,
+        )
+        self.compatibility_id = compatibility_id
+        self._peers: dict[str, Peer] = {}
+        self._pollers: dict[str, asyncio.Task[None]] = {}
+        self._changed = asyncio.Event()
+        # Worked out when first asked for after a change, so that routing does not scan every peer.
+        self._ready: dict[Role, list[Peer]] = {}
+        self._context_length: int | None = None
+
+    def _on_peer_change(self, afresh: bool = True) -> None:
+        if afresh:
+            self._ready, self._context_length = {}, None
+        self.notify()
+
+    def all(self) -> list[Peer]:
+        return list(self._peers.values())
+
+    def ready(self, stage: Role) -> list[Peer]:
+        if stage not in self._ready:
+            peers = (peer for peer in self._peers.values() if peer.listed)
+            self._ready[stage] = [
+                peer for peer in peers if peer.status.state == State.READY and peer.serves(stage)
+            ]
+        return self._ready[stage]
+
+    def prefill_candidates(self) -> list[Peer]:
+        """Those that can see a request through: a prefill replica needs a decode replica."""
+        peers = self.ready(Role.PREFILL)
+        return peers if self.ready(Role.DECODE) else self.ready(Role.LM)
+
+    def ready_count(self) -> int:
+        return sum(len(self.ready(stage)) for stage in (Role.ENCODER, Role.PREFILL, Role.DECODE))
+
+    def context_length(self) -> int:
+        """The shortest among the LM replicas, since a request may move between them; or 0."""
+        if self._context_length is None:
+            peers = (
+                self.ready(Role.PREFILL) + self.ready(Role.DECODE)
+                if self.prefill_candidates()
+                else []
+            )
+            self._context_length = min((p.load.context_length for p in peers), default=0)
+        return self._context_length
+
+    def notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def changed(self) -> None:
+        await self._changed.wait()
+
+    async def wait_for(self, what: str, find: Callable[[], T]) -> T:
+        """Waits for a replacement, until `find` returns something true."""
+        if found := find():
+            return found
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.wait_seconds):
+                while not (found := find()):
+                    await self.changed()
+                return found
+        raise unavailable(f"no {what} replica has been ready for {self.wait_seconds:g} s")
+
+    async def follow_directory(self) -> None:
+        """Each peer has its own poller, so one that is frozen delays no other."""
+        try:
+            while True:
+                self._read_directory()
+                await asyncio.sleep(EAGER_POLL_SECONDS)
+        finally:
+            for poller in self._pollers.values():
+                poller.cancel()
+
+    def _read_directory(self) -> None:
+        listed = {*self._directory.stores, *self._directory.peers}
+        for address in listed - self._peers.keys():
+            peer = self._peers[address] = Peer(address, self._channel_config, self._on_peer_change)
+            self._pollers[address] = asyncio.create_task(self._keep_polling(peer))
+        for address, peer in list(self._peers.items()):
+            if peer.listed != (address in listed):
+                peer.listed = not peer.listed
+                self._on_peer_change()
+            if not peer.listed and not peer.units and not peer.streams:
+                del self._peers[address]
+                self._pollers.pop(address).cancel()
+
+    async def poll_all(self) -> None:
+        """Returns once every listed peer has answered or failed to."""
+        self._read_directory()
+        await asyncio.gather(*map(self.poll, self.all()))
+
+    async def _keep_polling(self, peer: Peer) -> None:
+        try:
+            while True:
+                await self.poll(peer)
+                awaited = peer.status.state in (State.STARTING, State.UNREACHABLE)
+                await asyncio.sleep(EAGER_POLL_SECONDS if awaited else POLL_SECONDS)
+        finally:
+            await peer.channel.close()
+
+    async def poll(self, peer: Peer) -> None:
+        own = peer.units, peer.streams
+        try:
+            status = await peer.replica.Describe(
+                replica_pb2.DescribeRequest(),
+                timeout=self._channel_config.silence_seconds,
+                metadata=peer.metadata,
+            )
+        except grpc.aio.AioRpcError as error:
+            refused = error.code() is grpc.StatusCode.UNAUTHENTICATED
+            if refused and peer.status.state != State.UNREACHABLE:
+                log.warning("%s refuses this gateway: %s.", peer.status.address, error.details())
+            if refused or peer.status.state != State.STARTING:
+                peer.mark_unreachable()
+            if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+                peer.fail_calls("it has stopped answering")
+            return
+        except grpc.aio.UsageError:
+            return  # The peer has left, and its channel has closed.
+        except asyncio.CancelledError:
+            if is_own_cancellation():
+                raise
+            return  # Likewise.
+        if status.role != Role.STORE and status.compatibility_id != self.compatibility_id:
+            status.state = State.INCOMPATIBLE
+            if peer.status.state != State.INCOMPATIBLE and not self._directory.pools:
+                log.warning("%s has another model, precision or version; unused.", status.id)
+        peer.update(status, *own)

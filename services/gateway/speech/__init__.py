@@ -1,1 +1,0 @@
-"""The tasks of transcription, of a file or as the sound comes."""

@@ -1,0 +1,4 @@
+"""Owns an LM replica's KV blocks, prefix cache, recurrent state and embeddings.
+
+It handles no tensors, and of the LM service it may import only sequence.py.
+"""

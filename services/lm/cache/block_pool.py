@@ -1,0 +1,97 @@
+"""Which KV blocks are in use, cached or free."""
+
+import itertools
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+class BlockPool:
+    """Reference-counted blocks. A cached one outlives its users, until it must be evicted."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        # A stack, so that memory which was touched before is used again first.
+        self._free_blocks = list(reversed(range(capacity)))
+        self._ref_counts: dict[int, int] = {}
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # Cached and unused, oldest first.
+        self._blocks: dict[bytes, int] = {}
+        self._hashes: dict[int, bytes] = {}
+
+    @property
+    def used(self) -> int:
+        return len(self._ref_counts)
+
+    @property
+    def cached(self) -> int:
+        return len(self._evictable)
+
+    @property
+    def available(self) -> int:
+        return self.capacity - self.used
+
+    def ref_count(self, block: int) -> int:
+        return self._ref_counts.get(block, 0)
+
+    def unshared(self, table: Sequence[int]) -> int:
+        """How many blocks would become available if this block table were freed."""
+        return sum(self._ref_counts[block] == 1 for block in table)
+
+    def in_use(self, hashes: Sequence[bytes]) -> int:
+        """How many of the leading hashes have a block in use, which costs nothing to share."""
+        lacking = (
+            i
+            for i, block_hash in enumerate(hashes)
+            if self._blocks.get(block_hash) not in self._ref_counts
+        )
+        return next(lacking, len(hashes))
+
+    def find(self, block_hash: bytes) -> int | None:
+        return self._blocks.get(block_hash)
+
+    def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
+        """The cached blocks of these hashes, up to the first miss."""
+        return [
+            self._blocks[block_hash]
+            for block_hash in itertools.takewhile(self._blocks.__contains__, hashes)
+        ]
+
+    def touch(self, block: int) -> None:
+        """Adds a reference to a block from `find`."""
+        self._evictable.pop(block, None)
+        self._ref_counts[block] = self.ref_count(block) + 1
+
+    def allocate(self) -> int:
+        """Takes a free block, or else evicts the oldest cached one. One must be available."""
+        if self._free_blocks:
+            block = self._free_blocks.pop()
+        else:
+            block, _ = self._evictable.popitem(last=False)
+            del self._blocks[self._hashes.pop(block)]
+        self._ref_counts[block] = 1
+        return block
+
+    def cache(self, block: int, block_hash: bytes) -> None:
+        """Enters a full block in the prefix cache, unless that has one with this hash.
+        The block must never be written again."""
+        if block_hash not in self._blocks:
+            self._blocks[block_hash], self._hashes[block] = block, block_hash
+
+    def free(self, table: Sequence[int]) -> None:
+        # Backwards, so that a prefix's tail is evicted before its head.
+        for block in reversed(table):
+            self._ref_counts[block] -= 1
+            if not self._ref_counts[block]:
+                del self._ref_counts[block]
+                if block in self._hashes:
+                    self._evictable[block] = None
+                else:
+                    self._free_blocks.append(block)
+
+    def audit(self, tables: Iterable[Sequence[int]]) -> None:
+        """Asserts that the counts and lists agree with the block tables that exist."""
+        assert self._ref_counts == Counter(block for table in tables for block in table)
+        assert sorted([*self._free_blocks, *self._evictable, *self._ref_counts]) == list(
+            range(self.capacity)
+        )
+        assert self._blocks == {block_hash: block for block, block_hash in self._hashes.items()}
+        assert self._evictable.keys() == self._hashes.keys() - self._ref_counts.keys()

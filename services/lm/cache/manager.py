@@ -1,0 +1,106 @@
+"""The one owner of all that an LM replica keeps for its sequences between steps."""
+
+from collections import deque
+from collections.abc import Collection
+
+from triptych.runners.interface.request import BLOCK_TOKENS, ScheduledSequence, blocks_for
+from triptych.services.lm.cache.block_pool import BlockPool
+from triptych.services.lm.cache.encoder_cache import EncoderCache
+from triptych.services.lm.cache.recurrent_state import NoRecurrentState
+from triptych.services.lm.sequence import Sequence
+
+
+class CacheManager:
+    """Says what is cached, allocates and frees: KV blocks, recurrent state and embeddings.
+
+    It alone writes a sequence's block tables, state slot and count of computed tokens.
+    """
+
+    def __init__(
+        self, blocks: BlockPool, encoder_cache: EncoderCache, states: NoRecurrentState | None = None
+    ) -> None:
+        self.blocks, self.encoder_cache = blocks, encoder_cache
+        self.states = states or NoRecurrentState()
+
+    def fits(
+        self, sequence: Sequence, running: Collection[Sequence], lenders: Collection[Sequence]
+    ) -> tuple[bool, bool]:
+        """Whether all of a sequence's tokens fit beside all those of the running sequences; and
+        whether they would if the `lenders`, which are among those, gave up their blocks."""
+        if self.states.full:
+            return False, False
+        # One spare block each, so that admission does not lead straight to preemption.
+        free = self.blocks.available - sum(s.missing_blocks + 1 for s in running)
+        lent = sum(s.missing_blocks + 1 + self.blocks.unshared(s.all_blocks) for s in lenders)
+        hashes = sequence.reusable_hashes
+        shared = self.states.resumable(sequence, hashes[: self.blocks.in_use(hashes)])
+        short = sequence.missing_blocks - free
+        return short <= shared, short <= max(shared, lent)
+
+    def admit(self, sequence: Sequence) -> None:
+        """Gives a sequence that fits its cached prefix, its state slot and its cross-attention
+        blocks. One whose KV comes from a prefill replica gets all of its blocks at once."""
+        sequence.unpinned = deque(() if sequence.is_kv_consumer else sequence.units)
+        self.reuse_prefix(sequence)
+        self.states.allocate(sequence)
+        sequence.cross_table = [self.blocks.allocate() for _ in range(sequence.cross_blocks)]
+        if sequence.is_kv_consumer:
+            self.allocate(sequence, len(sequence.tokens))
+
+    def reuse_prefix(self, sequence: Sequence) -> None:
+        """Skips the sequence's next blocks, as far as the prefix cache has them."""
+        if not (block_hash := sequence.next_block_hash) or self.blocks.find(block_hash) is None:
+            return
+        first = sequence.num_computed_tokens // BLOCK_TOKENS
+        hashes = sequence.reusable_hashes[first:]
+        found = self.blocks.find_prefix(hashes)
+        if not (found := found[: self.states.resumable(sequence, hashes[: len(found)])]):
+            return
+        for block in found:
+            self.blocks.touch(block)
+        self.blocks.free(sequence.block_table[first:])
+        sequence.block_table[first:] = found
+        end = (first + len(found)) * BLOCK_TOKENS
+        if not sequence.preempted:
+            sequence.cached_tokens += end - sequence.num_computed_tokens
+        self.advance(sequence, end)
+        self.states.restore(sequence)
+
+    def allocate(self, sequence: Sequence, tokens: int) -> bool:
+        """Extends a block table to hold this many tokens. False if too few blocks are left."""
+        count = blocks_for(tokens) - len(sequence.block_table)
+        if count > self.blocks.available:
+            return False
+        sequence.block_table += [self.blocks.allocate() for _ in range(count)]
+        return True
+
+    def commit(self, sequence: Sequence, scheduled: ScheduledSequence) -> None:
+        """Records that a step has computed its share of a sequence."""
+        for _ in scheduled.cross_attention_inputs:
+            self.encoder_cache.unpin(sequence.pinned.popleft())
+        self.advance(sequence, scheduled.end)
+        self.states.keep_snapshot(sequence)
+
+    def advance(self, sequence: Sequence, tokens: int) -> None:
+        """Records that this many tokens have KV. Their full blocks enter the prefix cache."""
+        for index in range(sequence.num_computed_tokens // BLOCK_TOKENS, tokens // BLOCK_TOKENS):
+            self.blocks.cache(sequence.block_table[index], sequence.block_hashes[index])
+        sequence.num_computed_tokens = tokens
+        while sequence.pinned and sequence.pinned[0].end <= tokens:
+            self.encoder_cache.unpin(sequence.pinned.popleft())
+        while sequence.unpinned and sequence.unpinned[0].end <= tokens:
+            sequence.unpinned.popleft()
+
+    def free(self, sequence: Sequence) -> None:
+        self.blocks.free(sequence.all_blocks)
+        self.states.free(sequence)
+        sequence.block_table, sequence.cross_table, sequence.num_computed_tokens = [], [], 0
+        while sequence.pinned:
+            self.encoder_cache.unpin(sequence.pinned.pop())
+
+    def audit(self, sequences: Collection[Sequence]) -> None:
+        """Asserts that these sequences hold exactly what is recorded as in use."""
+        self.blocks.audit(sequence.all_blocks for sequence in sequences)
+        self.states.audit(sequences)
+        pinned = {unit.mm_hash: unit.rows for s in sequences for unit in s.pinned}
+        assert self.encoder_cache.pinned_size == sum(pinned.values())

@@ -1,0 +1,109 @@
+"""Opens the runners that a pool asks for. Imports are by device, so a CPU needs no Triton."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from triptych.runners.backends.cpu.library import chosen_variant
+from triptych.runners.backends.neuron.support import check_support
+from triptych.runners.execution.family import DecoderFamily, ModelFamily
+from triptych.runners.interface.errors import SetupError
+from triptych.runners.interface.runner import Runner, RunnerConfig
+from triptych.runners.loading.shard import Shard
+from triptych.services.config.settings import Settings
+from triptych.services.config.topology import LM_ROLES, Device, Pool, Role
+from triptych.services.runtime.machine import available_memory, usable_cores
+
+if TYPE_CHECKING:
+    from triptych.runners.backends.interface import Kernels
+    from triptych.runners.execution.encoder_runner import EncoderRunner
+    from triptych.runners.execution.parallel.group import TensorParallelGroup
+
+# Of available memory. A host may also run a second LM replica, an encoder and a store.
+KV_MEMORY_FRACTION = 0.3
+SEQUENCES, NEURON_SEQUENCES = 256, 8  # On Neuron each has KV of the full length, used or not.
+ENCODER_SHARE = 0.15  # Of a GPU's memory, left to an encoder in the same replica as an LM.
+
+
+def check_pool(family: ModelFamily, pool: Pool, precision: str) -> None:
+    """All that can be found wrong without the device. Raises SetupError."""
+    lm, encoder = pool.role in LM_ROLES, pool.role is Role.ENCODER or pool.with_encoder
+    if lm and not isinstance(family, DecoderFamily):
+        raise SetupError(f"this model has no decoder, so it has no {pool.role} role")
+    if pool.device is Device.NEURON:
+        check_support(family, precision, lm, encoder)
+    elif lm and isinstance(family, DecoderFamily):
+        Shard(0, pool.tensor_parallel).heads(family.decoder.heads, family.decoder.kv_heads)
+    if pool.device is Device.GPU and precision == "int8":
+        raise SetupError("a GPU cannot compute in int8; serve a GPTQ or FP8 checkpoint")
+
+
+def kernel_name(pool: Pool) -> str:
+    return {Device.GPU: "triton", Device.NEURON: "neuron"}.get(pool.device) or chosen_variant()
+
+
+def open_kernels(settings: Settings, pool: Pool, gpu_index: int = 0) -> Kernels:
+    if pool.device is Device.CPU:
+        from triptych.runners.backends.cpu.selection import open_cpu_kernels
+
+        threads = settings.threads or max(1, usable_cores() // pool.tensor_parallel)
+        return open_cpu_kernels(threads, settings.precision)
+    from triptych.runners.backends.cuda import device
+
+    share = min(1, pool.resources.get("GPU", 1)) * (1 - ENCODER_SHARE * pool.with_encoder)
+    gpu = device.open_gpu(gpu_index, share)
+    try:
+        from triptych.runners.backends.cuda.kernels import GpuKernels
+    except ImportError as error:
+        raise SetupError(f"a gpu pool needs Triton: {error}") from None
+    return GpuKernels(gpu, settings.precision)
+
+
+def open_encoder(family: ModelFamily, settings: Settings, pool: Pool) -> EncoderRunner:
+    if pool.device is Device.NEURON:
+        from triptych.runners.execution.neuron.encoder_runner import NeuronEncoderRunner
+
+        return NeuronEncoderRunner(family, settings.precision)
+    kernels = open_kernels(settings, pool)
+    if pool.device is Device.GPU:
+        from triptych.runners.execution.cuda.encoder_runner import GpuEncoderRunner
+
+        return GpuEncoderRunner(family, kernels)  # type: ignore[arg-type]
+    from triptych.runners.execution.encoder_runner import EncoderRunner
+
+    return EncoderRunner(family, kernels)
+
+
+def runner_config(settings: Settings, pool: Pool) -> RunnerConfig:
+    return RunnerConfig(
+        settings.max_sequences or (NEURON_SEQUENCES if pool.device is Device.NEURON else SEQUENCES),
+        settings.prefill_tokens,
+        settings.context_length,
+        int(settings.kv_cache_mb * 2**20) if settings.kv_cache_mb else None,
+        lambda: int(available_memory() * KV_MEMORY_FRACTION / pool.tensor_parallel),
+    )
+
+
+def open_lm(
+    family: DecoderFamily,
+    settings: Settings,
+    pool: Pool,
+    join: Callable[[Kernels], TensorParallelGroup],
+) -> Runner:
+    """`join` starts the other ranks, if there are to be any."""
+    if pool.device is Device.NEURON:
+        from triptych.runners.execution.neuron.lm_runner import NeuronRunner
+
+        return NeuronRunner(
+            family, settings.precision, runner_config(settings, pool), pool.tensor_parallel
+        )
+    kernels = open_kernels(settings, pool)
+    group = join(kernels) if pool.ranks > 1 else None
+    if pool.device is Device.GPU:
+        from triptych.runners.execution.cuda.lm_runner import GpuRunner
+
+        return GpuRunner(family, kernels, runner_config(settings, pool), group)  # type: ignore[arg-type]
+    from triptych.runners.execution.lm_runner import LmRunner
+
+    return LmRunner(family, kernels, runner_config(settings, pool), group)

@@ -1,0 +1,102 @@
+"""The contract of a launcher, and the one that hosts replicas in this process."""
+
+import asyncio
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from triptych.protos.v1.admin_pb2 import PoolStatus
+from triptych.services.config.schema import Config
+from triptych.services.config.settings import LOOPBACK
+from triptych.services.config.topology import Role, State
+from triptych.services.replica.replica import Replica
+from triptych.services.runtime.directory import ClusterDirectory
+from triptych.services.runtime.load import Load
+
+
+@dataclass(frozen=True)
+class ClusterProgress:
+    # The pools that are not yet as they should be, each with the cause if one is known.
+    waiting: dict[str, str]
+    gateways: list[str] = field(default_factory=list)  # The ready ones' gRPC addresses.
+    serving: bool = False  # A gateway has reached every pool.
+
+    @property
+    def settled(self) -> bool:
+        return self.serving and not self.waiting
+
+
+class Launcher(Protocol):
+    def start(self) -> None:
+        """Begins to start the replicas."""
+
+    def progress(self) -> ClusterProgress:
+        """May raise SetupError."""
+
+    def stop(self, drain: bool = True) -> None:
+        """Ends all that it started, gateways first. May be called at any stage."""
+
+
+class LocalLauncher:
+    """Runs the replicas on one event loop, in a thread of their own. They still speak gRPC."""
+
+    def __init__(
+        self,
+        config: Config,
+        directory: ClusterDirectory | None = None,
+        advertise: str | None = None,
+    ) -> None:
+        """With a directory, the one pool is part of a cluster that someone else launches."""
+        self._config, self._advertise, self._alone = config, advertise, directory is not None
+        self.directory = directory or ClusterDirectory()
+        # Pools cannot grow here, so none starts empty.
+        sizes = {name: max(1, pool.minimum) for name, pool in config.pools.items()}
+        self.replicas = [
+            Replica(config.settings_for(pool), name, pool, self.directory)
+            for name, pool in config.pools.items()
+            for _ in range(1 if pool.role is Role.GATEWAY else sizes[name])
+        ]
+        if not self._alone:
+            for name, pool in config.pools.items():
+                size = sum(replica.status().pool == name for replica in self.replicas)
+                status = PoolStatus(name=name, role=pool.role, device=pool.device)
+                status.target = status.minimum = status.ready = size
+                self.directory.pools.append(status)
+        self._loop = asyncio.new_event_loop()
+        self._started: Future[None] | None = None
+
+    def start(self) -> None:
+        threading.Thread(target=self._loop.run_forever, name="services", daemon=True).start()
+        self._started = asyncio.run_coroutine_threadsafe(self._start_all(), self._loop)
+
+    async def _start_all(self) -> None:
+        # One at a time, since imports on several threads at once can deadlock.
+        for replica in self.replicas:
+            if self._alone or replica.pool.role is Role.GATEWAY:
+                await replica.start(self._config.host, self._config.grpc_port, self._advertise)
+                continue
+            await replica.start(LOOPBACK)
+            is_store = replica.pool.role is Role.STORE
+            known = self.directory.stores if is_store else self.directory.peers
+            known.append(replica.status().address)
+
+    def progress(self) -> ClusterProgress:
+        if self._started and self._started.done():
+            self._started.result()
+        statuses = [replica.status() for replica in self.replicas]
+        waiting = {s.pool: "" for s in statuses if s.state == State.STARTING}
+        gateways = (s for s in statuses if s.role == Role.GATEWAY and s.state == State.READY)
+        serving = self._alone or any(Load.of(status).ready for status in gateways)
+        return ClusterProgress(waiting, serving=serving)
+
+    def stop(self, drain: bool = True) -> None:
+        if self._started:
+            self._started.cancel()
+            asyncio.run_coroutine_threadsafe(self._stop_all(drain), self._loop).result()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._started = None
+
+    async def _stop_all(self, drain: bool) -> None:
+        for replica in sorted(self.replicas, key=lambda r: r.pool.role is not Role.GATEWAY):
+            await replica.stop(drain)

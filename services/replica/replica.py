@@ -1,0 +1,200 @@
+"""One replica: a role's services behind one gRPC server. Launchers only host this."""
+
+import asyncio
+import os
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from functools import partial
+
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from triptych.connectors.channels import ChannelConfig
+from triptych.connectors.ec import EcConnector, EcError, open_connector
+from triptych.protos.internal import replica_pb2, replica_pb2_grpc
+from triptych.protos.v1.admin_pb2 import ReplicaStatus
+from triptych.runners.interface.errors import SetupError
+from triptych.services.config.settings import Settings, join_address
+from triptych.services.config.topology import Pool, Role, State
+from triptych.services.replica.ranks import FollowerRanks, RankProcess, RankSpec, start_process
+from triptych.services.runtime.adapter_cache import AdapterCache
+from triptych.services.runtime.directory import ClusterDirectory
+from triptych.services.runtime.keys import CLUSTER_TOKEN, client_key
+from triptych.services.runtime.load import Load
+from triptych.services.runtime.server import GrpcContext, internal_server, listen, public_server
+from triptych.services.runtime.service import Service
+from triptych.services.runtime.tls import server_credentials
+
+HEALTH_SECONDS = 0.25
+
+
+class Replica(replica_pb2_grpc.ReplicaServicer):
+    def __init__(
+        self,
+        settings: Settings,
+        name: str,
+        pool: Pool,
+        directory: ClusterDirectory,
+        shares_ports: bool = False,
+        own_host: str | None = None,
+        start_rank: Callable[[RankSpec], RankProcess] = start_process,
+    ) -> None:
+        """With `shares_ports`, a gateway may listen where the one that it replaces still does."""
+        self.settings, self.pool, self._directory = settings, pool, directory
+        self.shares_ports = shares_ports and pool.role is Role.GATEWAY
+        self._own_host = own_host
+        self.channel_config = ChannelConfig(
+            client_key(CLUSTER_TOKEN) or "", settings.silence_seconds
+        )
+        self._status = ReplicaStatus(
+            id=f"{name}-{secrets.token_hex(3)}",
+            pool=name,
+            role=pool.role,
+            state=State.STARTING,
+            device=pool.device,
+            node=socket.gethostname(),
+            pid=os.getpid(),
+        )
+        self._ranks = FollowerRanks(settings, pool, start_rank)
+        self._adapters = AdapterCache(settings.max_adapters)
+        self.services: list[Service] = []
+
+    async def start(self, host: str, port: int = 0, advertise: str | None = None) -> None:
+        """Returns once the replica is warm and serving. Raises SetupError."""
+        listen(host, port, self.shares_ports).close()  # gRPC's own error does not name the cause.
+        is_gateway, address = self.pool.role is Role.GATEWAY, join_address(host, port)
+        if is_gateway:
+            self._server = public_server(self.settings, self.shares_ports)
+        else:
+            self._server = internal_server(self.channel_config)
+            replica_pb2_grpc.add_ReplicaServicer_to_server(self, self._server)
+            replica_pb2_grpc.add_AdaptersServicer_to_server(self._adapters, self._server)
+        if is_gateway and self.settings.tls:
+            port = self._server.add_secure_port(address, server_credentials(self.settings.tls))
+        else:
+            port = self._server.add_insecure_port(address)
+        if host in ("0.0.0.0", "::"):
+            host = self._own_host or socket.gethostname()
+        self._status.address = advertise or join_address(host, port)
+        try:
+            self._ec = open_connector(
+                self.settings.ec, lambda: self._directory.stores, self.channel_config
+            )
+        except EcError as error:
+            raise SetupError(str(error)) from None
+        try:
+            services = await asyncio.to_thread(self._build, self._ec, host)
+        except BaseException:
+            self._ranks.end()
+            raise
+
+        self._health = health.aio.HealthServicer()
+        names = [name for service in services for name in await service.start(self._server)]
+        self.services = services
+        for name in names:
+            await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        names += [health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self._server)
+        await self._server.start()
+        self._status.state = State.READY
+        self._watcher = asyncio.create_task(self._report_health(names[0]))
+
+    async def _report_health(self, name: str) -> None:
+        codes = health_pb2.HealthCheckResponse
+        while True:
+            status = self.status()
+            serving = status.state == State.READY and Load.of(status).ready
+            for service in ("", name):
+                await self._health.set(service, codes.SERVING if serving else codes.NOT_SERVING)
+            await asyncio.sleep(HEALTH_SECONDS)
+
+    def _build(self, ec: EcConnector, host: str) -> list[Service]:
+        """Imports are by role, so that a gateway or store never pays for torch."""
+        settings, role, status = self.settings, self.pool.role, self._status
+        if role is Role.STORE:
+            from triptych.services.store.service import StoreService
+
+            return [StoreService(settings.store_mb << 20)]
+
+        from triptych.runners.models.registry import open_model
+        from triptych.services.runtime.identity import compatibility_id
+
+        family = open_model(settings.model)
+        status.compatibility_id = compatibility_id(family, settings.precision)
+        if role is Role.GATEWAY:
+            from triptych.services.gateway.gateway import Gateway
+            from triptych.services.gateway.service import GatewayService
+
+            self._gateway = Gateway(
+                settings, family, ec, self._directory, self.channel_config, self.status
+            )
+            return [GatewayService(settings, self._gateway, self.shares_ports)]
+
+        from triptych.runners.execution.family import DecoderFamily
+        from triptych.services.encoder.service import EncoderService
+        from triptych.services.lm.service import LmService
+        from triptych.services.replica import devices
+
+        pool, adapters, services = self.pool, self._adapters, list[Service]()
+        devices.check_pool(family, pool, settings.precision)
+        status.kernels = devices.kernel_name(pool)
+        if role is not Role.ENCODER:
+            assert isinstance(family, DecoderFamily)
+            runner = devices.open_lm(family, settings, pool, partial(self._ranks.join, host))
+            services.append(
+                LmService(settings, family, runner, ec, status, self.channel_config, adapters)
+            )
+            status.parts.append("lm")
+        if role is Role.ENCODER or pool.with_encoder:
+            encoder = devices.open_encoder(family, settings, pool)
+            services.insert(0, EncoderService(encoder, ec, status.compatibility_id, adapters))
+            status.parts.insert(0, "encoder")
+        return services
+
+    async def adopt(self, settings: Settings, expected_id: str) -> None:
+        """Makes a running gateway give new requests to another model. Raises SetupError."""
+        from triptych.runners.models.registry import open_model
+
+        model = await asyncio.to_thread(
+            lambda: self._gateway.open_model(settings, open_model(settings.model))
+        )
+        if model.peers.compatibility_id != expected_id:
+            raise SetupError(f"{settings.model} has other content on {self._status.node}")
+        await self._gateway.switch_to(model)
+        self.settings, self._status.compatibility_id = settings, expected_id
+
+    def status(self) -> ReplicaStatus:
+        status = ReplicaStatus()
+        status.CopyFrom(self._status)
+        for service in self.services:
+            status.gauges.update(service.load().gauges())
+            if status.state == State.READY and service.step_seconds() > self.settings.stall_seconds:
+                status.state = State.STALLED
+        return status
+
+    async def Describe(self, request: replica_pb2.DescribeRequest, _: GrpcContext) -> ReplicaStatus:
+        return self.status()
+
+    async def stop(self, drain: bool = True) -> None:
+        """Lets running requests finish, for up to drain_seconds."""
+        if self._status.state != State.READY:
+            return
+        self._status.state = State.DRAINING
+        for service in self.services:
+            service.begin_drain()
+        self._watcher.cancel()
+        await self._health.enter_graceful_shutdown()
+        seconds = self.settings.drain_seconds * drain
+        deadline = time.monotonic() + seconds
+        if self.pool.role is Role.GATEWAY:  # This tells clients to take new calls elsewhere.
+            await self._server.stop(grace=seconds or None)
+        while any(service.busy() for service in self.services) and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        await self._server.stop(grace=1 if drain else None)
+        for service in self.services:
+            await service.close()
+        self._ranks.end()
+        await self._ec.close()

@@ -1,0 +1,46 @@
+"""Digests that say what may be shared: between replicas, and between requests."""
+
+from dataclasses import dataclass
+
+from blake3 import blake3
+
+from triptych.runners.execution.family import ModelFamily
+from triptych.runners.interface.media import UnitData
+from triptych.runners.interface.precision import Precision
+from triptych.runners.interface.request import BLOCK_TOKENS
+
+# Raise this when replicas of the old and the new code can no longer serve one request together.
+PROTOCOL = 4
+
+
+def model_identity(family: ModelFamily, precision: Precision) -> str:
+    encoding = family.encoder_spec.version if family.encoder_spec else "text"
+    return f"{family.checkpoint.digest} {precision} {encoding}"
+
+
+def compatibility_id(family: ModelFamily, precision: Precision) -> str:
+    facts = f"{PROTOCOL} {BLOCK_TOKENS} {model_identity(family, precision)}"
+    return blake3(facts.encode()).hexdigest(8)
+
+
+def content_digest(unit: UnitData) -> bytes:
+    return blake3(f"{unit.shape}\n".encode()).update(unit.data).digest()
+
+
+@dataclass(frozen=True)
+class MmHasher:
+    """All that changes a unit's embedding, or who may share it. The protocol is no part of that,
+    so that stored embeddings outlive an upgrade."""
+
+    model: str
+    salt: bytes = b""
+    adapter: bytes = b""  # The digest of its encoder part.
+
+    def mm_hash(self, digest: bytes) -> bytes:
+        facts = f"{self.model} {self.salt.hex()} {self.adapter.hex()}\n"
+        return blake3(facts.encode() + digest).digest()
+
+
+def cache_salt(tenant: str, chosen: str) -> bytes:
+    """Requests share cached work only if this is equal. Empty if they have neither."""
+    return blake3(f"{len(tenant)} {tenant}{chosen}".encode()).digest() if tenant or chosen else b""

@@ -1,0 +1,83 @@
+"""The gRPC servers that replicas listen on, and the checks on calls between replicas."""
+
+import hmac
+import os
+import socket
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
+
+import grpc
+
+from triptych.connectors.channels import TOKEN_HEADER, ChannelConfig
+from triptych.runners.interface.errors import SetupError
+from triptych.services.config.settings import Settings, join_address
+
+GrpcContext: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+# Initial metadata by which a replica says that a call has reached it, and so could have harmed it.
+ACCEPTED = ("triptych-accepted", "1")
+
+_COMMON = [
+    # A call can be silent for minutes while its client sends keepalive pings.
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.keepalive_permit_without_calls", 1),
+]
+
+
+class _TokenCheck(grpc.aio.ServerInterceptor):
+    def __init__(self, token: str) -> None:
+        self._token = token.encode()
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], call: grpc.HandlerCallDetails
+    ) -> Any:
+        shown = str(dict(call.invocation_metadata).get(TOKEN_HEADER, ""))
+        if call.method.startswith("/grpc.") or hmac.compare_digest(shown.encode(), self._token):
+            return await continuation(call)
+        return grpc.stream_stream_rpc_method_handler(self._refuse)
+
+    @staticmethod
+    async def _refuse(_: object, context: Any) -> Any:
+        await context.abort(
+            grpc.StatusCode.UNAUTHENTICATED, "the cluster token is missing or wrong"
+        )
+
+
+def internal_server(channel_config: ChannelConfig) -> grpc.aio.Server:
+    options = [("grpc.max_receive_message_length", -1), ("grpc.so_reuseport", 0)]
+    return grpc.aio.server(
+        interceptors=[_TokenCheck(channel_config.token)] if channel_config.token else [],
+        options=[*_COMMON, *options, *channel_config.keepalive()],
+    )
+
+
+def public_server(settings: Settings, shared: bool) -> grpc.aio.Server:
+    """The system spreads connections over the servers that share a port."""
+    options = [
+        ("grpc.max_receive_message_length", settings.limits.request_bytes),
+        ("grpc.so_reuseport", int(shared)),
+        # Or gRPC would take in megabytes of each call that has not been admitted yet.
+        ("grpc.http2.bdp_probe", 0),
+        # Calls are refused by the gateway's own count, with a cause.
+        ("grpc.server.max_pending_requests", 100_000),
+        ("grpc.server.max_pending_requests_hard_limit", 100_000),
+    ]
+    return grpc.aio.server(options=[*_COMMON, *options])
+
+
+def listen(host: str, port: int, shared: bool = False) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048, reuse_port=shared)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise SetupError(f"cannot listen on {join_address(host, port)}: {cause}") from None
+
+
+async def accept_call(context: GrpcContext, theirs: str, ours: str) -> None:
+    """Takes a call from a gateway whose compatibility id is this replica's."""
+    if theirs != ours:
+        details = f"this replica's compatibility id is {ours}, not {theirs}"
+        await context.abort(grpc.StatusCode.FAILED_PRECONDITION, details)
+    await context.send_initial_metadata([ACCEPTED])

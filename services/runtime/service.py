@@ -1,0 +1,61 @@
+"""What a replica asks of each service that it hosts."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from typing import NoReturn, Protocol
+
+import grpc
+
+from triptych.services.runtime.load import Load
+
+log = logging.getLogger(__name__)
+
+
+class Service(Protocol):
+    """Built on any thread, and from `start` onwards used on one event loop."""
+
+    async def start(self, server: grpc.aio.Server) -> list[str]:
+        """Adds its servicers to a server that is not yet running, and returns their names."""
+
+    def load(self) -> Load: ...
+
+    def step_seconds(self) -> float:
+        """How long its present step has made no progress."""
+        return 0.0
+
+    def begin_drain(self) -> None:
+        """The replica will stop once it is no longer busy."""
+        return
+
+    def busy(self) -> bool:
+        """Whether stopping now would interrupt a request."""
+
+    async def close(self) -> None: ...
+
+
+class StallClock:
+    """Entered around each step. A step may be long, so it times the wait for any progress."""
+
+    def __init__(self, progress: Callable[[], int]) -> None:
+        self._progress, self._seen = progress, 0
+        self._running, self._since = False, 0.0
+
+    def __enter__(self) -> None:
+        self._since, self._running = time.monotonic(), True
+
+    def __exit__(self, *_: object) -> None:
+        self._running = False
+
+    @property
+    def seconds(self) -> float:
+        if (progress := self._progress()) != self._seen:
+            self._seen, self._since = progress, time.monotonic()
+        return time.monotonic() - self._since if self._running else 0.0
+
+
+def exit_fatally(what: str) -> NoReturn:
+    """Call while handling an exception. A replica with a dead loop must be replaced."""
+    log.exception("The %s died; exiting.", what)
+    os._exit(1)

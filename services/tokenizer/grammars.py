@@ -1,0 +1,75 @@
+"""Compiles grammars with llguidance, on threads of their own.
+
+A grammar's state is a function of the answer so far. So any replica can take a request over by
+reading its tokens, and nothing more is handed on.
+"""
+
+import asyncio
+import functools
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from triptych.runners.interface.errors import GrammarError
+from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.services.tokenizer.tokenizer import Tokenizer
+
+LIMITS = LLParserLimits(verbose_errors=False)
+
+
+class LlguidanceMatcher:
+    def __init__(self, matcher: LLMatcher, start: int) -> None:
+        self._matcher, self._read, self._mask = matcher, start, b""
+
+    def token_bitmask(self, history: Sequence[int]) -> bytes:
+        if not self._mask or len(history) > self._read:
+            self._matcher.consume_tokens(list(history[self._read :]))
+            self._read, self._mask = len(history), self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            raise GrammarError(self._matcher.get_error().strip()[:500])
+        return self._mask
+
+
+class GrammarCompiler:
+    """It costs nothing until the first grammar comes."""
+
+    def __init__(self, checkpoint: Checkpoint, vocabulary_size: int, kept: int = 32) -> None:
+        self._checkpoint, self._size = checkpoint, vocabulary_size
+        self._threads, self._lock = ThreadPoolExecutor(2, "grammar"), threading.Lock()
+        self._compiled = functools.lru_cache(kept)(self._compile)
+
+    def start(self, grammar: str, tokens: Sequence[int] = (), start: int = 0) -> LlguidanceMatcher:
+        """For an answer that begins at `start` among the tokens. Raises GrammarError."""
+        compiled = self._compiled(grammar)
+        with self._lock:  # A matcher serves one thread at a time.
+            matcher = LlguidanceMatcher(compiled.deep_copy(), start)
+        matcher.token_bitmask(tokens)
+        return matcher
+
+    async def start_async(
+        self, grammar: str, tokens: Sequence[int], start: int
+    ) -> LlguidanceMatcher:
+        """The same, where it holds up only other grammars."""
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._threads, self.start, grammar, tokens, start)
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        with self._lock:
+            tokenizer = self._tokenizer
+        return LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
+
+    @functools.cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        tokenizer = Tokenizer(self._checkpoint)
+        if not (ends := self._checkpoint.end_tokens()):
+            raise GrammarError("the model has no end-of-text token")
+        size = max(self._size, tokenizer.size)
+        try:
+            return LLTokenizer(tokenizer.source, size, ends)
+        except ValueError as error:
+            raise GrammarError(f"the model's tokenizer cannot be constrained: {error}") from None
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,140 @@
+"""A checkpoint's tokenizer, in which only the chat template can write special tokens."""
+
+import re
+import secrets
+from importlib.metadata import version
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken
+
+from triptych.runners.interface.errors import SetupError
+from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.runners.loading.disk_cache import disk_cached
+
+# No real text averages more, so longer text is refused before it is tokenised.
+MAX_CHARACTERS_PER_TOKEN = 64
+
+# Byte-level vocabularies spell a byte as itself if it is printable, and from U+0100 on if not.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+_BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(0x100 + i): b for i, b in enumerate(_OTHERS)}
+
+
+class Tokenizer:
+    """Special-token matching is off. Each special token has a secret alias instead, which `encode`
+    puts wherever the text spells that token and `escape` has not broken it up."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        # transformers' classes amend tokenizer.json, so only they know the right tokenizer. The
+        # memo spares later starts the seconds, and the torch import, that asking them costs.
+        kind = f"tokenizer 1 {version('transformers')}"
+        saved = disk_cached(kind, checkpoint.small_files(), lambda: _ask_transformers(checkpoint))
+        self.named_tokens: dict[str, str] = saved["named_tokens"]  # Such as "bos_token".
+        self.chat_template: str | None = saved["chat_template"]
+        self.source: str = saved["tokenizer"]
+        self._tokenizer = tokenizer = tokenizers.Tokenizer.from_str(self.source)
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        tokenizer.encode_special_tokens = True
+        self._added = tokenizer.get_added_tokens_decoder()
+        self.added = {token.content: id_ for id_, token in self._added.items()}
+        self.size = max([tokenizer.get_vocab_size() - 1, *self._added]) + 1
+        self._byte_level = "ByteLevel" in str(tokenizer.decoder)
+        probe = tokenizer.encode(" a", add_special_tokens=False).ids
+        spelled = b"".join(map(self.text_bytes, probe)).decode(errors="replace")
+        self.drops_first_space: bool = spelled == f" {tokenizer.decode(probe)}"
+
+        secret = f"{secrets.randbits(96):029d}"
+        special = {id_: token for id_, token in self._added.items() if token.special}
+        self._break = f"@{secret}@"
+        self._aliases = {token.content: f"<{secret}:{id_}>" for id_, token in special.items()}
+        tokenizer.add_tokens([_like(t, self._aliases[t.content]) for t in special.values()])
+        self._real_ids = {self.id_of(self._aliases[t.content]): id_ for id_, t in special.items()}
+        names = sorted(self._aliases, key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, names)) or "(?!)")
+        self._beginnings = {name[:end] for name in names for end in range(1, len(name))}
+        self._longest = len(names[0]) if names else 0
+
+    def id_of(self, token: str) -> int | None:
+        id_: int | None = self._tokenizer.token_to_id(token)
+        return id_
+
+    def escape(self, text: str) -> str:
+        """Breaks up each special token in a user's text, and any that the next part could end."""
+        while self._special.search(text):  # Again, in case two overlap.
+            text, before = self._special.sub(self._broken, text), text
+            if text == before:
+                break
+        end = len(text.rstrip())  # Templates may trim.
+        for start in reversed(range(max(0, end - self._longest), end)):
+            if text[start:end] in self._beginnings:
+                text = text[: start + 1] + self._break + text[start + 1 :]
+                end += len(self._break)
+        return text
+
+    def escape_json(self, value: Any) -> Any:
+        """The same for every string in a JSON value."""
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape_json(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.escape_json(item) for item in value]
+        return self.escape(value) if isinstance(value, str) else value
+
+    def split_added(self, text: str) -> list[str | int]:
+        """Runs of text, and the ids of the added tokens between them."""
+        names = sorted((name for name in self.added if name in text), key=len, reverse=True)
+        runs = re.split(f"({'|'.join(map(re.escape, names))})", text) if names else [text]
+        return [self.added.get(run, run) for run in runs if run]
+
+    def _broken(self, match: re.Match[str]) -> str:
+        return match[0][0] + self._break + match[0][1:] if len(match[0]) > 1 else match[0]
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        text = self._special.sub(lambda match: self._aliases[match[0]], text)
+        # The batch call, unlike the single one, lets other threads run.
+        [encoding] = self._tokenizer.encode_batch_fast(
+            [text.replace(self._break, "")], add_special_tokens=add_special_tokens
+        )
+        return [self._real_ids.get(id_, id_) for id_ in encoding.ids]
+
+    def token_bytes(self, id_: int) -> bytes:
+        if id_ in self._added:
+            return str(self._added[id_].content).encode()
+        # A model's output layer may be padded past its vocabulary.
+        piece: str = (id_ < self.size and self._tokenizer.id_to_token(id_)) or ""
+        if self._byte_level:
+            return b"".join(bytes([_BYTE_OF[c]]) if c in _BYTE_OF else c.encode() for c in piece)
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+    def text_bytes(self, id_: int) -> bytes:
+        """What the token adds to an answer, where special tokens are not shown."""
+        return b"" if id_ in self._added and self._added[id_].special else self.token_bytes(id_)
+
+
+def _like(token: AddedToken, content: str) -> AddedToken:
+    return AddedToken(
+        content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
+    )
+
+
+def _ask_transformers(checkpoint: Checkpoint) -> dict[str, Any]:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        backend = tokenizer.backend_tokenizer
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise SetupError(f"cannot load the tokenizer in {checkpoint.folder}: {cause}") from None
+    if backend.get_vocab_size(with_added_tokens=False) < 256:
+        raise SetupError(f"{checkpoint.folder} has no tokenizer files")
+    template = tokenizer.chat_template
+    named = tokenizer.special_tokens_map
+    return {
+        "tokenizer": backend.to_str(),
+        "named_tokens": {name: token for name, token in named.items() if isinstance(token, str)},
+        "chat_template": template.get("default") if isinstance(template, dict) else template,
+    }

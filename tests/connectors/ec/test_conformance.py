@@ -1,0 +1,170 @@
+"""The conformance suite of EC back ends, and then what is particular to each."""
+
+import asyncio
+import contextlib
+import os
+
+import pytest
+import valkey
+
+from support.processes import valkey_server
+from triptych.connectors.channels import ChannelConfig
+from triptych.connectors.ec import EcError, open_connector
+from triptych.services.runtime.server import internal_server
+from triptych.services.store.service import StoreService
+
+MB = 1 << 20
+CAPACITY_MB = 8
+
+
+def key(number):
+    return number.to_bytes(32, "big")
+
+
+@contextlib.asynccontextmanager
+async def store():
+    server, service = internal_server(ChannelConfig()), StoreService(CAPACITY_MB * MB)
+    service.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    await service.start(server)
+    await server.start()
+    yield service
+    await server.stop(None)
+
+
+@pytest.fixture(scope="module")
+def valkey_url():
+    with valkey_server("--maxmemory", f"{4 * CAPACITY_MB}mb") as url:
+        yield url
+
+
+@pytest.fixture(params=["store", "file", "valkey"])
+async def pair(request, tmp_path):
+    """A writer and a reader of one back end."""
+    url = {"store": "store://", "file": f"file://{tmp_path}?max_mb={CAPACITY_MB}"}.get(
+        request.param
+    )
+    if not url:
+        url = request.getfixturevalue("valkey_url")
+        valkey.from_url(url).flushall()
+    async with store() as service:
+        connectors = [open_connector(url, lambda: [service.address]) for _ in range(2)]
+        yield connectors
+        for connector in connectors:
+            await connector.close()
+
+
+bounds_itself = pytest.mark.parametrize("pair", ["store", "file"], indirect=True)
+
+
+async def test_what_one_pushes_another_pulls(pair):
+    (writer, reader), entry = pair, os.urandom(5 * MB + 3)
+    assert await reader.pull(key(1)) is None
+    await writer.push(key(1), entry)
+    assert await reader.has([key(2), key(1), key(1)]) == [False, True, True]
+    assert await reader.has([]) == []
+    assert await reader.pull(key(1)) == entry
+
+
+async def test_readers_see_a_replaced_entry_whole(pair):
+    (writer, reader), entries = pair, [bytes([n]) * (MB + n) for n in range(4)]
+    await writer.push(key(1), entries[0])
+    calls = [call for e in entries for call in (writer.push(key(1), e), reader.pull(key(1)))]
+    assert all(pulled in entries for pulled in (await asyncio.gather(*calls))[1::2])
+    await writer.push(key(1), b"last")
+    assert await reader.pull(key(1)) == b"last"
+
+
+@bounds_itself
+async def test_it_is_bounded_and_keeps_what_is_used(pair):
+    writer, reader = pair
+    for number in range(20):
+        await writer.push(key(number), bytes(MB))
+        assert await reader.has([key(0)]) == [True]
+    present = await reader.has([key(number) for number in range(20)])
+    assert present[19]
+    assert CAPACITY_MB - 1 <= sum(present) <= CAPACITY_MB
+
+
+@bounds_itself
+async def test_an_oversized_entry_is_refused_and_evicts_nothing(pair):
+    writer, reader = pair
+    await writer.push(key(1), b"small")
+    with pytest.raises(EcError, match="exceeds"):
+        await writer.push(key(2), bytes(CAPACITY_MB * MB + 1))
+    assert await reader.has([key(1), key(2)]) == [True, False]
+
+
+async def test_a_lost_shard_loses_only_its_share():
+    keys = [key(number) for number in range(40)]
+    async with store() as kept:
+        async with store() as lost:
+            shards = [kept.address, lost.address]
+            connector = open_connector("store://", lambda: shards)
+            for mm_hash in keys:
+                await connector.push(mm_hash, b"entry")
+        assert 0 < sum(await connector.has(keys)) == kept.load().entries < len(keys)
+        shards.pop()
+        assert sum(await connector.has(keys)) == kept.load().entries
+    assert await connector.pull(keys[0]) is None
+    with pytest.raises(EcError, match="the store at"):
+        await connector.push(keys[0], b"entry")
+    await connector.close()
+
+
+async def test_eviction_spares_other_files(tmp_path):
+    (tmp_path / "notes.entry").write_bytes(bytes(2 * MB))
+    connector = open_connector(f"file://{tmp_path}?max_mb=1", list)
+    for number in range(3):
+        await connector.push(key(number), bytes(MB))
+    assert {path.name for path in tmp_path.iterdir()} == {"notes.entry", f"{key(2).hex()}.entry"}
+
+
+async def test_valkey_is_bounded_by_the_server_and_by_a_lifetime(valkey_url):
+    connector = open_connector(f"{valkey_url}?ttl_seconds=500", list)
+    for number in range(100):
+        await connector.push(key(number), bytes(MB))
+    assert 0 < sum(await connector.has([key(number) for number in range(100)])) < 4 * CAPACITY_MB
+    server = valkey.from_url(valkey_url)
+    assert all(0 < server.ttl(name) <= 500 for name in server.keys()[:3])
+    await connector.close()
+
+
+async def test_a_valkey_that_is_down_or_refuses_looks_empty(monkeypatch):
+    monkeypatch.setenv("TRIPTYCH_VALKEY_PASSWORD", "right")
+    with valkey_server("--requirepass", "right") as url:
+        good, bad = (open_connector(u, list) for u in (url, url.replace("//", "//:s3cret@")))
+        await good.push(key(1), b"entry")
+        assert await bad.has([key(1)]) == [False]
+    for connector in (good, bad):
+        assert (await connector.has([key(1)]), await connector.pull(key(1))) == ([False], None)
+        with pytest.raises(EcError, match=r"Valkey at 127\.0\.0\.1") as raised:
+            await connector.push(key(1), b"entry")
+        assert "s3cret" not in str(raised.value)
+        await connector.close()
+
+
+def test_a_plug_in_is_found_by_its_scheme(tmp_path, monkeypatch):
+    (tmp_path / "shelf.py").write_text("def make(url):\n    return 1 / len(url[8:]), url")
+    (info := tmp_path / "shelf-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: shelf\nVersion: 1")
+    (info / "entry_points.txt").write_text("[triptych.ec_connectors]\nshelf = shelf:make")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert open_connector("shelf://a", list) == (1, "shelf://a")
+    with pytest.raises(EcError, match="plug-in for shelf:// failed: ZeroDivisionError"):
+        open_connector("shelf://", list)
+    with pytest.raises(EcError, match="shelf://"):
+        open_connector("shlef://", list)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis://:s3cret@x",
+        *("file://relative/x", "file:///x?max_mb=0", "file:///x?a=1"),
+        *("valkey://", "valkey://:s3cret@x:port", "valkey://x/db", "valkey://x?ttl_seconds=0"),
+    ],
+)
+def test_a_bad_url_gets_the_right_form_and_keeps_its_password(url):
+    with pytest.raises(EcError, match=r"FOLDER|HOST") as raised:
+        open_connector(url, list)
+    assert "s3cret" not in str(raised.value)

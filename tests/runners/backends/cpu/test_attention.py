@@ -1,0 +1,66 @@
+import itertools
+
+import pytest
+import torch
+
+from triptych.runners.backends.interface import Attention, Heads, Norm
+from triptych.runners.backends.paged_kv import PagedBatch, PagedKv, Segment
+from triptych.runners.backends.torch.eager import EagerKernels
+
+HEADS = [Heads(9, 3, 64), Heads(2, 2, 72), Heads(4, 1, 6), Heads(14, 2, 20)]
+LENGTHS = [1, 37, 301]
+SEEN = [range(0), range(37), range(21, 290)]
+
+
+def attend(kernels, heads, causal, cuts=()):
+    """Three sequences in scattered blocks, in steps that end at the cuts."""
+    torch.manual_seed(0)
+    kv, batch = PagedKv(60, 1, heads.kv, heads.dim), PagedBatch(sum(LENGTHS), 60)
+    kv.pages.fill_(torch.nan)  # What an earlier user left in a block must not matter.
+    tables = torch.randperm(60).view(3, 20).tolist()
+    inputs = [torch.randn(n, (heads.queries + 2 * heads.kv) * heads.dim) * 2 for n in LENGTHS]
+    angles = torch.randn(max(LENGTHS), heads.dim // (4 if heads.dim == 72 else 2))
+    rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
+    qkv, rotation = torch.cat(inputs), torch.zeros(sum(LENGTHS), rotations.shape[1])
+    out = torch.zeros(sum(LENGTHS), heads.queries * heads.dim)
+    norms = [Norm(torch.rand(heads.dim) + 1, 1e-6) for _ in range(2 * (heads.dim < 32))]
+    program = kernels.program()
+    attention = Attention(heads, batch, kv.pages[:, 0], rotation if causal else None, *norms)
+    program.attention(qkv, attention, out)
+
+    results = [[] for _ in LENGTHS]
+    for start, end in itertools.pairwise([0, *cuts, max(LENGTHS)]):
+        live = [i for i, length in enumerate(LENGTHS) if length > start]
+        rows = batch.fill(
+            Segment(start, min(end, LENGTHS[i]), tables[i], None if causal else SEEN[i])
+            for i in live
+        )
+        qkv[:rows] = torch.cat([inputs[i][start:end] for i in live])
+        rotation[:rows] = rotations[batch.positions[:rows].tolist()]
+        program.run(rows)
+        for i, (span, _) in zip(live, batch.sequences, strict=True):
+            results[i].append(out[span].clone())
+    return torch.cat([part for parts in results for part in parts])
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("heads", HEADS, ids=str)
+def test_matches_torch(open_native, heads, causal):
+    expected = attend(EagerKernels(1), heads, causal)
+    torch.testing.assert_close(attend(open_native(), heads, causal), expected, atol=5e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("heads", HEADS, ids=str)
+def test_a_query_has_the_same_bits_decoded_or_prefilled(open_native, heads):
+    whole = attend(open_native(), heads, True)
+    assert torch.equal(attend(open_native(threads=1), heads, True, range(1, 301)), whole)
+    assert torch.equal(attend(open_native(), heads, True, [5, 16, 127, 130, 257]), whole)
+
+
+def test_a_block_moves_between_caches():
+    source, target, kv = PagedKv(2, 3, 2, 20), PagedKv(4, 3, 2, 20), torch.randn(3, 2, 11, 2, 20)
+    source.write(1, kv)
+    target.write(3, source.read(1, 11))
+    assert torch.equal(target.read(3, 11), kv)
+    with pytest.raises(ValueError, match="does not fit"):
+        target.write(0, kv[:1])

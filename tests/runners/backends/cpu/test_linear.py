@@ -1,0 +1,130 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from triptych.runners.backends.cpu.library import usable_variants
+from triptych.runners.backends.cpu.packing import Format
+from triptych.runners.backends.interface import Activation, ModuleSlice, Norm, Projection
+from triptych.runners.backends.torch.eager import EagerKernels
+
+SHAPES = [(1, 1, 2), (1, 576, 960), (2, 33, 70), (5, 17, 18), (13, 100, 94), (131, 300, 202)]
+
+
+def run(kernels, projection, x, add=None):
+    outputs = len(projection.weight) // (2 if projection.activation is Activation.SWIGLU else 1)
+    out = torch.full((len(x) + 1, outputs), 7.0)
+    if add is not None:
+        out[:-1] = add[:, :outputs]
+    program = kernels.program()
+    program.linear(x, kernels.pack(projection), out, None if add is None else out)
+    program.run(len(x))
+    assert (out[-1] == 7).all(), "wrote past the last row"
+    return out[:-1]
+
+
+def problem(rows, inputs, outputs, activation=Activation.NONE, dtype=torch.float32):
+    torch.manual_seed(rows)
+    weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
+    norms = [
+        None,
+        Norm(torch.randn(inputs), 1e-5, torch.randn(inputs)),
+        Norm(torch.randn(inputs), 1e-5),
+    ]
+    bias = torch.randn(outputs) if rows % 2 else None
+    add = torch.randn(rows, outputs) if rows != 2 else None
+    return (
+        Projection(weight, bias, norms[activation % 3], activation),
+        torch.randn(rows, inputs),
+        add,
+    )
+
+
+def test_the_native_kernels_were_built():
+    assert "portable" in usable_variants()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("activation", Activation)
+def test_matches_torch(open_native, activation, dtype):
+    for shape in SHAPES:
+        case = problem(*shape, activation, dtype)
+        expected = run(EagerKernels(1), *case)
+        torch.testing.assert_close(run(open_native(), *case), expected, atol=3e-5, rtol=3e-5)
+
+
+@pytest.mark.parametrize("activation", list(Activation)[1:])
+def test_activations_hold_far_from_zero(open_native, activation):
+    x = torch.tensor([[-1e4], [-200.0], [-20.0], [0.0], [20.0], [200.0], [1e4]])
+    projection = Projection(torch.ones(2, 1), activation=activation)
+    torch.testing.assert_close(
+        run(open_native(), projection, x), run(EagerKernels(1), projection, x)
+    )
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])
+def test_a_row_has_the_same_bits_in_any_batch(open_native, precision):
+    projection, x, _ = problem(40, 300, 202, Activation.SWIGLU, torch.bfloat16)
+    whole = run(open_native(precision), projection, x)
+    for rows in (1, 2, 3, 7, 13):
+        part = run(open_native(precision, threads=1), projection, x[5 : 5 + rows])
+        assert torch.equal(part, whole[5 : 5 + rows])
+
+
+def test_weights_are_narrowed_only_without_loss(open_native):
+    kernels, weight = open_native(), torch.randn(8, 8)
+    assert kernels.pack(Projection(weight)).format is Format.FLOAT32
+    assert kernels.pack(Projection(weight.bfloat16().float())).format is Format.WIDENED_BFLOAT16
+
+
+def test_wrong_shapes_never_reach_the_library(open_native):
+    kernels = open_native()
+    program, weight = kernels.program(), kernels.pack(Projection(torch.ones(4, 8)))
+    with pytest.raises(ValueError, match="width of 8"):
+        program.linear(torch.ones(2, 9), weight, torch.ones(2, 4))
+    program.linear(torch.ones(2, 8), weight, torch.ones(2, 4))
+    with pytest.raises(ValueError, match="3 rows"):
+        program.run(3)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", 0.006), ("int8", 0.025)])
+@pytest.mark.parametrize("activation", Activation)
+def test_narrow_precisions_stay_close_to_torch(open_native, activation, precision, tolerance):
+    for shape in SHAPES[1:]:
+        case = problem(*shape, activation)
+        expected = run(EagerKernels(1), *case)
+        error = (run(open_native(precision), *case) - expected).norm() / expected.norm()
+        assert 1e-4 < error < tolerance
+
+
+def test_int8_sums_never_overflow(open_native):
+    """Rows that equal the weights, or their negation, make the largest sums that there can be."""
+    torch.manual_seed(0)
+    dense = torch.cat([torch.ones(1, 128), torch.randn(50, 128), torch.randn(50, 128).sign()])
+    sparse = [dense * (torch.rand_like(dense) < share) for share in (0.03, 0.1, 0.3)]
+    runs = torch.ones(128, 128).tril()
+    weight = torch.cat([dense, *sparse, runs, -runs])
+    x, lengths = torch.cat([weight, -weight]), weight.norm(dim=1)
+    error = run(open_native("int8"), Projection(weight), x) - x @ weight.T
+    assert (error.abs() <= 0.04 * torch.outer(lengths.repeat(2), lengths)).all()
+
+
+@pytest.mark.parametrize("activation", [Activation.NONE, Activation.SWIGLU])
+def test_each_row_gets_its_own_adapter(open_native, activation):
+    projection, x, _ = problem(31, 70, 50, activation)
+    parts = [ModuleSlice("a", range(20), range(70)), ModuleSlice("b", range(5, 35), range(10, 80))]
+    a, b = (torch.randn(3, 70), torch.randn(20, 3)), (torch.randn(5, 90), torch.randn(40, 5))
+    changes = torch.cat([a[1] @ a[0], (b[1] @ b[0])[5:35, 10:80]])
+    only_b = torch.cat([torch.zeros(20, 70), changes[20:]])
+    expected = torch.cat(
+        [
+            run(EagerKernels(1), replace(projection, weight=projection.weight + change), x[rows])
+            for rows, change in ((slice(9), changes), (slice(9, 20), 0), (slice(20, 31), only_b))
+        ]
+    )
+    for kernels in (open_native(), EagerKernels(1)):
+        program, out = kernels.program(), torch.zeros_like(expected)
+        program.linear(x, kernels.pack(replace(projection, parts=parts)), out)
+        both, one = kernels.load_lora({"a": a, "b": b}), kernels.load_lora({"b": b})
+        program.run(31, [(slice(0, 9), both), (slice(20, 31), one)])
+        torch.testing.assert_close(out, expected, atol=2e-3, rtol=1e-3)

@@ -1,0 +1,1 @@
+from support.gpus import gpu  # noqa: F401  A fixture for every test here.

@@ -1,0 +1,125 @@
+"""The GPU runners behind gRPC, held to the CPU's. Inputs are short: the interpreter is slow."""
+
+import grpc
+import pytest
+import torch
+
+from support import packing, tiny
+from support.adapters import write_adapter
+from support.cluster import local_cluster, question, tokens_of
+from support.hardware import ON_GPU
+from support.tiny import picture
+from triptych.runners.models.registry import open_model
+
+GPU, SMALL = {"device": "gpu"}, {"max_sequences": 4, "prefill_tokens": 16}
+slow = pytest.mark.slow
+
+
+def requests(sees=False, model=""):
+    tokens = 40 if ON_GPU else 5
+    own = [
+        question(*[picture(1, 16, 16)] * sees, "What", max_tokens=tokens),
+        question("A red rocket", max_tokens=tokens + 2, temperature=1.2, top_p=0.9, seed=3),
+        question("in it", max_tokens=tokens + 3, repetition_penalty=1.5),
+    ]
+    own[1].model = model
+    return own
+
+
+def answers(folder, pools, requests, **settings):
+    with local_cluster(folder, pools=pools, **SMALL | settings) as cluster:
+        return list(map(tokens_of, cluster.together(requests)))
+
+
+def on_gpu(pools, kept=()):
+    return {name: pool | ({} if name in kept else GPU) for name, pool in pools.items()}
+
+
+@slow
+def test_encoder_prefill_and_decode_apart(family_model):
+    folder, pools = family_model("llava")[0], {"encoder": {}, "prefill": {}, "decode": {}}
+    assert answers(folder, on_gpu(pools), requests(True)) == answers(folder, pools, requests(True))
+
+
+@slow
+@pytest.mark.parametrize("name", ["qwen3_vl_moe", "qwen3_5", "mllama", "qwen2_5_vl"])
+def test_other_kinds_of_state(family_model, name):
+    folder, pools = family_model(name)[0], {"encoder": {}, "prefill": {}, "decode": {}}
+    ours = answers(folder, on_gpu(pools, () if ON_GPU else ["encoder"]), requests(True))
+    assert ours == answers(folder, pools, requests(True))
+
+
+@slow
+def test_an_adapter_on_a_packed_checkpoint(family_model, tmp_path):
+    folder, reference = family_model("llama")
+    write_adapter(reference, tmp_path / "adapter", ["q_proj", "down_proj"])
+    packed, plain = packing.write(folder, tmp_path, "int4 reordered")
+    own, adapters = requests(model="a"), {"a": str(tmp_path / "adapter")}
+    expected = answers(plain, {"lm": {}}, own, adapters=adapters)
+    assert answers(packed, {"lm": GPU}, own, adapters=adapters) == expected
+
+
+def test_decoding_replays_padded_graphs_and_runs_ahead(gpu, text_model, monkeypatch):
+    from triptych.runners.execution.cuda.lm_runner import GpuRunner
+
+    record = type(gpu).capture
+
+    def capture(self, work):
+        replay = record(self, work)
+        return lambda: (replays.append(work.args), replay())
+
+    def step(self, chunks, media, real=GpuRunner.step):
+        fed.extend(chunk.tokens[0] for chunk in chunks)
+        return real(self, chunks, media)
+
+    replays, fed = [], []
+    monkeypatch.setattr(type(gpu), "capture", capture)
+    monkeypatch.setattr(GpuRunner, "step", step)
+    own = [question(text, max_tokens=8) for text in "ABC"]
+    ours = answers(text_model, {"lm": GPU}, own, kv_cache_mb=None)  # Sized by a profiling run.
+    assert ours == answers(text_model, {"lm": {}}, own)
+    assert (4,) in replays, "three sequences take the graph of four"
+    assert -1 in fed, "a step was queued before the host had the last one's tokens"
+
+
+def test_a_lack_of_memory_fails_one_request(text_model):
+    with local_cluster(text_model, pools={"lm": GPU}, **SMALL) as cluster:
+        runner, small = cluster.service("lm").runner, question("A", max_tokens=4)
+
+        def compute(chunks, media, real=runner.compute):
+            if any(len(chunk.history) > 40 for chunk in chunks):
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return real(chunks, media)
+
+        expected, runner.compute = tokens_of(cluster.generate(small)), compute
+        calls = [cluster.generate.future(r) for r in (small, question("x" * 50), small)]
+        assert calls[1].exception().code() is grpc.StatusCode.INTERNAL
+        assert [tokens_of(call.result()) for call in calls[::2]] == [expected] * 2
+
+
+@pytest.mark.skipif(not ON_GPU, reason="only CUDA can tell")
+def test_a_step_never_waits_for_the_device(gpu, text_model):
+    from triptych.runners.backends.cuda.kernels import GpuKernels
+    from triptych.runners.execution.cuda.lm_runner import GpuRunner
+    from triptych.runners.interface.request import SamplingParams, ScheduledSequence
+    from triptych.runners.interface.runner import RunnerConfig
+
+    runner = GpuRunner(open_model(str(text_model)), GpuKernels(gpu, "bfloat16"), RunnerConfig(4))
+    runner.state.add_request(0, [])
+    params = SamplingParams(1.0, 5, 0.9, top_logprobs=2, repetition_penalty=1.1)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        runner.step([ScheduledSequence(0, 0, [5, 6], [0], params, [5, 6])], {})
+        pending = runner.step([ScheduledSequence(0, 2, [-1], [0], params, [5, 6])], {})
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert pending[0].logprob <= 0
+
+
+@slow
+def test_the_benchmark_runs(capsys):
+    from benchmarks import gpu
+
+    shape = tiny.DECODER | {"vocab_size": 400}
+    gpu.main(shape, prompt=2, tokens=4, batches=(2,), precision="float16")
+    assert "of the bandwidth limit" in capsys.readouterr().out

@@ -1,0 +1,91 @@
+"""Reading the videos that people really send."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from support.recordings import clip, recording
+from support.tiny import picture
+from triptych.services.config.settings import Limits
+from triptych.services.gateway.media.videos import read_frames, video_metadata
+from triptych.services.gateway.request.errors import MediaError
+
+GREYS = [Image.new("RGB", (48, 32), (4 * n,) * 3) for n in range(60)]
+
+
+def numbers(file, wanted):
+    return [round(np.mean(frame) / 4) for frame in read_frames(file, wanted, Limits())]
+
+
+@pytest.mark.parametrize(
+    ("kind", "codec"),
+    [
+        ("mp4", "libx264"),
+        ("webm", "libvpx-vp9"),
+        ("matroska", "libx264"),
+        ("avi", "mpeg4"),
+        ("mpegts", "libx264"),
+    ],
+)
+def test_the_right_frames_come_from_any_format(kind, codec):
+    file, wanted = (
+        clip(
+            GREYS,
+            30,
+            kind=kind,
+            codec=codec,
+            g="8",
+            crf="8",
+            qmax="2" if codec == "mpeg4" else "40",
+        ),
+        [0, 1, 7, 8, 30, 47, 59],
+    )
+    metadata = video_metadata(file, Limits())
+    assert (metadata.width, metadata.height, metadata.frames, round(metadata.seconds, 2)) == (
+        48,
+        32,
+        60,
+        2,
+    )
+    assert numbers(file, wanted) == wanted
+
+
+@pytest.mark.parametrize("rotation", [90, 180, -90])
+def test_a_rotation_tag_is_applied(rotation):
+    upright = picture(0, 48, 32)
+    file = clip([upright.rotate(-rotation, expand=True)] * 2, rotation=rotation)
+    assert (video_metadata(file, Limits()).width, *read_frames(file, [0], Limits())) == (
+        48,
+        upright,
+    )
+
+
+def test_a_variable_frame_rate_is_sampled_by_time():
+    file = clip(GREYS[:6], 10, times=[0, 100, 200, 300, 400, 2900])
+    assert round(video_metadata(file, Limits()).seconds, 1) == 3
+    assert numbers(file, range(6)) == [2, 4, 4, 4, 4, 4]
+
+
+def test_a_wrong_count_in_the_header_is_ignored():
+    file = bytearray(clip(GREYS[:10], kind="avi"))
+    for chunk, offset in ((b"avih", 24), (b"strh", 40)):
+        at = file.index(chunk) + offset
+        file[at : at + 4] = (5000).to_bytes(4, "little")
+    metadata = video_metadata(bytes(file), Limits())
+    assert (metadata.frames, metadata.seconds, numbers(bytes(file), [9])) == (10, 2.5, [9])
+
+
+def test_what_is_no_video_or_too_much_is_named(tmp_path):
+    whole = clip(GREYS, kind="mp4", codec="libx264")
+    (tmp_path / "other.mp4").write_bytes(whole)
+    for file, limits, cause in [
+        (b"", {}, "empty"),
+        (b"<html>", {}, "not video"),
+        (whole[: len(whole) // 2], {}, "truncated"),
+        (recording(np.zeros(999, np.int16)), {}, "no video stream"),
+        (f"ffconcat version 1.0\nfile {tmp_path}/other.mp4\n".encode(), {}, "not video"),
+        (whole, {"media_seconds": 14}, "limits.media_seconds"),
+        (whole, {"pixels": 1000}, "limits.pixels"),
+    ]:
+        with pytest.raises(MediaError, match=cause):
+            video_metadata(file, Limits(**limits))

@@ -1,0 +1,116 @@
+"""LoRA adapters, held to peft."""
+
+import shutil
+import time
+
+import grpc
+import httpx
+import pytest
+
+from support.adapters import write_adapter
+from support.cluster import chat, eventually, local_cluster, paused, tokens_of
+from support.processes import triptych
+from support.reference import Reference, assert_matches
+from support.tiny import picture
+from triptych.protos.v1 import admin_pb2
+
+TURNS = [("user", [picture(7), "What is in it?"])]
+KINDS = {
+    "lm": (
+        r".*text_model.*_proj|lm_head",
+        {"alpha_pattern": {"v_proj": 20}, "rank_pattern": {"up_proj": 2}},
+    ),
+    "tower": (r".*(vision_model.*(_proj|fc\d)|modality_projection.proj)", {"use_rslora": True}),
+    "both": (["v_proj"], {"r": 17}),
+}
+
+
+@pytest.fixture(scope="module")
+def adapters(reference, tmp_path_factory):
+    """By name: the folder, and what peft answers."""
+    made = {}
+    for seed, (name, (targets, options)) in enumerate(KINDS.items()):
+        lora_spans = write_adapter(
+            reference, folder := tmp_path_factory.mktemp(name), targets, seed, **options
+        )
+        made[name] = folder, lora_spans.greedy(TURNS, 12)
+    return made
+
+
+def asking(name, **options):
+    request = chat(TURNS, logprobs=True, **options)
+    request.model = name
+    return request
+
+
+def load(cluster, name, source):
+    return cluster.admin.LoadAdapter(admin_pb2.LoadAdapterRequest(name=name, source=str(source)))
+
+
+@pytest.mark.parametrize("topology", ["e-p-d", "epd"])
+def test_adapters_match_peft_in_one_batch(vision_model, reference, adapters, topology):
+    expected = {name: answer for name, (_, answer) in adapters.items()} | {
+        "": reference.greedy(TURNS, 12)
+    }
+    assert len({tuple(answer[1]) for answer in expected.values()}) == 4
+    with local_cluster(vision_model, topology, adapters={"both": str(adapters["both"][0])}) as own:
+        assert list(load(own, "lm", adapters["lm"][0]).parts) == ["lm"]
+        assert list(load(own, "tower", adapters["tower"][0]).parts) == ["encoder"]
+        encoded = {name: own.generate(asking(name)).usage for name in ("", "lm", "tower", "both")}
+        assert [usage.encoded_units for usage in encoded.values()] == [7, 0, 7, 7]
+        assert not any(usage.cached_tokens for usage in encoded.values())
+
+        runner, mixed = own.launcher.replicas[-1].services[-1].runner, []
+        real = runner.step  # It is slowed below, so that no answer ends before the last begins.
+        runner.step = lambda chunks, media: (
+            mixed.append({id(c.adapter) for c in chunks}) or time.sleep(0.05) or real(chunks, media)
+        )
+        with paused(runner, "step"):
+            calls = {name: own.generate.future(asking(name)) for name in expected}
+            eventually(lambda: len(own.launcher.replicas[-1].services[-1]._streams) == 4)
+        for name, call in calls.items():
+            assert_matches(call.result(), expected[name])
+        assert max(map(len, mixed)) == 3
+
+
+def test_new_weights_under_an_old_name_leave_nothing_stale(cluster, adapters, tmp_path):
+    for name in ("both", "lm", "tower"):
+        shutil.copytree(adapters[name][0], tmp_path / "adapter")
+        body = {"lora_name": "mine", "lora_path": str(tmp_path / "adapter")}
+        assert httpx.post(f"{cluster.url}/v1/load_lora_adapter", json=body).is_success
+        shutil.rmtree(tmp_path / "adapter")
+        assert_matches(cluster.generate(asking("mine")), adapters[name][1])
+    cards = httpx.get(f"{cluster.url}/v1/models").json()["data"]
+    assert [(card["id"], card["parent"]) for card in cards] == [("tiny", None), ("mine", "tiny")]
+    assert triptych("adapter", "list", "--address", cluster.address).stdout == "mine\n"
+    assert triptych("adapter", "unload", "mine", "--address", cluster.address).returncode == 0
+    with pytest.raises(grpc.RpcError, match="not served here"):
+        cluster.generate(asking("mine"))
+
+
+def test_a_replica_that_has_dropped_an_adapter_gets_it_again(vision_model, adapters):
+    sources = {name: str(folder) for name, (folder, _) in adapters.items()}
+    with local_cluster(vision_model, "e-p-d", adapters=sources, max_adapters=1) as own:
+        names = [*adapters] * 3
+        for name, response in zip(names, own.together(map(asking, names)), strict=True):
+            assert tokens_of(response) == adapters[name][1][1]
+
+
+def test_what_cannot_be_honoured_is_refused_at_load(cluster, reference, text_model, tmp_path):
+    write_adapter(reference, tmp_path / "dora", ["q_proj"], use_dora=True)
+    write_adapter(reference, tmp_path / "table", ["embed_tokens"])
+    write_adapter(Reference(text_model), tmp_path / "other", ["q_proj"])
+    shutil.copytree(tmp_path / "other", tmp_path / "cut")
+    (tmp_path / "cut/adapter_model.safetensors").write_bytes(b"x" * 99)
+    causes = {
+        "dora": "use_dora",
+        "table": "only linear modules",
+        "other": "no linear module model.layers.0",
+        "cut": "not a PEFT adapter",
+        "none": "no folder",
+    }
+    for folder, cause in causes.items():
+        with pytest.raises(grpc.RpcError, match=cause):
+            load(cluster, "bad", tmp_path / folder)
+    with pytest.raises(grpc.RpcError, match="set in the config"):
+        load(cluster, "tiny", tmp_path / "other")
