@@ -1,1 +1,1 @@
-"""Internal: how embeddings and KV blocks move between services."""
+"""Internal: how embeddings and KV blocks move between services. It may import protos."""

@@ -20,7 +20,7 @@ def is_own_cancellation() -> bool:
 
 @dataclass(frozen=True)
 class ChannelConfig:
-    """What every call within a cluster needs."""
+    """The token and the keepalive time for every call within a cluster."""
 
     token: str = field(default="", repr=False)
     # A peer that is frozen or cut off for this long fails its calls.
@@ -53,7 +53,7 @@ class ChannelConfig:
 
 
 class ChannelPool:
-    """One channel an address. The least recently used is closed, since replicas come and go."""
+    """One channel for each address. The least recently used is closed, since peers come and go."""
 
     LIMIT = 512  # Well above the replicas of any pool, so a channel in use is not closed.
 

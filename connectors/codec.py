@@ -43,7 +43,7 @@ def decode(key: bytes, entry: bytes) -> dict[str, "Tensor"]:
 
 
 def decode_array(key: bytes, entry: bytes, name: str) -> NDArray[Any]:
-    """One tensor, in float32, for a process that has no torch."""
+    """Reads one tensor of an entry as float32, in a process that has no torch."""
     try:
         return safetensors.numpy.load(_payload(key, entry))[name].astype("<f4", copy=False)
     except (safetensors.SafetensorError, KeyError) as error:

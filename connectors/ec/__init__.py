@@ -20,7 +20,8 @@ PLUG_INS = "triptych.ec_connectors"
 def open_connector(
     url: str, shards: Callable[[], Sequence[str]], channel_config: ChannelConfig | None = None
 ) -> EcConnector:
-    """`shards` gives the store replicas' addresses at the moment. Raises EcError."""
+    """Opens the back end that a URL names. `shards` gives the store replicas' present addresses.
+    Raises EcError."""
     scheme = url.partition("://")[0]
     if url == STORE_URL:
         return StoreConnector(shards, channel_config or ChannelConfig())

@@ -20,14 +20,14 @@ _OURS = re.compile(r"[0-9a-f]{64}\.(entry|[0-9a-f]{32}\.partial)")
 
 
 class FileConnector:
-    """A file's modification time is its last use, and the least recently used go first."""
+    """An EC back end in a folder. It evicts by modification time, which each use renews."""
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self._folder, self._max_bytes = folder, max_bytes
         # Listing the folder is slow, so each listing frees room for several pushes. With
         # several writers, the folder can exceed its bound by this much for each of the others.
         self._slack = max_bytes // 16
-        self._room = 0
+        self._headroom = 0
         self._lock = threading.Lock()
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -63,7 +63,7 @@ class FileConnector:
     def _write(self, path: Path, entry: bytes) -> None:
         partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
         try:
-            self._make_room(len(entry))
+            self._make_headroom(len(entry))
             partial.write_bytes(entry)
             partial.replace(path)
             _use(path)
@@ -72,12 +72,12 @@ class FileConnector:
                 partial.unlink()
             raise EcError(f"cannot write to {self._folder}: {error.strerror}") from None
 
-    def _make_room(self, size: int) -> None:
+    def _make_headroom(self, size: int) -> None:
         with self._lock:
-            if size > self._room:
-                self._room = max(size, self._slack)
-                self._evict_to(self._max_bytes - self._room)
-            self._room -= size
+            if size > self._headroom:
+                self._headroom = max(size, self._slack)
+                self._evict_to(self._max_bytes - self._headroom)
+            self._headroom -= size
 
     def _evict_to(self, target: int) -> None:
         files = []

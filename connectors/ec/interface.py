@@ -1,4 +1,4 @@
-"""The contract that every EC back end keeps. tests/connectors/test_ec.py checks it."""
+"""The contract that every EC back end keeps. The tests' conformance suite checks it."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -15,12 +15,12 @@ class EcConnector(Protocol):
     """
 
     async def has(self, mm_hashes: Sequence[bytes]) -> list[bool]:
-        """Counts as a use of the entries, since a pull usually follows."""
+        """Whether each entry is there. This counts as a use, since a pull usually follows."""
 
     async def push(self, mm_hash: bytes, entry: bytes) -> None:
-        """Replaces any earlier entry. Readers see all of it or none. Raises EcError."""
+        """Stores an entry in place of any earlier one. Readers see all or none. Raises EcError."""
 
     async def pull(self, mm_hash: bytes) -> bytes | None:
-        """Never waits for a push."""
+        """The entry, or None if it is not there. It never waits for a push."""
 
     async def close(self) -> None: ...

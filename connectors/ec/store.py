@@ -25,7 +25,7 @@ class StoreConnector:
         self._channels, self._metadata = ChannelPool(channel_config), channel_config.metadata
 
     def _shard(self, mm_hash: bytes) -> str | None:
-        """Rendezvous hashing: a shard that joins or leaves moves only its own share."""
+        """An entry's store, by rendezvous hashing: one that comes or goes moves only its share."""
         return max(
             self._shards(), key=lambda at: blake3(at.encode() + mm_hash).digest(), default=None
         )

@@ -41,8 +41,8 @@ class Lease:
 
 
 class KvLeases(kv_pb2_grpc.KvServicer):
-    """Lives on one event loop. A frame is checked and copied with no await between, so a lease
-    cannot end, and its blocks cannot be reused, in the middle of a read."""
+    """A prefill replica's leases, on one event loop. A frame is checked and copied with no await
+    between, so a lease cannot end, and its blocks cannot be reused, in the middle of a read."""
 
     def __init__(self, address: str, seconds: float) -> None:
         self._address, self._seconds = address, seconds

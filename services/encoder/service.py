@@ -1,4 +1,4 @@
-"""Batches units across requests, encodes them and pushes their embeddings."""
+"""The encoder service: batches units across requests, encodes them and pushes their embeddings."""
 
 import asyncio
 import logging
@@ -19,7 +19,7 @@ from triptych.runners.interface.errors import DeviceLostError
 from triptych.runners.interface.media import UnitData
 from triptych.services.runtime.adapter_cache import AdapterCache
 from triptych.services.runtime.load import Load
-from triptych.services.runtime.server import GrpcContext, accept_call
+from triptych.services.runtime.server import GrpcContext, accept_call, service_names
 from triptych.services.runtime.service import Service, StallClock, exit_fatally
 
 log = logging.getLogger(__name__)
@@ -42,11 +42,7 @@ class QueuedUnit:
 
 class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
     def __init__(
-        self,
-        runner: EncoderRunner,
-        ec: EcConnector,
-        compatibility_id: str,
-        adapters: AdapterCache,
+        self, runner: EncoderRunner, ec: EcConnector, compatibility_id: str, adapters: AdapterCache
     ) -> None:
         self.runner, self._adapters = runner, adapters
         adapters.loaders["encoder"] = self.runner.load_lora
@@ -63,7 +59,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
     async def start(self, server: grpc.aio.Server) -> list[str]:
         self._batchers = [asyncio.create_task(self._run_batches(clock)) for clock in self._clocks]
         encoder_pb2_grpc.add_EncoderServicer_to_server(self, server)
-        return [encoder_pb2.DESCRIPTOR.services_by_name["Encoder"].full_name]
+        return service_names(encoder_pb2)
 
     def load(self) -> Load:
         return Load(
@@ -128,18 +124,18 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         return self._store_works
 
     async def _next_batch(self) -> list[QueuedUnit]:
-        """The oldest jobs that fit the budget and have one adapter."""
+        """Waits for the oldest queued units that fit the patch budget and share one adapter."""
         batch: list[QueuedUnit] = []
-        room = self.runner.budget
+        budget = self.runner.budget
         while self._queue or not batch:
             if not self._queue:
                 self._arrival.clear()
                 await self._arrival.wait()
-            elif (job := self._queue[0]).result.cancelled():
+            elif (queued := self._queue[0]).result.cancelled():
                 self._queue.popleft()
-            elif not batch or (job.patches <= room and job.adapter is batch[0].adapter):
+            elif not batch or (queued.patches <= budget and queued.adapter is batch[0].adapter):
                 batch.append(self._queue.popleft())
-                room -= job.patches
+                budget -= queued.patches
             else:
                 break
         return batch
@@ -152,7 +148,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
 
     async def _run(self, batch: list[QueuedUnit]) -> None:
         loop, started = asyncio.get_running_loop(), time.monotonic()
-        encode = partial(self.runner.encode, [job.unit for job in batch], batch[0].adapter)
+        encode = partial(self.runner.encode, [queued.unit for queued in batch], batch[0].adapter)
         try:
             embeddings = await loop.run_in_executor(self._thread, encode)
         except DeviceLostError:
@@ -165,8 +161,8 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
                 return
         else:
             return self._deliver(batch, embeddings, started)
-        for job in batch:  # So that the culprit, or one too large for the memory, fails alone.
-            await self._run([job])
+        for queued in batch:  # So that the culprit, or one too large for the memory, fails alone.
+            await self._run([queued])
 
     def _deliver(self, batch: list[QueuedUnit], embeddings: list[Tensor], started: float) -> None:
         started, self._idle_since = max(started, self._idle_since), time.monotonic()
@@ -174,6 +170,6 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         self._unit_seconds = 0.7 * self._unit_seconds + 0.3 * seconds if self._encoded else seconds
         self._busy_seconds += seconds * len(batch)
         self._encoded += len(batch)
-        for job, embedding in zip(batch, embeddings, strict=True):
-            if not job.result.cancelled():
-                job.result.set_result(Encoded(embedding, started, seconds))
+        for queued, embedding in zip(batch, embeddings, strict=True):
+            if not queued.result.cancelled():
+                queued.result.set_result(Encoded(embedding, started, seconds))

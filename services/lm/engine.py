@@ -12,12 +12,15 @@ from torch import Tensor
 from triptych.runners.interface.errors import DeviceLostError
 from triptych.runners.interface.request import BLOCK_TOKENS, ScheduledSequence
 from triptych.runners.interface.runner import ModelOutput, Runner
+from triptych.services.lm.events import SequenceLost
 from triptych.services.lm.pacing import Events, Pacer
 from triptych.services.lm.scheduler import Scheduler
-from triptych.services.lm.sequence import Sequence, SequenceLost
+from triptych.services.lm.sequence import Sequence
 from triptych.services.runtime.service import StallClock, exit_fatally
 
 log = logging.getLogger(__name__)
+
+Step = list[ScheduledSequence]
 
 
 class StepStats:
@@ -27,7 +30,7 @@ class StepStats:
         self.token_seconds = 0.0  # A moving average of the steps that decode.
         self.prefill_seconds = 0.0  # In all. Decoding fills any time there is, so it is left out.
 
-    def add(self, step: list[ScheduledSequence], seconds: float) -> None:
+    def add(self, step: Step, seconds: float) -> None:
         rows = [len(scheduled.tokens) or BLOCK_TOKENS for scheduled in step]
         self.prefill_seconds += seconds * (1 - rows.count(1) / sum(rows))
         if 1 in rows:
@@ -40,16 +43,11 @@ class Engine:
     Each `add` must be followed by one `remove`, however the sequence ends.
     """
 
-    def __init__(
-        self,
-        runner: Runner,
-        scheduler: Scheduler,
-        deliver: Callable[[Events], object],
-    ) -> None:
+    def __init__(self, runner: Runner, scheduler: Scheduler, deliver: Callable[[Events], object]):
         self._runner, self._scheduler, self._deliver = runner, scheduler, deliver
         self._encoder_cache = scheduler.cache.encoder_cache
         self._pacer, self.stats, self.clock = Pacer(), StepStats(), StallClock(runner.progress)
-        # Emptied before every step. What commands carry has its room reserved already.
+        # Emptied before every step. The cache has reserved space for what commands carry.
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
@@ -84,7 +82,7 @@ class Engine:
 
     def _run(self) -> None:
         try:
-            step: list[ScheduledSequence] = []
+            step: Step = []
             while self._take_commands(wait=not step):
                 step = self._scheduler.schedule()
                 self._flush(len(step), pause=0)
@@ -102,7 +100,7 @@ class Engine:
             wait = False
         return True
 
-    def _compute(self, step: list[ScheduledSequence]) -> None:
+    def _compute(self, step: Step) -> None:
         """Runs a step. While a device computes it, queues the next, if that only decodes."""
         started, output = time.monotonic(), self._execute(step)
         while step:
@@ -113,7 +111,7 @@ class Engine:
             self._flush(len(step), pause=seconds)
             step, output = ahead, next_output
 
-    def _execute(self, step: list[ScheduledSequence]) -> ModelOutput:
+    def _execute(self, step: Step) -> ModelOutput:
         try:
             return self._runner.step(step, self._encoder_cache.embeddings)
         except DeviceLostError:
@@ -123,13 +121,9 @@ class Engine:
             if len(step) == 1 or self._runner.state_slots:
                 log.exception("A step failed.")
                 return {scheduled.sequence_id: error.with_traceback(None) for scheduled in step}
-        return {
-            id_: result for scheduled in step for id_, result in self._execute([scheduled]).items()
-        }
+        return {id_: result for alone in step for id_, result in self._execute([alone]).items()}
 
-    def _execute_ahead(
-        self, step: list[ScheduledSequence], output: ModelOutput
-    ) -> tuple[list[ScheduledSequence], ModelOutput]:
+    def _execute_ahead(self, step: Step, output: ModelOutput) -> tuple[Step, ModelOutput]:
         if not self._runner.is_pending(output) or not self._commands.empty():
             return [], {}
         ahead = self._scheduler.schedule_ahead(step)
@@ -156,6 +150,6 @@ class Engine:
     def _flush(self, streams: int, pause: float) -> None:
         for source, target in self._scheduler.cache.states.take_copies():
             self._runner.copy_state(source, target)
-        events, self._scheduler.events = self._scheduler.events, []
+        events, self._scheduler.outbox = self._scheduler.outbox, []
         if due := self._pacer.release(events, streams, time.monotonic(), pause):
             self._deliver(due)

@@ -4,7 +4,8 @@ A frame costs the LM, the gateway and the client far more than a token in it doe
 they all take that from the model. So the more streams there are, the more tokens share a frame.
 """
 
-from triptych.services.lm.sequence import Event, NewToken, Sequence
+from triptych.services.lm.events import Event, NewToken
+from triptych.services.lm.sequence import Sequence
 
 SECONDS_PER_STREAM = 0.03
 LONGEST_HOLD_SECONDS = 0.3
@@ -13,7 +14,7 @@ Events = list[tuple[Sequence, Event]]
 
 
 class Pacer:
-    """Holds only tokens from the middle of an answer."""
+    """Holds back tokens from the middle of answers, so that several share a frame."""
 
     def __init__(self) -> None:
         self._held: Events = []

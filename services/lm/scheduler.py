@@ -7,17 +7,9 @@ from operator import attrgetter
 from triptych.runners.interface.errors import GrammarError
 from triptych.runners.interface.request import PENDING_TOKEN, ScheduledSequence
 from triptych.runners.interface.runner import ModelOutput
+from triptych.services.lm import events
 from triptych.services.lm.cache.manager import CacheManager
-from triptych.services.lm.sequence import (
-    BlocksReserved,
-    EmbeddingsNeeded,
-    Event,
-    NewToken,
-    PrefillDone,
-    Sequence,
-    SequenceFailed,
-    SequenceLost,
-)
+from triptych.services.lm.sequence import Sequence
 
 RANK = attrgetter("priority", "id")
 
@@ -41,7 +33,7 @@ class Scheduler:
         self.sequences: dict[int, Sequence] = {}
         self.waiting: list[Sequence] = []  # Both by rank.
         self.running: list[Sequence] = []
-        self.events: list[tuple[Sequence, Event]] = []  # For the engine to take.
+        self.outbox: list[tuple[Sequence, events.Event]] = []  # For the engine to take.
         self.preemptions = 0
         # As of the last step. Tokens that wait for an encoder are not counted as queued.
         self.decoding = self.queued_tokens = 0
@@ -50,7 +42,7 @@ class Scheduler:
         self.sequences[sequence.id] = sequence
         bisect.insort(self.waiting, sequence, key=RANK)
 
-    def remove(self, sequence: Sequence, event: Event | None = None) -> None:
+    def remove(self, sequence: Sequence, event: events.Event | None = None) -> None:
         """Frees a sequence that has finished, been cancelled or failed. May be called again."""
         if self.sequences.pop(sequence.id, None) is None:
             return
@@ -60,7 +52,7 @@ class Scheduler:
         self.cache.free(sequence)
         sequence.waiting_for_remote_kv = False
         if event:
-            self.events.append((sequence, event))
+            self.outbox.append((sequence, event))
 
     def finish_kv_transfer(self, sequence: Sequence) -> None:
         """Lets a sequence decode, now that its KV has come from a prefill replica."""
@@ -109,19 +101,21 @@ class Scheduler:
             if sequence is None:  # It ended in the step before, after this one had begun.
                 continue
             if isinstance(result, Exception):
-                self.remove(sequence, SequenceFailed(str(result), isinstance(result, GrammarError)))
+                self.remove(
+                    sequence, events.SequenceFailed(str(result), isinstance(result, GrammarError))
+                )
                 continue
             self.cache.commit(sequence, scheduled)
             if result is None:
                 continue
             sequence.tokens.append(result.id)
-            token = NewToken(result, sequence.num_generated_tokens == 1, sequence.finished)
-            self.events.append((sequence, token))
+            token = events.NewToken(result, sequence.num_generated_tokens == 1, sequence.finished)
+            self.outbox.append((sequence, token))
             if sequence.finished:
                 self.remove(sequence)
             elif sequence.is_kv_producer:
                 self.running.remove(sequence)
-                self.events.append((sequence, PrefillDone()))
+                self.outbox.append((sequence, events.PrefillDone()))
 
     def _admit(self) -> None:
         """Admits a sequence if all of its tokens fit beside all those of the running ones.
@@ -158,13 +152,13 @@ class Scheduler:
         self.cache.admit(sequence)
         if sequence.is_kv_consumer:
             sequence.waiting_for_remote_kv = True
-            self.events.append((sequence, BlocksReserved(sequence.num_computed_tokens)))
+            self.outbox.append((sequence, events.BlocksReserved(sequence.num_computed_tokens)))
         elif sequence.unpinned:
             self._request_embeddings()
 
     def _request_embeddings(self) -> None:
         for sequence, units in self.cache.encoder_cache.pin_ahead(self.running):
-            self.events.append((sequence, EmbeddingsNeeded(units)))
+            self.outbox.append((sequence, events.EmbeddingsNeeded(units)))
 
     def _runnable(self, sequence: Sequence) -> int:
         """How many of a sequence's tokens could be computed now."""
@@ -232,7 +226,7 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         self.preemptions += 1
         if sequence.is_kv_consumer:
-            self.remove(sequence, SequenceLost("preempted"))
+            self.remove(sequence, events.SequenceLost("preempted"))
             return
         self.running.remove(sequence)
         self.cache.free(sequence)

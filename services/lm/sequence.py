@@ -1,20 +1,11 @@
-"""A request's lasting state on an LM replica, and the events that it reports."""
+"""A request's lasting state on an LM replica."""
 
 import itertools
 from collections import deque
 from dataclasses import dataclass, field
 
-from triptych.runners.interface.request import (
-    BLOCK_TOKENS,
-    GrammarMatcher,
-    KvBlocks,
-    MediaItem,
-    SampledToken,
-    SamplingParams,
-    ScheduledSequence,
-    Unit,
-    blocks_for,
-)
+from triptych.runners.interface import request
+from triptych.runners.interface.request import BLOCK_TOKENS, KvBlocks, ScheduledSequence, Unit
 from triptych.services.lm.block_hashes import BlockHasher
 
 _ids = itertools.count()
@@ -26,19 +17,15 @@ class Sequence:
     PrefillDone or its removal."""
 
     tokens: list[int]
-    items: tuple[MediaItem, ...]
-    sampling_params: SamplingParams
+    items: tuple[request.MediaItem, ...]
+    sampling_params: request.SamplingParams
     max_length: int
     stop_tokens: frozenset[int] = frozenset()
-    is_kv_producer: bool = (
-        False  # It stops after one token, and keeps its blocks for decode to pull.
-    )
-    is_kv_consumer: bool = (
-        False  # The KV of all its tokens but the last comes from a prefill replica.
-    )
+    is_kv_producer: bool = False  # It stops after one token, and keeps its blocks for decode.
+    is_kv_consumer: bool = False  # Its KV, but for the last token, comes from a prefill replica.
     priority: int = 0  # Lower goes first.
     salt: bytes = b""
-    grammar_matcher: GrammarMatcher | None = None
+    grammar_matcher: request.GrammarMatcher | None = None
     adapter: object = None
     cross_blocks: int = 0  # If any, all its units become KV in so many blocks before it computes.
     id: int = field(default_factory=lambda: next(_ids))  # Lower is older.
@@ -90,8 +77,7 @@ class Sequence:
 
     @property
     def missing_blocks(self) -> int:
-        held = len(self.block_table) + len(self.cross_table)
-        return blocks_for(len(self.tokens)) + self.cross_blocks - held
+        return request.blocks_for(len(self.tokens)) + self.cross_blocks - len(self.all_blocks)
 
     @property
     def kv_blocks(self) -> KvBlocks:
@@ -100,9 +86,8 @@ class Sequence:
             len(self.tokens) - 1, self.block_table, self.cross_table, self.state_slot or 0
         )
 
-    def to_scheduled(
-        self, count: int, cross_attention_inputs: range = range(0)
-    ) -> ScheduledSequence:
+    def to_scheduled(self, count: int, cross_inputs: range = range(0)) -> ScheduledSequence:
+        """The sequence's share of a step, if that computes its next `count` tokens."""
         return ScheduledSequence(
             self.id,
             self.num_computed_tokens,
@@ -114,51 +99,10 @@ class Sequence:
             self.adapter,
             self.state_slot or 0,
             self.cross_table,
-            cross_attention_inputs,
+            cross_inputs,
         )
 
     @property
     def finished(self) -> bool:
         """Whether the token just sampled ends the sequence."""
         return len(self.tokens) >= self.max_length or self.tokens[-1] in self.stop_tokens
-
-
-@dataclass(frozen=True)
-class EmbeddingsNeeded:
-    """The encoder cache has reserved space for these units, and waits for their embeddings."""
-
-    units: list[Unit]
-
-
-@dataclass(frozen=True)
-class BlocksReserved:
-    """Decode has blocks for the prompt, and lacks its KV from this position on."""
-
-    start: int
-
-
-@dataclass(frozen=True)
-class NewToken:
-    sampled: SampledToken
-    first: bool
-    last: bool
-
-
-class PrefillDone:
-    """The prompt is computed. Its blocks stay as they are until the sequence is removed."""
-
-
-@dataclass(frozen=True)
-class SequenceLost:
-    """This replica cannot go on with the sequence, but prefill can resume it."""
-
-    cause: str
-
-
-@dataclass(frozen=True)
-class SequenceFailed:
-    cause: str
-    by_grammar: bool = False
-
-
-Event = EmbeddingsNeeded | BlocksReserved | NewToken | PrefillDone | SequenceLost | SequenceFailed

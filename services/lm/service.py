@@ -1,4 +1,4 @@
-"""Puts the engine behind gRPC."""
+"""The LM service: puts the engine behind gRPC."""
 
 import asyncio
 import logging
@@ -21,14 +21,15 @@ from triptych.services.lm.cache.encoder_cache import EncoderCache
 from triptych.services.lm.cache.manager import CacheManager
 from triptych.services.lm.cache.recurrent_state import RecurrentStatePool
 from triptych.services.lm.engine import Engine
+from triptych.services.lm.events import Event
 from triptych.services.lm.scheduler import Scheduler, SchedulerConfig
-from triptych.services.lm.sequence import Event, Sequence
-from triptych.services.lm.stream import LmStream, StreamDependencies
+from triptych.services.lm.sequence import Sequence
+from triptych.services.lm.stream import LmStream, StreamShared
 from triptych.services.lm.wire import read_item, read_sampling_params
 from triptych.services.runtime.adapter_cache import AdapterCache
 from triptych.services.runtime.load import Load
 from triptych.services.runtime.logs import fields
-from triptych.services.runtime.server import GrpcContext, accept_call
+from triptych.services.runtime.server import GrpcContext, accept_call, service_names
 from triptych.services.runtime.service import Service
 from triptych.services.tokenizer.grammars import GrammarCompiler
 
@@ -56,25 +57,18 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         self._leases = KvLeases(replica.address, settings.lease_seconds)
         self._ec, self._role, self._compatibility_id = ec, replica.role, replica.compatibility_id
         self._logs, self._puller = settings.log_requests, KvPuller(channel_config)
-        self._grammars, self.adapters = (
-            GrammarCompiler(family.checkpoint, family.decoder.vocab_size),
-            adapters,
-        )
+        self._grammars = GrammarCompiler(family.checkpoint, family.decoder.vocab_size)
+        self.adapters = adapters
         adapters.loaders["lm"] = self.runner.load_lora
         self._streams: dict[Sequence, LmStream] = {}
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
         call_soon = asyncio.get_running_loop().call_soon_threadsafe
         engine = Engine(self.runner, self.scheduler, lambda news: call_soon(self._deliver, news))
-        self._shared = StreamDependencies(
-            engine, self.runner.state, self._ec, self._leases, self._puller
-        )
+        self._shared = StreamShared(engine, self.runner.state, self._ec, self._leases, self._puller)
         lm_pb2_grpc.add_LmServicer_to_server(self, server)
         kv_pb2_grpc.add_KvServicer_to_server(self._leases, server)
-        return [
-            lm_pb2.DESCRIPTOR.services_by_name["Lm"].full_name,
-            kv_pb2.DESCRIPTOR.services_by_name["Kv"].full_name,
-        ]
+        return service_names(lm_pb2, kv_pb2)
 
     def load(self) -> Load:
         """The figures are read off the engine's thread, so they may be a step apart."""

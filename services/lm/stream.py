@@ -18,17 +18,9 @@ from triptych.connectors.kv.puller import KvLostError, KvPuller
 from triptych.protos.internal import kv_pb2, lm_pb2
 from triptych.runners.interface.request import Unit
 from triptych.runners.interface.runner import RequestStates
+from triptych.services.lm import events
 from triptych.services.lm.engine import Engine
-from triptych.services.lm.sequence import (
-    BlocksReserved,
-    EmbeddingsNeeded,
-    Event,
-    NewToken,
-    PrefillDone,
-    Sequence,
-    SequenceFailed,
-    SequenceLost,
-)
+from triptych.services.lm.sequence import Sequence
 from triptych.services.lm.wire import token_message
 from triptych.services.runtime.server import GrpcContext
 
@@ -38,7 +30,7 @@ MAX_MISSES = 3  # For one unit. After the first, it comes through the gateway.
 
 
 @dataclass(frozen=True)
-class StreamDependencies:
+class StreamShared:
     """What all of a replica's streams share."""
 
     engine: Engine
@@ -49,14 +41,15 @@ class StreamDependencies:
 
 
 class LmStream:
-    """Only `run` writes to the gateway. Side tasks and the engine post to its inbox."""
+    """Relays one sequence's events to its gateway, and fetches its embeddings and KV.
 
-    def __init__(
-        self, shared: StreamDependencies, sequence: Sequence, ticket: kv_pb2.KvTicket
-    ) -> None:
+    Only `run` writes to the gateway. Side tasks and the engine post to the inbox.
+    """
+
+    def __init__(self, shared: StreamShared, sequence: Sequence, ticket: kv_pb2.KvTicket) -> None:
         self._shared, self._sequence, self._ticket = shared, sequence, ticket
         # Bounded by the request's own length, so a slow reader never holds up the engine.
-        self.inbox: asyncio.Queue[Event | lm_pb2.LmEvent] = asyncio.Queue()
+        self.inbox: asyncio.Queue[events.Event | lm_pb2.LmEvent] = asyncio.Queue()
         self._needed: dict[bytes, Unit] = {}
         self._misses: Counter[bytes] = Counter()
         self._lease: Lease | None = None
@@ -72,8 +65,8 @@ class LmStream:
             tokens: list[lm_pb2.SampledToken] = []
             while True:
                 event = await self.inbox.get()
-                last = isinstance(event, NewToken) and event.last
-                if isinstance(event, NewToken):
+                last = isinstance(event, events.NewToken) and event.last
+                if isinstance(event, events.NewToken):
                     tokens.append(token_message(event.sampled))
                     if not last and not self.inbox.empty():
                         continue  # We are behind, so the next token shares this frame.
@@ -85,24 +78,24 @@ class LmStream:
                     return
                 await self._handle(event, context)
 
-    async def _handle(self, event: Event | lm_pb2.LmEvent, context: GrpcContext) -> None:
+    async def _handle(self, event: events.Event | lm_pb2.LmEvent, context: GrpcContext) -> None:
         match event:
             case lm_pb2.LmEvent():
                 await context.write(event)
-            case EmbeddingsNeeded(units):
+            case events.EmbeddingsNeeded(units):
                 new = {unit.mm_hash: unit for unit in units if unit.mm_hash not in self._needed}
                 self._needed |= new
                 if new:
                     await context.write(lm_pb2.LmEvent(need=lm_pb2.Need(mm_hashes=new)))
-            case BlocksReserved(start):
+            case events.BlocksReserved(start):
                 self._spawn(self._pull_kv(start))
-            case PrefillDone():
+            case events.PrefillDone():
                 await context.write(lm_pb2.LmEvent(handoff=self._lease_blocks()))
-            case SequenceLost(cause):
+            case events.SequenceLost(cause):
                 await context.abort(grpc.StatusCode.ABORTED, cause)
-            case SequenceFailed(cause, by_grammar=True):
+            case events.SequenceFailed(cause, by_grammar=True):
                 await context.abort(grpc.StatusCode.OUT_OF_RANGE, f"its grammar failed: {cause}")
-            case SequenceFailed(cause):
+            case events.SequenceFailed(cause):
                 await context.abort(grpc.StatusCode.DATA_LOSS, cause)
 
     async def _read_commands(self, context: GrpcContext) -> None:
@@ -131,7 +124,7 @@ class LmStream:
         self._misses[key] += 1
         if self._misses[key] > MAX_MISSES:
             cause = f"an embedding was encoded {MAX_MISSES} times and never arrived whole"
-            self.inbox.put_nowait(SequenceFailed(cause))
+            self.inbox.put_nowait(events.SequenceFailed(cause))
         else:
             self.inbox.put_nowait(lm_pb2.LmEvent(need=lm_pb2.Need(mm_hashes=[key], again=True)))
 
@@ -154,7 +147,7 @@ class LmStream:
     async def _watch(self, lease: Lease) -> None:
         while lease.remaining > 0:
             await asyncio.sleep(lease.remaining)
-        self.inbox.put_nowait(SequenceLost("the lease expired"))
+        self.inbox.put_nowait(events.SequenceLost("the lease expired"))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -165,7 +158,9 @@ class LmStream:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             lost = isinstance(error, KvLostError)
-            self.inbox.put_nowait(SequenceLost(str(error)) if lost else SequenceFailed(repr(error)))
+            self.inbox.put_nowait(
+                events.SequenceLost(str(error)) if lost else events.SequenceFailed(repr(error))
+            )
 
     def _cancel_tasks(self) -> None:
         for task in self._tasks:

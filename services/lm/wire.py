@@ -23,10 +23,8 @@ def sampling_params_message(params: SamplingParams) -> lm_pb2.SamplingParams:
 def read_sampling_params(params: lm_pb2.SamplingParams) -> SamplingParams:
     values = {field.name: getattr(params, field.name) for field in fields(SamplingParams)}
     values["top_logprobs"] = params.top_logprobs if params.HasField("top_logprobs") else None
-    values |= {
-        "logit_bias": dict(params.logit_bias),
-        "banned_token_ids": tuple(params.banned_token_ids),
-    }
+    values["logit_bias"] = dict(params.logit_bias)
+    values["banned_token_ids"] = tuple(params.banned_token_ids)
     return SamplingParams(**values)
 
 

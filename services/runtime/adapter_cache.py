@@ -1,11 +1,11 @@
 """The adapters that a replica holds, ready to compute with. Gateways send them on demand."""
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Callable
 
 import grpc
 from blake3 import blake3
+from jinja2.utils import LRUCache
 
 from triptych.protos.internal import replica_pb2, replica_pb2_grpc
 from triptych.runners.interface.errors import SetupError
@@ -13,20 +13,18 @@ from triptych.services.runtime.server import GrpcContext
 
 
 class AdapterCache(replica_pb2_grpc.AdaptersServicer):
-    """Work keeps its own reference to an adapter, so eviction disturbs none."""
+    """An LRU cache. Running work keeps its own reference to an adapter, and outlives eviction."""
 
     def __init__(self, capacity: int) -> None:
-        self.loaders: dict[str, Callable[[bytes], object]] = {}  # By part.
-        self._capacity = capacity
-        self._held: OrderedDict[bytes, object] = OrderedDict()
+        self.loaders: dict[str, Callable[[bytes], object]] = {}  # By part: "encoder" or "lm".
+        self._held = LRUCache(capacity)  # By digest.
 
     async def get(self, digest: bytes, context: GrpcContext) -> object:
-        """None for no digest. Ends the call if the adapter is not here."""
+        """The adapter with this digest, or None for no digest. Ends the call if it is not here."""
         if not digest:
             return None
         if digest not in self._held:
             await context.abort(grpc.StatusCode.NOT_FOUND, "it lacks the adapter")
-        self._held.move_to_end(digest)
         return self._held[digest]
 
     async def Put(
@@ -40,6 +38,4 @@ class AdapterCache(replica_pb2_grpc.AdaptersServicer):
         except SetupError as error:
             await context.abort(grpc.StatusCode.DATA_LOSS, str(error))
         self._held[digest] = adapter
-        if len(self._held) > self._capacity:
-            self._held.popitem(last=False)
         return replica_pb2.PutAdapterReply()

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def freezing_gc() -> Iterator[None]:
-    """Imports make millions of objects that never die. Tracing them slows the start,
-    and would later pause every stream at each full collection."""
+    """Exempts all that the block creates from garbage collection. Imports make millions of objects
+    that never die, and tracing them would pause every stream at each full collection."""
     gc.disable()
     try:
         yield

@@ -19,8 +19,8 @@ def model_identity(family: ModelFamily, precision: Precision) -> str:
 
 
 def compatibility_id(family: ModelFamily, precision: Precision) -> str:
-    facts = f"{PROTOCOL} {BLOCK_TOKENS} {model_identity(family, precision)}"
-    return blake3(facts.encode()).hexdigest(8)
+    identity = f"{PROTOCOL} {BLOCK_TOKENS} {model_identity(family, precision)}"
+    return blake3(identity.encode()).hexdigest(8)
 
 
 def content_digest(unit: UnitData) -> bytes:
@@ -29,18 +29,18 @@ def content_digest(unit: UnitData) -> bytes:
 
 @dataclass(frozen=True)
 class MmHasher:
-    """All that changes a unit's embedding, or who may share it. The protocol is no part of that,
-    so that stored embeddings outlive an upgrade."""
+    """Computes mm_hashes, from all that changes a unit's embedding or who may share it.
+    PROTOCOL is no part of that, so that stored embeddings outlive an upgrade."""
 
     model: str
     salt: bytes = b""
-    adapter: bytes = b""  # The digest of its encoder part.
+    adapter: bytes = b""  # The digest of the adapter's encoder part.
 
     def mm_hash(self, digest: bytes) -> bytes:
-        facts = f"{self.model} {self.salt.hex()} {self.adapter.hex()}\n"
-        return blake3(facts.encode() + digest).digest()
+        identity = f"{self.model} {self.salt.hex()} {self.adapter.hex()}\n"
+        return blake3(identity.encode() + digest).digest()
 
 
-def cache_salt(tenant: str, chosen: str) -> bytes:
-    """Requests share cached work only if this is equal. Empty if they have neither."""
-    return blake3(f"{len(tenant)} {tenant}{chosen}".encode()).digest() if tenant or chosen else b""
+def cache_salt(tenant: str, salt: str) -> bytes:
+    """Requests share cached work only if this is equal. Empty with no tenant and no salt."""
+    return blake3(f"{len(tenant)} {tenant}{salt}".encode()).digest() if tenant or salt else b""

@@ -50,7 +50,7 @@ def bearer_token(authorization: str) -> str:
 
 @dataclass(frozen=True)
 class Keys:
-    """Each variable may list several, so that a key can be replaced without a gap."""
+    """A server's keys. Each variable may list several, so that a key can change without a gap."""
 
     api: tuple[str, ...] = field(repr=False)
     admin: tuple[str, ...] = field(repr=False)
@@ -60,7 +60,8 @@ class Keys:
         return cls(_listed(API_KEY), _listed(ADMIN_KEY))
 
     def rejection_reason(self, authorization: str, admin: bool) -> str | None:
-        """With API keys and no admin key, nobody is an administrator."""
+        """Why an authorization header is refused, if it is. With API keys and no admin key,
+        nobody is an administrator."""
         accepted, variable = (self.admin, ADMIN_KEY) if admin else (self.api, API_KEY)
         if not accepted:
             closed = admin and self.api

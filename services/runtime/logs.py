@@ -10,7 +10,7 @@ LOG_FILE = "TRIPTYCH_LOG_FILE"
 
 
 def fields(**values: object) -> dict[str, object]:
-    """For a log call's `extra`."""
+    """Structured fields for a log line, to be passed as the call's `extra`."""
     return {"fields": values}
 
 
@@ -37,7 +37,7 @@ class _Json(logging.Formatter):
 
 
 def configure_logging(form: str = "text", source: str = "") -> None:
-    """`source` names the process's one replica, if it has only one."""
+    """Sets up this process's log. `source` names its replica, if it has only one."""
     path = os.environ.get(LOG_FILE)
     handler = logging.FileHandler(path) if path else logging.StreamHandler()
     pattern = f"%(asctime)s %(levelname)s {source and source + ': '}%(message)s"

@@ -13,7 +13,7 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def usable_cores() -> int:
-    """By affinity and cgroup quota. OMP_NUM_THREADS is ignored, since Ray sets it to 1."""
+    """The cores allowed by affinity and quota. Ray sets OMP_NUM_THREADS, so that is ignored."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = [cores or 1]
     for folder in _cgroup_folders("cpu"):
@@ -24,7 +24,7 @@ def usable_cores() -> int:
 
 
 def available_memory() -> int:
-    """In bytes. A cgroup's page cache counts as available, as the system's does."""
+    """The bytes that this process can still use. Page cache counts as available."""
     limits = [psutil.virtual_memory().available]
     for folder in _cgroup_folders("memory"):
         for limit in _numbers(folder, "memory.max", "memory.limit_in_bytes"):
@@ -43,7 +43,7 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
 
 
 def _numbers(folder: Path, *names: str) -> list[int]:
-    """Leaves out "max" and -1, which mean no limit."""
+    """The numbers in these cgroup files, without "max" and -1, which mean no limit."""
     return [int(word) for name in names for word in _text(folder / name).split() if word.isdigit()]
 
 

@@ -4,6 +4,7 @@ import hmac
 import os
 import socket
 from collections.abc import Awaitable, Callable
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import grpc
@@ -39,9 +40,8 @@ class _TokenCheck(grpc.aio.ServerInterceptor):
 
     @staticmethod
     async def _refuse(_: object, context: Any) -> Any:
-        await context.abort(
-            grpc.StatusCode.UNAUTHENTICATED, "the cluster token is missing or wrong"
-        )
+        cause = "the cluster token is missing or wrong"
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, cause)
 
 
 def internal_server(channel_config: ChannelConfig) -> grpc.aio.Server:
@@ -53,7 +53,7 @@ def internal_server(channel_config: ChannelConfig) -> grpc.aio.Server:
 
 
 def public_server(settings: Settings, shared: bool) -> grpc.aio.Server:
-    """The system spreads connections over the servers that share a port."""
+    """A gateway's server. The system spreads connections over those whose port is `shared`."""
     options = [
         ("grpc.max_receive_message_length", settings.limits.request_bytes),
         ("grpc.so_reuseport", int(shared)),
@@ -66,6 +66,11 @@ def public_server(settings: Settings, shared: bool) -> grpc.aio.Server:
     return grpc.aio.server(options=[*_COMMON, *options])
 
 
+def service_names(*stubs: ModuleType) -> list[str]:
+    """The full names of the services in these generated modules, for health and reflection."""
+    return [s.full_name for stub in stubs for s in stub.DESCRIPTOR.services_by_name.values()]
+
+
 def listen(host: str, port: int, shared: bool = False) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -76,7 +81,7 @@ def listen(host: str, port: int, shared: bool = False) -> socket.socket:
 
 
 async def accept_call(context: GrpcContext, theirs: str, ours: str) -> None:
-    """Takes a call from a gateway whose compatibility id is this replica's."""
+    """Ends a gateway's call unless its compatibility id, `theirs`, is this replica's."""
     if theirs != ours:
         details = f"this replica's compatibility id is {ours}, not {theirs}"
         await context.abort(grpc.StatusCode.FAILED_PRECONDITION, details)

@@ -14,19 +14,19 @@ log = logging.getLogger(__name__)
 
 
 class Service(Protocol):
-    """Built on any thread, and from `start` onwards used on one event loop."""
+    """A service is built on any thread, and from `start` onwards used on one event loop."""
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
-        """Adds its servicers to a server that is not yet running, and returns their names."""
+        """Adds its handlers to a server that is not yet running, and returns their names."""
 
     def load(self) -> Load: ...
 
     def step_seconds(self) -> float:
-        """How long its present step has made no progress."""
+        """How long the service's present step has made no progress."""
         return 0.0
 
     def begin_drain(self) -> None:
-        """The replica will stop once it is no longer busy."""
+        """Tells the service that its replica will stop once it is no longer busy."""
         return
 
     def busy(self) -> bool:
@@ -36,7 +36,7 @@ class Service(Protocol):
 
 
 class StallClock:
-    """Entered around each step. A step may be long, so it times the wait for any progress."""
+    """Entered around each step, to time how long that has gone without finishing any operation."""
 
     def __init__(self, progress: Callable[[], int]) -> None:
         self._progress, self._seen = progress, 0
@@ -56,6 +56,6 @@ class StallClock:
 
 
 def exit_fatally(what: str) -> NoReturn:
-    """Call while handling an exception. A replica with a dead loop must be replaced."""
+    """Logs the exception in hand and exits, so that a replica with a dead loop is replaced."""
     log.exception("The %s died; exiting.", what)
     os._exit(1)

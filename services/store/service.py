@@ -1,4 +1,4 @@
-"""Entries in bounded memory. The least recently used go first."""
+"""The store service: EC entries in bounded memory, of which the least recently used go first."""
 
 from collections import OrderedDict
 from collections.abc import AsyncIterator
@@ -8,7 +8,7 @@ import grpc
 from triptych.connectors.channels import CHUNK_BYTES
 from triptych.protos.internal import store_pb2, store_pb2_grpc
 from triptych.services.runtime.load import Load
-from triptych.services.runtime.server import GrpcContext
+from triptych.services.runtime.server import GrpcContext, service_names
 from triptych.services.runtime.service import Service
 
 
@@ -19,7 +19,7 @@ class StoreService(store_pb2_grpc.StoreServicer, Service):
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
         store_pb2_grpc.add_StoreServicer_to_server(self, server)
-        return [store_pb2.DESCRIPTOR.services_by_name["Store"].full_name]
+        return service_names(store_pb2)
 
     def load(self) -> Load:
         return Load(entries=len(self._entries), bytes=self._bytes, evictions=self._evictions)

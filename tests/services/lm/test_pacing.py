@@ -1,6 +1,6 @@
 from triptych.runners.interface.request import SampledToken
+from triptych.services.lm.events import NewToken, SequenceFailed
 from triptych.services.lm.pacing import LONGEST_HOLD_SECONDS, Pacer
-from triptych.services.lm.sequence import NewToken, SequenceFailed
 
 MIDDLE = NewToken(SampledToken(1), first=False, last=False)
 

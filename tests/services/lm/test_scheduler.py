@@ -17,15 +17,15 @@ from triptych.services.lm.cache.block_pool import BlockPool
 from triptych.services.lm.cache.encoder_cache import EncoderCache
 from triptych.services.lm.cache.manager import CacheManager
 from triptych.services.lm.cache.recurrent_state import RecurrentStatePool
-from triptych.services.lm.scheduler import Scheduler, SchedulerConfig
-from triptych.services.lm.sequence import (
+from triptych.services.lm.events import (
     BlocksReserved,
     EmbeddingsNeeded,
     NewToken,
     PrefillDone,
-    Sequence,
     SequenceLost,
 )
+from triptych.services.lm.scheduler import Scheduler, SchedulerConfig
+from triptych.services.lm.sequence import Sequence
 
 
 def inputs_of(sequence, tokens):
@@ -132,7 +132,7 @@ class Harness:
         scheduler = self.scheduler
         scheduler.commit(step, output)
         self.copy_states()
-        for sequence, event in scheduler.events:
+        for sequence, event in scheduler.outbox:
             if isinstance(event, EmbeddingsNeeded):
                 self.asked += [unit.mm_hash for unit in event.units]
                 self.pending += [(sequence, unit) for unit in event.units]
@@ -142,7 +142,7 @@ class Harness:
                 isinstance(event, NewToken) and event.last
             ):
                 self.done.append(sequence)
-        scheduler.events.clear()
+        scheduler.outbox.clear()
         self.cache.audit(scheduler.sequences.values())
         assert self.cache.encoder_cache.size <= max(20, self.cache.encoder_cache.capacity) + 20
 
