@@ -41,13 +41,13 @@ def test_a_released_handle_alone_is_answered_from_released_entries(upgraded, apa
 
 
 def test_the_picture_itself_finds_the_released_entries(upgraded, store_folder):
+    assert upgraded.client.generate(["And", picture()], **GREEDY).usage.encoded_units == 0
     [handle] = upgraded.client.encode([picture()], embeddings=True)
     assert handle.url.startswith("triptych:")
     for mm_hash, embedding in zip(hashes("plain"), handle.embeddings, strict=True):
         released = DATA / "store" / f"{mm_hash}.entry"
         assert np.array_equal(embedding, read_entry(released))
         assert (store_folder / released.name).read_bytes() == released.read_bytes()
-    assert upgraded.client.generate(["And", picture()], **GREEDY).usage.encoded_units == 0
 
 
 def test_new_entries_have_the_released_names_format_and_values(upgraded, store_folder):
