@@ -1,89 +1,88 @@
 """A decoder's attention: to its own sequence, or to an encoder's embeddings."""
 
-from typing import Any
-
 from triptych.runners.backends.interface import Attention, Heads, Norm, Program, Scale
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.layers.weight_loader import WeightLoader
 from triptych.runners.layers.workspace import Workspace
-from triptych.runners.loading.shard import head_features
+from triptych.runners.loading.shard import MatrixSlice
 
 
-class _Heads:
-    """This rank's heads, and what both kinds of attention have."""
+class _AttentionBase:
+    """This rank's heads, output projection and QK norms, which both kinds of attention have."""
 
     row_local = False
+    index = 0  # DecoderWeights numbers the layers of each kind.
 
     def __init__(self, config: DecoderConfig, weights: WeightLoader) -> None:
+        dim, hidden = config.head_dim, config.hidden
+        epsilon, offset = config.epsilon, config.norm_offset
         queries, kv = weights.shard.heads(config.heads, config.kv_heads)
-        self.heads = Heads(len(queries), len(kv), config.head_dim)
-        self._queries = head_features(queries, config.head_dim)
-        self._kv = dict.fromkeys(("k_proj", "v_proj"), head_features(kv, config.head_dim))
+        self.heads, self._width = Heads(len(queries), len(kv), dim), len(queries) * dim
+        self._q_slice = weights.shard.column_parallel(config.heads * dim, hidden)
+        kv_rows = range(kv.start * dim, kv.stop * dim)
+        kv_slice = MatrixSlice((config.kv_heads * dim, hidden), kv_rows, range(hidden))
+        self._kv_slices = {"k_proj": kv_slice, "v_proj": kv_slice}
         out = "out_proj" if weights.has_linear("out_proj") else "o_proj"
-        self._out = weights.linear(out, columns=self._queries)
-        self._norms = [
-            weights.norm(name, config.epsilon, config.norm_offset)
-            if f"{name}.weight" in weights
-            else None
+        self._out = weights.linear({out: weights.shard.row_parallel(hidden, config.heads * dim)})
+        self._q_norm, self._k_norm = (
+            weights.norm(name, dim, epsilon, offset) if f"{name}.weight" in weights else None
             for name in ("q_norm", "k_norm")
-        ]
+        )
 
 
-class SelfAttention(_Heads):
-    def __init__(
-        self, config: DecoderConfig, weights: WeightLoader, norm: Norm, gated: bool = False
-    ) -> None:
-        """If `gated`, each head's rows of q_proj are followed by those of a gate on its result."""
+class SelfAttention(_AttentionBase):
+    """Causal attention to the paged KV of a token's own sequence."""
+
+    def __init__(self, config: DecoderConfig, weights: WeightLoader, norm: Norm) -> None:
         super().__init__(config, weights)
-        self.index, self._rotary_dim = 0, config.rotary_dim  # The decoder numbers its layers of KV.
-        queries: Any = self._queries
-        self._gate = None
-        if gated:
-            queries = [row + row // config.head_dim * config.head_dim for row in queries]
-            self._gate = weights.linear(
-                {"q_proj": [row + config.head_dim for row in queries]}, norm
-            )
-        self._qkv = weights.linear({"q_proj": queries} | self._kv, norm)
+        self._rotary_dim, self._gate = config.rotary_dim, None
+        queries, dim = self._q_slice, config.head_dim
+        if config.gated_attention:  # In q_proj, each head's rows precede those of its output gate.
+            rows = [row + row // dim * dim for row in queries.rows]
+            queries = MatrixSlice((2 * config.heads * dim, config.hidden), rows, queries.columns)
+            gates = queries._replace(rows=[row + dim for row in rows])
+            self._gate = weights.linear({"q_proj": gates}, norm)
+        self._qkv = weights.linear({"q_proj": queries} | self._kv_slices, norm)
 
     def record(self, program: Program, workspace: Workspace) -> None:
         qkv, caches = workspace.buffer("qkv", self._qkv.outputs), workspace.caches
-        attended = workspace.buffer("attended", len(self._queries))
+        attended = workspace.buffer("attended", self._width)
         rotation = workspace.input("rotation", self._rotary_dim) if self._rotary_dim else None
-        pages, (query_norm, key_norm) = caches.kv.pages[:, self.index], self._norms
-        attention = Attention(self.heads, caches.batch, pages, rotation, query_norm, key_norm)
+        pages = caches.kv.pages[:, self.index]
+        attention = Attention(self.heads, caches.batch, pages, rotation, self._q_norm, self._k_norm)
         program.linear(workspace.hidden, self._qkv, qkv)
         program.attention(qkv, attention, attended)
         if self._gate:
-            gate = workspace.buffer("gate", len(self._queries))
+            gate = workspace.buffer("gate", self._width)
             program.linear(workspace.hidden, self._gate, gate)
             program.scale(attended, Scale(gate=gate, sigmoid=True), attended)
         workspace.add_to_hidden(program, attended, self._out)
 
 
-class CrossAttention(_Heads):
+class CrossAttention(_AttentionBase):
+    """Attention to the stored keys and values of a request's media, scaled by any `factor`."""
+
     def __init__(
         self, config: DecoderConfig, weights: WeightLoader, norm: Norm, factor: float | None = None
     ) -> None:
         super().__init__(config, weights)
-        self.index, self._scale = 0, None if factor is None else Scale(factor)
-        self._query = weights.linear({"q_proj": self._queries}, norm)
-        self._key_value = weights.linear(self._kv)
+        self._scale = None if factor is None else Scale(factor)
+        self._query = weights.linear({"q_proj": self._q_slice}, norm)
+        self._key_value = weights.linear(self._kv_slices)
 
     def record_cross_kv(self, program: Program, workspace: Workspace) -> None:
         """Stores the keys and values of the embeddings in `hidden`."""
         kv, caches = workspace.buffer("kv", self._key_value.outputs), workspace.caches
         heads, pages = Heads(0, self.heads.kv, self.heads.dim), caches.kv.cross_pages(self.index)
         program.linear(workspace.hidden, self._key_value, kv)
-        program.attention(
-            kv, Attention(heads, caches.cross_batch, pages, key_norm=self._norms[1]), None
-        )
+        attention = Attention(heads, caches.cross_batch, pages, key_norm=self._k_norm)
+        program.attention(kv, attention, None)
 
     def record(self, program: Program, workspace: Workspace) -> None:
-        queries, attended = (
-            workspace.buffer(n, len(self._queries)) for n in ("queries", "attended")
-        )
+        queries = workspace.buffer("queries", self._width)
+        attended = workspace.buffer("attended", self._width)
         batch, pages = workspace.caches.cross_batch, workspace.caches.kv.cross_pages(self.index)
-        attention = Attention(self.heads, batch, pages, query_norm=self._norms[0], stores=False)
+        attention = Attention(self.heads, batch, pages, query_norm=self._q_norm, stores=False)
         program.linear(workspace.hidden, self._query, queries)
         program.attention(queries, attention, attended)
         workspace.add_to_hidden(program, attended, self._out, self._scale)

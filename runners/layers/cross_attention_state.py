@@ -1,6 +1,5 @@
-"""For decoders that read their media through cross-attention."""
+"""The model state of decoders that read their media through cross-attention."""
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,30 +15,30 @@ from triptych.runners.layers.workspace import Workspace
 
 
 class CrossAttentionSpan(NamedTuple):
-    """What the tokens from `start` on see of the stored keys."""
+    """The stored cross-attention keys that the tokens from `start` on attend to."""
 
     start: int
     keys: range
-    of_media: bool  # It is the input "sees_media".
+    sees_media: bool  # These tokens' value of the workspace input "sees_media".
 
 
 class CrossAttentionState(ModelState):
-    """An item is one unit. Here its rows are stored in order, and every token sees all of them."""
+    """Stores each item's one unit as cross-attention KV, in order. Every token sees all of it."""
 
     def __init__(
         self, config: DecoderConfig, weights: WeightLoader, layers: int, cross_attentions: int
     ) -> None:
-        """So many layers attend to the sequence, and so many to the media."""
+        """`layers` counts the self-attention layers, and `cross_attentions` the others."""
         super().__init__(config, weights)
         self._layers, self._pages = layers, np.arange(layers // cross_attentions) * cross_attentions
 
-    def places(self, items: Sequence[MediaItem], index: int) -> list[range]:
-        """Where the runs of one item's rows are stored."""
-        start = sum(item.units[0].rows for item in items[:index])
+    def key_ranges(self, items: Sequence[MediaItem], index: int) -> list[range]:
+        """Returns the positions in the cross-attention KV at which one item's rows are stored."""
+        start = _rows(items[:index])
         return [range(start, start + items[index].units[0].rows)]
 
     def attention_spans(self, items: Sequence[MediaItem]) -> list[CrossAttentionSpan]:
-        """In order, from position 0."""
+        """Returns the spans of a sequence in order, from position 0."""
         return [CrossAttentionSpan(0, range(_rows(items)), bool(items))]
 
     def cross_blocks(self, items: Sequence[MediaItem]) -> int:
@@ -53,32 +52,27 @@ class CrossAttentionState(ModelState):
         items, table, workspace = self.items[seq.sequence_id], self._table(seq), decoder.workspace
         for index in seq.cross_attention_inputs:
             rest = media[items[index].units[0].mm_hash]
-            for place in self.places(items, index):
-                for start in place[:: workspace.rows]:
-                    end = min(place.stop, start + workspace.rows)
-                    rows = workspace.caches.cross_batch.fill(
-                        [Segment(start, end, table, range(end))]
-                    )
+            for keys in self.key_ranges(items, index):
+                for start in keys[:: workspace.rows]:
+                    end = min(keys.stop, start + workspace.rows)
+                    segment = Segment(start, end, table, range(end))
+                    rows = workspace.caches.cross_batch.fill([segment])
                     workspace.hidden[:rows], rest = rest[:rows], rest[rows:]
-                    decoder.write_cross_kv(
-                        rows, [(slice(0, rows), seq.adapter)] if seq.adapter else ()
-                    )
+                    lora_spans = [(slice(0, rows), seq.adapter)] if seq.adapter else []
+                    decoder.write_cross_kv(rows, lora_spans)
 
     def fill_media(
         self, seqs: Sequence[ScheduledSequence], media: Embeddings, workspace: Workspace
     ) -> None:
         segments, gates = [], list[bool]()
         for seq in seqs:
-            attention_spans = [
-                *self.attention_spans(self.items[seq.sequence_id]),
-                CrossAttentionSpan(NO_END, range(0), False),
-            ]
-            table = self._table(seq)
-            for span, following in itertools.pairwise(attention_spans):
-                start, end = max(seq.start, span.start), min(seq.end, following.start)
+            spans, table = self.attention_spans(self.items[seq.sequence_id]), self._table(seq)
+            ends = [*(span.start for span in spans[1:]), NO_END]
+            for span, span_end in zip(spans, ends, strict=True):
+                start, end = max(seq.start, span.start), min(seq.end, span_end)
                 if start < end:
                     segments.append(Segment(start, end, table, span.keys))
-                    gates += [span.of_media] * (end - start)
+                    gates += [span.sees_media] * (end - start)
         workspace.caches.cross_batch.fill(segments)
         if "sees_media" in workspace.inputs:
             workspace.inputs["sees_media"][: len(gates), 0] = self.kernels.integers(gates)

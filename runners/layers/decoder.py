@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from triptych.runners.backends.interface import Kernels, LoraSpans, PackedLinear, Program
+from triptych.runners.backends.interface import LoraSpans, PackedLinear, Program
 from triptych.runners.backends.paged_kv import PagedBatch, PagedKv
 from triptych.runners.layers.attention import CrossAttention, SelfAttention
 from triptych.runners.layers.decoder_config import DecoderConfig
@@ -19,14 +19,18 @@ Numbered = TypeVar("Numbered", SelfAttention, CrossAttention, GatedDeltaNet)
 
 
 class Sublayer(Protocol):
-    row_local: bool  # It reads nothing but its own row of `hidden`.
+    """One residual step of a decoder layer, such as attention or an MLP."""
+
+    row_local: bool  # True if a token reads nothing but its own row of `hidden`.
 
     def record(self, program: Program, workspace: Workspace) -> None:
-        """Records its change to `work.hidden`."""
+        """Records the sublayer's update of `workspace.hidden`."""
 
 
 @dataclass(frozen=True)
 class CacheConfig:
+    """The capacity of a step's buffers and of the KV and recurrent-state pools."""
+
     rows: int
     sequences: int
     table_entries: int
@@ -43,12 +47,12 @@ class LayerSource(Protocol):
 
 
 class DecoderWeights:
-    """Only the first rank has the head."""
+    """One rank's sublayers. Only the first rank has the LM head."""
 
     def __init__(self, family: LayerSource, weights: WeightLoader) -> None:
         self.config = config = family.decoder
         self.kernels, self.is_leader = weights.kernels, weights.shard.rank == 0
-        layers = (weights.at(f"{config.prefix}.layers.{i}") for i in range(config.layers))
+        layers = weights.layers(f"{config.prefix}.layers", config.layers)
         self.sublayers = [s for i, w in enumerate(layers) for s in family.load_layer(i, w)]
         self.attentions = self._number(SelfAttention)
         self.cross_attentions = self._number(CrossAttention)
@@ -62,10 +66,11 @@ class DecoderWeights:
         return found
 
     def _load_head(self, weights: WeightLoader) -> PackedLinear:
-        config = self.config
-        norm = weights.norm(f"{config.prefix}.norm", config.epsilon, config.norm_offset)
-        tied = not weights.has_linear("lm_head")
-        head = weights.projection(f"{config.prefix}.embed_tokens" if tied else "lm_head", norm)
+        config, prefix = self.config, self.config.prefix
+        norm = weights.norm(f"{prefix}.norm", config.hidden, config.epsilon, config.norm_offset)
+        if weights.has_linear("lm_head"):
+            return weights.linear({"lm_head": (config.vocab_size, config.hidden)}, norm)
+        head = weights.projection({f"{prefix}.embed_tokens": config.embedding_shape}, norm)
         return self.kernels.pack(replace(head, parts=[head.parts[0]._replace(module="lm_head")]))
 
     @property
@@ -79,13 +84,12 @@ class DecoderWeights:
 
     @property
     def slot_shape(self) -> tuple[int, int]:
-        return len(self.delta_layers), sum(
-            self.delta_layers[0].delta.slot_widths
-        ) if self.delta_layers else 0
+        layers = self.delta_layers
+        return len(layers), sum(layers[0].delta.slot_widths) if layers else 0
 
 
 class Decoder:
-    """Fill the inputs and batches of `work`, then call `forward` or `absorb`."""
+    """One rank's recorded decoder. Fill `workspace`, then call `forward` or `write_cross_kv`."""
 
     def __init__(
         self,
@@ -93,21 +97,18 @@ class Decoder:
         cache_config: CacheConfig,
         all_reduce: Callable[[Tensor], object] | None = None,
     ) -> None:
-        kernels: Kernels = weights.kernels
+        self._kernels = kernels = weights.kernels
+        rows, sequences = cache_config.rows, cache_config.sequences
         kv = PagedKv(cache_config.blocks, *weights.kv_shape, zeros=kernels.buffer)
         # A table may be there twice, for rows that see all of it and for rows that see a part.
-        cross_entries = 2 * (cache_config.blocks * len(weights.attentions) + cache_config.rows)
-        self.caches = caches = Caches(
-            kv,
-            PagedBatch(cache_config.rows, cache_config.table_entries),
-            PagedBatch(cache_config.rows, cross_entries if weights.cross_attentions else 0),
-            kernels.buffer(cache_config.slots, *weights.slot_shape, dtype=torch.float32),
-        )
+        cross_entries = 2 * (cache_config.blocks * len(weights.attentions) + rows)
+        batch = PagedBatch(rows, cache_config.table_entries)
+        cross_batch = PagedBatch(rows, cross_entries if weights.cross_attentions else 0)
+        states = kernels.buffer(cache_config.slots, *weights.slot_shape, dtype=torch.float32)
+        self.caches = caches = Caches(kv, batch, cross_batch, states)
         width, is_leader = weights.config.hidden, weights.is_leader
-        self.workspace = Workspace(kernels, cache_config.rows, width, caches, all_reduce, is_leader)
-        self._last = Workspace(
-            kernels, cache_config.sequences, width, caches, all_reduce, is_leader
-        )
+        self.workspace = Workspace(kernels, rows, width, caches, all_reduce, is_leader)
+        self._last = Workspace(kernels, sequences, width, caches, all_reduce, is_leader)
 
         # Only the rows that are sampled from go through the last feed-forward network.
         self.body, self.tail, self._cross_kv = (kernels.program() for _ in range(3))
@@ -118,14 +119,13 @@ class Decoder:
                 sublayer.record(self.body, self.workspace)
         for cross in weights.cross_attentions:
             cross.record_cross_kv(self._cross_kv, self.workspace)
-        self.logits = torch.empty(cache_config.sequences, 0)
+        self.logits = torch.empty(sequences, 0)
         if weights.head:
             self.logits = self._last.buffer("logits", weights.head.outputs)
             self.tail.linear(self._last.hidden, weights.head, self.logits)
-        self._kernels = kernels
 
     def forward(self, rows: int, wanted: Sequence[int], lora_spans: LoraSpans = ()) -> Tensor:
-        """Logits for the wanted rows, which ascend. Valid until the next call."""
+        """Returns logits for the `wanted` rows, which ascend. They last until the next call."""
         self.body.run(rows, lora_spans)
         if wanted:
             picked = self._last.hidden[: len(wanted)]
@@ -145,7 +145,7 @@ class Decoder:
         self.caches.kv.write(block, kv)
 
     def copy_state(self, source: int | None, target: int) -> None:
-        """With no source, the target becomes the state of an empty sequence."""
+        """Copies a recurrent-state slot. With no source, resets the target to an empty sequence."""
         states = self.caches.states
         states[target] = 0 if source is None else states[source]
 

@@ -4,16 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from triptych.runners.interface.errors import SetupError
+from triptych.runners.loading.config_defaults import with_defaults
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
-# Checkpoints leave out the fields that equal their transformers class's defaults.
+# Llama's defaults for keys that give no tensor's shape. config_defaults.json has the others.
 LLAMA_DEFAULTS = {
-    "hidden_size": 4096,
-    "intermediate_size": 11008,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "vocab_size": 32000,
     "max_position_embeddings": 2048,
     "rms_norm_eps": 1e-6,
     "rope_theta": 10000.0,
@@ -23,7 +19,9 @@ LLAMA_DEFAULTS = {
 
 @dataclass(frozen=True)
 class DecoderConfig:
-    prefix: str  # Of its tensors' names.
+    """The sizes and RoPE settings of a decoder, under the same names for every family."""
+
+    prefix: str  # The decoder's tensor names start with this.
     hidden: int
     intermediate: int
     layers: int
@@ -35,12 +33,15 @@ class DecoderConfig:
     epsilon: float
     rope: dict[str, Any]
     rotary_dim: int
-    raw: dict[str, Any]  # For what only some families have.
+    raw: dict[str, Any]  # The config with its defaults, for keys that only some families have.
     norm_offset: float = 0.0  # Added to the norms' gains.
     gated_attention: bool = False
+    extra_embeddings: int = 0  # The embedding table's rows beyond `vocab_size`.
 
     @classmethod
-    def read(cls, config: dict[str, Any], prefix: str) -> "DecoderConfig":
+    def read(cls, config: dict[str, Any], prefix: str, model_type: str) -> "DecoderConfig":
+        """Reads a config. `model_type` names the transformers class whose defaults apply."""
+        config = with_defaults(model_type, config)
         c: dict[str, Any] = LLAMA_DEFAULTS | {k: v for k, v in config.items() if v is not None}
         rope = {"rope_theta": c["rope_theta"]} | c.get("rope_parameters", c.get("rope_scaling", {}))
         rope.setdefault("rope_type", rope.get("type", "default"))
@@ -77,3 +78,7 @@ class DecoderConfig:
             rotary_dim=int(head_dim * share),
             raw=c,
         )
+
+    @property
+    def embedding_shape(self) -> tuple[int, int]:
+        return self.vocab_size + self.extra_embeddings, self.hidden

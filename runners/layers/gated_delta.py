@@ -1,4 +1,4 @@
-"""A gated delta layer, whose state is one slot a sequence however long that is."""
+"""The gated delta layer, whose recurrent state takes one slot for a sequence of any length."""
 
 from triptych.runners.backends.interface import GatedDeltaRule, Norm, Program
 from triptych.runners.layers.decoder_config import DecoderConfig
@@ -7,30 +7,28 @@ from triptych.runners.layers.workspace import Workspace
 
 
 class GatedDeltaNet:
-    """Every rank has all of it, so a slot is the same under any tensor parallelism."""
+    """Linear attention, replicated on every rank so that a slot is the same at any degree."""
 
     row_local = False
 
     def __init__(self, config: DecoderConfig, weights: WeightLoader, norm: Norm) -> None:
-        self.index = 0  # The decoder numbers its recurrent layers.
-        self._in = weights.linear("in_proj_qkv in_proj_z in_proj_b in_proj_a", norm)
-        self._out = weights.linear("out_proj")
+        self.index = 0  # DecoderWeights numbers the recurrent layers.
         sizes = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
         key_heads, heads, key_dim, value_dim = (config.raw[f"linear_{size}"] for size in sizes)
-        self.delta = GatedDeltaRule(
-            key_heads,
-            heads,
-            key_dim,
-            value_dim,
-            filter=weights.floats("conv1d.weight")[:, 0].T.contiguous(),
-            rates=-weights.floats("A_log").exp(),
-            step_bias=weights.floats("dt_bias"),
-            norm=weights.norm("norm", config.epsilon),
-        )
+        values, taps = heads * value_dim, config.raw["linear_conv_kernel_dim"]
+        channels = 2 * key_heads * key_dim + values
+        outputs = {"qkv": channels, "z": values, "b": heads, "a": heads}
+        shapes = {f"in_proj_{name}": (rows, config.hidden) for name, rows in outputs.items()}
+        self._in = weights.linear(shapes, norm)
+        self._out = weights.linear({"out_proj": (config.hidden, values)})
+        conv = weights.float32("conv1d.weight", channels, 1, taps)[:, 0].T.contiguous()
+        rates, bias = -weights.float32("A_log", heads).exp(), weights.float32("dt_bias", heads)
+        o_norm = weights.norm("norm", value_dim, config.epsilon)
+        self.delta = GatedDeltaRule(key_heads, heads, key_dim, value_dim, conv, rates, bias, o_norm)
 
     def record(self, program: Program, workspace: Workspace) -> None:
-        mixed, caches = workspace.buffer("mixed", self._in.outputs), workspace.caches
-        recalled = workspace.buffer("recalled", self.delta.widths[1])
-        program.linear(workspace.hidden, self._in, mixed)
-        program.delta(mixed, self.delta, caches.batch, caches.states[:, self.index], recalled)
-        program.linear(recalled, self._out, workspace.hidden, add=workspace.hidden)
+        projected, caches = workspace.buffer("delta_in", self._in.outputs), workspace.caches
+        attended = workspace.buffer("delta_out", self.delta.widths[1])
+        program.linear(workspace.hidden, self._in, projected)
+        program.delta(projected, self.delta, caches.batch, caches.states[:, self.index], attended)
+        program.linear(attended, self._out, workspace.hidden, add=workspace.hidden)

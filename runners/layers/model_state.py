@@ -16,15 +16,16 @@ Embeddings = Mapping[bytes, Tensor]
 
 
 class ModelState:
-    """For media embeddings that replace runs of placeholders, under plain RoPE.
+    """Fills a step's inputs. This base has plain RoPE, and media that replace placeholders.
 
     All that it keeps of a request follows from its items, so any replica can make it again.
     """
 
     def __init__(self, config: DecoderConfig, weights: WeightLoader) -> None:
         self.config, self.kernels = config, weights.kernels
-        self._embedding = weights.keep(f"{config.prefix}.embed_tokens.weight")
-        self.rotations = RotaryEmbedding(config, weights.kernels)
+        decoder = weights.at(config.prefix)
+        self._embedding = decoder.tensor("embed_tokens.weight", *config.embedding_shape)
+        self.rope = RotaryEmbedding(config, weights.kernels)
         self.items: dict[int, Sequence[MediaItem]] = {}
 
     def add_request(self, sequence_id: int, items: Sequence[MediaItem]) -> None:
@@ -34,15 +35,15 @@ class ModelState:
         del self.items[sequence_id]
 
     def embedding_shape(self, unit: Unit) -> tuple[int, ...]:
-        """Safe to call from any thread."""
+        """Returns the shape of a unit's embedding. Safe to call from any thread."""
         return unit.rows, self.config.hidden
 
     def cross_blocks(self, items: Sequence[MediaItem]) -> int:
-        """The blocks that hold these items for cross-attention. Safe to call from any thread."""
+        """Counts the blocks of these items' cross-attention KV. Safe to call from any thread."""
         return 0
 
     def write_cross_kv(self, seq: ScheduledSequence, media: Embeddings, decoder: Decoder) -> None:
-        """Fills those blocks, for the units that the chunk names."""
+        """Fills the cross-attention blocks of the items in `seq.cross_attention_inputs`."""
         raise TypeError("this model has no cross-attention")
 
     def fill(
@@ -60,21 +61,21 @@ class ModelState:
     def fill_media(
         self, seqs: Sequence[ScheduledSequence], media: Embeddings, workspace: Workspace
     ) -> None:
-        for _, unit, own, rows in self.overlaps(seqs):
-            workspace.hidden[rows] = media[unit.mm_hash][own]
+        for _, unit, part, rows in self.scheduled_units(seqs):
+            workspace.hidden[rows] = media[unit.mm_hash][part]
 
     def fill_positions(
         self, seqs: Sequence[ScheduledSequence], rows: int, workspace: Workspace
     ) -> None:
         positions = workspace.caches.batch.positions[:rows]
-        table = self.rotations.up_to(max(seq.end for seq in seqs))
+        table = self.rope.up_to(max(seq.end for seq in seqs))
         out = workspace.inputs["rotation"][:rows]
         torch.index_select(table, 0, self.kernels.integers(positions), out=out)
 
-    def overlaps(
+    def scheduled_units(
         self, seqs: Sequence[ScheduledSequence]
     ) -> Iterator[tuple[MediaItem, Unit, slice, slice]]:
-        """Each unit that the step reads, with that part of its span and the step's rows for it."""
+        """Yields each unit that the step reads, the part of its span, and the step's rows."""
         row = 0
         for seq in seqs:
             shift = row - seq.start
@@ -82,6 +83,6 @@ class ModelState:
                 for unit in item.units if item.units[-1].end > seq.start else ():
                     start, end = max(unit.start, seq.start), min(unit.end, seq.end)
                     if start < end:
-                        own = slice(start - unit.start, end - unit.start)
-                        yield item, unit, own, slice(start + shift, end + shift)
+                        part = slice(start - unit.start, end - unit.start)
+                        yield item, unit, part, slice(start + shift, end + shift)
             row += len(seq.tokens)

@@ -11,13 +11,14 @@ Positions = NDArray[np.int64]  # [3, tokens]
 
 
 def slice_positions(known: Positions, start: int, end: int) -> Positions:
+    """Returns the positions of tokens `start` to `end`, counting on past the `known` ones."""
     tokens, last = np.arange(start, end), known.shape[1] - 1
     positions: Positions = known[:, np.minimum(tokens, last)] + np.maximum(tokens - last, 0)
     return positions
 
 
 def mrope_positions(items: Sequence[MediaItem]) -> Positions:
-    """Up to the first token after the media. From there on, all three axes count up together."""
+    """Returns positions up to the first token after the media, from which all axes count up."""
     parts, token, position = [], 0, 0
     for item in items:
         rows, columns, *times = item.layout

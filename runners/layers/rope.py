@@ -9,7 +9,8 @@ from torch import Tensor
 from triptych.runners.backends.interface import Kernels
 from triptych.runners.layers.decoder_config import DecoderConfig
 
-PAGE = 4096  # Positions. A table grows by whole pages, so a row's bits never depend on its length.
+# The table grows by pages of this many positions, so a row's bits never depend on its length.
+PAGE = 4096
 
 
 class RotaryEmbedding:
@@ -32,7 +33,7 @@ class RotaryEmbedding:
 
 
 def _frequencies(rope: dict[str, Any], dim: int) -> tuple[Tensor, float]:
-    """Also a factor for the cosines and sines."""
+    """Returns RoPE's inverse frequencies, and a factor for the cosines and sines."""
     frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, dim, 2).float() / max(1, dim))
     kind, factor, gain = rope["rope_type"], rope.get("factor", 1.0), 1.0
     if kind == "default":

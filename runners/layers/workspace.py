@@ -12,6 +12,8 @@ from triptych.runners.backends.paged_kv import PagedBatch, PagedKv
 
 @dataclass(frozen=True)
 class Caches:
+    """One rank's KV and recurrent states, with the batches that index them in a step."""
+
     kv: PagedKv
     batch: PagedBatch
     cross_batch: PagedBatch  # Its tables count the pages of `kv.cross_pages`.
@@ -19,6 +21,8 @@ class Caches:
 
 
 class Workspace:
+    """Named activation buffers of `rows` rows each, which all layers reuse."""
+
     def __init__(
         self,
         kernels: Kernels,
@@ -28,7 +32,7 @@ class Workspace:
         all_reduce: Callable[[Tensor], object] | None = None,
         is_leader: bool = True,
     ) -> None:
-        """`add_up` sums a tensor over the ranks, in place. One of them `leads`."""
+        """`all_reduce` sums a tensor over the ranks in place. Only the leader adds residuals."""
         self.kernels, self.rows, self.caches = kernels, rows, caches
         self._all_reduce, self.is_leader = all_reduce, is_leader
         self._buffers: dict[tuple[str, int], Tensor] = {}
@@ -46,7 +50,7 @@ class Workspace:
     def add_to_hidden(
         self, program: Program, x: Tensor, weight: Any, scale: Scale | None = None
     ) -> None:
-        """For a weight of which each rank has some columns."""
+        """Records a row-parallel projection of `x`, added to `hidden` and all-reduced."""
         hidden, residual = self.hidden, self.hidden if self.is_leader else None
         if scale is None:
             program.linear(x, weight, hidden, add=residual)

@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 
 class Checkpoint:
+    """A local folder with a model's config, tokenizer and safetensors weights."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config = self.read_json("config.json")
@@ -45,13 +47,13 @@ class Checkpoint:
             # Another program may have cached only some of the small files, so the hub is asked
             # once. Without a network, the files at hand must do.
             with contextlib.suppress(SetupError):
-                _once(folder, lambda: download(model, ALL_FILES))
+                _once_per_snapshot(folder, lambda: download(model, ALL_FILES))
             return cls(_cached_folder(model) or folder)
         checkpoint = cls(download(model, SMALL_FILES))
         if check:
             check(checkpoint)
         folder = download(model, ALL_FILES, progress=True)
-        _once(folder, lambda: None)
+        _once_per_snapshot(folder, lambda: None)
         return cls(folder)
 
     def has_weights(self) -> bool:
@@ -60,7 +62,7 @@ class Checkpoint:
         return False
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """The file's contents, or nothing if there is no such file."""
+        """Returns a JSON file's object, which is empty if there is no such file."""
         return self._read(name, dict)
 
     def read_list(self, name: str) -> list[Any]:
@@ -76,9 +78,8 @@ class Checkpoint:
     def end_tokens(self) -> list[int]:
         config = self.config
         sources = (self.read_json("generation_config.json"), config, config.get("text_config", {}))
-        ends: Any = next(
-            (c["eos_token_id"] for c in sources if c.get("eos_token_id") is not None), []
-        )
+        stated = (source.get("eos_token_id") for source in sources)
+        ends: Any = next((ids for ids in stated if ids is not None), [])
         return ends if isinstance(ends, list) else [ends]
 
     def small_files(self) -> list[Path]:
@@ -102,7 +103,7 @@ class Checkpoint:
 
     @functools.cached_property
     def digest(self) -> str:
-        """Identifies the weights and their config by content, wherever they lie."""
+        """A hash of the contents of the weights and their config, independent of their path."""
         paths = [self.folder / "config.json", *self.weight_files()]
 
         def hash_files() -> str:
@@ -123,11 +124,12 @@ def _cached_folder(model: str) -> Path | None:
     return None
 
 
-def _once(snapshot: Path, complete: Callable[[], object]) -> None:
+def _once_per_snapshot(snapshot: Path, complete: Callable[[], object]) -> None:
     disk_cached("download 2", [snapshot / "config.json"], lambda: str(complete()))
 
 
 def download(model: str, patterns: list[str], progress: bool = False) -> Path:
+    """Downloads the files of a hub repository that match `patterns`, and returns their folder."""
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import (
         are_progress_bars_disabled,

@@ -1,4 +1,4 @@
-"""Remembers, on disk, facts that are slow to derive from a checkpoint's files."""
+"""A disk cache for values that are slow to derive from a checkpoint's files."""
 
 import contextlib
 import json
@@ -16,17 +16,17 @@ def cache_home() -> Path:
 
 
 def disk_cached(kind: str, files: Iterable[Path], derive: Callable[[], Any]) -> Any:
-    """derive()'s JSON value, derived again if a file has changed or the memo is unreadable."""
+    """Returns derive()'s JSON value, cached until a file changes or the entry is unreadable."""
     stats = [(path.name, path.stat()) for path in files]
     stamps = [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
     key = blake3(repr((kind, stamps)).encode()).hexdigest(16)
-    memo = cache_home() / "triptych" / f"{key}.json"
+    entry = cache_home() / "triptych" / f"{key}.json"
     with contextlib.suppress(OSError, ValueError):
-        return json.loads(memo.read_bytes())
+        return json.loads(entry.read_bytes())
     value = derive()
     with contextlib.suppress(OSError):  # A read-only home only costs time.
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        partial = memo.with_suffix(f".{uuid.uuid4().hex}")
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        partial = entry.with_suffix(f".{uuid.uuid4().hex}")
         partial.write_text(json.dumps(value))
-        partial.replace(memo)
+        partial.replace(entry)
     return value

@@ -33,7 +33,7 @@ class WeightLayout:
         return name
 
     def linear_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The outputs and inputs of each module that an adapter may change."""
+        """Returns the [outputs, inputs] of each module that a LoRA adapter may change."""
         shapes = {}
         for name, shape in self.checkpoint.tensor_shapes().items():
             module, _, kind = self.rename(name).rpartition(".")

@@ -19,8 +19,8 @@ from triptych.runners.loading.checkpoint import download
 from triptych.runners.loading.layout import WeightLayout
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-# Options that change the arithmetic in ways that we lack.
-VARIANTS = (
+# PEFT options that change LoRA's arithmetic in ways that the kernels do not implement.
+UNSUPPORTED_OPTIONS = (
     "use_dora",
     "use_qalora",
     "lora_bias",
@@ -36,7 +36,7 @@ LoraModules = dict[str, dict[str, Any]]
 
 
 def read_peft_adapter(source: str, family: WeightLayout, max_bytes: int) -> dict[str, bytes]:
-    """From a folder or the hub: its "encoder" part, its "lm" part, or both."""
+    """Reads an adapter from a folder or the hub into an "encoder" part, an "lm" part, or both."""
     folder = Path(source)
     if not folder.is_dir():
         if not source or source.startswith(("/", ".", "~")):
@@ -54,8 +54,7 @@ def read_peft_adapter(source: str, family: WeightLayout, max_bytes: int) -> dict
     check_lora_shapes(modules, family)
     parts: dict[str, LoraModules] = defaultdict(dict)
     for name, module in sorted(modules.items()):
-        encodes = name.startswith(family.encoder_prefixes)
-        parts["encoder" if encodes else "lm"][name] = module
+        parts["encoder" if name.startswith(family.encoder_prefixes) else "lm"][name] = module
     return {part: msgpack.packb(members) for part, members in parts.items()}
 
 
@@ -66,7 +65,7 @@ def unpack_lora(part: bytes) -> LoraModules:
 def _modules(config: dict[str, Any], tensors: dict[str, Any], family: WeightLayout) -> LoraModules:
     if (kind := config.get("peft_type")) != "LORA":
         raise SetupError(f"only LoRA adapters are supported, not {kind!r:.40}")
-    for option in filter(config.get, VARIANTS):
+    for option in filter(config.get, UNSUPPORTED_OPTIONS):
         raise SetupError(f"an adapter with {option} is not supported")
     modules: LoraModules = defaultdict(dict)
     for name, tensor in sorted(tensors.items()):

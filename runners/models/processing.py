@@ -16,10 +16,9 @@ CLIP_NORMALIZATION = {
 
 
 def saved_options(checkpoint: Checkpoint, processor: str, file: str) -> dict[str, Any]:
-    """transformers has saved these in two ways."""
-    saved = checkpoint.read_json("processor_config.json").get(processor) or checkpoint.read_json(
-        file
-    )
+    """Reads a processor's options from processor_config.json, or else from its own `file`."""
+    nested = checkpoint.read_json("processor_config.json").get(processor)
+    saved = nested or checkpoint.read_json(file)
     return {key: value for key, value in saved.items() if value is not None}
 
 
@@ -40,13 +39,11 @@ def normalization_key(options: dict[str, Any]) -> str:
     return str([options[key] for key in ("rescale_factor", "image_mean", "image_std")])
 
 
-def unit_of(picture: Image) -> UnitData:
+def to_unit(picture: Image) -> UnitData:
     return UnitData(picture.tobytes(), (picture.height, picture.width, 3))
 
 
-def tiles_of(picture: Image, tile: int) -> list[Image]:
-    """Row by row."""
-    corners = [
-        (x, y) for y in range(0, picture.height, tile) for x in range(0, picture.width, tile)
-    ]
-    return [picture.crop((x, y, x + tile, y + tile)) for x, y in corners]
+def split_into_tiles(picture: Image, tile: int) -> list[Image]:
+    """Cuts a picture into square tiles, row by row."""
+    tops, lefts = range(0, picture.height, tile), range(0, picture.width, tile)
+    return [picture.crop((x, y, x + tile, y + tile)) for y in tops for x in lefts]

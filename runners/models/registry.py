@@ -31,7 +31,7 @@ FAMILIES: dict[str, type[ModelFamily]] = {
 }
 
 
-def family_of(checkpoint: Checkpoint) -> ModelFamily:
+def create_family(checkpoint: Checkpoint) -> ModelFamily:
     kind = checkpoint.config.get("model_type")
     if kind not in FAMILIES:
         raise SetupError(f"the architecture {kind!r} is not supported; use {', '.join(FAMILIES)}")
@@ -42,5 +42,5 @@ def family_of(checkpoint: Checkpoint) -> ModelFamily:
 
 
 def open_model(model: str) -> ModelFamily:
-    """Takes a hub name or a folder. An unsupported model is refused before its weights download."""
-    return family_of(Checkpoint.open(model, check=family_of))
+    """Opens a hub model or a folder. An unsupported one is refused before its weights download."""
+    return create_family(Checkpoint.open(model, check=create_family))

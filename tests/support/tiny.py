@@ -116,6 +116,27 @@ def write_vision_model(folder, kind="Idefics3", seed=0):
     return save(getattr(transformers, f"{kind}ForConditionalGeneration"), config, folder, seed=seed)
 
 
+def write_bert(folder):
+    """Has the files that an encoder reads, but no tokenizer."""
+    sizes = {"hidden_size": 24, "intermediate_size": 40, "num_attention_heads": 2}
+    config = transformers.BertConfig(**sizes, num_hidden_layers=2, vocab_size=50)
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
+    (folder / "modules.json").write_text('[{"type": "Transformer"}, {"type": "Pooling"}]')
+    return save(transformers.BertModel, config, folder)
+
+
+def write_whisper(folder):
+    """Has the files that runners read, but no tokenizer."""
+    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 40}
+    both = {f"{part}_{key}": sizes[key] for part in ("encoder", "decoder") for key in sizes}
+    ids = {f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")}
+    config = transformers.WhisperConfig(d_model=24, vocab_size=50, **both, **ids)
+    save(transformers.WhisperForConditionalGeneration, config, folder)
+    (folder / "generation_config.json").write_text('{"no_timestamps_token_id": 2}')
+    return folder
+
+
 def picture(seed, width=100, height=60):
     pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8)
     return Image.fromarray(pixels)

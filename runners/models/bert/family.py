@@ -26,7 +26,7 @@ class Bert(ModelFamily):
     def load_encoder(self, weights: WeightLoader) -> Encoder:
         from triptych.runners.models.bert.tower import BertEncoder
 
-        return BertEncoder(self.checkpoint.config, self.texts, weights)
+        return BertEncoder(self.texts, weights)
 
     @property
     def encoder_spec(self) -> EncoderSpec:

@@ -7,7 +7,9 @@ import numpy as np
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.media import EncoderSpec, UnitData
 from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.runners.loading.config_defaults import with_defaults
 
+# The poolings, by their flags in the config of sentence-transformers.
 POOLINGS = {
     "cls_token": "cls",
     "mean_tokens": "mean",
@@ -17,29 +19,26 @@ POOLINGS = {
 
 
 class BertProcessor(EncoderSpec):
-    """A unit is the tokens of some texts, as int32, with each text's first one inverted.
+    """Packs texts into units, and knows how their embeddings are pooled.
 
-    Its embedding has a row for each text.
+    A unit is the texts' tokens as int32, with the bits of each text's first token inverted. Its
+    embedding has a row for each text.
     """
 
     typical_shape = (16, 4)
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        config = checkpoint.config
+        self.config = config = with_defaults("bert", checkpoint.config)
         if config.get("position_embedding_type", "absolute") != "absolute":
             raise SetupError("a BERT with relative positions is not supported")
-        kinds = [
-            module["type"].rpartition(".")[2] for module in checkpoint.read_list("modules.json")
-        ]
+        modules = checkpoint.read_list("modules.json")
+        kinds = [module["type"].rpartition(".")[2] for module in modules]
         if kinds[:2] != ["Transformer", "Pooling"] or kinds[2:] not in ([], ["Normalize"]):
             cause = f"its modules.json has {', '.join(kinds) or 'no modules'}"
             raise SetupError(f"a BERT needs Transformer, Pooling and perhaps Normalize; {cause}")
         saved = checkpoint.read_json("1_Pooling/config.json")
-        flags = [
-            key.removeprefix("pooling_mode_")
-            for key in saved
-            if key.startswith("pooling_mode_") and saved[key]
-        ]
+        enabled = [key for key in saved if key.startswith("pooling_mode_") and saved[key]]
+        flags = [key.removeprefix("pooling_mode_") for key in enabled]
         self.pooling = saved.get("pooling_mode") or " and ".join(POOLINGS.get(f, f) for f in flags)
         if self.pooling not in POOLINGS.values():
             raise SetupError(f"the pooling {self.pooling!r} is not supported")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.runners.loading.config_defaults import DEFAULTS
 from triptych.runners.models.idefics3.processor import Idefics3Processor
 from triptych.runners.models.llama.family import Llama
 
@@ -25,7 +26,9 @@ class Idefics3(Llama):
     def load_encoder(self, weights: WeightLoader) -> Encoder:
         from triptych.runners.models.idefics3.tower import SiglipVisionTower
 
-        return SiglipVisionTower(self.processor, weights)
+        return SiglipVisionTower(self.processor, weights, self.decoder.hidden)
 
     def read_decoder_config(self) -> DecoderConfig:
-        return DecoderConfig.read(self.checkpoint.config.get("text_config", {}), "model.text_model")
+        text = self.checkpoint.config.get("text_config", {})
+        kind = text["model_type"] if text.get("model_type") in DEFAULTS else "llama"
+        return DecoderConfig.read(text, "model.text_model", kind)

@@ -2,32 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
-from typing import Any
 
 import numpy as np
 from PIL.Image import Image, Resampling
 
-from triptych.runners.interface.media import (
-    MediaMetadata,
-    MediaPlan,
-    MediaProcessor,
-    Modality,
-    ProcessingOptions,
-    UnitData,
-    consecutive_units,
-)
+from triptych.runners.interface import media
+from triptych.runners.interface.media import MediaMetadata, MediaPlan, ProcessingOptions, UnitData
 from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.runners.loading.config_defaults import with_defaults
 from triptych.runners.models import processing
 
-TOWER_DEFAULTS = {
-    "hidden_size": 1152,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 16,
-    "image_size": 224,
-    "patch_size": 32,
-    "layer_norm_eps": 1e-6,
-    "hidden_act": "gelu_pytorch_tanh",
-}
 PROCESSOR_DEFAULTS = processing.HALF_NORMALIZATION | {
     "size": {"longest_edge": 1456},
     "max_image_size": {"longest_edge": 364},
@@ -39,8 +23,8 @@ MAX_TILES_PER_SIDE = 6  # The vocabulary names no further rows or columns.
 FAKE_IMAGE_TOKEN, PLACEHOLDER = "<fake_token_around_image>", "<image>"
 
 
-class Idefics3Processor(MediaProcessor):
-    """A picture is rows and columns of tiles, and then all of it as one. A frame is one tile.
+class Idefics3Processor(media.MediaProcessor):
+    """Cuts a picture into a grid of tiles and then one tile of the whole. A frame is one tile.
 
     Sizes and resampling repeat transformers' PIL back end step for step, so that pixels are equal.
     """
@@ -49,49 +33,44 @@ class Idefics3Processor(MediaProcessor):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.image_options = options = processing.image_options(checkpoint, PROCESSOR_DEFAULTS)
-        self.tower_config: dict[str, Any] = TOWER_DEFAULTS | checkpoint.config.get(
-            "vision_config", {}
-        )
+        vision = checkpoint.config.get("vision_config", {})
+        self.tower_config = with_defaults("idefics3_vision", vision)
         self.scale_factor: int = checkpoint.config.get("scale_factor", 2)
         self.tile: int = options["max_image_size"]["longest_edge"]
         self._resample = Resampling(options["resample"])
         self._side: int = self.tile // self.tower_config["patch_size"]
         self._tokens = (self._side // self.scale_factor) ** 2
-        self._whole = (
-            f"{FAKE_IMAGE_TOKEN}<global-img>{PLACEHOLDER * self._tokens}{FAKE_IMAGE_TOKEN}"
-        )
+        self._tile_text = PLACEHOLDER * self._tokens
+        self._global_text = f"{FAKE_IMAGE_TOKEN}<global-img>{self._tile_text}{FAKE_IMAGE_TOKEN}"
         self.version = f"idefics3 1 {self.tile} {processing.normalization_key(options)}"
         self.typical_shape = (self.tile, self.tile, 3)
-        self.markers = {Modality.IMAGE: PLACEHOLDER}
+        self.markers = {media.Modality.IMAGE: PLACEHOLDER}
         self.options: tuple[str, ...] = ("max_pixels", "longest_edge")
         self._sampling = (options | processing.video_options(checkpoint)).get("video_sampling")
         if self._sampling:
-            self.markers = dict.fromkeys((Modality.IMAGE, Modality.VIDEO), PLACEHOLDER)
+            self.markers = dict.fromkeys((media.Modality.IMAGE, media.Modality.VIDEO), PLACEHOLDER)
             self.options += ("num_frames", "fps")
 
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
-        longest, tile = (
-            options.longest_edge or self.image_options["size"]["longest_edge"],
-            self.tile,
-        )
-        resized = _fitted(metadata, longest)
-        if metadata.kind is Modality.VIDEO:
+        longest = options.longest_edge or self.image_options["size"]["longest_edge"]
+        resized = _fit_longest_edge(metadata, longest)
+        tile, unit = self.tile, self._tile_text
+        if metadata.kind is media.Modality.VIDEO:
             return self._plan_video(metadata, options, resized)
         rows = columns = 0
         if self.image_options["do_image_splitting"] and not options.low_detail:
             rows, columns = self._grid(*resized)
-        most = options.max_pixels or options.most_pixels
-        while rows * columns * tile**2 > most or max(rows, columns) > MAX_TILES_PER_SIDE:
-            resized = _fitted(metadata, (max(rows, columns) - 1) * tile)
+        limit = options.max_pixels or options.most_pixels
+        while rows * columns * tile**2 > limit or max(rows, columns) > MAX_TILES_PER_SIDE:
+            resized = _fit_longest_edge(metadata, (max(rows, columns) - 1) * tile)
             rows, columns = self._grid(*resized)
-        unit = PLACEHOLDER * self._tokens
         lines = [
             "".join(f"{FAKE_IMAGE_TOKEN}<row_{y + 1}_col_{x + 1}>{unit}" for x in range(columns))
             for y in range(rows)
         ]
-        text = ("\n".join(lines) + "\n\n" if rows else "") + self._whole
+        text = ("\n".join(lines) + "\n\n" if rows else "") + self._global_text
         size = (columns * tile, rows * tile) if rows else (tile, tile)
-        units = consecutive_units(rows * columns + 1, self._tokens)
+        units = media.consecutive_units(rows * columns + 1, self._tokens)
         return MediaPlan(metadata.kind, size, text, units, resized=resized)
 
     def _grid(self, width: int, height: int) -> tuple[int, int]:
@@ -108,11 +87,11 @@ class Idefics3Processor(MediaProcessor):
         self, metadata: MediaMetadata, options: ProcessingOptions, resized: tuple[int, int]
     ) -> MediaPlan:
         assert self._sampling
-        most = min(options.num_frames or self._sampling["max_frames"], options.most_frames)
+        limit = min(options.num_frames or self._sampling["max_frames"], options.most_frames)
         fps, rate = options.fps or self._sampling["fps"], metadata.frames / metadata.seconds
-        count = most if options.num_frames else max(1, min(most, round(fps * metadata.seconds)))
+        count = limit if options.num_frames else max(1, min(limit, round(fps * metadata.seconds)))
         first, last = 0, metadata.frames - 1
-        if metadata.seconds - 2 > most * fps:  # A long video loses its first and last second.
+        if metadata.seconds - 2 > limit * fps:  # A long video loses its first and last second.
             first, last = int(rate), min(last, int(metadata.frames - rate))
         frames = np.unique(np.linspace(first, last, count, dtype=int)).tolist()
         length = timedelta(seconds=int(metadata.seconds))
@@ -121,8 +100,8 @@ class Idefics3Processor(MediaProcessor):
             f"from a {length} [H:MM:SS] video.\n"
         )
         for minutes, seconds in (divmod(int(frame / rate), 60) for frame in frames):
-            text += f"\nFrame from {minutes:02d}:{seconds:02d}:{self._whole}"
-        units, size = consecutive_units(len(frames), self._tokens), (self.tile, self.tile)
+            text += f"\nFrame from {minutes:02d}:{seconds:02d}:{self._global_text}"
+        units, size = media.consecutive_units(len(frames), self._tokens), (self.tile, self.tile)
         return MediaPlan(metadata.kind, size, f"{text}\n\n", units, frames=frames, resized=resized)
 
     def split_into_units(self, pictures: Iterable[Image], plan: MediaPlan) -> Iterator[UnitData]:
@@ -131,15 +110,15 @@ class Idefics3Processor(MediaProcessor):
             picture = picture.resize(plan.resized, self._resample)
             if plan.size != (tile, tile):
                 picture = picture.resize(plan.size, self._resample)
-                yield from map(processing.unit_of, processing.tiles_of(picture, tile))
-            yield processing.unit_of(picture.resize((tile, tile), self._resample))
+                yield from map(processing.to_unit, processing.split_into_tiles(picture, tile))
+            yield processing.to_unit(picture.resize((tile, tile), self._resample))
 
     def patches(self, shape: tuple[int, ...]) -> int:
         return self._side**2 if shape == self.typical_shape else 0
 
 
-def _fitted(metadata: MediaMetadata, longest_edge: int) -> tuple[int, int]:
-    """The size after the first resampling, which sets the longer edge."""
+def _fit_longest_edge(metadata: MediaMetadata, longest_edge: int) -> tuple[int, int]:
+    """Returns the size after the first resampling, which sets the longer edge."""
     width, height = metadata.width, metadata.height
     for longest, even in ((longest_edge, True), (LONGEST_EDGE_LIMIT, False)):
         if even or max(width, height) > longest:
@@ -151,7 +130,7 @@ def _fitted(metadata: MediaMetadata, longest_edge: int) -> tuple[int, int]:
 
 
 def number_in_words(number: int) -> str:
-    """As the model was trained to read a count of frames."""
+    """Spells out a number, as SmolVLM was trained to read a count of frames."""
     small = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen
         fifteen sixteen seventeen eighteen nineteen""".split()  # noqa: SIM905
     tens = "twenty thirty forty fifty sixty seventy eighty ninety".split()  # noqa: SIM905

@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 
 class Llama(DecoderFamily):
-    """Families with a Llama-like decoder subclass this, and override what differs."""
+    """A Llama-like decoder. Families that have one subclass this and override what differs."""
 
     def read_decoder_config(self) -> DecoderConfig:
-        return DecoderConfig.read(self.checkpoint.config, "model")
+        return DecoderConfig.read(self.checkpoint.config, "model", self.model_type)
 
     def load_layer(self, index: int, weights: WeightLoader) -> list[Sublayer]:
         from triptych.runners.models.llama.layers import llama_layer

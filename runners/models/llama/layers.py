@@ -11,16 +11,16 @@ from triptych.runners.layers.weight_loader import WeightLoader
 
 def layer_norms(config: DecoderConfig, weights: WeightLoader) -> list[Norm]:
     names = ("input_layernorm", "post_attention_layernorm")
-    return [weights.norm(name, config.epsilon, config.norm_offset) for name in names]
+    return [weights.norm(name, config.hidden, config.epsilon, config.norm_offset) for name in names]
 
 
 def llama_layer(config: DecoderConfig, weights: WeightLoader) -> list[Sublayer]:
-    """The layer's tensors say which kinds of sublayer it has."""
+    """Loads one layer, whose tensors show which kinds of attention and MLP it has."""
     first, second = layer_norms(config, weights)
     mixer: Sublayer
     if "linear_attn.A_log" in weights:
         mixer = GatedDeltaNet(config, weights.at("linear_attn"), first)
     else:
-        mixer = SelfAttention(config, weights.at("self_attn"), first, config.gated_attention)
+        mixer = SelfAttention(config, weights.at("self_attn"), first)
     kind = SparseMoe if weights.has_linear("mlp.gate") else FeedForward
     return [mixer, kind(config, weights.at("mlp"), second)]

@@ -30,13 +30,13 @@ class Llava(Llama):
     def load_encoder(self, weights: WeightLoader) -> Encoder:
         from triptych.runners.models.llava.tower import ClipVisionTower
 
-        return ClipVisionTower(self.processor, weights)
+        return ClipVisionTower(self.processor, weights, self.decoder.hidden)
 
     def read_decoder_config(self) -> DecoderConfig:
         text = self.checkpoint.config.get("text_config", {})
         if (kind := text.get("model_type", "llama")) not in ("llama", "mistral", "qwen2", "qwen3"):
             raise SetupError(f"a LLaVA with the decoder {kind!r} is not supported")
-        return DecoderConfig.read(text, "model.language_model")
+        return DecoderConfig.read(text, "model.language_model", kind)
 
 
 class LlavaNext(Llava):

@@ -2,46 +2,32 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
 
-from PIL import Image
+import PIL.Image
+from PIL.Image import Image, Resampling
 
+from triptych.runners.interface import media
 from triptych.runners.interface.errors import SetupError
-from triptych.runners.interface.media import (
-    MediaMetadata,
-    MediaPlan,
-    MediaProcessor,
-    Modality,
-    ProcessingOptions,
-    UnitData,
-    consecutive_units,
-)
+from triptych.runners.interface.media import MediaMetadata, MediaPlan, ProcessingOptions, UnitData
 from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.runners.loading.config_defaults import with_defaults
 from triptych.runners.models import processing
 
 PLACEHOLDER = "<image>"
-TOWER_DEFAULTS = {
-    "model_type": "clip_vision_model",
-    "num_hidden_layers": 12,
-    "num_attention_heads": 12,
-    "image_size": 224,
-    "patch_size": 32,
-    "layer_norm_eps": 1e-5,
-    "hidden_act": "quick_gelu",
-}
-LONGEST_STRIP = 64  # In tiles. Of a longer one, only the part that is kept gets resized.
+TOWER_TYPE = "clip_vision_model"
+LONGEST_STRIP = 64  # In tiles. Of a longer picture, only the part that is kept gets resized.
 
 
-class LlavaProcessor(MediaProcessor):
-    """A picture is its centre square."""
+class LlavaProcessor(media.MediaProcessor):
+    """Crops a picture to its centre square, which is one unit."""
 
     placeholders, options = (PLACEHOLDER,), ()
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.config = config = checkpoint.config
         self.image_options = processing.image_options(checkpoint, processing.CLIP_NORMALIZATION)
-        self.tower_config: dict[str, Any] = TOWER_DEFAULTS | config.get("vision_config", {})
-        if (kind := self.tower_config["model_type"]) != TOWER_DEFAULTS["model_type"]:
+        self.tower_config = with_defaults(TOWER_TYPE, config.get("vision_config", {}))
+        if (kind := self.tower_config.get("model_type", TOWER_TYPE)) != TOWER_TYPE:
             raise SetupError(f"a LLaVA with the tower {kind!r} is not supported")
         strategy = config.get("vision_feature_select_strategy", "default")
         if strategy != "default" or not isinstance(config.get("vision_feature_layer", -2), int):
@@ -50,47 +36,37 @@ class LlavaProcessor(MediaProcessor):
             raise SetupError("a LLaVA-1.5 processor with do_pad is not supported")
         self.tile: int = self.tower_config["image_size"]
         self.side: int = self.tile // self.tower_config["patch_size"]
-        self._resample = Image.Resampling(
-            self.image_options.get("resample", Image.Resampling.BICUBIC)
-        )
-        self.markers, self.typical_shape = {Modality.IMAGE: PLACEHOLDER}, (self.tile, self.tile, 3)
+        self._resample = Resampling(self.image_options.get("resample", Resampling.BICUBIC))
+        self.markers = {media.Modality.IMAGE: PLACEHOLDER}
+        self.typical_shape = (self.tile, self.tile, 3)
         self.version = f"llava 1 {processing.normalization_key(self.image_options)}"
 
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
-        short, edge = (
-            min(metadata.width, metadata.height),
-            self.image_options["size"]["shortest_edge"],
-        )
+        short = min(metadata.width, metadata.height)
+        edge = self.image_options["size"]["shortest_edge"]
         resized = int(edge * metadata.width / short), int(edge * metadata.height / short)
         size, tokens = (self.tile, self.tile), self.side**2
-        return MediaPlan(
-            metadata.kind, size, PLACEHOLDER * tokens, consecutive_units(1, tokens), resized=resized
-        )
+        units = media.consecutive_units(1, tokens)
+        return MediaPlan(metadata.kind, size, PLACEHOLDER * tokens, units, resized=resized)
 
-    def split_into_units(
-        self, pictures: Iterable[Image.Image], plan: MediaPlan
-    ) -> Iterator[UnitData]:
+    def split_into_units(self, pictures: Iterable[Image], plan: MediaPlan) -> Iterator[UnitData]:
         [picture], tile = pictures, self.tile
         left, top = ((side - tile) // 2 for side in plan.resized)
         box = (left, top, left + tile, top + tile)
         if max(plan.resized) <= LONGEST_STRIP * tile:
-            yield processing.unit_of(picture.resize(plan.resized, self._resample).crop(box))
+            yield processing.to_unit(picture.resize(plan.resized, self._resample).crop(box))
         else:
             x, y = picture.width / plan.resized[0], picture.height / plan.resized[1]
-            source = (
-                box[0] * x,
-                box[1] * y,
-                min(picture.width, box[2] * x),
-                min(picture.height, box[3] * y),
-            )
-            yield processing.unit_of(picture.resize(plan.size, self._resample, source))
+            right, bottom = min(picture.width, box[2] * x), min(picture.height, box[3] * y)
+            source = (left * x, top * y, right, bottom)
+            yield processing.to_unit(picture.resize(plan.size, self._resample, source))
 
     def patches(self, shape: tuple[int, ...]) -> int:
         return self.side**2 + 1 if shape == self.typical_shape else 0
 
 
 class LlavaNextProcessor(LlavaProcessor):
-    """All of a picture as one tile, and then a grid of tiles that is read row by row of patches.
+    """Makes one tile of a whole picture, then a grid of tiles that is read by rows of patches.
 
     Patches of padding are left out, and so is a tile that has no others. A layout is the top, the
     left, the height and the width of what remains, in patches.
@@ -100,19 +76,18 @@ class LlavaNextProcessor(LlavaProcessor):
 
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
         side, width, height = self.side, metadata.width, metadata.height
-        most = 0 if options.low_detail else options.max_pixels or options.most_pixels
-        canvases = [(w, h) for h, w in self.config["image_grid_pinpoints"] if w * h <= most]
+        limit = 0 if options.low_detail else options.max_pixels or options.most_pixels
+        canvases = [(w, h) for h, w in self.config["image_grid_pinpoints"] if w * h <= limit]
         if not canvases:  # The one tile ends in a newline.
             size, tokens = (self.tile, self.tile), side**2 + 1
-            return MediaPlan(
-                metadata.kind, size, PLACEHOLDER * tokens, [(0, tokens, side**2)], (0,) * 4
-            )
+            units = [(0, tokens, side**2)]
+            return MediaPlan(metadata.kind, size, PLACEHOLDER * tokens, units, (0, 0, 0, 0))
 
-        def merit(canvas: tuple[int, int]) -> tuple[int, int]:
+        def fit_score(canvas: tuple[int, int]) -> tuple[int, int]:
             scale = min(canvas[0] / width, canvas[1] / height)
             return min(int(width * scale) * int(height * scale), width * height), -math.prod(canvas)
 
-        size = max(canvases, key=merit)
+        size = max(canvases, key=fit_score)
         (columns, rows), top, left = (edge // self.tile * side for edge in size), 0, 0
         if width / height > columns / rows:
             top = (rows - int(round(height * (columns / width), 7))) // 2
@@ -124,32 +99,27 @@ class LlavaNextProcessor(LlavaProcessor):
             first, end = max(0, y * side - top), min(rows, (y + 1) * side - top)
             units.append((side**2 + first * (columns + 1), side**2 + end * (columns + 1), side**2))
         units.insert(0, (0, side**2 if units else tokens, side**2))
-        x, y = size[0] / width, size[1] / height  # type: ignore[assignment]
-        resized = (
-            (size[0], min(size[1], math.ceil(height * x)))
-            if x < y
-            else (min(size[0], math.ceil(width * y)), size[1])
-        )
+        x_scale, y_scale = size[0] / width, size[1] / height
+        if x_scale < y_scale:
+            resized = size[0], min(size[1], math.ceil(height * x_scale))
+        else:
+            resized = min(size[0], math.ceil(width * y_scale)), size[1]
         return MediaPlan(metadata.kind, size, PLACEHOLDER * tokens, units, layout, resized=resized)
 
-    def split_into_units(
-        self, pictures: Iterable[Image.Image], plan: MediaPlan
-    ) -> Iterator[UnitData]:
+    def split_into_units(self, pictures: Iterable[Image], plan: MediaPlan) -> Iterator[UnitData]:
         [picture], tile = pictures, self.tile
-        yield processing.unit_of(picture.resize((tile, tile), self._resample))
+        yield processing.to_unit(picture.resize((tile, tile), self._resample))
         if kept := kept_tiles(plan.layout, self.side):
-            left, top = (
-                (whole - part) // 2 for whole, part in zip(plan.size, plan.resized, strict=True)
-            )
-            canvas = Image.new("RGB", plan.size)
+            left, top = ((plan.size[axis] - plan.resized[axis]) // 2 for axis in (0, 1))
+            canvas = PIL.Image.new("RGB", plan.size)
             canvas.paste(picture.resize(plan.resized, self._resample), (left, top))
-            tiles = processing.tiles_of(canvas, tile)
-            yield from (processing.unit_of(tiles[y * plan.size[0] // tile + x]) for y, x in kept)
+            tiles = processing.split_into_tiles(canvas, tile)
+            yield from (processing.to_unit(tiles[y * plan.size[0] // tile + x]) for y, x in kept)
 
 
 def kept_tiles(layout: tuple[int, ...], side: int) -> list[tuple[int, int]]:
+    """Returns the row and column of each tile that has patches other than padding."""
     top, left, height, width = layout
-    rows, columns = (
-        range(a // side, -(-(a + n) // side)) for a, n in ((top, height), (left, width))
-    )
+    rows = range(top // side, -(-(top + height) // side))
+    columns = range(left // side, -(-(left + width) // side))
     return [(y, x) for y in rows for x in columns if height and width]

@@ -1,4 +1,4 @@
-"""For LLaVA-NeXT, whose prompt reads a row of tiles one row of patches at a time."""
+"""The model state of LLaVA-NeXT, whose prompt reads a row of tiles one row of patches at a time."""
 
 from collections.abc import Sequence
 
@@ -13,24 +13,21 @@ from triptych.runners.layers.workspace import Workspace
 
 
 class LlavaNextState(ModelState):
-    """The tiles of a row share one span."""
+    """Interleaves the tiles of a row, which share one span, and ends each line with a newline."""
 
     def __init__(self, config: DecoderConfig, weights: WeightLoader, side: int) -> None:
         super().__init__(config, weights)
-        self._side, self._newline = (
-            side,
-            weights.floats("model.image_newline").to(weights.kernels.dtype),
-        )
+        newline = weights.float32("model.image_newline", config.hidden)
+        self._side, self._newline = side, newline.to(weights.kernels.dtype)
 
     def fill_media(
         self, seqs: Sequence[ScheduledSequence], media: Embeddings, workspace: Workspace
     ) -> None:
-        for item, unit, own, rows in self.overlaps(seqs):
-            band = [other for other in item.units if other.start == unit.start]
-            if unit is band[0]:
-                workspace.hidden[rows] = self._span(item, unit, [media[u.mm_hash] for u in band])[
-                    own
-                ]
+        for item, unit, part, rows in self.scheduled_units(seqs):
+            tile_row = [other for other in item.units if other.start == unit.start]
+            if unit is tile_row[0]:
+                tiles = [media[tile.mm_hash] for tile in tile_row]
+                workspace.hidden[rows] = self._span(item, unit, tiles)[part]
 
     def _span(self, item: MediaItem, first: Unit, tiles: list[Tensor]) -> Tensor:
         (top, left, _, width), side, tokens = item.layout, self._side, first.end - first.start

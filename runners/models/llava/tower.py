@@ -5,40 +5,36 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from triptych.runners.layers.tower import BlockNames, EncoderPass, PixelNormalizer, varlen_segments
+from triptych.runners.layers import tower
 from triptych.runners.layers.weight_loader import WeightLoader, activation_named
 from triptych.runners.models.llava.processor import LlavaProcessor
 
 
 class ClipVisionTower:
-    def __init__(self, processor: LlavaProcessor, weights: WeightLoader) -> None:
-        config, llava, options = processor.tower_config, processor.config, processor.image_options
-        tower, epsilon = weights.at("model.vision_tower"), config["layer_norm_eps"]
-        self._pixels, self._patch = (
-            PixelNormalizer(options, weights.kernels.device),
-            config["patch_size"],
-        )
-        self._embed = tower.linear("embeddings.patch_embedding", sensitive=True)
-        self._class = tower.floats("embeddings.class_embedding")
-        self._positions = tower.floats("embeddings.position_embedding.weight")
-        self._norm = tower.norm("pre_layrnorm", epsilon)
-        depth = llava.get("vision_feature_layer", -2) % (config["num_hidden_layers"] + 1)
-        shape = config["num_attention_heads"], epsilon, activation_named(config["hidden_act"])
-        self._blocks = [
-            BlockNames().load(tower.at(f"encoder.layers.{i}"), *shape) for i in range(depth)
-        ]
+    def __init__(self, processor: LlavaProcessor, weights: WeightLoader, outputs: int) -> None:
+        config, llava = processor.tower_config, processor.config
+        vision, block = weights.at("model.vision_tower"), tower.BlockConfig.read(config)
+        self._pixels = tower.PixelNormalizer(processor.image_options, weights.kernels.device)
+        embeddings, width, self._patch = vision.at("embeddings"), block.hidden, config["patch_size"]
+        kernel, length = (config["num_channels"], self._patch, self._patch), processor.side**2 + 1
+        self._embed = embeddings.sensitive_linear("patch_embedding", width, *kernel)
+        self._class = embeddings.float32("class_embedding", width)
+        self._positions = embeddings.float32("position_embedding.weight", length, width)
+        self._norm = vision.norm("pre_layrnorm", width, block.epsilon)
+        layers = vision.layers("encoder.layers", config["num_hidden_layers"])
+        depth = llava.get("vision_feature_layer", -2) % (len(layers) + 1)
+        self._blocks = [tower.BlockNames().load(layer, block) for layer in layers[:depth]]
         projector = weights.at("model.multi_modal_projector")
         activation = activation_named(llava.get("projector_hidden_act", "gelu"))
-        self._up = projector.linear("linear_1", None, activation, sensitive=True)
-        self._down = projector.linear("linear_2", sensitive=True)
+        self._up = projector.sensitive_linear("linear_1", outputs, width, activation=activation)
+        self._down = projector.sensitive_linear("linear_2", outputs, outputs)
 
-    def encode(self, units: Sequence[Tensor], run: EncoderPass) -> Sequence[Tensor]:
+    def encode(self, units: Sequence[Tensor], run: tower.EncoderPass) -> Sequence[Tensor]:
         tiles, (length, width) = len(units), self._positions.shape
-        patches = run.linear(
-            self._pixels.patches(torch.stack(list(units)), self._patch), self._embed
-        )
+        pixels = self._pixels.patches(torch.stack(list(units)), self._patch)
+        patches = run.linear(pixels, self._embed)
         rows = torch.cat([self._class.expand(tiles, 1, -1), patches.view(tiles, -1, width)], dim=1)
         hidden = run.normalize((rows + self._positions).flatten(0, 1), self._norm)
-        hidden = run.blocks(hidden, self._blocks, varlen_segments([length] * tiles))
+        hidden = run.blocks(hidden, self._blocks, tower.varlen_segments([length] * tiles))
         features = hidden.view(tiles, length, width)[:, 1:].flatten(0, 1)
         return run.linear(run.linear(features, self._up), self._down).chunk(tiles)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from triptych.runners.interface.errors import SetupError
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.loading.layout import NESTED_NAMES
@@ -29,10 +31,14 @@ class Mllama(Llama):
     def load_encoder(self, weights: WeightLoader) -> Encoder:
         from triptych.runners.models.mllama.tower import MllamaVisionTower
 
-        return MllamaVisionTower(self.processor, weights)
+        return MllamaVisionTower(self.processor, weights, self.decoder.hidden)
 
     def read_decoder_config(self) -> DecoderConfig:
-        return DecoderConfig.read(self.checkpoint.config["text_config"], "model.language_model")
+        text = self.checkpoint.config["text_config"]
+        config = DecoderConfig.read(text, "model.language_model", "mllama_text_model")
+        if any(index >= config.layers for index in config.raw["cross_attention_layers"]):
+            raise SetupError(f"cross_attention_layers goes past the {config.layers} decoder layers")
+        return replace(config, extra_embeddings=8)  # The image token's row is among them.
 
     def load_layer(self, index: int, weights: WeightLoader) -> list[Sublayer]:
         from triptych.runners.models.mllama.layers import cross_attention_layer
@@ -44,7 +50,5 @@ class Mllama(Llama):
     def model_state(self, weights: WeightLoader) -> ModelState:
         from triptych.runners.models.mllama.layers import MllamaState
 
-        cross_attentions = len(self.decoder.raw["cross_attention_layers"])
-        return MllamaState(
-            self.decoder, weights, self.decoder.layers - cross_attentions, cross_attentions
-        )
+        cross = len(self.decoder.raw["cross_attention_layers"])
+        return MllamaState(self.decoder, weights, self.decoder.layers - cross, cross)

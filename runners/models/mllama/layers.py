@@ -14,7 +14,7 @@ from triptych.runners.models.llama.layers import layer_norms
 
 def cross_attention_layer(config: DecoderConfig, weights: WeightLoader) -> list[Sublayer]:
     first, second = layer_norms(config, weights)
-    gates = [weights.gate(f"cross_attn_{name}_gate") for name in ("attn", "mlp")]
+    gates = [weights.tanh_gate(f"cross_attn_{name}_gate") for name in ("attn", "mlp")]
     return [
         CrossAttention(config, weights.at("cross_attn"), first, gates[0]),
         FeedForward(config, weights.at("mlp"), second, factor=gates[1]),
@@ -22,9 +22,9 @@ def cross_attention_layer(config: DecoderConfig, weights: WeightLoader) -> list[
 
 
 class MllamaState(CrossAttentionState):
-    """All the pictures' real tiles are stored first, and then their tiles of padding."""
+    """Stores all the pictures' real tiles first, and then their tiles of padding."""
 
-    def places(self, items: Sequence[MediaItem], index: int) -> list[range]:
+    def key_ranges(self, items: Sequence[MediaItem], index: int) -> list[range]:
         real = [item.layout[1] for item in items]
         padding = [item.units[0].rows - item.layout[1] for item in items]
         first, second = sum(real[:index]), sum(real) + sum(padding[:index])
@@ -32,14 +32,9 @@ class MllamaState(CrossAttentionState):
 
     def attention_spans(self, items: Sequence[MediaItem]) -> list[CrossAttentionSpan]:
         """A token sees the last picture before it, and any that come right before that one."""
-        attention_spans, first, end = (
-            [super().attention_spans(items)[0]._replace(of_media=False)],
-            0,
-            0,
-        )
+        spans = [super().attention_spans(items)[0]._replace(sees_media=False)]
+        first = end = 0
         for position, real, _ in (item.layout for item in items):
-            first = first if position == attention_spans[-1].start + 1 else end
-            attention_spans.append(
-                CrossAttentionSpan(position, range(first, end := end + real), True)
-            )
-        return attention_spans
+            first = first if position == spans[-1].start + 1 else end
+            spans.append(CrossAttentionSpan(position, range(first, end := end + real), True))
+        return spans

@@ -2,27 +2,22 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
-from PIL import Image
+import PIL.Image
+from PIL.Image import Image, Resampling
 
-from triptych.runners.interface.media import (
-    MediaMetadata,
-    MediaPlan,
-    MediaProcessor,
-    Modality,
-    ProcessingOptions,
-    UnitData,
-)
+from triptych.runners.interface import media
+from triptych.runners.interface.media import MediaMetadata, MediaPlan, ProcessingOptions, UnitData
 from triptych.runners.interface.request import NO_END
 from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.runners.loading.config_defaults import with_defaults
 from triptych.runners.models import processing
 
 PLACEHOLDER = "<|image|>"
 
 
-class MllamaProcessor(MediaProcessor):
-    """A picture is one unit: a canvas of up to so many tiles, which attend to each other.
+class MllamaProcessor(media.MediaProcessor):
+    """Makes one unit of a picture: a canvas of up to `tiles` tiles, which attend to each other.
 
     A layout is the position of its token, the rows of its embedding that are not padding, and its
     height in tiles.
@@ -32,53 +27,48 @@ class MllamaProcessor(MediaProcessor):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.image_options = processing.image_options(checkpoint, processing.HALF_NORMALIZATION)
-        self.tower_config: dict[str, Any] = checkpoint.config["vision_config"]
+        self.tower_config = with_defaults("mllama_vision_model", checkpoint.config["vision_config"])
         self.tile: int = self.tower_config["image_size"]
         self.tiles: int = self.tower_config["max_num_tiles"]
         self.tile_rows: int = (self.tile // self.tower_config["patch_size"]) ** 2 + 1
         counts = range(1, self.tiles + 1)
-        # As rows and columns. The model knows each by its place here, counted from 1.
+        # The aspect ratios, as rows and columns of tiles. A ratio's id is its index plus 1.
         self.ratios = [(y, x) for y in counts for x in counts if y * x <= self.tiles]
-        self.markers, self.typical_shape = {Modality.IMAGE: PLACEHOLDER}, (self.tile, self.tile, 3)
+        self.markers = {media.Modality.IMAGE: PLACEHOLDER}
+        self.typical_shape = (self.tile, self.tile, 3)
         self.version = f"mllama 1 {processing.normalization_key(self.image_options)}"
 
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
         tile, width, height = self.tile, metadata.width, metadata.height
         most = max(tile**2, 0 if options.low_detail else options.max_pixels or options.most_pixels)
 
-        def fault(size: tuple[int, int]) -> tuple[bool, float, int]:
-            """The least enlargement is best, and failing that the least reduction."""
+        def misfit(size: tuple[int, int]) -> tuple[bool, float, int]:
+            """Ranks a canvas: the least enlargement is best, or else the least reduction."""
             scale = min(size[0] / width, size[1] / height)
             return scale < 1, scale if scale >= 1 else -scale, math.prod(size)
 
         sizes = ((x * tile, y * tile) for y, x in self.ratios)
-        size = min((size for size in sizes if math.prod(size) <= most), key=fault)
+        size = min((size for size in sizes if math.prod(size) <= most), key=misfit)
         wide, high = min(max(width, tile), size[0]), min(max(height, tile), size[1])
         if wide / width < high / height:
             high = min(math.floor(height * (wide / width)) or 1, high)
         else:
             wide = min(math.floor(width * (high / height)) or 1, wide)
-        units, real = (
-            [(0, 1, self.tiles * self.tile_rows)],
-            math.prod(size) // tile**2 * self.tile_rows,
-        )
-        return MediaPlan(
-            metadata.kind, size, PLACEHOLDER, units, (real, size[1] // tile), resized=(wide, high)
-        )
+        units = [(0, 1, self.tiles * self.tile_rows)]
+        layout = math.prod(size) // tile**2 * self.tile_rows, size[1] // tile
+        return MediaPlan(metadata.kind, size, PLACEHOLDER, units, layout, resized=(wide, high))
 
     def place(
         self, plan: MediaPlan, positions: Sequence[int]
     ) -> tuple[Sequence[tuple[int, int, int]], tuple[int, ...]]:
-        """In transformers, even the tokens before the first picture attend to all of them."""
+        """Spans the whole sequence: in transformers, even earlier tokens attend to a picture."""
         return [(0, NO_END, plan.units[0][2])], (positions[0], *plan.layout)
 
-    def split_into_units(
-        self, pictures: Iterable[Image.Image], plan: MediaPlan
-    ) -> Iterator[UnitData]:
-        [picture], canvas = pictures, Image.new("RGB", plan.size)
-        resample = Image.Resampling(self.image_options.get("resample", Image.Resampling.BILINEAR))
+    def split_into_units(self, pictures: Iterable[Image], plan: MediaPlan) -> Iterator[UnitData]:
+        [picture], canvas = pictures, PIL.Image.new("RGB", plan.size)
+        resample = Resampling(self.image_options.get("resample", Resampling.BILINEAR))
         canvas.paste(picture.resize(plan.resized, resample))
-        yield processing.unit_of(canvas)
+        yield processing.to_unit(canvas)
 
     def patches(self, shape: tuple[int, ...]) -> int:
         known = shape in [(y * self.tile, x * self.tile, 3) for y, x in self.ratios]

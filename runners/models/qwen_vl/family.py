@@ -41,7 +41,7 @@ class Qwen25Vl(Llama):
     def read_decoder_config(self) -> DecoderConfig:
         config = self.checkpoint.config  # The first checkpoints have no text_config.
         text = {"norm_topk_prob": True} | config.get("text_config", config)
-        return DecoderConfig.read(text, "model.language_model")
+        return DecoderConfig.read(text, "model.language_model", f"{self.model_type}_text")
 
     def load_layer(self, index: int, weights: WeightLoader) -> list[Sublayer]:
         from triptych.runners.models.qwen_vl.state import DeepStackInput
@@ -64,7 +64,7 @@ class Qwen3Vl(Qwen25Vl):
 
 
 class Qwen35(Qwen3Vl):
-    """Three of every four layers are recurrent, as their tensors show."""
+    """Qwen3.5, in which three of every four layers are recurrent, as their tensors show."""
 
     def read_decoder_config(self) -> DecoderConfig:
         return replace(super().read_decoder_config(), norm_offset=1.0, gated_attention=True)

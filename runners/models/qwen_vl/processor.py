@@ -8,16 +8,10 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image, Resampling
 
-from triptych.runners.interface.media import (
-    MediaMetadata,
-    MediaPlan,
-    MediaProcessor,
-    Modality,
-    ProcessingOptions,
-    UnitData,
-    consecutive_units,
-)
+from triptych.runners.interface import media
+from triptych.runners.interface.media import MediaMetadata, MediaPlan, ProcessingOptions, UnitData
 from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.runners.loading.config_defaults import with_defaults
 from triptych.runners.models import processing
 
 IMAGE, VIDEO = "<|image_pad|>", "<|video_pad|>"
@@ -26,9 +20,12 @@ LOW_DETAIL_PIXELS = 512 * 512
 FPS, MIN_FRAMES, MAX_FRAME_TOKENS = 2.0, 4, 768  # As Qwen's own tools take a video.
 
 
-class Qwen25VlProcessor(MediaProcessor):
-    """A picture, or a pair of frames, is one unit. A layout is its rows and columns of tokens, and
-    then, for a video whose units follow each other, their times."""
+class Qwen25VlProcessor(media.MediaProcessor):
+    """Makes one unit of a picture, or of a pair of frames.
+
+    A layout is a unit's rows and columns of tokens and then, for a video whose units follow each
+    other, their times.
+    """
 
     placeholders = (IMAGE, VIDEO)
     options = ("min_pixels", "max_pixels", "num_frames", "fps")
@@ -36,26 +33,25 @@ class Qwen25VlProcessor(MediaProcessor):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.image_options = processing.image_options(checkpoint, processing.CLIP_NORMALIZATION)
         self._video = processing.video_options(checkpoint) or self.image_options
-        self.tower_config: dict[str, Any] = checkpoint.config["vision_config"]
+        config = checkpoint.config
+        self.tower_config = with_defaults(f"{config['model_type']}_vision", config["vision_config"])
         self._patch: int = self.tower_config["patch_size"]
         self._cell: int = self._patch * self.tower_config["spatial_merge_size"]
         self._pair: int = self.tower_config["temporal_patch_size"]
-        self.markers = {Modality.IMAGE: IMAGE, Modality.VIDEO: VIDEO}
+        self.markers = {media.Modality.IMAGE: IMAGE, media.Modality.VIDEO: VIDEO}
         self.version = f"qwen 1 {processing.normalization_key(self.image_options)}"
         self.typical_shape = (1, 16 * self._cell, 16 * self._cell, 3)
 
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
-        if metadata.kind is Modality.VIDEO:
+        if metadata.kind is media.Modality.VIDEO:
             return self._plan_video(metadata, options)
-        least, most = _bounds(self.image_options)
-        most = min(
-            options.max_pixels or most, LOW_DETAIL_PIXELS if options.low_detail else math.inf
-        )
+        least, most = _pixel_bounds(self.image_options)
+        limit = LOW_DETAIL_PIXELS if options.low_detail else math.inf
+        most = min(options.max_pixels or most, limit)
         rows, columns = self._grid(metadata.width, metadata.height, least, most, options)
         size, tokens = (columns * self._cell, rows * self._cell), rows * columns
-        return MediaPlan(
-            metadata.kind, size, IMAGE * tokens, consecutive_units(1, tokens), (rows, columns)
-        )
+        units = media.consecutive_units(1, tokens)
+        return MediaPlan(metadata.kind, size, IMAGE * tokens, units, (rows, columns))
 
     def _grid(
         self, width: int, height: int, least: float, most: float, options: ProcessingOptions
@@ -77,16 +73,14 @@ class Qwen25VlProcessor(MediaProcessor):
         count = options.num_frames or max(MIN_FRAMES, metadata.seconds * (options.fps or FPS))
         count = max(1, int(min(count, total, options.most_frames)) // pair * pair)
         frames = np.arange(0, total, total / count)[:count].astype(np.float32).astype(int).tolist()
-        least, most = _bounds(self._video)
+        least, most = _pixel_bounds(self._video)
         most = options.max_pixels or min(most, MAX_FRAME_TOKENS * self._cell**2)
         rows, columns = self._grid(metadata.width, metadata.height, least, most, options)
-        units = consecutive_units(-(-count // pair), rows * columns)
+        units = media.consecutive_units(-(-count // pair), rows * columns)
         step = np.float32(pair * metadata.seconds / count) * self.tower_config["tokens_per_second"]
         times = (np.arange(len(units), dtype=np.float32) * step).astype(int).tolist()
-        size = (columns * self._cell, rows * self._cell)
-        return MediaPlan(
-            metadata.kind, size, VIDEO * units[-1][1], units, (rows, columns, *times), frames
-        )
+        size, layout = (columns * self._cell, rows * self._cell), (rows, columns, *times)
+        return MediaPlan(metadata.kind, size, VIDEO * units[-1][1], units, layout, frames)
 
     def split_into_units(self, pictures: Iterable[Image], plan: MediaPlan) -> Iterator[UnitData]:
         resample = Resampling(self.image_options.get("resample", Resampling.BICUBIC))
@@ -104,42 +98,35 @@ class Qwen25VlProcessor(MediaProcessor):
 
 
 class Qwen3VlProcessor(Qwen25VlProcessor):
-    """Each pair of frames stands alone, after its time in words."""
+    """Puts each pair of frames into the prompt on its own, after a timestamp in text."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        self.markers = {Modality.IMAGE: IMAGE, Modality.VIDEO: WRAPPED(VIDEO)}
+        self.markers = {media.Modality.IMAGE: IMAGE, media.Modality.VIDEO: WRAPPED(VIDEO)}
 
     def _plan_video(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
         pair, total, cell = self._pair, metadata.frames, self._cell
         fps = options.fps or self._video.get("fps", FPS)
         count = options.num_frames or max(MIN_FRAMES, int(metadata.seconds * fps))
-        frames = (
-            np.linspace(0, total - 1, min(count, total, options.most_frames))
-            .round()
-            .astype(int)
-            .tolist()
-        )
+        count = min(count, total, options.most_frames)
+        frames = np.linspace(0, total - 1, count).round().astype(int).tolist()
         padded = frames + frames[-1:] * (-len(frames) % pair)
         # The processor's bounds are on all the frames together, and a request's on each.
-        least, most = (pixels / len(padded) for pixels in _bounds(self._video))
+        least, most = (pixels / len(padded) for pixels in _pixel_bounds(self._video))
         grow = max(1, cell / min(metadata.width, metadata.height))
         width, height = int(metadata.width * grow), int(metadata.height * grow)
         rows, columns = self._grid(width, height, least, options.max_pixels or most, options)
         rate, text = total / metadata.seconds, ""
         for first, last in zip(padded[::pair], padded[pair - 1 :: pair], strict=True):
-            text += (
-                f"<{(first / rate + last / rate) / 2:.1f} seconds>{WRAPPED(VIDEO * rows * columns)}"
-            )
-        units = consecutive_units(len(padded) // pair, rows * columns)
-        return MediaPlan(
-            metadata.kind, (columns * cell, rows * cell), text, units, (rows, columns), frames
-        )
+            seconds = (first / rate + last / rate) / 2
+            text += f"<{seconds:.1f} seconds>{WRAPPED(VIDEO * rows * columns)}"
+        units = media.consecutive_units(len(padded) // pair, rows * columns)
+        size = (columns * cell, rows * cell)
+        return MediaPlan(metadata.kind, size, text, units, (rows, columns), frames)
 
 
-def _bounds(options: dict[str, Any]) -> tuple[float, float]:
+def _pixel_bounds(options: dict[str, Any]) -> tuple[float, float]:
     size = options.get("size", {})
-    return (
-        options.get("min_pixels") or size.get("shortest_edge") or 56 * 56,
-        options.get("max_pixels") or size.get("longest_edge") or 28 * 28 * 1280,
-    )
+    min_pixels = options.get("min_pixels") or size.get("shortest_edge") or 56 * 56
+    max_pixels = options.get("max_pixels") or size.get("longest_edge") or 28 * 28 * 1280
+    return min_pixels, max_pixels

@@ -15,7 +15,7 @@ from triptych.runners.layers.workspace import Workspace
 
 
 class DeepStackInput:
-    """Adds one level of the tower's features, after a layer."""
+    """A sublayer that adds one level of the tower's DeepStack features to the hidden states."""
 
     row_local = False
 
@@ -28,11 +28,11 @@ class DeepStackInput:
 
 
 class MropeState(ModelState):
-    """An embedding is the decoder's input and then each level, side by side."""
+    """Fills M-RoPE positions. An embedding is the decoder's input, then each DeepStack level."""
 
     def __init__(
         self, config: DecoderConfig, weights: WeightLoader, levels: int, interleaved: bool
-    ):
+    ) -> None:
         super().__init__(config, weights)
         self._levels = levels
         sections, half = config.rope["mrope_section"], config.rotary_dim // 2
@@ -59,16 +59,16 @@ class MropeState(ModelState):
         levels = [workspace.inputs[f"level {index}"] for index in range(self._levels)]
         for level in levels:
             level[: sum(len(seq.tokens) for seq in seqs)] = 0
-        for _, unit, own, rows in self.overlaps(seqs):
-            parts = media[unit.mm_hash][own].chunk(1 + self._levels, dim=1)
+        for _, unit, span, rows in self.scheduled_units(seqs):
+            parts = media[unit.mm_hash][span].chunk(1 + self._levels, dim=1)
             for target, part in zip([workspace.hidden, *levels], parts, strict=True):
                 target[rows] = part
 
     def fill_positions(
         self, seqs: Sequence[ScheduledSequence], rows: int, workspace: Workspace
     ) -> None:
-        parts = [slice_positions(self._positions[c.sequence_id], c.start, c.end) for c in seqs]
+        parts = [slice_positions(self._positions[s.sequence_id], s.start, s.end) for s in seqs]
         positions = np.concatenate(parts, axis=1)
-        table = self.rotations.up_to(int(positions.max()) + 1)
+        table = self.rope.up_to(int(positions.max()) + 1)
         index = self.kernels.integers(positions.T).index_select(1, self._axes)
         torch.gather(table, 0, index, out=workspace.inputs["rotation"][:rows])

@@ -10,6 +10,7 @@ from triptych.runners.interface.media import EncoderSpec
 from triptych.runners.interface.task import Task
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.runners.loading.config_defaults import with_defaults
 from triptych.runners.models.whisper.processor import WhisperProcessor
 from triptych.runners.models.whisper.tokens import WhisperTokens
 
@@ -37,12 +38,10 @@ class Whisper(DecoderFamily):
     def load_encoder(self, weights: WeightLoader) -> Encoder:
         from triptych.runners.models.whisper.tower import AudioEncoder
 
-        return AudioEncoder(
-            self.checkpoint.config, self.audio.features, weights.at("model.encoder")
-        )
+        return AudioEncoder(self.audio, weights.at("model.encoder"))
 
     def read_decoder_config(self) -> DecoderConfig:
-        c = self.checkpoint.config
+        c = with_defaults("whisper", self.checkpoint.config)
         if c.get("scale_embedding"):
             raise SetupError("a Whisper with scale_embedding is not supported")
         like_llama = {
@@ -54,9 +53,9 @@ class Whisper(DecoderFamily):
             "max_position_embeddings": c["max_target_positions"],
             "rms_norm_eps": 1e-5,
             "partial_rotary_factor": 0,
-            "activation": c.get("activation_function", "gelu"),
+            "activation": c["activation_function"],
         }
-        return DecoderConfig.read(like_llama, "model.decoder")
+        return DecoderConfig.read(like_llama, "model.decoder", "llama")
 
     def load_layer(self, index: int, weights: WeightLoader) -> list[Sublayer]:
         from triptych.runners.models.whisper.layers import whisper_layer

@@ -13,8 +13,8 @@ from triptych.runners.layers.workspace import Workspace
 
 
 def whisper_layer(config: DecoderConfig, weights: WeightLoader) -> list[Sublayer]:
-    names = ("self_attn", "encoder_attn", "final")
-    first, second, third = (weights.norm(f"{name}_layer_norm", config.epsilon) for name in names)
+    names = ("self_attn_layer_norm", "encoder_attn_layer_norm", "final_layer_norm")
+    first, second, third = (weights.norm(name, config.hidden, config.epsilon) for name in names)
     return [
         SelfAttention(config, weights.at("self_attn"), first),
         CrossAttention(config, weights.at("encoder_attn"), second),
@@ -23,9 +23,12 @@ def whisper_layer(config: DecoderConfig, weights: WeightLoader) -> list[Sublayer
 
 
 class WhisperState(CrossAttentionState):
+    """Adds learned position embeddings to the tokens, in place of RoPE."""
+
     def __init__(self, config: DecoderConfig, weights: WeightLoader) -> None:
         super().__init__(config, weights, config.layers, config.layers)
-        self._positions = weights.floats(f"{config.prefix}.embed_positions.weight")
+        name = f"{config.prefix}.embed_positions.weight"
+        self._positions = weights.float32(name, config.max_positions, config.hidden)
 
     def fill_positions(
         self, seqs: Sequence[ScheduledSequence], rows: int, workspace: Workspace

@@ -2,24 +2,24 @@
 
 from triptych.runners.interface.media import EncoderSpec
 from triptych.runners.loading.checkpoint import Checkpoint
-from triptych.runners.models import processing
+from triptych.runners.loading.config_defaults import with_defaults
+from triptych.runners.models.processing import saved_options
 
 FEATURES = {"sampling_rate": 16_000, "chunk_length": 30, "n_fft": 400, "hop_length": 160}
 
 
 class WhisperProcessor(EncoderSpec):
-    """A unit is up to a window of mono samples, as little-endian int16."""
+    """Describes Whisper's units: each is up to a window of mono samples, as little-endian int16."""
 
     version = "whisper 1"
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        saved = processing.saved_options(
-            checkpoint, "feature_extractor", "preprocessor_config.json"
-        )
+        self.config = with_defaults("whisper", checkpoint.config)
+        saved = saved_options(checkpoint, "feature_extractor", "preprocessor_config.json")
         self.features = {key: saved.get(key, default) for key, default in FEATURES.items()}
         self.rate: int = self.features["sampling_rate"]
         self.samples: int = self.rate * self.features["chunk_length"]
-        self.rows: int = checkpoint.config["max_source_positions"]
+        self.rows: int = self.config["max_source_positions"]
         self.typical_shape = (self.samples, 2)
 
     def patches(self, shape: tuple[int, ...]) -> int:

@@ -1,7 +1,5 @@
 """Whisper's special tokens: the prompt that selects a task, and the rules for timestamps."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +13,7 @@ TIMESTAMP_SECONDS = 0.02
 
 
 class WhisperTokens:
-    """The special tokens, and the rules that they put on what may follow."""
+    """Builds Whisper's prompts, and is the logits processor that enforces its token rules."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         config: dict[str, Any] = checkpoint.config | checkpoint.read_json("generation_config.json")
@@ -24,23 +22,20 @@ class WhisperTokens:
         self.start, [self.end] = config["decoder_start_token_id"], checkpoint.end_tokens()
         self.languages = {name[2:-2]: id_ for name, id_ in config.get("lang_to_id", {}).items()}
         self._tasks, self._previous = config.get("task_to_id", {}), config.get("prev_sot_token_id")
-        self._untimed: int = config["no_timestamps_token_id"]
-        self.first_timestamp = self._untimed + 1
-        self._never, self._not_first = (
-            config.get(key) or [] for key in ("suppress_tokens", "begin_suppress_tokens")
-        )
+        self._no_timestamps: int = config["no_timestamps_token_id"]
+        self.first_timestamp = self._no_timestamps + 1
+        self._suppressed = config.get("suppress_tokens") or []
+        self._begin_suppressed = config.get("begin_suppress_tokens") or []
         self._latest_start = config.get("max_initial_timestamp_index")
 
     def prompt(self, language: str, translate: bool, timed: bool, earlier: list[int]) -> list[int]:
-        """A prompt of `start` alone asks for the language."""
+        """Returns the prompt for a task. To detect the language, send `start` alone instead."""
         tokens = [self._previous, *earlier] if earlier and self._previous else []
         tokens.append(self.start)
         if self.languages:
-            tokens += [
-                self.languages[language],
-                self._tasks["translate" if translate else "transcribe"],
-            ]
-        return tokens if timed else [*tokens, self._untimed]
+            task = self._tasks["translate" if translate else "transcribe"]
+            tokens += [self.languages[language], task]
+        return tokens if timed else [*tokens, self._no_timestamps]
 
     def __call__(
         self, scores: NDArray[np.float32], history: Sequence[int], start: int
@@ -50,18 +45,18 @@ class WhisperTokens:
             known[ids] = scores[ids]
             return known
         scores = scores.copy()
-        scores[self._never + self._not_first * (len(history) == start)] = -np.inf
-        if history[start - 1] != self._untimed:
-            self._time(scores, history[start:])
+        scores[self._suppressed + self._begin_suppressed * (len(history) == start)] = -np.inf
+        if history[start - 1] != self._no_timestamps:
+            self._apply_timestamp_rules(scores, history[start:])
         return scores
 
-    def _time(self, scores: NDArray[np.float32], answer: Sequence[int]) -> None:
-        """A segment is a timestamp, text and a timestamp, and time does not go back."""
+    def _apply_timestamp_rules(self, scores: NDArray[np.float32], answer: Sequence[int]) -> None:
+        """Masks scores so that a segment is text between timestamps, which never decrease."""
         first = self.first_timestamp
         stamps = [token for token in answer if token >= first]
         stamped = bool(answer) and answer[-1] >= first
         closed = stamped and len(answer) > 1 and answer[-2] < first
-        scores[self._untimed] = -np.inf
+        scores[self._no_timestamps] = -np.inf
         if not answer:
             scores[:first] = -np.inf
             if self._latest_start is not None:

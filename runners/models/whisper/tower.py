@@ -1,7 +1,6 @@
 """Whisper's encoder, from samples by way of a log-mel spectrogram."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,42 +8,37 @@ from torch.nn import functional
 from transformers.audio_utils import mel_filter_bank
 
 from triptych.runners.backends.interface import Activation
-from triptych.runners.layers.tower import BlockNames, EncoderPass, varlen_segments
+from triptych.runners.layers.tower import BlockConfig, BlockNames, EncoderPass, varlen_segments
 from triptych.runners.layers.weight_loader import WeightLoader, activation_named
+from triptych.runners.models.whisper.processor import WhisperProcessor
 
 NAMES = BlockNames(up="fc1", down="fc2", norms=("self_attn_layer_norm", "final_layer_norm"))
 EPSILON = 1e-5
 
 
 class AudioEncoder:
-    def __init__(
-        self, config: dict[str, Any], features: dict[str, int], weights: WeightLoader
-    ) -> None:
-        device, rate = weights.kernels.device, features["sampling_rate"]
-        self._samples, self._hop = rate * features["chunk_length"], features["hop_length"]
+    def __init__(self, processor: WhisperProcessor, weights: WeightLoader) -> None:
+        config, features, device = processor.config, processor.features, weights.kernels.device
+        self._samples, self._hop = processor.samples, features["hop_length"]
         self._window = torch.hann_window(features["n_fft"], device=device)
-        bins = features["n_fft"] // 2 + 1
-        filters = mel_filter_bank(bins, config["num_mel_bins"], 0, 8000, rate, "slaney", "slaney")
+        bins, mels, width = features["n_fft"] // 2 + 1, config["num_mel_bins"], config["d_model"]
+        filters = mel_filter_bank(bins, mels, 0, 8000, processor.rate, "slaney", "slaney")
         self._filters = torch.from_numpy(filters).to(device, torch.float32)
         self._convolutions = [
-            weights.linear(name, None, Activation.GELU, sensitive=True)
-            for name in ("conv1", "conv2")
+            weights.sensitive_linear(name, width, channels, 3, activation=Activation.GELU)
+            for name, channels in (("conv1", mels), ("conv2", width))
         ]
-        self._positions = weights.floats("embed_positions.weight")
-        activation = activation_named(config.get("activation_function", "gelu"))
-        self._blocks = [
-            NAMES.load(
-                weights.at(f"layers.{i}"), config["encoder_attention_heads"], EPSILON, activation
-            )
-            for i in range(config["encoder_layers"])
-        ]
-        self._norm = weights.norm("layer_norm", EPSILON)
+        self._positions = weights.float32("embed_positions.weight", processor.rows, width)
+        sizes = width, config["encoder_ffn_dim"], config["encoder_attention_heads"]
+        block = BlockConfig(*sizes, EPSILON, activation_named(config["activation_function"]))
+        layers = weights.layers("layers", config["encoder_layers"])
+        self._blocks = [NAMES.load(layer, block) for layer in layers]
+        self._norm = weights.norm("layer_norm", width, EPSILON)
 
     def _spectrogram(self, unit: Tensor) -> Tensor:
-        """[frames, mels]"""
-        samples = functional.pad(
-            unit.view(torch.int16).flatten() / 32768, (0, self._samples - len(unit))
-        )
+        """Returns a unit's log-mel spectrogram, as [frames, mels]."""
+        samples = unit.view(torch.int16).flatten() / 32768
+        samples = functional.pad(samples, (0, self._samples - len(unit)))
         spectrum = torch.stft(
             samples, len(self._window), self._hop, window=self._window, return_complex=True
         ).T[:-1]

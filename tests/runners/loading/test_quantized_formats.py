@@ -42,8 +42,9 @@ def test_a_shard_stays_packed_and_has_its_own_values(source, tmp_path, form):
         WeightLoader(open_model(str(folder)), EagerKernels(1)).at("model.layers.1.mlp")
         for folder in packing.write(source, tmp_path, form)
     )
-    for own in (Shard(rank, 3).of(104) for rank in range(3)):
-        for cut in (("down_proj", None, 0, own), ({"gate_proj": own, "up_proj": own},)):
-            weight = packed.projection(*cut).weight
+    for shard in (Shard(rank, 3) for rank in range(3)):
+        up, down = shard.column_parallel(104, 48), shard.row_parallel(48, 104)
+        for modules in ({"down_proj": down}, {"gate_proj": up, "up_proj": up}):
+            weight = packed.projection(modules).weight
             assert isinstance(weight, QuantizedWeight)
-            assert weight.dense().equal(plain.projection(*cut).weight)
+            assert weight.dense().equal(plain.projection(modules).weight)
