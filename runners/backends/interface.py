@@ -1,7 +1,7 @@
-"""What a model asks of its arithmetic.
+"""The kernel interface: the operations that every back end implements.
 
 A model records its operations into a Program once, on buffers that it keeps. Each run then works
-on the first so many rows of those buffers, which come from `Kernels.buffer`.
+on the first `rows` rows of those buffers, which come from `Kernels.buffer`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -44,29 +44,31 @@ class ModuleSlice(NamedTuple):
 
 @dataclass(frozen=True)
 class Projection:
-    """activation(norm(x) @ weight.T + bias)"""
+    """A linear layer before packing. It computes activation(norm(x) @ weight.T + bias)."""
 
     weight: Tensor | QuantizedWeight  # [outputs, inputs], in the checkpoint's own type
     bias: Tensor | None = None
     norm: Norm | None = None
     activation: Activation = Activation.NONE
-    sensitive: bool = False  # Stays in float32 under int8.
+    sensitive: bool = False  # Whether it stays in float32 under int8.
     parts: Sequence[ModuleSlice] = ()
 
 
 class PackedLinear(Protocol):
+    """A Projection in a back end's own layout, from Kernels.pack."""
+
     @property
     def outputs(self) -> int: ...
 
 
 # An adapter, by module: the `down` and `up` matrices whose product is added to its weight.
 LoraWeights = Mapping[str, tuple[Tensor, Tensor]]
-# Rows of a run, and their adapter from `Kernels.adapt`.
+# Rows of a run, and their adapter from `Kernels.load_lora`.
 LoraSpans = Sequence[tuple[slice, Any]]
 
 
 def fuse_lora(parts: Sequence[ModuleSlice], adapter: LoraWeights) -> tuple[Tensor, Tensor] | None:
-    """One `down` and `up` for a projection that was joined from several modules."""
+    """Returns one `down` and `up` for a projection that was joined from several modules."""
     if not any(part.module in adapter for part in parts):
         return None
     downs, ups = [], []
@@ -79,6 +81,8 @@ def fuse_lora(parts: Sequence[ModuleSlice], adapter: LoraWeights) -> tuple[Tenso
 
 @dataclass(frozen=True)
 class Heads:
+    """An attention layer's numbers of query and KV heads, and the size of a head."""
+
     queries: int
     kv: int
     dim: int
@@ -86,7 +90,10 @@ class Heads:
 
 @dataclass(frozen=True)
 class Attention:
-    """For cross-attention, one operation has no query heads, and another does not store."""
+    """An attention operation on paged KV.
+
+    Cross-attention takes two: one has no query heads and only stores, and the other does not store.
+    """
 
     heads: Heads
     batch: PagedBatch
@@ -103,7 +110,7 @@ class Attention:
 
 @dataclass(frozen=True)
 class Scale:
-    """x * factor * gate, or with the gate's sigmoid."""
+    """An operation that computes x * factor * gate, or x * factor * sigmoid(gate)."""
 
     factor: float = 1.0
     gate: Tensor | None = None  # [rows, 1], or as wide as x
@@ -112,8 +119,10 @@ class Scale:
 
 @dataclass(frozen=True)
 class FusedMoe:
+    """A mixture-of-experts operation."""
+
     experts: Any  # From Kernels.pack_experts.
-    chosen: int
+    top_k: int  # The number of experts for each row.
     renormalize: bool
 
 
@@ -132,63 +141,64 @@ class GatedDeltaRule:
 
     @property
     def widths(self) -> list[int]:
-        """Of a row's parts: those that are convolved, the gates, the strengths and the steps."""
+        """The widths of a row's parts: convolved inputs, gates, write strengths and time steps."""
         return [self.filter.shape[1], self.heads * self.value_dim, self.heads, self.heads]
 
     @property
     def slot_widths(self) -> list[int]:
+        """The widths of a slot's parts: the convolution's past inputs, and the recurrent state."""
         return [self.filter[1:].numel(), self.heads * self.key_dim * self.value_dim]
 
 
 class Program(Protocol):
-    """Each method but `run` records an operation. An `add` may be the `out`."""
+    """A list of operations, which each method but `run` adds to. An `add` may be the `out`."""
 
     def linear(self, x: Tensor, weight: Any, out: Tensor, add: Tensor | None = None) -> None:
         """out = weight(x) + add, for a weight from Kernels.pack."""
 
     def attention(self, qkv: Tensor, attention: Attention, out: Tensor | None) -> None:
-        """Writes the rows' keys and values to their pages, and attends. Spoils qkv."""
+        """Writes the rows' keys and values to their pages, and attends. Overwrites qkv."""
 
     def normalize(self, x: Tensor, norm: Norm, out: Tensor) -> None: ...
 
     def scale(self, x: Tensor, scale: Scale, out: Tensor, add: Tensor | None = None) -> None: ...
 
     def fused_moe(self, x: Tensor, logits: Tensor, moe: FusedMoe, out: Tensor) -> None:
-        """Adds to `out`."""
+        """Adds the weighted results of each row's top experts to `out`."""
 
     def delta(
         self, x: Tensor, delta: GatedDeltaRule, batch: PagedBatch, states: Tensor, out: Tensor
     ) -> None:
-        """Advances the states, [slots, sum(slot_widths)] in float32. Spoils x."""
+        """Advances the states, [slots, sum(slot_widths)] in float32. Overwrites x."""
 
     def call(self, step: Callable[[int], object]) -> None:
-        """Python's turn, with the number of rows."""
+        """Records a call back into Python, which gets the number of rows."""
 
     def run(self, rows: int, lora_spans: LoraSpans = ()) -> None: ...
 
 
 class Kernels(Protocol):
-    """One thread at a time may use a Kernels and its programs."""
+    """A back end, which packs weights and makes programs. One thread at a time may use them."""
 
     name: str
     threads: int
     device: torch.device
-    dtype: torch.dtype  # Of buffers and KV.
+    dtype: torch.dtype  # The type of buffers and KV.
 
     def buffer(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """Contiguous zeros."""
+        """Returns contiguous zeros on the device."""
 
     def upload(self, tensor: Tensor) -> Tensor:
-        """On the device, without waiting for it. It may be the same tensor."""
+        """Moves a tensor to the device, without waiting. It may return the same tensor."""
 
     def integers(self, values: ArrayLike) -> Tensor:
-        """The same, in int64."""
+        """Uploads values as int64, without waiting."""
 
     def pack(self, projection: Projection) -> PackedLinear:
         """Copies a projection into the form that this implementation computes from."""
 
     def pack_experts(self, experts: Sequence[tuple[Projection, Projection]]) -> Any:
-        """The same, for each expert's way up and way down."""
+        """Packs each expert's up and down projections, for FusedMoe.experts."""
 
     def load_lora(self, adapter: LoraWeights) -> object:
         """Fits an adapter to all that has been packed. Safe to call from any thread."""
@@ -196,4 +206,4 @@ class Kernels(Protocol):
     def program(self) -> Program: ...
 
     def progress(self) -> int:
-        """Grows as operations end. Safe to call from any thread."""
+        """Returns a count that grows as operations end. Safe to call from any thread."""

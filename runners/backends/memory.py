@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def lazy_zeros(*shape: int, dtype: torch.dtype = torch.float32, huge: bool = True) -> Tensor:
-    """Zeros that take memory only as they are written, in huge pages where there are any."""
+    """Returns zeros that take memory only as they are written, in huge pages if there are any."""
     size = math.prod(shape) * dtype.itemsize
     if not size:
         return torch.zeros(shape, dtype=dtype)
@@ -28,8 +28,8 @@ class Arena:
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def keep(self, tensor: Tensor) -> Tensor:
-        """A contiguous copy that starts on a cache line."""
+    def store(self, tensor: Tensor) -> Tensor:
+        """Returns a contiguous copy that starts on a cache line."""
         size = -(-tensor.nbytes // 64) * 64
         if size > len(self._free):
             self._free = lazy_zeros(max(size, self.SLAB_BYTES), dtype=torch.uint8)

@@ -24,7 +24,7 @@ def split_pages(pages: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:
 
 
 class PagedKv:
-    """A block's layers lie together, so memory is touched only as blocks come into use."""
+    """The KV cache. A block's layers lie together, so only blocks in use take memory."""
 
     def __init__(
         self,
@@ -42,9 +42,10 @@ class PagedKv:
         return layers * kv_heads * 2 * BLOCK_TOKENS * padded_dim(head_dim)
 
     def cross_pages(self, layer: int) -> Tensor:
-        """A block that holds media has its layers' pages dealt out to the cross-attention layers.
+        """Returns the pages of one cross-attention layer.
 
-        So a table counts pages, not blocks: those of the first such layer.
+        A block that holds media has its layers' pages dealt out to the cross-attention layers. So
+        a table counts pages, not blocks: those of the first such layer.
         """
         return self.pages.flatten(0, 1)[layer:]
 
@@ -54,7 +55,7 @@ class PagedKv:
         return torch.stack(halves, dim=1).cpu()
 
     def write(self, block: int, kv: Tensor) -> None:
-        """The reverse of read."""
+        """Stores KV in the shape that `read` returns. Raises ValueError if it does not fit."""
         for half, source in zip(self._halves, kv.unbind(1), strict=True):
             target = half[block, :, :, : source.shape[1]].transpose(1, 2)
             if target.shape != source.shape:
@@ -76,12 +77,14 @@ class PagedBatch:
 
     def __init__(self, max_rows: int, max_table_entries: int) -> None:
         self.by_row = np.zeros((5, max_rows), np.int32)
+        # A row attends to its table's keys from `skipped` up to `visible`. Its recurrent state is
+        # in the slot that `slots` names.
         self.positions, self.table_starts, self.visible, self.skipped, self.slots = self.by_row
         self.block_tables = np.zeros(max_table_entries, np.int32)
         self.sequences: list[tuple[slice, slice]] = []  # Each segment's rows and table entries.
 
     def fill(self, segments: Iterable[Segment]) -> int:
-        """Returns the number of rows."""
+        """Lays the segments out as consecutive rows, and returns the number of rows."""
         self.sequences.clear()
         row = entry = 0
         for start, end, table, sees in segments:

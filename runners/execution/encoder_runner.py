@@ -14,23 +14,24 @@ from triptych.runners.interface.media import UnitData
 from triptych.runners.layers.tower import EncoderPass
 from triptych.runners.layers.weight_loader import WeightLoader, read_lora_weights
 
-# So many rows keep a thread busy. A larger batch only delays its first unit.
+# This many patches keep a thread busy. A larger batch only delays its first unit.
 PATCHES_PER_THREAD = 128
 
 
 class EncoderRunner:
+    """Turns batches of units into embeddings."""
+
     depth = 1  # How many threads may be in `encode` at once.
 
     def __init__(self, family: ModelFamily, kernels: Kernels, budget: int | None = None) -> None:
         """The budget is the patches in a batch, which one unit alone may exceed."""
         if family.encoder_spec is None:
             raise SetupError("a text-only model has no encoder; serve it without one")
-        self.kernels, self._encoder_spec = kernels, family.encoder_spec
+        self.kernels, self._spec = kernels, family.encoder_spec
         self.budget = budget or PATCHES_PER_THREAD * kernels.threads
-        self.typical_batch_units = max(
-            1, self.budget // self._encoder_spec.patches(self._encoder_spec.typical_shape)
-        )
-        self._kept: dict[str, Tensor] = {}
+        typical_patches = self._spec.patches(self._spec.typical_shape)
+        self.typical_batch_units = max(1, self.budget // typical_patches)
+        self._buffers: dict[str, Tensor] = {}  # EncoderPass reuses these from batch to batch.
         self._load(family)
 
     def _load(self, family: ModelFamily) -> None:
@@ -38,31 +39,29 @@ class EncoderRunner:
         self.tensor_names = weights.names_read
 
     def measure(self) -> float:
-        """Seconds for one unit. Also pays for first-use costs before any request does."""
-        started, shape = time.monotonic(), self._encoder_spec.typical_shape
+        """Returns the seconds for one unit, and pays first-use costs before any request does."""
+        started, shape = time.monotonic(), self._spec.typical_shape
         self.encode([UnitData(bytes(math.prod(shape)), shape)])
         return time.monotonic() - started
 
     def patches(self, unit: UnitData) -> int:
-        """Raises ValueError for a unit that would fail its whole batch."""
-        patches = self._encoder_spec.patches(unit.shape)
+        """Counts a unit's patches. Raises ValueError for one that would fail its whole batch."""
+        patches = self._spec.patches(unit.shape)
         if not patches or len(unit.data) != math.prod(unit.shape):
             raise ValueError(f"this model has no unit of {len(unit.data)} bytes as {unit.shape}")
         return patches
 
     def load_lora(self, part: bytes) -> object:
-        """Safe to call from any thread."""
+        """Loads an adapter for `encode`. Safe to call from any thread."""
         return self.kernels.load_lora(read_lora_weights(part))
 
     def encode(self, units: Sequence[UnitData], adapter: object = None) -> list[Tensor]:
-        """A float32 embedding of [rows, width] for each unit."""
-        tensors = [
-            torch.frombuffer(bytearray(u.data), dtype=torch.uint8).view(u.shape) for u in units
-        ]
-        return self.run_tower(tensors, adapter)
+        """Returns a float32 embedding of [rows, width] for each unit."""
+        flat = (torch.frombuffer(bytearray(unit.data), dtype=torch.uint8) for unit in units)
+        return self.run_tower([x.view(u.shape) for x, u in zip(flat, units, strict=True)], adapter)
 
     def run_tower(self, units: Sequence[Tensor], adapter: object) -> list[Tensor]:
-        run = EncoderPass(self.kernels, adapter, self._kept)
+        run = EncoderPass(self.kernels, adapter, self._buffers)
         try:
             return list(self._tower.encode(units, run))
         finally:

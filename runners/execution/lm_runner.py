@@ -29,81 +29,68 @@ from triptych.runners.loading.shard import UNSHARDED
 
 log = logging.getLogger(__name__)
 
-SNAPSHOTS_PER_SEQUENCE = 2
+SNAPSHOTS_PER_SEQUENCE = 2  # Extra recurrent-state slots, which the prefix cache uses.
 
 PREFILL_TOKENS = 256
-PREFILL_TOKENS_PER_THREAD = 16  # Beside decodes, which pause for the whole step.
+PREFILL_TOKENS_PER_THREAD = 16  # The limit in a step with decodes, which wait for all of it.
 
 
 class LmRunner(Runner):
+    """Runs a family's decoder on any Kernels, and samples on the host."""
+
     state: ModelState
 
     def __init__(
         self,
         family: DecoderFamily,
         kernels: Kernels,
-        runner_config: RunnerConfig,
+        config: RunnerConfig,
         group: TensorParallelGroup | None = None,
     ) -> None:
-        self.kernels, self.threads, self._logits_processor, self._group = (
-            kernels,
-            kernels.threads,
-            family.logits_processor,
-            group,
-        )
-        self.prefill_tokens, self.prefill_tokens_beside_decodes = self._budget(runner_config)
-        self.max_sequences = runner_config.max_sequences
-        source = WeightLoader(family, kernels, group.shard if group else UNSHARDED)
-        weights = DecoderWeights(family, source)
-        self.state, self.tensor_names = family.model_state(source), source.names_read
-        self._slot_layers = len(weights.delta_layers)
+        self.kernels, self.threads = kernels, kernels.threads
+        self._logits_processor, self._group = family.logits_processor, group
+        self.prefill_tokens, self.prefill_tokens_beside_decodes = self._prefill_budgets(config)
+        self.max_sequences = config.max_sequences
+        loader = WeightLoader(family, kernels, group.shard if group else UNSHARDED)
+        weights = DecoderWeights(family, loader)
+        self.state, self.tensor_names = family.model_state(loader), loader.names_read
+        self._recurrent_layers = len(weights.delta_layers)
 
-        wanted = runner_config.context_length or family.decoder.max_positions
-        cache_config = self._plan_cache(weights, runner_config, wanted)
-        self.num_blocks, self.state_slots = cache_config.blocks, cache_config.slots
+        wanted = config.context_length or family.decoder.max_positions
+        cache = self._plan_cache(weights, config, wanted)
+        self.num_blocks, self.state_slots = cache.blocks, cache.slots
         # Half is left for media, so that a sequence of the full length always fits.
-        self._cross_blocks = cache_config.blocks // 2 if weights.cross_attentions else 0
-        self.context_length = min(wanted, (cache_config.blocks - self._cross_blocks) * BLOCK_TOKENS)
+        self._cross_blocks = cache.blocks // 2 if weights.cross_attentions else 0
+        self.context_length = min(wanted, (cache.blocks - self._cross_blocks) * BLOCK_TOKENS)
         if self.context_length < wanted:
             message = "The context length is %d, not %d: KV memory holds no more (--kv-cache-mb)."
             log.warning(message, self.context_length, wanted)
-        self.decoder = (
-            LeaderDecoder(weights, cache_config, group) if group else Decoder(weights, cache_config)
-        )
+        self.decoder = LeaderDecoder(weights, cache, group) if group else Decoder(weights, cache)
         self._warm_up()
 
-    def _budget(self, runner_config: RunnerConfig) -> tuple[int, int]:
-        return (
-            runner_config.prefill_tokens or PREFILL_TOKENS,
-            PREFILL_TOKENS_PER_THREAD * self.threads,
-        )
+    def _prefill_budgets(self, config: RunnerConfig) -> tuple[int, int]:
+        """Returns the most prompt tokens in any step, and in a step that also decodes."""
+        return config.prefill_tokens or PREFILL_TOKENS, PREFILL_TOKENS_PER_THREAD * self.threads
 
-    def _spare_bytes(self, weights: DecoderWeights, runner_config: RunnerConfig) -> int:
-        return runner_config.host_bytes()
+    def _available_kv_bytes(self, weights: DecoderWeights, config: RunnerConfig) -> int:
+        return config.host_bytes()
 
     def _plan_cache(
-        self, weights: DecoderWeights, runner_config: RunnerConfig, context: int
+        self, weights: DecoderWeights, config: RunnerConfig, context: int
     ) -> CacheConfig:
-        """Recurrent state takes up to half of the memory."""
-        free, slots = runner_config.kv_bytes or self._spare_bytes(weights, runner_config), 0
+        """Divides memory between KV blocks and recurrent state, which takes up to half."""
+        free = config.kv_bytes or self._available_kv_bytes(weights, config)
+        sequences, slots = config.max_sequences, 0
         if slot_bytes := 4 * math.prod(weights.slot_shape):
-            slots = min(
-                free // 2 // slot_bytes, runner_config.max_sequences * (1 + SNAPSHOTS_PER_SEQUENCE)
-            )
+            slots = min(free // 2 // slot_bytes, sequences * (1 + SNAPSHOTS_PER_SEQUENCE))
             free -= slots * slot_bytes
-        entries = runner_config.max_sequences * blocks_for(context)
+        entries = sequences * blocks_for(context)
         blocks = free // weights.block_bytes
         if not weights.cross_attentions:
             blocks = min(blocks, entries)
         if blocks < 1 or (slot_bytes and not slots):
             raise SetupError("there is no memory left for KV after loading the weights")
-        return CacheConfig(
-            runner_config.max_sequences + self.prefill_tokens,
-            runner_config.max_sequences,
-            entries,
-            blocks,
-            slots,
-        )
+        return CacheConfig(sequences + self.prefill_tokens, sequences, entries, blocks, slots)
 
     def _warm_up(self) -> None:
         """Pays for first-use costs, and finds faults, before any request does."""
@@ -117,21 +104,19 @@ class LmRunner(Runner):
     def step(self, seqs: Sequence[ScheduledSequence], media: Mapping[bytes, Tensor]) -> ModelOutput:
         return self.sample_on_host(*self.compute(seqs, media))
 
-    def sample_on_host(
-        self, sampled_seqs: Sequence[ScheduledSequence], logits: Tensor
-    ) -> ModelOutput:
-        rows = zip(sampled_seqs, logits.numpy(), strict=True)
+    def sample_on_host(self, seqs: Sequence[ScheduledSequence], logits: Tensor) -> ModelOutput:
+        rows = zip(seqs, logits.numpy(), strict=True)
         return {seq.sequence_id: sample_next(seq, row, self._logits_processor) for seq, row in rows}
 
     def compute(
         self, seqs: Sequence[ScheduledSequence], media: Mapping[bytes, Tensor]
     ) -> tuple[list[ScheduledSequence], Tensor]:
-        """The chunks that have a draw, and their logits, which are valid until the next call."""
+        """Returns the sequences to sample, and their logits, valid until the next call."""
         for seq in seqs:
             if seq.cross_attention_inputs:
                 self.state.write_cross_kv(seq, media, self.decoder)
         # Decodes first: attention hands out its last rows first, and short pieces are best last.
-        seqs = sorted((c for c in seqs if c.tokens), key=lambda seq: len(seq.tokens) > 1)
+        seqs = sorted((seq for seq in seqs if seq.tokens), key=lambda seq: len(seq.tokens) > 1)
         if not seqs:
             return [], self.decoder.logits[:0]
         batch = self.decoder.caches.batch
@@ -142,9 +127,8 @@ class LmRunner(Runner):
         self.state.fill(seqs, self._tokens(seqs), media, self.decoder.workspace)
         lora_spans = [(span, seq.adapter) for seq, span in spans if seq.adapter]
         wanted = [span.stop - 1 for seq, span in spans if seq.sampling_params]
-        return [seq for seq in seqs if seq.sampling_params], self.decoder.forward(
-            rows, wanted, lora_spans
-        )
+        logits = self.decoder.forward(rows, wanted, lora_spans)
+        return [seq for seq in seqs if seq.sampling_params], logits
 
     def _tokens(self, seqs: Sequence[ScheduledSequence]) -> Tensor:
         return self.kernels.integers([token for seq in seqs for token in seq.tokens])
@@ -156,9 +140,7 @@ class LmRunner(Runner):
     def progress(self) -> int:
         return self.kernels.progress()
 
-    def unsupported_reason(
-        self, tokens: int, items: Sequence[MediaItem], lora_spans: bool
-    ) -> str | None:
+    def unsupported_reason(self, tokens: int, items: Sequence[MediaItem], lora: bool) -> str | None:
         if (blocks := self.state.cross_blocks(items)) > self._cross_blocks:
             return f"its media takes {blocks} KV blocks, of {self._cross_blocks} (kv_cache_mb)"
         return None
@@ -167,7 +149,7 @@ class LmRunner(Runner):
         self.decoder.copy_state(source, target)
 
     def state_frames(self, blocks: KvBlocks) -> int:
-        return len(blocks.cross_table) + self._slot_layers
+        return len(blocks.cross_table) + self._recurrent_layers
 
     def read_frame(self, blocks: KvBlocks, start: int) -> Tensor:
         if start < blocks.tokens:

@@ -1,6 +1,6 @@
-"""Draws a token from one row of logits.
+"""Samples a token on the host, from one row of logits.
 
-The random number comes from (seed, choice, position) alone. No generator state exists, so a draw
+The random number comes from (seed, choice, position) alone. No generator state exists, so a token
 is the same on any replica, in any batch, and after a resume.
 """
 
@@ -11,15 +11,11 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
+from triptych.runners.interface import request
 from triptych.runners.interface.errors import GrammarError
-from triptych.runners.interface.request import (
-    GrammarMatcher,
-    SampledToken,
-    SamplingParams,
-    ScheduledSequence,
-)
+from triptych.runners.interface.request import SampledToken, SamplingParams, ScheduledSequence
 
-# Below this, dividing by the temperature overflows, and the draw is all but greedy anyway.
+# Below this, dividing by the temperature overflows, and sampling is all but greedy anyway.
 GREEDY_BELOW = 1e-5
 BANNED_LOGIT = -3e32  # A score that stays finite, even at the least temperature.
 
@@ -29,11 +25,11 @@ LogitsProcessor = Callable[[NDArray[np.float32], Sequence[int], int], NDArray[np
 
 
 class BadLogitsError(ArithmeticError):
-    pass
+    """The model gave a sequence logits that are not finite."""
 
 
 def seeded_uniform(seed: int, choice: int, position: int) -> float:
-    """A number in [0, 1)."""
+    """Returns the random number in [0, 1) that samples the token at this position."""
     digest = blake3(struct.pack("<qII", seed, choice, position)).digest(8)
     return (int.from_bytes(digest, "little") >> 11) / (1 << 53)
 
@@ -46,16 +42,13 @@ def top_token_ids(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
 
 
 def sample_next(
-    seq: ScheduledSequence,
-    logits: NDArray[np.float32],
-    logits_processor: LogitsProcessor | None = None,
+    seq: ScheduledSequence, logits: NDArray[np.float32], processor: LogitsProcessor | None = None
 ) -> SampledToken | Exception:
-    """A failure is returned, since it is this sequence's alone."""
-    assert seq.sampling_params
+    """Samples a sequence's next token. An error is returned, since it fails this sequence alone."""
+    params = seq.sampling_params
+    assert params
     try:
-        return sample(
-            logits, seq.sampling_params, seq.end, seq.history, seq.grammar_matcher, logits_processor
-        )
+        return sample(logits, params, seq.end, seq.history, seq.grammar_matcher, processor)
     except (BadLogitsError, GrammarError) as error:
         return error
 
@@ -65,7 +58,7 @@ def sample(
     params: SamplingParams,
     position: int,
     history: Sequence[int] = (),
-    matcher: GrammarMatcher | None = None,
+    matcher: request.GrammarMatcher | None = None,
     logits_processor: LogitsProcessor | None = None,
 ) -> SampledToken:
     token = int(logits.argmax())
@@ -77,15 +70,13 @@ def sample(
         scores = logits_processor(scores, history, params.answer_start)
     if matcher:
         bits = np.frombuffer(matcher.token_bitmask(history), np.uint8)
-        scores = np.where(
-            np.unpackbits(bits, count=len(logits), bitorder="little"), scores, -np.inf
-        )
+        allowed = np.unpackbits(bits, count=len(logits), bitorder="little")
+        scores = np.where(allowed, scores, -np.inf)
     if scores is not logits:
         token = int(scores.argmax())
     if params.temperature >= GREEDY_BELOW:
-        token = _sample_random(
-            scores - scores[token], params, seeded_uniform(params.seed, params.choice, position)
-        )
+        uniform = seeded_uniform(params.seed, params.choice, position)
+        token = _sample_random(scores - scores[token], params, uniform)
     if params.top_logprobs is None:
         return SampledToken(token)
     logprobs = logits - peak
@@ -97,9 +88,9 @@ def sample(
 def _apply_penalties(
     logits: NDArray[np.float32], params: SamplingParams, position: int, history: Sequence[int]
 ) -> NDArray[np.float32]:
-    """A copy with the biases and penalties, or `logits` itself if there are none."""
-    barred = params.banned_token_ids if position < params.banned_until else ()
-    if not (barred or params.logit_bias or params.has_penalties):
+    """Returns a copy with the biases and penalties, or `logits` itself if there are none."""
+    banned = params.banned_token_ids if position < params.banned_until else ()
+    if not (banned or params.logit_bias or params.has_penalties):
         return logits
     scores = logits.copy()
     scores[list(params.logit_bias)] += np.array(list(params.logit_bias.values()), np.float32)
@@ -108,25 +99,23 @@ def _apply_penalties(
         seen = seen[seen < len(scores)]  # A placeholder may lie beyond the logits.
         scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
     if params.presence_penalty or params.frequency_penalty:
-        ids, times = np.unique(
-            np.array(history[params.answer_start :], np.intp), return_counts=True
-        )
-        scores[ids] -= (params.presence_penalty + params.frequency_penalty * times).astype(
-            np.float32
-        )
-    scores[list(barred)] = BANNED_LOGIT
+        answer = np.array(history[params.answer_start :], np.intp)
+        ids, counts = np.unique(answer, return_counts=True)
+        penalties = params.presence_penalty + params.frequency_penalty * counts
+        scores[ids] -= penalties.astype(np.float32)
+    scores[list(banned)] = BANNED_LOGIT
     return scores
 
 
-def _sample_random(logits: NDArray[np.float32], params: SamplingParams, point: float) -> int:
+def _sample_random(logits: NDArray[np.float32], params: SamplingParams, uniform: float) -> int:
     ids = top_token_ids(logits, params.top_k) if params.top_k else None
     weights = np.exp((logits if ids is None else logits[ids]) / np.float32(params.temperature))
     if params.top_p < 1:
         ranked = np.sort(weights)[::-1]
         totals = ranked.cumsum(dtype=np.float64)
         weights[weights < ranked[totals.searchsorted(params.top_p * totals[-1])]] = 0
-    if params.min_p:  # The likeliest has a weight of 1.
+    if params.min_p:  # The likeliest token has a weight of 1.
         weights[weights < params.min_p] = 0
     totals = weights.cumsum(dtype=np.float64)
-    index = int(totals.searchsorted(point * totals[-1], side="right"))
+    index = int(totals.searchsorted(uniform * totals[-1], side="right"))
     return index if ids is None else int(ids[index])

@@ -1,4 +1,4 @@
-"""How a family describes its way with media files. Imports no torch."""
+"""How a model family plans a media file and splits it into units. It imports no torch."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Modality(StrEnum):
 
 @dataclass(frozen=True)
 class MediaMetadata:
-    """All that a plan needs of a file. A video's frames count as evenly spaced."""
+    """The size and length of a media file. A video's frames count as evenly spaced."""
 
     kind: Modality
     width: int
@@ -30,7 +30,7 @@ class MediaMetadata:
 
 @dataclass(frozen=True)
 class ProcessingOptions:
-    """As in the API's MediaOptions, with 0 for the model's own choice."""
+    """A request's MediaOptions for one file. A 0 leaves the choice to the model."""
 
     low_detail: bool = False
     min_pixels: int = 0
@@ -38,7 +38,7 @@ class ProcessingOptions:
     longest_edge: int = 0
     num_frames: int = 0
     fps: float = 0.0
-    # The operator's caps, which also hold the model's own choices.
+    # Caps from the config, which also limit the model's own choices.
     most_pixels: int = 1 << 30
     most_frames: int = 1 << 16
 
@@ -49,11 +49,11 @@ class MediaPlan:
 
     kind: Modality
     size: tuple[int, int]  # The width and height that the model sees.
-    text: str  # Its placeholders, and any text around them.
+    text: str  # The file's placeholder tokens, and any text around them.
     # For each unit: the range of those placeholders that read it, and its embedding's rows.
     units: Sequence[tuple[int, int, int]]
-    layout: tuple[int, ...] = ()  # For the family's ModelState.
-    frames: Sequence[int] = ()  # Those to take from a video, ascending.
+    layout: tuple[int, ...] = ()  # Only the family's ModelState reads this.
+    frames: Sequence[int] = ()  # The indices of the frames to take from a video, ascending.
     resized: tuple[int, int] = (0, 0)  # The size on the way to `size`, if there is one.
 
     @property
@@ -62,7 +62,7 @@ class MediaPlan:
 
 
 def consecutive_units(count: int, rows: int) -> list[tuple[int, int, int]]:
-    """Plan.units, for embeddings that each replace one run of placeholders."""
+    """Returns MediaPlan.units for embeddings that each replace one run of placeholders."""
     edges = range(0, (count + 1) * rows, rows)
     return [(start, end, rows) for start, end in itertools.pairwise(edges)]
 
@@ -76,9 +76,9 @@ class UnitData:
 
 
 class EncoderSpec(Protocol):
-    """What an encoder needs of a family."""
+    """The shapes of unit that a model family's encoder takes."""
 
-    # Changes whenever the same unit would get another embedding from the same weights.
+    # The version changes whenever the same unit would get another embedding from the same weights.
     version: str
     typical_shape: tuple[int, ...]
 
@@ -87,19 +87,19 @@ class EncoderSpec(Protocol):
 
 
 class MediaProcessor(EncoderSpec, Protocol):
-    """What a gateway needs of a family, for pictures and video."""
+    """A model family's preprocessing of pictures and video, which runs on the gateway."""
 
-    # For each kind that it takes: what the chat template writes, which a plan's text replaces.
+    # What the chat template writes for each supported modality. A plan's text replaces it.
     markers: Mapping[Modality, str]
     placeholders: tuple[str, ...]  # The special tokens that stand for embeddings.
-    options: tuple[str, ...]  # The fields of Options that a request may set.
+    options: tuple[str, ...]  # The fields of ProcessingOptions that a request may set.
 
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan: ...
 
     def place(
         self, plan: MediaPlan, positions: Sequence[int]
     ) -> tuple[Sequence[tuple[int, int, int]], tuple[int, ...]]:
-        """Given where its placeholders are: each unit's span and rows, and the item's layout."""
+        """Returns each unit's span and rows, and the item's layout, from placeholder positions."""
         spans = [
             (positions[first], positions[end - 1] + 1, rows) for first, end, rows in plan.units
         ]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 BLOCK_TOKENS = 16
-PENDING_TOKEN = -1  # In place of a token that the last step is still sampling.
+PENDING_TOKEN = -1  # Stands for a token that the last step is still sampling.
 NO_END = 2**31 - 1  # The end of a unit that is read through cross-attention.
 
 
@@ -20,7 +20,7 @@ class Unit:
     mm_hash: bytes
     start: int
     end: int
-    rows: int  # Of its embedding.
+    rows: int  # The number of rows in the unit's embedding.
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,10 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    answer_start: int = 0  # The first two penalties count only tokens from here on.
-    banned_token_ids: Sequence[int] = ()  # Not drawn at positions before barred_until.
+    answer_start: int = 0  # Presence and frequency penalties count tokens from this position on.
+    banned_token_ids: Sequence[int] = ()  # These are not sampled before position banned_until.
     banned_until: int = 0
-    choice: int = 0
+    choice: int = 0  # The index among a request's n choices, which keys the random numbers.
     seeded: bool = False  # The client chose the seed, and so counts on it.
 
     @property
@@ -58,6 +58,8 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class SampledToken:
+    """A sequence's next token, with logprobs if the request asked for them."""
+
     id: int
     logprob: float = 0.0
     top_ids: Sequence[int] = ()
@@ -66,7 +68,7 @@ class SampledToken:
 
 @dataclass(frozen=True)
 class KvBlocks:
-    """Where all that a replica has computed of a sequence lies."""
+    """A sequence's KV blocks and recurrent-state slot."""
 
     tokens: int
     block_table: Sequence[int]
@@ -75,27 +77,28 @@ class KvBlocks:
 
 
 class GrammarMatcher(Protocol):
+    """Holds one sequence's output to a grammar."""
+
     def token_bitmask(self, history: Sequence[int]) -> bytes:
-        """A bit for each token that may come next, lowest first. Raises GrammarError."""
+        """Returns a bit for each token that may come next, lowest first. Raises GrammarError."""
 
 
 @dataclass(frozen=True)
 class ScheduledSequence:
-    """One sequence's share of a step. A draw asks for the token that follows it."""
+    """One sequence's share of a step. With sampling_params, its next token is sampled too."""
 
     sequence_id: int
     start: int
     tokens: Sequence[int]
     block_table: Sequence[int]
     sampling_params: SamplingParams | None
-    history: Sequence[int] = ()  # All of the sequence's tokens, for the draw's penalties.
+    history: Sequence[int] = ()  # All of the sequence's tokens, for penalties and grammars.
     grammar_matcher: GrammarMatcher | None = None
-    adapter: Any = None  # From the runner's `adapt`.
-    state_slot: int = 0  # Of its recurrent state, if the model has any.
+    adapter: Any = None  # A LoRA adapter from Runner.load_lora.
+    state_slot: int = 0  # The slot of the sequence's recurrent state, if the model has any.
     cross_table: Sequence[int] = ()  # The blocks that hold its media for cross-attention.
-    cross_attention_inputs: range = range(
-        0
-    )  # The units to put there now, counted over all its items.
+    # The units that this step writes to those blocks, counted over all the sequence's items.
+    cross_attention_inputs: range = range(0)
 
     @property
     def end(self) -> int:

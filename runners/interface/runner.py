@@ -7,33 +7,29 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from triptych.runners.interface.request import (
-    KvBlocks,
-    MediaItem,
-    SampledToken,
-    ScheduledSequence,
-    Unit,
-)
+from triptych.runners.interface import request
+from triptych.runners.interface.request import KvBlocks, MediaItem, ScheduledSequence, Unit
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-ModelOutput = Mapping[int, SampledToken | Exception]  # By sequence id.
+ModelOutput = Mapping[int, request.SampledToken | Exception]  # A step's results by sequence id.
 
 
 @dataclass(frozen=True)
 class RunnerConfig:
-    """The operator's. None leaves the choice to the runner."""
+    """Limits from the config. The runner chooses any that is None."""
 
     max_sequences: int
     prefill_tokens: int | None = None
     context_length: int | None = None
     kv_bytes: int | None = None
-    host_bytes: Callable[[], int] = lambda: 1 << 30  # What KV may take there, after the weights.
+    # Returns the host memory that KV may take. It is called once the weights are loaded.
+    host_bytes: Callable[[], int] = lambda: 1 << 30
 
 
 class RequestStates(Protocol):
-    """A runner's lasting knowledge of each request; see ModelState."""
+    """The state that a runner keeps for each request between steps; see ModelState."""
 
     def add_request(self, sequence_id: int, items: Sequence[MediaItem]) -> None: ...
 
@@ -45,31 +41,29 @@ class RequestStates(Protocol):
 
 
 class Runner(ABC):
-    """One thread uses it, apart from the methods that say otherwise."""
+    """Computes an LM's steps. One thread uses it, apart from the methods that say otherwise."""
 
     state: RequestStates
     threads: int
     max_sequences: int
     context_length: int
     num_blocks: int
-    state_slots: int  # For state that is one piece a sequence; 0 if it has none.
-    keeps_snapshots = True  # Whether slots can be copied.
-    prefill_tokens: int  # The most in one step,
-    prefill_tokens_beside_decodes: int  # and in one that also decodes.
+    state_slots: int  # Slots for state of a fixed size a sequence, such as recurrent state; or 0.
+    keeps_snapshots = True  # Whether copy_state can copy one slot to another.
+    prefill_tokens: int  # The most prompt tokens in one step.
+    prefill_tokens_beside_decodes: int  # The most prompt tokens in a step that also decodes.
 
     @abstractmethod
     def step(self, seqs: Sequence[ScheduledSequence], media: Mapping[bytes, Tensor]) -> ModelOutput:
-        """Writes the chunks' KV. Has a result for each chunk with a draw."""
+        """Writes the sequences' KV, and returns a result for each that has sampling_params."""
 
     @abstractmethod
     def progress(self) -> int:
-        """Grows while a step is at work. Safe to call from any thread."""
+        """Returns a count that grows while a step is at work. Safe to call from any thread."""
 
     @abstractmethod
-    def unsupported_reason(
-        self, tokens: int, items: Sequence[MediaItem], lora_spans: bool
-    ) -> str | None:
-        """Why it could never serve such a request. Safe to call from any thread."""
+    def unsupported_reason(self, tokens: int, items: Sequence[MediaItem], lora: bool) -> str | None:
+        """Returns why the runner could never serve this request. Safe to call from any thread."""
 
     def is_pending(self, output: ModelOutput) -> bool:
         """Whether a step's tokens are still on the device, where the next step can read them in
@@ -77,17 +71,17 @@ class Runner(ABC):
         return False
 
     def take_embedding(self, embedding: Tensor) -> Tensor:
-        """In the form that `step` wants."""
+        """Converts an encoder's embedding to the type and device that `step` takes."""
         return embedding
 
-    # A runner that objects to adapters, keeps no snapshots or hands nothing over may lack these.
+    # A runner may lack the methods below if it has no adapters, snapshots or KV transfer.
 
     def load_lora(self, part: bytes) -> object:
-        """For Chunk.adapter. Safe to call from any thread."""
+        """Loads an adapter for ScheduledSequence.adapter. Safe to call from any thread."""
         raise NotImplementedError
 
     def copy_state(self, source: int | None, target: int) -> None:
-        """With no source, the target becomes the state of an empty sequence."""
+        """Copies a state slot. With no source, the target gets an empty sequence's state."""
         raise NotImplementedError
 
     def state_frames(self, blocks: KvBlocks) -> int:
@@ -95,12 +89,12 @@ class Runner(ABC):
         raise NotImplementedError
 
     def read_frame(self, blocks: KvBlocks, start: int) -> Tensor:
-        """A block of KV from this position on; past the tokens, one frame of state.
+        """Reads the block of KV from `start` on or, past the tokens, one frame of state.
 
         Safe to call from another thread, since no step writes to a sequence that is handed over.
         """
         raise NotImplementedError
 
     def write_frame(self, blocks: KvBlocks, start: int, frame: Tensor) -> None:
-        """The reverse. Raises ValueError or IndexError for a frame that does not fit."""
+        """Stores a frame from read_frame. Raises ValueError or IndexError if it does not fit."""
         raise NotImplementedError

@@ -42,14 +42,12 @@ class Model:
     def answer(self, prompt, embeddings, length, forced=None, end=None):
         media = dict(zip((u.mm_hash for u in prompt.items[0].units), embeddings, strict=True))
         self.lm.state.add_request(0, prompt.items)
-        chunk, chosen = (
-            ScheduledSequence(0, 0, prompt.tokens, range(self.lm.num_blocks), SamplingParams()),
-            [],
-        )
+        seq = ScheduledSequence(0, 0, prompt.tokens, range(self.lm.num_blocks), SamplingParams())
+        chosen = []
         while len(chosen) < length and end not in chosen:
-            chosen.append(self.lm.step([chunk], media)[0].id)
+            chosen.append(self.lm.step([seq], media)[0].id)
             fed = (forced or chosen)[len(chosen) - 1]
-            chunk = ScheduledSequence(0, chunk.end, [fed], chunk.block_table, SamplingParams())
+            seq = ScheduledSequence(0, seq.end, [fed], seq.block_table, SamplingParams())
         return chosen
 
 
@@ -60,7 +58,7 @@ def main():
     parser.add_argument("--low", action="store_true", help="low detail")
     options = parser.parse_args()
     family = open_model(SMOLVLM)
-    writer = PromptBuilder(family, Tokenizer(family.checkpoint))
+    builder = PromptBuilder(family, Tokenizer(family.checkpoint))
     end = family.checkpoint.read_json("generation_config.json")["eos_token_id"]
     wide, narrow = Model(family, "float32"), Model(family, options.precision)
 
@@ -75,7 +73,7 @@ def main():
     for path in options.pictures:
         picture = read_image(path.read_bytes())
         plan, units = (f(family.processor, picture, options.low) for f in (tiny.plan, tiny.units))
-        prompt = writer.write(CHAT, [(plan, [bytes([i]) for i in range(len(units))])])
+        prompt = builder.write(CHAT, [(plan, [bytes([i]) for i in range(len(units))])])
         exact, rough = wide.embed(units), narrow.embed(units)
         expected = wide.answer(prompt, exact, 96, end=end)
         chosen = narrow.answer(prompt, rough, len(expected), forced=expected)

@@ -26,7 +26,7 @@ PROMPT, TOKENS, BATCHES, TARGET = 128, 256, (1, 16, 64), 0.8
 
 
 def best_seconds(work):
-    """Of three runs, after one that warms up."""
+    """Returns the fastest of three runs, after one that warms up."""
     times = []
     for _ in range(4):
         started = time.perf_counter()
@@ -36,7 +36,7 @@ def best_seconds(work):
 
 
 def step_seconds(generate, tokens):
-    """Without the prefill, which a run of two tokens also has."""
+    """Returns the time of a decode step. A run of two tokens gives the prefill's to subtract."""
     return (best_seconds(lambda: generate(tokens)) - best_seconds(lambda: generate(2))) / (
         tokens - 2
     )

@@ -16,8 +16,8 @@ PACKAGE = "neuronx_distributed_inference"
 
 
 class Config:
-    def __init__(self, text, processor=None, *, load_config):
-        self.neuron_config, self.has_vision = text, processor is not None
+    def __init__(self, text, vision=None, *, load_config):
+        self.neuron_config, self.has_vision = text, vision is not None
 
     @staticmethod
     def get_neuron_config_cls():
@@ -97,14 +97,14 @@ class Model:
             return SimpleNamespace(tokens=logits[:, None], logits=logits[:, None])
         tokens = []
         for row, (top_k, top_p, temperature) in zip(logits, settings.tolist(), strict=True):
-            # modules/generation/sampling.py: a top_k under 1 draws uniformly, and there is no seed.
+            # modules/generation/sampling.py: a top_k under 1 samples uniformly. There is no seed.
             assert 1 <= top_k <= self._sampling.global_topk and 0 < top_p <= 1 and temperature > 0
             top = row.topk(int(top_k))
             weights = (top.values / temperature).softmax(0)
             tokens.append(
                 top.indices[(weights * (weights.cumsum(0) - weights < top_p)).multinomial(1)]
             )
-            self.log.extend(["drawn"] * (top_k > 1))
+            self.log.extend(["sampled"] * (top_k > 1))
         given = logits[:, None] if self._config.output_logits else None
         return SimpleNamespace(tokens=torch.cat(tokens).int(), logits=given)
 
@@ -162,10 +162,8 @@ class Mllama(Model):
 
     def prompt_rows(self, ids, slot, more):
         # models/mllama/utils.py: one picture, padded to the most tiles; and the form for none.
-        tower, metadata = (
-            self._model.config.vision_config,
-            [more[n].tolist()[0] for n in self.NAMES],
-        )
+        tower = self._model.config.vision_config
+        metadata = [more[name].tolist()[0] for name in self.NAMES]
         assert more["pixel_values"].shape == (1, 1, tower.max_num_tiles, 3, *[tower.image_size] * 2)
         assert metadata[3] or metadata == [[[1, 1]], [[0, -1]], [0], 0]
         self._slots[slot, "picture"] = more["pixel_values"], metadata
@@ -193,7 +191,7 @@ class Mllama(Model):
 
 
 def install(monkeypatch):
-    """Returns a log of compilations, traces, prefills by bucket, and draws on the device."""
+    """Returns a log of compilations, traces, prefills by bucket, and sampling on the device."""
 
     def trace(module, example):
         log.append("trace")

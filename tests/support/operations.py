@@ -25,20 +25,20 @@ def _norm(kernels, width, shifted=False):
     return Norm(gain.clone(), 1e-5, shift.clone() if shifted else None)
 
 
-def _weight(outputs, inputs, code=None):
-    if code is None:
+def _weight(outputs, inputs, quant_format=None):
+    if quant_format is None:
         return torch.randn(outputs, inputs) / inputs**0.5
-    most = {QuantFormat.INT4: 16, QuantFormat.INT8: 256, QuantFormat.FP8: 127}[code]
+    most = {QuantFormat.INT4: 16, QuantFormat.INT8: 256, QuantFormat.FP8: 127}[quant_format]
     values = torch.randint(most, (outputs, inputs), dtype=torch.uint8)
     zeros = torch.randint(most, (outputs, 5))
-    if code is QuantFormat.FP8:
+    if quant_format is QuantFormat.FP8:
         values, zeros = values | torch.randint_like(values, 2) << 7, zeros * 0
     scales = torch.rand(outputs, 5) * 4 / most / inputs**0.5
-    return QuantizedWeight.of(code, values, scales, zeros, torch.randint(5, (inputs,)))
+    return QuantizedWeight.of(quant_format, values, scales, zeros, torch.randint(5, (inputs,)))
 
 
-def linear(kernels, rows, code=None, activation=Activation.NONE, shifted=False):
-    weight, norm = _weight(70, 83, code), _norm(kernels, 83, shifted)
+def linear(kernels, rows, quant_format=None, activation=Activation.NONE, shifted=False):
+    weight, norm = _weight(70, 83, quant_format), _norm(kernels, 83, shifted)
     packed = kernels.pack(Projection(weight, torch.randn(70), norm, activation))
     x, program = _random(kernels, rows, 83), kernels.program()
     out = _random(kernels, rows, packed.outputs)
@@ -47,7 +47,7 @@ def linear(kernels, rows, code=None, activation=Activation.NONE, shifted=False):
     return out
 
 
-def normalise_and_scale(kernels):
+def normalize_and_scale(kernels):
     x, gate, out = (_random(kernels, 3, 50) for _ in range(3))
     program = kernels.program()
     program.normalize(x, _norm(kernels, 50), out)
@@ -78,11 +78,11 @@ def attention(kernels, heads, causal=True):
     return torch.cat(results)
 
 
-def mixture(kernels, code=None):
+def fused_moe(kernels, quant_format=None):
     experts = [
         (
-            Projection(_weight(40, 48, code), activation=Activation.SWIGLU),
-            Projection(_weight(48, 20, code)),
+            Projection(_weight(40, 48, quant_format), activation=Activation.SWIGLU),
+            Projection(_weight(48, 20, quant_format)),
         )
         for _ in range(4)
     ]
@@ -98,10 +98,8 @@ def delta(kernels):
     filter_, rates, bias = (
         x.to(kernels.device) for x in (torch.randn(4, 64), -torch.rand(2), torch.randn(2))
     )
-    op, batch = (
-        GatedDeltaRule(1, 2, 12, 20, filter_, rates, bias, _norm(kernels, 20)),
-        PagedBatch(7, 2),
-    )
+    op = GatedDeltaRule(1, 2, 12, 20, filter_, rates, bias, _norm(kernels, 20))
+    batch = PagedBatch(7, 2)
     states = kernels.buffer(3, sum(op.slot_widths), dtype=torch.float32)
     states.copy_(torch.randn(states.shape))
     x, out = _random(kernels, 7, sum(op.widths)), kernels.buffer(7, 40)
@@ -121,11 +119,11 @@ CASES = {
     "int4 swiglu": (linear, 67, QuantFormat.INT4, Activation.SWIGLU),
     "int8": (linear, 17, QuantFormat.INT8),
     "fp8": (linear, 5, QuantFormat.FP8),
-    "scale": (normalise_and_scale,),
+    "scale": (normalize_and_scale,),
     "attention": (attention, Heads(3, 1, 128)),
     "attention without a mask": (attention, Heads(2, 2, 20), False),
-    "mixture": (mixture,),
-    "mixture fp8": (mixture, QuantFormat.FP8),
+    "moe": (fused_moe,),
+    "moe fp8": (fused_moe, QuantFormat.FP8),
     "delta": (delta,),
 }
 

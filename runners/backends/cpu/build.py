@@ -31,7 +31,7 @@ def library_path(folder: Path, variant: str) -> Path:
 
 
 def compile_library(flags: str, target: Path) -> bool:
-    """Returns whether it worked, and says why on stderr if not."""
+    """Compiles one variant and returns whether that worked. A failure is explained on stderr."""
     compiler = shlex.split(os.environ.get("CXX", "c++"))
     partial = target.with_suffix(".partial")  # A running server may have the old file mapped.
     arguments = [*COMMON.split(), *flags.split(), str(SOURCES / "api.cpp"), "-o", str(partial)]

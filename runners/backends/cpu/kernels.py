@@ -13,32 +13,22 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from triptych.runners.backends.cpu import ops as ops
-from triptych.runners.backends.cpu import packing
+from triptych.runners.backends import interface
+from triptych.runners.backends.cpu import ops, packing
 from triptych.runners.backends.cpu.library import open_library
-from triptych.runners.backends.interface import (
-    Activation,
-    Attention,
-    FusedMoe,
-    GatedDeltaRule,
-    LoraSpans,
-    LoraWeights,
-    ModuleSlice,
-    Norm,
-    Projection,
-    Scale,
-    fuse_lora,
-)
+from triptych.runners.backends.interface import Activation, GatedDeltaRule, Norm, Projection, Scale
 from triptych.runners.backends.memory import Arena, lazy_zeros
 from triptych.runners.backends.paged_kv import PagedBatch, padded_dim
 from triptych.runners.interface.precision import Precision
 from triptych.runners.loading.quantized_weight import QuantFormat, QuantizedWeight
 
-LARGE_BUFFER = 1 << 18  # Values. From here on, huge pages pay.
+LARGE_BUFFER = 1 << 18  # Huge pages pay for a buffer of this many values or more.
 
 
 @dataclass(frozen=True)
 class PackedProjection:
+    """A projection whose weight is in the panels that csrc/panels.h describes."""
+
     format: packing.Format
     panels: Tensor
     bias: Tensor | None
@@ -46,13 +36,13 @@ class PackedProjection:
     activation: Activation
     inputs: int
     outputs: int
-    site: int
-    quantization: tuple[QuantFormat, Tensor, Tensor] | None  # With its tables and groups.
+    lora_index: int  # The projection's place in NativeLora.by_projection.
+    quantization: tuple[QuantFormat, Tensor, Tensor] | None  # The format, tables and groups.
 
     def op(self, **buffers: object) -> ops.Linear:
         if self.quantization:
-            code, tables, groups = self.quantization
-            buffers |= {"code": code, "group_count": tables.shape[1]}
+            quant_format, tables, groups = self.quantization
+            buffers |= {"quant_format": quant_format, "group_count": tables.shape[1]}
             buffers |= {"tables": tables.data_ptr(), "groups": groups.data_ptr()}
         return ops.Linear(
             weight=self.panels.data_ptr(),
@@ -61,7 +51,7 @@ class PackedProjection:
             outputs=self.outputs,
             format=self.format,
             activation=self.activation,
-            site=self.site,
+            lora_index=self.lora_index,
             epsilon=self.norm.epsilon if self.norm else 0,
             **buffers,
         )
@@ -69,22 +59,26 @@ class PackedProjection:
 
 @dataclass(frozen=True)
 class NativeLora:
-    by_site: Any  # An array of LowRank, which points into the matrices.
+    """A LoRA adapter in the native kernels' layout."""
+
+    by_projection: Any  # An array of LowRank, which points into the matrices.
     matrices: list[Tensor]
 
 
 class NativeKernels:
+    """Implements Kernels with one variant of the C++ library, and a pool of threads."""
+
     device, dtype = torch.device("cpu"), torch.float32
 
     def __init__(self, name: str, path: Path, threads: int, precision: str) -> None:
         self.name, self.threads, self._precision = name, threads, precision
         self.library = open_library(path)
         self.pool = self.library.tp_pool_new(threads)
-        # Not at exit, when another thread may still be inside the library.
+        # The pool is not freed at exit, when another thread may still be inside the library.
         weakref.finalize(self, self.library.tp_pool_free, self.pool).atexit = False
-        self.done = ctypes.c_int64()
+        self.completed_ops = ctypes.c_int64()
         self._arena, self._lanes = Arena(), self.library.tp_lanes()
-        self._sites: list[tuple[Sequence[ModuleSlice], bool]] = []
+        self._lora_targets: list[tuple[Sequence[interface.ModuleSlice], bool]] = []
 
     def buffer(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         zeros = lazy_zeros if math.prod(shape) >= LARGE_BUFFER else torch.zeros
@@ -100,11 +94,9 @@ class NativeKernels:
         lanes, gated = self._lanes, projection.activation is Activation.SWIGLU
         weight, quantization = projection.weight, None
         if isinstance(weight, QuantizedWeight):
-            panels, *tables = packing.pack_quantized(weight, lanes, gated)
-            format_, quantization = (
-                packing.Format.FLOAT32,
-                (weight.kind, *map(self._arena.keep, tables)),
-            )
+            panels, tables, groups = packing.pack_quantized(weight, lanes, gated)
+            format_ = packing.Format.FLOAT32
+            quantization = weight.kind, self._arena.store(tables), self._arena.store(groups)
         else:
             panels = packing.to_panels(weight, lanes, gated)
             format_, panels = self._encode(panels, projection.sensitive)
@@ -112,17 +104,17 @@ class NativeKernels:
         if bias is not None:
             bias = packing.to_panels(bias.float()[:, None], lanes, gated).flatten().clone()
         rows, inputs = projection.weight.shape
-        self._sites.append((projection.parts, gated))
+        self._lora_targets.append((projection.parts, gated))
         return PackedProjection(
             format_,
-            self._arena.keep(panels),
+            self._arena.store(panels),
             bias,
             projection.norm,
             projection.activation,
             inputs,
             outputs=rows // 2 if gated else rows,
-            site=len(self._sites) - 1,
-            quantization=quantization,  # type: ignore[arg-type]
+            lora_index=len(self._lora_targets) - 1,
+            quantization=quantization,
         )
 
     def _encode(self, panels: Tensor, sensitive: bool) -> tuple[packing.Format, Tensor]:
@@ -139,31 +131,34 @@ class NativeKernels:
     ) -> list[PackedProjection]:
         return [self.pack(half) for expert in experts for half in expert]
 
-    def load_lora(self, adapter: LoraWeights) -> NativeLora:
-        fitted = NativeLora((ops.LowRank * len(self._sites))(), [])
-        for site, (parts, gated) in enumerate(self._sites):
-            if change := fuse_lora(parts, adapter):
+    def load_lora(self, adapter: interface.LoraWeights) -> NativeLora:
+        lora = NativeLora((ops.LowRank * len(self._lora_targets))(), [])
+        for index, (parts, gated) in enumerate(self._lora_targets):
+            if change := interface.fuse_lora(parts, adapter):
                 down = change[0].contiguous()
                 up = packing.to_panels(change[1], self._lanes, gated).permute(0, 3, 1, 2)
-                fitted.matrices.extend([down, up := up.contiguous()])
-                fitted.by_site[site] = ops.LowRank(down.data_ptr(), up.data_ptr(), len(down))
-        return fitted
+                lora.matrices.extend([down, up := up.contiguous()])
+                lora.by_projection[index] = ops.LowRank(down.data_ptr(), up.data_ptr(), len(down))
+        return lora
 
     def program(self) -> "NativeProgram":
         return NativeProgram(self)
 
     def progress(self) -> int:
-        return self.done.value
+        return self.completed_ops.value
 
 
 class NativeProgram:
+    """Records operations in the C++ library, which runs them without returning to Python."""
+
     def __init__(self, kernels: NativeKernels) -> None:
         self._kernels, self._library = kernels, kernels.library
         self._handle = self._library.tp_program_new()
         weakref.finalize(self, self._library.tp_program_free, self._handle).atexit = False
         self._referenced: list[object] = []  # The library holds bare pointers into these.
         self._max_rows, self._length = 1 << 30, 0
-        self._calls: list[tuple[int, Callable[[int], object]]] = []  # After so many operations.
+        # Each call back into Python, with the number of operations that come before it.
+        self._calls: list[tuple[int, Callable[[int], object]]] = []
 
     def linear(
         self, x: Tensor, weight: PackedProjection, out: Tensor, add: Tensor | None = None
@@ -176,7 +171,7 @@ class NativeProgram:
         )
         self._add(op, weight)
 
-    def attention(self, qkv: Tensor, attention: Attention, out: Tensor | None) -> None:
+    def attention(self, qkv: Tensor, attention: interface.Attention, out: Tensor | None) -> None:
         heads, batch, rotation = attention.heads, attention.batch, attention.rotation
         query_norm, key_norm = attention.query_norm, attention.key_norm
         arrays = ("positions", "table_starts", "visible", "skipped", "block_tables")
@@ -220,7 +215,7 @@ class NativeProgram:
         )
         self._add(op)
 
-    def fused_moe(self, x: Tensor, logits: Tensor, moe: FusedMoe, out: Tensor) -> None:
+    def fused_moe(self, x: Tensor, logits: Tensor, moe: interface.FusedMoe, out: Tensor) -> None:
         packed: list[PackedProjection] = moe.experts
         halves = (ops.Linear * len(packed))(*(half.op() for half in packed))
         op = ops.FusedMoe(
@@ -229,7 +224,7 @@ class NativeProgram:
             halves=ctypes.addressof(halves),
             out=self._rows(out, packed[0].inputs),
             experts=len(packed) // 2,
-            chosen=min(moe.chosen, len(packed) // 2),
+            top_k=min(moe.top_k, len(packed) // 2),
             renormalize=moe.renormalize,
         )
         self._add(op, halves, packed)
@@ -261,21 +256,21 @@ class NativeProgram:
     def call(self, step: Callable[[int], object]) -> None:
         self._calls.append((self._length, step))
 
-    def run(self, rows: int, lora_spans: LoraSpans = ()) -> None:
+    def run(self, rows: int, lora_spans: interface.LoraSpans = ()) -> None:
         if not 0 < rows <= self._max_rows:
             raise ValueError(f"cannot run {rows} rows in buffers of {self._max_rows}")
         adapters = None
         if lora_spans:
             by_row = np.zeros(rows, np.uint64)
             for span, adapter in lora_spans:
-                by_row[span] = ctypes.addressof(adapter.by_site)
+                by_row[span] = ctypes.addressof(adapter.by_projection)
             adapters = by_row.ctypes.data
-        first, pool, done = 0, self._kernels.pool, ctypes.addressof(self._kernels.done)
+        first, pool, counter = 0, self._kernels.pool, ctypes.addressof(self._kernels.completed_ops)
         for end, step in self._calls:
-            self._library.tp_run(self._handle, first, end, pool, rows, adapters, done)
+            self._library.tp_run(self._handle, first, end, pool, rows, adapters, counter)
             step(rows)
             first = end
-        self._library.tp_run(self._handle, first, self._length, pool, rows, adapters, done)
+        self._library.tp_run(self._handle, first, self._length, pool, rows, adapters, counter)
 
     def _add(self, op: ctypes.Structure, *referenced: object) -> None:
         add = getattr(self._library, f"tp_add_{type(op).__name__.lower()}")
@@ -294,7 +289,7 @@ class NativeProgram:
         return self._floats(buffer, width)
 
     def _floats(self, tensor: Tensor | None, width: int | None = None) -> int | None:
-        """The library checks nothing, so every shape is checked here."""
+        """Returns a tensor's address. The library checks nothing, so shapes are checked here."""
         if tensor is None:
             return None
         if tensor.dtype != torch.float32 or not tensor.is_contiguous():

@@ -43,7 +43,7 @@ def chosen_variant() -> str:
 
 
 def resolve_precision(precision: Precision, accelerated: bool = False) -> Precision:
-    """What a precision means on this processor, or with an accelerator. Never AUTO."""
+    """Checks a precision, and resolves AUTO for this processor or for an accelerator."""
     if accelerated:
         return Precision.BFLOAT16 if precision is Precision.AUTO else precision
     variant = chosen_variant()

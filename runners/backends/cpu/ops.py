@@ -15,7 +15,7 @@ def _fields(**names_by_type: str) -> list[tuple[str, Any]]:
 class Linear(ctypes.Structure):
     _fields_ = _fields(
         c_void_p="x weight bias gain shift add out tables groups",
-        c_int32="code group_count inputs outputs format activation site",
+        c_int32="quant_format group_count inputs outputs format activation lora_index",
         c_float="epsilon",
     )
 
@@ -45,7 +45,7 @@ class Scale(ctypes.Structure):
 
 
 class FusedMoe(ctypes.Structure):
-    _fields_ = _fields(c_void_p="x logits halves out", c_int32="experts chosen renormalize")
+    _fields_ = _fields(c_void_p="x logits halves out", c_int32="experts top_k renormalize")
 
 
 class Delta(ctypes.Structure):

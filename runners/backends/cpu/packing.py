@@ -11,7 +11,7 @@ from triptych.runners.loading.quantized_weight import QuantFormat, QuantizedWeig
 
 
 class Format(IntEnum):
-    """Mirrors the enum in csrc/api.cpp."""
+    """How a packed weight is stored. It must match the enum in csrc/api.cpp."""
 
     FLOAT32 = 0
     WIDENED_BFLOAT16 = 1
@@ -26,7 +26,7 @@ def pad_to(tensor: Tensor, dim: int, multiple: int) -> Tensor:
 
 
 def to_panels(weight: Tensor, lanes: int, gated: bool) -> Tensor:
-    """[outputs, inputs] as [panels, 2, lanes, inputs]. A gate shares a panel with its value."""
+    """Turns [outputs, inputs] into [panels, 2, lanes, inputs]. A gate shares its value's panel."""
     if gated:
         halves = pad_to(torch.unflatten(weight, 0, (2, -1)), -2, lanes)
         return torch.unflatten(halves, 1, (-1, lanes)).transpose(0, 1)
@@ -61,7 +61,7 @@ def pack_int8(panels: Tensor, library: ctypes.CDLL) -> tuple[Format, Tensor]:
 def pack_quantized(
     weight: QuantizedWeight, lanes: int, gated: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The codes, tables and groups that csrc/coded.h reads."""
+    """Returns the codes, tables and groups that csrc/quantized.h reads."""
     codes = pad_to(to_panels(weight.values(), lanes, gated), -1, 16).permute(0, 3, 1, 2)
     if weight.kind is QuantFormat.INT4:
         codes = codes[:, :, 0] | codes[:, :, 1] << 4

@@ -19,6 +19,6 @@ def open_cpu_kernels(threads: int, precision: str) -> Kernels:
     if variant == TORCH:
         log.warning("Computing in plain torch, several times slower than the native kernels.")
         return EagerKernels(threads)
-    # Torch only moves data around now, and its idle threads would spin on our cores.
+    # Beside the native kernels torch only moves data, and its idle threads would spin on our cores.
     torch.set_num_threads(1)
     return NativeKernels(variant, library_path(FOLDER, variant), threads, precision)

@@ -11,18 +11,20 @@ from triptych.runners.interface.errors import SetupError
 
 
 class Event(Protocol):
+    """A CUDA event."""
+
     def synchronize(self) -> None:
-        """Blocks the host until the work before it is done."""
+        """Blocks the host until the work before the event is done."""
 
     def wait(self) -> None:
-        """Makes later work on the current stream wait for that."""
+        """Makes later work on the current stream wait for the work before the event."""
 
 
 class Gpu:
-    """Computation is on the default stream, and copies that may overlap it are on another."""
+    """One GPU. It computes on the default stream, and overlaps copies on another."""
 
     def __init__(self, index: int = 0, share: float = 1.0) -> None:
-        """`share` is the part of its memory that this replica may fill."""
+        """`share` is the fraction of the GPU's memory that this replica may fill."""
         if index >= (count := gpu_count()):
             cause = f"sees {count}" if torch.version.cuda else "was built without CUDA"
             raise SetupError(f"a gpu pool needs GPU {index}, but torch {cause} on this node")
@@ -36,11 +38,11 @@ class Gpu:
         self._held_by_others = torch.cuda.memory_reserved(self.device)  # Replicas in this process.
 
     def pinned(self, *shape: int, dtype: torch.dtype) -> Tensor:
-        """torch keeps such memory from reuse until the copies that involve it are done."""
+        """Allocates pinned memory, which torch does not reuse until its copies are done."""
         return torch.empty(shape, dtype=dtype, pin_memory=True)
 
     def event(self) -> Event:
-        """For the work so far. Waiting for it puts the thread to sleep, rather than spin a core."""
+        """Records an event after the work so far. Waiting for it sleeps, and spins no core."""
         event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
         event.record(torch.cuda.current_stream(self.device))
         return event
@@ -52,14 +54,14 @@ class Gpu:
             yield
 
     def copy_in(self, pinned: Tensor) -> tuple[Tensor, Event]:
-        """Until the event, `pinned` is being read and the result is not yet whole."""
+        """Starts a copy to the device. Until the event, it reads `pinned` and is incomplete."""
         with self.copy_stream():
             copy, event = pinned.to(self.device, non_blocking=True), self.event()
         copy.record_stream(torch.cuda.current_stream(self.device))
         return copy, event
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Runs the work once, which compiles its kernels, and returns a replay of it."""
+        """Runs the work once, which compiles its kernels, and returns its CUDA graph's replay."""
         work()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._graph_pool, capture_error_mode="thread_local"):

@@ -9,18 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from triptych.runners.backends import interface
 from triptych.runners.backends.cuda import launches
 from triptych.runners.backends.cuda.device import Gpu
 from triptych.runners.backends.cuda.device_batch import DeviceBatch
-from triptych.runners.backends.interface import (
-    Activation,
-    Attention,
-    FusedMoe,
-    GatedDeltaRule,
-    LoraSpans,
-    Norm,
-    Projection,
-)
+from triptych.runners.backends.interface import Activation, GatedDeltaRule, Norm, Projection
 from triptych.runners.backends.paged_kv import PagedBatch
 from triptych.runners.backends.torch import eager
 from triptych.runners.loading.quantized_weight import QuantizedWeight
@@ -31,10 +24,14 @@ MAX_BATCH_PATCHES = 16_384
 
 @dataclass(frozen=True)
 class GpuProjection(eager.EagerProjection):
-    stack: launches.StackedWeights | None = None  # For a coded weight, which `source` then lacks.
+    """A packed projection. A quantised weight is in `stack`, and `source` then has none."""
+
+    stack: launches.StackedWeights | None = None
 
 
 class GpuKernels(eager.EagerKernels):
+    """Implements Kernels on one GPU."""
+
     name = "triton"
 
     def __init__(self, gpu: Gpu, precision: str) -> None:
@@ -49,7 +46,7 @@ class GpuKernels(eager.EagerKernels):
         return pinned.to(self.device, non_blocking=True)
 
     def download(self, tensor: Tensor) -> Tensor:
-        """Whole only after a later event."""
+        """Starts a copy to pinned memory, which is complete only after a later event."""
         return self.gpu.pinned(*tensor.shape, dtype=tensor.dtype).copy_(tensor, non_blocking=True)
 
     def pack(self, projection: Projection) -> GpuProjection:
@@ -58,7 +55,7 @@ class GpuKernels(eager.EagerKernels):
             stack = launches.StackedWeights.of([weight], self.device, self.dtype)
             projection = replace(projection, weight=torch.empty(weight.shape[0], 0))
         packed = super().pack(projection)
-        return GpuProjection(packed.source, packed.site, stack)
+        return GpuProjection(packed.source, packed.lora_index, stack)
 
     def pack_experts(self, experts: Sequence[tuple[Projection, Projection]]) -> object:
         halves = ([expert[half].weight for expert in experts] for half in (0, 1))
@@ -69,11 +66,13 @@ class GpuKernels(eager.EagerKernels):
 
 
 class GpuProgram(eager.EagerProgram):
-    """Nothing in it waits for the device."""
+    """A Program that never waits for the device, and decodes by replaying CUDA graphs."""
+
+    _kernels: GpuKernels
 
     def __init__(self, kernels: GpuKernels) -> None:
         super().__init__(kernels)
-        self._own, self._calls_out = kernels, False
+        self._has_python_calls = False
         self._device_batches: dict[PagedBatch, DeviceBatch] = {}
         self._graphs: dict[int, Callable[[], None]] = {}
         self._sizes: list[int] = []
@@ -92,9 +91,8 @@ class GpuProgram(eager.EagerProgram):
         assert isinstance(weight, Tensor)
         if source.norm:
             x = launches.normalize(x, source.norm, torch.empty_like(x))
-        if not (activation or packed.stack or self._lora_spans) and (
-            add is None or source.bias is None
-        ):
+        one_addend = add is None or source.bias is None
+        if one_addend and not (activation or packed.stack or self._lora_spans):
             if (term := source.bias if add is None else add[:rows]) is None:
                 torch.mm(x, weight.T, out=target)
             elif add is out:
@@ -107,7 +105,7 @@ class GpuProgram(eager.EagerProgram):
             y = y if source.bias is None else y.add_(source.bias)
         else:
             y = functional.linear(x, weight, source.bias)
-        eager.apply_lora(x, y, packed.site, self._lora_spans)
+        eager.apply_lora(x, y, packed.lora_index, self._lora_spans)
         if activation is Activation.SWIGLU and add is None:
             launches.swiglu(y, target)
         elif add is None:
@@ -115,7 +113,7 @@ class GpuProgram(eager.EagerProgram):
         else:
             torch.add(eager.activate(y, activation), add[:rows], out=target)
 
-    def attention(self, qkv: Tensor, attention: Attention, out: Tensor | None) -> None:
+    def attention(self, qkv: Tensor, attention: interface.Attention, out: Tensor | None) -> None:
         device_batch = self._device_batch(attention.batch)
         device_batch.tile_rows = launches.tile_rows(attention.heads)
         self._record(lambda rows: launches.attention(qkv[:rows], attention, device_batch, out))
@@ -123,19 +121,19 @@ class GpuProgram(eager.EagerProgram):
     def normalize(self, x: Tensor, norm: Norm, out: Tensor) -> None:
         self._record(lambda rows: launches.normalize(x[:rows], norm, out))
 
-    def fused_moe(self, x: Tensor, logits: Tensor, moe: FusedMoe, out: Tensor) -> None:
+    def fused_moe(self, x: Tensor, logits: Tensor, moe: interface.FusedMoe, out: Tensor) -> None:
         up, down = moe.experts
-        numbers = torch.arange(logits.shape[1] + 1, device=logits.device)
+        expert_ids = torch.arange(logits.shape[1] + 1, device=logits.device)
 
         def mix(rows: int) -> None:
             weights, experts = eager.route_topk(logits[:rows], moe)
             ranked, order = experts.flatten().sort(stable=True)
-            edges = torch.searchsorted(ranked, numbers)
-            inner = launches.grouped_matmul(x.index_select(0, order // moe.chosen), up, edges)
+            edges = torch.searchsorted(ranked, expert_ids)
+            inner = launches.grouped_matmul(x.index_select(0, order // moe.top_k), up, edges)
             inner = launches.swiglu(inner, inner.new_empty(len(inner), down.inputs))
             results = launches.grouped_matmul(inner, down, edges)
             in_order = torch.empty_like(results).index_copy_(0, order, results)
-            out[:rows] += (in_order.view(rows, moe.chosen, -1) * weights[..., None]).sum(1)
+            out[:rows] += (in_order.view(rows, moe.top_k, -1) * weights[..., None]).sum(1)
 
         self._record(mix)
 
@@ -146,34 +144,34 @@ class GpuProgram(eager.EagerProgram):
         self._record(lambda _: launches.gated_delta_rule(x, delta, device_batch, states, out))
 
     def call(self, step: Callable[[int], object]) -> None:
-        self._calls_out = True
+        self._has_python_calls = True
         self._record(step)
 
     def _device_batch(self, batch: PagedBatch) -> DeviceBatch:
         if batch not in self._device_batches:
-            self._device_batches[batch] = DeviceBatch(batch, self._own)
+            self._device_batches[batch] = DeviceBatch(batch, self._kernels)
         return self._device_batches[batch]
 
     def capture(self, sizes: Sequence[int]) -> None:
         """Records a graph for decoding each of these numbers of rows, on padding alone."""
-        if self._calls_out:  # Python would not get its turn in a replay.
+        if self._has_python_calls:  # A replay would skip those calls.
             return
-        for size in sorted(sizes, reverse=True):  # The largest first, so that they share memory.
+        for size in sorted(sizes, reverse=True):  # Smaller graphs reuse the largest's memory.
             for device_batch in self._device_batches.values():
                 device_batch.upload(0, size)
-            self._graphs[size] = self._own.gpu.capture(partial(super().run, size))
+            self._graphs[size] = self._kernels.gpu.capture(partial(super().run, size))
         self._sizes = sorted(sizes)
 
-    def run(self, rows: int, lora_spans: LoraSpans = ()) -> None:
+    def run(self, rows: int, lora_spans: interface.LoraSpans = ()) -> None:
         place = bisect.bisect_left(self._sizes, rows)
         decodes = all(len(batch.sequences) == rows for batch in self._device_batches)
         size = self._sizes[place] if decodes and not lora_spans and place < len(self._sizes) else 0
         for device_batch in self._device_batches.values():
             device_batch.upload(rows, size or rows)
         # Triton launches on the calling thread's device.
-        with torch.cuda.device(self._own.device if self._own.device.type == "cuda" else -1):
+        with torch.cuda.device(self._kernels.device if self._kernels.device.type == "cuda" else -1):
             if size:
                 self._graphs[size]()
-                self._own.done += 1
+                self._kernels.completed_ops += 1
             else:
                 super().run(rows, lora_spans)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 import triton
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from triptych.runners.backends.cuda import triton_kernels as kernels
 from triptych.runners.backends.cuda.device_batch import DeviceBatch
@@ -20,7 +21,7 @@ TARGET_PROGRAMS, MAX_KV_SPLITS = 256, 16
 
 
 def _block(size: int) -> int:
-    """Triton's matrix product takes nothing under 16."""
+    """Rounds up to a block size. Triton's matrix product takes none under 16."""
     return max(16, int(triton.next_power_of_2(size)))
 
 
@@ -57,16 +58,15 @@ def attention(qkv: Tensor, op: Attention, batch: DeviceBatch, out: Tensor | None
     if out is None:
         return
     group, splits = heads.queries // heads.kv, 1
-    if batch.decodes:  # Only three counts, so that few kernels need compiling.
+    if batch.decode_only:  # Three split counts keep the compiled kernels few.
         splits = next((n for n in (1, 4) if rows * heads.kv * n >= TARGET_PROGRAMS), MAX_KV_SPLITS)
-    partials = qkv.new_empty(
-        (rows * (splits > 1), heads.queries, splits, heads.dim + 1), dtype=torch.float32
-    )
+    partial_shape = rows * (splits > 1), heads.queries, splits, heads.dim + 1
+    partials = qkv.new_empty(partial_shape, dtype=torch.float32)
     kernels.paged_attention[batch.tile_count, heads.kv, splits](
         qkv, out, partials if splits > 1 else None, pages, batch.tiles, batch.table_starts,
         batch.visible, batch.skipped, batch.tables, math.log2(math.e) / math.sqrt(heads.dim),
         *strides, WIDTH=op.width, HEADS=heads.queries, GROUP=group, SPLITS=splits,
-        QUERIES=_block(group * (1 if batch.decodes else batch.tile_rows)),
+        QUERIES=_block(group * (1 if batch.decode_only else batch.tile_rows)),
         KEYS=64 if heads.dim * qkv.itemsize <= 256 else 32, num_stages=2, **sizes,
     )  # fmt: skip
     if splits > 1:
@@ -77,10 +77,10 @@ def attention(qkv: Tensor, op: Attention, batch: DeviceBatch, out: Tensor | None
 
 @dataclass(frozen=True)
 class StackedWeights:
-    """Weights of one shape for `multiply`: one, or one for each expert."""
+    """Weights of one shape for `grouped_matmul`: one, or one for each expert."""
 
     inputs: int
-    code: int
+    quant_format: int  # A QuantFormat, or 0 for plain weights.
     weights: Tensor  # [count, outputs, inputs or their codes]
     scales: Tensor | None = None  # [count, groups, outputs]
     zeros: Tensor | None = None
@@ -90,29 +90,21 @@ class StackedWeights:
     def of(
         cls, weights: Sequence[Tensor | QuantizedWeight], device: torch.device, dtype: torch.dtype
     ) -> "StackedWeights":
-        inputs, quantized = (
-            weights[0].shape[1],
-            [w for w in weights if isinstance(w, QuantizedWeight)],
-        )
+        inputs = weights[0].shape[1]
+        quantized = [w for w in weights if isinstance(w, QuantizedWeight)]
         if len(quantized) < len(weights):
             plain = [w.dense() if isinstance(w, QuantizedWeight) else w for w in weights]
             return cls(inputs, 0, torch.stack(plain).to(device, dtype).contiguous())
         # With activation order, the shards of two experts may use different numbers of groups.
-        scales, zeros = (
-            torch.nn.utils.rnn.pad_sequence([getattr(w, name).T for w in quantized], True)
-            .to(device)
-            .contiguous()
-            for name in ("scales", "zeros")
-        )
-        codes, groups = (
-            torch.stack([getattr(w, name) for w in quantized]).to(device)
-            for name in ("codes", "groups")
-        )
+        scales = pad_sequence([w.scales.T for w in quantized], True).to(device).contiguous()
+        zeros = pad_sequence([w.zeros.T for w in quantized], True).to(device).contiguous()
+        codes = torch.stack([w.codes for w in quantized]).to(device)
+        groups = torch.stack([w.groups for w in quantized]).to(device)
         return cls(inputs, int(quantized[0].kind), codes, scales, zeros, groups)
 
 
 def grouped_matmul(x: Tensor, stack: StackedWeights, edges: Tensor | None = None) -> Tensor:
-    """With `edges`, expert e takes the rows from edges[e] up to edges[e + 1]."""
+    """Returns x @ weight.T. With `edges`, expert e takes rows edges[e] up to edges[e + 1]."""
     (count, outputs, _), rows = stack.weights.shape, len(x)
     out, tile = x.new_empty(rows, outputs), 16 if rows <= 16 * count else 64
     columns = 32 if tile == 16 else 64
@@ -121,7 +113,7 @@ def grouped_matmul(x: Tensor, stack: StackedWeights, edges: Tensor | None = None
         x, stack.weights, stack.scales, stack.zeros, stack.groups, out, edges, rows,
         OUTPUTS=outputs, INPUTS=stack.inputs,
         GROUPS=0 if stack.scales is None else stack.scales.shape[1],
-        CODE=stack.code, ROWS=tile, COLUMNS=columns, STEP=64, num_stages=2,
+        FORMAT=stack.quant_format, ROWS=tile, COLUMNS=columns, STEP=64, num_stages=2,
     )  # fmt: skip
     return out
 

@@ -10,15 +10,14 @@ import triton.language as tl
 
 @triton.jit
 def normalize(x, gain, shift, out, epsilon, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """A program for each row. With no shift, an RMS norm."""
+    """A layer norm, or with no shift an RMS norm. It has a program for each row."""
     column = tl.arange(0, BLOCK)
     at, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
     values = tl.load(x + at, inside, 0).to(tl.float32)
     if shift is not None:
         values = tl.where(inside, values - tl.sum(values) / WIDTH, 0)
-    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon) * tl.load(
-        gain + column, inside, 0
-    )
+    inverse_rms = tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon)
+    values *= inverse_rms * tl.load(gain + column, inside, 0)
     if shift is not None:
         values += tl.load(shift + column, inside, 0)
     tl.store(out + at, values, inside)
@@ -39,9 +38,9 @@ def rope_and_cache_kv(
     HEADS: tl.constexpr, STORED: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
     ROTARY: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A program for each row and each query or key head: its norm, its RoPE, and a key's page.
+    """Applies the QK norms and RoPE, and writes keys and values to their pages.
 
-    A row of padding has the position -1.
+    It has a program for each row and each query or key head. A row of padding has the position -1.
     """
     row, head, d = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
     own, inside = qkv + (row * (HEADS + 2 * STORED) + head) * DIM, d < DIM
@@ -83,8 +82,11 @@ def paged_attention(
     PADDED: tl.constexpr, SPLITS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A program for each tile, KV head and split of the keys. A tile is a first row and a count of
-    rows, all of one sequence. With several splits, `combine` must follow."""
+    """Attention over paged KV, with a program for each tile, KV head and split of the keys.
+
+    A tile is a first row and a count of rows, all of one sequence. With several splits,
+    `merge_attention_splits` must follow.
+    """
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     first, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
     query, d = tl.arange(0, QUERIES), tl.arange(0, BLOCK)
@@ -96,7 +98,7 @@ def paged_attention(
     table, context = tables + tl.load(table_starts + first), tl.max(ends)
     heads_pages = pages + kv_head.to(tl.int64) * head_stride
 
-    most = tl.full([QUERIES], -1e30, tl.float32)
+    old_max = tl.full([QUERIES], -1e30, tl.float32)
     total, sums = tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES, BLOCK], tl.float32)
     for start in range(split * KEYS, context, SPLITS * KEYS):
         key = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
@@ -107,12 +109,12 @@ def paged_attention(
         scores = tl.dot(q, k, input_precision="ieee") * scale
         seen = (key[None, :] < ends[:, None]) & (key[None, :] >= skip)
         scores = tl.where(seen, scores, -float("inf"))
-        newest = tl.maximum(most, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - newest[:, None]), tl.exp2(most - newest)
+        new_max = tl.maximum(old_max, tl.max(scores, 1))
+        weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(old_max - new_max)
         stored = (key < context)[:, None] & inside[None, :]
         v = tl.load((page + (16 + key % 16) * PADDED)[:, None] + d[None, :], stored, 0)
-        sums = sums * fade[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
-        total, most = total * fade + tl.sum(weights, 1), newest
+        sums = sums * rescale[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+        total, old_max = total * rescale + tl.sum(weights, 1), new_max
 
     result, place = sums / tl.maximum(total, 1e-30)[:, None], row * HEADS + head
     if SPLITS == 1:
@@ -120,31 +122,30 @@ def paged_attention(
     else:  # Each split's result, and then the logarithm of its weight.
         own = partials + (place * SPLITS + split) * (DIM + 1)
         tl.store(own[:, None] + d[None, :], result, wanted)
-        tl.store(own + DIM, most + tl.log2(tl.maximum(total, 1e-30)), real)
+        tl.store(own + DIM, old_max + tl.log2(tl.maximum(total, 1e-30)), real)
 
 
 @triton.jit
 def merge_attention_splits(
     partials, out, DIM: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """A program for each row and head."""
+    """Merges the splits of `paged_attention`. It has a program for each row and head."""
     place, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     own = partials + (place * SPLITS + tl.arange(0, SPLITS)) * (DIM + 1)
     logarithms = tl.load(own + DIM)
     weights = tl.exp2(logarithms - tl.max(logarithms))
     results = tl.load(own[:, None] + d[None, :], (d < DIM)[None, :], 0)
-    tl.store(
-        out + place * DIM + d, tl.sum(results * weights[:, None], 0) / tl.sum(weights), d < DIM
-    )
+    merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out + place * DIM + d, merged, d < DIM)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def grouped_matmul(
     x, weight, scales, zeros, groups, out, edges, rows,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUPS: tl.constexpr, CODE: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUPS: tl.constexpr, FORMAT: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """out = x @ weight.T, where the weight may be coded.
+    """out = x @ weight.T, where the weight may be quantised.
 
     With `edges`, there is a weight for each expert, and the first program id is an expert, which
     takes the rows between two edges. Without, that id is a tile of rows.
@@ -156,35 +157,28 @@ def grouped_matmul(
         expert, first = tl.zeros([], tl.int64), tl.program_id(0) * ROWS
         end = tl.minimum(first + ROWS, rows)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    line = expert * OUTPUTS + tl.minimum(column, OUTPUTS - 1)
+    clamped = tl.minimum(column, OUTPUTS - 1)
+    weight_row = expert * OUTPUTS + clamped
     for start in range(first, end, ROWS):
         row = (start + tl.arange(0, ROWS)).to(tl.int64)
         sums = tl.zeros([ROWS, COLUMNS], tl.float32)
         for offset in range(0, INPUTS, STEP):
             k = offset + tl.arange(0, STEP)
             inside = (k < INPUTS)[:, None]
-            a = tl.load(
-                x + row[:, None] * INPUTS + k[None, :],
-                (row < end)[:, None] & (k < INPUTS)[None, :],
-                0,
-            )
-            if CODE == 1:
-                pairs = tl.load(
-                    weight + line[None, :] * ((INPUTS + 1) // 2) + k[:, None] // 2, inside, 0
-                )
-                b = (pairs.to(tl.int32) >> (k[:, None] % 2 * 4)) & 15
+            in_x = (row < end)[:, None] & (k < INPUTS)[None, :]
+            a = tl.load(x + row[:, None] * INPUTS + k[None, :], in_x, 0)
+            if FORMAT == 1:  # INT4 has two codes in a byte.
+                pairs = weight + weight_row[None, :] * ((INPUTS + 1) // 2) + k[:, None] // 2
+                b = (tl.load(pairs, inside, 0).to(tl.int32) >> (k[:, None] % 2 * 4)) & 15
             else:
-                b = tl.load(weight + line[None, :] * INPUTS + k[:, None], inside, 0)
-            if (
-                CODE == 3
-            ):  # sm_80 has no FP8. As a float16's top bits, a code is 256 times too small.
+                b = tl.load(weight + weight_row[None, :] * INPUTS + k[:, None], inside, 0)
+            # sm_80 has no FP8. As a float16's top bits, an FP8 code is 256 times too small.
+            if FORMAT == 3:
                 bits = (b.to(tl.uint16) & 127) << 7 | (b.to(tl.uint16) & 128) << 8
                 b = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
-            if CODE != 0:
+            if FORMAT != 0:
                 group = tl.load(groups + expert * INPUTS + k, k < INPUTS, 0)
-                at = (expert * GROUPS + group)[:, None] * OUTPUTS + tl.minimum(column, OUTPUTS - 1)[
-                    None, :
-                ]
+                at = (expert * GROUPS + group)[:, None] * OUTPUTS + clamped[None, :]
                 b = (b.to(tl.float32) - tl.load(zeros + at)) * tl.load(scales + at)
             sums += tl.dot(a, b.to(a.dtype), input_precision="ieee")
         written = (row < end)[:, None] & (column < OUTPUTS)[None, :]
@@ -197,15 +191,16 @@ def causal_conv1d(
     WIDTH: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr, BLOCK: tl.constexpr,
     WINDOW: tl.constexpr,
 ):  # fmt: skip
-    """A program for each sequence and band of channels. A run is a first row and a count."""
+    """A gated delta layer's convolution, with a program for each sequence and band of channels.
+
+    A run is a sequence's first row and its count of rows.
+    """
     first, count = tl.load(runs + 2 * tl.program_id(0)), tl.load(runs + 2 * tl.program_id(0) + 1)
     slot = tl.load(slots + first).to(tl.int64)
     channel, tap = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, WINDOW)[:, None]
     inside = (channel < CHANNELS) & (slot >= 0)
-    past, kept = (
-        states + slot * slot_stride + tap * CHANNELS + channel[None, :],
-        (tap < TAPS - 1) & inside[None, :],
-    )
+    past = states + slot * slot_stride + tap * CHANNELS + channel[None, :]
+    kept = (tap < TAPS - 1) & inside[None, :]
     weights = tl.load(filter + tap * CHANNELS + channel[None, :], (tap < TAPS) & inside[None, :], 0)
     window = tl.load(past, kept, 0)
     following = tl.broadcast_to(tl.minimum(tap + 1, WINDOW - 1), (WINDOW, BLOCK))
@@ -225,18 +220,13 @@ def gated_delta_rule(
     WIDTH: tl.constexpr, MEMORY: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
-    """A program for each sequence and head, which keeps that head's memory in registers."""
+    """The delta recurrence. A program for each sequence and head keeps its state in registers."""
     first, count = tl.load(runs + 2 * tl.program_id(0)), tl.load(runs + 2 * tl.program_id(0) + 1)
     slot, head = tl.load(slots + first).to(tl.int64), tl.program_id(1)
     k, v = tl.arange(0, KEYS), tl.arange(0, VALUES)
     in_key, in_value = k < KEY_DIM, v < VALUE_DIM
-    cells = (
-        states
-        + slot * slot_stride
-        + MEMORY
-        + (head * KEY_DIM + k[:, None]) * VALUE_DIM
-        + v[None, :]
-    )
+    state = states + slot * slot_stride + MEMORY
+    cells = state + (head * KEY_DIM + k[:, None]) * VALUE_DIM + v[None, :]
     kept = in_key[:, None] & in_value[None, :] & (slot >= 0)
     memory = tl.load(cells, kept, 0)
     for row in range(first, first + count):
@@ -250,15 +240,14 @@ def gated_delta_rule(
         scalars = values + 2 * HEADS * VALUE_DIM + head
         strength = tl.sigmoid(tl.load(scalars).to(tl.float32))
         step = tl.load(scalars + HEADS).to(tl.float32) + tl.load(step_bias + head)
-        softened = tl.maximum(step, 0) + tl.log(1 + tl.exp(-tl.abs(step)))
+        softplus = tl.maximum(step, 0) + tl.log(1 + tl.exp(-tl.abs(step)))
         query *= tl.rsqrt((tl.sum(query * query) + 1e-6) * KEY_DIM)
         key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
-        memory *= tl.exp(tl.load(rates + head) * softened)
+        memory *= tl.exp(tl.load(rates + head) * softplus)
         memory += key[:, None] * ((value - tl.sum(memory * key[:, None], 0)) * strength)[None, :]
         result = tl.sum(memory * query[:, None], 0)
-        result *= tl.rsqrt(tl.sum(result * result) / VALUE_DIM + epsilon) * tl.load(
-            gain + v, in_value, 0
-        )
+        inverse_rms = tl.rsqrt(tl.sum(result * result) / VALUE_DIM + epsilon)
+        result *= inverse_rms * tl.load(gain + v, in_value, 0)
         target = out + (tl.cast(row, tl.int64) * HEADS + head) * VALUE_DIM + v
         tl.store(target, result * gate * tl.sigmoid(gate), in_value)
     tl.store(cells, memory, kept)

@@ -26,7 +26,7 @@ SMALLEST_BUCKET = 128
 
 @dataclass(frozen=True)
 class CompileShape:
-    """All that is fixed when a model is compiled."""
+    """The sizes and the type that are fixed when a model is compiled."""
 
     slots: int
     length: int
@@ -46,10 +46,13 @@ def _import(name: str) -> ModuleType:
         raise SetupError(f"a neuron pool needs AWS's Neuron SDK on its node: {error}") from None
 
 
-def _compiled(family: WeightLayout, facts: object, compile_into: Callable[[Path], None]) -> Path:
-    """Replicas that share a cache compile once between them. Only a whole result is ever found."""
+def _compiled(family: WeightLayout, settings: object, compile_into: Callable[[Path], None]) -> Path:
+    """Returns the cache's folder for a model with these settings, and compiles it if it is missing.
+
+    Replicas that share a cache compile once between them. Only a whole result is ever found.
+    """
     compiler = getattr(_import("neuronxcc"), "__version__", "")
-    key = blake3(repr((family.checkpoint.digest, compiler, facts)).encode()).hexdigest(12)
+    key = blake3(repr((family.checkpoint.digest, compiler, settings)).encode()).hexdigest(12)
     folder = cache_home() / "triptych" / "neuron" / key
     folder.parent.mkdir(parents=True, exist_ok=True)
     with folder.with_suffix(".lock").open("w") as lock:
@@ -63,7 +66,7 @@ def _compiled(family: WeightLayout, facts: object, compile_into: Callable[[Path]
 
 
 def load_model(family: WeightLayout, shape: CompileShape) -> Callable[..., Any]:
-    """Returns its `forward`, which takes keywords."""
+    """Compiles and loads an LM, and returns its `forward`, which takes keywords."""
     kind, path = family.model_type, str(family.checkpoint.folder)
     model_class = getattr(_import(f"{PACKAGE}.models.{kind}.modeling_{kind}"), MODELS[kind])
     config_class = model_class.get_config_cls()
@@ -88,14 +91,13 @@ def load_model(family: WeightLayout, shape: CompileShape) -> Callable[..., Any]:
         )
     ]
     if takes_embeddings := family.encoder_prefixes and kind != TAKES_PIXELS:
-        # It always compiles its own tower, which we never call; so that is as small as it can be.
-        configs.append(
-            neuron_config(batch_size=1, seq_len=SMALLEST_BUCKET, buckets=[SMALLEST_BUCKET])
-        )
+        # The SDK always compiles its own tower. We never call it, so it is as small as it can be.
+        tower = neuron_config(batch_size=1, seq_len=SMALLEST_BUCKET, buckets=[SMALLEST_BUCKET])
+        configs.append(tower)
     reader = _import(f"{PACKAGE}.utils.hf_adapter").load_pretrained_config(path)
     model = model_class(path, config_class(*configs, load_config=reader))
-    facts = _import(f"{PACKAGE}._version").__version__, shape
-    model.load(f"{_compiled(family, facts, lambda folder: model.compile(f'{folder}/'))}/")
+    settings = _import(f"{PACKAGE}._version").__version__, shape
+    model.load(f"{_compiled(family, settings, lambda folder: model.compile(f'{folder}/'))}/")
     if takes_embeddings:  # The model's own forward takes pixels; its base class takes embeddings.
         base = _import(f"{PACKAGE}.models.image_to_text_model_base").NeuronBaseForImageToText
         return partial(base.forward, model)
@@ -103,15 +105,14 @@ def load_model(family: WeightLayout, shape: CompileShape) -> Callable[..., Any]:
 
 
 def load_traced(
-    family: WeightLayout, facts: object, make: Callable[[], torch.nn.Module], example: Tensor
+    family: WeightLayout, settings: object, make: Callable[[], torch.nn.Module], example: Tensor
 ) -> Callable[[Tensor], Tensor]:
-    """A module compiled for inputs of the example's shape."""
+    """Returns the module from `make`, compiled for inputs of the example's shape."""
     trace = _import("torch_neuronx").trace
 
     def compile_into(folder: Path) -> None:
         torch.jit.save(trace(make(), example), folder / "tower.pt")
 
-    loaded: Callable[[Tensor], Tensor] = torch.jit.load(
-        _compiled(family, facts, compile_into) / "tower.pt"
-    )  # type: ignore[no-untyped-call]
+    path = _compiled(family, settings, compile_into) / "tower.pt"
+    loaded: Callable[[Tensor], Tensor] = torch.jit.load(path)  # type: ignore[no-untyped-call]
     return loaded

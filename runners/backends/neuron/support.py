@@ -3,7 +3,7 @@
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.loading.layout import WeightLayout
 
-# By model type: the SDK's package for it, and its class.
+# The SDK's class for each model type, which is also the name of the SDK's package for it.
 MODELS = {
     "llama": "NeuronLlamaForCausalLM",
     "mistral": "NeuronMistralForCausalLM",
@@ -17,7 +17,7 @@ TAKES_PIXELS = "mllama"
 
 
 def check_support(family: WeightLayout, precision: str, lm: bool, encoder: bool) -> None:
-    """For a Neuron pool that plays these parts. Raises SetupError."""
+    """Raises SetupError if a Neuron pool cannot run the model's LM or encoder, as asked."""
     kind = family.model_type
     if precision == "int8" or "quantization_config" in family.checkpoint.config:
         raise SetupError("Neuron takes neither int8 nor a quantised checkpoint")
@@ -34,8 +34,8 @@ def can_trace_encoder(family: WeightLayout) -> bool:
 
 
 def cluster_error(family: WeightLayout, adapters: bool, mixed: bool) -> tuple[str, str] | None:
-    """The config key at fault and the cause, if a cluster with Neuron pools cannot work.
-    It is `mixed` if it also computes on other devices."""
+    """Returns the config key at fault and the cause, if a cluster with Neuron pools cannot work.
+    A cluster is `mixed` if it also computes on other devices."""
     if adapters:
         return "adapters", "Neuron cannot apply adapters"
     if family.model_type == TAKES_PIXELS and mixed:

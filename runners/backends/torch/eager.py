@@ -1,4 +1,4 @@
-"""The same operations in plain torch. They serve where no native library was built."""
+"""The kernel interface in plain torch. It serves where no native library was built."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,19 +10,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
-from triptych.runners.backends.interface import (
-    Activation,
-    Attention,
-    FusedMoe,
-    GatedDeltaRule,
-    LoraSpans,
-    LoraWeights,
-    ModuleSlice,
-    Norm,
-    Projection,
-    Scale,
-    fuse_lora,
-)
+from triptych.runners.backends import interface
+from triptych.runners.backends.interface import Activation, GatedDeltaRule, Norm, Projection, Scale
 from triptych.runners.backends.memory import lazy_zeros
 from triptych.runners.backends.paged_kv import PagedBatch, split_pages
 from triptych.runners.backends.torch import TORCH
@@ -32,8 +21,10 @@ from triptych.runners.loading.quantized_weight import dequantize
 
 @dataclass(frozen=True)
 class EagerProjection:
+    """A projection on the device, with its key in the adapters from `load_lora`."""
+
     source: Projection
-    site: int
+    lora_index: int
 
     @property
     def outputs(self) -> int:
@@ -64,18 +55,18 @@ def activate(y: Tensor, activation: Activation) -> Tensor:
     return y
 
 
-def apply_lora(x: Tensor, y: Tensor, site: int, lora_spans: LoraSpans) -> None:
+def apply_lora(x: Tensor, y: Tensor, lora_index: int, lora_spans: interface.LoraSpans) -> None:
     for span, adapter in lora_spans:
-        if site in adapter:
-            down, up = adapter[site]
+        if lora_index in adapter:
+            down, up = adapter[lora_index]
             y[span] += x[span] @ down.T @ up.T
 
 
-def project(x: Tensor, packed: EagerProjection, lora_spans: LoraSpans = ()) -> Tensor:
+def project(x: Tensor, packed: EagerProjection, lora_spans: interface.LoraSpans = ()) -> Tensor:
     weight = packed.source
     x = normalize(x, weight.norm)
     y = functional.linear(x, dequantize(weight.weight), weight.bias)
-    apply_lora(x, y, packed.site, lora_spans)
+    apply_lora(x, y, packed.lora_index, lora_spans)
     return activate(y, weight.activation)
 
 
@@ -85,7 +76,7 @@ def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
 
 
-def _attention(qkv: Tensor, op: Attention, out: Tensor | None, rows: int) -> None:
+def _attention(qkv: Tensor, op: interface.Attention, out: Tensor | None, rows: int) -> None:
     heads, batch = op.heads, op.batch
     edges = [heads.queries, heads.queries + heads.kv]
     split = qkv[:rows].view(rows, -1, heads.dim).tensor_split(edges, dim=1)
@@ -113,17 +104,24 @@ def _attention(qkv: Tensor, op: Attention, out: Tensor | None, rows: int) -> Non
         out[span] = attended[0].transpose(0, 1).flatten(1)
 
 
-def route_topk(logits: Tensor, op: FusedMoe) -> tuple[Tensor, Tensor]:
-    """Each row's weights and experts."""
-    weights, experts = logits.float().softmax(-1).topk(op.chosen)
+def route_topk(logits: Tensor, op: interface.FusedMoe) -> tuple[Tensor, Tensor]:
+    """Returns the routing weights and the ids of each row's top experts."""
+    weights, experts = logits.float().softmax(-1).topk(op.top_k)
     return weights / weights.sum(-1, keepdim=True) if op.renormalize else weights, experts
 
 
-def _fused_moe(x: Tensor, logits: Tensor, op: FusedMoe, out: Tensor, rows: int) -> None:
+def _fused_moe(x: Tensor, logits: Tensor, op: interface.FusedMoe, out: Tensor, rows: int) -> None:
     weights, experts = route_topk(logits[:rows], op)
     for expert in sorted(set(experts.flatten().tolist())):
         (own, places), (up, down) = torch.where(experts == expert), op.experts[expert]
         out[own] += project(project(x[own], up), down) * weights[own, places, None]
+
+
+def _l2_normalize_heads(x: Tensor, op: GatedDeltaRule) -> Tensor:
+    """Returns a row's queries or keys at unit length, repeated to [heads, key_dim, 1]."""
+    x = x.view(op.key_heads, -1)
+    x = x * (x.square().sum(1, keepdim=True) + 1e-6).rsqrt()
+    return x.repeat_interleave(op.heads // op.key_heads, 0)[:, :, None]
 
 
 def _delta(
@@ -136,12 +134,7 @@ def _delta(
         window = torch.cat([past, mixed]).view_as(op.filter)
         past.copy_(window[1:].flatten())
         q, k, v = functional.silu((window * op.filter).sum(0)).tensor_split([keys, 2 * keys])
-        q, k = (
-            (y * (y.square().sum(1, keepdim=True) + 1e-6).rsqrt()).repeat_interleave(
-                op.heads // op.key_heads, 0
-            )[:, :, None]
-            for y in (q.view(op.key_heads, -1), k.view(op.key_heads, -1))
-        )
+        q, k = _l2_normalize_heads(q, op), _l2_normalize_heads(k, op)
         memory = memory.view(op.heads, op.key_dim, -1)
         memory *= (op.rates * functional.softplus(step + op.step_bias)).exp()[:, None, None]
         change = (v.view(op.heads, -1) - (memory * k).sum(1)) * strength.sigmoid()[:, None]
@@ -151,17 +144,19 @@ def _delta(
 
 
 class EagerProgram:
+    """A Program that is a list of Python functions, each of the number of rows."""
+
     def __init__(self, kernels: "EagerKernels") -> None:
         self._kernels = kernels
         self._steps: list[Callable[[int], object]] = []
-        self._lora_spans: LoraSpans = ()
+        self._lora_spans: interface.LoraSpans = ()
 
     def linear(
         self, x: Tensor, weight: EagerProjection, out: Tensor, add: Tensor | None = None
     ) -> None:
         self._assign(lambda rows: project(x[:rows], weight, self._lora_spans), out, add)
 
-    def attention(self, qkv: Tensor, attention: Attention, out: Tensor | None) -> None:
+    def attention(self, qkv: Tensor, attention: interface.Attention, out: Tensor | None) -> None:
         self._record(partial(_attention, qkv, attention, out))
 
     def normalize(self, x: Tensor, norm: Norm, out: Tensor) -> None:
@@ -169,15 +164,14 @@ class EagerProgram:
 
     def scale(self, x: Tensor, scale: Scale, out: Tensor, add: Tensor | None = None) -> None:
         def scaled(rows: int) -> Tensor:
+            y = x[:rows] * scale.factor
             if (gate := scale.gate) is None:
-                return x[:rows] * scale.factor
-            return (
-                x[:rows] * scale.factor * (gate[:rows].sigmoid() if scale.sigmoid else gate[:rows])
-            )
+                return y
+            return y * (gate[:rows].sigmoid() if scale.sigmoid else gate[:rows])
 
         self._assign(scaled, out, add)
 
-    def fused_moe(self, x: Tensor, logits: Tensor, moe: FusedMoe, out: Tensor) -> None:
+    def fused_moe(self, x: Tensor, logits: Tensor, moe: interface.FusedMoe, out: Tensor) -> None:
         self._record(partial(_fused_moe, x, logits, moe, out))
 
     def delta(
@@ -197,21 +191,23 @@ class EagerProgram:
         else:
             self._record(lambda rows: torch.add(result(rows), add[:rows], out=out[:rows]))
 
-    def run(self, rows: int, lora_spans: LoraSpans = ()) -> None:
+    def run(self, rows: int, lora_spans: interface.LoraSpans = ()) -> None:
         if torch.get_num_threads() != self._kernels.threads:
             torch.set_num_threads(self._kernels.threads)
         self._lora_spans = lora_spans
         for step in self._steps:
             step(rows)
-            self._kernels.done += 1
+            self._kernels.completed_ops += 1
 
 
 class EagerKernels:
+    """Implements Kernels in plain torch."""
+
     name, device, dtype = TORCH, torch.device("cpu"), torch.float32
 
     def __init__(self, threads: int) -> None:
-        self.threads, self.done = threads, 0
-        self._sites: list[Sequence[ModuleSlice]] = []
+        self.threads, self.completed_ops = threads, 0
+        self._lora_targets: list[Sequence[interface.ModuleSlice]] = []
 
     def buffer(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return lazy_zeros(*shape, dtype=dtype or self.dtype, huge=False)
@@ -227,17 +223,18 @@ class EagerKernels:
         if isinstance(weight, Tensor):
             weight = weight.to(self.device, self.dtype, copy=True)
         bias = None if bias is None else bias.to(self.device, self.dtype)
-        self._sites.append(projection.parts)
-        return EagerProjection(replace(projection, weight=weight, bias=bias), len(self._sites) - 1)
+        self._lora_targets.append(projection.parts)
+        lora_index = len(self._lora_targets) - 1
+        return EagerProjection(replace(projection, weight=weight, bias=bias), lora_index)
 
     def pack_experts(self, experts: Sequence[tuple[Projection, Projection]]) -> object:
         return [(self.pack(up), self.pack(down)) for up, down in experts]
 
-    def load_lora(self, adapter: LoraWeights) -> dict[int, list[Tensor]]:
-        changes = (fuse_lora(parts, adapter) for parts in self._sites)
+    def load_lora(self, adapter: interface.LoraWeights) -> dict[int, list[Tensor]]:
+        changes = (interface.fuse_lora(parts, adapter) for parts in self._lora_targets)
         return {
-            site: [matrix.to(self.device, self.dtype) for matrix in change]
-            for site, change in enumerate(changes)
+            lora_index: [matrix.to(self.device, self.dtype) for matrix in change]
+            for lora_index, change in enumerate(changes)
             if change
         }
 
@@ -245,4 +242,4 @@ class EagerKernels:
         return EagerProgram(self)
 
     def progress(self) -> int:
-        return self.done
+        return self.completed_ops

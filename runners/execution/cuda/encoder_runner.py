@@ -19,22 +19,22 @@ ALIGNMENT = 64
 
 
 class PinnedBufferRing:
-    """Pinned buffers that take turns.
+    """A ring of pinned buffers, through which units are copied to the device.
 
     In an LM, sampling makes the host wait for each step, and so for its inputs' copy. Nothing here
     does, so each slot keeps the event of the last copy out of it, and is not written before that.
     """
 
     def __init__(self, gpu: Gpu, slots: int) -> None:
-        self._gpu, self._turns = gpu, itertools.cycle(range(slots))
+        self._gpu, self._slot_order = gpu, itertools.cycle(range(slots))
         self._buffers = [gpu.pinned(0, dtype=torch.uint8)] * slots
         self._events: list[Event | None] = [None] * slots
 
     def stage(self, units: Sequence[UnitData]) -> tuple[list[Tensor], Event]:
-        """Their copies on the device, which are whole after the event."""
+        """Starts copying units to the device. The copies are complete after the event."""
         sizes = (-(-len(unit.data) // ALIGNMENT) * ALIGNMENT for unit in units)
         *starts, total = itertools.accumulate(sizes, initial=0)
-        if event := self._events[slot := next(self._turns)]:
+        if event := self._events[slot := next(self._slot_order)]:
             event.synchronize()
         if len(self._buffers[slot]) < total:
             self._buffers[slot] = self._gpu.pinned(total, dtype=torch.uint8)
@@ -47,7 +47,7 @@ class PinnedBufferRing:
 
 
 class GpuEncoderRunner(EncoderRunner):
-    """Two threads may call `encode`: one copies and queues a batch while the other's runs."""
+    """Encodes on a GPU, for two threads: one stages and queues a batch while the other's runs."""
 
     kernels: GpuKernels
     depth = 2
@@ -56,17 +56,17 @@ class GpuEncoderRunner(EncoderRunner):
         self, family: ModelFamily, kernels: GpuKernels, budget: int = MAX_BATCH_PATCHES
     ) -> None:
         super().__init__(family, kernels, budget)
-        self._ring, self._queueing = PinnedBufferRing(kernels.gpu, self.depth + 1), threading.Lock()
+        self._ring = PinnedBufferRing(kernels.gpu, self.depth + 1)
+        self._launch_lock = threading.Lock()
         self.measure()  # The first run compiles kernels, so it says nothing of the speed.
 
     def encode(self, units: Sequence[UnitData], adapter: object = None) -> list[Tensor]:
         try:
-            with self._queueing:
+            with self._launch_lock:
                 staged, copied = self._ring.stage(units)
                 copied.wait()
-                results = [
-                    self.kernels.download(x.float()) for x in self.run_tower(staged, adapter)
-                ]
+                embeddings = self.run_tower(staged, adapter)
+                results = [self.kernels.download(x.float()) for x in embeddings]
                 done = self.kernels.gpu.event()
             done.synchronize()
         except torch.AcceleratorError as error:

@@ -23,9 +23,8 @@ from triptych.runners.interface.runner import ModelOutput, RunnerConfig
 from triptych.runners.layers.decoder import CacheConfig, Decoder, DecoderWeights
 
 PREFILL_TOKENS = 2048
-KV_MEMORY_FRACTION = (
-    0.85  # Of what a profiling run leaves. The rest is for graphs, embeddings and adapters.
-)
+# KV takes this much of what a profiling run leaves. Graphs, embeddings and adapters get the rest.
+KV_MEMORY_FRACTION = 0.85
 
 
 def cuda_graph_sizes(sequences: int) -> list[int]:
@@ -34,34 +33,34 @@ def cuda_graph_sizes(sequences: int) -> list[int]:
 
 
 class GpuRunner(LmRunner):
+    """Adds CUDA graphs for decoding, and sampling on the device, to LmRunner."""
+
     kernels: GpuKernels
 
     def __init__(
         self,
         family: DecoderFamily,
         kernels: GpuKernels,
-        runner_config: RunnerConfig,
+        config: RunnerConfig,
         group: TensorParallelGroup | None = None,
     ) -> None:
-        self._sampler = Sampler(kernels, runner_config.max_sequences, family.decoder.vocab_size)
-        self._last: AsyncModelOutput | None = None
-        super().__init__(family, kernels, runner_config, group)
+        self._sampler = Sampler(kernels, config.max_sequences, family.decoder.vocab_size)
+        self._last_output: AsyncModelOutput | None = None
+        super().__init__(family, kernels, config, group)
         for program in (self.decoder.body, self.decoder.tail):
             assert isinstance(program, GpuProgram)
-            program.capture(cuda_graph_sizes(runner_config.max_sequences))
+            program.capture(cuda_graph_sizes(config.max_sequences))
 
-    def _budget(self, runner_config: RunnerConfig) -> tuple[int, int]:
-        return (runner_config.prefill_tokens or PREFILL_TOKENS,) * 2
+    def _prefill_budgets(self, config: RunnerConfig) -> tuple[int, int]:
+        return (config.prefill_tokens or PREFILL_TOKENS,) * 2
 
-    def _spare_bytes(self, weights: DecoderWeights, runner_config: RunnerConfig) -> int:
-        """Runs the largest step on dummy inputs, with the costliest kind of sampling."""
-        count, rows = runner_config.max_sequences, runner_config.max_sequences + self.prefill_tokens
+    def _available_kv_bytes(self, weights: DecoderWeights, config: RunnerConfig) -> int:
+        """Profiles the largest step on dummy inputs, with the costliest kind of sampling."""
+        count, rows = config.max_sequences, config.max_sequences + self.prefill_tokens
 
         def profile() -> None:
-            blocks = blocks_for(rows)
-            decoder = Decoder(
-                weights, CacheConfig(rows, count, blocks, blocks, len(weights.delta_layers[:1]))
-            )
+            blocks, slots = blocks_for(rows), 1 if weights.delta_layers else 0
+            decoder = Decoder(weights, CacheConfig(rows, count, blocks, blocks, slots))
             decoder.caches.batch.fill([Segment(0, rows, range(blocks))])
             if weights.cross_attentions:
                 decoder.caches.cross_batch.fill([Segment(0, rows, [], range(0))])
@@ -76,26 +75,26 @@ class GpuRunner(LmRunner):
             sampled_seqs, logits = self.compute(seqs, media)
             if not sampled_seqs or self._logits_processor:
                 return self.sample_on_host(sampled_seqs, logits.float().cpu())
-            self._last = self._sampler.sample(sampled_seqs, logits)
-            return self._last
+            self._last_output = self._sampler.sample(sampled_seqs, logits)
+            return self._last_output
         except torch.AcceleratorError as error:  # Unlike a lack of memory, these do not clear.
             raise DeviceLostError(str(error)) from error
 
     def is_pending(self, output: ModelOutput) -> bool:
-        return output is self._last
+        return output is self._last_output
 
     def _tokens(self, seqs: Sequence[ScheduledSequence]) -> Tensor:
         if seqs[0].tokens[0] != PENDING_TOKEN:
             return super()._tokens(seqs)
-        assert self._last is not None
-        rows = self.kernels.integers([self._last.rows[seq.sequence_id] for seq in seqs])
-        return self._last.tokens.index_select(0, rows)
+        assert self._last_output is not None
+        rows = self.kernels.integers([self._last_output.rows[seq.sequence_id] for seq in seqs])
+        return self._last_output.tokens.index_select(0, rows)
 
     def take_embedding(self, embedding: Tensor) -> Tensor:
         return self.kernels.upload(embedding.to(self.kernels.dtype))
 
     def read_frame(self, blocks: KvBlocks, start: int) -> Tensor:
-        with self.kernels.gpu.copy_stream():  # The step that sampled its token has ended.
+        with self.kernels.gpu.copy_stream():  # The sequence's last step has already ended.
             return super().read_frame(blocks, start)
 
     def write_frame(self, blocks: KvBlocks, start: int, frame: Tensor) -> None:

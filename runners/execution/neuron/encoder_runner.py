@@ -19,7 +19,7 @@ from triptych.runners.layers.tower import EncoderBlock, EncoderPass, PixelNormal
 
 
 class FunctionalPass(EncoderPass):
-    """For one unit, with no pages or buffers, so that a compiler sees plain arithmetic."""
+    """Encodes one unit with no pages or buffers, so that a compiler sees plain arithmetic."""
 
     def linear(self, x: Tensor, weight: PackedLinear, add: Tensor | None = None) -> Tensor:
         assert isinstance(weight, eager.EagerProjection)
@@ -38,11 +38,8 @@ class FunctionalPass(EncoderPass):
         windows: Sequence[Segment] = (),
     ) -> Tensor:
         for block in blocks:
-            q, k, v = (
-                self.linear(hidden, block.qkv)
-                .view(len(hidden), 3, -1, block.heads.dim)
-                .permute(1, 2, 0, 3)
-            )
+            qkv = self.linear(hidden, block.qkv).view(len(hidden), 3, -1, block.heads.dim)
+            q, k, v = qkv.permute(1, 2, 0, 3)
             weights = (q @ k.transpose(1, 2) * block.heads.dim**-0.5).float().softmax(-1)
             attended = (weights.to(v.dtype) @ v).transpose(0, 1).flatten(1)
             hidden = self.linear(attended, block.out, hidden)
@@ -51,7 +48,7 @@ class FunctionalPass(EncoderPass):
 
 
 class NeuronEncoderRunner(EncoderRunner):
-    """One unit at a time."""
+    """Encodes one unit at a time on Neuron."""
 
     def __init__(self, family: ModelFamily, precision: str) -> None:
         kernels = eager.EagerKernels(1)
@@ -68,17 +65,13 @@ class NeuronEncoderRunner(EncoderRunner):
             """The weights become the module's buffers, which the tracer moves to the device."""
             super(NeuronEncoderRunner, self)._load(family)
             run = FunctionalPass(self.kernels, None, {})
-            module: torch.nn.Module = make_fx(
-                lambda unit: self._tower.encode([unit], run)[0].float()
-            )(example)
+            trace = make_fx(lambda unit: self._tower.encode([unit], run)[0].float())
+            module: torch.nn.Module = trace(example)
             del self._tower
             return module
 
-        example, facts = (
-            torch.zeros(self._encoder_spec.typical_shape),
-            (self._encoder_spec.version, self.kernels.dtype),
-        )
-        traced = sdk.load_traced(family, facts, make, example)
+        example = torch.zeros(self._spec.typical_shape)
+        traced = sdk.load_traced(family, (self._spec.version, self.kernels.dtype), make, example)
         self._encode = lambda unit: traced(unit.float())
 
     def load_lora(self, part: bytes) -> object:
@@ -89,12 +82,8 @@ class NeuronEncoderRunner(EncoderRunner):
 
 
 def _tiles(unit: Tensor, canvas: TileCanvas) -> Tensor:
-    """[tiles, 3, tile, tile], normalised, with zeros for the tiles that it lacks."""
-    tile, pixels = (
-        canvas.tile,
-        PixelNormalizer(canvas.image_options, torch.device("cpu")).normalize(unit),
-    )
-    grid = (
-        pixels.view(unit.shape[0] // tile, tile, -1, tile, 3).permute(0, 2, 4, 1, 3).flatten(0, 1)
-    )
+    """Returns a picture as normalised [tiles, 3, tile, tile], with zeros for missing tiles."""
+    pixels = PixelNormalizer(canvas.image_options, torch.device("cpu")).normalize(unit)
+    grid = pixels.view(unit.shape[0] // canvas.tile, canvas.tile, -1, canvas.tile, 3)
+    grid = grid.permute(0, 2, 4, 1, 3).flatten(0, 1)
     return functional.pad(grid, (0, 0, 0, 0, 0, 0, 0, canvas.tiles - len(grid)))

@@ -16,8 +16,10 @@ from triptych.runners.layers.mrope import mrope_positions, slice_positions
 
 @dataclass
 class RequestState:
+    """What the Neuron runner keeps of a request between steps."""
+
     items: Sequence[MediaItem]
-    media: dict[bytes, Tensor] = field(default_factory=dict)  # Gathered until its prefill.
+    media: dict[bytes, Tensor] = field(default_factory=dict)  # Embeddings held for the prefill.
     length: int = 0  # The positions that have KV on the device.
 
 
@@ -25,6 +27,8 @@ Arguments = dict[str, Tensor]
 
 
 class TextInputs:
+    """The request states of a text-only model, which takes no further arguments."""
+
     def __init__(self, family: DecoderFamily, shape: CompileShape) -> None:
         self.family, self.shape = family, shape
         self.requests: dict[int, RequestState] = {}
@@ -45,16 +49,16 @@ class TextInputs:
         return None
 
     def for_prefill(self, request: RequestState, width: int) -> Arguments:
-        """For one prompt, in so many columns."""
+        """Returns the further arguments for one prompt that is padded to `width` tokens."""
         return {}
 
     def for_decode(self, requests: Sequence[RequestState]) -> Arguments:
-        """For a row in every slot."""
+        """Returns the further arguments for a decode step, given a request for every slot."""
         return {}
 
 
 class EmbeddingInputs(TextInputs):
-    """For Qwen3-VL. `inputs_embeds` would be dropped, so embeddings go in with their positions."""
+    """Qwen3-VL's inputs. The SDK drops `inputs_embeds`, so embeddings go in with positions."""
 
     def __init__(self, family: DecoderFamily, shape: CompileShape) -> None:
         super().__init__(family, shape)
@@ -64,10 +68,8 @@ class EmbeddingInputs(TextInputs):
         return unit.rows, self.family.decoder.hidden * (1 + self._levels)
 
     def for_prefill(self, request: RequestState, width: int) -> Arguments:
-        units, hidden = (
-            [unit for item in request.items for unit in item.units],
-            self.family.decoder.hidden,
-        )
+        units = [unit for item in request.items for unit in item.units]
+        hidden = self.family.decoder.hidden
         places = [place for unit in units for place in range(unit.start, unit.end)]
         # Rows without an embedding overwrite the bucket's last column, which must be padding.
         bucket = next(size for size in self.shape.buckets if size >= width)
@@ -76,13 +78,12 @@ class EmbeddingInputs(TextInputs):
         if units:
             rows[: len(places)] = torch.cat([request.media[unit.mm_hash] for unit in units])
         levels = rows.view(1, len(rows), -1, hidden).permute(2, 0, 1, 3).contiguous()
+        positions = slice_positions(mrope_positions(request.items), 0, width)
         return {
             "vision_embeddings": levels[0],
             "vision_mask": mask.view(1, bucket, 1),
             "deepstack_vision_embeds": levels[1:],
-            "rotary_position_ids": torch.from_numpy(
-                slice_positions(mrope_positions(request.items), 0, width)
-            )[:, None],
+            "rotary_position_ids": torch.from_numpy(positions)[:, None],
         }
 
     def for_decode(self, requests: Sequence[RequestState]) -> Arguments:
@@ -99,7 +100,7 @@ class EmbeddingInputs(TextInputs):
 
 
 class PixelInputs(TextInputs):
-    """For Mllama, whose tower is compiled into its prefill. An "embedding" is a picture's tiles."""
+    """Mllama's inputs. Its prefill includes the tower, so an "embedding" is a picture's tiles."""
 
     def __init__(self, family: DecoderFamily, shape: CompileShape) -> None:
         super().__init__(family, shape)
@@ -118,27 +119,24 @@ class PixelInputs(TextInputs):
         return "on Neuron, this model takes one picture a request" if len(items) > 1 else None
 
     def for_prefill(self, request: RequestState, width: int) -> Arguments:
-        pixels = next(iter(request.media.values()), torch.zeros(self._tiles))
-        return self.for_decode([request]) | {
-            "pixel_values": pixels.to(self.shape.dtype)[None, None]
-        }
+        pixels = next(iter(request.media.values()), torch.zeros(self._tiles)).to(self.shape.dtype)
+        return self.for_decode([request]) | {"pixel_values": pixels[None, None]}
 
     def for_decode(self, requests: Sequence[RequestState]) -> Arguments:
         rows = []
         for request in requests:
             row = [1, 1, 0, -1, 0, 0]  # The SDK's form for no picture.
-            for position, real, high in (item.layout for item in request.items):
-                tiles = real // self._tile_rows
-                row = [high, tiles // high, position, -1, tiles, 1]
+            for position, real_rows, height in (item.layout for item in request.items):
+                tiles = real_rows // self._tile_rows
+                row = [height, tiles // height, position, -1, tiles, 1]
             rows.append(row)
-        ratios, mask, seqs, has = torch.split(
-            torch.tensor(rows, dtype=torch.int32), [2, 2, 1, 1], 1
-        )
+        table = torch.tensor(rows, dtype=torch.int32)
+        ratios, mask, tile_counts, has_image = torch.split(table, [2, 2, 1, 1], 1)
         return {
             "aspect_ratios": ratios[:, None].contiguous(),
             "vision_mask": mask[:, None].contiguous(),
-            "num_chunks": seqs.contiguous(),
-            "has_image": has[:, 0].contiguous(),
+            "num_chunks": tile_counts.contiguous(),
+            "has_image": has_image[:, 0].contiguous(),
         }
 
 

@@ -21,28 +21,25 @@ from triptych.runners.interface.request import (
 )
 from triptych.runners.interface.runner import ModelOutput, Runner, RunnerConfig
 
-CONTEXT_LENGTH = 4096  # Unless the operator says otherwise. Every slot has KV of this length.
-GREEDY = (1.0, 1.0, 1.0)
+CONTEXT_LENGTH = 4096  # The default. Every slot has KV of this length.
+GREEDY = (1.0, 1.0, 1.0)  # The SDK's top_k, top_p and temperature for greedy sampling.
 
 
 class NeuronRunner(Runner):
+    """Runs an LM that NxD Inference has compiled."""
+
     state: TextInputs
     keeps_snapshots, threads = False, 1
 
     def __init__(
-        self, family: DecoderFamily, precision: str, runner_config: RunnerConfig, degree: int
+        self, family: DecoderFamily, precision: str, config: RunnerConfig, degree: int
     ) -> None:
-        self.max_sequences = self.state_slots = runner_config.max_sequences
-        self.context_length = runner_config.context_length or min(
-            CONTEXT_LENGTH, family.decoder.max_positions
-        )
-        self.num_blocks = self.state_slots * (
-            blocks_for(self.context_length) + 2
-        )  # Never the scarcer.
-        self.prefill_tokens = self.prefill_tokens_beside_decodes = self.context_length
-        self._shape = sdk.CompileShape(
-            self.state_slots, self.context_length, degree, getattr(torch, precision)
-        )
+        self.max_sequences = self.state_slots = config.max_sequences
+        length = config.context_length or min(CONTEXT_LENGTH, family.decoder.max_positions)
+        self.context_length = self.prefill_tokens = self.prefill_tokens_beside_decodes = length
+        # There are enough blocks that the slots always run out first.
+        self.num_blocks = self.state_slots * (blocks_for(length) + 2)
+        self._shape = sdk.CompileShape(self.state_slots, length, degree, getattr(torch, precision))
         self.state = INPUTS.get(family.model_type, TextInputs)(family, self._shape)
         self._forward, self._calls = sdk.load_model(family, self._shape), 0
         self._owners: dict[int, int] = {}  # The sequence in each slot.
@@ -50,10 +47,8 @@ class NeuronRunner(Runner):
     def progress(self) -> int:
         return self._calls
 
-    def unsupported_reason(
-        self, tokens: int, items: Sequence[MediaItem], lora_spans: bool
-    ) -> str | None:
-        if lora_spans:
+    def unsupported_reason(self, tokens: int, items: Sequence[MediaItem], lora: bool) -> str | None:
+        if lora:
             return "a Neuron replica cannot apply an adapter"
         if tokens < 2:  # The SDK would take it for a decode step.
             return "on Neuron, a prompt needs at least two tokens"
@@ -88,14 +83,14 @@ class NeuronRunner(Runner):
             tokens=[[*seq.history[:length], *[0] * padding]],
             positions=[[*range(length), *[1] * padding]],
             mask=torch.arange(length + padding)[None] < length,
-            more=self.state.for_prefill(request, length + padding),
+            extra_inputs=self.state.for_prefill(request, length + padding),
         )
         request.media, request.length, self._owners[seq.state_slot] = {}, length, seq.sequence_id
         return results
 
     def _decode(self, seqs: list[ScheduledSequence]) -> dict[int, SampledToken | Exception]:
-        """Every slot has a row. An idle one writes where its sequence will write next, or at
-        position 1 if it has none: a position of 0 would make this a prefill."""
+        """Decodes with a row for every slot. An idle row writes where its sequence will write next,
+        or at position 1 if it has none: a position of 0 would make this a prefill."""
         idle, by_slot = RequestState((), length=1), {seq.state_slot: seq for seq in seqs}
         slots = range(self.state_slots)
         requests = [self.state.requests.get(self._owners.get(slot, -1), idle) for slot in slots]
@@ -106,7 +101,7 @@ class NeuronRunner(Runner):
             tokens=[list(by_slot[slot].tokens) if slot in by_slot else [0] for slot in slots],
             positions=positions,
             mask=torch.arange(max(positions)[0]) < torch.tensor(positions),
-            more=self.state.for_decode(requests),
+            extra_inputs=self.state.for_decode(requests),
         )
         for seq in seqs:
             requests[seq.state_slot].length += 1
@@ -119,18 +114,17 @@ class NeuronRunner(Runner):
         tokens: list[list[int]],
         positions: list[list[int]],
         mask: Tensor,
-        more: Arguments,
+        extra_inputs: Arguments,
     ) -> dict[int, SampledToken | Exception]:
-        settings = {row: _on_device(seq) for row, seq in by_row.items()}
+        settings = {row: _device_sampling_params(seq) for row, seq in by_row.items()}
+        sampling_params = [settings.get(row) or GREEDY for row in range(len(slots))]
         output = self._forward(
             input_ids=torch.tensor(tokens, dtype=torch.int32),
             attention_mask=mask.int(),
             position_ids=torch.tensor(positions, dtype=torch.int32),
             seq_ids=torch.tensor(slots, dtype=torch.int32),
-            sampling_params=torch.tensor(
-                [settings.get(row) or GREEDY for row in range(len(slots))]
-            ),
-            **more,
+            sampling_params=torch.tensor(sampling_params),
+            **extra_inputs,
         )
         self._calls += 1
         vocab_size = self.state.family.decoder.vocab_size  # The SDK may pad it.
@@ -143,21 +137,16 @@ class NeuronRunner(Runner):
         }
 
 
-def _on_device(seq: ScheduledSequence) -> tuple[float, float, float] | None:
-    """Its top_k, top_p and temperature; or None, if it needs more than the device can do."""
+def _device_sampling_params(seq: ScheduledSequence) -> tuple[float, float, float] | None:
+    """Returns top_k, top_p and temperature, or None if the host must sample this sequence."""
     params = seq.sampling_params
     assert params
-    shaped = (
-        params.has_penalties
-        or params.logit_bias
-        or seq.end < params.banned_until
-        or seq.grammar_matcher
-    )
-    if shaped or params.top_logprobs is not None:
+    masked = seq.end < params.banned_until or seq.grammar_matcher
+    if masked or params.has_penalties or params.logit_bias or params.top_logprobs is not None:
         return None
     if params.temperature < GREEDY_BELOW:
         return GREEDY
-    # To the SDK, a top_k of 0 means a token drawn uniformly.
+    # To the SDK, a top_k of 0 means a token sampled uniformly.
     if params.seeded or params.min_p or not 0 < params.top_k <= sdk.GLOBAL_TOP_K:
         return None
     return params.top_k, params.top_p, params.temperature

@@ -5,6 +5,8 @@ from typing import Any, Protocol, runtime_checkable
 
 @runtime_checkable
 class TileCanvas(Protocol):
+    """A media processor that lays each picture on a grid of square tiles."""
+
     image_options: dict[str, Any]
     tile: int  # The side of a tile, in pixels.
     tiles: int  # The most tiles in a picture.

@@ -1,4 +1,4 @@
-"""A rank other than the first. It has its shard of the layers and of the KV, and nothing else."""
+"""A tensor-parallel rank other than the first. It has only its shard of the layers and KV."""
 
 import os
 import threading
@@ -16,6 +16,8 @@ from triptych.runners.layers.weight_loader import WeightLoader, read_lora_weight
 
 
 class Follower:
+    """Repeats each call of the leader's decoder on this rank's shard."""
+
     def __init__(self, family: DecoderFamily, kernels: Kernels, group: TensorParallelGroup) -> None:
         self._kernels, self._group, config = kernels, group, family.decoder
         weights = DecoderWeights(family, WeightLoader(family, kernels, group.shard))
@@ -25,7 +27,7 @@ class Follower:
         group.commands.all_gather(torch.zeros(1))
 
     def follow(self) -> NoReturn:
-        """Raises once the leader has gone."""
+        """Carries out the leader's commands, and raises once the leader has gone."""
         threading.Thread(target=self._serve_reads, name="transfers", daemon=True).start()
         decoder, group = self._decoder, self._group
         while True:
@@ -43,13 +45,13 @@ class Follower:
                     decoder.copy_state(source, target)
                 case ["load_lora", number, part]:
                     self._adapters[number] = self._kernels.load_lora(read_lora_weights(part))
-                case ["drop", number]:
+                case ["drop_lora", number]:
                     del self._adapters[number]
 
     def _take_inputs(self, rows: int, lora_spans: list[Any], batches: list[Any]) -> list[Any]:
         caches = self._decoder.caches
-        for batch, described in zip((caches.batch, caches.cross_batch), batches, strict=True):
-            _restore(batch, rows, *described)
+        for batch, serialized in zip((caches.batch, caches.cross_batch), batches, strict=True):
+            _load_batch(batch, rows, *serialized)
         for tensor in self._decoder.workspace.inputs.values():
             self._group.broadcast(tensor[:rows])
         return [(slice(start, stop), self._adapters[number]) for start, stop, number in lora_spans]
@@ -60,10 +62,12 @@ class Follower:
             while True:
                 transfers.all_gather(self._decoder.read_block(*transfers.receive()))
         finally:
-            os._exit(1)  # Or the leader would wait for a block that never comes.
+            os._exit(1)  # Otherwise the leader would wait for a block that never comes.
 
 
-def _restore(batch: PagedBatch, rows: int, by_row: bytes, tables: bytes, spans: list[Any]) -> None:
+def _load_batch(
+    batch: PagedBatch, rows: int, by_row: bytes, tables: bytes, spans: list[Any]
+) -> None:
     batch.by_row[:, :rows] = np.frombuffer(by_row, np.int32).reshape(-1, rows)
     batch.block_tables[: len(tables) // 4] = np.frombuffer(tables, np.int32)
     batch.sequences = [(slice(*span[:2]), slice(*span[2:])) for span in spans]

@@ -1,4 +1,4 @@
-"""The ranks of one replica, and the lines between them.
+"""The ranks of one replica, and the channels between them.
 
 Each replica has groups of its own, rather than torch's one default group, so that several can share
 a process.
@@ -20,11 +20,11 @@ dist: Any = torch.distributed  # Its annotations lack most of what is used here.
 # breaks its connections, and one that has frozen stalls the leader, so neither needs a timeout.
 NO_TIMEOUT = timedelta(days=3650)
 JOIN_TIMEOUT = timedelta(minutes=30)
-FIRST_BYTES = 4096  # Most commands fit, and then take one message.
+FIRST_BYTES = 4096  # The size of a command's first message. Most commands need no second.
 
 
 class RankChannel:
-    """One thread at a time, and every rank in the same order."""
+    """A gloo group. One thread at a time may use it, and every rank must call in the same order."""
 
     def __init__(self, store: Any, shard: Shard, host: str) -> None:
         options = dist.ProcessGroupGloo._Options()
@@ -47,7 +47,7 @@ class RankChannel:
         return list(msgpack.unpackb((first + rest.numpy().tobytes())[8:end]))
 
     def broadcast(self, tensor: Tensor) -> Tensor:
-        """From the first rank to the others, in place."""
+        """Copies the first rank's tensor to the others, in place."""
         if tensor.numel():
             self.backend.broadcast([tensor]).wait()
         return tensor
@@ -63,20 +63,11 @@ class Rendezvous:
 
     def __init__(self, host: str) -> None:
         # Left to itself, the store would listen on every address.
-        listener = socket.create_server(
-            (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, 0), family=family)
         self.host, self.port = host, listener.getsockname()[1]
-        self.store = dist.TCPStore(
-            host,
-            self.port,
-            None,
-            True,
-            JOIN_TIMEOUT,
-            False,
-            master_listen_fd=listener.detach(),
-            use_libuv=False,
-        )
+        options = {"master_listen_fd": listener.detach(), "use_libuv": False}
+        self.store = dist.TCPStore(host, self.port, None, True, JOIN_TIMEOUT, False, **options)
 
     @staticmethod
     def join(host: str, port: int) -> Any:
@@ -84,31 +75,27 @@ class Rendezvous:
 
 
 class TensorParallelGroup:
+    """One rank's channels to the others: for commands, for KV transfers and, on GPUs, NCCL."""
+
     def __init__(self, store: Any, shard: Shard, host: str, device: torch.device) -> None:
-        """Returns once every rank has come. `host` is this rank's own address."""
+        """Returns once every rank has joined. `host` is this rank's own address."""
         self.shard = shard
-        self.commands, self.transfers = (
-            RankChannel(dist.PrefixStore(name, store), shard, host)
-            for name in ("commands", "transfers")
-        )
+        self.commands = RankChannel(dist.PrefixStore("commands", store), shard, host)
+        self.transfers = RankChannel(dist.PrefixStore("transfers", store), shard, host)
         self._nccl: Any = None
         if device.type == "cuda":
-            self._nccl = dist.ProcessGroupNCCL(
-                dist.PrefixStore("nccl", store),
-                shard.rank,
-                shard.size,
-                dist.ProcessGroupNCCL.Options(),
-            )
+            nccl_store, options = dist.PrefixStore("nccl", store), dist.ProcessGroupNCCL.Options()
+            self._nccl = dist.ProcessGroupNCCL(nccl_store, shard.rank, shard.size, options)
 
     def broadcast(self, tensor: Tensor) -> None:
-        """For a tensor on the device. NCCL makes the stream wait, and not the host."""
+        """Broadcasts a tensor on the device. NCCL makes the stream wait, and not the host."""
         (self._nccl or self.commands.backend).broadcast([tensor]).wait()
 
     def all_reduce(self, tensor: Tensor) -> None:
         if self._nccl:
             self._nccl.allreduce([tensor]).wait()
             return
-        # In the order of the ranks, so that a row's sum does not depend on its place in the batch.
+        # Adding in rank order keeps a row's sum independent of its place in the batch.
         first, *others = self.commands.all_gather(tensor)
         for part in others:
             first += part

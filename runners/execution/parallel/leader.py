@@ -20,9 +20,11 @@ from triptych.runners.loading.shard import Shard
 
 @dataclass(eq=False)
 class SharedAdapter:
+    """The leader's LoRA adapter, which is sent to the followers when a step first uses it."""
+
     local: object
-    part: bytes  # Emptied once the followers have it.
-    number: int = -1
+    part: bytes  # The serialised weights, emptied once the followers have them.
+    number: int = -1  # The adapter's id in commands.
 
 
 def serialize_batch(batch: PagedBatch, rows: int) -> list[object]:
@@ -32,22 +34,23 @@ def serialize_batch(batch: PagedBatch, rows: int) -> list[object]:
 
 
 class LeaderDecoder(Decoder):
+    """A Decoder that sends each call, with its inputs, to the followers."""
+
     def __init__(
         self, weights: DecoderWeights, cache_config: CacheConfig, group: TensorParallelGroup
     ) -> None:
         super().__init__(weights, cache_config, group.all_reduce)
         self._group, self._numbers, self._dropped = group, itertools.count(), deque[int]()
         config, size = weights.config, group.shard.size
-        self._heads = [
-            Shard(rank, size).heads(config.heads, config.kv_heads)[1] for rank in range(size)
-        ]
+        shards = (Shard(rank, size) for rank in range(size))
+        self._heads = [shard.heads(config.heads, config.kv_heads)[1] for shard in shards]
         with self._in_lockstep():
             group.commands.send(*astuple(cache_config))
             group.commands.all_gather(torch.zeros(1))  # Each follower has loaded its shard.
 
     @contextlib.contextmanager
     def _in_lockstep(self) -> Iterator[None]:
-        """After a failure in here, the ranks no longer agree on what comes next."""
+        """Turns a failure into DeviceLostError, since the ranks then disagree on what is next."""
         try:
             yield
         except Exception as error:
@@ -58,7 +61,7 @@ class LeaderDecoder(Decoder):
     ) -> LoraSpans:
         send = self._group.commands.send
         while self._dropped:
-            send("drop", self._dropped.popleft())
+            send("drop_lora", self._dropped.popleft())
         for _, adapter in lora_spans:
             if adapter.part:
                 adapter.number = next(self._numbers)
@@ -66,9 +69,7 @@ class LeaderDecoder(Decoder):
                 adapter.part = b""
                 weakref.finalize(adapter, self._dropped.append, adapter.number)
         spans = [(span.start, span.stop, adapter.number) for span, adapter in lora_spans]
-        batches = [
-            serialize_batch(batch, rows) for batch in (self.caches.batch, self.caches.cross_batch)
-        ]
+        batches = [serialize_batch(b, rows) for b in (self.caches.batch, self.caches.cross_batch)]
         send(name, rows, list(wanted), spans, batches)
         for tensor in self.workspace.inputs.values():
             self._group.broadcast(tensor[:rows])
@@ -76,18 +77,16 @@ class LeaderDecoder(Decoder):
 
     def forward(self, rows: int, wanted: Sequence[int], lora_spans: LoraSpans = ()) -> Tensor:
         with self._in_lockstep():
-            return super().forward(
-                rows, wanted, self._broadcast_step("forward", rows, wanted, lora_spans)
-            )
+            local_spans = self._broadcast_step("forward", rows, wanted, lora_spans)
+            return super().forward(rows, wanted, local_spans)
 
     def write_cross_kv(self, rows: int, lora_spans: LoraSpans) -> None:
         with self._in_lockstep():
-            super().write_cross_kv(
-                rows, self._broadcast_step("write_cross_kv", rows, (), lora_spans)
-            )
+            local_spans = self._broadcast_step("write_cross_kv", rows, (), lora_spans)
+            super().write_cross_kv(rows, local_spans)
 
     def read_block(self, block: int, tokens: int) -> Tensor:
-        """With all the KV heads, each once."""
+        """Gathers a block from all the ranks, with each KV head once."""
         with self._in_lockstep():
             self._group.transfers.send(block, tokens)
             parts = self._group.transfers.all_gather(super().read_block(block, tokens))

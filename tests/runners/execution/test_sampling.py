@@ -20,7 +20,7 @@ LOGITS = np.random.default_rng(0).normal(0, 2, 30).astype(np.float32)
     ("temperature", "top_k", "top_p"),
     [(1, 0, 1), (0.5, 0, 0.9), (2, 5, 1), (1.5, 8, 0.7), (1, 99, 1)],
 )
-def test_draws_follow_transformers_distribution(temperature, top_k, top_p):
+def test_samples_follow_transformers_distribution(temperature, top_k, top_p):
     scores = TemperatureLogitsWarper(float(temperature))(None, torch.from_numpy(LOGITS)[None])
     scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 30)(None, scores))
     expected, params = scores[0].softmax(0), SamplingParams(temperature, top_k, top_p, seed=1)
@@ -31,10 +31,10 @@ def test_draws_follow_transformers_distribution(temperature, top_k, top_p):
 
 def test_min_p_keeps_the_tokens_that_transformers_keeps():
     kept = MinPLogitsWarper(0.2)(None, torch.from_numpy(LOGITS / 2)[None])[0].isfinite()
-    drawn = {
+    sampled = {
         sample(LOGITS, SamplingParams(2.0, min_p=0.2), position).id for position in range(2000)
     }
-    assert drawn == set(kept.nonzero().flatten().tolist())
+    assert sampled == set(kept.nonzero().flatten().tolist())
 
 
 def test_presence_and_frequency_count_only_the_answer():
@@ -47,14 +47,14 @@ def test_presence_and_frequency_count_only_the_answer():
     assert [greedy(presence_penalty=x) for x in (1.5, 1.7)] == [0, 2]
 
 
-def test_a_draw_depends_on_seed_and_position_alone():
-    def all_params(seed):
+def test_a_sample_depends_on_seed_and_position_alone():
+    def tokens(seed):
         return [
             sample(LOGITS, SamplingParams(3.0, seed=seed), position).id for position in range(20)
         ]
 
-    assert all_params(-5) == all_params(-5) != all_params(6)
-    assert len(set(all_params(6))) > 5
+    assert tokens(-5) == tokens(-5) != tokens(6)
+    assert len(set(tokens(6))) > 5
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@
 
 using Program = std::vector<std::variant<Linear, Attention, Normalize, Scale, FusedMoe, Delta>>;
 
-// Mirrored by packing.py.
+// Format in packing.py must match this.
 enum Format { FLOAT32, WIDENED_BFLOAT16, BFLOAT16, INT8 };
 
 void run(const Linear& op, Pool& pool, int rows, Adapters adapters) {
@@ -41,7 +41,7 @@ EXPORT int tp_lanes() { return LANES; }
 EXPORT int tp_int8_group() { return Int8::GROUP; }
 EXPORT int tp_int8_group_bytes() { return Int8::PANEL_BYTES; }
 
-// From [panels][2 * LANES][groups][GROUP] to [panels][groups][PANEL_BYTES].
+// Quantises weights from [panels][2 * LANES][groups][GROUP] to [panels][groups][PANEL_BYTES].
 EXPORT void tp_pack_int8(const float* from, char* to, int panels, int groups) {
   for (int panel = 0; panel < panels; panel++, to += size_t(groups) * Int8::PANEL_BYTES)
     for (int column = 0; column < 2 * LANES; column++)

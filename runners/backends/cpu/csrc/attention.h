@@ -11,7 +11,7 @@
 
 constexpr int BLOCK_TOKENS = 16;
 
-// Mirrored by native_ops.py.
+// An attention operation. Attention in ops.py must match it.
 struct Attention {
   // [rows][heads + 2 * kv_heads][head_dim]; overwritten. To attend to other rows' keys, one
   // operation has no query heads and only stores, and another has only query heads.
@@ -22,11 +22,11 @@ struct Attention {
   float* pages;
   const int32_t* positions;     // [rows]; a sequence's rows are adjacent and ascending.
   const int32_t* table_starts;  // [rows]; where the row's sequence starts in block_tables.
-  const int32_t* visible;       // [rows]; it sees the keys before this one. Ascending too.
-  const int32_t* skipped;       // [rows]; but not this many at the start, fewer than a block.
+  const int32_t* visible;       // [rows]; a row sees the keys before this one. These ascend too.
+  const int32_t* skipped;       // [rows]; a row skips this many first keys, fewer than a block.
   const int32_t* block_tables;
   const float* rotation;    // [rows][cos, sin][rotary_dim / 2], or null.
-  const float* query_gain;  // For an RMS norm of each head; or null.
+  const float* query_gain;  // The gain of an RMS norm of each head, or null.
   const float* key_gain;
   int64_t block_stride, head_stride;
   int32_t heads, kv_heads, head_dim, padded_dim, rotary_dim, stores;
@@ -50,7 +50,7 @@ class AttentionKernel {
         for (int query = row * group_; query < end * group_; query += PIECE_QUERIES)
           pieces.push_back({head, query, std::min(PIECE_QUERIES, end * group_ - query)});
     }
-    // Last first: later queries see more keys, and short pieces fill the gaps at the end.
+    // Later queries see more keys, so they go first, and short pieces fill the gaps at the end.
     pool.run(pieces.size(), [&](int piece) { attend(pieces[pieces.size() - 1 - piece]); });
   }
 
@@ -145,7 +145,7 @@ class AttentionKernel {
           max[r] = largest(scores[r], seen[r], softmax[i + r].max);
         }
         for (int r = 0; r < rows; r++)
-          rescale[r] = soften(scores[r], keys, seen[r], max[r], softmax[i + r]);
+          rescale[r] = update_softmax(scores[r], keys, seen[r], max[r], softmax[i + r]);
         with_constant<TILE_ROWS>(rows, [&](auto R) {
           int d = 0;
           for (; d + 2 * LANES <= padded; d += 2 * LANES)
@@ -158,7 +158,7 @@ class AttentionKernel {
     for (int i = 0; i < piece.count; i++) {
       int row = (piece.first + i) / group_, head = piece.kv_head * group_ + (piece.first + i) % group_;
       float* out = op_.out + (size_t(row) * op_.heads + head) * dim;
-      const float sum = context ? sum_lanes(softmax[i].sum) : 1;  // With no keys, zeros.
+      const float sum = context ? sum_lanes(softmax[i].sum) : 1;  // No keys give zeros.
       for (int d = 0; d < dim; d += LANES)
         store_first(out + d, load(sums + i * padded + d) / sum, dim - d);
     }
@@ -209,7 +209,8 @@ class AttentionKernel {
   }
 
   // Turns a chunk's scores into weights, and returns the factor for the sums of earlier chunks.
-  static INLINE float soften(float* scores, int keys, int visible, float max, Softmax& softmax) {
+  static INLINE float update_softmax(float* scores, int keys, int visible, float max,
+                                     Softmax& softmax) {
     vfloat total{};
     int key = 0;
     auto put = [&](vfloat weight) __attribute__((always_inline)) {

@@ -7,10 +7,10 @@
 #include "norm.h"
 #include "pool.h"
 
-// Mirrored by native_ops.py.
+// A gated delta operation. Delta in ops.py must match it.
 struct Delta {
   // A row is queries and keys, [key_heads][key_dim] each; values and gates, [heads][value_dim]
-  // each; and write strengths and time steps, [heads] each. Overwritten.
+  // each; and write strengths and time steps, [heads] each. The kernel overwrites it.
   float* x;
   float* out;  // [rows][heads][value_dim]
   // A slot is the last inputs, [taps - 1][channels], and the memory, [heads][key_dim][value_dim].

@@ -1,4 +1,4 @@
-// Operations on each row that no linear operation can take in.
+// Row-wise operations that cannot be fused into a linear operation.
 #pragma once
 
 #include <algorithm>
@@ -6,7 +6,7 @@
 #include "norm.h"
 #include "pool.h"
 
-// Both are mirrored by native_ops.py. `out` may be any of the inputs.
+// Normalize and Scale in ops.py must match these two structs. `out` may be any of the inputs.
 struct Normalize {
   const float* x;
   const float* gain;

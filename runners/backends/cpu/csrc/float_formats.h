@@ -40,7 +40,7 @@ struct WidenedBfloat16 : Float32 {
   static INLINE void load_pair(const Panels<P>& panels, int k, int p, vfloat* pair) {
     vbits both = panels.template vector<vbits>(2 * p, k * sizeof(vbits));
 #if LANES == 8 && defined(__AVX2__)
-    asm("" : "+x"(both));  // Or the compiler loads it twice.
+    asm("" : "+x"(both));  // Without this, the compiler loads it twice.
 #endif
     pair[0] = (vfloat)(both << 16);
     pair[1] = (vfloat)(both & 0xffff0000u);

@@ -24,7 +24,7 @@ struct Int8 {
   static constexpr int LINE = 2 * sizeof(vint), PANEL_BYTES = (GROUP / 4 + 2) * LINE;
 
   static INLINE void pack_row(const float* x, char* to) {
-    store(to + GROUP, quantise(x, (uint8_t*)to, [](vfloat v) { return magnitude(v); }));
+    store(to + GROUP, quantize(x, (uint8_t*)to, [](vfloat v) { return magnitude(v); }));
   }
 
   // Packs one group of one of a panel's 2 * LANES columns.
@@ -32,7 +32,7 @@ struct Int8 {
     uint8_t bytes[GROUP];
     // AVX2 adds neighbouring products with saturation. With bytes of up to 255, the magnitudes
     // of two neighbouring weights may add up to 128, rounding included.
-    float scale = quantise(w, bytes, [](vfloat v) {
+    float scale = quantize(w, bytes, [](vfloat v) {
       typedef uint64_t pairs __attribute__((vector_size(sizeof v)));
       return SHORT_SUMS ? magnitude(v) + (vfloat)((pairs)magnitude(v) >> 32) : magnitude(v);
     });
@@ -49,7 +49,7 @@ struct Int8 {
 
   // Writes x / scale + 128, and returns a scale under which `size` is nowhere above 127.
   template <class F>
-  static INLINE float quantise(const float* x, uint8_t* to, F size) {
+  static INLINE float quantize(const float* x, uint8_t* to, F size) {
     vfloat squares{}, peaks{};
     UNROLL for (int i = 0; i < GROUP; i += LANES) {
       vfloat v = load(x + i);

@@ -1,4 +1,4 @@
-// out = activation(norm(x) @ (weight + the row's adapter).T + bias) + add
+// The linear kernel: out = activation(norm(x) @ (weight + the row's adapter).T + bias) + add
 #pragma once
 
 #include <algorithm>
@@ -10,17 +10,18 @@
 
 enum Activation { NONE, GELU_TANH, SWIGLU, GELU, QUICK_GELU };
 
-// An adapter's change to one weight. Mirrored by native_ops.py.
+// A LoRA adapter's change to one weight. LowRank in ops.py must match it.
 struct LowRank {
   const float* down;  // [rank][inputs]
   const float* up;    // [panel][rank][2 * LANES]
   int64_t rank;       // 0 for no change.
 };
 
-// For each row: null, or its adapter's changes by site. Null if no row has an adapter.
+// For each row: null, or its adapter's changes by lora_index. Null if no row has an adapter.
 using Adapters = const LowRank* const*;
 
-// Mirrored by native_ops.py. Rows are contiguous, and a null pointer leaves its step out.
+// A linear operation. Linear in ops.py must match it. Rows are contiguous, and a null pointer
+// leaves its step out.
 struct Linear {
   const float* x;
   const char* weight;
@@ -29,8 +30,8 @@ struct Linear {
   const float* shift;
   const float* add;  // May be `out`.
   float* out;
-  Coding coding;  // With a kind other than PLAIN, the format is Float32.
-  int32_t inputs, outputs, format, activation, site;
+  Quantization quant;  // With a kind other than PLAIN, the format is Float32.
+  int32_t inputs, outputs, format, activation, lora_index;
   float epsilon;
 };
 
@@ -103,7 +104,9 @@ class LinearKernel {
       Format::pack_row(x + group * Format::GROUP, to + group * TILE_ROWS * Format::ROW_BYTES);
   }
 
-  LowRank change(int row) const { return adapters_[row] ? adapters_[row][op_.site] : LowRank{}; }
+  LowRank change(int row) const {
+    return adapters_[row] ? adapters_[row][op_.lora_index] : LowRank{};
+  }
 
   void lower(const float* x, int row) const {
     const LowRank low = change(row);
@@ -123,7 +126,7 @@ class LinearKernel {
   }
 
   void multiply_piece(int first_tile, int end_tile, int panel, int end_panel) const {
-    if (rows_ <= FEW_ROWS && !op_.coding.kind) {
+    if (rows_ <= FEW_ROWS && !op_.quant.kind) {
       // Each half of the run is one unbroken stream of weights.
       int half = (end_panel - panel) / 2;
       for (int i = panel; i < panel + half; i++)
@@ -135,9 +138,9 @@ class LinearKernel {
     // A lone tile streams its own panel. Several share out the fetching of the next one.
     const int tiles = end_tile - first_tile, pace = ceil_div(64, tiles);
     for (; panel < end_panel; panel++) {
-      const bool quantized = op_.coding.kind;
+      const bool quantized = op_.quant.kind;
       const char* from =
-          quantized ? widened(op_.coding, op_.weight, panel, groups_ * Format::GROUP) : weights(panel);
+          quantized ? widened(op_.quant, op_.weight, panel, groups_ * Format::GROUP) : weights(panel);
       for (int i = 0, tile = first_tile; i < tiles; i++, tile++) {
         size_t ahead = tiles == 1 ? STREAM_AHEAD : panel_bytes_ + panel_bytes_ / tiles * i;
         with_constant<TILE_ROWS>(std::min(TILE_ROWS, rows_ - tile * TILE_ROWS), [&](auto R) {

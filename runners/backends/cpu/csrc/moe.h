@@ -8,13 +8,13 @@
 
 #include "linear.h"
 
-// Mirrored by native_ops.py.
+// A mixture-of-experts operation. FusedMoe in ops.py must match it.
 struct FusedMoe {
   const float* x;       // [rows][width]
   const float* logits;  // [rows][experts]
   const Linear* halves;  // [experts][up, down], with no buffers.
-  float* out;            // Added to.
-  int32_t experts, chosen, renormalize;
+  float* out;            // The experts' results are added to this.
+  int32_t experts, top_k, renormalize;
 };
 
 void run(const Linear& op, Pool& pool, int rows, Adapters adapters);
@@ -29,12 +29,12 @@ inline void run(const FusedMoe& op, Pool& pool, int rows) {
   for (size_t row = 0; row < size_t(rows); row++) {
     auto logit = [&](int i) { return std::fmax(op.logits[row * op.experts + i], -INFINITY); };
     std::iota(order.begin(), order.end(), 0);
-    std::partial_sort(order.begin(), order.begin() + op.chosen, order.end(),
+    std::partial_sort(order.begin(), order.begin() + op.top_k, order.end(),
                       [&](int a, int b) { return logit(a) != logit(b) ? logit(a) > logit(b) : a < b; });
     auto odds = [&](int place) { return std::exp(logit(order[place]) - logit(order[0])); };
     float total = 0;
-    for (int i = 0; i < (op.renormalize ? op.chosen : op.experts); i++) total += odds(i);
-    for (int i = 0; i < op.chosen; i++) shares[order[i]].push_back({row, odds(i) / total});
+    for (int i = 0; i < (op.renormalize ? op.top_k : op.experts); i++) total += odds(i);
+    for (int i = 0; i < op.top_k; i++) shares[order[i]].push_back({row, odds(i) / total});
   }
 
   static thread_local Scratch scratch;

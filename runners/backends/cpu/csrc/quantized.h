@@ -3,11 +3,11 @@
 
 #include "simd.h"
 
-enum Code { PLAIN, INT4, UINT8, FP8 };
+enum QuantFormat { PLAIN, INT4, UINT8, FP8 };  // It must match QuantFormat in runners/loading.
 
-// Mirrored by native_ops.py. A panel's codes are [input][2 * LANES] bytes, or for INT4
-// [input][LANES], with the second vector's in the high halves.
-struct Coding {
+// How to dequantise a weight. Linear in ops.py has these fields inline. A panel's codes are
+// [input][2 * LANES] bytes, or for INT4 [input][LANES], with the second vector's in the high bits.
+struct Quantization {
   const float* tables;    // [panel][group][scales, zeros][2 * LANES]
   const int32_t* groups;  // [input], padded like the inputs.
   int32_t kind, group_count;
@@ -34,13 +34,13 @@ INLINE vfloat value_of(vint code) {
 }
 
 template <int KIND>
-void widen(const Coding& coding, const char* weight, size_t panel, int inputs, float* to) {
+void widen(const Quantization& quant, const char* weight, size_t panel, int inputs, float* to) {
   constexpr int BYTES = KIND == INT4 ? LANES : 2 * LANES;
   const uint8_t* from = (const uint8_t*)weight + panel * inputs * BYTES;
-  const float* tables = coding.tables + panel * coding.group_count * 4 * LANES;
+  const float* tables = quant.tables + panel * quant.group_count * 4 * LANES;
   for (int k = 0; k < inputs; k++, from += BYTES, to += 2 * LANES) {
     __builtin_prefetch(from + 2048);
-    const float* table = tables + coding.groups[k] * 4 * LANES;
+    const float* table = tables + quant.groups[k] * 4 * LANES;
     vint codes[2] = {load_bytes(from)};
     if (KIND == INT4)
       codes[1] = codes[0] >> 4, codes[0] &= 15;
@@ -52,10 +52,10 @@ void widen(const Coding& coding, const char* weight, size_t panel, int inputs, f
   }
 }
 
-inline const char* widened(const Coding& coding, const char* weight, int panel, int inputs) {
+inline const char* widened(const Quantization& quant, const char* weight, int panel, int inputs) {
   static thread_local Scratch scratch;
   float* to = scratch.reserve<float>(size_t(inputs) * 2 * LANES);
-  auto fill = coding.kind == INT4 ? widen<INT4> : coding.kind == FP8 ? widen<FP8> : widen<UINT8>;
-  fill(coding, weight, panel, inputs, to);
+  auto fill = quant.kind == INT4 ? widen<INT4> : quant.kind == FP8 ? widen<FP8> : widen<UINT8>;
+  fill(quant, weight, panel, inputs, to);
   return (const char*)to;
 }

@@ -34,7 +34,7 @@ def sampler(gpu):
     return Sampler(GpuKernels(gpu, "float32"), 8, SIZE)
 
 
-def test_it_draws_what_the_host_draws_as_sequences_come_and_go(gpu, sampler):
+def test_it_samples_what_the_host_samples_as_sequences_come_and_go(gpu, sampler):
     chance, generator = random.Random(0), torch.Generator().manual_seed(0)
     histories = [chance.choices(range(SIZE), k=6) for _ in range(40)]
     all_params = [
@@ -47,27 +47,25 @@ def test_it_draws_what_the_host_draws_as_sequences_come_and_go(gpu, sampler):
         for n in range(40)
     ]
     for step in range(100):
-        chunks = []
+        seqs = []
         for n in chance.sample(range(step // 4, step // 4 + 12), 8):
             own, matcher = histories[n], None if n % 5 else EvenTokens()
-            chunks.append(
+            seqs.append(
                 ScheduledSequence(n, len(own) - 1, own[-1:], [], all_params[n], own, matcher)
             )
         logits = torch.randn(8, SIZE, generator=generator) * 2
-        results = sampler.sample(chunks, logits.to(gpu.device))
-        for chunk, row in zip(chunks, logits.numpy(), strict=True):
-            ours, host = results[chunk.sequence_id], sample_next(chunk, row)
+        results = sampler.sample(seqs, logits.to(gpu.device))
+        for seq, row in zip(seqs, logits.numpy(), strict=True):
+            ours, host = results[seq.sequence_id], sample_next(seq, row)
             assert (ours.id, list(ours.top_ids)) == (host.id, list(host.top_ids))
             assert ours.logprob == pytest.approx(host.logprob, abs=1e-4)
-            histories[chunk.sequence_id].append(ours.id)
+            histories[seq.sequence_id].append(ours.id)
 
 
 def test_logits_that_are_not_finite_fail_their_row_alone(gpu, sampler):
     logits = torch.eye(SIZE)[:2] * 99
     logits[0, 5] = torch.nan
-    chunks = [
-        ScheduledSequence(n, 0, [0], [], SamplingParams(1.0, top_p=0.5), [0]) for n in range(2)
-    ]
-    results = sampler.sample(chunks, logits.to(gpu.device))
+    seqs = [ScheduledSequence(n, 0, [0], [], SamplingParams(1.0, top_p=0.5), [0]) for n in range(2)]
+    results = sampler.sample(seqs, logits.to(gpu.device))
     assert isinstance(results[0], BadLogitsError)
     assert results[1].id == 1

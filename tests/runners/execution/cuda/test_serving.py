@@ -68,9 +68,9 @@ def test_decoding_replays_padded_graphs_and_runs_ahead(gpu, text_model, monkeypa
         replay = record(self, work)
         return lambda: (replays.append(work.args), replay())
 
-    def step(self, chunks, media, real=GpuRunner.step):
-        fed.extend(chunk.tokens[0] for chunk in chunks)
-        return real(self, chunks, media)
+    def step(self, seqs, media, real=GpuRunner.step):
+        fed.extend(seq.tokens[0] for seq in seqs)
+        return real(self, seqs, media)
 
     replays, fed = [], []
     monkeypatch.setattr(type(gpu), "capture", capture)
@@ -86,10 +86,10 @@ def test_a_lack_of_memory_fails_one_request(text_model):
     with local_cluster(text_model, pools={"lm": GPU}, **SMALL) as cluster:
         runner, small = cluster.service("lm").runner, question("A", max_tokens=4)
 
-        def compute(chunks, media, real=runner.compute):
-            if any(len(chunk.history) > 40 for chunk in chunks):
+        def compute(seqs, media, real=runner.compute):
+            if any(len(seq.history) > 40 for seq in seqs):
                 raise torch.OutOfMemoryError("CUDA out of memory")
-            return real(chunks, media)
+            return real(seqs, media)
 
         expected, runner.compute = tokens_of(cluster.generate(small)), compute
         calls = [cluster.generate.future(r) for r in (small, question("x" * 50), small)]

@@ -47,11 +47,11 @@ def test_more_requests_than_slots_in_each_bucket_and_with_host_sampling(text_mod
     assert ON_NEURON or set(log) == {"compile", 128, 256, 400}
 
 
-def test_it_compiles_once_and_draws_on_the_device(text_model, log):
+def test_it_compiles_once_and_samples_on_the_device(text_model, log):
     pools = {"lm": NEURON | {"replicas": 2}}
-    drawn = answers(text_model, pools, [of_length(9, temperature=5, top_k=50)] * 2)
-    assert drawn[0] != drawn[1]
-    assert ON_NEURON or (log.count("compile"), log.count("drawn")) == (1, 24)
+    sampled = answers(text_model, pools, [of_length(9, temperature=5, top_k=50)] * 2)
+    assert sampled[0] != sampled[1]
+    assert ON_NEURON or (log.count("compile"), log.count("sampled")) == (1, 24)
 
 
 @pytest.mark.parametrize(
