@@ -9,8 +9,9 @@ from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from triptych.services.config.settings import Limits
 from triptych.services.gateway.request.errors import RequestError, invalid, too_large
 
-SLICE = 1 << 16
-_STEPS = dict.fromkeys(b"[{", 1) | dict.fromkeys(b"]}", -1)
+SLICE_BYTES = 1 << 16
+_STEPS = {ord("["): 1, ord("]"): -1}
+_BRACES_TO_BRACKETS = bytes.maketrans(b"{}", b"[]")
 _OPAQUE = (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES)
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in _STEPS)
 
@@ -20,29 +21,45 @@ def _too_many(limits: Limits) -> RequestError:
 
 
 def check_json(body: bytes | bytearray, limits: Limits, values: int = 0) -> int:
-    """Bad JSON passes, for the parser to explain. Returns a count to carry on from."""
-    if b"\\" in body:
-        body = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    depth = 0
-    for piece in _between_strings(body):
-        brackets = piece.translate(None, _NOT_BRACKETS)
+    """Checks a document against `limits.values` and `limits.json_depth`.
+
+    Each array, object and scalar is one value, and keys are not counted. Returns `values` plus
+    the document's count, so that several documents can share a limit. Malformed JSON within the
+    limits passes, for the parser to explain.
+    """
+    depth, tokens, previous = 0, 0, b""
+    values += 1  # The root. Every other value is followed by a comma or a closing bracket.
+    for outline in _outlines(body):
+        brackets = outline.translate(None, _NOT_BRACKETS)
         depths = list(itertools.accumulate(map(_STEPS.__getitem__, brackets), initial=depth))
         if max(depths) > limits.json_depth:
             raise invalid("", f"the JSON nests over {limits.json_depth} deep (limits.json_depth)")
-        # In halves: a value may have a key, and a container has two brackets.
-        depth, values = depths[-1], values + max(1, 2 * piece.count(b",") + len(brackets))
-        if values > 2 * limits.values:
+        closed = brackets.count(b"]")
+        empty = closed and (previous + outline).count(b"[]")
+        values += outline.count(b",") + closed - empty
+        # Valid JSON has at most two of these for each value. They bound the work on any other.
+        tokens += outline.count(b'"') + closed
+        if values > limits.values or tokens > 2 * limits.values:
             raise _too_many(limits)
+        depth, previous = depths[-1], outline[-1:] or previous
     return values
 
 
-def _between_strings(body: bytes | bytearray) -> Iterator[bytes | bytearray]:
-    """In slices, so that a refusal need not wait for the whole. No quote may be escaped."""
+def _outlines(body: bytes | bytearray) -> Iterator[bytes]:
+    """Yields JSON without whitespace, with each string as one quote and braces as brackets.
+
+    It comes in slices, so that a refusal need not wait for the whole body.
+    """
+    if b"\\" in body:
+        body = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     at = 0
     while at < len(body):
-        opens = body.find(b'"', at, at + SLICE)
-        yield body[at : opens if opens >= 0 else at + SLICE]
-        at = at + SLICE if opens < 0 else body.find(b'"', opens + 1) + 1 or len(body)
+        parts = bytes(body[at : at + SLICE_BYTES]).split(b'"')
+        at += SLICE_BYTES
+        if len(parts) % 2 == 0:  # The slice ends within a string, so the next starts after it.
+            at = body.find(b'"', at) + 1 or len(body)
+            parts.append(b"")
+        yield b'"'.join(parts[::2]).translate(_BRACES_TO_BRACKETS, b" \t\r\n")
 
 
 def check_protobuf(data: bytes, limits: Limits, kind: Descriptor) -> None:

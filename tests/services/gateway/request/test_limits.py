@@ -1,9 +1,10 @@
 import contextlib
 import json
+from unittest import mock
 
 import httpx
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -13,6 +14,7 @@ from support.tiny import picture, to_bytes
 from triptych.protos.v1.inference_pb2 import GenerateRequest
 from triptych.services.config.settings import Limits
 from triptych.services.gateway.media import decoder
+from triptych.services.gateway.request import complexity
 from triptych.services.gateway.request.complexity import check_json, check_protobuf
 from triptych.services.gateway.request.errors import RequestError
 
@@ -53,6 +55,46 @@ def test_nesting_is_counted_outside_strings_only(value, most):
     too_deep = pytest.raises(RequestError, match="nests") if depth(value) > most else None
     with too_deep or contextlib.nullcontext():
         check_json(json.dumps(value).encode(), Limits(json_depth=most))
+
+
+def count_values(value):
+    children = value.values() if isinstance(value, dict) else value
+    return 1 + sum(map(count_values, children)) if isinstance(value, list | dict) else 1
+
+
+AWKWARD_TEXT = st.text('"\\[]{},: \né')
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(-9, 9) | AWKWARD_TEXT
+
+
+@settings(max_examples=500)
+@given(
+    st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(AWKWARD_TEXT, inner)),
+    st.sampled_from([None, 0, 2, "\t"]),
+    st.text(" \t\r\n", max_size=4),
+    st.sampled_from([1, 2, 3, 7, 1 << 16]),
+)
+def test_values_are_counted_as_a_parser_finds_them(value, indent, gap, slice_bytes):
+    text = json.dumps(value, indent=indent)
+    text = text.replace("[]", f"[{gap}]").replace("{}", f"{{{gap}}}")
+    count, body = count_values(json.loads(text, strict=False)), bytearray(text.encode())
+    with mock.patch.object(complexity, "SLICE_BYTES", slice_bytes, create=True):
+        assert check_json(body, Limits(values=count)) == count
+        assert check_json(body, Limits(values=count + 3), 3) == count + 3
+        with pytest.raises(RequestError, match=r"limits\.values"):
+            check_json(body, Limits(values=count), 1)
+
+
+def test_an_object_may_have_as_many_strings_as_the_limit_allows():
+    members = {str(key): "text" for key in range(Limits().values - 1)}
+    check_json(json.dumps(members).encode(), Limits())
+    with pytest.raises(RequestError, match=r"limits\.values"):
+        check_json(json.dumps(members | {"one": "more"}).encode(), Limits())
+
+
+@pytest.mark.parametrize("token", [b'""', b"[]", b"]", b","])
+def test_malformed_json_is_not_scanned_without_end(token):
+    with pytest.raises(RequestError, match=r"limits\.values"):
+        check_json(token * 1_000_000, Limits())
 
 
 @given(st.binary(max_size=60))
