@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -18,12 +19,15 @@ from triptych.services.gateway.observability.metrics import Metrics
 from triptych.services.gateway.observability.request_log import RequestLog
 from triptych.services.gateway.observability.timeline import Timeline
 from triptych.services.gateway.request.admission import AdmissionControl
-from triptych.services.gateway.request.errors import RequestError, invalid, unavailable
+from triptych.services.gateway.request.errors import RequestError, internal, invalid, unavailable
 from triptych.services.gateway.request.result import RequestResult
 from triptych.services.gateway.served_model import ServedModel
 from triptych.services.runtime.directory import ClusterDirectory
 from triptych.services.runtime.keys import Keys, bearer_token
 from triptych.services.runtime.load import Load
+from triptych.services.runtime.logs import fields
+
+log = logging.getLogger(__name__)
 
 # A request that arrives this soon into a drain was sent before its client could know.
 LATE_ARRIVAL_SECONDS = 1.0
@@ -47,7 +51,8 @@ class Gateway:
         self._settings, self._admission = settings, AdmissionControl(settings.limits)
         self.history = RequestLog(settings, self.metrics)
         self.model = self.open_model(settings, family)
-        self._old_models: list[ServedModel] = []
+        # Each model that has been replaced, with the task that will close it.
+        self._old_models: dict[ServedModel, asyncio.Task[None]] = {}
         self._has_been_ready = False
 
     def open_model(self, settings: Settings, family: ModelFamily) -> ServedModel:
@@ -56,16 +61,12 @@ class Gateway:
         )
 
     async def switch_to(self, model: ServedModel) -> None:
-        """New requests get this model. Those that are running end on their own."""
+        """Gives new requests to `model`. The old model closes when its last request ends."""
         model.start()
         await model.peers.poll_all()
-        self._old_models.append(self.model)
-        self.model = model
-
-    async def close_old_models(self) -> None:
-        for model in [model for model in self._old_models if not model.requests]:
-            self._old_models.remove(model)
-            await model.close()
+        old, self.model = self.model, model
+        self._old_models[old] = closing = asyncio.create_task(old.close_when_idle())
+        closing.add_done_callback(lambda _: self._old_models.pop(old))
 
     def load(self) -> Load:
         models = [self.model, *self._old_models]
@@ -137,8 +138,16 @@ class Gateway:
             raise RequestError(api.ErrorDetail.REASON_INVALID_REQUEST, str(error)) from None
 
     @contextlib.asynccontextmanager
-    async def admit(self, headers: Mapping[str, str]) -> AsyncIterator[ClientCall]:
-        """Leaving the context, for any reason, stops the call's work in every stage."""
+    async def admit(
+        self, headers: Mapping[str, str], disconnect: type[Exception]
+    ) -> AsyncIterator[ClientCall]:
+        """Admits a call, and records its outcome when the context ends.
+
+        Leaving the context, for any reason, stops the call's work in every stage. `disconnect` is
+        what the protocol's server raises when the client has gone. It passes through, as a task's
+        cancellation does, and both count as `cancelled`. Any other exception that is not a
+        RequestError is logged and becomes the error `internal`.
+        """
         settings, timeline, result = self._settings, Timeline(self._id), RequestResult()
         limits, key = settings.limits, bearer_token(headers.get("authorization", ""))
         try:
@@ -162,6 +171,14 @@ class Gateway:
         except RequestError as error:
             result.outcome = error.code
             raise
+        except disconnect:
+            raise
+        except Exception:
+            log.exception("A request failed.", extra=fields(request_id=timeline.request_id))
+            result.outcome = "internal"
+            raise internal(
+                f"the gateway failed; its log has request {timeline.request_id}"
+            ) from None
         finally:
             self.history.record(timeline, result, headers)
 
@@ -174,8 +191,10 @@ class Gateway:
 @contextlib.asynccontextmanager
 async def _within(seconds: float) -> AsyncIterator[None]:
     try:
-        async with asyncio.timeout(seconds):
+        async with asyncio.timeout(seconds) as deadline:
             yield
     except TimeoutError:
+        if not deadline.expired():
+            raise
         cause = f"the request took over {seconds:g} s (limits.request_seconds)"
         raise RequestError(api.ErrorDetail.REASON_TIMEOUT, cause) from None

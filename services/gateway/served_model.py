@@ -54,6 +54,8 @@ class ServedModel:
         self.adapters = LoraRegistry(family, settings, directory.cluster_store)
         self.mm_hasher = partial(MmHasher, model_identity(family, settings.precision))
         self.requests = 0
+        self._idle = asyncio.Event()  # Set while `requests` is 0.
+        self._idle.set()
         self._closing = contextlib.AsyncExitStack()
         self._closing.callback(self.adapters.close)
         self._info = info = api.ModelInfo(
@@ -101,10 +103,17 @@ class ServedModel:
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         self.requests += 1
+        self._idle.clear()
         try:
             yield
         finally:
             self.requests -= 1
+            if not self.requests:
+                self._idle.set()
+
+    async def close_when_idle(self) -> None:
+        await self._idle.wait()
+        await self.close()
 
     async def close(self) -> None:
         await self._closing.aclose()

@@ -52,13 +52,7 @@ class GatewayService(Service):
         self.http_port: int = socket.getsockname()[1]
         self._serving = asyncio.create_task(self._http.serve([socket]))
         self.gateway.model.start()
-        self._watcher = asyncio.create_task(self._watch())
         return [INFERENCE, ADMIN]
-
-    async def _watch(self) -> None:
-        while True:
-            await self.gateway.close_old_models()
-            await asyncio.sleep(0.25)
 
     def load(self) -> Load:
         return self.gateway.load()
@@ -81,7 +75,6 @@ class GatewayService(Service):
         return self.gateway.busy()
 
     async def close(self) -> None:
-        self._watcher.cancel()
         self._http.should_exit = True
         await self._serving
         await self.gateway.close()

@@ -16,6 +16,9 @@ from triptych.services.gateway.request.errors import invalid, too_slow
 from triptych.services.runtime.server import GrpcContext
 
 TURN_SECONDS = 1.0
+# gRPC reports a cancelled call first as the end of its messages, and only then cancels the handler.
+# A handler that meets that end waits this long before it takes the end as the call's outcome.
+CANCELLATION_SECONDS = 0.1
 
 M = TypeVar("M", bound=Message)
 
@@ -45,6 +48,7 @@ class GrpcReader:
 
     async def parse(self, data: object, ticket: AdmissionTicket, kind: type[M]) -> M:
         if not isinstance(data, bytes):
+            await asyncio.sleep(CANCELLATION_SECONDS)
             raise invalid("", "the call has no request")
         ticket.reserve(len(data))
         if len(data) > SMALL_BYTES:

@@ -1,5 +1,6 @@
 """The public gRPC services."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeAlias
@@ -13,7 +14,7 @@ from triptych.protos.v1 import admin_pb2, admin_pb2_grpc
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.interface.task import Task
 from triptych.services.config.topology import AUTO
-from triptych.services.gateway.api.grpc.reader import GrpcReader, M
+from triptych.services.gateway.api.grpc.reader import CANCELLATION_SECONDS, GrpcReader, M
 from triptych.services.gateway.call import ClientCall
 from triptych.services.gateway.gateway import Gateway
 from triptych.services.gateway.request.errors import RequestError, check_key, invalid
@@ -23,6 +24,9 @@ from triptych.services.runtime.server import GrpcContext
 
 INFERENCE = api.DESCRIPTOR.services_by_name["Inference"].full_name
 ADMIN = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
+
+# gRPC raises this from a write to a call that has been cancelled, before it cancels the handler.
+DISCONNECT = grpc.aio.InternalError
 
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 
@@ -44,6 +48,13 @@ async def authorized(
         status.details.add().Pack(detail)
         metadata = [*rpc_status.to_status(status).trailing_metadata, *error.headers.items()]
         await context.abort(error.grpc_code, str(error), tuple(metadata))
+
+
+@contextlib.asynccontextmanager
+async def admitted(gateway: Gateway, context: GrpcContext) -> AsyncIterator[ClientCall]:
+    """Authorizes and admits a gRPC call that carries one request."""
+    async with authorized(gateway, context) as headers, gateway.admit(headers, DISCONNECT) as call:
+        yield call
 
 
 def serialize(message: Message) -> bytes:
@@ -82,25 +93,21 @@ class InferenceApi:
         self, kind: type[M], answer: Callable[[ClientCall, M], Awaitable[Message]]
     ) -> Handler:
         async def handle(_: object, context: GrpcContext) -> Message:
-            async with (
-                authorized(self._gateway, context) as headers,
-                self._gateway.admit(headers) as call,
-            ):
+            async with admitted(self._gateway, context) as call:
                 return await answer(call, await self._reader.read(context, call.ticket, kind))
 
         return unary_handler(handle)
 
     async def _stream(self, _: object, context: GrpcContext) -> None:
-        gateway = self._gateway
-        async with authorized(gateway, context) as headers, gateway.admit(headers) as call:
+        async with admitted(self._gateway, context) as call:
             request = await self._reader.read(context, call.ticket, api.GenerateRequest)
             reply = await call.begin(request)
             while not reply.delivered:
                 await call.with_client(context.write(await reply.next_piece()))
 
     async def _transcribe_stream(self, _: object, context: GrpcContext) -> None:
-        gateway, reader = self._gateway, self._reader
-        async with authorized(gateway, context) as headers, gateway.admit(headers) as call:
+        reader = self._reader
+        async with admitted(self._gateway, context) as call:
             first = await reader.read(context, call.ticket, api.AudioChunk)
             for name in ("audio", "timestamps"):
                 if getattr(first.options, name):
@@ -115,7 +122,8 @@ class InferenceApi:
             realtime = RealtimeTranscriber(
                 Transcriber(model.speech, first.options, ctx), first.sample_rate or 16_000
             )
-            await call.answer(realtime.run(chunks(), lambda x: call.with_client(context.write(x))))
+            await realtime.run(chunks(), lambda update: call.with_client(context.write(update)))
+            await call.answer(asyncio.sleep(CANCELLATION_SECONDS))
 
     async def _model_info(self, _: object, context: GrpcContext) -> api.ModelInfo:
         async with authorized(self._gateway, context):

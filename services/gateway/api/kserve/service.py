@@ -11,13 +11,8 @@ from google.protobuf.message import Message
 from triptych import __version__
 from triptych.protos.internal import kserve_pb2 as kserve
 from triptych.services.config.settings import Limits
+from triptych.services.gateway.api.grpc import services as rpc
 from triptych.services.gateway.api.grpc.reader import GrpcReader
-from triptych.services.gateway.api.grpc.services import (
-    authorized,
-    serialize,
-    streaming_handler,
-    unary_handler,
-)
 from triptych.services.gateway.api.kserve.tensors import FINAL, INPUTS, OUTPUTS, InferExchange
 from triptych.services.gateway.call import ClientCall
 from triptych.services.gateway.gateway import Gateway
@@ -38,13 +33,13 @@ class KserveApi:
             async def answer(*_: object) -> Message:
                 return tell()
 
-            return unary_handler(answer)
+            return rpc.unary_handler(answer)
 
         def about_model(
             answer: Callable[[kserve.ModelName, GrpcContext], Awaitable[Message]],
         ) -> Any:
             return grpc.unary_unary_rpc_method_handler(
-                answer, kserve.ModelName.FromString, serialize
+                answer, kserve.ModelName.FromString, rpc.serialize
             )
 
         methods = {
@@ -55,19 +50,19 @@ class KserveApi:
             ),
             "ModelReady": about_model(self._model_ready),
             "ModelMetadata": about_model(self._model_metadata),
-            "ModelInfer": unary_handler(self._infer),
-            "ModelStreamInfer": streaming_handler(self._stream),
+            "ModelInfer": rpc.unary_handler(self._infer),
+            "ModelStreamInfer": rpc.streaming_handler(self._stream),
         }
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
     async def _model_ready(self, model: kserve.ModelName, context: GrpcContext) -> Message:
-        async with authorized(self._gateway, context):
+        async with rpc.authorized(self._gateway, context):
             info = await self._gateway.model.full_info()
             known = model.name in (info.name, *info.adapters)
             return kserve.Verdict(holds=known and self._gateway.ready())
 
     async def _model_metadata(self, model: kserve.ModelName, context: GrpcContext) -> Message:
-        async with authorized(self._gateway, context):
+        async with rpc.authorized(self._gateway, context):
             await self._gateway.model.adapters.find(model.name)
         inputs, outputs = (
             [kserve.Tensor(name=name, datatype=kind, shape=[-1]) for name, kind in tensors.items()]
@@ -78,12 +73,12 @@ class KserveApi:
         )
 
     async def _begin(self, call: ClientCall, exchange: InferExchange) -> ResponseStream:
-        await self._gateway.model.adapters.find(exchange.model)
+        with self._gateway.model.in_use():  # An upgrade must not close it during the look-up.
+            await self._gateway.model.adapters.find(exchange.model)
         return await call.begin(exchange.request)
 
     async def _infer(self, _: object, context: GrpcContext) -> Message:
-        gateway = self._gateway
-        async with authorized(gateway, context) as headers, gateway.admit(headers) as call:
+        async with rpc.admitted(self._gateway, context) as call:
             message = await self._reader.read(context, call.ticket, kserve.InferRequest)
             if (exchange := InferExchange(message, self._limits)).streams:
                 raise invalid("stream", "needs the streaming call")
@@ -93,7 +88,10 @@ class KserveApi:
     async def _stream(self, _: object, context: GrpcContext) -> None:
         """A stream carries any number of requests at once, and each fails alone."""
         send = partial(_send, context, asyncio.Lock())
-        async with authorized(self._gateway, context) as headers, asyncio.TaskGroup() as requests:
+        async with (
+            rpc.authorized(self._gateway, context) as headers,
+            asyncio.TaskGroup() as requests,
+        ):
             while (data := await context.read()) is not grpc.aio.EOF:
                 entered = asyncio.Event()
                 requests.create_task(self._answer(data, headers, entered, send))
@@ -109,7 +107,7 @@ class KserveApi:
         send: Callable[[kserve.StreamResponse], Awaitable[None]],
     ) -> None:
         try:
-            async with self._gateway.admit(headers) as call:
+            async with self._gateway.admit(headers, rpc.DISCONNECT) as call:
                 message = await self._reader.parse(data, call.ticket, kserve.InferRequest)
                 entered.set()
                 reply = await self._begin(call, exchange := InferExchange(message, self._limits))

@@ -45,7 +45,7 @@ class HttpCall(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.request, self._send = Request(scope, receive), send
         try:
-            async with self.gateway.admit(self.request.headers) as self.call:
+            async with self.gateway.admit(self.request.headers, ClientDisconnect) as self.call:
                 await self.call.with_client(
                     _read_body(self.request, self.call.ticket, self.received)
                 )
@@ -81,8 +81,8 @@ class HttpCall(Response):
         return await asyncio.to_thread(parse) if len(self.received) > SMALL_BYTES else parse()
 
     async def send(self, response: Response | shapes.Json) -> None:
-        self._started, request = True, self.request
         response = JSONResponse(response) if isinstance(response, dict) else response
+        self._started, request = True, self.request  # A failure to serialize still gets a status.
         await self.call.with_client(response(request.scope, request.receive, self._send))
 
     async def send_events(self, events: bytes, more: bool) -> None:

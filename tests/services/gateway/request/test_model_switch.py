@@ -1,0 +1,62 @@
+"""When a gateway closes the model that an upgrade has replaced."""
+
+import asyncio
+
+import pytest
+
+from support.cluster import eventually, local_cluster, paused, question, tokens_of
+from triptych.runners.models.registry import open_model
+
+
+@pytest.fixture(scope="module")
+def own_cluster(text_model):
+    with local_cluster(text_model) as cluster:
+        yield cluster
+
+
+async def switch(cluster):
+    """Returns a list that gains an entry when the old model has closed."""
+    gateway, settings = cluster.service("gateway").gateway, cluster.replica("gateway").settings
+    closed = []
+    gateway.model._closing.callback(closed.append, True)
+    await gateway.switch_to(gateway.open_model(settings, open_model(settings.model)))
+    return closed
+
+
+async def settle():
+    """Runs what is ready on the event loop, and waits for no timer."""
+    for _ in range(10):
+        await asyncio.sleep(0)
+
+
+def test_an_idle_model_closes_at_the_switch(own_cluster):
+    async def scenario():
+        closed = await switch(own_cluster)
+        await settle()
+        assert closed and not own_cluster.service("gateway").gateway._old_models
+
+    own_cluster.run(scenario())
+
+
+def test_a_busy_model_closes_when_its_last_request_ends(own_cluster):
+    async def scenario():
+        old = own_cluster.service("gateway").gateway.model
+        with old.in_use():
+            with old.in_use():
+                closed = await switch(own_cluster)
+            await settle()
+            assert not closed
+        await settle()
+        assert closed
+
+    own_cluster.run(scenario())
+
+
+def test_a_request_ends_on_the_model_that_it_began_on(own_cluster):
+    with paused(own_cluster.service("lm").runner, "step") as entered:
+        call = own_cluster.generate.future(question("Hi"))
+        assert entered.wait(60)
+        closed = own_cluster.run(switch(own_cluster))
+        assert (own_cluster.gauge("old_requests"), closed) == (1, [])
+    assert tokens_of(call.result()) == tokens_of(own_cluster.generate(question("Hi")))
+    eventually(lambda: closed)
