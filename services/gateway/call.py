@@ -21,83 +21,82 @@ from triptych.services.runtime.identity import cache_salt
 T = TypeVar("T")
 
 
-class Request(Protocol):
+class TaskRequest(Protocol):
+    """The fields that the request messages of all tasks share."""
+
     model: str
     priority: int
     cache_salt: str
 
 
 class ClientCall:
+    """An admitted call, through which a protocol's handler runs a task on the served model."""
+
     def __init__(
         self,
         ticket: AdmissionTicket,
         timeline: Timeline,
         result: RequestResult,
         tenant: str,
-        model: Callable[[], ServedModel],
+        current_model: Callable[[], ServedModel],
         held: contextlib.ExitStack,
-        client_seconds: float,
     ) -> None:
         self.ticket, self._timeline, self._result, self._tenant = ticket, timeline, result, tenant
-        self._model, self._held, self._client_seconds = model, held, client_seconds
-        self._reply: ResponseStream | None = None
-        self._answered = False
+        self._current_model, self._held = current_model, held
+        self._stream: ResponseStream | None = None
+        self._finished = False
 
     async def enter(
-        self, request: Request, task: Task, runs: int = 1
+        self, request: TaskRequest, task: Task, choices: int = 1
     ) -> tuple[ServedModel, RequestContext]:
-        model = self._model()
+        """Binds the call to the current model until it ends, and counts it as running."""
+        model = self._current_model()
         self._held.enter_context(model.in_use())
         adapter = await model.adapters.find(request.model)
         model.check_task(task)
         check_salt(request.cache_salt)
-        self.ticket.run(request.priority, runs)
+        self.ticket.start(request.priority, choices)
         salt = cache_salt(self._tenant, request.cache_salt)
         mm_hasher = model.mm_hasher(salt, adapter.digest_of("encoder"))
-        return model, RequestContext(
-            self.ticket,
-            self._timeline,
-            self._result,
-            self._held,
-            request.priority,
-            adapter,
-            mm_hasher,
-        )
+        ticket, timeline, result, held = self.ticket, self._timeline, self._result, self._held
+        ctx = RequestContext(ticket, timeline, result, held, request.priority, adapter, mm_hasher)
+        return model, ctx
 
-    async def answer(self, work: Awaitable[T]) -> T:
-        """For work whose end is the call's success."""
-        result, self._answered = await work, True
+    async def finish(self, work: Awaitable[T]) -> T:
+        """Awaits the call's last piece of work, after which the call counts as `ok`."""
+        result, self._finished = await work, True
         return result
 
-    async def begin(self, request: api.GenerateRequest) -> ResponseStream:
+    async def generate(self, request: api.GenerateRequest) -> ResponseStream:
         model, ctx = await self.enter(request, Task.GENERATE, request.sampling.n)
-        self._reply = await model.chat.begin(request, ctx)
-        return self._reply
+        self._stream = await model.chat.begin(request, ctx)
+        return self._stream
 
     async def tokenize(self, request: api.GenerateRequest) -> api.TokenizeResponse:
         model, ctx = await self.enter(request, Task.GENERATE)
-        return await self.answer(model.chat.tokenize(request, ctx))
+        return await self.finish(model.chat.tokenize(request, ctx))
 
     async def encode(self, request: api.EncodeRequest) -> api.EncodeResponse:
         model, ctx = await self.enter(request, Task.GENERATE)
-        return await self.answer(model.chat.encode(request, ctx))
+        return await self.finish(model.chat.encode(request, ctx))
 
     async def transcribe(self, request: api.TranscribeRequest) -> api.Transcript:
         model, ctx = await self.enter(request, Task.TRANSCRIPTION)
-        return await self.answer(Transcriber(model.speech, request, ctx).whole(request.audio))
+        return await self.finish(Transcriber(model.speech, request, ctx).whole(request.audio))
 
     async def embed(self, request: api.EmbedRequest) -> api.EmbedResponse:
         model, ctx = await self.enter(request, Task.EMBED)
-        return await self.answer(model.embedder.embed(request, ctx))
+        return await self.finish(model.embedder.embed(request, ctx))
 
-    async def with_client(self, transfer: Awaitable[T]) -> T:
-        """A client that stops reading or sending may not keep its place."""
+    async def client_io(self, transfer: Awaitable[T]) -> T:
+        """Awaits a read from or a write to the client, for at most `limits.client_seconds`."""
+        seconds = self.ticket.limits.client_seconds
         try:
-            async with asyncio.timeout(self._client_seconds):
+            async with asyncio.timeout(seconds):
                 return await transfer
         except TimeoutError:
-            raise too_slow(self._client_seconds) from None
+            raise too_slow(seconds) from None
 
     @property
     def delivered(self) -> bool:
-        return self._answered or bool(self._reply and self._reply.delivered)
+        return self._finished or bool(self._stream and self._stream.delivered)

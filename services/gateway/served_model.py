@@ -1,4 +1,4 @@
-"""A gateway's means of answering with one model. During an upgrade it has two."""
+"""One version of the model that a gateway serves. During an upgrade a gateway has two."""
 
 import asyncio
 import contextlib
@@ -28,9 +28,10 @@ from triptych.services.runtime.identity import MmHasher, compatibility_id, model
 
 
 class ServedModel:
-    """Built on any thread, and from `start` onwards used on one event loop.
+    """The tasks, adapters and replicas of one model version.
 
-    It has `chat`, `speech` or `embedder`, by its tasks.
+    It may be built on any thread, and from `start` onwards is used on one event loop. It has one
+    of the attributes `chat`, `speech` and `embedder`, according to the model's tasks.
     """
 
     def __init__(
@@ -42,14 +43,10 @@ class ServedModel:
         metrics: Metrics,
         channel_config: ChannelConfig,
     ) -> None:
-        self.has_encoder, self.has_lm = (
-            family.encoder_spec is not None,
-            isinstance(family, DecoderFamily),
-        )
-        model_id = compatibility_id(family, settings.precision)
-        self.peers = PeerRegistry(
-            directory, model_id, settings.replica_wait_seconds, channel_config
-        )
+        self.has_encoder = family.encoder_spec is not None
+        self.has_lm = isinstance(family, DecoderFamily)
+        model_id, wait = compatibility_id(family, settings.precision), settings.replica_wait_seconds
+        self.peers = PeerRegistry(directory, model_id, wait, channel_config)
         self.coordinator = EncodeCoordinator(self.peers, ec, metrics, stores=self.has_lm)
         self.adapters = LoraRegistry(family, settings, directory.cluster_store)
         self.mm_hasher = partial(MmHasher, model_identity(family, settings.precision))
@@ -58,6 +55,7 @@ class ServedModel:
         self._idle.set()
         self._closing = contextlib.AsyncExitStack()
         self._closing.callback(self.adapters.close)
+        generation_config = family.checkpoint.read_json("generation_config.json")
         self._info = info = api.ModelInfo(
             name=settings.served_model_name or settings.model,
             architecture=family.model_type,
@@ -65,9 +63,7 @@ class ServedModel:
             modalities=["text", *(family.processor.markers if family.processor else ())],
             media_options=family.processor.options if family.processor else (),
             precision=settings.precision,
-            default_sampling=default_sampling(
-                family.checkpoint.read_json("generation_config.json")
-            ),
+            default_sampling=default_sampling(generation_config),
         )
         pipeline = Pipeline(self.peers, self.coordinator, metrics, asyncio.Lock())
         if isinstance(family, DecoderFamily):
@@ -86,7 +82,7 @@ class ServedModel:
             self._closing.callback(asyncio.create_task(loop).cancel)
 
     def info(self) -> api.ModelInfo:
-        """Without the adapters, which take a look-up."""
+        """Describes the model without its adapters, which need a look-up in the cluster store."""
         self._info.context_length = self.peers.context_length() or self._info.context_length
         return self._info
 
@@ -102,6 +98,7 @@ class ServedModel:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
+        """Counts a request as running on this model, which keeps an upgrade from closing it."""
         self.requests += 1
         self._idle.clear()
         try:

@@ -22,11 +22,13 @@ from triptych.services.runtime.service import Service
 class _HttpServer(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Signals belong to the launcher."""
+        """Installs no signal handlers, since signals belong to the launcher."""
         yield
 
 
 class GatewayService(Service):
+    """Serves a gateway's gRPC, KServe and HTTP APIs within a replica."""
+
     def __init__(self, settings: Settings, gateway: Gateway, shares_ports: bool) -> None:
         self.gateway, self._shares_ports = gateway, shares_ports
         reader = GrpcReader(settings.limits)
@@ -58,14 +60,13 @@ class GatewayService(Service):
         return self.gateway.load()
 
     def begin_drain(self) -> None:
-        """New connections and clients' next requests go to a gateway that shares the port."""
+        """Sends new connections and clients' next requests to any gateway that shares the port."""
         self.gateway.begin_drain()
         for server in getattr(self._http, "servers", ()):
             server.close()
         self._http.config.encoded_headers.append((b"connection", b"close"))
-        asyncio.get_running_loop().call_later(
-            LATE_ARRIVAL_SECONDS / 2, self._close_idle_connections
-        )
+        loop = asyncio.get_running_loop()
+        loop.call_later(LATE_ARRIVAL_SECONDS / 2, self._close_idle_connections)
 
     def _close_idle_connections(self) -> None:
         for connection in list(self._http.server_state.connections):

@@ -1,4 +1,4 @@
-"""The HTTP routes."""
+"""The gateway's HTTP routes: OpenAI's API, adapters, health, metrics and the status page."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -13,7 +13,7 @@ from triptych.services.config.settings import Settings
 from triptych.services.gateway.api.http_auth import AuthMiddleware
 from triptych.services.gateway.api.openai import completions, embeddings, transcriptions
 from triptych.services.gateway.api.openai import response as shapes
-from triptych.services.gateway.api.openai.call import HttpCall
+from triptych.services.gateway.api.openai.call import HttpCall, HttpHandler, error_response
 from triptych.services.gateway.api.openai.request import AdapterBody, ChatBody, TextBody
 from triptych.services.gateway.api.page.routes import add_status_page
 from triptych.services.gateway.gateway import Gateway
@@ -22,17 +22,17 @@ from triptych.services.gateway.request.errors import RequestError
 
 async def _load_adapter(http: HttpCall) -> None:
     body = await http.read(AdapterBody, lambda body: body)
-    info = await http.call.answer(http.gateway.model.adapters.load(body.lora_name, body.lora_path))
+    info = await http.call.finish(http.gateway.model.adapters.load(body.lora_name, body.lora_path))
     await http.send({"name": info.name, "digest": info.digest, "parts": list(info.parts)})
 
 
 async def _unload_adapter(http: HttpCall) -> None:
     body = await http.read(AdapterBody, lambda body: body)
-    await http.call.answer(http.gateway.model.adapters.unload(body.lora_name))
+    await http.call.finish(http.gateway.model.adapters.unload(body.lora_name))
     await http.send({"name": body.lora_name})
 
 
-POSTS: dict[str, Callable[[HttpCall], Awaitable[None]]] = {
+POST_ROUTES: dict[str, HttpHandler] = {
     "/v1/chat/completions": partial(completions.complete, ChatBody),
     "/v1/completions": partial(completions.complete, TextBody),
     "/v1/audio/transcriptions": partial(transcriptions.transcribe, False),
@@ -46,21 +46,19 @@ POSTS: dict[str, Callable[[HttpCall], Awaitable[None]]] = {
 
 
 def build_app(gateway: Gateway, settings: Settings) -> FastAPI:
-    app = FastAPI(openapi_url=None)  # Its documentation pages load scripts from a CDN.
+    app = FastAPI(openapi_url=None)  # FastAPI's documentation pages load scripts from a CDN.
     app.add_middleware(AuthMiddleware, keys=gateway.keys, host=settings.host)
     add_status_page(app, gateway)
     started = int(time.time())
 
-    def admitted(
-        answer: Callable[[HttpCall], Awaitable[None]],
-    ) -> Callable[[], Awaitable[Response]]:
+    def admitted(handler: HttpHandler) -> Callable[[], Awaitable[Response]]:
         async def route() -> Response:
-            return HttpCall(gateway, settings.limits, answer)
+            return HttpCall(gateway, settings.limits, handler)
 
         return route
 
-    for path, answer in POSTS.items():
-        app.post(path)(admitted(answer))
+    for path, handler in POST_ROUTES.items():
+        app.post(path)(admitted(handler))
 
     def model_card(name: str) -> shapes.Json:
         info = gateway.model.info()
@@ -100,7 +98,7 @@ def build_app(gateway: Gateway, settings: Settings) -> FastAPI:
 
     @app.exception_handler(RequestError)
     async def refused(_: Request, error: RequestError) -> Response:
-        return JSONResponse(shapes.request_error_body(error), error.http_status, error.headers)
+        return error_response(error)
 
     @app.exception_handler(HTTPException)
     async def no_route(_: Request, error: HTTPException) -> Response:

@@ -8,23 +8,23 @@ from prometheus_client.registry import Collector
 
 from triptych.protos.v1.admin_pb2 import ClusterStatus
 
-SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100)
-# The replicas' figures that only grow.
-TOTALS = ("busy_seconds", "preemptions", "units_encoded", "evictions")
+BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100)
+# The replicas' gauges that only grow, and so are exported as counters.
+MONOTONIC_GAUGES = ("busy_seconds", "preemptions", "units_encoded", "evictions")
 
 
 class Metrics:
+    """The counters and histograms that a gateway serves at /metrics."""
+
     def __init__(self, status: Callable[[], ClusterStatus]) -> None:
         self.registry = registry = CollectorRegistry()
         registry.register(_ClusterCollector(status))
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"triptych_{name}", meaning, labels, registry=registry)
+        def counter(name: str, doc: str, *labels: str) -> Counter:
+            return Counter(f"triptych_{name}", doc, labels, registry=registry)
 
-        def seconds(name: str, meaning: str, *labels: str) -> Histogram:
-            return Histogram(
-                f"triptych_{name}", meaning, labels, buckets=SECONDS, registry=registry
-            )
+        def seconds(name: str, doc: str, *labels: str) -> Histogram:
+            return Histogram(f"triptych_{name}", doc, labels, buckets=BUCKETS, registry=registry)
 
         self.requests = counter("requests", "Requests that have ended", "outcome")
         self.resumes = counter("resumes", "Times that a request went back through prefill")
@@ -47,6 +47,8 @@ class Metrics:
 
 
 class _ClusterCollector(Collector):
+    """Exports the pools' sizes and the replicas' gauges, as of the last polls."""
+
     def __init__(self, status: Callable[[], ClusterStatus]) -> None:
         self._status = status
 
@@ -60,7 +62,7 @@ class _ClusterCollector(Collector):
                 sizes.add_metric([pool.name], getattr(pool, figure))
             yield sizes
         for gauge in sorted({gauge for replica in cluster.replicas for gauge in replica.gauges}):
-            kind = CounterMetricFamily if gauge in TOTALS else GaugeMetricFamily
+            kind = CounterMetricFamily if gauge in MONOTONIC_GAUGES else GaugeMetricFamily
             labels = ["pool", "role", "replica"]
             family = kind(f"triptych_replica_{gauge}", f"A replica's {gauge}", labels=labels)
             for r in cluster.replicas:

@@ -1,4 +1,4 @@
-"""What is left of a request that has ended: metrics, a log line, a trace, a place on the page."""
+"""Records each ended request in the metrics, the log, a trace and the status page."""
 
 import logging
 import time
@@ -18,8 +18,10 @@ RECENT_REQUESTS = 20
 
 
 class RequestLog:
+    """Records requests as they end, and keeps the latest for the status page."""
+
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
-        self._metrics, self._logs = metrics, settings.log_requests
+        self._metrics, self._log_requests = metrics, settings.log_requests
         self.recent: deque[dict[str, Any]] = deque(maxlen=RECENT_REQUESTS)
         self._tracer = None
         if settings.otlp_endpoint:
@@ -33,15 +35,15 @@ class RequestLog:
         self._metrics.requests.labels(outcome).inc()
         for stage in stages:
             self._metrics.stage_seconds.labels(stage.name).observe(stage.duration_seconds)
-        facts: dict[str, Any] = {"request_id": timeline.request_id, "outcome": outcome}
-        facts |= {field.name: getattr(usage, field.name) for field in usage.DESCRIPTOR.fields}
+        entry: dict[str, Any] = {"request_id": timeline.request_id, "outcome": outcome}
+        entry |= {field.name: getattr(usage, field.name) for field in usage.DESCRIPTOR.fields}
         if self._tracer:
-            facts["trace_id"] = self._tracer.emit(headers, seconds, facts, stages)
-        facts["seconds"] = round(seconds, 3)
-        if self._logs:
-            log.info("Request ended.", extra=fields(**facts))
+            entry["trace_id"] = self._tracer.emit(headers, seconds, entry, stages)
+        entry["seconds"] = round(seconds, 3)
+        if self._log_requests:
+            log.info("Request ended.", extra=fields(**entry))
         spans = [(s.name, s.replica, s.start_seconds, s.duration_seconds) for s in stages]
-        self.recent.appendleft(facts | {"stages": spans})
+        self.recent.appendleft(entry | {"stages": spans})
 
     def close(self) -> None:
         if self._tracer:

@@ -30,29 +30,26 @@ class Tracer:
         self,
         headers: Mapping[str, str],
         seconds: float,
-        facts: Mapping[str, str | int],
+        attributes: Mapping[str, str | int],
         stages: Sequence[Stage],
     ) -> str:
-        """For a request that ends now. Joins the caller's trace, if any, and returns its id."""
+        """Exports a request that has just ended, and returns its trace id.
+
+        The spans join the caller's trace if the headers name one.
+        """
         ended = time.time_ns()
         arrived = ended - int(seconds * 1e9)
-        root = self._tracer.start_span(
-            "generate",
-            TraceContextTextMapPropagator().extract(headers),
-            trace.SpanKind.SERVER,
-            {f"triptych.{name}": value for name, value in facts.items()},
-            start_time=arrived,
-        )
-        if facts["outcome"] in ("internal", "unavailable"):
+        caller, kind = TraceContextTextMapPropagator().extract(headers), trace.SpanKind.SERVER
+        prefixed = {f"triptych.{name}": value for name, value in attributes.items()}
+        root = self._tracer.start_span("generate", caller, kind, prefixed, start_time=arrived)
+        if attributes["outcome"] in ("internal", "unavailable"):
             root.set_status(trace.StatusCode.ERROR)
+        parent = trace.set_span_in_context(root)
         for stage in stages:
             start = arrived + int(stage.start_seconds * 1e9)
-            self._tracer.start_span(
-                stage.name,
-                trace.set_span_in_context(root),
-                attributes={"triptych.replica": stage.replica, "triptych.count": stage.count},
-                start_time=start,
-            ).end(start + int(stage.duration_seconds * 1e9))
+            span = self._tracer.start_span(stage.name, parent, start_time=start)
+            span.set_attributes({"triptych.replica": stage.replica, "triptych.count": stage.count})
+            span.end(start + int(stage.duration_seconds * 1e9))
         root.end(ended)
         return trace.format_trace_id(root.get_span_context().trace_id)
 

@@ -10,19 +10,21 @@ from triptych.services.gateway.request.sampling import MAX_CHOICES
 # Requests above this size may fill only part of the buffer, so that they starve no small one.
 SMALL_BYTES, LARGE_SHARE = 1 << 20, 0.75
 OVERHEAD_BYTES = 16 << 10  # What even an empty request costs.
-# Of `limits.requests`: for a priority below 0, of 0, and above 0.
+# The shares of `limits.requests` that a priority below 0, of 0 and above 0 may fill.
 URGENT_SHARE, NORMAL_SHARE, BACKGROUND_SHARE = 1.25, 1.0, 0.5
 
 
 class AdmissionControl:
+    """Counts a gateway's open calls, running requests and buffered bytes against its limits."""
+
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.tickets = self.running = self.bytes = 0
 
     @contextlib.contextmanager
     def enter(self) -> Iterator["AdmissionTicket"]:
-        """Call before a request's body is read. Raises RequestError."""
-        self.check_room(priority=-1)
+        """Admits a call before its body is read. Raises RequestError."""
+        self.check_capacity(priority=-1)
         ticket = AdmissionTicket(self)
         self.tickets += 1
         self.bytes += OVERHEAD_BYTES
@@ -31,39 +33,37 @@ class AdmissionControl:
             yield ticket
         finally:
             self.tickets -= 1
-            self.running -= ticket.runs
+            self.running -= ticket.choices
             self.bytes -= OVERHEAD_BYTES + ticket.bytes
 
-    def check_room(self, priority: int) -> None:
+    def check_capacity(self, priority: int) -> None:
         share = URGENT_SHARE if priority < 0 else BACKGROUND_SHARE if priority else NORMAL_SHARE
         if self.running >= self.limits.requests * share:
             raise overloaded(f"{self.running} requests are running (limits.requests)")
 
 
 class AdmissionTicket:
-    """One request's share. Its bytes are its body's, and those of the files fetched for it."""
+    """One request's share of the limits. Its bytes are its body's and its fetched files'."""
 
     def __init__(self, admission: AdmissionControl) -> None:
-        self._admission = admission
-        self.bytes = self.runs = 0
+        self._admission, self.limits = admission, admission.limits
+        self.bytes = self.choices = 0
 
     def reserve(self, total: int) -> None:
-        """Sets its bytes, up or down. Raises RequestError."""
-        admission, limits = self._admission, self._admission.limits
+        """Sets the request's bytes to `total`, up or down. Raises RequestError."""
+        admission, limits = self._admission, self.limits
         if total > limits.request_bytes:
-            raise too_large(
-                f"the request is larger than {limits.request_mb:g} MiB (limits.request_mb)"
-            )
-        room = limits.buffered_mb * 2**20 * (LARGE_SHARE if total > SMALL_BYTES else 1)
+            cause = f"the request is larger than {limits.request_mb:g} MiB (limits.request_mb)"
+            raise too_large(cause)
+        capacity = limits.buffered_mb * 2**20 * (LARGE_SHARE if total > SMALL_BYTES else 1)
         held = admission.bytes + total - self.bytes
-        if held > room and total >= self.bytes and admission.tickets > 1:
-            raise overloaded(
-                f"other requests hold {admission.bytes >> 20} MiB (limits.buffered_mb)"
-            )
+        if held > capacity and total >= self.bytes and admission.tickets > 1:
+            cause = f"other requests hold {admission.bytes >> 20} MiB (limits.buffered_mb)"
+            raise overloaded(cause)
         admission.bytes, self.bytes = held, total
 
-    def run(self, priority: int, choices: int = 1) -> None:
-        """Only now does it count as a request, so that idle connections take no places."""
-        self._admission.check_room(priority)
-        self.runs = max(1, min(choices, MAX_CHOICES))
-        self._admission.running += self.runs
+    def start(self, priority: int, choices: int = 1) -> None:
+        """Counts a parsed request as running. Until then, an idle connection takes no place."""
+        self._admission.check_capacity(priority)
+        self.choices = max(1, min(choices, MAX_CHOICES))
+        self._admission.running += self.choices

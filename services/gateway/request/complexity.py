@@ -1,4 +1,4 @@
-"""Counts a request's parts before it is parsed. Parsing a megabyte of them can cost fifty."""
+"""Counts a request's values before it is parsed, since parsing 1 MB of them can take 50 MB."""
 
 import contextlib
 import itertools
@@ -63,6 +63,8 @@ def _outlines(body: bytes | bytearray) -> Iterator[bytes]:
 
 
 def check_protobuf(data: bytes, limits: Limits, kind: Descriptor) -> None:
+    """Checks a serialized message's fields, at every depth, against `limits.values`."""
+
     def values(message: Descriptor, at: int, end: int) -> Iterator[int]:
         for number, first, last in _fields(data, at, end):
             yield number
@@ -73,16 +75,14 @@ def check_protobuf(data: bytes, limits: Limits, kind: Descriptor) -> None:
                 # A packed list of token ids has a value for every three bytes, or more.
                 yield from range((last - first) // 3)
 
-    with contextlib.suppress(IndexError):  # The parser will refuse it.
-        if (
-            next(itertools.islice(values(kind, 0, len(data)), limits.values, None), None)
-            is not None
-        ):
+    with contextlib.suppress(IndexError):  # The parser will refuse a truncated message.
+        excess = itertools.islice(values(kind, 0, len(data)), limits.values, None)
+        if next(excess, None) is not None:
             raise _too_many(limits)
 
 
 def peek_text(data: bytes, number: int) -> str:
-    """An early field of a message that may be too large or too broken to parse."""
+    """Reads an early text field of a message that may be too large or too broken to parse."""
     with contextlib.suppress(IndexError):
         for found, start, end in itertools.islice(_fields(data, 0, len(data)), 16):
             if found == number:
@@ -91,7 +91,7 @@ def peek_text(data: bytes, number: int) -> str:
 
 
 def _fields(data: bytes, at: int, end: int) -> Iterator[tuple[int, int, int]]:
-    """Each field's number, and where its contents start and end."""
+    """Yields each field's number, and where its contents start and end."""
     while at < end:
         tag, at = _varint(data, at)
         length = {1: 8, 5: 4}.get(tag & 7, 0)

@@ -1,9 +1,14 @@
 """Why a request fails, and how each protocol says so."""
 
+import logging
+
 import grpc
 
 from triptych.protos.v1.inference_pb2 import ErrorDetail
 from triptych.services.runtime.keys import Keys
+from triptych.services.runtime.logs import fields
+
+log = logging.getLogger(__name__)
 
 _CODES = {
     ErrorDetail.REASON_INVALID_REQUEST: (grpc.StatusCode.INVALID_ARGUMENT, 400),
@@ -26,6 +31,8 @@ _HEADERS = {
 
 
 class RequestError(Exception):
+    """An error for the client, with its gRPC code, HTTP status and response headers."""
+
     def __init__(self, reason: "ErrorDetail.Reason.ValueType", cause: str, field: str = "") -> None:
         super().__init__(f"{field}: {cause}" if field else cause)
         self.reason, self.field = reason, field
@@ -51,10 +58,10 @@ def bad_media(field: str, error: "MediaError") -> RequestError:
     return RequestError(ErrorDetail.REASON_INVALID_MEDIA, str(error), field)
 
 
-def media_gone(places: list[int]) -> RequestError:
-    cause = f"the embeddings of the handles {places} are gone; send their files"
+def media_gone(indices: list[int]) -> RequestError:
+    cause = f"the embeddings of the handles {indices} are gone; send their files"
     error = RequestError(ErrorDetail.REASON_MEDIA_NOT_FOUND, cause)
-    error.missing_media = places
+    error.missing_media = indices
     return error
 
 
@@ -75,12 +82,23 @@ def too_slow(seconds: float) -> RequestError:
     return RequestError(ErrorDetail.REASON_TIMEOUT, cause)
 
 
+def past_deadline(seconds: float) -> RequestError:
+    cause = f"the request took over {seconds:g} s (limits.request_seconds)"
+    return RequestError(ErrorDetail.REASON_TIMEOUT, cause)
+
+
 def unavailable(cause: str) -> RequestError:
     return RequestError(ErrorDetail.REASON_UNAVAILABLE, cause)
 
 
 def internal(cause: str) -> RequestError:
     return RequestError(ErrorDetail.REASON_INTERNAL, cause)
+
+
+def unexpected(error: BaseException, request_id: str) -> RequestError:
+    """Logs an exception's traceback, and returns an error that tells the client nothing of it."""
+    log.error("A request failed.", exc_info=error, extra=fields(request_id=request_id))
+    return internal(f"the gateway failed; its log has request {request_id}")
 
 
 def check_key(keys: Keys, authorization: str, admin: bool) -> None:

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class ToolCallSyntax:
-    """Calls are: opening NAME middle ARGUMENTS, then (between NAME middle ARGUMENTS)*, closing."""
+    """The text that a model writes around its tool calls.
+
+    Calls are: opening NAME middle ARGUMENTS, then (between NAME middle ARGUMENTS)*, closing.
+    """
 
     opening: str
     middle: str
@@ -16,7 +19,7 @@ class ToolCallSyntax:
 
     @property
     def trigger(self) -> str:
-        """Once the model has written this, it has chosen to call."""
+        """The start of `opening` that commits the model to a tool call."""
         tag = re.match(r"<[^<>]+>|\[\w+\]", self.opening)
         return tag[0] if tag else self.opening
 
@@ -26,18 +29,17 @@ THINK_START, THINK_END = "<think>", "</think>"
 
 @dataclass(frozen=True)
 class OutputFormat:
-    """What an answer may hold besides text."""
+    """The reasoning and tool calls that one request's answer may hold besides text."""
 
-    thinks: bool = False
-    thinking: bool = False  # The prompt has opened its reasoning.
+    thinks: bool = False  # The answer may open with reasoning.
+    thinking: bool = False  # The prompt has already opened the reasoning.
     syntax: ToolCallSyntax | None = None
-    names: Sequence[str] = ()
-    either: bool = False  # It is text or calls, as its start shows.
+    names: Sequence[str] = ()  # The tools that the answer may call.
+    either: bool = False  # The answer is all text or all tool calls, as its start shows.
 
     @property
     def markup(self) -> list[str]:
-        syntax = self.syntax
-        calls = (
-            [syntax.opening, syntax.middle, syntax.between or "", syntax.closing] if syntax else []
-        )
-        return calls + [THINK_START, THINK_END] * self.thinks
+        tags = [THINK_START, THINK_END] if self.thinks else []
+        if syntax := self.syntax:
+            return [syntax.opening, syntax.middle, syntax.between or "", syntax.closing, *tags]
+        return tags

@@ -7,5 +7,7 @@ from triptych.protos.v1.inference_pb2 import Usage
 
 @dataclass
 class RequestResult:
-    usage: Usage = field(default_factory=Usage)  # So far.
-    outcome: str = "cancelled"  # Otherwise "ok", or the code of the request's error.
+    """A request's usage so far, and the outcome under which it is counted."""
+
+    usage: Usage = field(default_factory=Usage)
+    outcome: str = "cancelled"  # It becomes "ok", or an error's code, unless the client leaves.

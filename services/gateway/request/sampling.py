@@ -17,6 +17,8 @@ MAX_CHOICES = 128
 
 @dataclass(frozen=True)
 class SamplingOptions:
+    """A request's validated sampling parameters, stop conditions and number of choices."""
+
     sampling_params: SamplingParams
     max_tokens: int | None
     stops: tuple[str, ...]
@@ -27,7 +29,7 @@ class SamplingOptions:
 
 
 def default_sampling(generation_config: dict[str, Any]) -> api.Sampling:
-    """What the checkpoint leaves unsaid is as in OpenAI's API."""
+    """Reads a checkpoint's sampling defaults. Any that it lacks are as in OpenAI's API."""
     config = {key: value for key, value in generation_config.items() if value is not None}
     return api.Sampling(
         temperature=config.get("temperature", 1.0) if config.get("do_sample", True) else 0.0,
@@ -58,19 +60,15 @@ def read_sampling(given: api.Sampling, model: api.ModelInfo) -> SamplingOptions:
         dict(sampling.logit_bias),
         seeded=sampling.HasField("seed"),
     )
+    max_tokens, choices = sampling.max_tokens or None, sampling.n or 1
+    stops, stop_ids = tuple(sampling.stop), frozenset(sampling.stop_token_ids)
     return SamplingOptions(
-        params,
-        sampling.max_tokens or None,
-        tuple(sampling.stop),
-        sampling.ignore_eos,
-        sampling.min_tokens,
-        frozenset(sampling.stop_token_ids),
-        sampling.n or 1,
+        params, max_tokens, stops, sampling.ignore_eos, sampling.min_tokens, stop_ids, choices
     )
 
 
 def _check_ranges(s: api.Sampling) -> None:
-    for field, holds, rule in (
+    for field, valid, rule in (
         ("max_tokens", s.max_tokens > 0 or not s.HasField("max_tokens"), "at least 1"),
         ("temperature", 0 <= s.temperature < math.inf, "a finite number, 0 or more"),
         ("top_k", s.top_k >= -1, "positive, or 0 or -1 for all tokens"),
@@ -84,7 +82,7 @@ def _check_ranges(s: api.Sampling) -> None:
         ("top_logprobs", 0 <= s.top_logprobs <= MAX_TOP_LOGPROBS, f"0 to {MAX_TOP_LOGPROBS}"),
         ("top_logprobs", s.logprobs or not s.top_logprobs, "0 unless logprobs is true"),
     ):
-        if not holds:
+        if not valid:
             raise invalid(field, f"must be {rule}, not {getattr(s, field)}")
     if len(s.stop) > MAX_STOPS:
         raise invalid("stop", f"must have at most {MAX_STOPS} strings, not {len(s.stop)}")

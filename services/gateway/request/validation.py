@@ -14,6 +14,8 @@ from triptych.services.gateway.request.errors import invalid
 from triptych.services.gateway.request.sampling import SamplingOptions, read_sampling
 
 ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+# The fields of a message that only one role may set.
+FIELD_ROLES = {"tool_calls": "assistant", "reasoning": "assistant", "tool_call_id": "tool"}
 MAX_SALT_LENGTH = 256
 MAX_VARIABLES_LENGTH = 16_384
 MAX_TOOLS = 128
@@ -21,10 +23,13 @@ MAX_GRAMMAR_LENGTH = 1 << 20
 NO_ARGUMENTS = '{"type": "object", "properties": {}, "additionalProperties": false}'
 
 Json = dict[str, Any]
+ToolSchemas = dict[str, tuple[Json, bool]]  # By name: a schema, and whether it is strict.
 
 
 @dataclass(frozen=True)
 class MediaPart:
+    """An image or video in a request. `field` is its path there, for error messages."""
+
     field: str
     kind: Modality
     source: bytes | str  # A file, a URL or a handle.
@@ -41,30 +46,35 @@ class ChatMessage:
 
 @dataclass(frozen=True)
 class Conversation:
+    """The messages, variables and tools that a chat template renders."""
+
     messages: Sequence[ChatMessage]
     variables: Json = field(default_factory=dict)
-    tools: list[Json] = field(default_factory=list)  # In OpenAI's shape.
-    # The tools that may be called now, each with its schema and whether that is strict.
-    callable: dict[str, tuple[Json, bool]] = field(default_factory=dict)
+    tools: list[Json] = field(default_factory=list)  # The tools are in OpenAI's shape.
+    # The tools that `tool_choice` allows.
+    callable: ToolSchemas = field(default_factory=dict)
 
     @property
     def files(self) -> list[MediaPart]:
-        return [
-            part for turn in self.messages for part in turn.parts if isinstance(part, MediaPart)
-        ]
+        parts = (part for message in self.messages for part in message.parts)
+        return [part for part in parts if isinstance(part, MediaPart)]
 
 
 @dataclass(frozen=True)
 class Constraint:
+    """A structured-output constraint: a JSON schema, a regex, a grammar or a list of choices."""
+
     kind: str  # The field of the API's Constraint that was set.
     value: Any
 
 
 @dataclass(frozen=True)
 class ChatRequest:
+    """A validated request to generate, from a chat or from a raw prompt."""
+
     chat: Conversation
     raw: str | list[int] | None  # A prompt in place of the chat.
-    characters: int
+    characters: int  # The size of the prompt's text, for a check before it is tokenized.
     sampling: SamplingOptions
     constraint: Constraint | None
     must_call: bool
@@ -78,25 +88,18 @@ def validate(request: api.GenerateRequest, model: api.ModelInfo, limits: Limits)
     check_salt(request.cache_salt)
     reader = _JsonReader(limits)
     messages = [_turn(f"messages[{i}]", m, model, reader) for i, m in enumerate(request.messages)]
-    tools, callable_ = _tools(request, reader)
+    tools, allowed = _tools(request, reader)
     sampling, constraint = read_sampling(request.sampling, model), _constraint(request, reader)
-    if sampling.ignore_eos and (constraint or callable_):
+    if sampling.ignore_eos and (constraint or allowed):
         raise invalid("ignore_eos", "cannot be used with a constraint or tools")
-    texts = [
-        raw,
-        *(part for turn in messages for part in (*turn.parts, turn.extras.get("reasoning"))),
-    ]
-    return ChatRequest(
-        Conversation(messages, _variables(request.chat_template_kwargs, reader), tools, callable_),
-        raw,
-        sum(len(text) + 1 for text in texts if isinstance(text, str))
-        + sum(tool.ByteSize() for tool in request.tools)
-        + sum(call.ByteSize() for message in request.messages for call in message.tool_calls),
-        sampling,
-        constraint,
-        request.tool_choice.mode == api.ToolChoice.MODE_REQUIRED,
-        request.tool_choice.single,
-    )
+    chat = Conversation(messages, _variables(request.chat_template_kwargs, reader), tools, allowed)
+    texts = [raw, *(part for m in messages for part in (*m.parts, m.extras.get("reasoning")))]
+    characters = sum(len(text) + 1 for text in texts if isinstance(text, str))
+    characters += sum(tool.ByteSize() for tool in request.tools)
+    characters += sum(call.ByteSize() for m in request.messages for call in m.tool_calls)
+    choice = request.tool_choice
+    must_call = choice.mode == api.ToolChoice.MODE_REQUIRED
+    return ChatRequest(chat, raw, characters, sampling, constraint, must_call, choice.single)
 
 
 def check_salt(salt: str) -> None:
@@ -105,21 +108,21 @@ def check_salt(salt: str) -> None:
 
 
 class _JsonReader:
-    """For the JSON within a request's strings, all of which shares one budget."""
+    """Parses the JSON within a request's strings, all of which shares one `limits.values`."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits, self._values = limits, 0
 
-    def object(self, place: str, text: str) -> Json:
+    def object(self, path: str, text: str) -> Json:
         self._values = check_json(text.encode(), self._limits, self._values)
         try:
             value = json.loads(text)
             # Half a surrogate pair is no text, and NaN is no JSON.
             json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
         except ValueError as error:
-            raise invalid(place, f"must be a JSON object: {error!s:.200}") from None
+            raise invalid(path, f"must be a JSON object: {error!s:.200}") from None
         if not isinstance(value, dict):
-            raise invalid(place, "must be a JSON object")
+            raise invalid(path, "must be a JSON object")
         return value
 
 
@@ -155,14 +158,10 @@ def _constraint(request: api.GenerateRequest, reader: _JsonReader) -> Constraint
     return Constraint(kind, reader.object(kind, value) if kind == "json_schema" else value)
 
 
-def _tools(
-    request: api.GenerateRequest, reader: _JsonReader
-) -> tuple[list[Json], dict[str, tuple[Json, bool]]]:
-    choice, tools, schemas = request.tool_choice, [], dict[str, tuple[Json, bool]]()
-    if (
-        len(request.tools) > MAX_TOOLS
-        or sum(t.ByteSize() for t in request.tools) > MAX_GRAMMAR_LENGTH
-    ):
+def _tools(request: api.GenerateRequest, reader: _JsonReader) -> tuple[list[Json], ToolSchemas]:
+    choice, tools, schemas = request.tool_choice, [], ToolSchemas()
+    size = sum(tool.ByteSize() for tool in request.tools)
+    if len(request.tools) > MAX_TOOLS or size > MAX_GRAMMAR_LENGTH:
         raise invalid("tools", f"must be at most {MAX_TOOLS}, within {MAX_GRAMMAR_LENGTH} bytes")
     for index, tool in enumerate(request.tools):
         if not re.fullmatch(r"[\w.-]{1,64}", tool.name, re.ASCII) or tool.name in schemas:
@@ -185,43 +184,38 @@ def _tools(
 
 
 def _turn(
-    place: str, message: api.Message, model: api.ModelInfo, reader: _JsonReader
+    path: str, message: api.Message, model: api.ModelInfo, reader: _JsonReader
 ) -> ChatMessage:
     if (role := ROLES.get(message.role)) is None:
         cause = f"must be one of {', '.join(ROLES)}, not {message.role[:40]!r}"
-        raise invalid(f"{place}.role", cause)
-    for name, owner in (
-        ("tool_calls", "assistant"),
-        ("reasoning", "assistant"),
-        ("tool_call_id", "tool"),
-    ):
+        raise invalid(f"{path}.role", cause)
+    for name, owner in FIELD_ROLES.items():
         if getattr(message, name) and role != owner:
-            raise invalid(f"{place}.{name}", f"is only for the role {owner}")
+            raise invalid(f"{path}.{name}", f"is only for the role {owner}")
     extras: Json = {"tool_call_id": message.tool_call_id} if role == "tool" else {}
     if message.reasoning:
         extras |= dict.fromkeys(("reasoning", "reasoning_content"), message.reasoning)
     for index, call in enumerate(message.tool_calls):
-        arguments = reader.object(f"{place}.tool_calls[{index}].arguments", call.arguments or "{}")
+        arguments = reader.object(f"{path}.tool_calls[{index}].arguments", call.arguments or "{}")
         function = {"name": call.name, "arguments": arguments}
-        extras.setdefault("tool_calls", []).append(
-            {"id": call.id, "type": "function", "function": function}
-        )
+        tool_call = {"id": call.id, "type": "function", "function": function}
+        extras.setdefault("tool_calls", []).append(tool_call)
     parts = [
-        part.text if part.HasField("text") else media_part(f"{place}.content[{i}]", part, model)
+        part.text if part.HasField("text") else media_part(f"{path}.content[{i}]", part, model)
         for i, part in enumerate(message.content)
     ]
     return ChatMessage(role, tuple(parts) or ("",), extras)
 
 
-def media_part(place: str, part: api.Part, model: api.ModelInfo) -> MediaPart:
+def media_part(path: str, part: api.Part, model: api.ModelInfo) -> MediaPart:
     kind = Modality.VIDEO if part.HasField("video") else Modality.IMAGE
     file = part.video if kind is Modality.VIDEO else part.image
     if (source := file.WhichOneof("source")) is None and not part.handle:
-        raise invalid(place, "must have text, a handle, or an image or video with data or a url")
+        raise invalid(path, "must have text, a handle, or an image or video with data or a url")
     if kind not in model.modalities:
-        raise invalid(place, f"{model.name} takes only {' and '.join(model.modalities)}")
+        raise invalid(path, f"{model.name} takes only {' and '.join(model.modalities)}")
     if part.image.detail not in api.Detail.values():
-        raise invalid(place, f"the detail {part.image.detail} is unknown")
+        raise invalid(path, f"the detail {part.image.detail} is unknown")
     if source is None:
-        return MediaPart(place, kind, part.handle, is_handle=True)
-    return MediaPart(place, kind, getattr(file, source), part.image.detail == api.DETAIL_LOW)
+        return MediaPart(path, kind, part.handle, is_handle=True)
+    return MediaPart(path, kind, getattr(file, source), part.image.detail == api.DETAIL_LOW)

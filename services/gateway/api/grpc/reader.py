@@ -24,6 +24,8 @@ M = TypeVar("M", bound=Message)
 
 
 class GrpcReader:
+    """Reads and parses requests, and charges their bytes to their admission tickets."""
+
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._turns = asyncio.Semaphore(max(2, int(limits.buffered_mb / limits.request_mb / 2)))

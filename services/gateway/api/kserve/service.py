@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import Any
 
 import grpc
 from google.protobuf.message import Message
@@ -23,35 +22,36 @@ from triptych.services.runtime.server import GrpcContext
 
 SERVICE = "inference.GRPCInferenceService"
 
+Send = Callable[[kserve.StreamResponse], Awaitable[None]]
+
 
 class KserveApi:
+    """The gRPC service inference.GRPCInferenceService."""
+
     def __init__(self, gateway: Gateway, reader: GrpcReader, limits: Limits) -> None:
         self._gateway, self._reader, self._limits = gateway, reader, limits
 
     def handler(self) -> grpc.GenericRpcHandler:
-        def fact(tell: Callable[[], Message]) -> Any:
-            async def answer(*_: object) -> Message:
-                return tell()
+        def about_server(respond: Callable[[], Message]) -> rpc.Handler:
+            async def handle(*_: object) -> Message:
+                return respond()
 
-            return rpc.unary_handler(answer)
+            return rpc.unary_handler(handle)
 
-        def about_model(
-            answer: Callable[[kserve.ModelName, GrpcContext], Awaitable[Message]],
-        ) -> Any:
-            return grpc.unary_unary_rpc_method_handler(
-                answer, kserve.ModelName.FromString, rpc.serialize
-            )
-
+        about_model = partial(
+            grpc.unary_unary_rpc_method_handler,
+            request_deserializer=kserve.ModelName.FromString,
+            response_serializer=rpc.serialize,
+        )
+        metadata = kserve.ServerMetadata(name="triptych", version=__version__)
         methods = {
-            "ServerLive": fact(lambda: kserve.Verdict(holds=True)),
-            "ServerReady": fact(lambda: kserve.Verdict(holds=self._gateway.ready())),
-            "ServerMetadata": fact(
-                lambda: kserve.ServerMetadata(name="triptych", version=__version__)
-            ),
+            "ServerLive": about_server(lambda: kserve.Verdict(holds=True)),
+            "ServerReady": about_server(lambda: kserve.Verdict(holds=self._gateway.ready())),
+            "ServerMetadata": about_server(lambda: metadata),
             "ModelReady": about_model(self._model_ready),
             "ModelMetadata": about_model(self._model_metadata),
             "ModelInfer": rpc.unary_handler(self._infer),
-            "ModelStreamInfer": rpc.streaming_handler(self._stream),
+            "ModelStreamInfer": rpc.streaming_handler(self._stream_infer),
         }
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
@@ -72,57 +72,50 @@ class KserveApi:
             name=model.name, versions=["1"], platform="triptych", inputs=inputs, outputs=outputs
         )
 
-    async def _begin(self, call: ClientCall, exchange: InferExchange) -> ResponseStream:
+    async def _generate(self, call: ClientCall, exchange: InferExchange) -> ResponseStream:
         with self._gateway.model.in_use():  # An upgrade must not close it during the look-up.
             await self._gateway.model.adapters.find(exchange.model)
-        return await call.begin(exchange.request)
+        return await call.generate(exchange.request)
 
     async def _infer(self, _: object, context: GrpcContext) -> Message:
         async with rpc.admitted(self._gateway, context) as call:
             message = await self._reader.read(context, call.ticket, kserve.InferRequest)
             if (exchange := InferExchange(message, self._limits)).streams:
                 raise invalid("stream", "needs the streaming call")
-            reply = await self._begin(call, exchange)
-            return next(exchange.responses(await reply.whole(), reply.usage.prompt_tokens))
+            stream = await self._generate(call, exchange)
+            return next(exchange.responses(await stream.whole(), stream.usage.prompt_tokens))
 
-    async def _stream(self, _: object, context: GrpcContext) -> None:
-        """A stream carries any number of requests at once, and each fails alone."""
+    async def _stream_infer(self, _: object, context: GrpcContext) -> None:
+        """Serves a stream of any number of concurrent requests, each of which fails alone."""
         send = partial(_send, context, asyncio.Lock())
-        async with (
-            rpc.authorized(self._gateway, context) as headers,
-            asyncio.TaskGroup() as requests,
-        ):
+        async with rpc.authorized(self._gateway, context) as headers, asyncio.TaskGroup() as tasks:
             while (data := await context.read()) is not grpc.aio.EOF:
-                entered = asyncio.Event()
-                requests.create_task(self._answer(data, headers, entered, send))
-                await (
-                    entered.wait()
-                )  # So that all but one of a stream's messages are accounted for.
+                parsed = asyncio.Event()
+                tasks.create_task(self._infer_in_stream(data, headers, parsed, send))
+                # Waiting keeps all but one of a stream's messages within the budget of bytes.
+                await parsed.wait()
 
-    async def _answer(
-        self,
-        data: bytes,
-        headers: Mapping[str, str],
-        entered: asyncio.Event,
-        send: Callable[[kserve.StreamResponse], Awaitable[None]],
+    async def _infer_in_stream(
+        self, data: bytes, headers: Mapping[str, str], parsed: asyncio.Event, send: Send
     ) -> None:
         try:
             async with self._gateway.admit(headers, rpc.DISCONNECT) as call:
                 message = await self._reader.parse(data, call.ticket, kserve.InferRequest)
-                entered.set()
-                reply = await self._begin(call, exchange := InferExchange(message, self._limits))
-                while not reply.delivered:
-                    piece = await (reply.next_piece() if exchange.streams else reply.whole())
-                    for response in exchange.responses(piece, reply.usage.prompt_tokens):
-                        await call.with_client(send(kserve.StreamResponse(response=response)))
+                parsed.set()
+                exchange = InferExchange(message, self._limits)
+                stream = await self._generate(call, exchange)
+                while not stream.delivered:
+                    output = await (stream.next_piece() if exchange.streams else stream.whole())
+                    for response in exchange.responses(output, stream.usage.prompt_tokens):
+                        await call.client_io(send(kserve.StreamResponse(response=response)))
         except RequestError as error:
             failed = kserve.InferResponse(id=peek_text(data, kserve.InferRequest.ID_FIELD_NUMBER))
             failed.parameters[FINAL].flag = True
             await send(kserve.StreamResponse(error_message=str(error), response=failed))
         finally:
-            entered.set()
+            parsed.set()
 
 
-async def _send(context: GrpcContext, turn: asyncio.Lock, response: kserve.StreamResponse) -> None:
-    async with turn:
+async def _send(context: GrpcContext, lock: asyncio.Lock, response: kserve.StreamResponse) -> None:
+    async with lock:
         await context.write(response)

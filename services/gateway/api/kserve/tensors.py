@@ -1,4 +1,4 @@
-"""Requests and answers as the tensors of Triton's vLLM back end."""
+"""Translates requests and responses to and from the tensors of Triton's vLLM back end."""
 
 import json
 import struct
@@ -21,39 +21,37 @@ OPTIONAL_OUTPUTS = {
     "num_output_tokens": "UINT32",
 }
 OUTPUTS = {"text_output": "BYTES"} | OPTIONAL_OUTPUTS
-INPUTS = dict.fromkeys(("text_input", "image", "sampling_parameters"), "BYTES") | dict.fromkeys(
-    ("stream", "exclude_input_in_output", *(f"return_{name}" for name in OPTIONAL_OUTPUTS)), "BOOL"
-)
+STRINGS = ("text_input", "image", "sampling_parameters")
+FLAGS = ("stream", "exclude_input_in_output", *(f"return_{name}" for name in OPTIONAL_OUTPUTS))
+INPUTS = dict.fromkeys(STRINGS, "BYTES") | dict.fromkeys(FLAGS, "BOOL")
 EMPTY_FINAL, FINAL = "triton_enable_empty_final_response", "triton_final_response"
 
 
 class Parameters(CompletionBody):
+    """The options in a request's `sampling_parameters` tensor, or else in its parameters."""
+
     max_tokens: Int32 | None = 16
     lora_name: str = ""
 
 
 class InferExchange:
-    """One request, and the responses to it."""
+    """Converts one KServe request to a GenerateRequest, and its output to KServe responses."""
 
     def __init__(self, message: kserve.InferRequest, limits: Limits) -> None:
         self._head = {"model_name": message.model_name, "model_version": "1", "id": message.id}
         inputs = _read_inputs(message, limits)
         if len(inputs.get("text_input", ())) != 1:
             raise invalid("text_input", "must be one string")
-        flags = {name: any(values) for name, values in inputs.items() if INPUTS[name] == "BOOL"}
+        flags = {name: any(values) for name, values in inputs.items() if name in FLAGS}
         self.streams = flags.get("stream", False)
         echoes = not flags.get("exclude_input_in_output", self.streams)
         if echoes and self.streams:
             raise invalid("exclude_input_in_output", "must be true when streaming")
         for name in {output.name for output in message.outputs} - OUTPUTS.keys():
             raise invalid(name[:80], "is not an output")
-        self._outputs = [
-            name for name in OUTPUTS if flags.get(f"return_{name}", name == "text_output")
-        ]
+        self._outputs = [x for x in OUTPUTS if flags.get(f"return_{x}", x == "text_output")]
 
-        given = {
-            k: getattr(v, v.WhichOneof("kind") or "flag") for k, v in message.parameters.items()
-        }
+        given = {key: _value_of(parameter) for key, parameter in message.parameters.items()}
         self._ends_empty = given.pop(EMPTY_FINAL, False)
         text = next(iter(inputs.get("sampling_parameters", ())), json.dumps(given).encode())
         check_json(text, limits)
@@ -62,42 +60,40 @@ class InferExchange:
         self.request.model = parameters.lora_name or message.model_name
         self.request.sampling.logprobs = "cumulative_logprob" in self._outputs
         self._echo = self._write_prompt(inputs) * echoes
-        self._totals: dict[int, float] = {}
+        self._logprobs: dict[int, float] = {}  # The cumulative logprob of each choice.
         self._reasons: dict[int, str] = {}
 
     def _write_prompt(self, inputs: dict[str, list[Any]]) -> str:
-        """Pictures need the chat template to place them, so with any the text is a question."""
+        """Sets the prompt. With images it is a user's message, so the chat template places them."""
         try:
             text: str = inputs["text_input"][0].decode()
             urls = [f"data:;base64,{image.decode()}" for image in inputs.get("image", ())]
         except UnicodeDecodeError:
             raise invalid("", "text_input must be UTF-8, and image must be base64") from None
         if urls:
-            pictures = (api.Part(image=api.Image(url=url)) for url in urls)
-            self.request.messages.add(role="user", content=[*pictures, api.Part(text=text)])
+            images = (api.Part(image=api.Image(url=url)) for url in urls)
+            self.request.messages.add(role="user", content=[*images, api.Part(text=text)])
         else:
             self.request.prompt.text = text
         return text
 
-    def responses(self, piece: api.GenerateResponse, prompt: int) -> Iterator[kserve.InferResponse]:
-        """Each tensor has a value for each choice."""
-        news = {choice.index: choice for choice in piece.choices}
-        choices = [news.get(i, api.Choice(index=i)) for i in range(self.request.sampling.n or 1)]
-        for choice in news.values():
+    def responses(self, delta: api.GenerateResponse, prompt: int) -> Iterator[kserve.InferResponse]:
+        """Yields the responses for new output. Each tensor has a value for each choice."""
+        updated = {choice.index: choice for choice in delta.choices}
+        choices = [updated.get(i, api.Choice(index=i)) for i in range(self.request.sampling.n or 1)]
+        for choice in updated.values():
             logprob = sum(token.chosen.logprob for token in choice.logprobs)
-            self._totals[choice.index] = self._totals.get(choice.index, 0) + logprob
+            self._logprobs[choice.index] = self._logprobs.get(choice.index, 0) + logprob
             self._reasons[choice.index] = str(FINISH_REASONS.get(choice.finish_reason))
         values: dict[str, Sequence[Any]] = {
             "text_output": [self._echo + choice.reasoning + choice.text for choice in choices],
             "finish_reason": [self._reasons.get(choice.index, "None") for choice in choices],
-            "cumulative_logprob": [self._totals.get(choice.index, 0) for choice in choices],
+            "cumulative_logprob": [self._logprobs.get(choice.index, 0) for choice in choices],
             "num_input_tokens": [prompt],
             "num_output_tokens": [len(choice.token_ids) for choice in choices],
         }
-        response, last = (
-            self._response(piece.HasField("usage") and not self._ends_empty),
-            piece.HasField("usage"),
-        )
+        last = delta.HasField("usage")
+        response = self._response(final=last and not self._ends_empty)
         for name in self._outputs:
             response.outputs.add(name=name, datatype=OUTPUTS[name], shape=[len(values[name])])
             response.raw_outputs.append(b"".join(_pack(OUTPUTS[name], x) for x in values[name]))
@@ -107,6 +103,10 @@ class InferExchange:
 
     def _response(self, final: bool) -> kserve.InferResponse:
         return kserve.InferResponse(parameters={FINAL: kserve.Parameter(flag=final)}, **self._head)  # type: ignore[arg-type]
+
+
+def _value_of(parameter: kserve.Parameter) -> Any:
+    return getattr(parameter, parameter.WhichOneof("kind") or "flag")
 
 
 def _pack(datatype: str, value: Any) -> bytes:
@@ -125,9 +125,8 @@ def _read_inputs(message: kserve.InferRequest, limits: Limits) -> dict[str, list
         if tensor.datatype != datatype:
             raise invalid(tensor.name, f"must be {datatype}, not {tensor.datatype[:20]!r}")
         if not message.raw_inputs:
-            inputs[tensor.name] = (
-                [*tensor.contents.flags] if datatype == "BOOL" else [*tensor.contents.strings]
-            )
+            contents = tensor.contents
+            inputs[tensor.name] = list(contents.flags if datatype == "BOOL" else contents.strings)
         elif datatype == "BOOL":
             inputs[tensor.name] = list(message.raw_inputs[index][:1])
         else:
@@ -135,13 +134,13 @@ def _read_inputs(message: kserve.InferRequest, limits: Limits) -> dict[str, list
     return inputs
 
 
-def _strings(name: str, data: bytes, most: int) -> list[bytes]:
-    """Each follows its length, in four bytes."""
+def _strings(name: str, data: bytes, limit: int) -> list[bytes]:
+    """Splits a raw BYTES tensor, in which each string follows its length in four bytes."""
     strings, at = list[bytes](), 0
     while at < len(data):
         end = at + 4 + int.from_bytes(data[at : at + 4], "little")
-        if end > len(data) or len(strings) == most:
-            raise invalid(name, f"is cut short, or has more than {most} strings (limits.media)")
+        if end > len(data) or len(strings) == limit:
+            raise invalid(name, f"is cut short, or has more than {limit} strings (limits.media)")
         strings.append(data[at + 4 : end])
         at = end
     return strings

@@ -15,7 +15,7 @@ from triptych.services.gateway.api.openai import response as shapes
 from triptych.services.gateway.api.openai.request import B, read_body
 from triptych.services.gateway.call import ClientCall
 from triptych.services.gateway.gateway import Gateway
-from triptych.services.gateway.request.admission import SMALL_BYTES, AdmissionTicket
+from triptych.services.gateway.request.admission import SMALL_BYTES
 from triptych.services.gateway.request.complexity import check_json
 from triptych.services.gateway.request.errors import RequestError
 
@@ -24,21 +24,24 @@ STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-LAST_WORD_SECONDS = 1  # For the error that ends a stream, whose client may have stopped reading.
+# How long to try to send the error that ends a stream, whose client may have stopped reading.
+FINAL_ERROR_SECONDS = 1
 
 T = TypeVar("T")
+HttpHandler = Callable[["HttpCall"], Awaitable[None]]
 
 
 class HttpCall(Response):
-    """Reads and answers while it is sent, and stops as soon as the client is gone."""
+    """An ASGI response that admits a request, reads it, and runs its handler.
+
+    The handler is cancelled as soon as the client disconnects.
+    """
 
     call: ClientCall
 
-    def __init__(
-        self, gateway: Gateway, limits: Limits, answer: Callable[["HttpCall"], Awaitable[None]]
-    ) -> None:
+    def __init__(self, gateway: Gateway, limits: Limits, handler: HttpHandler) -> None:
         super().__init__()
-        self.gateway, self.limits, self._answer = gateway, limits, answer
+        self.gateway, self.limits, self._handler = gateway, limits, handler
         self.received = bytearray()
         self._started = self._streams = False
 
@@ -46,19 +49,17 @@ class HttpCall(Response):
         self.request, self._send = Request(scope, receive), send
         try:
             async with self.gateway.admit(self.request.headers, ClientDisconnect) as self.call:
-                await self.call.with_client(
-                    _read_body(self.request, self.call.ticket, self.received)
-                )
-                answering = asyncio.ensure_future(self._answer(self))
+                await self.call.client_io(self._read_body())
+                handling = asyncio.ensure_future(self._handler(self))
                 # The body has been read, so the only message left to come is the disconnection.
-                leaving = asyncio.ensure_future(receive())
+                disconnect = asyncio.ensure_future(receive())
                 try:
-                    await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-                    if answering.done():
-                        answering.result()
+                    await asyncio.wait([handling, disconnect], return_when=asyncio.FIRST_COMPLETED)
+                    if handling.done():
+                        handling.result()
                 finally:
-                    answering.cancel()
-                    leaving.cancel()
+                    handling.cancel()
+                    disconnect.cancel()
         except ClientDisconnect:
             await Response(status_code=400)(scope, receive, send)
         except RequestError as error:
@@ -67,10 +68,18 @@ class HttpCall(Response):
             events = shapes.sse_event(shapes.request_error_body(error)) + shapes.END_OF_STREAM
             with contextlib.suppress(TimeoutError):
                 if self._streams:
-                    await asyncio.wait_for(send(_body(events, more=False)), LAST_WORD_SECONDS)
+                    await asyncio.wait_for(send(_body(events, more=False)), FINAL_ERROR_SECONDS)
+
+    async def _read_body(self) -> None:
+        ticket = self.call.ticket
+        ticket.reserve(int(self.request.headers.get("content-length", 0)))
+        async for chunk in self.request.stream():
+            if (size := len(self.received) + len(chunk)) > ticket.bytes:
+                ticket.reserve(size)
+            self.received += chunk
 
     async def read(self, kind: type[B], convert: Callable[[B], T]) -> T:
-        """Empties the body, since the result has all that is needed of it."""
+        """Parses the body as `kind`, frees its bytes, and returns what `convert` makes of it."""
 
         def parse() -> T:
             check_json(self.received, self.limits)
@@ -83,23 +92,19 @@ class HttpCall(Response):
     async def send(self, response: Response | shapes.Json) -> None:
         response = JSONResponse(response) if isinstance(response, dict) else response
         self._started, request = True, self.request  # A failure to serialize still gets a status.
-        await self.call.with_client(response(request.scope, request.receive, self._send))
+        await self.call.client_io(response(request.scope, request.receive, self._send))
 
     async def send_events(self, events: bytes, more: bool) -> None:
-        if not self._started:  # Only now, so that any earlier error has its own status.
+        if not self._started:  # Headers wait for an event, so an earlier error has its status.
             self._started = self._streams = True
             start = {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
             await self._send(start)
-        await self.call.with_client(self._send(_body(events, more)))
+        await self.call.client_io(self._send(_body(events, more)))
+
+
+def error_response(error: RequestError) -> Response:
+    return JSONResponse(shapes.request_error_body(error), error.http_status, error.headers)
 
 
 def _body(data: bytes, more: bool) -> Message:
     return {"type": "http.response.body", "body": data, "more_body": more}
-
-
-async def _read_body(request: Request, ticket: AdmissionTicket, body: bytearray) -> None:
-    ticket.reserve(int(request.headers.get("content-length", 0)))
-    async for chunk in request.stream():
-        if len(body) + len(chunk) > ticket.bytes:
-            ticket.reserve(len(body) + len(chunk))
-        body += chunk

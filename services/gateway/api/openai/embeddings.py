@@ -9,14 +9,14 @@ from pydantic import field_validator
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.gateway.api.openai.call import HttpCall
 from triptych.services.gateway.api.openai.messages import UInt32
-from triptych.services.gateway.api.openai.request import CommonBody
+from triptych.services.gateway.api.openai.request import CommonBody, prompt_message
 
 
 class EmbeddingsBody(CommonBody):
     input: list[str | list[UInt32]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: UInt32 = 0
-    truncate_prompt_tokens: Literal[-1] | None = None  # As in vLLM: to the context length.
+    truncate_prompt_tokens: Literal[-1] | None = None  # As in vLLM, -1 is the context length.
 
     @field_validator("input", mode="before")
     @classmethod
@@ -25,11 +25,8 @@ class EmbeddingsBody(CommonBody):
         return [value] if isinstance(value, str) or is_tokens else value
 
     def to_request(self) -> api.EmbedRequest:
-        inputs = [
-            api.Prompt(text=x) if isinstance(x, str) else api.Prompt(token_ids=x)
-            for x in self.input
-        ]
         truncate = bool(self.truncate_prompt_tokens)
+        inputs = map(prompt_message, self.input)
         return api.EmbedRequest(
             inputs=inputs, dimensions=self.dimensions, truncate=truncate, **self.common()
         )

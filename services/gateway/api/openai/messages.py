@@ -14,7 +14,7 @@ UInt32 = Annotated[int, Field(ge=0, lt=2**32)]
 MODES = {name.removeprefix("MODE_").lower(): mode for name, mode in api.ToolChoice.Mode.items()}
 HANDLE_SCHEME = "triptych:"
 # Options that Triptych lacks, each with the values that ask for nothing. Clients often send those.
-NEUTRAL: dict[str, tuple[Any, ...]] = {
+NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "echo": (False,),
     "suffix": ("",),
@@ -28,21 +28,19 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 
 class StrictModel(BaseModel):
-    """Null means unset, and an option that we cannot honour is refused by name."""
+    """A JSON object in which null means unset, and an unsupported field is refused by name."""
 
     model_config = ConfigDict(extra="forbid")
-    labels: ClassVar[tuple[str, ...]] = ()  # For the caller's own use; they never change an answer.
+    # Fields that are accepted and dropped, since they never change an answer.
+    ignored_fields: ClassVar[tuple[str, ...]] = ()
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_what_asks_nothing(cls, data: Any) -> Any:
+    def _drop_no_op_fields(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        return {
-            key: value
-            for key, value in data.items()
-            if value is not None and key not in cls.labels and value not in NEUTRAL.get(key, ())
-        }
+        given = {k: v for k, v in data.items() if v is not None and k not in cls.ignored_fields}
+        return {k: v for k, v in given.items() if v not in NO_OP_VALUES.get(k, ())}
 
 
 class VideoUrl(StrictModel):
@@ -54,6 +52,8 @@ class ImageUrl(VideoUrl):
 
 
 class Part(StrictModel):
+    """One part of a message's content: text, an image or a video."""
+
     type: Literal["text", "image_url", "video_url"]
     text: str | None = None
     image_url: ImageUrl | None = None
@@ -66,7 +66,7 @@ class Part(StrictModel):
 
     def to_message(self, low_detail: bool = False) -> api.Part:
         if (given := getattr(self, self.type)) is None:
-            return api.Part()  # Validation refuses it, with its place.
+            return api.Part()  # Validation refuses an empty part, and names its path.
         if isinstance(given, str):
             return api.Part(text=given)
         if given.url.startswith(HANDLE_SCHEME):
@@ -78,20 +78,20 @@ class Part(StrictModel):
 
 
 class FunctionCall(StrictModel):
-    labels = ("parsed_arguments",)
+    ignored_fields = ("parsed_arguments",)
     name: str
     arguments: str = ""
 
 
 class ToolCall(StrictModel):
-    labels = ("index",)
+    ignored_fields = ("index",)
     id: str = ""
     type: Literal["function"] = "function"
     function: FunctionCall
 
 
 class Message(StrictModel):
-    labels = ("name", "parsed")
+    ignored_fields = ("name", "parsed")
     role: str
     content: list[Part] = []
     tool_calls: list[ToolCall] = []
@@ -104,9 +104,9 @@ class Message(StrictModel):
     def _bare_text(cls, value: Any) -> Any:
         return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
-    def to_message(self, place: str, low_detail: bool) -> api.Message:
+    def to_message(self, path: str, low_detail: bool) -> api.Message:
         if "content" not in self.model_fields_set and self.role != "assistant":
-            raise invalid(f"{place}.content", "Field required")
+            raise invalid(f"{path}.content", "Field required")
         return api.Message(
             role=self.role,
             content=[part.to_message(low_detail) for part in self.content],
@@ -154,7 +154,9 @@ class ToolChoice(StrictModel):
 
 
 class NamedSchema(StrictModel):
-    labels = ("name", "description", "strict")  # Every schema is enforced strictly.
+    """The `json_schema` object of a `response_format`."""
+
+    ignored_fields = ("name", "description", "strict")  # Every schema is enforced strictly.
     schema_: dict[str, Any] = Field({"type": "object"}, alias="schema")
 
 
@@ -170,7 +172,7 @@ class ResponseFormat(StrictModel):
 
 
 class StructuredOutputs(StrictModel):
-    """As vLLM names them."""
+    """The `structured_outputs` options, as vLLM names them."""
 
     json_: dict[str, Any] | str | None = Field(None, alias="json")
     json_object: bool = False
@@ -181,12 +183,8 @@ class StructuredOutputs(StrictModel):
     def to_message(self) -> api.Constraint:
         schema = {"type": "object"} if self.json_object and self.json_ is None else self.json_
         text = json.dumps(schema) if isinstance(schema, dict) else schema
-        return api.Constraint(
-            json_schema=text or "",
-            regex=self.regex or "",
-            grammar=self.grammar or "",
-            choice=self.choice,
-        )
+        others = self.model_dump(include={"regex", "grammar", "choice"})
+        return api.Constraint(json_schema=text or "", **others)
 
 
 class Size(StrictModel):
@@ -194,7 +192,7 @@ class Size(StrictModel):
 
 
 class ProcessorOptions(StrictModel):
-    """As transformers' processors name them."""
+    """The `mm_processor_kwargs` options, as transformers' processors name them."""
 
     min_pixels: UInt32 | None = None
     max_pixels: UInt32 | None = None

@@ -6,27 +6,17 @@ from typing import Annotated, Any, TypeVar
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.services.gateway.api.openai.messages import (
-    Int32,
-    Message,
-    Part,
-    ProcessorOptions,
-    ResponseFormat,
-    StrictModel,
-    StructuredOutputs,
-    Tool,
-    ToolChoice,
-    UInt32,
-)
+from triptych.services.gateway.api.openai import messages as parts
+from triptych.services.gateway.api.openai.messages import Int32, StrictModel, UInt32
 from triptych.services.gateway.request.errors import invalid
 
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 
 
 class CommonBody(StrictModel):
-    """What every body has."""
+    """The fields that the bodies of all inference routes have."""
 
-    labels = ("user", "metadata", "safety_identifier", "prompt_cache_key")
+    ignored_fields = ("user", "metadata", "safety_identifier", "prompt_cache_key")
     model: str = ""
     priority: Int32 = 0
     cache_salt: str = ""
@@ -41,7 +31,7 @@ class StreamOptions(StrictModel):
 
 
 class CompletionBody(CommonBody):
-    """What chat and text completions share."""
+    """The fields that chat and text completions share."""
 
     n: Int32 | None = None
     stream: bool = False
@@ -60,13 +50,13 @@ class CompletionBody(CommonBody):
     logit_bias: dict[UInt32, float] = {}
     min_tokens: Int32 | None = None
     stop_token_ids: list[UInt32] = []
-    response_format: ResponseFormat = ResponseFormat(type="text")
-    structured_outputs: StructuredOutputs | None = None
+    response_format: parts.ResponseFormat = parts.ResponseFormat(type="text")
+    structured_outputs: parts.StructuredOutputs | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _guided(cls, data: Any) -> Any:
-        """vLLM's earlier names, such as guided_json."""
+        """Accepts vLLM's earlier names for `structured_outputs`, such as guided_json."""
         names = [f"guided_{name}" for name in ("json", "regex", "grammar", "choice")]
         if not isinstance(data, dict) or data.get("structured_outputs") or not data.keys() & names:
             return data
@@ -90,13 +80,13 @@ class CompletionBody(CommonBody):
 
 
 class ChatFields(StrictModel):
-    """What makes a chat's prompt."""
+    """The fields from which a chat's prompt is rendered."""
 
-    messages: list[Message] = []
+    messages: list[parts.Message] = []
     chat_template_kwargs: dict[str, Any] = {}
-    mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
-    tools: list[Tool] = []
-    tool_choice: ToolChoice = ToolChoice(type="auto")
+    mm_processor_kwargs: parts.ProcessorOptions = parts.ProcessorOptions()
+    tools: list[parts.Tool] = []
+    tool_choice: parts.ToolChoice = parts.ToolChoice(type="auto")
     parallel_tool_calls: bool = True
 
     @field_validator("tool_choice", mode="before")
@@ -111,13 +101,15 @@ class ChatFields(StrictModel):
         if self.chat_template_kwargs:
             request.chat_template_kwargs = json.dumps(self.chat_template_kwargs)
         request.media_options.CopyFrom(self.mm_processor_kwargs.to_message())
-        request.tools.extend(map(Tool.to_message, self.tools))
+        request.tools.extend(map(parts.Tool.to_message, self.tools))
         request.tool_choice.CopyFrom(self.tool_choice.to_message())
         request.tool_choice.single |= not self.parallel_tool_calls
 
 
 class ChatBody(CompletionBody, ChatFields):
-    messages: list[Message]
+    """The body of /v1/chat/completions."""
+
+    messages: list[parts.Message]
     max_completion_tokens: Annotated[Int32, Field(ge=1)] | None = None
     logprobs: bool | None = None
     top_logprobs: Int32 | None = None
@@ -130,6 +122,8 @@ class ChatBody(CompletionBody, ChatFields):
 
 
 class TextBody(CompletionBody):
+    """The body of /v1/completions."""
+
     prompt: str | list[UInt32]
     max_tokens: Int32 | None = 16
     logprobs: Int32 | None = None
@@ -144,9 +138,8 @@ class TextBody(CompletionBody):
         return value
 
     def to_request(self) -> api.GenerateRequest:
-        request, prompt = super().to_request(), self.prompt
-        is_text = isinstance(prompt, str)
-        request.prompt.CopyFrom(api.Prompt(**{"text" if is_text else "token_ids": prompt}))  # type: ignore[arg-type]
+        request = super().to_request()
+        request.prompt.CopyFrom(prompt_message(self.prompt))
         if self.logprobs is not None:
             request.sampling.logprobs, request.sampling.top_logprobs = True, self.logprobs
         return request
@@ -163,23 +156,26 @@ class TokenizeBody(CommonBody, ChatFields):
 
 
 class EncodeBody(CommonBody):
-    content: list[Part]
-    mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
+    content: list[parts.Part]
+    mm_processor_kwargs: parts.ProcessorOptions = parts.ProcessorOptions()
     return_embeddings: bool = False
 
     def to_request(self) -> api.EncodeRequest:
         options = self.mm_processor_kwargs
-        return api.EncodeRequest(
-            content=[part.to_message(not options.do_image_splitting) for part in self.content],
-            media_options=options.to_message(),
-            return_embeddings=self.return_embeddings,
-            **self.common(),
-        )
+        content = [part.to_message(not options.do_image_splitting) for part in self.content]
+        fields = self.common() | self.model_dump(include={"return_embeddings"})
+        return api.EncodeRequest(content=content, media_options=options.to_message(), **fields)
 
 
 class AdapterBody(StrictModel):
+    """The body of /v1/load_lora_adapter and /v1/unload_lora_adapter."""
+
     lora_name: str
     lora_path: str = ""
+
+
+def prompt_message(prompt: str | list[int]) -> api.Prompt:
+    return api.Prompt(text=prompt) if isinstance(prompt, str) else api.Prompt(token_ids=prompt)
 
 
 B = TypeVar("B", bound=StrictModel)

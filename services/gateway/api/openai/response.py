@@ -40,61 +40,60 @@ def sse_event(body: Json) -> bytes:
 
 
 class ChatCompletion:
-    """A chat completion."""
+    """Writes one request's chat completion, whole or as server-sent events."""
 
-    PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, request_id: str, model: str, include_usage: bool) -> None:
-        self._head = {
-            "id": f"{self.PREFIX}-{request_id}",
-            "created": int(time.time()),
-            "model": model,
-        }
+        completion_id = f"{self.ID_PREFIX}-{request_id}"
+        self._head = {"id": completion_id, "created": int(time.time()), "model": model}
         self._include_usage = include_usage
-        self._begun: set[int] = set()
+        self._started_choices: set[int] = set()
 
-    def _shape(self, choice: api.Choice, streamed: bool) -> Json:
+    def _write_choice(self, choice: api.Choice, streamed: bool) -> Json:
         message: Json = {"content": choice.text}
-        if choice.reasoning:  # Clients know it by one name or the other.
+        if choice.reasoning:  # Clients read reasoning under one name or the other.
             message |= dict.fromkeys(("reasoning", "reasoning_content"), choice.reasoning)
         if choice.tool_calls:
-            message["tool_calls"] = [_call(call, streamed) for call in choice.tool_calls]
+            message["tool_calls"] = [_tool_call(call, streamed) for call in choice.tool_calls]
         if not streamed:
             if choice.tool_calls and not choice.text.strip():
                 message["content"] = None
-            return _choice(choice, message={"role": "assistant", "refusal": None} | message)
-        role = {} if choice.index in self._begun else {"role": "assistant"}
-        self._begun.add(choice.index)
-        return _choice(choice, delta=role | message)
+            return _chat_choice(choice, message={"role": "assistant", "refusal": None} | message)
+        role = {} if choice.index in self._started_choices else {"role": "assistant"}
+        self._started_choices.add(choice.index)
+        return _chat_choice(choice, delta=role | message)
 
     def whole(self, response: api.GenerateResponse) -> Json:
-        choices = [self._shape(choice, streamed=False) for choice in response.choices]
+        choices = [self._write_choice(choice, streamed=False) for choice in response.choices]
         usage = _usage(response.usage, response.media)
-        return self._head | {"object": self.WHOLE, "choices": choices, "usage": usage}
+        return self._head | {"object": self.OBJECT, "choices": choices, "usage": usage}
 
-    def events(self, piece: api.GenerateResponse, so_far: api.Usage | None = None) -> bytes:
-        """A chunk for each choice, since many clients read only a chunk's first."""
-        choices = [self._shape(choice, streamed=True) for choice in piece.choices]
-        events = b"".join(self._chunk([choice], so_far and _usage(so_far)) for choice in choices)
-        if not piece.HasField("usage"):
+    def events(self, output: api.GenerateResponse, usage: api.Usage | None = None) -> bytes:
+        """Writes a chunk for each choice, since many clients read only a chunk's first choice."""
+        choices = [self._write_choice(choice, streamed=True) for choice in output.choices]
+        events = b"".join(self._chunk([choice], usage and _usage(usage)) for choice in choices)
+        if not output.HasField("usage"):
             return events
         if self._include_usage:
-            events += self._chunk([], _usage(piece.usage, piece.media))
+            events += self._chunk([], _usage(output.usage, output.media))
         return events + END_OF_STREAM
 
     def _chunk(self, choices: list[Json], usage: Json | None) -> bytes:
-        chunk = self._head | {"object": self.CHUNK, "choices": choices}
+        chunk = self._head | {"object": self.CHUNK_OBJECT, "choices": choices}
         return sse_event(chunk | {"usage": usage} if self._include_usage else chunk)
 
 
 class TextCompletion(ChatCompletion):
-    PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
+    """Writes one request's text completion, whole or as server-sent events."""
+
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, request_id: str, model: str, include_usage: bool) -> None:
         super().__init__(request_id, model, include_usage)
         self._offsets: Counter[int] = Counter()
 
-    def _shape(self, choice: api.Choice, streamed: bool) -> Json:
+    def _write_choice(self, choice: api.Choice, streamed: bool) -> Json:
         columns: dict[str, list[object]] = defaultdict(list)
         for token in choice.logprobs:
             chosen, *others = map(_logprob, (token.chosen, *token.top))
@@ -111,7 +110,7 @@ class TextCompletion(ChatCompletion):
         }
 
 
-def _choice(choice: api.Choice, **content: Json) -> Json:
+def _chat_choice(choice: api.Choice, **content: Json) -> Json:
     logprobs = [
         _logprob(token.chosen) | {"top_logprobs": [_logprob(other) for other in token.top]}
         for token in choice.logprobs
@@ -124,7 +123,7 @@ def _choice(choice: api.Choice, **content: Json) -> Json:
     }
 
 
-def _call(call: api.ToolCall, streamed: bool) -> Json:
+def _tool_call(call: api.ToolCall, streamed: bool) -> Json:
     function = {"arguments": call.arguments} | ({"name": call.name} if call.name else {})
     shape: Json = {"id": call.id, "type": "function"} if call.name else {}
     return shape | {"function": function} | ({"index": call.index} if streamed else {})

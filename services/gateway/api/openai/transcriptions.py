@@ -6,7 +6,7 @@ import html
 import json
 import zlib
 from collections.abc import AsyncGenerator
-from typing import Any, Literal
+from typing import Literal
 
 from fastapi.responses import PlainTextResponse
 from starlette.formparsers import MultiPartException, MultiPartParser
@@ -34,26 +34,20 @@ class TranscriptionForm(CommonBody):
 
 async def transcribe(translate: bool, http: HttpCall) -> None:
     form, file = await _read_form(http)
-    request = api.TranscribeRequest(
-        translate=translate,
-        timestamps=form.response_format not in ("json", "text"),
-        **form.model_dump(include={"language", "prompt", "temperature", "seed"}),
-        **form.common(),
-    )
+    options = form.common() | form.model_dump(include={"language", "prompt", "temperature", "seed"})
+    timestamps = form.response_format not in ("json", "text")
+    request = api.TranscribeRequest(translate=translate, timestamps=timestamps, **options)
     if form.stream and request.timestamps:
         raise invalid("stream", "needs the response_format json or text")
     model, ctx = await http.call.enter(request, Task.TRANSCRIPTION)
     transcriber = Transcriber(model.speech, request, ctx)
     if form.stream:
-        return await http.call.answer(_stream(transcriber, file, http))
-    transcript = await http.call.answer(transcriber.whole(file))
+        return await http.call.finish(_stream(transcriber, file, http))
+    transcript = await http.call.finish(transcriber.whole(file))
     if form.response_format.endswith("json"):
         return await http.send(_as_json(transcript, form, translate))
-    text = (
-        transcript.text
-        if form.response_format == "text"
-        else _subtitles(transcript, form.response_format)
-    )
+    kind = form.response_format
+    text = transcript.text if kind == "text" else _subtitles(transcript, kind)
     await http.send(PlainTextResponse(f"{text}\n"))
 
 
@@ -66,7 +60,7 @@ async def _read_form(http: HttpCall) -> tuple[TranscriptionForm, bytes]:
     if not http.request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise invalid("", "the body must be multipart/form-data")
     parser = MultiPartParser(http.request.headers, body(), max_files=1, max_fields=MAX_FIELDS)
-    parser.spool_max_size = http.limits.request_bytes  # So that no recording goes to disk.
+    parser.spool_max_size = http.limits.request_bytes  # No recording may go to disk.
     try:
         parts = await parser.parse()
     except (MultiPartException, ValueError) as error:
@@ -74,14 +68,13 @@ async def _read_form(http: HttpCall) -> tuple[TranscriptionForm, bytes]:
     http.received.clear()
     if (upload := parts.get("file")) is None or isinstance(upload, str):
         raise invalid("file", "must be an uploaded file")
-    fields = {}
+    form, fields = TranscriptionForm(), {}
     for name, value in parts.multi_items():
         if name != "file" and value != "":
             fields[name.removesuffix("[]")] = value
-            form = read_body(
-                TranscriptionForm, json.dumps(fields).encode()
-            )  # Each value of a list is checked.
-    return form if fields else TranscriptionForm(), await upload.read()
+            # Parsing after each field checks every value of a list, not only the last.
+            form = read_body(TranscriptionForm, json.dumps(fields).encode())
+    return form, await upload.read()
 
 
 async def _stream(transcriber: Transcriber, file: bytes, http: HttpCall) -> None:
@@ -89,16 +82,15 @@ async def _stream(transcriber: Transcriber, file: bytes, http: HttpCall) -> None
     async with contextlib.aclosing(transcriber.segments(file)) as segments:
         async for segment in segments:
             text += (delta := segment.text if text else segment.text.lstrip())
-            await http.send_events(
-                shapes.sse_event({"type": "transcript.text.delta", "delta": delta}), True
-            )
+            event = shapes.sse_event({"type": "transcript.text.delta", "delta": delta})
+            await http.send_events(event, more=True)
     done = shapes.sse_event({"type": "transcript.text.done", "text": text})
     await http.send_events(done + shapes.END_OF_STREAM, more=False)
 
 
 def _as_json(transcript: api.Transcript, form: TranscriptionForm, translate: bool) -> shapes.Json:
-    body: dict[str, Any] = {"text": transcript.text}
-    body["usage"] = {"type": "duration", "seconds": transcript.seconds}
+    usage = {"type": "duration", "seconds": transcript.seconds}
+    body: shapes.Json = {"text": transcript.text, "usage": usage}
     if form.response_format == "json":
         return body
     segments = [
@@ -115,27 +107,21 @@ def _as_json(transcript: api.Transcript, form: TranscriptionForm, translate: boo
         }
         for index, segment in enumerate(transcript.segments)
     ]
-    task = "translate" if translate else "transcribe"
-    return body | {
-        "task": task,
-        "language": transcript.language,
-        "duration": transcript.seconds,
-        "segments": segments,
-    }
+    body |= {"task": "translate" if translate else "transcribe", "language": transcript.language}
+    return body | {"duration": transcript.seconds, "segments": segments}
 
 
 def _subtitles(transcript: api.Transcript, kind: str) -> str:
-    def stamp(seconds: float) -> str:
+    def timestamp(seconds: float) -> str:
         whole, milliseconds = divmod(round(seconds * 1000), 1000)
         point = "," if kind == "srt" else "."
-        return (
-            f"{whole // 3600:02d}:{whole // 60 % 60:02d}:{whole % 60:02d}{point}{milliseconds:03d}"
-        )
+        clock = f"{whole // 3600:02d}:{whole // 60 % 60:02d}:{whole % 60:02d}"
+        return f"{clock}{point}{milliseconds:03d}"
 
     cues = ["WEBVTT\n"] if kind == "vtt" else []
     for number, segment in enumerate(transcript.segments, 1):
-        text = " ".join(segment.text.split())  # So that it stays one cue's text.
+        text = " ".join(segment.text.split())  # A blank line would end the cue.
         text = html.escape(text, quote=False) if kind == "vtt" else text.replace("-->", "->")
-        times = f"{stamp(segment.start_seconds)} --> {stamp(segment.end_seconds)}"
+        times = f"{timestamp(segment.start_seconds)} --> {timestamp(segment.end_seconds)}"
         cues.append(f"{number}\n{times}\n{text}\n" if kind == "srt" else f"{times}\n{text}\n")
     return "\n".join(cues)

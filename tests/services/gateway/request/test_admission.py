@@ -128,8 +128,8 @@ def test_any_interleaving_stays_within_bounds_and_gives_all_back(actions):
                 held.pop(which % len(held))[0].close()
             elif action == "r":
                 held[which % len(held)][1].reserve(size)
-            elif not (ticket := held[which % len(held)][1]).runs:
-                ticket.run(size % 3 - 1)
+            elif not (ticket := held[which % len(held)][1]).choices:
+                ticket.start(size % 3 - 1)
         assert admission.bytes <= 8 * MB
         assert admission.running <= 3
     for stack, _ in held:

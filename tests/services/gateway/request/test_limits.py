@@ -33,7 +33,7 @@ def test_real_sizes_pass(cluster):
         assert httpx.post(f"{cluster.url}/v1/chat/completions", content=body, timeout=60).is_success
 
 
-def test_units_that_were_dropped_for_room_are_made_again(vision_model, cluster):
+def test_units_that_were_dropped_to_save_memory_are_made_again(vision_model, cluster):
     request = question(*map(picture, range(80, 86)))
     with local_cluster(vision_model, limits={"buffered_mb": 0.1}) as tight:
         assert tokens_of(tight.generate(request)) == tokens_of(cluster.generate(request))
@@ -77,7 +77,7 @@ def test_values_are_counted_as_a_parser_finds_them(value, indent, gap, slice_byt
     text = json.dumps(value, indent=indent)
     text = text.replace("[]", f"[{gap}]").replace("{}", f"{{{gap}}}")
     count, body = count_values(json.loads(text, strict=False)), bytearray(text.encode())
-    with mock.patch.object(complexity, "SLICE_BYTES", slice_bytes, create=True):
+    with mock.patch.object(complexity, "SLICE_BYTES", slice_bytes):
         assert check_json(body, Limits(values=count)) == count
         assert check_json(body, Limits(values=count + 3), 3) == count + 3
         with pytest.raises(RequestError, match=r"limits\.values"):
