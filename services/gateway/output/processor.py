@@ -63,6 +63,11 @@ class OutputProcessor:
         self._markup = {run for text in markup for run in tokenizer.split_added(text)}
         self._calls = 0
         self._new = api.Choice()
+        # Strings are kept in parts until they are taken. A protobuf message never frees a field's
+        # old value, so `+=` on its fields would hold memory that grows with the length's square.
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._arguments: list[list[str]] = []  # One list for each of the delta's tool calls.
         self.tokens: list[int] = []
         self.finished = False
 
@@ -91,7 +96,7 @@ class OutputProcessor:
                 self._write(section, part)
         if last or self._scanner.stopped:
             self.finished = True
-            self._new.text += self._scanner.held
+            self._text.append(self._scanner.held)
             if ended and self._calls:
                 self._new.finish_reason = api.FINISH_REASON_TOOL_CALLS
             elif ended or self._scanner.stopped:
@@ -101,25 +106,31 @@ class OutputProcessor:
 
     def _write(self, section: OutputSection, text: str) -> None:
         """Stop strings count only in the text."""
-        new = self._new
         if section is OutputSection.TEXT:
-            new.text += self._scanner.add(text) if len(self.tokens) > self._min_tokens else text
+            may_stop = len(self.tokens) > self._min_tokens
+            self._text.append(self._scanner.add(text) if may_stop else text)
         elif section is OutputSection.REASONING:
-            new.reasoning += text
+            self._reasoning.append(text)
         elif section is OutputSection.NAME:
             letters = string.ascii_letters + string.digits
             id_ = "".join(secrets.choice(letters) for _ in range(CALL_ID_LENGTH))
-            new.tool_calls.add(index=self._calls, id=id_, name=text)
+            self._new.tool_calls.add(index=self._calls, id=id_, name=text)
+            self._arguments.append([])
             self._calls += 1
         else:
-            call = (
-                new.tool_calls[-1] if new.tool_calls else new.tool_calls.add(index=self._calls - 1)
-            )
-            call.arguments += text
+            if not self._arguments:  # The call began in an earlier delta.
+                self._new.tool_calls.add(index=self._calls - 1)
+                self._arguments.append([])
+            self._arguments[-1].append(text)
 
     def take(self) -> api.Choice:
-        new, self._new = self._new, api.Choice()
-        return new
+        """Returns the output that has come since the last call."""
+        delta, self._new = self._new, api.Choice()
+        delta.text, delta.reasoning = "".join(self._text), "".join(self._reasoning)
+        for call, parts in zip(delta.tool_calls, self._arguments, strict=True):
+            call.arguments = "".join(parts)
+        self._text, self._reasoning, self._arguments = [], [], []
+        return delta
 
     def _logprob(self, id_: int, logprob: float) -> api.Logprob:
         return api.Logprob(token_id=id_, token=self._tokenizer.token_bytes(id_), logprob=logprob)
