@@ -1,1 +1,4 @@
-"""The tokenizer and grammars, which gateway and LM share. It may import runtime and config."""
+"""The tokenizer and grammars, which gateway and LM share.
+
+This package may import runtime and config.
+"""

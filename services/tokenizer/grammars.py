@@ -20,28 +20,30 @@ LIMITS = LLParserLimits(verbose_errors=False)
 
 
 class LlguidanceMatcher:
+    """Follows one sequence through a grammar, and gives the tokens that may come next."""
+
     def __init__(self, matcher: LLMatcher, start: int) -> None:
-        self._matcher, self._read, self._mask = matcher, start, b""
+        self._matcher, self._consumed, self._mask = matcher, start, b""
 
     def token_bitmask(self, history: Sequence[int]) -> bytes:
-        if not self._mask or len(history) > self._read:
-            self._matcher.consume_tokens(list(history[self._read :]))
-            self._read, self._mask = len(history), self._matcher.compute_bitmask()
+        if not self._mask or len(history) > self._consumed:
+            self._matcher.consume_tokens(list(history[self._consumed :]))
+            self._consumed, self._mask = len(history), self._matcher.compute_bitmask()
         if self._matcher.is_error():
             raise GrammarError(self._matcher.get_error().strip()[:500])
         return self._mask
 
 
 class GrammarCompiler:
-    """It costs nothing until the first grammar comes."""
+    """Compiles and caches a model's grammars. It costs nothing until the first grammar comes."""
 
-    def __init__(self, checkpoint: Checkpoint, vocabulary_size: int, kept: int = 32) -> None:
-        self._checkpoint, self._size = checkpoint, vocabulary_size
+    def __init__(self, checkpoint: Checkpoint, vocab_size: int, cache_size: int = 32) -> None:
+        self._checkpoint, self._size = checkpoint, vocab_size
         self._threads, self._lock = ThreadPoolExecutor(2, "grammar"), threading.Lock()
-        self._compiled = functools.lru_cache(kept)(self._compile)
+        self._compiled = functools.lru_cache(cache_size)(self._compile)
 
     def start(self, grammar: str, tokens: Sequence[int] = (), start: int = 0) -> LlguidanceMatcher:
-        """For an answer that begins at `start` among the tokens. Raises GrammarError."""
+        """Returns a matcher for an answer that begins at `tokens[start]`. Raises GrammarError."""
         compiled = self._compiled(grammar)
         with self._lock:  # A matcher serves one thread at a time.
             matcher = LlguidanceMatcher(compiled.deep_copy(), start)
@@ -51,7 +53,7 @@ class GrammarCompiler:
     async def start_async(
         self, grammar: str, tokens: Sequence[int], start: int
     ) -> LlguidanceMatcher:
-        """The same, where it holds up only other grammars."""
+        """Runs `start` on the compiler's threads, where it holds up only other grammars."""
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._threads, self.start, grammar, tokens, start)
 

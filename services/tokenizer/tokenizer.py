@@ -26,59 +26,63 @@ _BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(0x100 + i): b for i, b in enum
 
 
 class Tokenizer:
-    """Special-token matching is off. Each special token has a secret alias instead, which `encode`
-    puts wherever the text spells that token and `escape` has not broken it up."""
+    """Encodes text and spells tokens, and keeps a user's text from becoming special tokens.
+
+    Special-token matching is off. Each special token has a secret alias instead, which `encode`
+    puts wherever the text spells that token and `escape` has not broken it up.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         # transformers' classes amend tokenizer.json, so only they know the right tokenizer. The
         # disk cache spares later starts the seconds that asking them costs.
         kind = f"tokenizer 1 {version('transformers')}"
         saved = disk_cached(kind, checkpoint.small_files(), lambda: _describe(checkpoint.folder))
-        self.named_tokens: dict[str, str] = saved["named_tokens"]  # Such as "bos_token".
+        self.named_tokens: dict[str, str] = saved["named_tokens"]  # A key is, say, "bos_token".
         self.chat_template: str | None = saved["chat_template"]
         self.source: str = saved["tokenizer"]
         self._tokenizer = tokenizer = tokenizers.Tokenizer.from_str(self.source)
         tokenizer.no_truncation()
         tokenizer.no_padding()
         tokenizer.encode_special_tokens = True
-        self._added = tokenizer.get_added_tokens_decoder()
-        self.added = {token.content: id_ for id_, token in self._added.items()}
-        self.size = max([tokenizer.get_vocab_size() - 1, *self._added]) + 1
+        self._added_by_id = tokenizer.get_added_tokens_decoder()
+        self.added_tokens = {token.content: id_ for id_, token in self._added_by_id.items()}
+        special = {id_: token for id_, token in self._added_by_id.items() if token.special}
+        self._special_ids = frozenset(special)
+        self.size = max([tokenizer.get_vocab_size() - 1, *self._added_by_id]) + 1
         self._byte_level = "ByteLevel" in str(tokenizer.decoder)
         probe = tokenizer.encode(" a", add_special_tokens=False).ids
         spelled = b"".join(map(self.text_bytes, probe)).decode(errors="replace")
         self.drops_first_space: bool = spelled == f" {tokenizer.decode(probe)}"
 
         secret = f"{secrets.randbits(96):029d}"
-        special = {id_: token for id_, token in self._added.items() if token.special}
         self._break = f"@{secret}@"
-        self._aliases = {token.content: f"<{secret}:{id_}>" for id_, token in special.items()}
-        tokenizer.add_tokens([_like(t, self._aliases[t.content]) for t in special.values()])
-        self._real_ids = {self.id_of(self._aliases[t.content]): id_ for id_, t in special.items()}
-        names = sorted(self._aliases, key=len, reverse=True)
+        self._aliases = aliases = {t.content: f"<{secret}:{id_}>" for id_, t in special.items()}
+        tokenizer.add_tokens([_alias_of(t, aliases[t.content]) for t in special.values()])
+        self._real_ids = {self.token_to_id(aliases[t.content]): id_ for id_, t in special.items()}
+        names = sorted(aliases, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, names)) or "(?!)")
-        self._beginnings = {name[:end] for name in names for end in range(1, len(name))}
+        self._prefixes = {name[:end] for name in names for end in range(1, len(name))}
         self._longest = len(names[0]) if names else 0
 
-    def id_of(self, token: str) -> int | None:
+    def token_to_id(self, token: str) -> int | None:
         id_: int | None = self._tokenizer.token_to_id(token)
         return id_
 
     def escape(self, text: str) -> str:
         """Breaks up each special token in a user's text, and any that the next part could end."""
-        while self._special.search(text):  # Again, in case two overlap.
+        while self._special.search(text):  # This repeats in case two special tokens overlap.
             text, before = self._special.sub(self._broken, text), text
             if text == before:
                 break
-        end = len(text.rstrip())  # Templates may trim.
+        end = len(text.rstrip())  # A template may trim the white space at the end.
         for start in reversed(range(max(0, end - self._longest), end)):
-            if text[start:end] in self._beginnings:
+            if text[start:end] in self._prefixes:
                 text = text[: start + 1] + self._break + text[start + 1 :]
                 end += len(self._break)
         return text
 
     def escape_json(self, value: Any) -> Any:
-        """The same for every string in a JSON value."""
+        """Applies `escape` to every string in a JSON value."""
         if isinstance(value, dict):
             return {self.escape(key): self.escape_json(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -86,25 +90,24 @@ class Tokenizer:
         return self.escape(value) if isinstance(value, str) else value
 
     def split_added(self, text: str) -> list[str | int]:
-        """Runs of text, and the ids of the added tokens between them."""
-        names = sorted((name for name in self.added if name in text), key=len, reverse=True)
+        """Splits text into runs of plain text and the ids of the added tokens between them."""
+        names = sorted((name for name in self.added_tokens if name in text), key=len, reverse=True)
         runs = re.split(f"({'|'.join(map(re.escape, names))})", text) if names else [text]
-        return [self.added.get(run, run) for run in runs if run]
+        return [self.added_tokens.get(run, run) for run in runs if run]
 
     def _broken(self, match: re.Match[str]) -> str:
         return match[0][0] + self._break + match[0][1:] if len(match[0]) > 1 else match[0]
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         text = self._special.sub(lambda match: self._aliases[match[0]], text)
+        batch = [text.replace(self._break, "")]
         # The batch call, unlike the single one, lets other threads run.
-        [encoding] = self._tokenizer.encode_batch_fast(
-            [text.replace(self._break, "")], add_special_tokens=add_special_tokens
-        )
+        [encoding] = self._tokenizer.encode_batch_fast(batch, add_special_tokens=add_special_tokens)
         return [self._real_ids.get(id_, id_) for id_ in encoding.ids]
 
     def token_bytes(self, id_: int) -> bytes:
-        if id_ in self._added:
-            return str(self._added[id_].content).encode()
+        if id_ in self._added_by_id:
+            return str(self._added_by_id[id_].content).encode()
         # A model's output layer may be padded past its vocabulary.
         piece: str = (id_ < self.size and self._tokenizer.id_to_token(id_)) or ""
         if self._byte_level:
@@ -114,11 +117,11 @@ class Tokenizer:
         return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 
     def text_bytes(self, id_: int) -> bytes:
-        """What the token adds to an answer, where special tokens are not shown."""
-        return b"" if id_ in self._added and self._added[id_].special else self.token_bytes(id_)
+        """Returns what a token adds to an answer's text, where special tokens are not shown."""
+        return b"" if id_ in self._special_ids else self.token_bytes(id_)
 
 
-def _like(token: AddedToken, content: str) -> AddedToken:
+def _alias_of(token: AddedToken, content: str) -> AddedToken:
     return AddedToken(
         content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
     )

@@ -1,1 +1,4 @@
-"""Fetches and decodes a request's files into units. It may import observability and request."""
+"""Fetches and decodes a request's files into units.
+
+This package may import observability and request.
+"""

@@ -9,13 +9,16 @@ from av.container import InputContainer
 
 from triptych.services.gateway.request.errors import MediaError
 
-# FFmpeg knows more, but some of those are lists of other files and URLs to open.
+# FFmpeg knows more formats, but some of those are lists of other files and URLs to open.
 FORMATS = "mov,matroska,avi,mpegts,gif,ogg,wav,w64,mp3,flac,aac,aiff,caf"
 
 
 @contextlib.contextmanager
 def open_container(file: bytes, kind: str) -> Iterator[InputContainer]:
-    """With a stream of this kind, "audio" or "video". Raises MediaError, also from the block."""
+    """Opens a file that has a stream of this kind, "audio" or "video".
+
+    Raises MediaError, also in place of FFmpeg's errors from within the block.
+    """
     options = {"format_whitelist": FORMATS, "protocol_whitelist": "none"}
     try:
         container = av.open(io.BytesIO(file), "r", options=options, metadata_errors="ignore")

@@ -17,7 +17,10 @@ def is_data_url(url: str) -> bool:
 
 
 def read_data_url(url: str) -> bytes:
-    """Takes parameters, any letter case, wrapped lines, either alphabet, and missing padding."""
+    """Returns a data URL's bytes. Raises MediaError.
+
+    It accepts parameters, any letter case, wrapped lines, either alphabet, and missing padding.
+    """
     comma = url.find(",", 0, LONGEST_HEADER)
     if comma < 0:
         raise MediaError("the data URL has no comma")
@@ -46,7 +49,7 @@ def read_data_url(url: str) -> bytes:
 def _slices(text: str, start: int) -> Iterator[str]:
     while start < len(text):
         end = start + SLICE
-        if (escape := text.find("%", end - 2, end)) >= 0:  # Keep it with its digits.
+        if (escape := text.find("%", end - 2, end)) >= 0:  # An escape stays with its digits.
             end = escape
         yield text[start:end]
         start = end

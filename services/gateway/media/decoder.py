@@ -10,13 +10,7 @@ from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
-from triptych.runners.interface.media import (
-    MediaMetadata,
-    MediaProcessor,
-    Modality,
-    ProcessingOptions,
-    UnitData,
-)
+from triptych.runners.interface import media
 from triptych.services.config.settings import Limits
 from triptych.services.gateway.media.handles import Handle
 from triptych.services.gateway.media.images import read_image
@@ -24,27 +18,31 @@ from triptych.services.gateway.media.videos import read_frames
 from triptych.services.runtime.identity import content_digest
 from triptych.services.runtime.machine import usable_cores
 
-KEPT_SHARE = 0.25  # Of limits.buffered_mb.
-KEPT_SECONDS = 20  # Since the last use. Most are never needed again.
+CACHE_SHARE = 0.25  # The cache of units may take this share of limits.buffered_mb.
+CACHE_SECONDS = 20  # Units are dropped this long after their last use. Most are never needed again.
 
 
 @dataclass(frozen=True)
 class MediaSource:
-    key: bytes  # Covers the file, its options and the salt.
+    """A file that is ready to be decoded, with the options to process it by."""
+
+    key: bytes  # This digest covers the file, its options and the salt.
     file: bytes
-    facts: MediaMetadata  # From its header.
-    options: ProcessingOptions
+    metadata: media.MediaMetadata  # This comes from the file's header.
+    options: media.ProcessingOptions
 
     @property
     def pixels(self) -> int:
-        return self.facts.width * self.facts.height
+        return self.metadata.width * self.metadata.height
 
 
 @dataclass
 class DecodedMedia:
+    """A decoded file's handle, and its units by content digest."""
+
     handle: Handle
-    units: dict[bytes, UnitData]
-    used: float = field(default_factory=time.monotonic)
+    units: dict[bytes, media.UnitData]
+    last_used: float = field(default_factory=time.monotonic)
 
     @property
     def size(self) -> int:
@@ -52,82 +50,82 @@ class DecodedMedia:
 
 
 class MediaDecoder:
-    def __init__(self, processor: MediaProcessor, limits: Limits) -> None:
+    """Decodes files on a pool of threads, in order of arrival, and caches their units."""
+
+    def __init__(self, processor: media.MediaProcessor, limits: Limits) -> None:
         self._processor, self._limits = processor, limits
         self._free_threads = min(8, usable_cores())
         self._threads = ThreadPoolExecutor(self._free_threads, "media")
         # The pictures that are being decoded have no more pixels, together, than one may have.
         self._free_pixels = limits.pixels
-        self._room = limits.buffered_mb * 2**20 * KEPT_SHARE
-        self._kept: OrderedDict[bytes, DecodedMedia] = OrderedDict()
-        self._making: dict[bytes, asyncio.Future[DecodedMedia]] = {}
-        self._line, self._finished = asyncio.Lock(), asyncio.Event()
+        self._free_bytes = limits.buffered_mb * 2**20 * CACHE_SHARE
+        self._cache: OrderedDict[bytes, DecodedMedia] = OrderedDict()
+        self._decoding: dict[bytes, asyncio.Future[DecodedMedia]] = {}
+        self._queue_lock, self._finished = asyncio.Lock(), asyncio.Event()
 
     async def decode(self, source: MediaSource) -> DecodedMedia:
-        """Raises MediaError. Nothing is decoded for a caller that is cancelled while it waits."""
-        if not self._knows(source):
-            async with self._line:
-                while not self._knows(source):
+        """Returns a file's units. Raises MediaError.
+
+        Nothing is decoded for a caller that is cancelled while it waits for a thread.
+        """
+        if not self._has_started(source):
+            async with self._queue_lock:
+                while not self._has_started(source):
                     if self._free_threads and source.pixels <= self._free_pixels:
                         self._start(source)
                     else:
                         self._finished.clear()
                         await self._finished.wait()
-        if source.key in self._kept:
-            self._kept.move_to_end(source.key)
-            self._kept[source.key].used = time.monotonic()
-            return self._kept[source.key]
-        return await asyncio.shield(self._making[source.key])
+        if source.key in self._cache:
+            self._cache.move_to_end(source.key)
+            self._cache[source.key].last_used = time.monotonic()
+            return self._cache[source.key]
+        return await asyncio.shield(self._decoding[source.key])
 
-    async def unit(self, source: MediaSource, digest: bytes) -> UnitData:
+    async def unit(self, source: MediaSource, digest: bytes) -> media.UnitData:
         return (await self.decode(source)).units[digest]
 
-    def _knows(self, source: MediaSource) -> bool:
-        return source.key in self._kept or source.key in self._making
+    def _has_started(self, source: MediaSource) -> bool:
+        return source.key in self._cache or source.key in self._decoding
 
     def _start(self, source: MediaSource) -> None:
-        def finish(making: asyncio.Future[DecodedMedia]) -> None:
-            del self._making[source.key]
+        def finish(future: asyncio.Future[DecodedMedia]) -> None:
+            del self._decoding[source.key]
             self._free_threads += 1
             self._free_pixels += source.pixels
             self._finished.set()
-            if not making.cancelled() and not making.exception():
-                self._keep(source.key, making.result())
+            if not future.cancelled() and not future.exception():
+                self._add_to_cache(source.key, future.result())
 
         self._free_threads -= 1
         self._free_pixels -= source.pixels
-        making = asyncio.get_running_loop().run_in_executor(self._threads, self._make, source)
-        making.add_done_callback(finish)
-        self._making[source.key] = making
+        loop = asyncio.get_running_loop()
+        future = loop.run_in_executor(self._threads, self._decode_file, source)
+        future.add_done_callback(finish)
+        self._decoding[source.key] = future
 
-    def _keep(self, key: bytes, pieces: DecodedMedia) -> None:
-        self._kept[key] = pieces
-        self._room -= pieces.size
-        while (oldest := next(iter(self._kept.values()))) is not pieces:
-            if self._room >= 0 and oldest.used > pieces.used - KEPT_SECONDS:
+    def _add_to_cache(self, key: bytes, decoded: DecodedMedia) -> None:
+        self._cache[key] = decoded
+        self._free_bytes -= decoded.size
+        while (oldest := next(iter(self._cache.values()))) is not decoded:
+            if self._free_bytes >= 0 and oldest.last_used > decoded.last_used - CACHE_SECONDS:
                 break
-            self._room += self._kept.popitem(last=False)[1].size
+            self._free_bytes += self._cache.popitem(last=False)[1].size
 
-    def _make(self, source: MediaSource) -> DecodedMedia:
-        metadata, processor = source.facts, self._processor
-        if metadata.kind is Modality.VIDEO:
-            plan = processor.plan(metadata, source.options)
-            units = processor.split_into_units(
-                read_frames(source.file, plan.frames, self._limits), plan
-            )
+    def _decode_file(self, source: MediaSource) -> DecodedMedia:
+        metadata, options = source.metadata, source.options
+        if metadata.kind is media.Modality.VIDEO:
+            plan = self._processor.plan(metadata, options)
+            frames = read_frames(source.file, plan.frames, self._limits)
         else:
             picture = read_image(source.file, self._limits.pixels)
             metadata = replace(metadata, width=picture.width, height=picture.height)
-            units = processor.split_into_units(
-                [picture], plan := processor.plan(metadata, source.options)
-            )
+            plan, frames = self._processor.plan(metadata, options), iter([picture])
         digests, distinct = [], {}
-        for unit in units:
+        for unit in self._processor.split_into_units(frames, plan):
             digests.append(content_digest(unit))
             distinct[digests[-1]] = unit
-        handle = Handle(
-            facts=metadata, options=source.options, size=plan.size, digests=tuple(digests)
-        )
+        handle = Handle(facts=metadata, options=options, size=plan.size, digests=tuple(digests))
         return DecodedMedia(handle, distinct)
 
     def close(self) -> None:

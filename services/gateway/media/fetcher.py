@@ -36,7 +36,7 @@ async def resolve(host: str) -> list[Address]:
 
 
 class UrlFetcher:
-    """It connects to the very address that it has checked, at every redirect."""
+    """Fetches media URLs. At every redirect, it connects to the very address that it checked."""
 
     def __init__(self, settings: Settings) -> None:
         self._limits, self._public = settings.limits, settings.allow_public_media
@@ -49,13 +49,13 @@ class UrlFetcher:
 
     @functools.cached_property
     def _transport(self) -> httpx.AsyncHTTPTransport:
-        # Not a client, which would keep cookies and use proxies. No connection is kept either,
-        # since names that share an address must not share a certificate check.
+        # This is a bare transport, since a client would keep cookies and use proxies. It keeps no
+        # connection, since names that share an address must not share a certificate check.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         return httpx.AsyncHTTPTransport(limits=limits)
 
     async def fetch(self, text: str, ticket: AdmissionTicket) -> bytes:
-        """Adds the file's bytes to the ticket. Raises MediaError or RequestError."""
+        """Fetches a file, charging its bytes to the ticket. Raises MediaError or RequestError."""
         seconds = self._limits.fetch_seconds
         try:
             async with asyncio.timeout(seconds):
@@ -84,12 +84,9 @@ class UrlFetcher:
             "user-agent": f"triptych/{__version__}",
             "accept-encoding": "identity",  # A compressed chunk could be of any size.
         }
+        extensions = {"sni_hostname": name, "timeout": {"connect": self._limits.fetch_seconds / 3}}
 
         async def get(address: Address) -> httpx.Response:
-            extensions = {
-                "sni_hostname": name,
-                "timeout": {"connect": self._limits.fetch_seconds / 3},
-            }
             at = url.copy_with(host=str(address))
             request = httpx.Request("GET", at, headers=headers, extensions=extensions)
             return await self._transport.handle_async_request(request)
@@ -107,10 +104,8 @@ class UrlFetcher:
         if allowed := [address for address in found if self._allows(address)]:
             return allowed
         kind = "has no public address" if self._public else "is not allowed"
-        raise MediaError(
-            f"the host {name[:100]!r} {kind}; send the file's bytes, or have the operator pass "
-            "--allow-media-host"
-        )
+        advice = "send the file's bytes, or have the operator pass --allow-media-host"
+        raise MediaError(f"the host {name[:100]!r} {kind}; {advice}")
 
     def _allows(self, address: Address) -> bool:
         listed = any(address in network for network in self._networks)
@@ -134,7 +129,10 @@ class UrlFetcher:
 
 
 def _locate(url: httpx.URL, folder: Path) -> tuple[Path, int]:
-    """Says the same of every other file, so that clients learn nothing of them."""
+    """Returns the path and size of a file in the folder.
+
+    Every other path gets the same error, so that clients learn nothing of other files.
+    """
     with contextlib.suppress(OSError, RuntimeError):
         path = Path(unquote(url.raw_path.decode())).resolve()
         if url.host in ("", "localhost") and path.is_relative_to(folder.resolve()):

@@ -5,35 +5,36 @@ reader's own salt and model turn those into hashes, so it opens nothing of anoth
 """
 
 import base64
+import contextlib
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
 from triptych.runners.interface.media import MediaMetadata, ProcessingOptions
 from triptych.services.gateway.request.errors import MediaError
 
-PREFIX = "triptych:1:"  # With the format's version.
+PREFIX = "triptych:1:"  # The prefix includes the format's version.
 MAX_LENGTH = 1 << 20
 
 
 class Handle(BaseModel):
+    """Describes an encoded file. Clients keep its JSON, so its field names must not change."""
+
     model_config = ConfigDict(
         frozen=True, ser_json_bytes="base64", val_json_bytes="base64", allow_inf_nan=False
     )
 
     facts: MediaMetadata
     options: ProcessingOptions
-    size: tuple[int, int]  # As processed, which shows if the same options now mean another.
+    size: tuple[int, int]  # The processed size shows if the options have come to mean another.
     digests: tuple[bytes, ...]
 
-    def write(self) -> str:
+    def serialize(self) -> str:
         text = self.model_dump_json(exclude_defaults=True)
         return PREFIX + base64.urlsafe_b64encode(text.encode()).decode()
 
     @classmethod
-    def read(cls, text: str) -> "Handle":
-        try:
+    def parse(cls, text: str) -> "Handle":
+        with contextlib.suppress(ValueError):  # Pydantic's ValidationError is one.
             if text.startswith(PREFIX) and len(text) <= MAX_LENGTH:
                 return cls.model_validate_json(base64.urlsafe_b64decode(text.removeprefix(PREFIX)))
-        except (ValueError, ValidationError):
-            pass
         raise MediaError("not a handle from Encode")

@@ -9,10 +9,11 @@ import numpy as np
 import pi_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from triptych.runners.interface.media import MediaMetadata, Modality
 from triptych.services.config.settings import Limits
 from triptych.services.gateway.request.errors import MediaError
 
-# Pillow knows more, but some of those hand the file to other programs.
+# Pillow knows more formats, but some of those hand the file to other programs.
 FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"]
 
 _TO_UPRIGHT = {
@@ -26,28 +27,29 @@ _TO_UPRIGHT = {
 }
 
 pi_heif.register_heif_opener()
-warnings.filterwarnings("ignore", module=r"PIL\.")  # About users' files, not for the operator.
+# Pillow's warnings are about users' files, and of no use to the operator.
+warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
-def image_size(file: bytes, max_pixels_allowed: int) -> tuple[int, int]:
-    """From the header alone, and before any turning. Raises MediaError."""
-    with _opened(file, max_pixels_allowed) as image:
-        return image.size
+def image_metadata(file: bytes, limits: Limits) -> MediaMetadata:
+    """Reads the size in a picture's header, which is before any rotation. Raises MediaError."""
+    with _opened(file, limits.pixels) as image:
+        return MediaMetadata(Modality.IMAGE, *image.size)
 
 
-def read_image(file: bytes, max_pixels_allowed: int = Limits().pixels) -> Image.Image:
-    """Of an animation, the first frame. Raises MediaError."""
-    with _opened(file, max_pixels_allowed) as image:
+def read_image(file: bytes, max_pixels: int = Limits().pixels) -> Image.Image:
+    """Decodes a picture, or an animation's first frame. Raises MediaError."""
+    with _opened(file, max_pixels) as image:
         image.load()
         return _upright(_to_rgb(image), image)
 
 
 @contextlib.contextmanager
-def _opened(file: bytes, max_pixels_allowed: int) -> Iterator[Image.Image]:
-    Image.MAX_IMAGE_PIXELS = max_pixels_allowed  # Some formats take memory even as they are opened.
+def _opened(file: bytes, max_pixels: int) -> Iterator[Image.Image]:
+    Image.MAX_IMAGE_PIXELS = max_pixels  # Some formats take memory even as they are opened.
     try:
         image = Image.open(io.BytesIO(file), formats=FORMATS)
-        if image.width * image.height > max_pixels_allowed:
+        if image.width * image.height > max_pixels:
             raise Image.DecompressionBombError
         if image.format == "TIFF" and (pages := getattr(image, "n_frames", 1)) > 1:
             raise MediaError(f"the TIFF has {pages} pages; send each page as its own image")
@@ -55,16 +57,14 @@ def _opened(file: bytes, max_pixels_allowed: int) -> Iterator[Image.Image]:
     except MediaError:
         raise
     except Image.DecompressionBombError:
-        raise MediaError(
-            f"the image has more than {max_pixels_allowed} pixels (limits.pixels)"
-        ) from None
+        raise MediaError(f"the image has more than {max_pixels} pixels (limits.pixels)") from None
     except UnidentifiedImageError:
-        raise MediaError(_what_else(file)) from None
+        raise MediaError(_unidentified_cause(file)) from None
     except Exception as error:  # Decoders raise all kinds on bad bytes.
         raise MediaError(f"the image is truncated or damaged: {error!s:.200}") from None
 
 
-def _what_else(file: bytes) -> str:
+def _unidentified_cause(file: bytes) -> str:
     if not file:
         return "not an image: the file is empty"
     if file.startswith(b"%PDF"):
@@ -84,15 +84,15 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255."""
+    """Scales 16-bit and float pixels to 8 bits, which Pillow's own conversion would clip at 255."""
     values = np.nan_to_num(np.asarray(image, dtype=np.float32))
     peak = float(values.max())
     ranges = (1, 255, 65535) if image.mode == "F" else (65535,)
     white = next((limit for limit in ranges if peak <= limit), peak)
-    grey = (values * (255 / white)).round().clip(0, 255).astype(np.uint8)
+    gray = (values * (255 / white)).round().clip(0, 255).astype(np.uint8)
     if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
-    return Image.fromarray(grey)
+        gray[values == image.info["transparency"]] = 255
+    return Image.fromarray(gray)
 
 
 def _upright(image: Image.Image, original: Image.Image) -> Image.Image:

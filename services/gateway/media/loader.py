@@ -1,54 +1,42 @@
-"""Cuts a request's media into units, and names each by its mm_hash."""
+"""Loads a request's files: fetches and checks them, splits them into units, and hashes each."""
 
 import asyncio
 import contextlib
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from blake3 import blake3
+from jinja2.utils import LRUCache
 
 from triptych.protos.v1.inference_pb2 import MediaInfo
-from triptych.runners.interface.media import (
-    MediaMetadata,
-    MediaPlan,
-    MediaProcessor,
-    Modality,
-    ProcessingOptions,
-    UnitData,
-)
+from triptych.runners.interface import media
 from triptych.services.config.settings import Settings
 from triptych.services.gateway.media.data_urls import is_data_url, read_data_url
 from triptych.services.gateway.media.decoder import MediaDecoder, MediaSource
 from triptych.services.gateway.media.fetcher import UrlFetcher
 from triptych.services.gateway.media.handles import Handle
-from triptych.services.gateway.media.images import image_size
+from triptych.services.gateway.media.images import image_metadata
 from triptych.services.gateway.media.options import cap_options
 from triptych.services.gateway.media.videos import check_video, video_metadata
 from triptych.services.gateway.observability.metrics import Metrics
+from triptych.services.gateway.request import errors
 from triptych.services.gateway.request.admission import AdmissionTicket
-from triptych.services.gateway.request.errors import (
-    MediaError,
-    bad_media,
-    invalid,
-    media_gone,
-    too_long,
-)
 from triptych.services.gateway.request.validation import MediaPart
 from triptych.services.runtime.identity import MmHasher
 
-MEMO_FILES = 8192  # About a kilobyte each.
+CACHED_HANDLES = 8192  # Each takes about a kilobyte.
 
 
 @dataclass(frozen=True)
 class LoadedMedia:
-    """One file of a request."""
+    """One file of a request, with its plan and its units' mm_hashes."""
 
     handle: Handle
-    plan: MediaPlan
+    plan: media.MediaPlan
     hashes: tuple[bytes, ...]
-    units: Sequence[Callable[[], Awaitable[UnitData]]]  # Empty if only a handle was sent.
+    # Each function makes one unit. A file that was sent as a handle has none.
+    units: Sequence[Callable[[], Awaitable[media.UnitData]]]
 
     @property
     def info(self) -> MediaInfo:
@@ -58,95 +46,85 @@ class LoadedMedia:
 
 
 class MediaLoader:
-    def __init__(self, processor: MediaProcessor, settings: Settings, metrics: Metrics) -> None:
-        self._processor, self._limits, self._metrics = processor, settings.limits, metrics
-        self._fetcher, self._decoder = (
-            UrlFetcher(settings),
-            MediaDecoder(processor, settings.limits),
-        )
-        self._memo: OrderedDict[bytes, Handle] = OrderedDict()  # So that no file is decoded twice.
+    """Turns a request's URLs, bytes and handles into LoadedMedia."""
 
-    async def read(
+    def __init__(
+        self, processor: media.MediaProcessor, settings: Settings, metrics: Metrics
+    ) -> None:
+        self._processor, self._limits, self._metrics = processor, settings.limits, metrics
+        self._fetcher, self._decoder = UrlFetcher(settings), MediaDecoder(processor, self._limits)
+        # A file's handle, by MediaSource.key, gives its hashes without decoding it again.
+        self._handles = LRUCache(CACHED_HANDLES)
+
+    async def load(
         self,
         parts: Sequence[MediaPart],
-        options: ProcessingOptions,
+        options: media.ProcessingOptions,
         mm_hasher: MmHasher,
-        room: float,
+        max_tokens: float,
         ticket: AdmissionTicket,
     ) -> list[LoadedMedia]:
-        """Checks every file's header against the limits, and their tokens against the room,
-        before it decodes any."""
-        if len(parts) > (most := self._limits.media):
-            raise invalid("messages", f"{len(parts)} files are more than {most} (limits.media)")
-        inspected, tokens = [], 0
+        """Loads files, decoding none until all headers fit the limits and `max_tokens`."""
+        if len(parts) > (limit := self._limits.media):
+            cause = f"{len(parts)} files are more than {limit} (limits.media)"
+            raise errors.invalid("messages", cause)
+        inspected, tokens, salt = [], 0, mm_hasher.salt
         for part in parts:
-            with _blaming(part):
+            with _errors_for(part):
                 file = part.source
                 if isinstance(file, str) and not part.is_handle and not is_data_url(file):
                     file = await self._fetcher.fetch(file, ticket)
                 own = replace(options, low_detail=part.low_detail)
-                found, plan = await asyncio.to_thread(
-                    self._inspect, part, file, own, mm_hasher.salt
-                )
-            inspected.append((found, plan))
-            if (tokens := tokens + plan.tokens) > room:
-                raise too_long(
-                    f"the files up to {part.field} take {tokens} tokens, which exceeds "
-                    f"the context length of {room}"
-                )
+                source, plan = await asyncio.to_thread(self._inspect, part, file, own, salt)
+            inspected.append((source, plan))
+            if (tokens := tokens + plan.tokens) > max_tokens:
+                cause = f"the files up to {part.field} take {tokens} tokens"
+                raise errors.too_long(f"{cause}, which exceeds the context length of {max_tokens}")
         if outdated := [i for i, pair in enumerate(inspected) if _is_outdated(*pair)]:
-            raise media_gone(outdated)
-        media = []
-        for part, (found, plan) in zip(parts, inspected, strict=True):
-            if isinstance(found, Handle):
-                media.append(
-                    LoadedMedia(found, plan, tuple(map(mm_hasher.mm_hash, found.digests)), ())
-                )
-                continue
-            with _blaming(part):
-                handle = await self._decode(found)
-            if handle.facts != found.facts:  # It has been turned upright.
-                plan = self._processor.plan(handle.facts, found.options)
-            units = [partial(self._decoder.unit, found, digest) for digest in handle.digests]
-            media.append(
-                LoadedMedia(handle, plan, tuple(map(mm_hasher.mm_hash, handle.digests)), units)
-            )
-        return media
+            raise errors.media_gone(outdated)
+        loaded = []
+        for part, (source, plan) in zip(parts, inspected, strict=True):
+            if isinstance(source, Handle):
+                handle, units = source, []
+            else:
+                with _errors_for(part):
+                    handle = await self._decode(source)
+                if handle.facts != source.metadata:  # The picture has been turned upright.
+                    plan = self._processor.plan(handle.facts, source.options)
+                units = [partial(self._decoder.unit, source, digest) for digest in handle.digests]
+            hashes = tuple(map(mm_hasher.mm_hash, handle.digests))
+            loaded.append(LoadedMedia(handle, plan, hashes, units))
+        return loaded
 
     def _inspect(
-        self, part: MediaPart, given: bytes | str, options: ProcessingOptions, salt: bytes
-    ) -> tuple[MediaSource | Handle, MediaPlan]:
+        self, part: MediaPart, given: bytes | str, options: media.ProcessingOptions, salt: bytes
+    ) -> tuple[MediaSource | Handle, media.MediaPlan]:
+        """Plans a file's units from its header or its handle alone."""
         if part.is_handle:
-            handle = Handle.read(str(given))
-            self._check(handle.facts)
-            return handle, self._processor.plan(
-                handle.facts, cap_options(handle.options, self._limits)
-            )
+            handle = Handle.parse(str(given))
+            self._check_handle(handle.facts)
+            capped = cap_options(handle.options, self._limits)
+            return handle, self._processor.plan(handle.facts, capped)
         file = read_data_url(given) if isinstance(given, str) else given
         key = blake3(f"{part.kind} {options} {salt.hex()}\n".encode()).update(file).digest()
-        if part.kind is Modality.VIDEO:
-            metadata = video_metadata(file, self._limits)
-        else:
-            metadata = MediaMetadata(Modality.IMAGE, *image_size(file, self._limits.pixels))
+        read_metadata = video_metadata if part.kind is media.Modality.VIDEO else image_metadata
+        metadata = read_metadata(file, self._limits)
         return MediaSource(key, file, metadata, options), self._processor.plan(metadata, options)
 
-    def _check(self, metadata: MediaMetadata) -> None:
-        """A handle is trusted no more than a header."""
+    def _check_handle(self, metadata: media.MediaMetadata) -> None:
+        """Holds a handle's metadata to the limits, since a client could have written it."""
         pixels = metadata.width * metadata.height
-        if (
-            metadata.kind not in self._processor.markers
-            or not 0 < metadata.width <= pixels <= self._limits.pixels
-        ):
-            raise MediaError("the handle is for a file that this model cannot take")
-        if metadata.kind is Modality.VIDEO:
+        fits = 0 < metadata.width <= pixels <= self._limits.pixels
+        if metadata.kind not in self._processor.markers or not fits:
+            raise errors.MediaError("the handle is for a file that this model cannot take")
+        if metadata.kind is media.Modality.VIDEO:
             check_video(metadata, self._limits)
 
     async def _decode(self, source: MediaSource) -> Handle:
-        handle = self._memo.pop(source.key, None)
+        handle: Handle | None = self._handles.get(source.key)
         self._metrics.media_files.labels("hit" if handle else "miss").inc()
-        self._memo[source.key] = handle = handle or (await self._decoder.decode(source)).handle
-        if len(self._memo) > MEMO_FILES:
-            self._memo.popitem(last=False)
+        if handle is None:
+            handle = self._handles[source.key] = (await self._decoder.decode(source)).handle
         return handle
 
     async def close(self) -> None:
@@ -154,15 +132,16 @@ class MediaLoader:
         await self._fetcher.close()
 
 
-def _is_outdated(found: MediaSource | Handle, plan: MediaPlan) -> bool:
-    if not isinstance(found, Handle):
+def _is_outdated(source: MediaSource | Handle, plan: media.MediaPlan) -> bool:
+    """Says whether a handle's units differ from those that its options give under this model."""
+    if not isinstance(source, Handle):
         return False
-    return (found.size, len(found.digests)) != (plan.size, len(plan.units))
+    return (source.size, len(source.digests)) != (plan.size, len(plan.units))
 
 
 @contextlib.contextmanager
-def _blaming(part: MediaPart) -> Iterator[None]:
+def _errors_for(part: MediaPart) -> Iterator[None]:
     try:
         yield
-    except MediaError as error:
-        raise bad_media(part.field, error) from None
+    except errors.MediaError as error:
+        raise errors.bad_media(part.field, error) from None

@@ -1,4 +1,4 @@
-"""A request's media options, over the operator's defaults and under the operator's caps."""
+"""Merges a request's media options with the config's defaults, and holds them to its limits."""
 
 import math
 from collections.abc import Collection
@@ -14,15 +14,15 @@ FRAME_OPTIONS = {"num_frames", "fps"}
 
 
 def read_options(
-    given: MediaOptions, honoured: Collection[str], settings: Settings
+    given: MediaOptions, supported: Collection[str], settings: Settings
 ) -> ProcessingOptions:
     asked: dict[str, Any] = {field.name: value for field, value in given.ListFields()}
     defaults = settings.media.model_dump(exclude_none=True)
     if asked.keys() & FRAME_OPTIONS:
         defaults = {name: value for name, value in defaults.items() if name not in FRAME_OPTIONS}
     for name, value in (values := defaults | asked).items():
-        if name not in honoured:
-            cause = f"is not an option of this model's, which has {', '.join(honoured) or 'none'}"
+        if name not in supported:
+            cause = f"is not an option of this model's, which has {', '.join(supported) or 'none'}"
             raise invalid(name, cause)
         if not 0 < value < math.inf:
             raise invalid(name, f"must be above 0, not {value}")
@@ -30,7 +30,7 @@ def read_options(
 
 
 def cap_options(options: ProcessingOptions, limits: Limits) -> ProcessingOptions:
-    for name, most, limit in (
+    for name, maximum, limit in (
         ("min_pixels", options.max_pixels or math.inf, "max_pixels"),
         ("min_pixels", limits.processed_pixels, "limits.processed_pixels"),
         ("max_pixels", limits.processed_pixels, "limits.processed_pixels"),
@@ -38,8 +38,8 @@ def cap_options(options: ProcessingOptions, limits: Limits) -> ProcessingOptions
         ("num_frames", limits.frames, "limits.frames"),
         ("fps", 1000, "a frame a millisecond"),
     ):
-        if not 0 <= (value := getattr(options, name)) <= most:
-            raise invalid(name, f"must be at most {most} ({limit}), not {value}")
+        if not 0 <= (value := getattr(options, name)) <= maximum:
+            raise invalid(name, f"must be at most {maximum} ({limit}), not {value}")
     if options.num_frames and options.fps:
         raise invalid("fps", "cannot be used with num_frames")
     return replace(options, most_pixels=limits.processed_pixels, most_frames=limits.frames)

@@ -17,21 +17,21 @@ from triptych.services.config.settings import Limits
 from triptych.services.gateway.media.containers import open_container
 from triptych.services.gateway.request.errors import MediaError
 
-MAX_FRAMES = 2_000_000  # In a file. Their times are held in memory.
-USUAL_RATE = 25
+MAX_FRAMES = 2_000_000  # A file may have this many frames, whose times are held in memory.
+DEFAULT_FPS = 25
 
 
 @dataclass(frozen=True)
-class _Index:
-    """In ticks of the stream's time base."""
+class _FrameIndex:
+    """The times of a video's frames, in ticks of the stream's time base."""
 
     times: list[int]
-    keyframes: list[int]  # Empty if the frames have no times of their own to seek by.
+    keyframes: list[int]  # This is empty if the frames have no times of their own to seek by.
     length: float
 
 
 def video_metadata(file: bytes, limits: Limits) -> MediaMetadata:
-    """Decodes only the first frame. Raises MediaError."""
+    """Measures a video, decoding only its first frame. Raises MediaError."""
     with open_container(file, "video") as container:
         index, stream = _index(container), _stream(container, limits)
         seconds = float(index.length * (stream.time_base or 1))
@@ -46,14 +46,13 @@ def video_metadata(file: bytes, limits: Limits) -> MediaMetadata:
 
 def check_video(metadata: MediaMetadata, limits: Limits) -> None:
     if not 0 < metadata.frames <= MAX_FRAMES or not 1e-6 < metadata.seconds <= limits.media_seconds:
-        raise MediaError(
-            f"the video has {metadata.frames} frames in {metadata.seconds:g} s, and may last "
-            f"{limits.media_seconds:g} s (limits.media_seconds)"
-        )
+        size = f"{metadata.frames} frames in {metadata.seconds:g} s"
+        limit = f"{limits.media_seconds:g} s (limits.media_seconds)"
+        raise MediaError(f"the video has {size}, and may last {limit}")
 
 
 def read_frames(file: bytes, numbers: Sequence[int], limits: Limits) -> Iterator[Image.Image]:
-    """Skips to a keyframe where that saves decoding. Raises MediaError."""
+    """Yields the numbered frames, seeking where that saves decoding. Raises MediaError."""
     with open_container(file, "video") as container:
         index = _index(container)
     step = index.length / len(index.times)
@@ -61,7 +60,7 @@ def read_frames(file: bytes, numbers: Sequence[int], limits: Limits) -> Iterator
         stream = _stream(container, limits)
         frames, shown, at, count = container.decode(stream), None, index.times[0] - 1, 0
         for number in numbers:
-            # The middle of the interval, so that rounding in the file's times does not matter.
+            # Taking the interval's middle makes rounding in the file's times harmless.
             place = bisect.bisect_right(index.times, index.times[0] + (number + 0.5) * step) - 1
             wanted = index.times[place]
             keys = index.keyframes[: bisect.bisect_right(index.keyframes, wanted)]
@@ -85,7 +84,7 @@ def _stream(container: InputContainer, limits: Limits) -> av.VideoStream:
     return stream
 
 
-def _index(container: InputContainer) -> _Index:
+def _index(container: InputContainer) -> _FrameIndex:
     stream = container.streams.video[0]
     times: list[int] = []
     keyframes, count, end = [], 0, 0
@@ -102,10 +101,10 @@ def _index(container: InputContainer) -> _Index:
             end = max(end, packet.pts + (packet.duration or 0))
     if not count:
         raise MediaError("the video is truncated or damaged: it has no frames")
-    usual = max(1, round(1 / ((stream.guessed_rate or USUAL_RATE) * (stream.time_base or 1))))
+    period = max(1, round(1 / ((stream.guessed_rate or DEFAULT_FPS) * (stream.time_base or 1))))
     if len(times) < count:
-        return _Index(list(range(0, count * usual, usual)), [], count * usual)
+        return _FrameIndex(list(range(0, count * period, period)), [], count * period)
     times.sort()
-    end = end if end > times[-1] else times[-1] + usual
-    seeks = container.format.name != "mpegts"  # There, a seek lands only near its keyframe.
-    return _Index(times, (sorted(keyframes) if seeks else []) or times[:1], end - times[0])
+    end = end if end > times[-1] else times[-1] + period
+    seeks = container.format.name != "mpegts"  # In MPEG-TS, a seek lands only near its keyframe.
+    return _FrameIndex(times, (sorted(keyframes) if seeks else []) or times[:1], end - times[0])

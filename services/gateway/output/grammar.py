@@ -10,22 +10,20 @@ from triptych.services.gateway.request.output_format import THINK_END, THINK_STA
 from triptych.services.gateway.request.validation import ChatRequest, Constraint
 from triptych.services.tokenizer.tokenizer import Tokenizer
 
-# With free white space, a small model can fill its whole answer with it.
+# JSON's white space is restricted, since a small model can fill its whole answer with it.
 SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
 def build_grammar(request: ChatRequest, output_format: OutputFormat, tokenizer: Tokenizer) -> str:
     rules, grammars = _Rules(tokenizer), []
     if request.constraint:
-        grammars.append(_own_grammar(request.constraint) | {"name": "text"})
+        grammars.append(_constraint_grammar(request.constraint) | {"name": "text"})
     answers = [] if request.must_call else ["@text" if request.constraint else "TEXT"]
     if syntax := output_format.syntax:
-        calls = [
-            rules.add(
-                f"{rules.literal(name + syntax.middle)} {rules.add(_arguments(schema, strict))}"
-            )
-            for name, (schema, strict) in request.chat.callable.items()
-        ]
+        calls = []
+        for name, (schema, strict) in request.chat.callable.items():
+            arguments = rules.add(_arguments(schema, strict))
+            calls.append(rules.add(f"{rules.literal(name + syntax.middle)} {arguments}"))
         call = rules.add(" | ".join(calls))
         if output_format.either:
             opening = rules.literal(syntax.opening)
@@ -38,14 +36,15 @@ def build_grammar(request: ChatRequest, output_format: OutputFormat, tokenizer: 
     reasoning = ""
     if output_format.thinks:
         reasoning = f'{rules.text_until(THINK_END)} ("\\n" "\\n"?)?'
-        reasoning = (
-            reasoning if output_format.thinking else f"({rules.literal(THINK_START)} {reasoning})?"
-        )
+        if not output_format.thinking:
+            reasoning = f"({rules.literal(THINK_START)} {reasoning})?"
     lark = "\n".join([f"start: {reasoning} ({' | '.join(answers)})", *rules.lines])
     return json.dumps({"grammars": [{"lark_grammar": lark}, *grammars]})
 
 
 class _Rules:
+    """Collects the rules of a Lark grammar."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self.lines = tokenizer, ["TEXT: /(?s:.*)/"]
 
@@ -57,12 +56,10 @@ class _Rules:
         runs = self._tokenizer.split_added(text)
         return " ".join(f"<[{run}]>" if isinstance(run, int) else json.dumps(run) for run in runs)
 
-    def text_until(self, mark: str) -> str:
-        """The mark counts as its own token, and also spelled out."""
-        spelled, token = (
-            self.add(f"TEXT {json.dumps(mark)}", "[lazy]"),
-            self._tokenizer.added.get(mark),
-        )
+    def text_until(self, marker: str) -> str:
+        """Matches any text up to a marker, whether that is its own token or is spelled out."""
+        spelled = self.add(f"TEXT {json.dumps(marker)}", "[lazy]")
+        token = self._tokenizer.added_tokens.get(marker)
         return spelled if token is None else f"({spelled} | TEXT <[{token}]>)"
 
 
@@ -71,7 +68,7 @@ def _arguments(schema: dict[str, Any], strict: bool) -> str:
     return f"%json {json.dumps(schema | {'type': 'object', 'x-guidance': options})}"
 
 
-def _own_grammar(constraint: Constraint) -> dict[str, Any]:
+def _constraint_grammar(constraint: Constraint) -> dict[str, Any]:
     kind, value = constraint.kind, constraint.value
     if kind == "json_schema":
         return {"json_schema": value | {"x-guidance": SPACING}}

@@ -9,87 +9,76 @@ import contextlib
 import json
 import resource
 import signal
-import subprocess
 import sys
 import threading
-from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 
 import psutil
 from blake3 import blake3
+from jinja2.utils import LRUCache
 from llguidance.gbnf_to_lark import any_to_lark
 
 from triptych.runners.interface.errors import GrammarError
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.services.tokenizer.grammars import GrammarCompiler
 
-SECONDS, BYTES = 3, 1 << 30  # Of processor time and memory, for one grammar.
-STACK_BYTES = 1 << 20  # Less than any replica's threads have.
-WORKERS, KEPT_VERDICTS = 2, 64
-UNPARSED_GRAMMAR = "lark_or_gbnf"  # In place of "lark_grammar", for text in either syntax.
+MAX_SECONDS, MAX_BYTES = 3, 1 << 30  # One grammar may take this much processor time and memory.
+STACK_BYTES = 1 << 20  # This is less than any replica's threads have.
+WORKERS, CACHED_RESULTS = 2, 64
+UNPARSED_GRAMMAR = "lark_or_gbnf"  # This key replaces "lark_grammar" for text in either syntax.
 
 
 class GrammarValidator:
-    """It starts no process until the first grammar comes."""
+    """Compiles grammars in worker processes, none of which starts until the first grammar comes."""
 
     def __init__(self, checkpoint: Checkpoint, vocabulary_size: int) -> None:
-        self._command = [
-            sys.executable,
-            "-m",
-            __name__,
-            str(checkpoint.folder),
-            str(vocabulary_size),
-        ]
-        self._threads = ThreadPoolExecutor(WORKERS, "trials")
-        self._workers: dict[int, subprocess.Popen[bytes]] = {}  # By thread.
-        self._verdicts: OrderedDict[bytes, asyncio.Future[dict[str, str]]] = OrderedDict()
+        arguments = str(checkpoint.folder), str(vocabulary_size)
+        self._command = [sys.executable, "-m", __name__, *arguments]
+        self._threads = ThreadPoolExecutor(WORKERS, "grammar-validator")
+        self._workers: dict[int, Popen[bytes]] = {}  # Each thread has its own worker.
+        self._results = LRUCache(CACHED_RESULTS)  # A grammar's digest gives its result's future.
 
-    async def approve(self, grammar: str) -> str:
-        """Returns it in llguidance's own form. Raises GrammarError."""
+    async def validate(self, grammar: str) -> str:
+        """Returns the grammar in llguidance's own form. Raises GrammarError."""
         key, loop = blake3(data := grammar.encode()).digest(), asyncio.get_running_loop()
-        verdict = self._verdicts.pop(key, None) or loop.run_in_executor(
-            self._threads, self._try, data
-        )
-        self._verdicts[key] = verdict
-        if len(self._verdicts) > KEPT_VERDICTS:
-            self._verdicts.popitem(last=False)
-        if "error" in (result := await asyncio.shield(verdict)):
-            self._verdicts.pop(key, None)
+        if key not in self._results:
+            self._results[key] = loop.run_in_executor(self._threads, self._ask_worker, data)
+        result: dict[str, str] = await asyncio.shield(self._results[key])
+        if "error" in result:
+            if key in self._results:
+                del self._results[key]
             raise GrammarError(result["error"])
         return result["grammar"]
 
-    def _try(self, grammar: bytes) -> dict[str, str]:
+    def _ask_worker(self, grammar: bytes) -> dict[str, str]:
         worker = self._workers.get(thread := threading.get_ident())
         if worker is None or worker.poll() is not None:
-            pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL
-            worker = subprocess.Popen(
-                self._command, stdin=pipe, stdout=pipe, stderr=nowhere, process_group=0
-            )
+            worker = Popen(self._command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, process_group=0)
             self._workers[thread] = worker
         assert worker.stdin and worker.stdout
         with contextlib.suppress(OSError, ValueError):
             worker.stdin.write(grammar + b"\n")
             worker.stdin.flush()
             return dict(json.loads(worker.stdout.readline()))
-        _end(self._workers.pop(thread))
-        return {
-            "error": f"it is too large or too deep to compile in {SECONDS} s and {BYTES >> 20} MiB"
-        }
+        _kill(self._workers.pop(thread))
+        limits = f"{MAX_SECONDS} s and {MAX_BYTES >> 20} MiB"
+        return {"error": f"it is too large or too deep to compile in {limits}"}
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         for worker in list(self._workers.values()):
-            _end(worker)
+            _kill(worker)
 
 
-def _end(worker: "subprocess.Popen[bytes]") -> None:
+def _kill(worker: Popen[bytes]) -> None:
     worker.kill()
-    with contextlib.suppress(OSError), worker:  # Leaving closes its pipes, and waits for it.
+    with contextlib.suppress(OSError), worker:  # The exit closes the pipes and reaps the worker.
         pass
 
 
-def _verdict(grammars: GrammarCompiler, line: bytes) -> dict[str, str]:
+def _compile(grammars: GrammarCompiler, line: bytes) -> dict[str, str]:
     parts = json.loads(line)
     try:
         for part in parts["grammars"]:
@@ -104,20 +93,21 @@ def _verdict(grammars: GrammarCompiler, line: bytes) -> dict[str, str]:
     return {"grammar": grammar}
 
 
-def _work(folder: str, vocabulary_size: str) -> None:
-    """Ends when the gateway does, since its input does."""
-    grammars = GrammarCompiler(Checkpoint(Path(folder)), int(vocabulary_size), kept=0)
+def _run_worker(folder: str, vocabulary_size: str) -> None:
+    """Compiles a grammar for each line of stdin, and so ends when the gateway does."""
+    grammars = GrammarCompiler(Checkpoint(Path(folder)), int(vocabulary_size), cache_size=0)
     with contextlib.suppress(GrammarError):
         grammars.start('start: "warm"')
+    address_space = psutil.Process().memory_info().vms + MAX_BYTES
     with contextlib.suppress(ValueError, OSError):  # macOS has no such limit.
-        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + BYTES,) * 2)
+        resource.setrlimit(resource.RLIMIT_AS, (address_space, address_space))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
         for line in sys.stdin.buffer:
-            signal.setitimer(signal.ITIMER_PROF, SECONDS)
-            print(json.dumps(thread.submit(_verdict, grammars, line).result()), flush=True)
+            signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
+            print(json.dumps(thread.submit(_compile, grammars, line).result()), flush=True)
 
 
 if __name__ == "__main__":
-    _work(*sys.argv[1:])
+    _run_worker(*sys.argv[1:])

@@ -1,6 +1,6 @@
-"""Parts an answer, as it streams, into reasoning, text and tool calls.
+"""Splits an answer, as it streams, into reasoning, text and tool calls.
 
-The grammar from constraints.py has made every call well formed, so this only finds their edges.
+The grammar from grammar.py has made every call well formed, so this only finds their edges.
 """
 
 from collections.abc import Callable, Iterable
@@ -12,32 +12,34 @@ from triptych.services.gateway.request.output_format import THINK_END, THINK_STA
 class OutputSection(Enum):
     REASONING = auto()
     TEXT = auto()
-    NAME = auto()  # A call begins.
+    NAME = auto()  # A tool's name begins a call.
     ARGUMENTS = auto()
 
 
 class OutputParser:
-    """Each state reads what it can of `_text`, and returns whether the next state should go on."""
+    """A streaming parser of reasoning and tool calls.
+
+    Each state is a method, which reads what it can of `_text` and returns whether to go on.
+    """
 
     def __init__(self, output_format: OutputFormat) -> None:
         self._output_format, self._text, self._last = output_format, "", False
         self._found: list[tuple[OutputSection, str]] = []
         self._state: Callable[[], bool] = self._reasoning if output_format.thinking else self._start
-        self._fresh = (
-            output_format.thinking
-        )  # Line breaks after a tag are not part of what follows.
-        self._headers = self._headers_after(
-            output_format.syntax.opening if output_format.syntax else None
-        )
+        self._after_tag = output_format.thinking  # Line breaks that follow a tag are dropped.
+        syntax = output_format.syntax
+        self._headers = self._headers_after(syntax.opening if syntax else None)
         self._depth, self._in_string, self._escaped = 0, False, False
 
     def add(self, text: str, last: bool = False) -> list[tuple[OutputSection, str]]:
+        """Takes more of the answer, and returns the parts whose section is certain."""
         self._text, self._last, self._found = self._text + text, last, []
         while self._text and self._state():
             pass
         return [(section, text) for section, text in self._found if text]
 
     def _headers_after(self, lead: str | None) -> dict[str, str]:
+        """Maps the text that starts a call, from `lead` up to its arguments, to the tool's name."""
         if lead is None or (syntax := self._output_format.syntax) is None:
             return {}
         return {lead + name + syntax.middle: name for name in self._output_format.names}
@@ -45,11 +47,8 @@ class OutputParser:
     def _start(self) -> bool:
         text = self._text.lstrip()
         if self._output_format.thinks and text.startswith(THINK_START):
-            self._text, self._fresh, self._state = (
-                text.removeprefix(THINK_START),
-                True,
-                self._reasoning,
-            )
+            self._text = text.removeprefix(THINK_START)
+            self._after_tag, self._state = True, self._reasoning
         elif self._output_format.thinks and THINK_START.startswith(text) and not self._last:
             return False
         else:
@@ -57,8 +56,8 @@ class OutputParser:
         return True
 
     def _reasoning(self) -> bool:
-        if self._until([THINK_END], OutputSection.REASONING):
-            self._fresh, self._state = True, self._answer
+        if self._read_until([THINK_END], OutputSection.REASONING):
+            self._after_tag, self._state = True, self._answer
         return self._state == self._answer
 
     def _answer(self) -> bool:
@@ -66,10 +65,10 @@ class OutputParser:
         starts = (h.startswith(self._text) or self._text.startswith(h) for h in self._headers)
         if self._output_format.either and not any(starts):
             self._headers = {}
-        return self._begin_call(self._until(self._headers, OutputSection.TEXT))
+        return self._begin_call(self._read_until(self._headers, OutputSection.TEXT))
 
     def _after_call(self) -> bool:
-        return self._begin_call(self._until(self._headers, None))
+        return self._begin_call(self._read_until(self._headers, None))
 
     def _begin_call(self, header: str | None) -> bool:
         if header:
@@ -94,8 +93,8 @@ class OutputParser:
         self._emit(OutputSection.ARGUMENTS, len(self._text))
         return False
 
-    def _until(self, marks: Iterable[str], section: OutputSection | None) -> str | None:
-        """Takes text up to the first mark, and that. Holds back what could be the start of one."""
+    def _read_until(self, marks: Iterable[str], section: OutputSection | None) -> str | None:
+        """Consumes text through the first marker, and returns that. Holds back a partial marker."""
         self._trim()
         text = self._text
         if found := min(((at, m) for m in marks if (at := text.find(m)) >= 0), default=None):
@@ -107,9 +106,9 @@ class OutputParser:
         return None
 
     def _trim(self) -> None:
-        if self._fresh:
+        if self._after_tag:
             self._text = self._text.lstrip("\n")
-            self._fresh = not self._text
+            self._after_tag = not self._text
 
     def _emit(self, section: OutputSection | None, length: int) -> None:
         if section:

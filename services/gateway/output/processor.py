@@ -19,7 +19,7 @@ class StopStringChecker:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops, self.held = stops, ""
-        self._beginnings = {stop[:end] for stop in stops for end in range(1, len(stop))}
+        self._prefixes = {stop[:end] for stop in stops for end in range(1, len(stop))}
         self.stopped = False
 
     def add(self, text: str) -> str:
@@ -32,13 +32,13 @@ class StopStringChecker:
         if found:
             self.stopped = True
             return text[: min(found)[1]]
-        safe = next((i for i in range(len(text)) if text[i:] in self._beginnings), len(text))
+        safe = next((i for i in range(len(text)) if text[i:] in self._prefixes), len(text))
         self.held = text[safe:]
         return text[:safe]
 
 
 class OutputProcessor:
-    """What is new piles up until it is taken, so a slow reader gets fewer, larger pieces."""
+    """Detokenises one choice. Output piles up until taken, so a slow reader gets larger deltas."""
 
     def __init__(
         self,
@@ -48,21 +48,20 @@ class OutputProcessor:
         stops: Sequence[str],
         logprobs: bool,
         min_tokens: int = 0,
-        continues: bool = False,
+        keep_first_space: bool = False,
         output_format: OutputFormat | None = None,
     ) -> None:
-        """With `continues`, it keeps its first space, which a tokenizer may otherwise drop."""
-        self._min_tokens = min_tokens
-        self._tokenizer, self._logprobs = tokenizer, logprobs
+        """`keep_first_space` keeps a leading space that the tokenizer would drop from a text."""
+        self._tokenizer, self._logprobs, self._min_tokens = tokenizer, logprobs, min_tokens
         self.max_tokens, self.stop_tokens = max_tokens, stop_tokens
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._scanner = StopStringChecker(stops)
-        self._drop_space = tokenizer.drops_first_space and not continues
+        self._stop_checker = StopStringChecker(stops)
+        self._drop_space = tokenizer.drops_first_space and not keep_first_space
         markup = output_format.markup if output_format else []
         self._parser = OutputParser(output_format) if output_format and markup else None
         self._markup = {run for text in markup for run in tokenizer.split_added(text)}
         self._calls = 0
-        self._new = api.Choice()
+        self._delta = api.Choice()
         # Strings are kept in parts until they are taken. A protobuf message never frees a field's
         # old value, so `+=` on its fields would hold memory that grows with the length's square.
         self._text: list[str] = []
@@ -72,14 +71,14 @@ class OutputProcessor:
         self.finished = False
 
     def add(self, token: SampledToken) -> None:
-        """Tokens that come after the end are dropped: the LM does not know stop strings."""
+        """Adds a token, or drops it if the choice has ended: the LM does not know stop strings."""
         if self.finished:
             return
         self.tokens.append(token.id)
-        self._new.token_ids.append(token.id)
+        self._delta.token_ids.append(token.id)
         if self._logprobs:
             top = map(self._logprob, token.top_ids, token.top_logprobs)
-            self._new.logprobs.add(chosen=self._logprob(token.id, token.logprob), top=top)
+            self._delta.logprobs.add(chosen=self._logprob(token.id, token.logprob), top=top)
 
         ended = token.id in self.stop_tokens
         last = ended or len(self.tokens) == self.max_tokens
@@ -89,43 +88,42 @@ class OutputProcessor:
         if data and self._drop_space:
             data, self._drop_space = data.removeprefix(b" "), False
         text = self._utf8.decode(data, final=last)
-        for section, part in (
-            self._parser.add(text, last) if self._parser else [(OutputSection.TEXT, text)]
-        ):
-            if not self._scanner.stopped:
+        parts = self._parser.add(text, last) if self._parser else [(OutputSection.TEXT, text)]
+        for section, part in parts:
+            if not self._stop_checker.stopped:
                 self._write(section, part)
-        if last or self._scanner.stopped:
+        if last or self._stop_checker.stopped:
             self.finished = True
-            self._text.append(self._scanner.held)
+            self._text.append(self._stop_checker.held)
             if ended and self._calls:
-                self._new.finish_reason = api.FINISH_REASON_TOOL_CALLS
-            elif ended or self._scanner.stopped:
-                self._new.finish_reason = api.FINISH_REASON_STOP
+                self._delta.finish_reason = api.FINISH_REASON_TOOL_CALLS
+            elif ended or self._stop_checker.stopped:
+                self._delta.finish_reason = api.FINISH_REASON_STOP
             else:
-                self._new.finish_reason = api.FINISH_REASON_LENGTH
+                self._delta.finish_reason = api.FINISH_REASON_LENGTH
 
     def _write(self, section: OutputSection, text: str) -> None:
-        """Stop strings count only in the text."""
+        """Appends to a section of the delta. Stop strings count only in the text section."""
         if section is OutputSection.TEXT:
             may_stop = len(self.tokens) > self._min_tokens
-            self._text.append(self._scanner.add(text) if may_stop else text)
+            self._text.append(self._stop_checker.add(text) if may_stop else text)
         elif section is OutputSection.REASONING:
             self._reasoning.append(text)
         elif section is OutputSection.NAME:
             letters = string.ascii_letters + string.digits
             id_ = "".join(secrets.choice(letters) for _ in range(CALL_ID_LENGTH))
-            self._new.tool_calls.add(index=self._calls, id=id_, name=text)
+            self._delta.tool_calls.add(index=self._calls, id=id_, name=text)
             self._arguments.append([])
             self._calls += 1
         else:
             if not self._arguments:  # The call began in an earlier delta.
-                self._new.tool_calls.add(index=self._calls - 1)
+                self._delta.tool_calls.add(index=self._calls - 1)
                 self._arguments.append([])
             self._arguments[-1].append(text)
 
-    def take(self) -> api.Choice:
+    def take_delta(self) -> api.Choice:
         """Returns the output that has come since the last call."""
-        delta, self._new = self._new, api.Choice()
+        delta, self._delta = self._delta, api.Choice()
         delta.text, delta.reasoning = "".join(self._text), "".join(self._reasoning)
         for call, parts in zip(delta.tool_calls, self._arguments, strict=True):
             call.arguments = "".join(parts)

@@ -1,4 +1,4 @@
-"""A request's way through encoders, prefill and decode, and its failover.
+"""Leads a request through encoders, prefill and decode, and fails it over when a replica is lost.
 
-It may import routing and all below that.
+This package may import routing and the layers below it.
 """

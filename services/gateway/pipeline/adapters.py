@@ -1,6 +1,6 @@
 """The LoRA adapters that requests can name.
 
-The cluster's shelf has their weights, so every gateway agrees, and none depends on their files.
+The cluster store has their weights, so every gateway agrees, and none depends on their files.
 A replica gets an adapter from a gateway when it first meets work that needs it.
 """
 
@@ -23,26 +23,30 @@ from triptych.services.config.settings import Settings
 from triptych.services.gateway.request.errors import invalid, no_model, unavailable
 from triptych.services.gateway.routing.peer import PeerError
 
-DIGEST, DATA = "adapter-digest-1/", "adapter-1/"  # With the format's version.
+# These prefixes of keys in the cluster store include the format's version.
+DIGEST_PREFIX, DATA_PREFIX = "adapter-digest-1/", "adapter-1/"
 NAME = re.compile(r"\w[\w./:@-]{0,127}", re.ASCII)
-LOOKUP_SECONDS = 2  # After this, the last answer will do: Ray's head may be down.
+# A look-up in the cluster store that takes longer uses its last result: Ray's head may be down.
+LOOKUP_SECONDS = 2
 
 T = TypeVar("T")
 
 
 class LoraAdapter:
+    """An adapter's packed weights, for each part of the model ("encoder", "lm") that it changes."""
+
     def __init__(self, parts: dict[str, bytes]) -> None:
         self.parts = parts
         self._digests = {part: blake3(data).digest() for part, data in sorted(parts.items())}
         self.digest = blake3(b"".join(self._digests.values())).digest() if parts else b""
 
     def digest_of(self, part: str) -> bytes:
-        """Empty if it leaves that part as it is."""
+        """Returns the digest of a part's weights, or b"" if the adapter leaves that part alone."""
         return self._digests.get(part, b"")
 
     @contextlib.asynccontextmanager
     async def send_if_missing(self, part: str) -> AsyncIterator[None]:
-        """If a replica lacks it, sends it there and ends the block, for the caller to try again."""
+        """Sends the part to a replica that reports it missing, and ends the block for a retry."""
         try:
             yield
         except PeerError as error:
@@ -55,94 +59,93 @@ NO_ADAPTER = LoraAdapter({})
 
 
 class LoraRegistry:
-    def __init__(
-        self, family: ModelFamily, settings: Settings, cluster_store: MutableMapping[str, bytes]
-    ):
-        self._family, self._cluster_store = family, cluster_store
+    """Finds, loads and unloads adapters by name: those in the config and in the cluster store."""
+
+    def __init__(self, family: ModelFamily, settings: Settings, store: MutableMapping[str, bytes]):
+        self._family, self._store = family, store
         self._max_bytes = int(settings.limits.adapter_mb * 2**20)
         self._model = settings.served_model_name or settings.model
         self._configured = {name: self._read(source) for name, source in settings.adapters.items()}
-        self._seen: dict[str, LoraAdapter] = {}
+        self._cache: dict[str, LoraAdapter] = {}
         self._threads, self._fetching = ThreadPoolExecutor(4, "adapters"), asyncio.Lock()
 
     def _read(self, source: str) -> LoraAdapter:
         return LoraAdapter(read_peft_adapter(source, self._family, self._max_bytes))
 
-    async def _blocking(self, work: Callable[[], T], seconds: float | None = None) -> T:
+    async def _in_thread(self, work: Callable[[], T], seconds: float | None = None) -> T:
         running = asyncio.get_running_loop().run_in_executor(self._threads, work)
         return await asyncio.wait_for(running, seconds)
 
     async def load(self, name: str, source: str) -> AdapterInfo:
         def read_and_store() -> LoraAdapter:
             adapter = self._read(source)
-            self._cluster_store[DATA + name] = msgpack.packb(adapter.parts)
-            self._cluster_store[DIGEST + name] = adapter.digest
+            self._store[DATA_PREFIX + name] = msgpack.packb(adapter.parts)
+            self._store[DIGEST_PREFIX + name] = adapter.digest
             return adapter
 
         if not NAME.fullmatch(name):
             raise invalid("name", "must be up to 128 letters, digits and any of _./:@-")
-        self._check_free(name)
+        self._check_not_reserved(name)
         try:
-            adapter = self._seen[name] = await self._blocking(read_and_store)
+            adapter = self._cache[name] = await self._in_thread(read_and_store)
         except SetupError as error:
             raise invalid("source", str(error)) from None
         return AdapterInfo(name=name, digest=adapter.digest.hex(), parts=sorted(adapter.parts))
 
     async def unload(self, name: str) -> None:
         def remove() -> None:
-            del self._cluster_store[DIGEST + name]
-            del self._cluster_store[DATA + name]
+            del self._store[DIGEST_PREFIX + name]
+            del self._store[DATA_PREFIX + name]
 
-        self._check_free(name)
-        self._seen.pop(name, None)
+        self._check_not_reserved(name)
+        self._cache.pop(name, None)
         try:
-            await self._blocking(remove)
+            await self._in_thread(remove)
         except KeyError:
             raise no_model(f"no adapter is named {name[:200]!r}", "name") from None
 
-    def _check_free(self, name: str) -> None:
+    def _check_not_reserved(self, name: str) -> None:
         if name == self._model or name in self._configured:
             raise invalid("name", f"{name!r} is set in the config, and changes only there")
 
     async def names(self) -> list[str]:
         try:
-            keys = await self._blocking(lambda: list(self._cluster_store), LOOKUP_SECONDS)
-            loaded = {key.removeprefix(DIGEST) for key in keys if key.startswith(DIGEST)}
+            keys = await self._in_thread(lambda: list(self._store), LOOKUP_SECONDS)
+            loaded = {k.removeprefix(DIGEST_PREFIX) for k in keys if k.startswith(DIGEST_PREFIX)}
         except Exception:  # Ray's errors share no base class.
-            loaded = set(self._seen)
-        self._seen = {name: adapter for name, adapter in self._seen.items() if name in loaded}
+            loaded = set(self._cache)
+        self._cache = {name: adapter for name, adapter in self._cache.items() if name in loaded}
         return sorted(loaded | self._configured.keys())
 
     async def find(self, name: str) -> LoraAdapter:
-        """Takes a request's `model`. Raises RequestError."""
+        """Returns the adapter that a request's `model` field names. Raises RequestError."""
         if name in ("", self._model):
             return NO_ADAPTER
-        if found := self._configured.get(name) or (
-            NAME.fullmatch(name) and await self._find_stored(name)
-        ):
-            return found
+        if name in self._configured:
+            return self._configured[name]
+        if NAME.fullmatch(name) and (adapter := await self._find_stored(name)):
+            return adapter
         raise no_model(f"{name[:200]!r} is not served here; {self._model!r} is")
 
     async def _find_stored(self, name: str) -> LoraAdapter | None:
         try:
-            digest = await self._blocking(
-                lambda: self._cluster_store.get(DIGEST + name), LOOKUP_SECONDS
-            )
+            key = DIGEST_PREFIX + name
+            digest = await self._in_thread(lambda: self._store.get(key), LOOKUP_SECONDS)
         except Exception:
-            if name in self._seen:
-                return self._seen[name]
+            if name in self._cache:
+                return self._cache[name]
             raise unavailable("the cluster's list of adapters is out of reach") from None
         if digest is None:
-            self._seen.pop(name, None)
-        elif self._seen.get(name, NO_ADAPTER).digest != digest:
+            self._cache.pop(name, None)
+        elif self._cache.get(name, NO_ADAPTER).digest != digest:
             async with self._fetching:
-                if self._seen.get(name, NO_ADAPTER).digest != digest:
-                    with contextlib.suppress(KeyError):  # It has just been unloaded.
-                        self._seen[name] = await self._blocking(lambda: self._fetch(name))
-        return self._seen.get(name)
+                if self._cache.get(name, NO_ADAPTER).digest != digest:
+                    with contextlib.suppress(KeyError):  # The adapter has just been unloaded.
+                        self._cache[name] = await self._in_thread(lambda: self._fetch(name))
+        return self._cache.get(name)
 
     def _fetch(self, name: str) -> LoraAdapter:
-        adapter = LoraAdapter(msgpack.unpackb(self._cluster_store[DATA + name]))
+        adapter = LoraAdapter(msgpack.unpackb(self._store[DATA_PREFIX + name]))
         try:
             for part in adapter.parts.values():  # The model may have changed since it was loaded.
                 check_lora_shapes(unpack_lora(part), self._family)

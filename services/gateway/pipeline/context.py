@@ -1,4 +1,4 @@
-"""What belongs to one admitted request, whichever task it is for."""
+"""The state that every task keeps for an admitted request."""
 
 import contextlib
 from dataclasses import dataclass
@@ -12,14 +12,17 @@ from triptych.services.runtime.identity import MmHasher
 
 @dataclass(frozen=True)
 class RequestContext:
+    """One admitted request's ticket, records, priority, adapter and cache salt."""
+
     ticket: AdmissionTicket
     timeline: Timeline
     result: RequestResult
-    held: contextlib.ExitStack  # Unwound when the call ends.
+    held: contextlib.ExitStack  # This stack is unwound when the client's call ends.
     priority: int
     adapter: LoraAdapter
     mm_hasher: MmHasher
 
     @property
     def prefix_salt(self) -> bytes:
+        """Keeps the prefix cache's blocks apart between cache salts, and between adapters."""
         return b"%b/%b" % (self.mm_hasher.salt, self.adapter.digest)

@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from triptych.connectors.ec import EcConnector
 from triptych.protos.internal import encoder_pb2
@@ -17,22 +18,39 @@ from triptych.services.gateway.request.errors import media_gone
 from triptych.services.gateway.routing.dispatcher import EncoderDispatcher, QueuePosition
 from triptych.services.gateway.routing.peer import Peer, PeerError
 from triptych.services.gateway.routing.registry import PeerRegistry
+from triptych.services.runtime.identity import MmHasher, content_digest
 
 MakeUnit = Callable[[], Awaitable[UnitData]]
-# A file's hashes, and a way to make each of its units; or no ways, if only a handle was sent.
+OnReady = Callable[[bytes, bytes], None]  # It takes an mm_hash and its entry, empty if stored.
+# A file's mm_hashes, and a function that makes each unit. A file sent as a handle has no functions.
 FileUnits = tuple[Sequence[bytes], Sequence[MakeUnit]]
 
 
+def hash_units(units: Sequence[UnitData], mm_hasher: MmHasher) -> FileUnits:
+    """Returns units that are already in memory as one file's."""
+
+    async def make(unit: UnitData) -> UnitData:
+        return unit
+
+    hashes = [mm_hasher.mm_hash(content_digest(unit)) for unit in units]
+    return hashes, [partial(make, unit) for unit in units]
+
+
 @dataclass(frozen=True)
-class Encoded:
+class EncodeResult:
+    """Where and when a unit was encoded."""
+
     replica: str
     started: float
     ended: float
-    entry: bytes  # Empty if the store has it.
+    entry: bytes  # The serialised embedding is here only if the store does not have it.
+
+
+Encoding = asyncio.Task[EncodeResult | None]  # The result is None for a hit in the store.
 
 
 @dataclass(frozen=True)
-class _EncodeRequest:
+class _EncodeJob:
     mm_hash: bytes
     make: MakeUnit
     adapter: LoraAdapter
@@ -41,19 +59,20 @@ class _EncodeRequest:
 
 @dataclass
 class _SharedEncode:
-    task: asyncio.Task[Encoded | None]
-    rank: QueuePosition
+    task: Encoding
+    position: QueuePosition
     direct: bool
     waiters: int = 0
 
 
 class EncodeCoordinator:
+    """Runs a gateway's encodings, one for each mm_hash however many requests need it."""
+
     def __init__(
         self, peers: PeerRegistry, ec: EcConnector, metrics: Metrics, stores: bool
     ) -> None:
-        """If it `stores`, an entry that comes back with its result is a sign of trouble."""
-        self._stores = stores
-        self._peers, self.ec, self._metrics = peers, ec, metrics
+        """`stores` says that entries belong in the store, so one in a reply counts as a fault."""
+        self._peers, self.ec, self._metrics, self._stores = peers, ec, metrics, stores
         self._shared: dict[bytes, _SharedEncode] = {}
         self._quarantine = asyncio.Lock()
         self.dispatcher = EncoderDispatcher(peers)
@@ -64,13 +83,11 @@ class EncodeCoordinator:
     @contextlib.contextmanager
     def claim(
         self, units: Mapping[bytes, MakeUnit], direct: bool, ctx: RequestContext
-    ) -> Iterator[list[asyncio.Task[Encoded | None]]]:
-        """A task for each hash, whose result is None for a hit in the store. Do not cancel them:
-        each is cancelled when the last claim on it ends.
+    ) -> Iterator[list[Encoding]]:
+        """Yields a task for each hash. Do not cancel one: that happens when its last claim ends.
 
-        With `direct`, the store has failed these units, so their entries come back with the result.
+        With `direct`, entries bypass the store, which may have failed them, and come in the result.
         """
-
         hashes, priority = list(units), ctx.priority
 
         def can_join(mm_hash: bytes) -> bool:
@@ -79,16 +96,16 @@ class EncodeCoordinator:
 
         new = [mm_hash for mm_hash in hashes if not can_join(mm_hash)]
         self._metrics.reused_units.labels("shared").inc(len(hashes) - len(new))
-        stored = asyncio.create_task(self._stored([] if direct else new))
+        stored = asyncio.create_task(self._find_stored([] if direct else new))
         for mm_hash in new:
-            rank = self.dispatcher.rank(priority)
-            order = _EncodeRequest(mm_hash, units[mm_hash], ctx.adapter, direct)
-            task = asyncio.create_task(self._ensure(order, stored, rank))
-            self._shared[mm_hash] = _SharedEncode(task, rank, direct)
+            position = self.dispatcher.new_position(priority)
+            job = _EncodeJob(mm_hash, units[mm_hash], ctx.adapter, direct)
+            task = asyncio.create_task(self._encode_if_missing(job, stored, position))
+            self._shared[mm_hash] = _SharedEncode(task, position, direct)
         claimed = {mm_hash: self._shared[mm_hash] for mm_hash in hashes}
         for shared in claimed.values():
             shared.waiters += 1
-            shared.rank.priority = min(shared.rank.priority, priority)
+            shared.position.priority = min(shared.position.priority, priority)
         try:
             yield [claimed[mm_hash].task for mm_hash in hashes]
         finally:
@@ -97,18 +114,18 @@ class EncodeCoordinator:
                 if shared.waiters:
                     continue
                 if not shared.task.cancel() and not shared.task.cancelled():
-                    shared.task.exception()  # Nobody is left to hear of a failure.
+                    shared.task.exception()  # Otherwise asyncio logs it as never retrieved.
                 if self._shared.get(mm_hash) is shared:
                     del self._shared[mm_hash]
 
-    async def _stored(self, hashes: list[bytes]) -> set[bytes]:
+    async def _find_stored(self, hashes: list[bytes]) -> set[bytes]:
         present = await self.ec.has(hashes) if hashes else []
         return {mm_hash for mm_hash, has in zip(hashes, present, strict=True) if has}
 
-    async def _ensure(
-        self, order: _EncodeRequest, stored: asyncio.Task[set[bytes]], rank: QueuePosition
-    ) -> Encoded | None:
-        if order.mm_hash in await asyncio.shield(stored):
+    async def _encode_if_missing(
+        self, job: _EncodeJob, stored: asyncio.Task[set[bytes]], position: QueuePosition
+    ) -> EncodeResult | None:
+        if job.mm_hash in await asyncio.shield(stored):
             self._metrics.reused_units.labels("store").inc()
             return None
         retries, queued = RetryPolicy(self._peers, self._quarantine), time.monotonic()
@@ -116,37 +133,38 @@ class EncodeCoordinator:
             try:
                 async with (
                     retries.attempt(),
-                    self.dispatcher.encoder(rank) as peer,
-                    order.adapter.send_if_missing("encoder"),
+                    self.dispatcher.acquire(position) as peer,
+                    job.adapter.send_if_missing("encoder"),
                 ):
-                    encoded = await self._encode(peer, order)
+                    encoded = await self._encode(peer, job)
                     self._metrics.unit_wait_seconds.observe(encoded.started - queued)
                     return encoded
             except PeerError as error:
                 error.raise_if_final()
-                retries.failed(str(error), error.accepted)
+                retries.record_failure(str(error), error.accepted)
 
-    async def _encode(self, peer: Peer, order: _EncodeRequest) -> Encoded:
-        unit = await order.make()  # Only now, so that the queue holds no pixels.
+    async def _encode(self, peer: Peer, job: _EncodeJob) -> EncodeResult:
+        unit = await job.make()  # The unit is made this late so that the queue holds no pixels.
         request = encoder_pb2.EncodeRequest(
             compatibility_id=self._peers.compatibility_id,
-            mm_hash=order.mm_hash,
+            mm_hash=job.mm_hash,
             data=unit.data,
             shape=unit.shape,
-            direct=order.direct,
-            adapter=order.adapter.digest_of("encoder"),
+            direct=job.direct,
+            adapter=job.adapter.digest_of("encoder"),
         )
         sent, call = time.monotonic(), peer.encoder.Encode(request, metadata=peer.metadata)
         with contextlib.closing(peer.track(call)) as tracked:
-            reply = await tracked.outcome(call)
+            reply = await tracked.wait(call)
         self._metrics.encoded_units.inc()
         self._metrics.unit_seconds.observe(reply.encode_seconds)
         self._metrics.direct_units.inc(self._stores and bool(reply.entry))
-        return Encoded(peer.status.id, sent + reply.queue_seconds, time.monotonic(), reply.entry)
+        started = sent + reply.queue_seconds
+        return EncodeResult(peer.status.id, started, time.monotonic(), reply.entry)
 
 
 class EmbeddingProvider:
-    """One request's units."""
+    """Gets one request's units encoded, when its task or its LM replica needs them."""
 
     def __init__(
         self, coordinator: EncodeCoordinator, files: Sequence[FileUnits], ctx: RequestContext
@@ -154,36 +172,36 @@ class EmbeddingProvider:
         self._coordinator, self._files, self._ctx = coordinator, files, ctx
         self._units = {h: make for file in files for h, make in zip(*file, strict=False)}
 
-    async def ensure(
-        self, hashes: Sequence[bytes], direct: bool, announce: Callable[[bytes, bytes], None]
-    ) -> None:
-        """Announces each hash as it is ready, with its entry unless the store has that."""
-        if handled := [mm_hash for mm_hash in hashes if mm_hash not in self._units]:
-            await self._check_handles(handled, direct)
-            for mm_hash in handled:
-                announce(mm_hash, b"")
+    async def ensure(self, hashes: Sequence[bytes], direct: bool, on_ready: OnReady) -> None:
+        """Has these units encoded unless they are stored, and reports each as it is ready."""
+        if from_handles := [mm_hash for mm_hash in hashes if mm_hash not in self._units]:
+            await self._check_handles(from_handles, direct)
+            for mm_hash in from_handles:
+                on_ready(mm_hash, b"")
         units = {mm_hash: self._units[mm_hash] for mm_hash in hashes if mm_hash in self._units}
         timeline = self._ctx.timeline
         with self._coordinator.claim(units, direct, self._ctx) as tasks:
-            pending, done = (
-                dict(zip(tasks, units, strict=True)),
-                asyncio.Queue[asyncio.Task[Encoded | None]](),
-            )
+            pending, done = dict(zip(tasks, units, strict=True)), asyncio.Queue[Encoding]()
             for task in tasks:
                 task.add_done_callback(done.put_nowait)
             while pending:
                 if encoded := (task := await done.get()).result():
                     self._ctx.result.usage.encoded_units += 1
                     timeline.add("encode", encoded.replica, encoded.started, 1, encoded.ended)
-                announce(pending.pop(task), encoded.entry if encoded else b"")
+                on_ready(pending.pop(task), encoded.entry if encoded else b"")
+
+    async def encode_directly(self, hashes: Sequence[bytes]) -> dict[bytes, bytes]:
+        """Returns the units' entries by mm_hash, straight from the encoders."""
+        entries: dict[bytes, bytes] = {}
+        await self.ensure(hashes, True, entries.__setitem__)
+        return entries
 
     async def _check_handles(self, needed: list[bytes], failed: bool) -> None:
-        """If one is lacking, names all that are, so that the client need try only once more."""
+        """Raises if a needed unit is gone, naming every such file so that one retry is enough."""
         known = list({h for hashes, _ in self._files for h in hashes} - self._units.keys())
         present = await self._coordinator.ec.has(known)
         gone = {mm_hash for mm_hash, has in zip(known, present, strict=True) if not has}
         if failed or not gone.isdisjoint(needed):
             gone.update(needed if failed else ())
-            raise media_gone(
-                [i for i, (own, _) in enumerate(self._files) if not gone.isdisjoint(own)]
-            )
+            indexes = [i for i, (own, _) in enumerate(self._files) if not gone.isdisjoint(own)]
+            raise media_gone(indexes)

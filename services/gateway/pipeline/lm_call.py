@@ -10,12 +10,12 @@ from triptych.services.gateway.routing.peer import Peer
 
 
 class LmCall:
-    """Closing it frees all that the request holds on that replica."""
+    """A Generate stream to an LM replica. Closing it frees all that the request holds there."""
 
     def __init__(self, peer: Peer, start: lm_pb2.Start) -> None:
         self.peer, self.replica, self.opened = peer, peer.status.id, time.monotonic()
         self._commands: asyncio.Queue[lm_pb2.LmCommand | None] = asyncio.Queue()
-        self.send(lm_pb2.LmCommand(start=start))
+        self._send(lm_pb2.LmCommand(start=start))
         self._call = peer.lm.Generate(self._outgoing(), metadata=peer.metadata)
         self._tracked = peer.track(self._call)
         self._renewal: asyncio.TimerHandle | None = None
@@ -28,27 +28,27 @@ class LmCall:
         while command := await self._commands.get():
             yield command
 
-    def send(self, command: lm_pb2.LmCommand) -> None:
+    def _send(self, command: lm_pb2.LmCommand) -> None:
         self._commands.put_nowait(command)
 
-    def announce(self, mm_hash: bytes, entry: bytes) -> None:
-        """With no entry, the store has it."""
+    def send_ready(self, mm_hash: bytes, entry: bytes) -> None:
+        """Tells the replica that a unit is encoded. An empty entry means that the store has it."""
         if entry:
-            self.send(lm_pb2.LmCommand(embedding=lm_pb2.Embedding(mm_hash=mm_hash, entry=entry)))
+            self._send(lm_pb2.LmCommand(embedding=lm_pb2.Embedding(mm_hash=mm_hash, entry=entry)))
         else:
-            self.send(lm_pb2.LmCommand(ready=mm_hash))
+            self._send(lm_pb2.LmCommand(ready=mm_hash))
 
     async def receive(self) -> lm_pb2.LmEvent:
-        """Raises PeerError."""
-        return cast(lm_pb2.LmEvent, await self._tracked.outcome(self._call.read()))
+        """Returns the replica's next event. Raises PeerError."""
+        return cast(lm_pb2.LmEvent, await self._tracked.wait(self._call.read()))
 
     def keep_renewing_lease(self, seconds: float) -> None:
-        self.send(lm_pb2.LmCommand(renew=True))
-        self._renewal = asyncio.get_running_loop().call_later(
-            seconds / 3, self.keep_renewing_lease, seconds
-        )
+        self._send(lm_pb2.LmCommand(renew=True))
+        loop = asyncio.get_running_loop()
+        self._renewal = loop.call_later(seconds / 3, self.keep_renewing_lease, seconds)
 
     def end_prefill(self) -> None:
+        """Stops counting this call's prompt in the replica's prefill load."""
         self.peer.prefill_tokens -= self.prefill_tokens
         self.prefill_tokens = 0
 

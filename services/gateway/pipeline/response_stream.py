@@ -1,4 +1,4 @@
-"""A request's choices, as its reader gets them."""
+"""Runs a request's choices, and hands their output to the API as it comes or all at once."""
 
 import asyncio
 import logging
@@ -17,62 +17,58 @@ log = logging.getLogger(__name__)
 
 
 class ResponseStream:
-    """Runs in tasks of its own from construction until `close`, whatever its reader's pace."""
+    """A request's response. It generates from construction until `close`, at any reader's pace."""
 
     def __init__(
         self,
         pipeline: Pipeline,
         ctx: RequestContext,
         job: GenerationJob,
-        answers: Sequence[OutputProcessor],
+        outputs: Sequence[OutputProcessor],
         media: Sequence[api.MediaInfo] = (),
     ) -> None:
-        self._ctx, self._media, timeline = ctx, media, ctx.timeline
-        self.usage = ctx.result.usage  # So far.
-        self.id, self._timeline, self._answers = timeline.request_id, timeline, answers
-        self._pipeline, self._job = pipeline, job
+        self._pipeline, self._ctx, self._job = pipeline, ctx, job
+        self.id, self._outputs, self._media = ctx.timeline.request_id, outputs, media
+        self.usage = ctx.result.usage  # The usage grows as the request runs.
         self.usage.prompt_tokens += len(job.prompt.tokens)
         self.usage.media_units += sum(len(item.units) for item in job.prompt.items)
-        self._news, self._ended = asyncio.Event(), asyncio.Event()
+        self._has_output, self._ended = asyncio.Event(), asyncio.Event()
         self._error: RequestError | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._begun = 0
-        self.delivered = False  # The reader has had the last piece.
-        self._begin_choice()
+        self._unstarted = iter(range(1, len(outputs)))
+        self.delivered = False  # This is set once the reader has had the last piece.
+        self._start_choice(0)
 
-    def _begin_choice(self) -> None:
-        job = replace(
-            self._job, sampling_params=replace(self._job.sampling_params, choice=self._begun)
-        )
-        answer = self._answers[self._begun]
-        self._begun += 1
-        generation = Generation(self._pipeline, self._ctx, job, answer, self._spawn, self._heard)
+    def _start_choice(self, index: int) -> None:
+        job = replace(self._job, sampling_params=replace(self._job.sampling_params, choice=index))
+        output = self._outputs[index]
+        generation = Generation(self._pipeline, self._ctx, job, output, self._spawn, self._notify)
         self._spawn(generation.run())
 
-    def _heard(self) -> None:
+    def _notify(self) -> None:
         # The later choices wait for the first token, and so find the prompt in the prefix cache.
-        while self._begun < len(self._answers):
-            self._begin_choice()
-        self._news.set()
-        if all(answer.finished for answer in self._answers):
+        for index in self._unstarted:
+            self._start_choice(index)
+        self._has_output.set()
+        if all(output.finished for output in self._outputs):
             self._ended.set()
 
     async def next_piece(self) -> api.GenerateResponse:
-        """Waits for news, and returns all that is new. Raises RequestError."""
-        await self._news.wait()
-        self._news.clear()
+        """Waits for output, and returns all that is new. Raises RequestError."""
+        await self._has_output.wait()
+        self._has_output.clear()
         if self._error:
             raise self._error
         piece = api.GenerateResponse(request_id=self.id)
-        for index, answer in enumerate(self._answers):
-            if (choice := answer.take()).token_ids:
+        for index, output in enumerate(self._outputs):
+            if (choice := output.take_delta()).token_ids:
                 choice.index = index
                 piece.choices.append(choice)
         if self._ended.is_set():
             self.delivered = True
             piece.usage.CopyFrom(self.usage)
             piece.media.extend(self._media)
-            piece.stages.extend(self._timeline.stages())
+            piece.stages.extend(self._ctx.timeline.stages())
         return piece
 
     async def whole(self) -> api.GenerateResponse:
@@ -86,9 +82,9 @@ class ResponseStream:
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._reap)
+        task.add_done_callback(self._on_task_done)
 
-    def _reap(self, task: asyncio.Task[None]) -> None:
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         if task.cancelled() or (error := task.exception()) is None:
             return
@@ -97,5 +93,5 @@ class ResponseStream:
             error = internal(f"the gateway failed; its log has request {self.id}")
         self._error = self._error or error
         self.close()
-        self._news.set()
+        self._has_output.set()
         self._ended.set()

@@ -16,18 +16,20 @@ from triptych.services.gateway.routing.registry import PeerRegistry
 SUSPECT_STRIKES, MAX_STRIKES = 2, 3
 # A suspect waits this long for lost replicas to come back, rather than risk the remaining ones.
 RECOVERY_SECONDS = 30
-FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.02, 1.0
+MIN_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.02, 1.0
 
 
 class RetryPolicy:
+    """Paces the attempts at one generation or encoding, and counts its strikes."""
+
     def __init__(self, peers: PeerRegistry, quarantine: asyncio.Lock) -> None:
         self._peers, self._quarantine = peers, quarantine
         self._ready_count, self._holds_quarantine = peers.ready_count(), False
-        self._strikes, self._pause, self._failing_since = 0, 0.0, 0.0
+        self._strikes, self._backoff, self._failing_since = 0, 0.0, 0.0
 
     @contextlib.asynccontextmanager
     async def attempt(self) -> AsyncIterator[None]:
-        await asyncio.sleep(self._pause)
+        await asyncio.sleep(self._backoff)
         if self._strikes >= SUSPECT_STRIKES:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(RECOVERY_SECONDS):
@@ -39,10 +41,10 @@ class RetryPolicy:
         finally:
             self._leave_quarantine()
 
-    def failed(self, cause: str, strike: bool) -> None:
-        """Raises RequestError if that was the last attempt."""
+    def record_failure(self, cause: str, strike: bool) -> None:
+        """Counts a failed attempt, and raises RequestError if no other is allowed."""
         self._strikes += strike
-        self._pause = min(LONGEST_PAUSE_SECONDS, 2 * self._pause + FIRST_PAUSE_SECONDS)
+        self._backoff = min(MAX_BACKOFF_SECONDS, 2 * self._backoff + MIN_BACKOFF_SECONDS)
         self._failing_since = self._failing_since or time.monotonic()
         if self._strikes > MAX_STRIKES:
             raise unavailable(f"{self._strikes} replicas in a row failed on it, last {cause}")
@@ -50,11 +52,11 @@ class RetryPolicy:
             raise unavailable(f"no replica took it in {self._peers.wait_seconds:g} s; last {cause}")
 
     def note_progress(self) -> None:
-        """The work has advanced, if only a little."""
-        self._pause = self._failing_since = 0.0
+        """Resets the backoff, once the work has advanced at all."""
+        self._backoff = self._failing_since = 0.0
 
     def clear_strikes(self) -> None:
-        """The work has run well for long enough."""
+        """Clears the work of suspicion, once it has run well for long enough."""
         self._strikes = 0
         self._leave_quarantine()
 

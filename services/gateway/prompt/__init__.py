@@ -1,1 +1,4 @@
-"""Turns chat messages and tools into prompt tokens. It may import observability and request."""
+"""Turns chat messages and tools into prompt tokens.
+
+This package may import observability and request.
+"""

@@ -18,34 +18,37 @@ from triptych.services.tokenizer.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Prompt:
+    """A prompt's tokens, and the places of its media units among them."""
+
     tokens: list[int]
     items: tuple[MediaItem, ...] = ()
-    output_format: OutputFormat = field(
-        default_factory=OutputFormat
-    )  # What it leaves open of the model's reasoning.
+    # The format says whether the model may reason, and whether the prompt has opened that.
+    output_format: OutputFormat = field(default_factory=OutputFormat)
 
 
 class PromptBuilder:
+    """Builds prompts with a model's chat template, which it probes once for what it supports."""
+
     def __init__(self, family: ModelFamily, tokenizer: Tokenizer) -> None:
         self._processor, self._tokenizer = family.processor, tokenizer
         self._template = template = ChatTemplate(family, tokenizer)
-        self._thinks = THINK_END in tokenizer.added or THINK_END in template.source
-        self._native_calls = tools.native_syntax(template)
-        self.calls = self._native_calls or tools.PLAIN_SYNTAX
-        # How to ask for each kind's marker. Some templates know only pictures.
+        self._thinks = THINK_END in tokenizer.added_tokens or THINK_END in template.source
+        self._native_syntax = tools.native_syntax(template)
+        self.tool_call_syntax = self._native_syntax or tools.PLAIN_SYNTAX
+        # A file is a typed part if the template renders that, and else its marker as text.
+        # Some templates know only pictures.
         markers = self._processor.markers if self._processor else {}
-        self._parts: dict[Modality, Json | str] = {
-            kind: {"type": kind} if self._shows("user", kind, marker) else marker
+        self._media_parts: dict[Modality, Json | str] = {
+            kind: {"type": kind} if self._renders("user", kind, marker) else marker
             for kind, marker in markers.items()
         }
         self._marker = re.compile("|".join(map(re.escape, markers.values())) or "(?!)")
-        self._results_show = all(self._shows("tool", *pair) for pair in markers.items())
+        self._tool_media_renders = all(self._renders("tool", *pair) for pair in markers.items())
 
-    def _shows(self, role: str, kind: Modality, marker: str) -> bool:
+    def _renders(self, role: str, kind: Modality, marker: str) -> bool:
         earlier = [{"role": "user", "content": ["?"]}] * (role != "user")
-        return marker in self._template.probe(
-            [*earlier, {"role": role, "content": [{"type": kind}]}]
-        )
+        message = {"role": role, "content": [{"type": kind}]}
+        return marker in self._template.probe([*earlier, message])
 
     def write_raw(self, text: str) -> Prompt:
         return Prompt(self._tokenizer.encode(self._tokenizer.escape(text), True))
@@ -53,7 +56,7 @@ class PromptBuilder:
     def write(
         self, chat: Conversation, files: Sequence[tuple[MediaPlan, Sequence[bytes]]] = ()
     ) -> Prompt:
-        """`files` has the plan and the hashes of each media part, in order."""
+        """Builds a chat's prompt. `files` has the plan and hashes of each media part, in order."""
         processor, tokenizer, text = self._processor, self._tokenizer, self._render(chat)
         thinks = self._thinks and not text.rstrip().endswith(THINK_END)
         output_format = OutputFormat(thinks, thinks and text.rstrip().endswith(THINK_START))
@@ -68,7 +71,7 @@ class PromptBuilder:
         start_token = tokenizer.named_tokens.get("bos_token")
         tokens = tokenizer.encode(text, not (start_token and text.startswith(start_token)))
 
-        placeholders = set(map(tokenizer.id_of, processor.placeholders))
+        placeholders = set(map(tokenizer.token_to_id, processor.placeholders))
         positions, items = (i for i, token in enumerate(tokens) if token in placeholders), []
         for plan, hashes in files:
             spans, layout = processor.place(plan, list(itertools.islice(positions, plan.tokens)))
@@ -83,11 +86,11 @@ class PromptBuilder:
             cause = f"the template has no {name[:80]!r}; it has {known}"
             raise invalid("chat_template_kwargs", cause)
         messages, offered = list(map(self._message, chat.messages)), escape(chat.tools) or None
-        if not self._native_calls:
+        if not self._native_syntax:
             callable_ = [t for t in offered or () if t["function"]["name"] in chat.callable]
             messages, offered = tools.tools_as_text(messages, callable_), None
-        elif not self._results_show:
-            messages = tools.move_tool_media(messages, self._parts.values())
+        elif not self._tool_media_renders:
+            messages = tools.move_tool_media(messages, self._media_parts.values())
         try:
             return self._template.render(messages, offered, escape(chat.variables))
         except TemplateRefusedError as error:
@@ -96,7 +99,7 @@ class PromptBuilder:
     def _message(self, turn: ChatMessage) -> Json:
         escape = self._tokenizer.escape_json
         content = [
-            self._parts[part.kind] if isinstance(part, MediaPart) else escape(part)
+            self._media_parts[part.kind] if isinstance(part, MediaPart) else escape(part)
             for part in turn.parts
         ]
         return {"role": turn.role, "content": content} | dict(escape(turn.extras))

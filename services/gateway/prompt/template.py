@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 
-OUR_VARIABLES = ("messages", "add_generation_prompt", "tools", "documents")
+RESERVED_VARIABLES = ("messages", "add_generation_prompt", "tools", "documents")
 PLAIN_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
     "{{ message.role | capitalize }}: {{ message.content }}\n{% endfor %}Assistant:"
@@ -32,6 +32,8 @@ class TemplateRefusedError(Exception):
 
 
 class ChatTemplate:
+    """Renders messages with a checkpoint's Jinja template, in a sandbox."""
+
     def __init__(self, family: ModelFamily, tokenizer: Tokenizer) -> None:
         source, self._takes_parts = tokenizer.chat_template, family.processor is not None
         if family.processor:  # The processor's own template comes first.
@@ -43,41 +45,30 @@ class ChatTemplate:
         self.source: str = source or PLAIN_TEMPLATE
         self._template, self._named_tokens = _compile(self.source), tokenizer.named_tokens
         used = jinja2.meta.find_undeclared_variables(self._template.environment.parse(self.source))
-        self.variables = used - {*OUR_VARIABLES, *tokenizer.named_tokens}
+        self.variables = used - {*RESERVED_VARIABLES, *tokenizer.named_tokens}
 
-    def render(
-        self,
-        messages: list[Json],
-        tools: list[Json] | None = None,
-        variables: Json | None = None,
-        opens_answer: bool = True,
-    ) -> str:
-        """A message's content is a list of strings, and of parts such as {"type": "image"}."""
+    def render(self, messages: list[Json], tools: list[Json] | None, variables: Json) -> str:
+        """Renders messages, whose content is a list of strings and parts like {"type": "image"}."""
+        context: Json = {"add_generation_prompt": True, "tools": tools, "documents": None}
+        context |= self._named_tokens | variables
         try:
-            return self._template.render(
-                messages=[message | {"content": self._content(message)} for message in messages],
-                add_generation_prompt=opens_answer,
-                tools=tools,
-                documents=None,
-                **self._named_tokens,
-                **variables or {},
-            )
+            messages = [message | {"content": self._content(message)} for message in messages]
+            return self._template.render(context, messages=messages)
         except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
             raise TemplateRefusedError(str(error)) from None
 
     def probe(self, messages: list[Json], tools: list[Json] | None = None) -> str:
-        """What a finished conversation looks like; nothing, if it is refused."""
+        """Renders a finished conversation, or returns "" if the template refuses it."""
         try:
-            return self.render(messages, tools, opens_answer=False)
+            return self.render(messages, tools, {"add_generation_prompt": False})
         except TemplateRefusedError:
             return ""
 
     def _content(self, message: Json) -> str | list[Json]:
+        parts = message["content"]
         if not self._takes_parts:
-            return "\n".join(message["content"])
-        return [
-            {"type": "text", "text": p} if isinstance(p, str) else p for p in message["content"]
-        ]
+            return "\n".join(parts)
+        return [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -95,7 +86,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _compile(source: str) -> jinja2.Template:
-    """With the settings and helpers that templates written for transformers expect."""
+    """Compiles a template with the settings and helpers that transformers gives it."""
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
     )

@@ -8,10 +8,10 @@ from triptych.services.gateway.prompt.template import ChatTemplate, Json
 from triptych.services.gateway.request.output_format import ToolCallSyntax
 
 PLAIN_SYNTAX = ToolCallSyntax(
-    '<tool_call>{"name": "',
-    '", "arguments": ',
-    '}</tool_call>\n<tool_call>{"name": "',
-    "}</tool_call>",
+    opening='<tool_call>{"name": "',
+    middle='", "arguments": ',
+    between='}</tool_call>\n<tool_call>{"name": "',
+    closing="}</tool_call>",
 )
 INSTRUCTIONS = """You can use these tools:
 {tools}
@@ -24,14 +24,13 @@ _NAME, _ARGUMENTS, _ID, _TEXT = "probe_name", {"probe": 1}, "probeid00", "probe_
 
 
 def native_syntax(template: ChatTemplate) -> ToolCallSyntax | None:
-    """Learnt by rendering a call. None unless the template lists tools and writes JSON calls."""
+    """Learns a template's syntax of tool calls by rendering one.
+
+    Returns None unless the template lists tools and writes calls as JSON.
+    """
     schema = {"type": "object", "properties": {}}
-    tools = [
-        {
-            "type": "function",
-            "function": {"name": "listed_name", "description": "?", "parameters": schema},
-        }
-    ]
+    function = {"name": "listed_name", "description": "?", "parameters": schema}
+    tools = [{"type": "function", "function": function}]
     call = {"id": _ID, "type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
 
     def answered(**fields: object) -> str:
@@ -54,7 +53,7 @@ def native_syntax(template: ChatTemplate) -> ToolCallSyntax | None:
 
 
 def tools_as_text(messages: list[Json], tools: list[Json]) -> list[Json]:
-    """The same conversation, with only the roles and fields that every template knows."""
+    """Rewrites tools, calls and results as text, in the roles that every template knows."""
     plain: list[Json] = []
     for before, message in zip([{"role": ""}, *messages], messages, strict=False):
         content = list(message["content"])
@@ -75,7 +74,7 @@ def tools_as_text(messages: list[Json], tools: list[Json]) -> list[Json]:
 
 
 def move_tool_media(messages: list[Json], media: Collection[object]) -> list[Json]:
-    """For a template whose tool results are text: their files follow, in a user's message."""
+    """Moves tool results' files to a user's message after them, for templates that need text."""
     moved: list[Json] = []
     files: list[object] = []
     for message, after in zip(messages, [*messages[1:], {"role": ""}], strict=True):

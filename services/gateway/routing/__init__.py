@@ -1,4 +1,4 @@
 """The replicas that a gateway knows, their load, and the choice among them.
 
-It may import observability and request.
+This package may import observability and request.
 """

@@ -18,27 +18,29 @@ from triptych.services.gateway.routing.registry import PeerRegistry
 
 @dataclass
 class QueuePosition:
-    """A unit's place in line. Its priority may change while it waits, and a retry keeps its age."""
+    """A unit's index in the queue. Its priority may change as it waits; a retry keeps its age."""
 
     priority: int
     age: int
 
 
 class EncoderDispatcher:
+    """Gives waiting units to encoders that have capacity, by priority and then by age."""
+
     def __init__(self, peers: PeerRegistry) -> None:
         self._peers = peers
         self._queue: list[tuple[QueuePosition, asyncio.Future[Peer]]] = []
         self._ages = itertools.count()
-        self.units = 0  # Waiting or with an encoder.
+        self.units = 0  # This counts the units that are waiting or being encoded.
 
-    def rank(self, priority: int) -> QueuePosition:
+    def new_position(self, priority: int) -> QueuePosition:
         return QueuePosition(priority, next(self._ages))
 
     @contextlib.asynccontextmanager
-    async def encoder(self, rank: QueuePosition) -> AsyncIterator[Peer]:
-        """Waits for a place at an encoder, and holds it. Raises RequestError."""
+    async def acquire(self, position: QueuePosition) -> AsyncIterator[Peer]:
+        """Waits for an encoder with capacity, and holds a slot there. Raises RequestError."""
         turn: asyncio.Future[Peer] = asyncio.get_running_loop().create_future()
-        self._queue.append((rank, turn))
+        self._queue.append((position, turn))
         self.units += 1
         self._peers.notify()
         try:
@@ -53,7 +55,7 @@ class EncoderDispatcher:
         peers = self._peers
         while True:
             try:
-                await peers.wait_for("encoder", self._can_go_on)
+                await peers.wait_for("encoder", self._is_unblocked)
                 self._assign()
             except RequestError as error:
                 self._prune()
@@ -62,14 +64,14 @@ class EncoderDispatcher:
             await peers.changed()
 
     def _prune(self) -> int:
-        self._queue = [(rank, turn) for rank, turn in self._queue if not turn.done()]
+        self._queue = [(position, turn) for position, turn in self._queue if not turn.done()]
         return len(self._queue)
 
-    def _can_go_on(self) -> bool:
+    def _is_unblocked(self) -> bool:
         return not self._prune() or bool(self._peers.ready(Role.ENCODER))
 
     def _assign(self) -> None:
         if self._queue:
             self._queue.sort(key=lambda waiter: (waiter[0].priority, waiter[0].age))
-            for peer, place in assign_units(self._peers.ready(Role.ENCODER), len(self._queue)):
-                self._queue.pop(place)[1].set_result(peer)
+            for peer, index in assign_units(self._peers.ready(Role.ENCODER), len(self._queue)):
+                self._queue.pop(index)[1].set_result(peer)

@@ -16,12 +16,12 @@ TRANSFER_COST = 1 / 16
 
 
 def assign_units(encoders: Sequence[Peer], waiting: int) -> Iterator[tuple[Peer, int]]:
-    """Yields encoders with room, soonest finish first, each with a place in the shrinking queue.
+    """Yields free encoders, soonest finish first, each with an index in the shrinking queue.
 
     An encoder skips the units that full ones will finish sooner, and may get none. So a slow
     encoder helps with a long queue, and never holds up a unit. Adds to each encoder's `units`.
     """
-    free = [(_finish(p), i, p) for i, p in enumerate(encoders) if p.units < p.max_units]
+    free = [(_finish_time(p), i, p) for i, p in enumerate(encoders) if p.units < p.max_units]
     if not free:
         return
     heapq.heapify(free)
@@ -36,32 +36,32 @@ def assign_units(encoders: Sequence[Peer], waiting: int) -> Iterator[tuple[Peer,
         peer.units += 1
         yield peer, place
         if peer.units < peer.max_units:
-            heapq.heappush(free, (_finish(peer), index, peer))
+            heapq.heappush(free, (_finish_time(peer), index, peer))
 
 
-def _finish(peer: Peer) -> float:
+def _finish_time(peer: Peer) -> float:
     return (peer.units + peer.others_units + 1) * peer.unit_seconds
 
 
 def _finished_by(encoders: Sequence[Peer], seconds: float) -> int:
-    """How many more units the encoders that are full now will have finished by then."""
+    """Returns how many more units the encoders that are full will finish within `seconds`."""
     full = (peer for peer in encoders if peer.units >= peer.max_units)
     return sum(max(0, int(seconds / p.unit_seconds) - p.units - p.others_units) for p in full)
 
 
-def pick_lm(peers: Sequence[Peer], keys: Sequence[bytes], miss_cost: float) -> Peer:
-    """Weighs each replica's load against the part of the prompt that it has not seen."""
+def pick_lm(peers: Sequence[Peer], hashes: Sequence[bytes], miss_cost: float) -> Peer:
+    """Picks an LM replica, weighing its load against the prompt's blocks that it has not seen."""
     if len(peers) == 1:
         return peers[0]
 
     best, least, block_cost = peers[0], math.inf, BLOCK_TOKENS * miss_cost
     for peer in peers:
         load = peer.prefill_tokens + STREAM_COST * (peer.streams + peer.others_streams)
-        # To win it must know more keys than this, which one look-up can rule out.
-        bar = len(keys) - (least - load) / block_cost
-        if bar < 0 or (bar < len(keys) and keys[int(bar)] in peer.prefixes):
-            best, least = peer, load + _unseen(peer, keys) * block_cost
-    for key in reversed(keys):
+        # To win, the peer must have seen more blocks than this, which one look-up can rule out.
+        threshold = len(hashes) - (least - load) / block_cost
+        if threshold < 0 or (threshold < len(hashes) and hashes[int(threshold)] in peer.prefixes):
+            best, least = peer, load + _unseen_blocks(peer, hashes) * block_cost
+    for key in reversed(hashes):
         best.prefixes[key] = None
         best.prefixes.move_to_end(key)
     for _ in range(len(best.prefixes) - best.load.kv_blocks):
@@ -69,9 +69,9 @@ def pick_lm(peers: Sequence[Peer], keys: Sequence[bytes], miss_cost: float) -> P
     return best
 
 
-def _unseen(peer: Peer, keys: Sequence[bytes]) -> int:
-    """Heads of prefixes are forgotten last, so the known keys come first."""
+def _unseen_blocks(peer: Peer, hashes: Sequence[bytes]) -> int:
+    """Counts the blocks a peer lacks. They come last, since a prefix's head is kept longest."""
     seen = peer.prefixes
-    if not keys or keys[0] not in seen:
-        return len(keys)
-    return len(keys) - bisect.bisect_left(keys, True, key=lambda key: key not in seen)
+    if not hashes or hashes[0] not in seen:
+        return len(hashes)
+    return len(hashes) - bisect.bisect_left(hashes, True, key=lambda key: key not in seen)

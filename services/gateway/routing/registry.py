@@ -1,4 +1,4 @@
-"""The replicas that a gateway knows, and how each of them is."""
+"""Finds the cluster's replicas, and polls each for its state and load."""
 
 import asyncio
 import contextlib
@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 
 class PeerRegistry:
+    """The replicas that a gateway knows. Only ready ones of its compatibility id get work."""
+
     def __init__(
         self,
         directory: ClusterDirectory,
@@ -30,21 +32,17 @@ class PeerRegistry:
         wait_seconds: float,
         channel_config: ChannelConfig,
     ) -> None:
-        self._directory, self.wait_seconds, self._channel_config = (
-            directory,
-            wait_seconds,
-            channel_config,
-        )
-        self.compatibility_id = compatibility_id
+        self._directory, self._channel_config = directory, channel_config
+        self.compatibility_id, self.wait_seconds = compatibility_id, wait_seconds
         self._peers: dict[str, Peer] = {}
         self._pollers: dict[str, asyncio.Task[None]] = {}
         self._changed = asyncio.Event()
-        # Worked out when first asked for after a change, so that routing does not scan every peer.
+        # These are cached until a peer changes, so that routing does not scan every peer.
         self._ready: dict[Role, list[Peer]] = {}
         self._context_length: int | None = None
 
-    def _on_peer_change(self, afresh: bool = True) -> None:
-        if afresh:
+    def _on_peer_change(self, affects_routing: bool = True) -> None:
+        if affects_routing:
             self._ready, self._context_length = {}, None
         self.notify()
 
@@ -53,14 +51,12 @@ class PeerRegistry:
 
     def ready(self, stage: Role) -> list[Peer]:
         if stage not in self._ready:
-            peers = (peer for peer in self._peers.values() if peer.listed)
-            self._ready[stage] = [
-                peer for peer in peers if peer.status.state == State.READY and peer.serves(stage)
-            ]
+            peers = (peer for peer in self._peers.values() if peer.listed and peer.serves(stage))
+            self._ready[stage] = [peer for peer in peers if peer.status.state == State.READY]
         return self._ready[stage]
 
     def prefill_candidates(self) -> list[Peer]:
-        """Those that can see a request through: a prefill replica needs a decode replica."""
+        """Returns the replicas that can start a request. A prefill replica needs a decode one."""
         peers = self.ready(Role.PREFILL)
         return peers if self.ready(Role.DECODE) else self.ready(Role.LM)
 
@@ -68,15 +64,15 @@ class PeerRegistry:
         return sum(len(self.ready(stage)) for stage in (Role.ENCODER, Role.PREFILL, Role.DECODE))
 
     def context_length(self) -> int:
-        """The shortest among the LM replicas, since a request may move between them; or 0."""
+        """Returns the LM replicas' shortest context, since a request may move among them; or 0."""
         if self._context_length is None:
-            peers = (
-                self.ready(Role.PREFILL) + self.ready(Role.DECODE)
-                if self.prefill_candidates()
-                else []
-            )
+            stages = (Role.PREFILL, Role.DECODE) if self.prefill_candidates() else ()
+            peers = (peer for stage in stages for peer in self.ready(stage))
             self._context_length = min((p.load.context_length for p in peers), default=0)
         return self._context_length
+
+    async def wait_for_context_length(self) -> int:
+        return await self.wait_for("prefill or decode", self.context_length)
 
     def notify(self) -> None:
         self._changed.set()
@@ -86,7 +82,7 @@ class PeerRegistry:
         await self._changed.wait()
 
     async def wait_for(self, what: str, find: Callable[[], T]) -> T:
-        """Waits for a replacement, until `find` returns something true."""
+        """Returns `find()` once it is true. Raises RequestError if no replica comes in time."""
         if found := find():
             return found
         with contextlib.suppress(TimeoutError):
@@ -97,7 +93,7 @@ class PeerRegistry:
         raise unavailable(f"no {what} replica has been ready for {self.wait_seconds:g} s")
 
     async def follow_directory(self) -> None:
-        """Each peer has its own poller, so one that is frozen delays no other."""
+        """Keeps a poller running for each listed replica, so that a frozen one delays no other."""
         try:
             while True:
                 self._read_directory()
@@ -134,13 +130,10 @@ class PeerRegistry:
             await peer.channel.close()
 
     async def poll(self, peer: Peer) -> None:
-        own = peer.units, peer.streams
+        own, request = (peer.units, peer.streams), replica_pb2.DescribeRequest()
+        timeout = self._channel_config.silence_seconds
         try:
-            status = await peer.replica.Describe(
-                replica_pb2.DescribeRequest(),
-                timeout=self._channel_config.silence_seconds,
-                metadata=peer.metadata,
-            )
+            status = await peer.replica.Describe(request, timeout=timeout, metadata=peer.metadata)
         except grpc.aio.AioRpcError as error:
             refused = error.code() is grpc.StatusCode.UNAUTHENTICATED
             if refused and peer.status.state != State.UNREACHABLE:
@@ -155,7 +148,7 @@ class PeerRegistry:
         except asyncio.CancelledError:
             if is_own_cancellation():
                 raise
-            return  # Likewise.
+            return  # The peer's channel has closed during the call.
         if status.role != Role.STORE and status.compatibility_id != self.compatibility_id:
             status.state = State.INCOMPATIBLE
             if peer.status.state != State.INCOMPATIBLE and not self._directory.pools:

@@ -1,4 +1,4 @@
-"""A file for each kind of request, from validation to result.
+"""Each file here handles one kind of request, from its validation to its result.
 
-It may import pipeline and all below that.
+This package may import pipeline and the layers below it.
 """

@@ -1,24 +1,26 @@
-"""The task of embedding texts. They go to the encoders in groups, and nothing is stored."""
+"""Embeds texts: tokenises them, groups them into units, and has the encoders return vectors."""
 
 import asyncio
 from collections.abc import Iterator
-from functools import partial
 
 from triptych.connectors import codec
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.interface.media import UnitData
 from triptych.runners.models.bert.family import Bert
+from triptych.services.gateway.pipeline import embeddings
 from triptych.services.gateway.pipeline.context import RequestContext
-from triptych.services.gateway.pipeline.embeddings import EmbeddingProvider, EncodeCoordinator
+from triptych.services.gateway.pipeline.embeddings import EncodeCoordinator
 from triptych.services.gateway.request.errors import invalid, too_long
-from triptych.services.runtime.identity import content_digest
 from triptych.services.tokenizer.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer
 
 MAX_INPUTS = 2048
-GROUP_TOKENS = 512  # Enough to fill an encoder's threads, and few enough to spread.
+# A unit of this many tokens fills an encoder's threads, and is small enough to spread the work.
+GROUP_TOKENS = 512
 
 
 class EmbedTask:
+    """Answers embedding requests. The vectors come straight from the encoders, unstored."""
+
     def __init__(self, family: Bert, info: api.ModelInfo, coordinator: EncodeCoordinator) -> None:
         self._texts, self._info, self._coordinator = family.texts, info, coordinator
         self._tokenizer, config = Tokenizer(family.checkpoint), family.checkpoint.config
@@ -30,13 +32,10 @@ class EmbedTask:
             raise invalid("input", f"must be 1 to {MAX_INPUTS} texts, not {len(request.inputs)}")
         if request.dimensions not in (0, self._info.dimensions):
             raise invalid("dimensions", f"this model gives only {self._info.dimensions}")
-        units = await asyncio.to_thread(lambda: list(self._units(request)))
-        hashes = [ctx.mm_hasher.mm_hash(content_digest(unit)) for unit in units]
-        provider = EmbeddingProvider(
-            self._coordinator, [(hashes, [partial(_ready, u) for u in units])], ctx
-        )
-        entries: dict[bytes, bytes] = {}
-        await provider.ensure(hashes, True, entries.__setitem__)
+        units = await asyncio.to_thread(lambda: list(self._group_into_units(request)))
+        hashes, makers = embeddings.hash_units(units, ctx.mm_hasher)
+        provider = embeddings.EmbeddingProvider(self._coordinator, [(hashes, makers)], ctx)
+        entries = await provider.encode_directly(hashes)
         usage = ctx.result.usage
         usage.prompt_tokens = sum(unit.shape[0] for unit in units)
         response = api.EmbedResponse(usage=usage)
@@ -45,27 +44,23 @@ class EmbedTask:
                 response.embeddings.add(values=row.tolist())
         return response
 
-    def _units(self, request: api.EmbedRequest) -> Iterator[UnitData]:
+    def _group_into_units(self, request: api.EmbedRequest) -> Iterator[UnitData]:
         group: list[list[int]] = []
         for index, given in enumerate(request.inputs):
-            group.append(self._tokens(f"input[{index}]", given, request.truncate))
+            group.append(self._tokenize(f"input[{index}]", given, request.truncate))
             if sum(map(len, group)) >= GROUP_TOKENS or index + 1 == len(request.inputs):
                 yield self._texts.unit(group)
                 group = []
 
-    def _tokens(self, field: str, given: api.Prompt, truncate: bool) -> list[int]:
-        most, tokenizer = self._texts.max_length, self._tokenizer
+    def _tokenize(self, field: str, given: api.Prompt, truncate: bool) -> list[int]:
+        max_length, tokenizer = self._texts.max_length, self._tokenizer
         if bool(given.text) == bool(given.token_ids):
             raise invalid(field, "must be text or token ids, and not empty")
         if (largest := max(given.token_ids, default=0)) >= (size := self._info.vocabulary_size):
             raise invalid(field, f"token ids must be below {size}, not {largest}")
-        text = given.text[: most * MAX_CHARACTERS_PER_TOKEN]
+        text = given.text[: max_length * MAX_CHARACTERS_PER_TOKEN]
         tokens = list(given.token_ids) or tokenizer.encode(tokenizer.escape(text), True)
-        if not truncate and (len(tokens) > most or text != given.text):
-            cause = f"{len(tokens)} tokens or more exceed the context length of {most}"
+        if not truncate and (len(tokens) > max_length or text != given.text):
+            cause = f"{len(tokens)} tokens or more exceed the context length of {max_length}"
             raise too_long(cause, field)
-        return tokens if len(tokens) <= most else [*tokens[: most - 1], tokens[-1]]
-
-
-async def _ready(unit: UnitData) -> UnitData:
-    return unit
+        return tokens if len(tokens) <= max_length else [*tokens[: max_length - 1], tokens[-1]]

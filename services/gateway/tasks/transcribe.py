@@ -1,4 +1,4 @@
-"""Turns windows of sound into timed text. Each window is a generation of its own."""
+"""Transcribes an audio file: cuts it into windows, generates each one's text, and times it."""
 
 import asyncio
 import contextlib
@@ -16,61 +16,57 @@ from triptych.services.config.settings import Limits
 from triptych.services.gateway.media.audio import Samples, is_silent, read_windows
 from triptych.services.gateway.output.processor import OutputProcessor
 from triptych.services.gateway.pipeline.context import RequestContext
+from triptych.services.gateway.pipeline.embeddings import hash_units
 from triptych.services.gateway.pipeline.generation import GenerationJob, Pipeline
 from triptych.services.gateway.pipeline.response_stream import ResponseStream
 from triptych.services.gateway.prompt.builder import Prompt
 from triptych.services.gateway.request.errors import MediaError, bad_media, invalid
 from triptych.services.gateway.request.sampling import read_sampling
-from triptych.services.runtime.identity import content_digest
 from triptych.services.tokenizer.tokenizer import Tokenizer
 
-WINDOWS_AT_ONCE = 8  # For one request: enough to spread over encoders, at a megabyte each.
-PROMPT_CHARACTERS = 4096  # More than the half of the context that is kept of a prompt.
-LEAST_REST_SECONDS = 1.0
+# One request runs this many windows at once: enough to spread over encoders, at a megabyte each.
+MAX_RUNNING_WINDOWS = 8
+# A prompt is cut to this many characters before it is tokenised, and then to half of the context.
+MAX_PROMPT_CHARACTERS = 4096
+# A window is resumed at an unfinished segment only if this much audio lies on each side of it.
+MIN_RESUME_SECONDS = 1.0
 
 
 class TranscribeTask:
-    """What a model's transcriptions share."""
+    """Holds what all of a speech model's transcription requests share."""
 
     def __init__(self, family: Whisper, limits: Limits, info: api.ModelInfo, pipeline: Pipeline):
-        self.audio, self.special_tokens, self.tokenizer = (
-            family.audio,
-            family.special_tokens,
-            Tokenizer(family.checkpoint),
-        )
+        self.audio, self.special_tokens = family.audio, family.special_tokens
+        self.tokenizer = Tokenizer(family.checkpoint)
         self.limits, self.info, self.pipeline = limits, info, pipeline
 
 
 class Transcriber:
-    """One request's. Unless it names a language, its first window with sound decides."""
+    """Transcribes one request. If that names no language, the first window with sound decides."""
 
     def __init__(
-        self, speech: TranscribeTask, request: api.TranscribeRequest, ctx: RequestContext
+        self, task: TranscribeTask, request: api.TranscribeRequest, ctx: RequestContext
     ) -> None:
-        self.speech, self._ctx, self._special_tokens = speech, ctx, speech.special_tokens
-        self._translate, self._timed = request.translate, request.timestamps
+        self.task, self._ctx, self._special_tokens = task, ctx, task.special_tokens
+        self._translate, self._timestamps = request.translate, request.timestamps
         known = self._special_tokens.languages
         self.language = request.language.lower() if known else "en"
         if request.language and request.language.lower() not in (known or ["en"]):
-            cause = (
-                f"must be one of {' '.join(sorted(known) or ['en'])}, not {request.language[:40]!r}"
-            )
-            raise invalid("language", cause)
+            names = " ".join(sorted(known) or ["en"])
+            raise invalid("language", f"must be one of {names}, not {request.language[:40]!r}")
         if request.translate and not known:
-            raise invalid("model", f"{speech.info.name} knows only English, and cannot translate")
+            raise invalid("model", f"{task.info.name} knows only English, and cannot translate")
         sampling = api.Sampling(temperature=request.temperature, logprobs=request.timestamps)
         if request.HasField("seed"):
             sampling.seed = request.seed
-        self._sampling_params = read_sampling(sampling, speech.info).sampling_params
-        earlier = speech.tokenizer.escape(request.prompt[-PROMPT_CHARACTERS:].strip())
-        self._earlier = speech.tokenizer.encode(f" {earlier}") if earlier else []
-        self._detecting, self.seconds = asyncio.Lock(), 0.0
+        self._sampling_params = read_sampling(sampling, task.info).sampling_params
+        previous = task.tokenizer.escape(request.prompt[-MAX_PROMPT_CHARACTERS:].strip())
+        self._previous_tokens = task.tokenizer.encode(f" {previous}") if previous else []
+        self._language_lock, self.seconds = asyncio.Lock(), 0.0
 
     async def whole(self, file: bytes) -> api.Transcript:
-        async with contextlib.aclosing(self.segments(file)) as coming:
-            return self.transcript([segment async for segment in coming])
-
-    def transcript(self, segments: list[api.Segment]) -> api.Transcript:
+        async with contextlib.aclosing(self.segments(file)) as stream:
+            segments = [segment async for segment in stream]
         return api.Transcript(
             text="".join(segment.text for segment in segments).strip(),
             language=self.language,
@@ -80,15 +76,16 @@ class Transcriber:
         )
 
     async def segments(self, file: bytes) -> AsyncGenerator[api.Segment, None]:
-        """In order, while later windows are at work."""
-        kind, running = self.speech.audio, deque[asyncio.Task[list[api.Segment]]]()
-        windows = read_windows(file, kind.rate, kind.samples, self.speech.limits)
+        """Yields a file's segments in order, while later windows are being transcribed."""
+        audio, running = self.task.audio, deque[asyncio.Task[list[api.Segment]]]()
+        windows = read_windows(file, audio.rate, audio.samples, self.task.limits)
         try:
             while (window := await asyncio.to_thread(next, windows, None)) is not None or running:
                 if window is not None:
-                    running.append(asyncio.create_task(self.window(window, self.seconds)))
-                    self.seconds += len(window) / kind.rate
-                if window is None or len(running) == WINDOWS_AT_ONCE or running[0].done():
+                    work = self.transcribe_window(window, self.seconds)
+                    running.append(asyncio.create_task(work))
+                    self.seconds += len(window) / audio.rate
+                if window is None or len(running) == MAX_RUNNING_WINDOWS or running[0].done():
                     for segment in await running.popleft():
                         yield segment
         except MediaError as error:
@@ -96,80 +93,70 @@ class Transcriber:
         finally:
             for task in running:
                 if not task.cancel() and not task.cancelled():
-                    task.exception()  # Nobody is left to hear of a failure.
+                    task.exception()  # Otherwise asyncio logs it as never retrieved.
 
-    async def window(self, samples: Samples, start: float) -> list[api.Segment]:
-        rate, special_tokens, peers = (
-            self.speech.audio.rate,
-            self._special_tokens,
-            self.speech.pipeline.peers,
-        )
+    async def transcribe_window(self, samples: Samples, start: float) -> list[api.Segment]:
+        """Transcribes up to one window of audio, which begins `start` seconds into the request."""
+        rate, special = self.task.audio.rate, self._special_tokens
         if is_silent(samples, rate):
             return []
-        context = await peers.wait_for("prefill or decode", peers.context_length)
+        context_length = await self.task.pipeline.peers.wait_for_context_length()
         unit = UnitData(samples.astype("<i2").tobytes(), (len(samples), 2))
-        async with self._detecting:
-            if not self.language:
-                [found] = (
-                    await self._generate(unit, [special_tokens.start], SamplingParams(), 1)
-                ).token_ids
-                self.language = next(
-                    name for name, id_ in special_tokens.languages.items() if id_ == found
-                )
-        earlier = self._earlier[max(0, len(self._earlier) - context // 2 + 1) :]
-        prompt = special_tokens.prompt(self.language, self._translate, self._timed, earlier)
-        choice = await self._generate(unit, prompt, self._sampling_params, context - len(prompt))
-        segments, resume = self._split(choice, start, len(samples) / rate)
-        if LEAST_REST_SECONDS <= resume <= len(samples) / rate - LEAST_REST_SECONDS:
-            segments += await self.window(samples[round(resume * rate) :], start + resume)
+        async with self._language_lock:
+            self.language = self.language or await self._detect_language(unit)
+        skipped = max(0, len(self._previous_tokens) - context_length // 2 + 1)
+        previous = self._previous_tokens[skipped:]
+        prompt = special.prompt(self.language, self._translate, self._timestamps, previous)
+        max_tokens = context_length - len(prompt)
+        choice = await self._generate(unit, prompt, self._sampling_params, max_tokens)
+        segments, resume = self._split_segments(choice, start, len(samples) / rate)
+        if MIN_RESUME_SECONDS <= resume <= len(samples) / rate - MIN_RESUME_SECONDS:
+            rest = samples[round(resume * rate) :]
+            segments += await self.transcribe_window(rest, start + resume)
         return segments
 
+    async def _detect_language(self, unit: UnitData) -> str:
+        special = self._special_tokens
+        [token] = (await self._generate(unit, [special.start], SamplingParams(), 1)).token_ids
+        return next(str(name) for name, id_ in special.languages.items() if id_ == token)
+
     async def _generate(
-        self, unit: UnitData, prompt: list[int], params: SamplingParams, room: int
+        self, unit: UnitData, prompt: list[int], params: SamplingParams, max_tokens: int
     ) -> api.Choice:
-        async def make() -> UnitData:
-            return unit
+        task, (hashes, makers) = self.task, hash_units([unit], self._ctx.mm_hasher)
+        item = MediaItem((Unit(hashes[0], 0, NO_END, task.audio.rows),))
+        params = replace(params, answer_start=len(prompt))
+        job = GenerationJob(Prompt(prompt, (item,)), [(hashes, makers)], params)
+        stop_tokens, logprobs = [self._special_tokens.end], params.top_logprobs is not None
+        output = OutputProcessor(task.tokenizer, max_tokens, stop_tokens, (), logprobs)
+        with contextlib.closing(ResponseStream(task.pipeline, self._ctx, job, [output])) as stream:
+            return (await stream.whole()).choices[0]
 
-        speech, mm_hash = self.speech, self._ctx.mm_hasher.mm_hash(content_digest(unit))
-        item = MediaItem((Unit(mm_hash, 0, NO_END, speech.audio.rows),))
-        job = GenerationJob(
-            Prompt(prompt, (item,)),
-            [([mm_hash], [make])],
-            replace(params, answer_start=len(prompt)),
-        )
-        answer = OutputProcessor(
-            speech.tokenizer, room, [self._special_tokens.end], (), params.top_logprobs is not None
-        )
-        with contextlib.closing(ResponseStream(speech.pipeline, self._ctx, job, [answer])) as reply:
-            return (await reply.whole()).choices[0]
-
-    def _split(
+    def _split_segments(
         self, choice: api.Choice, start: float, seconds: float
     ) -> tuple[list[api.Segment], float]:
-        """Also returns the time to go on from, if the model opened a segment and left it."""
-        special_tokens, segments, words = self._special_tokens, list[api.Segment](), list[int]()
+        """Splits a window's tokens into segments at their timestamps.
+
+        If the model opened a segment and left it empty, also returns the time to resume from.
+        """
+        special, segments, words = self._special_tokens, list[api.Segment](), list[int]()
         logprobs = [token.chosen.logprob for token in choice.logprobs]
+        mean_logprob = math.fsum(logprobs) / max(1, len(logprobs))
         opened, is_open = 0.0, False
 
         def close(end: float) -> None:
-            text = b"".join(map(self.speech.tokenizer.text_bytes, words)).decode(errors="replace")
-            segments.append(
-                api.Segment(
-                    start_seconds=start + opened,
-                    end_seconds=start + end,
-                    text=text,
-                    token_ids=words,
-                    mean_logprob=math.fsum(logprobs) / max(1, len(logprobs)),
-                )
-            )
+            text = b"".join(map(self.task.tokenizer.text_bytes, words)).decode(errors="replace")
+            segment = api.Segment(text=text, token_ids=words, mean_logprob=mean_logprob)
+            segment.start_seconds, segment.end_seconds = start + opened, start + end
+            segments.append(segment)
 
         for token in choice.token_ids:
-            if token >= special_tokens.first_timestamp and self._timed:
-                time = min(seconds, (token - special_tokens.first_timestamp) * TIMESTAMP_SECONDS)
+            if token >= special.first_timestamp and self._timestamps:
+                time = min(seconds, (token - special.first_timestamp) * TIMESTAMP_SECONDS)
                 if not (is_open := not words):
                     close(time)
                 opened, words = time, []
-            elif token < special_tokens.end:
+            elif token < special.end:
                 words.append(token)
         if words:
             close(seconds)

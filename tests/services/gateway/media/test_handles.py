@@ -68,7 +68,7 @@ async def test_after_eviction_the_client_sends_only_what_is_missing(
 
 def test_a_forged_handle_fails_alone(cluster):
     with Client(cluster.address) as client:
-        real = Handle.read(client.encode([picture(1)])[0].url)
+        real = Handle.parse(client.encode([picture(1)])[0].url)
         changes = [
             {"facts": MediaMetadata(Modality.IMAGE, 10**9, 10**9)},
             {"facts": MediaMetadata(Modality.IMAGE, -4, -4)},
@@ -78,14 +78,14 @@ def test_a_forged_handle_fails_alone(cluster):
         for text in [
             "triptych:1:AAAA",
             "triptych:9:",
-            *(real.model_copy(update=c).write() for c in changes),
+            *(real.model_copy(update=c).serialize() for c in changes),
         ]:
             with pytest.raises(InvalidRequestError):
                 client.generate(image(text))
 
 
 def test_a_handle_of_the_first_format_is_read():
-    handle = Handle.read(Path(__file__).with_name("version-1.handle").read_text().strip())
+    handle = Handle.parse(Path(__file__).with_name("version-1.handle").read_text().strip())
     assert (handle.facts, handle.size, handle.digests) == (
         MediaMetadata(Modality.IMAGE, 100, 60),
         (48, 48),

@@ -104,7 +104,7 @@ def test_a_bad_grammar_is_the_clients_error(cluster, fields, param):
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
 
 
-def test_a_grammar_that_would_fell_a_process_fails_alone(cluster):
+def test_a_grammar_that_would_crash_a_process_fails_alone(cluster):
     chain = [f"rule{n}: rule{n + 1}" for n in range(30_000)]
     for grammar in (
         "\n".join(["start: rule0", *chain, 'rule30000: "a"']),
@@ -119,7 +119,7 @@ def test_a_grammar_that_would_fell_a_process_fails_alone(cluster):
 def test_compiling_stalls_no_other_stream(cluster, where):
     service = cluster.service(where)
     slow = (
-        (service.gateway.model.chat._grammar_validator, "_try")
+        (service.gateway.model.chat._grammar_validator, "_ask_worker")
         if where == "gateway"
         else (service._grammars, "_compiled")
     )

@@ -27,17 +27,17 @@ KINDS = {
 
 @pytest.fixture(scope="module")
 def adapters(reference, tmp_path_factory):
-    """By name: the folder, and what peft answers."""
+    """Maps each adapter's name to its folder and to peft's answer."""
     made = {}
     for seed, (name, (targets, options)) in enumerate(KINDS.items()):
-        lora_spans = write_adapter(
+        adapted = write_adapter(
             reference, folder := tmp_path_factory.mktemp(name), targets, seed, **options
         )
-        made[name] = folder, lora_spans.greedy(TURNS, 12)
+        made[name] = folder, adapted.greedy(TURNS, 12)
     return made
 
 
-def asking(name, **options):
+def request_for(name, **options):
     request = chat(TURNS, logprobs=True, **options)
     request.model = name
     return request
@@ -56,17 +56,21 @@ def test_adapters_match_peft_in_one_batch(vision_model, reference, adapters, top
     with local_cluster(vision_model, topology, adapters={"both": str(adapters["both"][0])}) as own:
         assert list(load(own, "lm", adapters["lm"][0]).parts) == ["lm"]
         assert list(load(own, "tower", adapters["tower"][0]).parts) == ["encoder"]
-        encoded = {name: own.generate(asking(name)).usage for name in ("", "lm", "tower", "both")}
+        encoded = {
+            name: own.generate(request_for(name)).usage for name in ("", "lm", "tower", "both")
+        }
         assert [usage.encoded_units for usage in encoded.values()] == [7, 0, 7, 7]
         assert not any(usage.cached_tokens for usage in encoded.values())
 
         runner, mixed = own.launcher.replicas[-1].services[-1].runner, []
         real = runner.step  # It is slowed below, so that no answer ends before the last begins.
-        runner.step = lambda chunks, media: (
-            mixed.append({id(c.adapter) for c in chunks}) or time.sleep(0.05) or real(chunks, media)
+        runner.step = lambda sequences, media: (
+            mixed.append({id(s.adapter) for s in sequences})
+            or time.sleep(0.05)
+            or real(sequences, media)
         )
         with paused(runner, "step"):
-            calls = {name: own.generate.future(asking(name)) for name in expected}
+            calls = {name: own.generate.future(request_for(name)) for name in expected}
             eventually(lambda: len(own.launcher.replicas[-1].services[-1]._streams) == 4)
         for name, call in calls.items():
             assert_matches(call.result(), expected[name])
@@ -79,24 +83,24 @@ def test_new_weights_under_an_old_name_leave_nothing_stale(cluster, adapters, tm
         body = {"lora_name": "mine", "lora_path": str(tmp_path / "adapter")}
         assert httpx.post(f"{cluster.url}/v1/load_lora_adapter", json=body).is_success
         shutil.rmtree(tmp_path / "adapter")
-        assert_matches(cluster.generate(asking("mine")), adapters[name][1])
+        assert_matches(cluster.generate(request_for("mine")), adapters[name][1])
     cards = httpx.get(f"{cluster.url}/v1/models").json()["data"]
     assert [(card["id"], card["parent"]) for card in cards] == [("tiny", None), ("mine", "tiny")]
     assert triptych("adapter", "list", "--address", cluster.address).stdout == "mine\n"
     assert triptych("adapter", "unload", "mine", "--address", cluster.address).returncode == 0
     with pytest.raises(grpc.RpcError, match="not served here"):
-        cluster.generate(asking("mine"))
+        cluster.generate(request_for("mine"))
 
 
 def test_a_replica_that_has_dropped_an_adapter_gets_it_again(vision_model, adapters):
     sources = {name: str(folder) for name, (folder, _) in adapters.items()}
     with local_cluster(vision_model, "e-p-d", adapters=sources, max_adapters=1) as own:
         names = [*adapters] * 3
-        for name, response in zip(names, own.together(map(asking, names)), strict=True):
+        for name, response in zip(names, own.together(map(request_for, names)), strict=True):
             assert tokens_of(response) == adapters[name][1][1]
 
 
-def test_what_cannot_be_honoured_is_refused_at_load(cluster, reference, text_model, tmp_path):
+def test_what_cannot_be_honored_is_refused_at_load(cluster, reference, text_model, tmp_path):
     write_adapter(reference, tmp_path / "dora", ["q_proj"], use_dora=True)
     write_adapter(reference, tmp_path / "table", ["embed_tokens"])
     write_adapter(Reference(text_model), tmp_path / "other", ["q_proj"])

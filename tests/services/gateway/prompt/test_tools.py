@@ -1,4 +1,4 @@
-"""Tool calls and reasoning."""
+"""Tools and reasoning through a whole cluster: from the prompt to the parsed calls."""
 
 import base64
 import json
@@ -7,16 +7,11 @@ import httpx
 import jsonschema
 import openai
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from support import tiny
 from support.cluster import local_cluster
 from support.reference import Reference
 from support.schemas import SCHEMAS
-from triptych.services.gateway.output.parser import OutputParser, OutputSection
-from triptych.services.gateway.prompt.tools import PLAIN_SYNTAX
-from triptych.services.gateway.request.output_format import OutputFormat
 
 TOOLS = [
     {
@@ -66,7 +61,7 @@ def check_calls(choice):
     return [call.function.name for call in choice.message.tool_calls]
 
 
-def test_every_tool_choice_is_honoured(client):
+def test_every_tool_choice_is_honored(client):
     def finished(**options):
         choices = ask(client, n=12, temperature=8, **options).choices
         return [check_calls(choice) for choice in choices if choice.finish_reason != "length"]
@@ -154,11 +149,11 @@ def test_reasoning_comes_apart_and_a_constraint_holds_only_after_it(native, eage
         "chat_template_kwargs": {"eager": eager},
         "guided_choice": ["yes", "no"],
     }
-    delta_layers = [chunk.choices[0].delta for chunk in ask(client, stream=True, **options)]
+    deltas = [chunk.choices[0].delta for chunk in ask(client, stream=True, **options)]
     message = ask(client, **options).choices[0].message
-    assert message.content == "".join(delta.content for delta in delta_layers)
+    assert message.content == "".join(delta.content for delta in deltas)
     assert message.content in ("yes", "no")
-    assert message.reasoning == "".join(getattr(delta, "reasoning", "") for delta in delta_layers)
+    assert message.reasoning == "".join(getattr(delta, "reasoning", "") for delta in deltas)
     assert "think>" not in message.reasoning
 
 
@@ -188,25 +183,3 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(cluster):
         }
         body = {"messages": QUESTION, "tools": [tool], "max_tokens": 2}
         assert httpx.post(f"{cluster.url}/v1/chat/completions", json=body).status_code == status
-
-
-WORDS = st.lists(st.sampled_from(["<", "</", "think", "<tool", "}", '"', "\\", "x", "{"])).map(
-    "".join
-)
-
-
-@given(WORDS, WORDS, st.lists(st.tuples(st.sampled_from(["a", "ab"]), WORDS)), st.data())
-def test_sections_do_not_depend_on_how_the_text_is_split(reasoning, text, calls, data):
-    syntax, calls = PLAIN_SYNTAX, [(name, json.dumps({"k": {v: v}})) for name, v in calls]
-    written = syntax.between.join(name + syntax.middle + arguments for name, arguments in calls)
-    whole = f"<think>\n{reasoning}</think>\n\n{text}" + (
-        syntax.opening + written + syntax.closing
-    ) * bool(calls)
-    cuts = sorted(data.draw(st.lists(st.integers(0, len(whole)))))
-    sections = OutputParser(OutputFormat(thinks=True, syntax=syntax, names=["a", "ab"]))
-    found = [
-        x for a, b in zip([0, *cuts], [*cuts, None], strict=True) for x in sections.add(whole[a:b])
-    ]
-    found += sections.add("", last=True)
-    expected = [reasoning, text, "".join(n for n, _ in calls), "".join(a for _, a in calls)]
-    assert ["".join(x for s, x in found if s is section) for section in OutputSection] == expected
