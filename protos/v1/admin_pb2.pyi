@@ -209,6 +209,7 @@ class PoolStatus(_message.Message):
     LEAVING_FIELD_NUMBER: _builtins.int
     AUTOSCALING_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     role: _builtins.str
     device: _builtins.str
@@ -223,7 +224,14 @@ class PoolStatus(_message.Message):
     """Draining, or waiting to be replaced."""
     autoscaling: _builtins.bool
     message: _builtins.str
-    """Why it is short, such as the resource that it waits for."""
+    """Why the pool is waiting or has failed, such as the resource that it lacks. It is for people to
+    read; programs should test `state`.
+    """
+    state: _builtins.str
+    """"ready" (it has its target, and no other replica), "updating" (replicas are starting or
+    leaving), "waiting" (for a node, a resource, or a node to get the same code) or "failed" (a
+    replica could not load; it is tried again).
+    """
     def __init__(
         self,
         *,
@@ -236,10 +244,11 @@ class PoolStatus(_message.Message):
         leaving: _builtins.int = ...,
         autoscaling: _builtins.bool = ...,
         message: _builtins.str = ...,
+        state: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["autoscaling", b"autoscaling", "device", b"device", "leaving", b"leaving", "message", b"message", "minimum", b"minimum", "name", b"name", "ready", b"ready", "role", b"role", "target", b"target"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["autoscaling", b"autoscaling", "device", b"device", "leaving", b"leaving", "message", b"message", "minimum", b"minimum", "name", b"name", "ready", b"ready", "role", b"role", "state", b"state", "target", b"target"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -287,8 +296,8 @@ class ReplicaStatus(_message.Message):
     role: _builtins.str
     """"gateway", "store", "encoder", "prefill", "decode" or "lm" (prefill and decode)."""
     state: _builtins.str
-    """"pending" (not yet placed), "starting", "ready", "draining", "stalled", "failed",
-    "unreachable" or "incompatible" (another model or precision than this gateway's).
+    """"pending" (it has no node that can run it yet), "starting", "ready", "draining", "stalled",
+    "failed", "unreachable" or "incompatible" (another model or precision than this gateway's).
     """
     device: _builtins.str
     """What it computes on."""

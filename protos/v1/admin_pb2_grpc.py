@@ -83,7 +83,7 @@ class AdminServicer:
         raise NotImplementedError('Method not implemented!')
 
     def UnloadAdapter(self, request, context):
-        """Requests that are running with it finish.
+        """Removes an adapter. Requests that are running with it finish.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

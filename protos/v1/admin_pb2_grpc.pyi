@@ -44,7 +44,7 @@ class AdminStub:
     keeps a copy, so its files may then change or go.
     """
     UnloadAdapter: _grpc.UnaryUnaryMultiCallable[_admin_pb2.UnloadAdapterRequest, _admin_pb2.UnloadAdapterReply]
-    """Requests that are running with it finish."""
+    """Removes an adapter. Requests that are running with it finish."""
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
@@ -60,7 +60,7 @@ class AdminAsyncStub(AdminStub):
     keeps a copy, so its files may then change or go.
     """
     UnloadAdapter: _aio.UnaryUnaryMultiCallable[_admin_pb2.UnloadAdapterRequest, _admin_pb2.UnloadAdapterReply]  # type: ignore[assignment]
-    """Requests that are running with it finish."""
+    """Removes an adapter. Requests that are running with it finish."""
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -97,6 +97,6 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.UnloadAdapterRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.UnloadAdapterReply, _abc.Awaitable[_admin_pb2.UnloadAdapterReply]]:
-        """Requests that are running with it finish."""
+        """Removes an adapter. Requests that are running with it finish."""
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

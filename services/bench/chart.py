@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from html import escape
 
-COLOURS = ("#1f6feb", "#0b3a82", "#8b949e", "#57606a", "#bf8700", "#1a7f37")
+COLORS = ("#1f6feb", "#0b3a82", "#8b949e", "#57606a", "#bf8700", "#1a7f37")
 PANEL_WIDTH, LABEL_WIDTH, BAR_WIDTH, ROW, HEADING = 420, 150, 200, 19, 40
 
-MEANINGS = {
+TITLES = {
     "photo_ttft_s": "First token, new photograph",
     "followup_ttft_s": "First token, second question",
     "reuse_ttft_s": "First token, same picture, new opening",
@@ -29,14 +29,14 @@ UNITS = {"_tok_s": "tokens/s", "_req_s": "requests/s", "_s": "seconds"}
 
 def title(figure: str) -> str:
     unit = next((unit for suffix, unit in UNITS.items() if figure.endswith(suffix)), None)
-    return MEANINGS.get(figure, figure) + (f" ({unit})" if unit else "")
+    return TITLES.get(figure, figure) + (f" ({unit})" if unit else "")
 
 
 def number(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def draw(runs: Mapping[str, Mapping[str, float]]) -> str:
+def to_svg(runs: Mapping[str, Mapping[str, float]]) -> str:
     figures = list(dict.fromkeys(figure for run in runs.values() for figure in run))
     panel_height, shapes = HEADING + ROW * len(runs), []
 
@@ -51,14 +51,12 @@ def draw(runs: Mapping[str, Mapping[str, float]]) -> str:
             if figure not in run:
                 continue
             x, y = left + LABEL_WIDTH, top + ROW * (row + 1)
-            width, colour = max(1, BAR_WIDTH * run[figure] / longest), COLOURS[row % len(COLOURS)]
+            width, color = max(1, BAR_WIDTH * run[figure] / longest), COLORS[row % len(COLORS)]
             text(x - 8, y, label[-22:], 'text-anchor="end"')
-            shapes.append(
-                f'<path d="M{x} {y - 4}h{width:.0f}" stroke="{colour}" stroke-width="13"/>'
-            )
+            stroke = f'stroke="{color}" stroke-width="13"'
+            shapes.append(f'<path d="M{x} {y - 4}h{width:.0f}" {stroke}/>')
             text(x + width + 6, y, number(run[figure]))
     size = f'width="{2 * PANEL_WIDTH + 12}" height="{-(-len(figures) // 2) * panel_height + 4}"'
-    head = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
-    )
+    font = 'font-family="sans-serif" font-size="12"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>'
     return "\n".join([head, f'<rect {size} fill="white"/>', *shapes, "</svg>\n"])

@@ -13,11 +13,13 @@ from PIL.Image import Image
 
 
 class BenchError(Exception):
-    pass
+    """A request failed, or the server cannot be measured."""
 
 
 @dataclass
 class Timing:
+    """When one request was sent, and when each piece of its answer came."""
+
     sent: float
     pieces: list[float] = field(default_factory=list)
     ended: float = 0.0
@@ -29,7 +31,7 @@ class Timing:
 
     @property
     def gaps(self) -> list[float]:
-        """Between pieces, each of which may hold several tokens."""
+        """The seconds between pieces, each of which may hold several tokens."""
         return [later - earlier for earlier, later in itertools.pairwise(self.pieces)]
 
     @property
@@ -38,7 +40,7 @@ class Timing:
 
 
 def picture_part(picture: Image, detail: str = "auto") -> dict[str, object]:
-    """Made ahead of a request, so that compressing the picture is not timed."""
+    """A picture as a message part. Make it before the request, so that compression is not timed."""
     file = io.BytesIO()
     picture.save(file, "PNG", compress_level=1)
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
@@ -71,7 +73,7 @@ class ChatClient:
                     await response.aread()
                     raise BenchError(f"HTTP {response.status_code}: {response.text[:300]}")
                 async for line in response.aiter_lines():
-                    _note(line.removeprefix("data:").strip(), timing)
+                    _record_event(line.removeprefix("data:").strip(), timing)
         except (httpx.HTTPError, ValueError) as error:
             raise BenchError(f"the request failed: {error!r}") from None
         timing.ended = time.perf_counter()
@@ -81,7 +83,7 @@ class ChatClient:
         return timing
 
 
-def _note(data: str, timing: Timing) -> None:
+def _record_event(data: str, timing: Timing) -> None:
     if not data.startswith("{"):
         return
     chunk = json.loads(data)

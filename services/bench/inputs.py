@@ -13,6 +13,8 @@ NOUNS = (
 
 
 class Inputs:
+    """Makes a benchmark's random prompts and pictures."""
+
     def __init__(self, seed: int) -> None:
         self.random = random.Random(seed)
 

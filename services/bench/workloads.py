@@ -1,4 +1,4 @@
-"""Each workload returns figures whose names end in their unit."""
+"""The workloads of `triptych bench`. Each returns figures whose names end in their unit."""
 
 import asyncio
 import math
@@ -30,10 +30,12 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Run:
+    """What a workload runs with: a client, inputs, the traffic and a progress bar."""
+
     client: ChatClient
     inputs: Inputs
-    load: Traffic
-    advance: Callable[[float], None]  # By this share of the workload.
+    traffic: Traffic
+    advance: Callable[[float], None]  # Moves the progress bar by a share of the workload.
 
     async def timed(self, share: float, parts: list[Part], tokens: int) -> Timing:
         try:
@@ -60,9 +62,8 @@ async def screen(run: Run) -> Figures:
 
 async def decode(run: Run) -> Figures:
     alone = await run.timed(0.2, [run.inputs.story()], STORY_TOKENS)
-    crowd = await asyncio.gather(
-        *(run.timed(0.05, [run.inputs.story()], STORY_TOKENS) for _ in range(16))
-    )
+    streams = [run.timed(0.05, [run.inputs.story()], STORY_TOKENS) for _ in range(16)]
+    crowd = await asyncio.gather(*streams)
     seconds = max(t.ended for t in crowd) - min(t.sent for t in crowd)
     return {"decode_1_tok_s": 1 / alone.per_token, "decode_16_tok_s": 16 * STORY_TOKENS / seconds}
 
@@ -88,19 +89,19 @@ async def mixed(run: Run) -> Figures:
 
 async def open_loop(run: Run) -> Figures:
     """Poisson arrivals that do not wait for answers. A failed request counts against goodput."""
-    load, inputs, due, arrivals = run.load, run.inputs, 0.0, []
-    for index in range(load.requests):
-        has_picture = int((index + 1) * load.picture_share) > int(index * load.picture_share)
+    traffic, inputs, due, arrivals = run.traffic, run.inputs, 0.0, []
+    for index in range(traffic.requests):
+        has_picture = int((index + 1) * traffic.picture_share) > int(index * traffic.picture_share)
         parts: list[Part] = [inputs.story()]
         if has_picture:
-            parts = [picture_part(inputs.photo(), load.detail), DESCRIBE]
+            parts = [picture_part(inputs.photo(), traffic.detail), DESCRIBE]
         arrivals.append((due, parts))
-        due += inputs.random.expovariate(load.rate)
+        due += inputs.random.expovariate(traffic.rate)
 
     async def send(delay: float, parts: list[Part]) -> Timing | BenchError:
         await asyncio.sleep(delay)
         try:
-            return await run.timed(1 / load.requests, parts, load.answer_tokens)
+            return await run.timed(1 / traffic.requests, parts, traffic.answer_tokens)
         except BenchError as error:
             return error
 
@@ -110,16 +111,15 @@ async def open_loop(run: Run) -> Figures:
     timings = [result for result in results if isinstance(result, Timing)]
     if not timings:
         raise BenchError(f"every request failed; the first: {results[0]}")
-    good = sum(
-        t.first_token <= load.slo_first_token and t.per_token <= load.slo_per_token for t in timings
-    )
+    on_time = [t for t in timings if t.first_token <= traffic.slo_first_token]
+    good = sum(t.per_token <= traffic.slo_per_token for t in on_time)
     return {
         **_percentiles("open_ttft", [t.first_token for t in timings]),
         **_percentiles("open_itl", [gap for t in timings for gap in t.gaps] or [0.0]),
         "open_output_tok_s": sum(t.tokens for t in timings) / seconds,
         "open_goodput_req_s": good / seconds,
-        "open_within_slo_share": good / load.requests,
-        "open_failed_count": load.requests - len(timings),
+        "open_within_slo_share": good / traffic.requests,
+        "open_failed_count": traffic.requests - len(timings),
     }
 
 

@@ -9,17 +9,19 @@ from rich.console import Console
 from rich.table import Table
 
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.protos.v1.inference_pb2_grpc import InferenceStub
 from triptych.runners.interface.errors import SetupError
-from triptych.services.cli.connection import LOCAL_GATEWAY, Address, connect, credentials
+from triptych.services.cli.connection import Address, open_client
 from triptych.services.client import requests
-from triptych.services.runtime.keys import API_KEY
+from triptych.services.client.clients import LOCAL_GATEWAY
+from triptych.services.client.options import Options
 
 # A model can be led to write escape sequences, which a terminal would obey.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Detail(StrEnum):
+    """How finely a picture is encoded, as in OpenAI's API."""
+
     AUTO = "auto"
     LOW = "low"
     HIGH = "high"
@@ -30,7 +32,7 @@ def ask(
     image: Annotated[
         list[str] | None, typer.Option("--image", "-i", help="A file or URL. May be repeated.")
     ] = None,
-    video: Annotated[list[str] | None, typer.Option(help="The same, for a video.")] = None,
+    video: Annotated[list[str] | None, typer.Option(help="As --image, for a video.")] = None,
     model: Annotated[str, typer.Option(help="An adapter's name.")] = "",
     detail: Annotated[Detail, typer.Option(help="`low` is the quickest.")] = Detail.AUTO,
     max_tokens: Annotated[int, typer.Option(min=1, max=2**31 - 1)] = 256,
@@ -45,14 +47,12 @@ def ask(
         parts += map(requests.video, video or [])
     except OSError as error:
         raise SetupError(f"cannot read {error.filename}: {error.strerror}") from None
-    request = api.GenerateRequest(
-        model=model,
-        messages=[api.Message(role="user", content=[*parts, api.Part(text=question)])],
-        sampling=api.Sampling(max_tokens=max_tokens, temperature=temperature, seed=seed),
-    )
-    begun = False
-    with connect(address) as channel, Console(stderr=True).status("Reading the prompt") as spinner:
-        for piece in InferenceStub(channel).GenerateStream(request, metadata=credentials(API_KEY)):
+    options = Options(model=model, max_tokens=max_tokens, temperature=temperature)
+    if seed is not None:
+        options["seed"] = seed
+    begun, console = False, Console(stderr=True)
+    with open_client(address) as client, console.status("Reading the prompt") as spinner:
+        for piece in client.stream([requests.message("user", *parts, question)], **options):
             spinner.stop()
             text = _CONTROLS.sub("", piece.choices[0].text)
             print(text if begun else text.lstrip(), end="", flush=True)
@@ -72,7 +72,5 @@ def _show_stages(last: api.GenerateResponse) -> None:
         table.add_row(stage.name, stage.replica, *times, work)
     usage, console = last.usage, Console(markup=False, highlight=False)
     console.print("", table)
-    console.print(
-        f" {usage.encoded_units} of {usage.media_units} units encoded; "
-        f"{usage.cached_tokens} of {usage.prompt_tokens} prompt tokens cached"
-    )
+    units = f"{usage.encoded_units} of {usage.media_units} units encoded"
+    console.print(f" {units}; {usage.cached_tokens} of {usage.prompt_tokens} prompt tokens cached")

@@ -6,17 +6,16 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Annotated, Any
+from typing import IO, Annotated, Any
 
 import typer
 from rich.progress import MofNCompleteColumn, Progress
 
 from triptych.runners.interface.errors import SetupError
-from triptych.services.cli.connection import LOCAL_GATEWAY, Address
+from triptych.services.cli.connection import Address
 from triptych.services.cli.lifecycle import console
-
-if TYPE_CHECKING:
-    from triptych import AsyncClient
+from triptych.services.client.clients import LOCAL_GATEWAY, AsyncClient
+from triptych.services.client.errors import InvalidRequestError, OverloadedError, TriptychError
 
 LOWEST_PRIORITY = 2**31 - 1
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -39,10 +38,8 @@ def batch(
             counts = asyncio.run(_run(requests, output, total, concurrency, address))
     except OSError as error:
         raise SetupError(f"{error.filename or results}: {error.strerror}") from None
-    console.print(
-        f"{counts['answered']} answered, {counts['failed']} failed, "
-        f"{counts['earlier']} done earlier; see {results}"
-    )
+    summary = f"{counts['answered']} answered, {counts['failed']} failed"
+    console.print(f"{summary}, {counts['earlier']} done earlier; see {results}")
     raise typer.Exit(1 if counts["failed"] else 0)
 
 
@@ -56,7 +53,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def _finished(output: IO[bytes]) -> set[object]:
-    """What an earlier run has recorded. Cuts off a line that it was killed while writing."""
+    """The ids that an earlier run has recorded. Cuts off a line that it left half written."""
     output.seek(0)
     keys, end = set(), 0
     for number, line in enumerate(output, 1):
@@ -86,10 +83,8 @@ def _read(line: str, seen: set[str]) -> tuple[str, str, object]:
     if id_ in seen:
         raise ValueError(f"the custom_id {id_[:80]!r} is on an earlier line too")
     seen.add(id_)
-    if fields.get("method", "POST") != "POST" or (route := fields.get("url", CHAT)) not in (
-        CHAT,
-        TEXT,
-    ):
+    route = fields.get("url", CHAT)
+    if fields.get("method", "POST") != "POST" or route not in (CHAT, TEXT):
         raise ValueError(f"only POST {CHAT} and {TEXT} are supported")
     return id_, route, fields.get("body")
 
@@ -97,8 +92,6 @@ def _read(line: str, seen: set[str]) -> tuple[str, str, object]:
 async def _run(
     requests: Path, output: IO[bytes], total: int, concurrency: int, address: str
 ) -> Counter[str]:
-    from triptych import AsyncClient, TriptychError
-
     finished, seen, counts, lines = _finished(output), set[str](), Counter[str](), _lines(requests)
 
     async def handle(number: int, line: str) -> str:
@@ -138,23 +131,17 @@ async def _run(
     return counts
 
 
-async def _answer(client: "AsyncClient", model: str, route: str, body: object) -> Json:
-    """Raises what is no fault of this request's, so that a later run tries it again."""
-    from triptych import InvalidRequestError, OverloadedError, TriptychError
+async def _answer(client: AsyncClient, model: str, route: str, body: object) -> Json:
+    """Runs one request. An error that is not its fault is raised, so that a later run retries."""
+    from triptych.services.gateway.api.openai import request as bodies
     from triptych.services.gateway.api.openai import response as shapes
-    from triptych.services.gateway.api.openai.request import (
-        ChatBody,
-        CompletionBody,
-        TextBody,
-        read_body,
-    )
     from triptych.services.gateway.request.errors import RequestError, http_status
 
-    kind: type[CompletionBody] = ChatBody if route == CHAT else TextBody
+    kind: type[bodies.CompletionBody] = bodies.ChatBody if route == CHAT else bodies.TextBody
     shape = shapes.ChatCompletion if route == CHAT else shapes.TextCompletion
     while True:
         try:
-            request = read_body(kind, json.dumps(body).encode()).to_request()
+            request = bodies.read_body(kind, json.dumps(body).encode()).to_request()
             response = await client.generate(request, priority=LOWEST_PRIORITY)
         except OverloadedError as error:
             await asyncio.sleep(error.retry_after)

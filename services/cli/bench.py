@@ -57,9 +57,9 @@ def bench(
         if path.is_dir() or not path.parent.is_dir():
             raise SetupError(f"cannot write a file at {path}")
     others = [_read_report(path) for path in compare or []]
-    load = Traffic(rate, requests, picture_share, detail, answer_tokens, slo_ttft, slo_itl)
+    traffic = Traffic(rate, requests, picture_share, detail, answer_tokens, slo_ttft, slo_itl)
     seed = secrets.randbits(32) if seed is None else seed
-    model, figures = asyncio.run(_measure(address, model, api_key, names, load, seed))
+    model, figures = asyncio.run(_measure(address, model, api_key, names, traffic, seed))
 
     runs = {label: figures}
     for index, (name, other) in enumerate(others, 2):
@@ -67,32 +67,30 @@ def bench(
     _show(runs)
     if json_file:
         report = {"version": REPORT_VERSION, "label": label, "model": model, "seed": seed}
-        json_file.write_text(
-            json.dumps(report | {"load": asdict(load), "figures": figures}, indent=2)
-        )
+        report |= {"load": asdict(traffic), "figures": figures}
+        json_file.write_text(json.dumps(report, indent=2))
     if chart:
-        chart.write_text(charts.draw(runs))
+        chart.write_text(charts.to_svg(runs))
 
 
 async def _measure(
-    address: str, model: str | None, key: str | None, names: list[str], load: Traffic, seed: int
+    address: str, model: str | None, key: str | None, names: list[str], traffic: Traffic, seed: int
 ) -> tuple[str, Figures]:
     url = address if "://" in address else f"http://{address}"
     url = url.rstrip("/").removesuffix("/v1") + "/v1/"
     headers = {"authorization": f"Bearer {key}"} if key else {}
-    limits = httpx.Limits(max_connections=None)  # A pool's limit would close the loop.
+    limits = httpx.Limits(max_connections=None)  # A limit would hold back open-loop arrivals.
     figures: Figures = {}
     try:
-        async with httpx.AsyncClient(
-            base_url=url, headers=headers, limits=limits, timeout=900
-        ) as http:
+        http = httpx.AsyncClient(base_url=url, headers=headers, limits=limits, timeout=900)
+        async with http:
             client, inputs = ChatClient(http, model or await _first_model(http)), Inputs(seed)
             columns = (*Progress.get_default_columns()[:3], TimeElapsedColumn())
             await client.ask([inputs.story()], 8)  # Warms the server and the connection.
             with Progress(*columns, console=Console(stderr=True), refresh_per_second=1) as progress:
                 for name in names:
                     advance = partial(progress.advance, task := progress.add_task(name, total=1))
-                    figures |= await WORKLOADS[name](Run(client, inputs, load, advance))
+                    figures |= await WORKLOADS[name](Run(client, inputs, traffic, advance))
                     progress.update(task, completed=1)
     except (BenchError, httpx.InvalidURL) as error:
         raise SetupError(f"{url}: {error}") from None

@@ -1,31 +1,27 @@
 """`triptych check`, `triptych deploy` and `triptych undeploy`"""
 
+import sys
 import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
+import yaml
 
 from triptych.runners.interface.errors import SetupError
 from triptych.services.cli import flags
 from triptych.services.cli.lifecycle import announce, console, follow, say_ready
+from triptych.services.config.file import read_config
 
 File = Annotated[Path, typer.Argument(help="A cluster's config.")]
 
 
 def check(file: File) -> None:
     """Check a config without its model, and print it with every default filled in."""
-    import yaml
-
-    from triptych.services.config.file import read_config
-
     fields = read_config(file).model_dump(mode="json", exclude_none=True)
-    print(
-        yaml.safe_dump(
-            {"version": fields["version"]} | fields, sort_keys=False, allow_unicode=True
-        ),
-        end="",
-    )
+    ordered = {"version": fields["version"]} | fields
+    # The output is UTF-8 in any locale, since a config is read as that.
+    yaml.safe_dump(ordered, sys.stdout.buffer, sort_keys=False, allow_unicode=True, encoding="utf8")
 
 
 def deploy(

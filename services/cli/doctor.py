@@ -7,13 +7,8 @@ import re
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
+from triptych.runners.backends.cpu import library
 from triptych.runners.backends.cpu.build import VARIANTS, library_path
-from triptych.runners.backends.cpu.library import (
-    FOLDER,
-    chosen_variant,
-    resolve_precision,
-    usable_variants,
-)
 from triptych.runners.backends.torch import TORCH
 from triptych.runners.interface.precision import Precision
 from triptych.services.runtime.machine import available_memory, usable_cores
@@ -21,25 +16,25 @@ from triptych.services.runtime.machine import available_memory, usable_cores
 
 def doctor() -> None:
     """Name this machine's hardware, the kernels in use, and any fallback."""
-    variant, usable = chosen_variant(), usable_variants()
+    variant, usable = library.chosen_variant(), library.usable_variants()
     packages = ("triptych", "torch", "transformers", "ray", "grpcio", "triton")
-    facts = {
+    rows = {
         "processor": f"{_processor()} ({platform.machine()})",
         "cores": f"{usable_cores()} usable of {os.cpu_count()}, by affinity and cgroup quota",
         "memory": f"{available_memory() / 2**30:.1f} GiB available",
         "kernels": f"{variant} (this machine runs {', '.join(usable)})",
         "devices": _accelerators(),
-        "precision": f"auto means {resolve_precision(Precision.AUTO)}",
+        "precision": f"auto means {library.resolve_precision(Precision.AUTO)}",
         "software": ", ".join([f"Python {platform.python_version()}", *map(_version, packages)]),
     }
-    for name, fact in facts.items():
-        print(f"{name:10} {fact}")
+    for name, value in rows.items():
+        print(f"{name:10} {value}")
     for fallback in _fallbacks(variant, usable) or ["none"]:
         print(f"{'fallback':10} {fallback}")
 
 
 def _fallbacks(variant: str, usable: list[str]) -> list[str]:
-    missing = [name for name in VARIANTS if not library_path(FOLDER, name).exists()]
+    missing = [name for name in VARIANTS if not library_path(library.FOLDER, name).exists()]
     huge_pages = _text("/sys/kernel/mm/transparent_hugepage/enabled")
     checks = {
         "plain torch serves, which is several times slower, and in float32 only": variant == TORCH,

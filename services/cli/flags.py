@@ -1,17 +1,17 @@
 """The flags that several commands share. Each one that is given overrides a key of the config."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.precision import Precision
+from triptych.services.config.file import read_config
+from triptych.services.config.schema import Config, parse_config
 from triptych.services.config.settings import Settings
 from triptych.services.config.topology import Device
-
-if TYPE_CHECKING:
-    from triptych.services.config.schema import Config
+from triptych.services.runtime.logs import configure_logging
 
 
 def _option(key: str, meaning: str = "", **rules: Any) -> object:
@@ -53,12 +53,8 @@ TensorParallel = Annotated[
 RayAddress = Annotated[str, typer.Option(help="A running Ray cluster. Run this on its head.")]
 
 
-def config_from(context: typer.Context, file: Path | None) -> "Config":
-    """Takes each of the command's parameters that is named for a setting."""
-    from triptych.services.config.file import read_config
-    from triptych.services.config.schema import parse_config
-    from triptych.services.runtime.logs import configure_logging
-
+def config_from(context: typer.Context, file: Path | None) -> Config:
+    """Builds the config from the file, and each command parameter that is named for a setting."""
     given = {
         name: value
         for name, value in context.params.items()

@@ -11,12 +11,12 @@ from rich.console import Console
 
 from triptych.runners.interface.errors import SetupError
 from triptych.services.client.clients import TLS_SCHEME
+from triptych.services.config.schema import Config
 from triptych.services.config.settings import LOOPBACK, join_address
-from triptych.services.config.topology import Role
+from triptych.services.config.topology import PoolState, Role
 from triptych.services.runtime.heap import freezing_gc
 
 if TYPE_CHECKING:
-    from triptych.services.config.schema import Config
     from triptych.services.replica.launcher import ClusterProgress, Launcher
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -25,7 +25,7 @@ console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 
 class Interrupted(BaseException):
-    """Not an Exception, so that no library takes it for a failure to retry."""
+    """Raised by a signal. It is no Exception, so no library takes it for a failure to retry."""
 
 
 def _on_signals(handler: Callable[..., None] | signal.Handlers) -> None:
@@ -69,7 +69,7 @@ def _start(launcher: "Launcher") -> "ClusterProgress":
         noted: list[object] = []
         _on_signals(lambda number, _: noted.append(number))
         launcher.start()
-        _on_signals(_interrupt)  # Again, since Ray installs handlers of its own.
+        _on_signals(_interrupt)  # They are set again, since Ray installs handlers of its own.
         if noted:
             _interrupt()
     return follow(launcher.progress, began=began)
@@ -78,51 +78,46 @@ def _start(launcher: "Launcher") -> "ClusterProgress":
 def follow(
     poll: Callable[[], "ClusterProgress"], timeout: float = math.inf, began: float = 0
 ) -> "ClusterProgress":
-    """Returns once the cluster is as it should be."""
+    """Prints the pools' progress until the cluster has settled. Raises SetupError."""
     began, before = began or time.monotonic(), dict[str, str]()
     with console.status("Starting", refresh_per_second=4) as spinner:
         while True:
             progress, seconds = poll(), time.monotonic() - began
-            for pool in before.keys() - progress.waiting.keys():
-                console.print(f"  {pool} is up ({seconds:.0f} s)")
-            for pool, message in progress.waiting.items():
-                if message.startswith("failed"):
-                    raise SetupError(f"the {pool} pool {message}")
-                if message and message != before.get(pool):
-                    console.print(f"  {pool} {message}")
-            before = progress.waiting
+            for name in before.keys() - progress.unsettled.keys():
+                console.print(f"  {name} is up ({seconds:.0f} s)")
+            for name, pool in progress.unsettled.items():
+                if pool.state == PoolState.FAILED:
+                    raise SetupError(f"the {name} pool {pool.message}")
+                if pool.message and pool.message != before.get(name):
+                    console.print(f"  {name} {pool.message}")
+            before = {name: pool.message for name, pool in progress.unsettled.items()}
             if progress.settled:
                 return progress
-            short = [f"{pool} {message}".strip() for pool, message in before.items()]
+            short = [f"{name} {message}".strip() for name, message in before.items()]
             if seconds > timeout:
                 raise SetupError(f"not ready after {timeout:g} s: {'; '.join(short) or 'gateway'}")
             spinner.update(f"Waiting for {', '.join(before) or 'the gateway to reach every pool'}")
             time.sleep(0.1)
 
 
-def gateway_address(config: "Config") -> str:
+def gateway_address(config: Config) -> str:
     host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(config.host, config.host)
     return join_address(host, config.grpc_port)
 
 
-def announce(config: "Config", where: str) -> None:
+def announce(config: Config, where: str) -> None:
     console.print(f"Starting {', '.join(config.pools)} {where}")
     for name, pool in config.pools.items():
-        if (
-            pool.role is Role.GATEWAY
-            and (pool.labels or pool.resources)
-            and config.host == LOOPBACK
-        ):
-            console.print(
-                f"warning: {name} may be placed on another node, yet its host is {LOOPBACK}"
-            )
+        may_move = pool.role is Role.GATEWAY and (pool.labels or pool.resources)
+        if may_move and config.host == LOOPBACK:
+            warning = f"{name} may be placed on another node, yet its host is {LOOPBACK}"
+            console.print(f"warning: {warning}")
 
 
-def say_ready(config: "Config", progress: "ClusterProgress") -> None:
+def say_ready(config: Config, progress: "ClusterProgress") -> None:
     console.print(f"Ready: {config.served_model_name}")
     for address in progress.gateways or [gateway_address(config)]:
         secure = "s" if config.tls else ""
         http = f"http{secure}://{address.rpartition(':')[0]}:{config.http_port}"
-        console.print(
-            f"  OpenAI  {http}/v1\n  gRPC    {secure and TLS_SCHEME}{address}\n  Status  {http}/"
-        )
+        grpc = f"{secure and TLS_SCHEME}{address}"
+        console.print(f"  OpenAI  {http}/v1\n  gRPC    {grpc}\n  Status  {http}/")

@@ -7,18 +7,8 @@ import typer
 
 from triptych import __version__
 from triptych.runners.interface.errors import SetupError
-from triptych.services.cli import (
-    adapter,
-    ask,
-    batch,
-    bench,
-    demo,
-    deploy,
-    doctor,
-    scale,
-    serve,
-    status,
-)
+from triptych.services.cli import ask, batch, bench, demo, deploy, doctor, scale, serve, status
+from triptych.services.cli.adapter import app as adapter_commands
 
 app = typer.Typer(
     help="A disaggregated serving cluster for multimodal models.",
@@ -26,22 +16,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (
-    serve.serve,
-    serve.run,
-    deploy.check,
-    deploy.deploy,
-    deploy.undeploy,
-    ask.ask,
-    batch.batch,
-    status.status,
-    scale.scale,
-    bench.bench,
-    doctor.doctor,
-    demo.demo,
-):
+LAUNCH_COMMANDS = (serve.serve, serve.run, deploy.check, deploy.deploy, deploy.undeploy)
+CLIENT_COMMANDS = (ask.ask, batch.batch, status.status, scale.scale, bench.bench)
+for command in (*LAUNCH_COMMANDS, *CLIENT_COMMANDS, doctor.doctor, demo.demo):
     app.command()(command)
-app.add_typer(adapter.app, name="adapter")
+app.add_typer(adapter_commands, name="adapter")
 
 
 @app.callback(invoke_without_command=True)

@@ -5,17 +5,12 @@ from typing import Annotated
 
 import typer
 
-from triptych.protos.v1 import admin_pb2, admin_pb2_grpc
+from triptych.protos.v1 import admin_pb2
 from triptych.runners.interface.errors import SetupError
-from triptych.services.cli.connection import (
-    LOCAL_GATEWAY,
-    Address,
-    cluster_status,
-    connect,
-    credentials,
-)
+from triptych.services.cli.connection import Address, admin_stub, cluster_status, credentials
 from triptych.services.cli.lifecycle import console
-from triptych.services.config.topology import AUTO, MAX_REPLICAS
+from triptych.services.client.clients import LOCAL_GATEWAY
+from triptych.services.config.topology import AUTO, MAX_REPLICAS, PoolState
 from triptych.services.runtime.keys import ADMIN_KEY
 
 
@@ -34,10 +29,8 @@ def scale(
         request = admin_pb2.ScaleRequest(pool=pool, replicas=int(size))
     else:
         raise SetupError(f"the size should be a number up to {MAX_REPLICAS}, or auto; not {size!r}")
-    with connect(address) as channel:
-        admin_pb2_grpc.AdminStub(channel).Scale(
-            request, timeout=20, metadata=credentials(ADMIN_KEY)
-        )
+    with admin_stub(address) as admin:
+        admin.Scale(request, timeout=20, metadata=credentials(ADMIN_KEY))
     if timeout:
         console.print(_wait(request, address, time.monotonic() + timeout))
 
@@ -47,15 +40,15 @@ def _wait(request: admin_pb2.ScaleRequest, address: str, deadline: float) -> str
     with console.status(f"Scaling {request.pool}") as spinner:
         while True:
             [pool] = [p for p in cluster_status(address).pools if p.name == request.pool]
-            state = f"{pool.name}: {pool.ready} of {pool.target} ready"
+            summary = f"{pool.name}: {pool.ready} of {pool.target} ready"
             if request.auto and pool.autoscaling:
-                return f"{state}, and scaling with its load"
+                return f"{summary}, and scaling with its load"
             pinned = not (request.auto or pool.autoscaling)
             if pinned and pool.ready == pool.target == request.replicas and not pool.leaving:
-                return state
-            if time.monotonic() > deadline or pool.message.startswith("failed"):
-                raise SetupError(f"{state}; {pool.message or 'it goes on trying'}")
+                return summary
+            if time.monotonic() > deadline or pool.state == PoolState.FAILED:
+                raise SetupError(f"{summary}; {pool.message or 'it goes on trying'}")
             if pool.message not in ("", told):
                 console.print(f"  {pool.name} {(told := pool.message)}")
-            spinner.update(state)
+            spinner.update(summary)
             time.sleep(0.3)

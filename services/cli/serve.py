@@ -1,6 +1,7 @@
 """`triptych serve` and `triptych run`"""
 
 import time
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -8,12 +9,15 @@ import typer
 from triptych.runners.interface.errors import SetupError
 from triptych.services.cli import flags
 from triptych.services.cli.lifecycle import announce, console, running, say_ready
+from triptych.services.config.schema import Config
 from triptych.services.config.settings import join_address
 from triptych.services.config.topology import Device, Pool, Role, Topology
 
 if TYPE_CHECKING:
-    from triptych.services.config.schema import Config
     from triptych.services.replica.launcher import Launcher
+
+
+_address_option = partial(typer.Option, metavar="HOST:PORT")
 
 
 def serve(
@@ -53,14 +57,11 @@ def serve(
     if no_ray and ray_address:
         raise SetupError("--no-ray and --ray-address exclude each other")
     if chosen.pools and (topology or encoders or device is not Device.CPU or tensor_parallel > 1):
-        raise SetupError(
-            f"--topology, --encoders, --device and "
-            f"--tensor-parallel would overrule the pools in {config}"
-        )
+        pool_flags = "--topology, --encoders, --device and --tensor-parallel"
+        raise SetupError(f"{pool_flags} would overrule the pools in {config}")
     check_ports(chosen)
-    chosen = complete_config(
-        chosen, topology or Topology.E_PD, encoders or 1, device, tensor_parallel
-    )
+    topology = topology or Topology.E_PD
+    chosen = complete_config(chosen, topology, encoders or 1, device, tensor_parallel)
     with running(launcher_for(chosen, no_ray, ray_address)) as progress:
         say_ready(chosen, progress)
         _wait_for_signal()
@@ -71,17 +72,14 @@ def run(
     role: Role,
     model: Annotated[str, typer.Argument(help="As for serve. A store takes none.")] = "",
     peer: Annotated[
-        list[str] | None,
-        typer.Option(metavar="HOST:PORT", help="For a gateway: each encoder and LM replica."),
+        list[str] | None, _address_option(help="For a gateway: each encoder and LM replica.")
     ] = None,
-    store: Annotated[
-        list[str] | None, typer.Option(metavar="HOST:PORT", help="Each store replica.")
-    ] = None,
+    store: Annotated[list[str] | None, _address_option(help="Each store replica.")] = None,
     with_encoder: Annotated[
         bool, typer.Option("--with-encoder", help="For prefill or lm: host an encoder too.")
     ] = False,
     advertise: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Where decode reaches this prefill.")
+        str | None, _address_option(help="Where decode reaches this prefill.")
     ] = None,
     config: flags.ConfigFile = None,
     device: flags.DeviceFlag = Device.CPU,
@@ -121,10 +119,8 @@ def run(
         if not chosen.model:
             raise SetupError(f"the {role} role needs a MODEL")
         check_pools(chosen, family := check_model(chosen), pools)
-        uses_store = (
-            family.encoder_spec and Task.EMBED not in family.tasks and chosen.ec == STORE_URL
-        )
-        if uses_store and role is not Role.DECODE and not store:
+        stores_embeddings = family.encoder_spec and Task.EMBED not in family.tasks
+        if stores_embeddings and chosen.ec == STORE_URL and role is not Role.DECODE and not store:
             raise SetupError(f"the {role} role needs --store HOST:PORT, or another --ec")
     alone = chosen.model_copy(update={"pools": pools})
     with running(LocalLauncher(alone, ClusterDirectory(peer or [], store or []), advertise)):
@@ -133,7 +129,7 @@ def run(
 
 
 def launcher_for(
-    config: "Config", no_ray: bool = False, ray_address: str | None = None
+    config: Config, no_ray: bool = False, ray_address: str | None = None
 ) -> "Launcher":
     from triptych.services.cluster.ray.launcher import RayLauncher
     from triptych.services.replica.launcher import LocalLauncher

@@ -1,15 +1,15 @@
 """`triptych status`"""
 
-import json
 from typing import Annotated
 
 import typer
-from google.protobuf.json_format import MessageToDict
+from google.protobuf.json_format import MessageToJson
 from rich.console import Console
 from rich.table import Table
 
 from triptych.protos.v1.admin_pb2 import ClusterStatus, ReplicaStatus
-from triptych.services.cli.connection import LOCAL_GATEWAY, Address, cluster_status
+from triptych.services.cli.connection import Address, cluster_status
+from triptych.services.client.clients import LOCAL_GATEWAY
 from triptych.services.config.topology import Role
 from triptych.services.runtime.load import Load
 
@@ -21,15 +21,15 @@ def status(
     """List a running cluster's replicas."""
     cluster = cluster_status(address)
     if as_json:
-        fields = MessageToDict(
+        text = MessageToJson(
             cluster, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
         )
-        print(json.dumps(fields, indent=2))
+        print(text)
     else:
-        show_status(cluster)
+        _show_status(cluster)
 
 
-def show_status(cluster: ClusterStatus) -> None:
+def _show_status(cluster: ClusterStatus) -> None:
     table = Table("replica", "state", "device", "node", "pid", "load", box=None, pad_edge=False)
     for r in cluster.replicas:
         device = f"{r.device} ({r.kernels})" if r.kernels else r.device

@@ -11,8 +11,11 @@ from triptych.protos.v1.inference_pb2 import ErrorDetail
 
 
 class TriptychError(Exception):
-    """`code` is the server's name for the cause, such as "invalid_media", if it gave one.
-    `field` is the part of the request at fault, if one is."""
+    """The base of every error that a call raises.
+
+    `code` is the server's name for the cause, such as "invalid_media", if it gave one.
+    `field` is the part of the request at fault, if one is.
+    """
 
     def __init__(self, message: str, code: str = "", field: str = "") -> None:
         super().__init__(message)
@@ -20,18 +23,22 @@ class TriptychError(Exception):
 
 
 class InvalidRequestError(TriptychError):
-    """Sending the same request again will not help."""
+    """The request is at fault, so sending it again will not help."""
 
 
 class MediaNotFoundError(InvalidRequestError):
-    missing: Sequence[int] = ()  # Places among the request's files, whose handles no longer work.
+    """The cluster no longer has the embeddings behind some of the request's handles."""
+
+    missing: Sequence[int] = ()  # Their indices among the request's files.
 
 
 class AuthenticationError(TriptychError):
-    pass
+    """The API key is missing or wrong."""
 
 
 class OverloadedError(TriptychError):
+    """The gateway is full. The request may be sent again after `retry_after`."""
+
     retry_after: float = 1.0  # In seconds.
 
 
@@ -40,11 +47,12 @@ class UnavailableError(TriptychError):
 
 
 class DeadlineError(TriptychError):
-    pass
+    """The call's time ran out."""
 
 
+_REASONS = ErrorDetail.DESCRIPTOR.enum_types_by_name["Reason"].values_by_number
 _BY_CODE = {"overloaded": OverloadedError, "media_not_found": MediaNotFoundError}
-_KINDS = {
+_BY_GRPC_STATUS = {
     grpc.StatusCode.INVALID_ARGUMENT: InvalidRequestError,
     grpc.StatusCode.NOT_FOUND: InvalidRequestError,
     grpc.StatusCode.RESOURCE_EXHAUSTED: InvalidRequestError,
@@ -62,15 +70,12 @@ def typed_errors() -> Iterator[None]:
     except grpc.RpcError as failure:
         pairs: Any = failure.trailing_metadata() or ()
         trailers, detail = dict(tuple(pairs)), ErrorDetail()
-        for packed in status_pb2.Status.FromString(
-            trailers.get("grpc-status-details-bin", b"")
-        ).details:
+        status = status_pb2.Status.FromString(trailers.get("grpc-status-details-bin", b""))
+        for packed in status.details:
             packed.Unpack(detail)
-        name = ErrorDetail.DESCRIPTOR.enum_types_by_name["Reason"].values_by_number.get(
-            detail.reason
-        )
-        code = name.name.removeprefix("REASON_").lower() if name and detail.reason else ""
-        kind = _BY_CODE.get(code) or _KINDS.get(failure.code(), TriptychError)
+        reason = _REASONS.get(detail.reason) if detail.reason else None
+        code = reason.name.removeprefix("REASON_").lower() if reason else ""
+        kind = _BY_CODE.get(code) or _BY_GRPC_STATUS.get(failure.code(), TriptychError)
         error = kind(failure.details() or "", code, detail.field)
         if isinstance(error, OverloadedError):
             error.retry_after = float(trailers.get("retry-after", 1))

@@ -1,43 +1,21 @@
 """Makes handles, and sends their files again when the cluster has lost their embeddings."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.client.errors import MediaNotFoundError, typed_errors
-from triptych.services.client.requests import (
-    Content,
-    EncodeOptions,
-    Handle,
-    checked,
-    image,
-    to_part,
-)
-
-
-def encode_request(
-    files: Sequence[Content], embeddings: bool, options: EncodeOptions
-) -> api.EncodeRequest:
-    parts = [image(file) if isinstance(file, str) else to_part(file) for file in files]
-    given = checked(options, EncodeOptions)
-    return api.EncodeRequest(content=parts, return_embeddings=embeddings, **given)
+from triptych.services.client.requests import Handle
 
 
 def read_handles(request: api.EncodeRequest, response: api.EncodeResponse) -> list[Handle]:
-    return [
-        Handle(
-            encoded.handle,
-            encoded.info,
-            [
-                np.frombuffer(tensor.data, "<f4").reshape(tensor.shape)
-                for tensor in encoded.embeddings
-            ],
-            file,
-        )
-        for file, encoded in zip(request.content, response.media, strict=True)
-    ]
+    handles = []
+    for file, encoded in zip(request.content, response.media, strict=True):
+        embeddings = [np.frombuffer(t.data, "<f4").reshape(t.shape) for t in encoded.embeddings]
+        handles.append(Handle(encoded.handle, encoded.info, embeddings, file))
+    return handles
 
 
 class HandleFallback:
@@ -47,20 +25,20 @@ class HandleFallback:
         self.request, self.begun = request, False
         self._parts = [p for m in request.messages for p in m.content if not p.HasField("text")]
         self._held: dict[int, api.Part] = {}
-        for place, part in enumerate(self._parts):
+        for index, part in enumerate(self._parts):
             if part.handle and (kind := part.WhichOneof("kind")):
-                self._held[place] = api.Part()
-                self._held[place].CopyFrom(part)
+                self._held[index] = api.Part()
+                self._held[index].CopyFrom(part)
                 part.ClearField(kind)
 
     @contextlib.contextmanager
     def recovering(self) -> Iterator[None]:
-        """Ends without an error if the request is worth sending again."""
+        """Types the block's errors, and swallows one after which the request can be sent again."""
         try:
             with typed_errors():
                 yield
         except MediaNotFoundError as error:
             if self.begun or not error.missing or not self._held.keys() >= set(error.missing):
                 raise
-            for place in error.missing:
-                self._parts[place].CopyFrom(self._held.pop(place))
+            for index in error.missing:
+                self._parts[index].CopyFrom(self._held.pop(index))

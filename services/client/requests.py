@@ -6,13 +6,14 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from triptych.protos.v1 import inference_pb2 as api
+from triptych.services.client.options import CommonOptions, EncodeOptions, Options, SpeechOptions
 
 
 @dataclass(frozen=True)
@@ -25,60 +26,13 @@ class Handle:
     file: api.Part
 
 
+FileSource = os.PathLike[str] | bytes | str
 Picture = os.PathLike[str] | bytes | Image.Image
 Content = str | Picture | api.Part | Handle
 Prompt = Content | Sequence[Content] | Sequence[api.Message] | api.GenerateRequest
 
 _URLS, _HANDLE = ("http:", "https:", "data:", "file:"), "triptych:"
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
-
-
-class CommonOptions(TypedDict, total=False):
-    """protos/v1/inference.proto describes each."""
-
-    model: str
-    priority: int
-    cache_salt: str
-
-
-class EncodeOptions(CommonOptions, total=False):
-    media_options: Mapping[str, float]
-
-
-class SpeechOptions(CommonOptions, total=False):
-    language: str
-    translate: bool
-    timestamps: bool
-    prompt: str
-    temperature: float
-    seed: int
-
-
-class Options(EncodeOptions, total=False):
-    chat_template_kwargs: Mapping[str, object]
-    json_schema: Mapping[str, object]
-    regex: str
-    grammar: str
-    choice: Sequence[str]
-    tools: Sequence[Mapping[str, Any]]  # Each has a name, and perhaps more of Tool's fields.
-    tool_choice: Literal["auto", "none", "required"] | api.ToolChoice
-    n: int
-    max_tokens: int
-    min_tokens: int
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    seed: int
-    presence_penalty: float
-    frequency_penalty: float
-    repetition_penalty: float
-    logit_bias: Mapping[int, float]
-    stop: str | Sequence[str]
-    stop_token_ids: Sequence[int]
-    ignore_eos: bool
-    logprobs: bool
-    top_logprobs: int
 
 
 def image(source: Picture | str, detail: Literal["auto", "low", "high"] = "auto") -> api.Part:
@@ -89,29 +43,29 @@ def image(source: Picture | str, detail: Literal["auto", "low", "high"] = "auto"
     if isinstance(source, str) and source.lower().startswith(_URLS):
         return api.Part(image=api.Image(url=source, detail=level))
     if isinstance(source, Image.Image):
-        file = io.BytesIO()  # Without loss, and with the tag that says which way is up.
+        file = io.BytesIO()  # The picture is sent losslessly, with its EXIF orientation.
         kind = "PNG" if source.mode in _PNG_MODES else "TIFF"
         orientation = Image.Exif()
         orientation[0x0112] = source.getexif().get(0x0112, 1)
         source.save(file, kind, exif=orientation, compress_level=1)
         source = file.getvalue()
-    return api.Part(image=api.Image(data=read_file(source), detail=level))
+    return api.Part(image=api.Image(data=_read_file(source), detail=level))
 
 
-def video(source: os.PathLike[str] | bytes | str) -> api.Part:
+def video(source: FileSource) -> api.Part:
     """A video, from a path, a file's bytes, a URL or a handle's URL."""
     if isinstance(source, str) and source.startswith(_HANDLE):
         return api.Part(handle=source)
     if isinstance(source, str) and source.lower().startswith(_URLS):
         return api.Part(video=api.Video(url=source))
-    return api.Part(video=api.Video(data=read_file(source)))
+    return api.Part(video=api.Video(data=_read_file(source)))
 
 
-def read_file(source: os.PathLike[str] | bytes | str) -> bytes:
+def _read_file(source: FileSource) -> bytes:
     return source if isinstance(source, bytes) else Path(source).read_bytes()
 
 
-def to_part(content: Content) -> api.Part:
+def _to_part(content: Content) -> api.Part:
     if isinstance(content, Handle):
         part = api.Part(handle=content.url)
         part.MergeFrom(content.file)
@@ -124,19 +78,22 @@ def to_part(content: Content) -> api.Part:
 def message(
     role: str, *content: Content, tool_calls: Sequence[api.ToolCall] = (), tool_call_id: str = ""
 ) -> api.Message:
-    """A string is always text. For a picture, pass a `Path`, bytes, a PIL image or `image(...)`."""
-    parts = map(to_part, content)
+    """One turn of a chat.
+
+    A string is always text. For a picture, pass a `Path`, bytes, a PIL image or `image(...)`.
+    """
+    parts = map(_to_part, content)
     return api.Message(role=role, content=parts, tool_calls=tool_calls, tool_call_id=tool_call_id)
 
 
-def checked(options: Mapping[str, object], kind: type) -> dict[str, Any]:
+def _checked(options: Mapping[str, object], kind: type) -> dict[str, Any]:
     if unknown := options.keys() - kind.__annotations__.keys():
         raise TypeError(f"unknown options: {', '.join(sorted(unknown))}")
     return dict(options)
 
 
-def build_request(prompt: Prompt, options: Options) -> api.GenerateRequest:
-    given = checked(options, Options)
+def generate_request(prompt: Prompt, options: Options) -> api.GenerateRequest:
+    given = _checked(options, Options)
     if isinstance(stop := given.get("stop"), str):
         given["stop"] = [stop]
     if isinstance(mode := given.get("tool_choice"), str):
@@ -148,9 +105,8 @@ def build_request(prompt: Prompt, options: Options) -> api.GenerateRequest:
         for tool in given.get("tools", ())
     ]
     for field, kind in (("sampling", api.Sampling), ("constraint", api.Constraint)):
-        given[field] = {
-            name: given.pop(name) for name in given.keys() & kind.DESCRIPTOR.fields_by_name
-        }
+        names = given.keys() & kind.DESCRIPTOR.fields_by_name
+        given[field] = {name: given.pop(name) for name in names}
     request = api.GenerateRequest()
     if isinstance(prompt, api.GenerateRequest):
         request.CopyFrom(prompt)
@@ -160,3 +116,22 @@ def build_request(prompt: Prompt, options: Options) -> api.GenerateRequest:
         request.messages.extend(items if is_chat else [message("user", *items)])
     request.MergeFrom(api.GenerateRequest(**given))
     return request
+
+
+def encode_request(
+    files: Sequence[Content], embeddings: bool, options: EncodeOptions
+) -> api.EncodeRequest:
+    parts = [image(file) if isinstance(file, str) else _to_part(file) for file in files]
+    given = _checked(options, EncodeOptions)
+    return api.EncodeRequest(content=parts, return_embeddings=embeddings, **given)
+
+
+def transcribe_request(audio: FileSource, options: SpeechOptions) -> api.TranscribeRequest:
+    return api.TranscribeRequest(audio=_read_file(audio), **_checked(options, SpeechOptions))
+
+
+def embed_request(
+    texts: str | Sequence[str], truncate: bool, options: CommonOptions
+) -> api.EmbedRequest:
+    inputs = [api.Prompt(text=text) for text in ([texts] if isinstance(texts, str) else texts)]
+    return api.EmbedRequest(inputs=inputs, truncate=truncate, **_checked(options, CommonOptions))

@@ -22,6 +22,8 @@ UNMEASURED_UNIT_SECONDS = 1.0
 
 
 class PoolScaler:
+    """One pool's size, and the recent loads that decide it."""
+
     def __init__(self, size: int, now: float) -> None:
         self.size, self._since = size, now
         self.unit_seconds = UNMEASURED_UNIT_SECONDS  # Remembered while the pool is empty.
@@ -61,6 +63,8 @@ class PoolScaler:
 
 
 class Autoscaler:
+    """Chooses every pool's size from its config, its pin and its replicas' loads."""
+
     def __init__(self) -> None:
         self._scalers: dict[str, PoolScaler] = {}
 
@@ -72,19 +76,19 @@ class Autoscaler:
         existing: Mapping[str, int],
         now: float,
     ) -> dict[str, int]:
-        """`replicas` are the ready ones. A pool that is new here holds its `existing` size."""
+        """`replicas` are the ready ones. A pool not seen before keeps its `existing` size."""
         wanted = {name: pins.get(name, pool.size) for name, pool in pools.items()}
         gateways = [r for n, p in pools.items() if p.role is Role.GATEWAY for r in replicas[n]]
         units: float = sum(Load.of(r).units_queued for r in gateways)
         # Pools of a fixed size take their part of the queue first, and the rest go in order.
         for name in sorted(pools, key=lambda name: wanted[name] == AUTO):
-            pool, size, members = pools[name], wanted[name], replicas[name]
+            pool, size, ready = pools[name], wanted[name], replicas[name]
             scaler = self._scalers.setdefault(name, PoolScaler(existing.get(name, 0), now))
-            reports = list(map(Load.of, members))
-            load = max(scaler.busy_load(members, now), _load(pool, reports))
+            reports = list(map(Load.of, ready))
+            load = max(scaler.busy_load(ready, now), _load(pool, reports))
             if pool.role is Role.ENCODER:
                 if measured := sum(report.unit_seconds for report in reports):
-                    scaler.unit_seconds = measured / len(members)
+                    scaler.unit_seconds = measured / len(ready)
                 units_each = pool.scaling.queue_seconds / scaler.unit_seconds
                 load = max(load, units / units_each)
                 most = size if isinstance(size, int) else pool.bounds[1]

@@ -26,7 +26,7 @@ def complete_config(
     device: Device = Device.CPU,
     tensor_parallel: int = 1,
 ) -> Config:
-    """Downloads the model, and adds the pools that go without saying.
+    """Downloads the model, and adds the gateway and store pools that the config leaves out.
 
     The other arguments give the pools of a config that has none.
     """
@@ -61,7 +61,7 @@ def complete_config(
 def _on_device(
     pools: dict[str, Pool], family: ModelFamily, device: Device, degree: int
 ) -> dict[str, Pool]:
-    """With too few GPUs on this machine for one each, replicas take a share of one."""
+    """Puts pools on the device. If this machine has too few GPUs, replicas share one."""
     if degree > 1 and not isinstance(family, DecoderFamily):
         raise SetupError("--tensor-parallel cannot be honoured: this model has only encoders")
     placed = {}
@@ -80,15 +80,12 @@ def _on_device(
     if not 0 < (count := gpu_count()) < wanted:
         return placed
     if degree > 1:
-        raise SetupError(
-            f"these pools need {wanted} GPUs, and there are {count}; try --topology epd"
-        )
+        cause = f"these pools need {wanted} GPUs, and there are {count}"
+        raise SetupError(f"{cause}; try --topology epd")
     weight = {name: 1 if pool.role is Role.ENCODER else 4 for name, pool in placed.items()}
     total = sum(weight[name] * pool.minimum for name, pool in placed.items())
-    return {
-        name: pool.model_copy(update={"resources": {"GPU": int(100 * weight[name] / total) / 100}})
-        for name, pool in placed.items()
-    }
+    shares = {name: {"GPU": int(100 * weight[name] / total) / 100} for name in placed}
+    return {name: p.model_copy(update={"resources": shares[name]}) for name, p in placed.items()}
 
 
 def check_pools(config: Config, family: ModelFamily, pools: dict[str, Pool]) -> None:
@@ -99,12 +96,9 @@ def check_pools(config: Config, family: ModelFamily, pools: dict[str, Pool]) -> 
             check_pool(family, pool, config.precision)
         except SetupError as error:
             raise ConfigError(("pools", name), str(error)) from None
-    devices = {
-        pool.device for pool in pools.values() if pool.role not in (Role.GATEWAY, Role.STORE)
-    }
-    if Device.NEURON in devices and (
-        fault := cluster_error(family, bool(config.adapters), len(devices) > 1)
-    ):
+    devices = {pool.device for pool in pools.values() if pool.role.runs_model}
+    has_adapters, is_mixed = bool(config.adapters), len(devices) > 1
+    if Device.NEURON in devices and (fault := cluster_error(family, has_adapters, is_mixed)):
         raise ConfigError(fault[:1], fault[1])
 
 
@@ -134,7 +128,7 @@ def resolve_config(config: Config, device: Device = Device.CPU) -> Config:
 
 
 def _absolute(source: str) -> str:
-    """A hub name stays as it is."""
+    """Returns a folder's absolute path. A hub name stays as it is."""
     folder = Path(source).expanduser()
     return str(folder.resolve()) if source and folder.is_dir() else source
 
@@ -146,9 +140,9 @@ def check_ports(config: Config) -> None:
 
 def check_model(config: Config) -> ModelFamily:
     family = open_model(config.model)
-    honoured = family.processor.options if family.processor else ()
+    supported = family.processor.options if family.processor else ()
     try:
-        read_options(MediaOptions(), honoured, config)
+        read_options(MediaOptions(), supported, config)
     except RequestError as error:
         raise ConfigError(("media", error.field), str(error).partition(": ")[2]) from None
     for name, source in config.adapters.items():
@@ -160,8 +154,7 @@ def check_model(config: Config) -> ModelFamily:
     if config.context_length and not most:
         raise ConfigError(("context_length",), "a model that only embeds has its own")
     if (config.context_length or 0) > most:
-        raise ConfigError(
-            ("context_length",), f"{config.context_length} exceeds the model's {most}"
-        )
-    family.checkpoint.digest  # noqa: B018  Once here, rather than in every replica at once.
+        cause = f"{config.context_length} exceeds the model's {most}"
+        raise ConfigError(("context_length",), cause)
+    family.checkpoint.digest  # noqa: B018  Cached here, so that replicas do not all hash it.
     return family

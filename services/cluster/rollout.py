@@ -12,66 +12,70 @@ from triptych.services.config.topology import Pool, Role
 
 @dataclass(frozen=True)
 class ReplicaView:
+    """What the rollout needs to know of one replica."""
+
     name: str
     pool: str
     role: Role
-    # It runs the wanted settings and code. A gateway can be current and serve the old model.
+    # Whether it runs the wanted settings and code. A current gateway may serve the old model.
     current: bool
     # A worker's compatibility id, or the one that a gateway gives new requests; if known.
     model: str
     ready: bool
     retiring: bool = False
-    old_requests: bool = False  # For a gateway: some of an earlier model still run.
+    old_requests: bool = False  # Whether a gateway still runs requests of an earlier model.
 
 
 @dataclass
 class RolloutStep:
+    """What the supervisor should do at one tick."""
+
     switch: bool  # Gateways may serve the wanted model.
     start: list[str] = field(default_factory=list)  # A pool's name for each replica.
     retire: list[str] = field(default_factory=list)
 
 
 def next_step(
-    members: Sequence[ReplicaView],
+    replicas: Sequence[ReplicaView],
     pools: Mapping[str, Pool],
     sizes: Mapping[str, int],
     model: str,
     in_place: bool,
 ) -> RolloutStep:
-    """With `in_place`, a pool that computes never has more replicas than its size."""
-    gateways = [m for m in members if m.role is Role.GATEWAY]
+    """With `in_place`, a pool that runs the model never has more replicas than its size."""
+    gateways = [r for r in replicas if r.role is Role.GATEWAY]
     served = {gateway.model for gateway in gateways if gateway.model}
     old_requests = any(gateway.old_requests for gateway in gateways)
-    staying = [m for m in members if not m.retiring]
+    staying = [r for r in replicas if not r.retiring]
 
-    def is_tight(name: str) -> bool:
-        return in_place and name in pools and pools[name].role not in (Role.GATEWAY, Role.STORE)
+    def is_in_place(name: str) -> bool:
+        return in_place and name in pools and pools[name].role.runs_model
 
     def can_take_over(name: str) -> bool:
-        ready = sum(m.pool == name and m.current and m.ready for m in staying)
-        return ready >= (sizes[name] // 2 if is_tight(name) else sizes[name])
+        ready = sum(r.pool == name and r.current and r.ready for r in staying)
+        return ready >= (sizes[name] // 2 if is_in_place(name) else sizes[name])
 
     workers_ready = all(can_take_over(n) for n, p in pools.items() if p.role is not Role.GATEWAY)
     step = RolloutStep(switch=workers_ready or not served or model in served)
 
-    def is_spare(old: ReplicaView) -> bool:
-        if old.role not in (Role.GATEWAY, Role.STORE) and old.model != model:
+    def can_retire(old: ReplicaView) -> bool:
+        if old.role.runs_model and old.model != model:
             return old.model not in served and not old_requests
         return can_take_over(old.pool) if old.pool in pools else all(map(can_take_over, pools))
 
-    for name in {*pools, *(m.pool for m in staying)}:
+    for name in {*pools, *(r.pool for r in staying)}:
         size = sizes.get(name, 0)
-        # Those that are not ready come last, and so go first.
-        here = sorted((m for m in staying if m.pool == name), key=lambda m: not m.ready)
-        current = [m for m in here if m.current]
-        kept = [m for m in here if not m.current and not is_spare(m)]
-        if is_tight(name):
+        # Replicas that are not ready are sorted last, and so are retired first.
+        here = sorted((r for r in staying if r.pool == name), key=lambda r: not r.ready)
+        current = [r for r in here if r.current]
+        kept = [r for r in here if not r.current and not can_retire(r)]
+        if is_in_place(name):
             kept = kept[: max(1, size - size // 2)]
-        keep = {m.name for m in current[:size] + kept}
-        step.retire += [m.name for m in here if m.name not in keep]
+        keep = {r.name for r in current[:size] + kept}
+        step.retire += [r.name for r in here if r.name not in keep]
 
         if name in pools and (step.switch or pools[name].role is not Role.GATEWAY):
             # A retiring replica holds its accelerator until it has gone.
-            taken = sum(m.pool == name for m in members) if is_tight(name) else len(current)
+            taken = sum(r.pool == name for r in replicas) if is_in_place(name) else len(current)
             step.start += [name] * (size - taken)
     return step

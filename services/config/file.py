@@ -8,7 +8,7 @@ import yaml
 from triptych.runners.interface.errors import SetupError
 from triptych.services.config.schema import VERSION, Config, ConfigError, KeyPath, parse_config
 
-# Far above any real file. They bound what aliases can expand to.
+# These limits are far above any real file. They bound what YAML aliases can expand to.
 MAX_KEYS, MAX_DEPTH = 20_000, 16
 
 
@@ -17,7 +17,7 @@ def read_config(path: Path, overrides: Mapping[str, object] | None = None) -> Co
         loader = yaml.SafeLoader(path.read_bytes())
         root = loader.get_single_node()
         lines: dict[KeyPath, int] = {}
-        _index(root, (), lines)
+        _index_lines(root, (), lines)
         fields = loader.construct_document(root) if root else None
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
@@ -40,23 +40,23 @@ def read_config(path: Path, overrides: Mapping[str, object] | None = None) -> Co
             fields |= overrides or {}
         return parse_config(fields)
     except ConfigError as error:
-        places = (error.place[:length] for length in range(len(error.place), 0, -1))
-        line = next((f":{lines[place]}" for place in places if place in lines), "")
+        parents = (error.key_path[:length] for length in range(len(error.key_path), 0, -1))
+        line = next((f":{lines[keys]}" for keys in parents if keys in lines), "")
         raise SetupError(f"{path}{line}: {error}") from None
 
 
-def _index(node: yaml.Node | None, place: KeyPath, lines: dict[KeyPath, int]) -> None:
+def _index_lines(node: yaml.Node | None, key_path: KeyPath, lines: dict[KeyPath, int]) -> None:
     """Notes each key's line, and refuses a repeated key, of which YAML would keep the last."""
     if not isinstance(node, yaml.CollectionNode):
         return
     is_mapping = isinstance(node, yaml.MappingNode)
     for number, item in enumerate(node.value):
         key, value = item if is_mapping else (item, item)
-        here = (*place, key.value if is_mapping and isinstance(key.value, str) else number)
+        here = (*key_path, key.value if is_mapping and isinstance(key.value, str) else number)
         if here in lines:
             problem = f"{'.'.join(map(str, here))}: this key is also on line {lines[here]}"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
         if len(lines) > MAX_KEYS or len(here) > MAX_DEPTH:
             raise ValueError("it is too large or too deep")
         lines[here] = key.start_mark.line + 1
-        _index(value, here, lines)
+        _index_lines(value, here, lines)

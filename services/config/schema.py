@@ -19,12 +19,16 @@ NO_GENERATOR = "no pool generates; add an lm pool, or prefill and decode"
 
 
 class ConfigError(SetupError):
-    def __init__(self, place: KeyPath, cause: str) -> None:
-        super().__init__(f"{'.'.join(map(str, place))}: {cause}" if place else cause)
-        self.place, self.cause = place, cause
+    """A mistake in a config, with the path of the key at fault."""
+
+    def __init__(self, key_path: KeyPath, cause: str) -> None:
+        super().__init__(f"{'.'.join(map(str, key_path))}: {cause}" if key_path else cause)
+        self.key_path = key_path
 
 
 class Config(Settings):
+    """A cluster's settings and its pools."""
+
     version: Literal[1] = 1
     upgrade: Literal["surge", "in-place"] = "surge"
     pools: dict[str, Pool] = Field(default_factory=dict)
@@ -50,7 +54,7 @@ class Config(Settings):
         return Settings(**fields)
 
 
-# By the top-level key above a key, and that key's depth.
+# The section that holds a key, by the top-level key above it and the key's own depth.
 SECTIONS: dict[KeyPath, type[Section]] = {
     (): Config,
     ("limits", 2): Limits,
@@ -66,9 +70,8 @@ def parse_config(fields: object) -> Config:
     if not isinstance(fields, dict):
         raise ConfigError((), "a config is a mapping of keys to values")
     if (version := fields.get("version", VERSION)) != VERSION:
-        raise ConfigError(
-            ("version",), f"this release reads version {VERSION}, not {version!r:.40}"
-        )
+        cause = f"this release reads version {VERSION}, not {version!r:.40}"
+        raise ConfigError(("version",), cause)
     try:
         config = Config.model_validate(fields)
     except ValidationError as error:
@@ -83,16 +86,16 @@ def parse_config(fields: object) -> Config:
 
 
 def _explain(error: Any) -> ConfigError:
-    place = error["loc"]
+    key_path = error["loc"]
     if error["type"] == "missing":
-        return ConfigError(place, "this key is required")
+        return ConfigError(key_path, "this key is required")
     if error["type"] == "extra_forbidden":
-        keys = list(SECTIONS[(place[0], len(place)) if place[1:] else ()].model_fields)
-        close = difflib.get_close_matches(str(place[-1]).lower(), keys, 1)
+        keys = list(SECTIONS[(key_path[0], len(key_path)) if key_path[1:] else ()].model_fields)
+        close = difflib.get_close_matches(str(key_path[-1]).lower(), keys, 1)
         hint = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(keys)}"
-        return ConfigError(place, f"unknown key; {hint}")
+        return ConfigError(key_path, f"unknown key; {hint}")
     cause = re.sub(r"^(Input|String|Value error,) | or instance of \w+", "", error["msg"])
-    return ConfigError(place, f"{cause}, not {error['input']!r:.80}")
+    return ConfigError(key_path, f"{cause}, not {error['input']!r:.80}")
 
 
 def pool_errors(name: str, pool: Pool) -> Iterator[tuple[KeyPath, str]]:
@@ -108,7 +111,7 @@ def pool_errors(name: str, pool: Pool) -> Iterator[tuple[KeyPath, str]]:
         yield ("resources", "GPU"), "each rank takes one whole GPU"
     if pool.kv_cache_mb and pool.role not in LM_ROLES:
         yield ("kv_cache_mb",), f"the {pool.role} role keeps no KV"
-    if pool.device is not Device.CPU and pool.role in (Role.GATEWAY, Role.STORE):
+    if pool.device is not Device.CPU and not pool.role.runs_model:
         yield ("device",), f"the {pool.role} role runs on a CPU"
     if pool.device is Device.NEURON and pool.role in (Role.PREFILL, Role.DECODE):
         yield ("role",), "Neuron cannot hand KV over, so use the lm role"

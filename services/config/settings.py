@@ -1,4 +1,4 @@
-"""What the operator chose for every replica of a cluster. config.py adds the pools."""
+"""What the operator chose for every replica of a cluster. schema.py adds the pools."""
 
 from typing import Annotated, Literal
 
@@ -24,7 +24,7 @@ class Section(BaseModel):
 
 
 class Limits(Section):
-    """What one gateway takes. docs/reliability.md explains each."""
+    """The most that one gateway accepts. docs/reliability.md explains each."""
 
     requests: Count = 512
     buffered_mb: Amount = 1024
@@ -48,7 +48,7 @@ class Limits(Section):
 
 
 class MediaDefaults(Section):
-    """For requests that do not say. None means the model's own."""
+    """Media options for requests that give none. None means the model's own default."""
 
     min_pixels: Count | None = None
     max_pixels: Count | None = None
@@ -58,13 +58,15 @@ class MediaDefaults(Section):
 
 
 class Tls(Section):
-    """PEM files on the gateway's node."""
+    """The paths of the gateway's certificate and key, as PEM files on its node."""
 
     cert: str
     key: str
 
 
 class Settings(Section):
+    """The keys of the config that a replica reads. docs/config.md explains each."""
+
     model: str  # A hub name or a folder.
     served_model_name: str | None = None
     precision: Annotated[Precision, Lax] = Precision.AUTO  # Resolved before any replica starts.

@@ -22,11 +22,18 @@ class Role(StrEnum):
     DECODE = "decode"
     LM = "lm"  # Prefill and decode.
 
+    @property
+    def runs_model(self) -> bool:
+        """Whether the role holds weights and computes with them. A gateway or store does not."""
+        return self not in (Role.GATEWAY, Role.STORE)
+
 
 LM_ROLES = (Role.PREFILL, Role.DECODE, Role.LM)
 
 
 class State(StrEnum):
+    """A replica's state. protos/v1/admin.proto describes each."""
+
     PENDING = "pending"
     STARTING = "starting"
     READY = "ready"
@@ -35,6 +42,15 @@ class State(StrEnum):
     FAILED = "failed"
     UNREACHABLE = "unreachable"
     INCOMPATIBLE = "incompatible"
+
+
+class PoolState(StrEnum):
+    """A pool's state. protos/v1/admin.proto describes each."""
+
+    READY = "ready"
+    UPDATING = "updating"
+    WAITING = "waiting"
+    FAILED = "failed"
 
 
 class Device(StrEnum):
@@ -62,6 +78,8 @@ class Scaling(Section):
 
 
 class Pool(Section):
+    """Replicas of one role that share their settings, and are scaled together."""
+
     role: Annotated[Role, Lax]
     device: Annotated[Device, Lax] = Device.CPU
     with_encoder: bool = False
@@ -79,7 +97,7 @@ class Pool(Section):
 
     @property
     def ranks(self) -> int:
-        """The processes of one replica. Neuron's SDK spreads a model from within one."""
+        """The number of processes in a replica. Neuron's SDK shards a model within one."""
         return 1 if self.device is Device.NEURON else self.tensor_parallel
 
     @property
@@ -90,14 +108,14 @@ class Pool(Section):
 
     @property
     def bounds(self) -> tuple[int, int]:
-        """Those that hold while the pool scales itself."""
+        """The fewest and the most replicas that the autoscaler may choose."""
         least = 1 if self.min_replicas is None else self.min_replicas
         fixed = self.replicas if isinstance(self.replicas, int) else 0
         return least, self.max_replicas or max(DEFAULT_MAX_REPLICAS, least, fixed)
 
     @property
     def minimum(self) -> int:
-        """The replicas that it starts with, and that readiness asks for."""
+        """The number of replicas that the pool starts with, and that readiness asks for."""
         return self.size if isinstance(self.size, int) else self.bounds[0]
 
     def size_error(self, size: Size) -> str | None:
@@ -113,7 +131,7 @@ class Pool(Section):
 
 
 class Topology(StrEnum):
-    """A hyphen is a boundary between processes."""
+    """How encoder, prefill and decode are split. A hyphen is a boundary between processes."""
 
     E_PD = "e-pd"
     E_P_D = "e-p-d"

@@ -20,14 +20,15 @@ if TYPE_CHECKING:
     from triptych.runners.execution.encoder_runner import EncoderRunner
     from triptych.runners.execution.parallel.group import TensorParallelGroup
 
-# Of available memory. A host may also run a second LM replica, an encoder and a store.
+# KV's share of available memory. A host may also run a second LM replica, an encoder and a store.
 KV_MEMORY_FRACTION = 0.3
-SEQUENCES, NEURON_SEQUENCES = 256, 8  # On Neuron each has KV of the full length, used or not.
-ENCODER_SHARE = 0.15  # Of a GPU's memory, left to an encoder in the same replica as an LM.
+# The defaults of max_sequences. On Neuron each sequence has KV of the full length, used or not.
+SEQUENCES, NEURON_SEQUENCES = 256, 8
+ENCODER_SHARE = 0.15  # The share of a GPU's memory left to an encoder in an LM's replica.
 
 
 def check_pool(family: ModelFamily, pool: Pool, precision: str) -> None:
-    """All that can be found wrong without the device. Raises SetupError."""
+    """Checks all that can be checked of a pool without its device. Raises SetupError."""
     lm, encoder = pool.role in LM_ROLES, pool.role is Role.ENCODER or pool.with_encoder
     if lm and not isinstance(family, DecoderFamily):
         raise SetupError(f"this model has no decoder, so it has no {pool.role} role")
@@ -75,7 +76,7 @@ def open_encoder(family: ModelFamily, settings: Settings, pool: Pool) -> Encoder
     return EncoderRunner(family, kernels)
 
 
-def runner_config(settings: Settings, pool: Pool) -> RunnerConfig:
+def _runner_config(settings: Settings, pool: Pool) -> RunnerConfig:
     return RunnerConfig(
         settings.max_sequences or (NEURON_SEQUENCES if pool.device is Device.NEURON else SEQUENCES),
         settings.prefill_tokens,
@@ -91,19 +92,18 @@ def open_lm(
     pool: Pool,
     join: Callable[[Kernels], TensorParallelGroup],
 ) -> Runner:
-    """`join` starts the other ranks, if there are to be any."""
+    """Opens the LM's runner. `join` starts the other ranks, if there are to be any."""
+    config = _runner_config(settings, pool)
     if pool.device is Device.NEURON:
         from triptych.runners.execution.neuron.lm_runner import NeuronRunner
 
-        return NeuronRunner(
-            family, settings.precision, runner_config(settings, pool), pool.tensor_parallel
-        )
+        return NeuronRunner(family, settings.precision, config, pool.tensor_parallel)
     kernels = open_kernels(settings, pool)
     group = join(kernels) if pool.ranks > 1 else None
     if pool.device is Device.GPU:
         from triptych.runners.execution.cuda.lm_runner import GpuRunner
 
-        return GpuRunner(family, kernels, runner_config(settings, pool), group)  # type: ignore[arg-type]
+        return GpuRunner(family, kernels, config, group)  # type: ignore[arg-type]
     from triptych.runners.execution.lm_runner import LmRunner
 
-    return LmRunner(family, kernels, runner_config(settings, pool), group)
+    return LmRunner(family, kernels, config, group)

@@ -9,33 +9,39 @@ from typing import Protocol
 from triptych.protos.v1.admin_pb2 import PoolStatus
 from triptych.services.config.schema import Config
 from triptych.services.config.settings import LOOPBACK
-from triptych.services.config.topology import Role, State
+from triptych.services.config.topology import PoolState, Role, State
 from triptych.services.replica.replica import Replica
 from triptych.services.runtime.directory import ClusterDirectory
 from triptych.services.runtime.load import Load
 
+# Stands for an unsettled pool of which no more is known.
+UPDATING = PoolStatus(state=PoolState.UPDATING)
+
 
 @dataclass(frozen=True)
 class ClusterProgress:
-    # The pools that are not yet as they should be, each with the cause if one is known.
-    waiting: dict[str, str]
-    gateways: list[str] = field(default_factory=list)  # The ready ones' gRPC addresses.
-    serving: bool = False  # A gateway has reached every pool.
+    """How far a cluster is from running its config."""
+
+    unsettled: dict[str, PoolStatus]  # The pools that are not yet as they should be, by name.
+    gateways: list[str] = field(default_factory=list)  # The gRPC addresses of ready gateways.
+    serving: bool = False  # Whether a gateway has reached every pool, and reports that.
 
     @property
     def settled(self) -> bool:
-        return self.serving and not self.waiting
+        return self.serving and not self.unsettled
 
 
 class Launcher(Protocol):
+    """Starts and stops a cluster's replicas for `triptych serve`."""
+
     def start(self) -> None:
         """Begins to start the replicas."""
 
     def progress(self) -> ClusterProgress:
-        """May raise SetupError."""
+        """Returns at once. Raises SetupError if the cluster cannot start."""
 
     def stop(self, drain: bool = True) -> None:
-        """Ends all that it started, gateways first. May be called at any stage."""
+        """Ends every replica that was started, gateways first. It may be called at any stage."""
 
 
 class LocalLauncher:
@@ -47,21 +53,22 @@ class LocalLauncher:
         directory: ClusterDirectory | None = None,
         advertise: str | None = None,
     ) -> None:
-        """With a directory, the one pool is part of a cluster that someone else launches."""
-        self._config, self._advertise, self._alone = config, advertise, directory is not None
+        """Given a directory, the config's one pool joins a cluster that someone else launches."""
+        self._config, self._advertise, self._static = config, advertise, directory is not None
         self.directory = directory or ClusterDirectory()
-        # Pools cannot grow here, so none starts empty.
-        sizes = {name: max(1, pool.minimum) for name, pool in config.pools.items()}
+        # Pools cannot grow here, so none starts empty. Gateways cannot share a port here.
+        pools = config.pools.items()
+        sizes = {name: 1 if p.role is Role.GATEWAY else max(1, p.minimum) for name, p in pools}
         self.replicas = [
             Replica(config.settings_for(pool), name, pool, self.directory)
-            for name, pool in config.pools.items()
-            for _ in range(1 if pool.role is Role.GATEWAY else sizes[name])
+            for name, pool in pools
+            for _ in range(sizes[name])
         ]
-        if not self._alone:
-            for name, pool in config.pools.items():
-                size = sum(replica.status().pool == name for replica in self.replicas)
+        if not self._static:
+            for name, pool in pools:
                 status = PoolStatus(name=name, role=pool.role, device=pool.device)
-                status.target = status.minimum = status.ready = size
+                status.target = status.minimum = status.ready = sizes[name]
+                status.state = PoolState.READY
                 self.directory.pools.append(status)
         self._loop = asyncio.new_event_loop()
         self._started: Future[None] | None = None
@@ -71,9 +78,9 @@ class LocalLauncher:
         self._started = asyncio.run_coroutine_threadsafe(self._start_all(), self._loop)
 
     async def _start_all(self) -> None:
-        # One at a time, since imports on several threads at once can deadlock.
+        # Replicas start one at a time, since imports on several threads at once can deadlock.
         for replica in self.replicas:
-            if self._alone or replica.pool.role is Role.GATEWAY:
+            if self._static or replica.pool.role is Role.GATEWAY:
                 await replica.start(self._config.host, self._config.grpc_port, self._advertise)
                 continue
             await replica.start(LOOPBACK)
@@ -85,10 +92,10 @@ class LocalLauncher:
         if self._started and self._started.done():
             self._started.result()
         statuses = [replica.status() for replica in self.replicas]
-        waiting = {s.pool: "" for s in statuses if s.state == State.STARTING}
+        unsettled = {s.pool: UPDATING for s in statuses if s.state == State.STARTING}
         gateways = (s for s in statuses if s.role == Role.GATEWAY and s.state == State.READY)
-        serving = self._alone or any(Load.of(status).ready for status in gateways)
-        return ClusterProgress(waiting, serving=serving)
+        serving = self._static or any(Load.of(status).ready for status in gateways)
+        return ClusterProgress(unsettled, serving=serving)
 
     def stop(self, drain: bool = True) -> None:
         if self._started:

@@ -5,7 +5,6 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable
 from functools import partial
 
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -18,7 +17,7 @@ from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.runners.interface.errors import SetupError
 from triptych.services.config.settings import Settings, join_address
 from triptych.services.config.topology import Pool, Role, State
-from triptych.services.replica.ranks import FollowerRanks, RankProcess, RankSpec, start_process
+from triptych.services.replica.ranks import FollowerRanks, StartRank, start_process
 from triptych.services.runtime.adapter_cache import AdapterCache
 from triptych.services.runtime.directory import ClusterDirectory
 from triptych.services.runtime.keys import CLUSTER_TOKEN, client_key
@@ -31,6 +30,8 @@ HEALTH_SECONDS = 0.25
 
 
 class Replica(replica_pb2_grpc.ReplicaServicer):
+    """Builds a role's services, serves them over gRPC, and drains them."""
+
     def __init__(
         self,
         settings: Settings,
@@ -39,15 +40,14 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
         directory: ClusterDirectory,
         shares_ports: bool = False,
         own_host: str | None = None,
-        start_rank: Callable[[RankSpec], RankProcess] = start_process,
+        start_rank: StartRank = start_process,
     ) -> None:
         """With `shares_ports`, a gateway may listen where the one that it replaces still does."""
         self.settings, self.pool, self._directory = settings, pool, directory
         self.shares_ports = shares_ports and pool.role is Role.GATEWAY
         self._own_host = own_host
-        self.channel_config = ChannelConfig(
-            client_key(CLUSTER_TOKEN) or "", settings.silence_seconds
-        )
+        token = client_key(CLUSTER_TOKEN) or ""
+        self.channel_config = ChannelConfig(token, settings.silence_seconds)
         self._status = ReplicaStatus(
             id=f"{name}-{secrets.token_hex(3)}",
             pool=name,
@@ -79,9 +79,8 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             host = self._own_host or socket.gethostname()
         self._status.address = advertise or join_address(host, port)
         try:
-            self._ec = open_connector(
-                self.settings.ec, lambda: self._directory.stores, self.channel_config
-            )
+            url, directory = self.settings.ec, self._directory
+            self._ec = open_connector(url, lambda: directory.stores, self.channel_config)
         except EcError as error:
             raise SetupError(str(error)) from None
         try:
@@ -112,8 +111,9 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             await asyncio.sleep(HEALTH_SECONDS)
 
     def _build(self, ec: EcConnector, host: str) -> list[Service]:
-        """Imports are by role, so that a gateway or store never pays for torch."""
+        """Makes the role's services. Imports are by role, so a gateway or store loads no torch."""
         settings, role, status = self.settings, self.pool.role, self._status
+        channels = self.channel_config
         if role is Role.STORE:
             from triptych.services.store.service import StoreService
 
@@ -128,9 +128,7 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             from triptych.services.gateway.gateway import Gateway
             from triptych.services.gateway.service import GatewayService
 
-            self._gateway = Gateway(
-                settings, family, ec, self._directory, self.channel_config, self.status
-            )
+            self._gateway = Gateway(settings, family, ec, self._directory, channels, self.status)
             return [GatewayService(settings, self._gateway, self.shares_ports)]
 
         from triptych.runners.execution.family import DecoderFamily
@@ -144,9 +142,7 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
         if role is not Role.ENCODER:
             assert isinstance(family, DecoderFamily)
             runner = devices.open_lm(family, settings, pool, partial(self._ranks.join, host))
-            services.append(
-                LmService(settings, family, runner, ec, status, self.channel_config, adapters)
-            )
+            services.append(LmService(settings, family, runner, ec, status, channels, adapters))
             status.parts.append("lm")
         if role is Role.ENCODER or pool.with_encoder:
             encoder = devices.open_encoder(family, settings, pool)
@@ -154,13 +150,12 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             status.parts.insert(0, "encoder")
         return services
 
-    async def adopt(self, settings: Settings, expected_id: str) -> None:
+    async def switch_model(self, settings: Settings, expected_id: str) -> None:
         """Makes a running gateway give new requests to another model. Raises SetupError."""
         from triptych.runners.models.registry import open_model
 
-        model = await asyncio.to_thread(
-            lambda: self._gateway.open_model(settings, open_model(settings.model))
-        )
+        family = await asyncio.to_thread(open_model, settings.model)
+        model = await asyncio.to_thread(self._gateway.open_model, settings, family)
         if model.peers.compatibility_id != expected_id:
             raise SetupError(f"{settings.model} has other content on {self._status.node}")
         await self._gateway.switch_to(model)

@@ -17,6 +17,7 @@ from support.load import answers, under_load
 from support.processes import background, is_alive, triptych
 from support.rays import ray_cluster
 from support.tiny import picture
+from triptych.protos.v1 import admin_pb2
 
 POOLS = {
     "encoder": {"resources": {"GPU": 1}},
@@ -45,11 +46,18 @@ def pids(ray):
     return {r.pool: r.pid for r in ray.client.status().replicas if r.state == "ready"}
 
 
+def pool_states(ray):
+    return {pool.name: pool.state for pool in ray.client.status().pools}
+
+
 def test_a_pool_says_what_it_waits_for_and_lands_on_its_kind_of_node(ray, vision_model):
     refused = ray.deploy(vision_model, "--timeout", 8, pools=POOLS)
     assert refused.returncode == 1
     assert "encoder waits for 1 GPU, which no node has" in refused.stderr
     assert "lm waits for a node with the label zone=b" in refused.stderr
+    waiting = {"gateway": "ready", "store": "ready", "encoder": "waiting", "lm": "waiting"}
+    ray.client.admin.Status(admin_pb2.StatusRequest(), wait_for_ready=True, timeout=120)
+    eventually(lambda: pool_states(ray) == waiting)
     nodes = {
         "gateway": ray.head,
         "encoder": ray.add_node(num_gpus=1),
@@ -123,6 +131,7 @@ def test_a_broken_upgrade_leaves_the_old_model_serving(ray, vision_model, tmp_pa
     (broken / "config.json").write_text(json.dumps(config))
     pools, expected, before = {"encoder": {}, "lm": {}}, answers(ray.client), pids(ray)
     assert "the lm pool failed" in ray.deploy(broken, pools=pools).stderr
+    eventually(lambda: pool_states(ray)["lm"] == "failed")
     assert answers(ray.client) == expected
     deploy(ray, vision_model, pools=pools)
     assert pids(ray) == before
@@ -150,12 +159,14 @@ def test_serving_and_pins_outlive_the_supervisor(ray, vision_model):
 
 
 @pytest.mark.slow
-def test_a_gpu_pool_on_a_node_that_only_declares_one_says_so(tmp_path, text_model):
-    with ray_cluster(tmp_path, "--num-gpus=1") as ray:
-        assert (
-            "a gpu pool needs GPU 0"
-            in ray.deploy(text_model, pools={"lm": {"device": "gpu"}}).stderr
-        )
+@pytest.mark.parametrize(
+    ("device", "cause"), [("gpu", "a gpu pool needs GPU 0"), ("neuron", "a neuron pool needs")]
+)
+def test_a_pool_on_a_node_that_only_declares_its_device_fails(tmp_path, text_model, device, cause):
+    with ray_cluster(tmp_path, "--num-gpus=1", neuron_cores=1) as ray:
+        result = ray.deploy(text_model, pools={"lm": {"device": device}})
+        assert result.returncode == 1
+        assert f"the lm pool failed: {cause}" in result.stderr
 
 
 @pytest.mark.slow

@@ -35,11 +35,18 @@ from triptych.services.cluster.ray.local import private_environment
 @pytest.fixture(scope="module")
 def on_ray(vision_model):
     with served(vision_model, "--topology", "e-p-d", "--served-model-name", SMOLVLM) as cluster:
+        cluster.first_status = cluster.status()
         yield cluster
 
 
 def pids(cluster):
     return {r.role: r.pid for r in cluster.status().replicas if r.state == "ready"}
+
+
+def test_the_status_is_true_as_soon_as_serve_says_ready(on_ray):
+    status = on_ray.first_status
+    assert {(pool.ready, pool.target, pool.state) for pool in status.pools} == {(1, 1, "ready")}
+    assert status.ready
 
 
 def test_each_service_is_its_own_process(on_ray, reference):

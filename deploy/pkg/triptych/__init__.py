@@ -39,8 +39,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """Late, so that a service does not import the client."""
-        for home in ("errors", "requests", "clients") if name in __all__ else ():
-            if hasattr(module := importlib.import_module(f"triptych.services.client.{home}"), name):
+        """Imports a client name on first use, so that a service does not import the client."""
+        for file in ("errors", "requests", "clients") if name in __all__ else ():
+            if hasattr(module := importlib.import_module(f"triptych.services.client.{file}"), name):
                 return getattr(module, name)
         raise AttributeError(f"module 'triptych' has no attribute {name!r}")

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator, MutableMapping
 
+import ray
 from ray.experimental import internal_kv
 
 
 class ClusterStore(MutableMapping[str, bytes]):
-    """Every method blocks on Ray's head."""
+    """What a cluster's gateways share, such as adapters. Every method blocks on Ray's head."""
 
-    def __init__(self, namespace: str) -> None:
-        self._namespace = f"{namespace}/shelf".encode()
+    def __init__(self) -> None:
+        # A running cluster has its data under this name, so the name must not change.
+        self._namespace = f"{ray.get_runtime_context().namespace}/shelf".encode()
 
     def __getitem__(self, key: str) -> bytes:
         if (value := internal_kv._internal_kv_get(key, namespace=self._namespace)) is None:

@@ -9,10 +9,10 @@ import ray
 
 from triptych.services.cluster.ray.launcher import connect
 from triptych.services.cluster.ray.placement import this_node
-from triptych.services.cluster.ray.replica_handle import PREFIX
+from triptych.services.cluster.ray.replica_handle import find_actor, replica_names
 from triptych.services.cluster.ray.supervisor import Supervisor, take_down
 from triptych.services.cluster.release import Release
-from triptych.services.replica.launcher import ClusterProgress
+from triptych.services.replica.launcher import UPDATING, ClusterProgress
 from triptych.services.runtime.logs import configure_logging
 
 NAMESPACE, SUPERVISOR = "triptych", "supervisor"
@@ -20,6 +20,8 @@ PROBE_SECONDS = 60
 
 
 class SupervisorActor:
+    """Hosts the supervisor. Later releases call `drain_seconds` to undeploy, so it must stay."""
+
     def __init__(self, release: Release) -> None:
         configure_logging(release.config.log_format, SUPERVISOR)
         self._supervisor = Supervisor(release, detached=True)
@@ -32,17 +34,19 @@ class SupervisorActor:
 
 
 class Deployment:
+    """The `deploy` and `undeploy` commands' connection to a running Ray."""
+
     def __init__(self, address: str) -> None:
         connect(address, NAMESPACE, log_to_driver=False)
         self._supervisor: Any = None
         with contextlib.suppress(ValueError):
-            self._supervisor = ray.get_actor(SUPERVISOR)
+            self._supervisor = find_actor(SUPERVISOR)
 
     def exists(self) -> bool:
-        return any(name.startswith(PREFIX) for name in ray.util.list_named_actors())
+        return bool(replica_names())
 
     def nodes_behind(self, release: Release, among: Sequence[str] | None = None) -> list[str]:
-        """The addresses of nodes with other code. Unless named, those with none are left out."""
+        """The addresses of nodes with other code. One with no code counts only if in `among`."""
 
         def installed_code() -> str:
             from triptych.services.cluster.release import code_digest
@@ -64,17 +68,17 @@ class Deployment:
         return behind
 
     def apply(self, release: Release) -> None:
-        """The supervisor is always replaced, so that it runs the code that is installed now."""
+        """Starts a supervisor of the release in place of any other, so that it runs this code."""
         self._end_supervisor()
         options = {"num_cpus": 0, "resources": this_node(), "max_restarts": -1}
-        maker = ray.remote(SupervisorActor).options(name=SUPERVISOR, lifetime="detached", **options)
-        self._supervisor = maker.remote(release)
+        actor = ray.remote(SupervisorActor).options(name=SUPERVISOR, lifetime="detached", **options)
+        self._supervisor = actor.remote(release)
 
     def progress(self) -> ClusterProgress:
         try:
             return ray.get(self._supervisor.progress.remote())  # type: ignore[no-any-return]
         except ray.exceptions.ActorUnavailableError:
-            return ClusterProgress({SUPERVISOR: ""})
+            return ClusterProgress({SUPERVISOR: UPDATING})
 
     def remove(self) -> None:
         seconds = ray.get(self._supervisor.drain_seconds.remote()) if self._supervisor else 0

@@ -11,6 +11,7 @@ from triptych.runners.interface.errors import SetupError
 from triptych.services.cluster.ray.local import end_processes, private_environment
 from triptych.services.cluster.release import Release
 from triptych.services.config.schema import Config
+from triptych.services.config.topology import PoolState
 from triptych.services.replica.launcher import ClusterProgress
 from triptych.services.runtime.machine import usable_cores
 
@@ -28,17 +29,17 @@ def connect(address: str, namespace: str, **options: Any) -> None:
 
 
 class RayLauncher:
-    """Ray is imported late, since a local one reads its environment at import."""
+    """Starts replicas on Ray. It imports Ray late, since Ray reads its environment at import."""
 
     def __init__(self, config: Config, address: str | None) -> None:
         self._release, self._address = Release.of(config), address
         self._cleanup = contextlib.ExitStack()
-        self._supervising = False
+        self._drain_seconds = config.drain_seconds
 
     def start(self) -> None:
         if self._address is None:
             self._cleanup.enter_context(private_environment())
-        from triptych.services.cluster.ray.supervisor import Supervisor
+        from triptych.services.cluster.ray.supervisor import Supervisor, take_down
 
         self._cleanup.callback(self._disconnect)
         local = {
@@ -50,23 +51,19 @@ class RayLauncher:
         namespace = f"triptych-{secrets.token_hex(3)}"
         connect(self._address or "local", namespace, **{} if self._address else local)
         self._supervisor = Supervisor(self._release, detached=False)
-        self._supervising = True
+        self._cleanup.callback(lambda: take_down(self._drain_seconds))
+        self._cleanup.callback(self._supervisor.close)
 
     def progress(self) -> ClusterProgress:
         progress = self._supervisor.progress
-        for pool, message in progress.waiting.items():
-            if message.startswith("waits") and self._address is None:  # No node will be added.
-                raise SetupError(f"the {pool} pool cannot run on this machine: it {message}")
+        for name, pool in progress.unsettled.items():
+            if pool.state == PoolState.WAITING and self._address is None:  # No node will be added.
+                raise SetupError(f"the {name} pool cannot run on this machine: it {pool.message}")
         return progress
 
     def stop(self, drain: bool = True) -> None:
-        with self._cleanup:
-            if self._supervising:
-                from triptych.services.cluster.ray.supervisor import take_down
-
-                self._supervising = False
-                self._supervisor.close()
-                take_down(self._release.config.drain_seconds * drain)
+        self._drain_seconds *= drain
+        self._cleanup.close()
 
     def _disconnect(self) -> None:
         import ray

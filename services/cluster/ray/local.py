@@ -1,4 +1,4 @@
-"""The surroundings of a Ray that we start on this machine. Imports no Ray."""
+"""The environment of a Ray that we start on this machine. This module imports no Ray."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_AUTH_MODE": "token",  # Or any local user could run code as this one.
+    "RAY_AUTH_MODE": "token",  # Without it, any local user could run code as this one.
     "RAY_worker_niceness": "0",
     "RAY_DEDUP_LOGS": "0",
     "RAY_DISABLE_WORKER_LOG_PREFIX": "1",  # Our lines name their replica, and may be JSON.
@@ -29,7 +29,7 @@ LOCAL_ENVIRONMENT = {
 
 @contextlib.contextmanager
 def private_environment() -> Iterator[None]:
-    """Enter before importing Ray. On leaving, every process started meanwhile has ended."""
+    """Sets Ray's environment; enter it before importing Ray. Leaving ends every new process."""
     saved, earlier = dict(os.environ), set(psutil.Process().children(recursive=True))
     with tempfile.TemporaryDirectory(prefix="triptych-") as home:
         # Ray's head asks the cloud's metadata addresses who it is, unless its home has this file.
@@ -48,7 +48,7 @@ def private_environment() -> Iterator[None]:
 
 
 def end_processes(processes: set[psutil.Process]) -> None:
-    """psutil checks each one's start time, so a reused process id is safe."""
+    """Kills the processes. psutil checks each one's start time, so a reused id is safe."""
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()

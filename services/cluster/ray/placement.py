@@ -13,7 +13,7 @@ ACCELERATORS = {Device.GPU: "GPU", Device.NEURON: "neuron_cores"}
 
 
 def resource_demand(pool: Pool) -> dict[str, float]:
-    """For one rank. On Neuron, one process has all the cores."""
+    """The Ray resources that one rank needs. On Neuron, one process has all the cores."""
     count = float(pool.tensor_parallel // pool.ranks)
     accelerator = {ACCELERATORS[pool.device]: count} if pool.device in ACCELERATORS else {}
     return {"CPU": NOMINAL_AMOUNT} | accelerator | pool.resources
@@ -26,7 +26,7 @@ def this_node() -> dict[str, float]:
 def actor_options(pool: Pool) -> dict[str, Any]:
     resources = resource_demand(pool)
     if pool.role is Role.GATEWAY and not pool.resources and not pool.labels:
-        resources |= this_node()  # Where the operator looks for its ports.
+        resources |= this_node()  # The operator looks for the gateway's ports on this node.
     return {
         "num_cpus": resources.pop("CPU"),
         "num_gpus": resources.pop("GPU", None),
@@ -44,16 +44,12 @@ def pending_reason(pool: Pool, seconds: float) -> str | None:
         nodes = [node for node in nodes if node["Labels"].get(key) == value]
         if not nodes:
             return f"waits for a node with the label {key}={value}"
-    kind = "such node" if pool.labels else "node"
-    for name, amount in resource_demand(pool).items():
+    kind, demand = "such node" if pool.labels else "node", resource_demand(pool)
+    for name, amount in demand.items():
         nodes = [node for node in nodes if node["Resources"].get(name, 0) >= amount]
         if not nodes:
             return f"waits for {amount:g} {name}, which no {kind} has"
-    wanted = [
-        f"{amount:g} {name}"
-        for name, amount in resource_demand(pool).items()
-        if amount != NOMINAL_AMOUNT
-    ]
+    wanted = [f"{amount:g} {name}" for name, amount in demand.items() if amount != NOMINAL_AMOUNT]
     if wanted and seconds > PROCESS_START_SECONDS:
         times = f", for each of {pool.ranks} ranks" * (pool.ranks > 1)
         return f"waits for {' and '.join(wanted)} to come free on one node{times}"

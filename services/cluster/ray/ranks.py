@@ -32,20 +32,19 @@ def placement_options(name: str, pool: Pool, detached: bool) -> dict[str, Any]:
 
 
 def remove_placement_group(name: str) -> None:
-    with contextlib.suppress(ValueError):  # It has one rank.
+    with contextlib.suppress(ValueError):  # A replica with one rank has no group.
         ray.util.remove_placement_group(ray.util.get_placement_group(name))
 
 
 class _Follower:
     def follow(self, spec: RankSpec) -> None:
         configure_logging(spec.settings.log_format, f"rank-{spec.rank}")
-        run_follower(
-            spec, ray.util.get_node_ip_address(), gpu_index=0
-        )  # Ray shows it only its own.
+        # Ray shows an actor only its own GPU.
+        run_follower(spec, ray.util.get_node_ip_address(), gpu_index=0)
 
 
 class RankActor:
-    """Owned by the first rank's actor, so Ray ends it when that process ends."""
+    """A follower rank's actor. The first rank's actor owns it, so Ray ends the two together."""
 
     def __init__(self, group: Any, spec: RankSpec) -> None:
         options = _in_bundle(spec.pool, group, spec.rank)

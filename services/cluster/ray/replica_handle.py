@@ -1,5 +1,6 @@
-"""The supervisor's hold on one replica's actor."""
+"""Finds, starts, polls and ends the actors of replicas."""
 
+import logging
 import secrets
 import time
 from typing import Any
@@ -8,46 +9,59 @@ import ray
 
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.services.cluster.ray.actor import ReplicaActor, ReplicaSpec
+from triptych.services.cluster.ray.pins import cluster_token
 from triptych.services.cluster.ray.ranks import placement_options, remove_placement_group
 from triptych.services.cluster.release import Release
+from triptych.services.cluster.rollout import ReplicaView
 from triptych.services.config.topology import Role, State
 from triptych.services.runtime.keys import CLUSTER_TOKEN
+from triptych.services.runtime.load import Load
 
 PREFIX = "replica/"
 
 
+def replica_names() -> set[str]:
+    """The names of the replicas' actors in this Ray namespace."""
+    return {name for name in ray.util.list_named_actors() if name.startswith(PREFIX)}
+
+
+def find_actor(name: str) -> Any:
+    """Returns a named actor, whichever release started it. Raises ValueError if there is none.
+
+    Pass its methods only keyword arguments. If its class has moved since that release, Ray gives a
+    handle that refuses positional ones, and logs a traceback, which this silences.
+    """
+    logging.getLogger("ray._private.function_manager").setLevel(logging.CRITICAL)
+    return ray.get_actor(name)
+
+
 class ReplicaHandle:
-    """An actor's name says all that a new supervisor needs to take it over."""
+    """One replica's actor, whose name holds all that a new supervisor needs to take it over."""
 
     def __init__(self, name: str, actor: Any) -> None:
         self.name, self._actor = name, actor
         _, self.pool, role, self.revision, self.model, self._serial = name.split("/")
         self.role = Role(role)
-        self.failure = ""
+        self.message = ""  # Why the replica waits or has failed, as of its last report.
+        self.failed = False
         self.call: Any = None  # The report that is under way.
-        self.requested_at = self.retired = 0.0
+        self.requested_at = self.retired_at = 0.0
+        self.informed_at = 0.0  # When the last spec that the replica has applied was sent.
         self._drained: Any = None
-        self._deaths = 0  # While it was starting.
+        self._deaths = 0  # How often its process has died while starting.
         self._reset_status()
 
     @classmethod
-    def start(cls, release: Release, pool_name: str, token: str, detached: bool) -> "ReplicaHandle":
+    def start(cls, release: Release, pool_name: str, detached: bool) -> "ReplicaHandle":
         pool = release.config.pools[pool_name]
-        facts = (pool_name, pool.role, release.revision(pool_name), release.compatibility_id)
-        name = PREFIX + "/".join((*facts, secrets.token_hex(3)))
+        parts = (pool_name, pool.role, release.revisions[pool_name], release.compatibility_id)
+        name = PREFIX + "/".join((*parts, secrets.token_hex(3)))
         options = {"name": name, "max_restarts": -1, "lifetime": "detached" if detached else None}
-        settings, environment = (
-            release.config.settings_for(pool),
-            release.environment_for(pool.role),
-        )
-        code = release.code if detached else None
-        maker = ray.remote(ReplicaActor).options(
-            **options, **placement_options(name, pool, detached)
-        )
-        return cls(
-            name,
-            maker.remote(settings, pool_name, pool, environment | {CLUSTER_TOKEN: token}, code),
-        )
+        options |= placement_options(name, pool, detached)
+        settings, code = release.config.settings_for(pool), release.code if detached else None
+        env = release.environment_for(pool.role) | {CLUSTER_TOKEN: cluster_token()}
+        actor = ray.remote(ReplicaActor).options(**options)
+        return cls(name, actor.remote(settings, pool_name, pool, env, code))
 
     def _reset_status(self) -> None:
         id_ = f"{self.pool}-{self._serial}"
@@ -65,31 +79,41 @@ class ReplicaHandle:
     def silent_seconds(self) -> float:
         return time.monotonic() - self.requested_at if self.call else 0.0
 
+    def is_current(self, release: Release) -> bool:
+        return self.revision == release.revisions.get(self.pool)
+
+    def view(self, release: Release) -> ReplicaView:
+        state = self.is_current(release), self.model, self.ready, self.retiring
+        old_requests = bool(Load.of(self.status).old_requests)
+        return ReplicaView(self.name, self.pool, self.role, *state, old_requests)
+
     def request_report(self, spec: ReplicaSpec | None) -> None:
         if self.call is None:
-            self.call, self.requested_at = self._actor.report.remote(spec), time.monotonic()
+            self.requested_at = time.monotonic()
+            self.call = self._actor.report.remote(briefing=spec and spec.to_wire())
 
     def read_report(self) -> None:
-        """Call once the report has come."""
+        """Takes in the reply to `request_report`, which must have come."""
         call, self.call = self.call, None
         try:
-            status, self.failure = ray.get(call)
+            status, self.message = ray.get(call)
         except ray.exceptions.RayError:
             self._deaths += self.status.state == State.STARTING
             self._reset_status()
             return
-        self.status = ReplicaStatus.FromString(status)
+        self.status, self.informed_at = ReplicaStatus.FromString(status), self.requested_at
         if self.status.state == State.READY:
             self._deaths = 0
-        elif self._deaths >= 2 and not self.failure:
-            self.failure = "failed: its process keeps dying as it loads; memory may be short"
+        elif self._deaths >= 2 and not self.message:
+            self.message = "failed: its process keeps dying as it loads; memory may be short"
+        self.failed = bool(self.message) and self.status.state != State.PENDING
         if self.role is Role.GATEWAY:
             self.model = self.status.compatibility_id or self.model
         if self.status.state == State.DRAINING and not self.retiring:
-            self.retire()  # An earlier supervisor began this.
+            self.retire()  # An earlier supervisor began the drain.
 
     def retire(self) -> Any:
-        self._drained, self.retired = self._actor.drain.remote(), time.monotonic()
+        self._drained, self.retired_at = self._actor.drain.remote(), time.monotonic()
         return self._drained
 
     def has_drained(self) -> bool:

@@ -16,6 +16,8 @@ from triptych.services.runtime.logs import configure_logging
 
 
 class ServedSupervisor:
+    """Hosts the supervisor, and gives it each config that Serve passes on."""
+
     def __init__(self) -> None:
         self._supervisor: Supervisor | None = None
 

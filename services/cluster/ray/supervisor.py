@@ -7,23 +7,22 @@ import contextlib
 import logging
 import threading
 import time
-from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from collections import Counter
 
 import ray
 
-from triptych.protos.v1.admin_pb2 import ClusterStatus, PoolStatus, ReplicaStatus
+from triptych.protos.v1.admin_pb2 import ClusterStatus, PoolStatus
 from triptych.services.cluster.autoscaler import Autoscaler
 from triptych.services.cluster.ray.actor import ReplicaSpec
 from triptych.services.cluster.ray.cluster_store import ClusterStore
 from triptych.services.cluster.ray.pins import PinnedSizes
 from triptych.services.cluster.ray.placement import pending_reason
-from triptych.services.cluster.ray.replica_handle import PREFIX, ReplicaHandle
+from triptych.services.cluster.ray.replica_handle import ReplicaHandle, find_actor, replica_names
 from triptych.services.cluster.release import Release
-from triptych.services.cluster.rollout import ReplicaView, next_step
+from triptych.services.cluster.rollout import next_step
 from triptych.services.config.schema import Config
-from triptych.services.config.topology import AUTO, Role, Size, State
-from triptych.services.replica.launcher import ClusterProgress
+from triptych.services.config.topology import AUTO, PoolState, Role, Size, State
+from triptych.services.replica.launcher import UPDATING, ClusterProgress
 from triptych.services.runtime.load import Load
 
 log = logging.getLogger(__name__)
@@ -32,44 +31,41 @@ TICK_SECONDS, EAGER_TICK_SECONDS = 1.0, 0.2
 REPLY_SECONDS = 0.2
 DISCOVERY_SECONDS = 10  # How long a new supervisor waits to hear from the replicas that it finds.
 PENDING_SECONDS = 2  # After this, a replica that has never answered may be unplaceable.
-FROZEN_AFTER = 3  # Times silence_seconds. Gateways have moved its work by then.
+# A replica that is silent for this many times silence_seconds has frozen. Gateways have moved its
+# work by then.
+FROZEN_AFTER = 3
 DRAIN_MARGIN_SECONDS = 10
 
 
-@dataclass(frozen=True)
-class _ReplicaSpecs:
-    for_workers: ReplicaSpec
-    for_gateways: ReplicaSpec
-
-
 class Supervisor:
-    """Its thread owns the members. Others set `release` and read `progress`."""
+    """The control loop. Its thread owns the replicas; others set `release` and read `progress`."""
 
     def __init__(self, release: Release, detached: bool) -> None:
         self.release, self._detached = release, detached
-        self.progress = ClusterProgress(waiting=dict.fromkeys(release.config.pools, ""))
-        self._pins = PinnedSizes(ray.get_runtime_context().namespace)
+        self.progress = ClusterProgress(dict.fromkeys(release.config.pools, UPDATING))
+        self._pins = PinnedSizes()
         self._autoscaler = Autoscaler()
         self._replicas: dict[str, ReplicaHandle] = {}
         self._ended: set[str] = set()
+        self._settled_at = 0.0  # When the last pool became ready.
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="supervisor", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
-        """Leaves the replicas running."""
+        """Stops the control loop, and leaves the replicas running."""
         self._closing.set()
         self._thread.join(5)
 
     def _run(self) -> None:
-        specs, roll_call_ends = None, time.monotonic() + DISCOVERY_SECONDS
+        spec, discovery_ends = None, time.monotonic() + DISCOVERY_SECONDS
         while not self._closing.is_set():
             try:
                 self._find_replicas()
-                self._exchange(specs)
-                unheard = any(m.status.state == State.PENDING for m in self._replicas.values())
-                if specs or not unheard or time.monotonic() > roll_call_ends:
-                    specs = self._decide(self.release)
+                self._poll(spec)
+                unheard = any(r.status.state == State.PENDING for r in self._replicas.values())
+                if spec or not unheard or time.monotonic() > discovery_ends:
+                    spec = self._reconcile(self.release)
             except Exception:
                 if self._closing.is_set():
                     return
@@ -78,145 +74,117 @@ class Supervisor:
             self._closing.wait(TICK_SECONDS if self.progress.settled else EAGER_TICK_SECONDS)
 
     def _find_replicas(self) -> None:
-        names = {name for name in ray.util.list_named_actors() if name.startswith(PREFIX)}
+        names = replica_names()
         self._ended &= names
         for name in names - self._replicas.keys() - self._ended:
             with contextlib.suppress(ValueError):
-                self._replicas[name] = ReplicaHandle(name, ray.get_actor(name))
-        self._replicas = {name: m for name, m in self._replicas.items() if name in names}
+                self._replicas[name] = ReplicaHandle(name, find_actor(name))
+        self._replicas = {name: r for name, r in self._replicas.items() if name in names}
 
-    def _exchange(self, specs: _ReplicaSpecs | None) -> None:
+    def _poll(self, spec: ReplicaSpec | None) -> None:
         for replica in self._replicas.values():
-            is_gateway = replica.role is Role.GATEWAY
-            replica.request_report(
-                (specs.for_gateways if is_gateway else specs.for_workers) if specs else None
-            )
+            stores_only = spec and ReplicaSpec(spec.stores)
+            replica.request_report(spec if replica.role is Role.GATEWAY else stores_only)
         calls = {replica.call: replica for replica in self._replicas.values()}
         if calls:
             for call in ray.wait(list(calls), num_returns=len(calls), timeout=REPLY_SECONDS)[0]:
                 calls[call].read_report()
 
-    def _decide(self, release: Release) -> _ReplicaSpecs:
+    def _reconcile(self, release: Release) -> ReplicaSpec:
+        """Starts and retires replicas, and returns what gateways should be told next."""
         config, pools = release.config, release.config.pools
         self._reap(config)
         pins = self._pins.read(pools)
-        revisions = {name: release.revision(name) for name in pools}
-        seen = [
-            ReplicaView(
-                m.name,
-                m.pool,
-                m.role,
-                m.revision == revisions.get(m.pool),
-                m.model,
-                m.ready,
-                m.retiring,
-                bool(Load.of(m.status).old_requests),
-            )
-            for m in self._replicas.values()
-        ]
-        sizes = self._sizes(release, pins, seen)
-        step = next_step(seen, pools, sizes, release.compatibility_id, config.upgrade == "in-place")
+        sizes, in_place = self._sizes(release, pins), config.upgrade == "in-place"
+        views = [replica.view(release) for replica in self._replicas.values()]
+        step = next_step(views, pools, sizes, release.compatibility_id, in_place)
         for name in step.retire:
             self._replicas[name].retire()
         for pool in step.start:
-            replica = ReplicaHandle.start(release, pool, self._pins.cluster_token(), self._detached)
+            replica = ReplicaHandle.start(release, pool, self._detached)
             self._replicas[replica.name] = replica
-        statuses = [self._describe(release, n, sizes[n], pins, revisions[n]) for n in pools]
-        self._note_progress(release, statuses)
-        return self._replica_specs(release, statuses, step.switch)
+        statuses = [self._pool_status(release, n, sizes[n], pins.get(n)) for n in pools]
+        self._publish_progress(release, statuses)
+        return self._gateway_spec(release, statuses, step.switch)
 
     def _reap(self, config: Config) -> None:
         overdue = time.monotonic() - config.drain_seconds - DRAIN_MARGIN_SECONDS
         for replica in list(self._replicas.values()):
-            if replica.has_drained() or (replica.retiring and replica.retired < overdue):
+            silent = replica.silent_seconds > FROZEN_AFTER * config.silence_seconds
+            if replica.has_drained() or (replica.retiring and replica.retired_at < overdue):
                 replica.end()
                 self._ended.add(self._replicas.pop(replica.name).name)
-            elif replica.status.state == State.STALLED or (
-                replica.ready and replica.silent_seconds > FROZEN_AFTER * config.silence_seconds
-            ):
+            elif (replica.ready and silent) or replica.status.state == State.STALLED:
                 log.warning("%s has frozen or stalled; restarting it.", replica.status.id)
                 replica.restart()
 
-    def _sizes(
-        self, release: Release, pins: dict[str, Size], seen: list[ReplicaView]
-    ) -> dict[str, int]:
-        ready: dict[str, list[ReplicaStatus]] = defaultdict(list)
-        for replica in self._replicas.values():
-            if replica.ready:
-                ready[replica.pool].append(replica.status)
-        counts = Counter((m.pool, m.current) for m in seen if not m.retiring)
+    def _sizes(self, release: Release, pins: dict[str, Size]) -> dict[str, int]:
         pools = release.config.pools
+        staying = [r for r in self._replicas.values() if not r.retiring]
+        ready = {name: [r.status for r in staying if r.pool == name and r.ready] for name in pools}
+        counts = Counter((r.pool, r.is_current(release)) for r in staying)
         existing = {name: max(counts[name, True], counts[name, False]) for name in pools}
         return self._autoscaler.sizes(pools, pins, ready, existing, time.monotonic())
 
-    def _describe(
-        self, release: Release, name: str, size: int, pins: dict[str, Size], revision: str
-    ) -> PoolStatus:
+    def _pool_status(self, release: Release, name: str, size: int, pin: Size | None) -> PoolStatus:
         pool = release.config.pools[name]
-        replicas = [m for m in self._replicas.values() if m.pool == name]
-        current = [m for m in replicas if m.revision == revision and not m.retiring]
-        message = next((m.failure for m in current if m.failure), None)
-        pending = (m.silent_seconds for m in current if m.status.state == State.PENDING)
-        if not message and (seconds := max(pending, default=0)) > PENDING_SECONDS:
-            message = pending_reason(pool, seconds)
+        replicas = [r for r in self._replicas.values() if r.pool == name]
+        current = [r for r in replicas if r.is_current(release) and not r.retiring]
+        ready, leaving = sum(r.ready for r in current), len(replicas) - len(current)
+        state = PoolState.READY if ready == size and not leaving else PoolState.UPDATING
+        pending = [r.silent_seconds for r in current if r.status.state == State.PENDING]
+        seconds, message = max(pending, default=0), ""
+        if stuck := next((r for r in current if r.message), None):
+            state, message = PoolState.FAILED if stuck.failed else PoolState.WAITING, stuck.message
+        elif seconds > PENDING_SECONDS and (reason := pending_reason(pool, seconds)):
+            state, message = PoolState.WAITING, reason
         return PoolStatus(
             name=name,
             role=pool.role,
             device=pool.device,
             target=size,
             minimum=min(size, pool.minimum),
-            ready=sum(m.ready for m in current),
-            leaving=len(replicas) - len(current),
-            autoscaling=pins.get(name, pool.size) == AUTO,
-            message=message or "",
+            ready=ready,
+            leaving=leaving,
+            autoscaling=(pool.size if pin is None else pin) == AUTO,
+            message=message,
+            state=state,
         )
 
-    def _note_progress(self, release: Release, pools: list[PoolStatus]) -> None:
-        waiting = {
-            p.name: p.message for p in pools if p.ready != p.target or p.leaving or p.message
-        }
-        replicas = self._replicas.values()
-        gateways = [m for m in replicas if m.role is Role.GATEWAY]
-        for replica in replicas:
+    def _publish_progress(self, release: Release, pools: list[PoolStatus]) -> None:
+        unsettled = {pool.name: pool for pool in pools if pool.state != PoolState.READY}
+        gateways = [r for r in self._replicas.values() if r.role is Role.GATEWAY]
+        for replica in self._replicas.values():
             behind = replica in gateways and replica.model != release.compatibility_id
             if behind or replica.pool not in release.config.pools:
-                waiting.setdefault(replica.pool, "")
-        addresses = sorted({m.status.address for m in gateways if m.ready})
-        serving = any(m.ready and Load.of(m.status).ready for m in gateways)
-        self.progress = ClusterProgress(waiting, addresses, serving)
+                unsettled.setdefault(replica.pool, UPDATING)
+        if unsettled or self.progress.unsettled:
+            self._settled_at = time.monotonic()
+        # Gateways answer `triptych status`, so they must know that the pools have settled.
+        informed = all(r.informed_at > self._settled_at for r in gateways)
+        serving = informed and any(r.ready and Load.of(r.status).ready for r in gateways)
+        addresses = sorted({r.status.address for r in gateways if r.ready})
+        self.progress = ClusterProgress(unsettled, addresses, serving)
 
-    def _replica_specs(
-        self, release: Release, pools: list[PoolStatus], switch: bool
-    ) -> _ReplicaSpecs:
-        stores: list[str] = []
-        peers: list[str] = []
-        others = []
-        for replica in self._replicas.values():
-            if replica.role is Role.GATEWAY or not replica.ready:
-                others.append(replica.status)
-            else:
-                (stores if replica.role is Role.STORE else peers).append(replica.status.address)
-        config, common = release.config, ReplicaSpec(stores)
-        gateway = next(pool for pool in config.pools.values() if pool.role is Role.GATEWAY)
-        for_gateways = replace(
-            common,
-            peers=peers,
-            pools=config.pools,
-            cluster=ClusterStatus(pools=pools, replicas=others).SerializeToString(),
-            model=(config.settings_for(gateway), release.compatibility_id) if switch else None,
-        )
-        return _ReplicaSpecs(common, for_gateways)
+    def _gateway_spec(self, release: Release, pools: list[PoolStatus], switch: bool) -> ReplicaSpec:
+        replicas = self._replicas.values()
+        stores = [r.status.address for r in replicas if r.ready and r.role is Role.STORE]
+        peers = [r.status.address for r in replicas if r.ready and r.role.runs_model]
+        others = [r.status for r in replicas if not r.ready or r.role is Role.GATEWAY]
+        cluster = ClusterStatus(pools=pools, replicas=others).SerializeToString()
+        config_json = release.config.model_dump_json()
+        switch_to = release.compatibility_id if switch else ""
+        return ReplicaSpec(stores, peers, cluster, config_json, release.code, switch_to)
 
 
 def take_down(drain_seconds: float) -> None:
     """Ends every replica of this namespace, gateways first. No supervisor may be running."""
-    names = [name for name in ray.util.list_named_actors() if name.startswith(PREFIX)]
-    replicas = [ReplicaHandle(name, ray.get_actor(name)) for name in names]
+    replicas = [ReplicaHandle(name, find_actor(name)) for name in replica_names()]
     gateways = [replica for replica in replicas if replica.role is Role.GATEWAY]
     if drain_seconds and gateways:  # Once they have drained, the others are idle.
         drained = [gateway.retire() for gateway in gateways]
         ray.wait(drained, num_returns=len(drained), timeout=drain_seconds + DRAIN_MARGIN_SECONDS)
     for replica in replicas:
         replica.end()
-    PinnedSizes(namespace := ray.get_runtime_context().namespace).clear()
-    ClusterStore(namespace).clear()
+    PinnedSizes().clear()
+    ClusterStore().clear()

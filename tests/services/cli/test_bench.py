@@ -5,7 +5,7 @@ import pytest
 
 from support.processes import free_ports, triptych
 from triptych.runners.backends.cpu.library import usable_variants
-from triptych.services.bench.chart import MEANINGS
+from triptych.services.bench.chart import TITLES
 
 
 def test_bench_reports_every_figure_as_table_json_and_chart(cluster, tmp_path):
@@ -18,7 +18,7 @@ def test_bench_reports_every_figure_as_table_json_and_chart(cluster, tmp_path):
     )
     assert result.returncode == 0, result.stderr
     figures = json.loads(report.read_text())["figures"]
-    assert figures.keys() == MEANINGS.keys()
+    assert figures.keys() == TITLES.keys()
     assert (figures["open_within_slo_share"], figures["open_failed_count"]) == (1, 0)
     # Two photographs, a screen and its change, and two low-detail pictures in the open loop.
     assert cluster.metric("encoded_units_total") - before == 2 * 7 + 7 + 2 + 2

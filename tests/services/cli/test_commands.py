@@ -49,7 +49,8 @@ def test_a_port_in_use_and_an_absent_gateway_are_one_line(text_model):
         port = taken.getsockname()[1]
         result = triptych("serve", text_model, "--grpc-port", port)
     assert_one_line(result, f"127.0.0.1:{port}: Address already in use")
-    assert_one_line(triptych("status", "--address", f"127.0.0.1:{port}"), "no gateway answers")
+    for command in (["status"], ["ask", "What?"], ["adapter", "list"]):
+        assert_one_line(triptych(*command, "--address", f"127.0.0.1:{port}"), "no gateway answers")
 
 
 def test_serve_without_ray_then_ask_and_status(vision_model, tmp_path):

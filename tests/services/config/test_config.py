@@ -1,4 +1,5 @@
 import contextlib
+import os
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from support.processes import ROOT, triptych
 from triptych.runners.interface.errors import SetupError
 from triptych.services.cluster.preflight import complete_config
-from triptych.services.cluster.release import READERS, Release
+from triptych.services.cluster.release import ROLES_BY_SETTING, Release
 from triptych.services.config.file import read_config
 from triptych.services.config.schema import SECTIONS, Config, parse_config
 from triptych.services.config.settings import Settings
@@ -38,6 +39,12 @@ def test_the_first_versions_sample_opens_whole():
 def test_check_prints_a_config_that_means_the_same(tmp_path):
     (copy := tmp_path / "copy.yaml").write_text(triptych("check", SAMPLE).stdout)
     assert read_config(copy) == read_config(SAMPLE)
+
+
+def test_check_prints_utf8_in_any_locale(tmp_path):
+    (file := tmp_path / "c.yaml").write_text("version: 1\nmodel: Zoë\n", "utf-8")
+    printed = triptych("check", file, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert "model: Zoë\n" in printed.stdout
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -141,8 +148,8 @@ def test_a_change_replaces_only_the_pools_that_read_it(vision_model, change, rep
     old, new = (
         Release.of(complete_config(parse_config(fields))) for fields in (base, base | change)
     )
-    assert [n for n in old.config.pools if old.revision(n) != new.revision(n)] == replaced.split()
-    assert READERS.keys() <= Settings.model_fields.keys()
+    assert [n for n in old.config.pools if old.revisions[n] != new.revisions[n]] == replaced.split()
+    assert ROLES_BY_SETTING.keys() <= Settings.model_fields.keys()
 
 
 def test_the_manual_has_every_key():

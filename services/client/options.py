@@ -1,0 +1,60 @@
+"""The keyword options that the client's methods take."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from triptych.protos.v1 import inference_pb2 as api
+
+
+class CommonOptions(TypedDict, total=False):
+    """The options of every call. protos/v1/inference.proto describes each option."""
+
+    model: str
+    priority: int
+    cache_salt: str
+
+
+class EncodeOptions(CommonOptions, total=False):
+    """The options of `encode`."""
+
+    media_options: Mapping[str, float]
+
+
+class SpeechOptions(CommonOptions, total=False):
+    """The options of `transcribe`."""
+
+    language: str
+    translate: bool
+    timestamps: bool
+    prompt: str
+    temperature: float
+    seed: int
+
+
+class Options(EncodeOptions, total=False):
+    """The options of `generate` and `stream`."""
+
+    chat_template_kwargs: Mapping[str, object]
+    json_schema: Mapping[str, object]
+    regex: str
+    grammar: str
+    choice: Sequence[str]
+    tools: Sequence[Mapping[str, Any]]  # Each has a name, and perhaps more of Tool's fields.
+    tool_choice: Literal["auto", "none", "required"] | api.ToolChoice
+    n: int
+    max_tokens: int
+    min_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    logit_bias: Mapping[int, float]
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    ignore_eos: bool
+    logprobs: bool
+    top_logprobs: int
