@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%triptych/protos/internal/kserve.proto\x12\x18triptych.internal.kserve\"\x18\n\x07Verdict\x12\r\n\x05holds\x18\x01 \x01(\x08\"*\n\tModelName\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\"/\n\x0eServerMetadata\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\"\xa6\x01\n\rModelMetadata\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08versions\x18\x02 \x03(\t\x12\x10\n\x08platform\x18\x03 \x01(\t\x12\x30\n\x06inputs\x18\x04 \x03(\x0b\x32 .triptych.internal.kserve.Tensor\x12\x31\n\x07outputs\x18\x05 \x03(\x0b\x32 .triptych.internal.kserve.Tensor\"l\n\tParameter\x12\x0e\n\x04\x66lag\x18\x01 \x01(\x08H\x00\x12\x11\n\x07integer\x18\x02 \x01(\x03H\x00\x12\x0e\n\x04text\x18\x03 \x01(\tH\x00\x12\x10\n\x06number\x18\x04 \x01(\x01H\x00\x12\x12\n\x08unsigned\x18\x05 \x01(\x04H\x00\x42\x06\n\x04kind\"*\n\x08\x43ontents\x12\r\n\x05\x66lags\x18\x01 \x03(\x08\x12\x0f\n\x07strings\x18\x08 \x03(\x0c\"m\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x64\x61tatype\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x34\n\x08\x63ontents\x18\x05 \x01(\x0b\x32\".triptych.internal.kserve.Contents\"\x1c\n\x0cWantedTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\"\xe8\x02\n\x0cInferRequest\x12\x12\n\nmodel_name\x18\x01 \x01(\t\x12\x15\n\rmodel_version\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12J\n\nparameters\x18\x04 \x03(\x0b\x32\x36.triptych.internal.kserve.InferRequest.ParametersEntry\x12\x30\n\x06inputs\x18\x05 \x03(\x0b\x32 .triptych.internal.kserve.Tensor\x12\x37\n\x07outputs\x18\x06 \x03(\x0b\x32&.triptych.internal.kserve.WantedTensor\x12\x12\n\nraw_inputs\x18\x07 \x03(\x0c\x1aV\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x32\n\x05value\x18\x02 \x01(\x0b\x32#.triptych.internal.kserve.Parameter:\x02\x38\x01\"\xb3\x02\n\rInferResponse\x12\x12\n\nmodel_name\x18\x01 \x01(\t\x12\x15\n\rmodel_version\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12K\n\nparameters\x18\x04 \x03(\x0b\x32\x37.triptych.internal.kserve.InferResponse.ParametersEntry\x12\x31\n\x07outputs\x18\x05 \x03(\x0b\x32 .triptych.internal.kserve.Tensor\x12\x13\n\x0braw_outputs\x18\x06 \x03(\x0c\x1aV\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x32\n\x05value\x18\x02 \x01(\x0b\x32#.triptych.internal.kserve.Parameter:\x02\x38\x01\"b\n\x0eStreamResponse\x12\x15\n\rerror_message\x18\x01 \x01(\t\x12\x39\n\x08response\x18\x02 \x01(\x0b\x32\'.triptych.internal.kserve.InferResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%triptych/protos/internal/kserve.proto\x12\x18triptych.internal.kserve\"\x1d\n\x0c\x42oolResponse\x12\r\n\x05value\x18\x01 \x01(\x08\"*\n\tModelName\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\"/\n\x0eServerMetadata\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\"\xa6\x01\n\rModelMetadata\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08versions\x18\x02 \x03(\t\x12\x10\n\x08platform\x18\x03 \x01(\t\x12\x30\n\x06inputs\x18\x04 \x03(\x0b\x32 .triptych.internal.kserve.Tensor\x12\x31\n\x07outputs\x18\x05 \x03(\x0b\x32 .triptych.internal.kserve.Tensor\"l\n\tParameter\x12\x0e\n\x04\x66lag\x18\x01 \x01(\x08H\x00\x12\x11\n\x07integer\x18\x02 \x01(\x03H\x00\x12\x0e\n\x04text\x18\x03 \x01(\tH\x00\x12\x10\n\x06number\x18\x04 \x01(\x01H\x00\x12\x12\n\x08unsigned\x18\x05 \x01(\x04H\x00\x42\x06\n\x04kind\"*\n\x08\x43ontents\x12\r\n\x05\x66lags\x18\x01 \x03(\x08\x12\x0f\n\x07strings\x18\x08 \x03(\x0c\"m\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x64\x61tatype\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x34\n\x08\x63ontents\x18\x05 \x01(\x0b\x32\".triptych.internal.kserve.Contents\"\x1c\n\x0cWantedTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\"\xe8\x02\n\x0cInferRequest\x12\x12\n\nmodel_name\x18\x01 \x01(\t\x12\x15\n\rmodel_version\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12J\n\nparameters\x18\x04 \x03(\x0b\x32\x36.triptych.internal.kserve.InferRequest.ParametersEntry\x12\x30\n\x06inputs\x18\x05 \x03(\x0b\x32 .triptych.internal.kserve.Tensor\x12\x37\n\x07outputs\x18\x06 \x03(\x0b\x32&.triptych.internal.kserve.WantedTensor\x12\x12\n\nraw_inputs\x18\x07 \x03(\x0c\x1aV\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x32\n\x05value\x18\x02 \x01(\x0b\x32#.triptych.internal.kserve.Parameter:\x02\x38\x01\"\xb3\x02\n\rInferResponse\x12\x12\n\nmodel_name\x18\x01 \x01(\t\x12\x15\n\rmodel_version\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12K\n\nparameters\x18\x04 \x03(\x0b\x32\x37.triptych.internal.kserve.InferResponse.ParametersEntry\x12\x31\n\x07outputs\x18\x05 \x03(\x0b\x32 .triptych.internal.kserve.Tensor\x12\x13\n\x0braw_outputs\x18\x06 \x03(\x0c\x1aV\n\x0fParametersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x32\n\x05value\x18\x02 \x01(\x0b\x32#.triptych.internal.kserve.Parameter:\x02\x38\x01\"b\n\x0eStreamResponse\x12\x15\n\rerror_message\x18\x01 \x01(\t\x12\x39\n\x08response\x18\x02 \x01(\x0b\x32\'.triptych.internal.kserve.InferResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,30 +35,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_INFERREQUEST_PARAMETERSENTRY']._serialized_options = b'8\001'
   _globals['_INFERRESPONSE_PARAMETERSENTRY']._loaded_options = None
   _globals['_INFERRESPONSE_PARAMETERSENTRY']._serialized_options = b'8\001'
-  _globals['_VERDICT']._serialized_start=67
-  _globals['_VERDICT']._serialized_end=91
-  _globals['_MODELNAME']._serialized_start=93
-  _globals['_MODELNAME']._serialized_end=135
-  _globals['_SERVERMETADATA']._serialized_start=137
-  _globals['_SERVERMETADATA']._serialized_end=184
-  _globals['_MODELMETADATA']._serialized_start=187
-  _globals['_MODELMETADATA']._serialized_end=353
-  _globals['_PARAMETER']._serialized_start=355
-  _globals['_PARAMETER']._serialized_end=463
-  _globals['_CONTENTS']._serialized_start=465
-  _globals['_CONTENTS']._serialized_end=507
-  _globals['_TENSOR']._serialized_start=509
-  _globals['_TENSOR']._serialized_end=618
-  _globals['_WANTEDTENSOR']._serialized_start=620
-  _globals['_WANTEDTENSOR']._serialized_end=648
-  _globals['_INFERREQUEST']._serialized_start=651
-  _globals['_INFERREQUEST']._serialized_end=1011
-  _globals['_INFERREQUEST_PARAMETERSENTRY']._serialized_start=925
-  _globals['_INFERREQUEST_PARAMETERSENTRY']._serialized_end=1011
-  _globals['_INFERRESPONSE']._serialized_start=1014
-  _globals['_INFERRESPONSE']._serialized_end=1321
-  _globals['_INFERRESPONSE_PARAMETERSENTRY']._serialized_start=925
-  _globals['_INFERRESPONSE_PARAMETERSENTRY']._serialized_end=1011
-  _globals['_STREAMRESPONSE']._serialized_start=1323
-  _globals['_STREAMRESPONSE']._serialized_end=1421
+  _globals['_BOOLRESPONSE']._serialized_start=67
+  _globals['_BOOLRESPONSE']._serialized_end=96
+  _globals['_MODELNAME']._serialized_start=98
+  _globals['_MODELNAME']._serialized_end=140
+  _globals['_SERVERMETADATA']._serialized_start=142
+  _globals['_SERVERMETADATA']._serialized_end=189
+  _globals['_MODELMETADATA']._serialized_start=192
+  _globals['_MODELMETADATA']._serialized_end=358
+  _globals['_PARAMETER']._serialized_start=360
+  _globals['_PARAMETER']._serialized_end=468
+  _globals['_CONTENTS']._serialized_start=470
+  _globals['_CONTENTS']._serialized_end=512
+  _globals['_TENSOR']._serialized_start=514
+  _globals['_TENSOR']._serialized_end=623
+  _globals['_WANTEDTENSOR']._serialized_start=625
+  _globals['_WANTEDTENSOR']._serialized_end=653
+  _globals['_INFERREQUEST']._serialized_start=656
+  _globals['_INFERREQUEST']._serialized_end=1016
+  _globals['_INFERREQUEST_PARAMETERSENTRY']._serialized_start=930
+  _globals['_INFERREQUEST_PARAMETERSENTRY']._serialized_end=1016
+  _globals['_INFERRESPONSE']._serialized_start=1019
+  _globals['_INFERRESPONSE']._serialized_end=1326
+  _globals['_INFERRESPONSE_PARAMETERSENTRY']._serialized_start=930
+  _globals['_INFERRESPONSE_PARAMETERSENTRY']._serialized_end=1016
+  _globals['_STREAMRESPONSE']._serialized_start=1328
+  _globals['_STREAMRESPONSE']._serialized_end=1426
 # @@protoc_insertion_point(module_scope)

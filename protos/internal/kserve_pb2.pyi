@@ -22,25 +22,25 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
-class Verdict(_message.Message):
+class BoolResponse(_message.Message):
     """Answers ServerLive, ServerReady and ModelReady."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    HOLDS_FIELD_NUMBER: _builtins.int
-    holds: _builtins.bool
+    VALUE_FIELD_NUMBER: _builtins.int
+    value: _builtins.bool
     def __init__(
         self,
         *,
-        holds: _builtins.bool = ...,
+        value: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["holds", b"holds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
+Global___BoolResponse: _TypeAlias = BoolResponse  # noqa: Y015
 
 @_typing.final
 class ModelName(_message.Message):

@@ -17,11 +17,12 @@ from triptych.runners.interface.request import (
     BLOCK_TOKENS,
     KvBlocks,
     MediaItem,
+    ModelOutput,
     SamplingParams,
     ScheduledSequence,
     blocks_for,
 )
-from triptych.runners.interface.runner import ModelOutput, Runner, RunnerConfig
+from triptych.runners.interface.runner import Runner, RunnerConfig
 from triptych.runners.layers.decoder import CacheConfig, Decoder, DecoderWeights
 from triptych.runners.layers.model_state import ModelState
 from triptych.runners.layers.weight_loader import WeightLoader, read_lora_weights

@@ -66,6 +66,9 @@ class SampledToken:
     top_logprobs: Sequence[float] = ()
 
 
+ModelOutput = Mapping[int, SampledToken | Exception]  # A step's results by sequence id.
+
+
 @dataclass(frozen=True)
 class KvBlocks:
     """A sequence's KV blocks and recurrent-state slot."""

@@ -7,13 +7,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from triptych.runners.interface import request
-from triptych.runners.interface.request import KvBlocks, MediaItem, ScheduledSequence, Unit
+from triptych.runners.interface.request import (
+    KvBlocks,
+    MediaItem,
+    ModelOutput,
+    ScheduledSequence,
+    Unit,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-ModelOutput = Mapping[int, request.SampledToken | Exception]  # A step's results by sequence id.
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from functools import partial
 from torch import Tensor
 
 from triptych.runners.interface.errors import DeviceLostError
-from triptych.runners.interface.request import BLOCK_TOKENS, ScheduledSequence
-from triptych.runners.interface.runner import ModelOutput, Runner
+from triptych.runners.interface.request import BLOCK_TOKENS, ModelOutput, ScheduledSequence
+from triptych.runners.interface.runner import Runner
 from triptych.services.lm.events import SequenceLost
 from triptych.services.lm.pacing import Events, Pacer
 from triptych.services.lm.scheduler import Scheduler

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from triptych.runners.interface.errors import GrammarError
-from triptych.runners.interface.request import PENDING_TOKEN, ScheduledSequence
-from triptych.runners.interface.runner import ModelOutput
+from triptych.runners.interface.request import PENDING_TOKEN, ModelOutput, ScheduledSequence
 from triptych.services.lm import events
 from triptych.services.lm.cache.manager import CacheManager
 from triptych.services.lm.sequence import Sequence

@@ -56,7 +56,7 @@ def test_a_poisonous_request_is_given_up_and_its_neighbours_are_not(text_model, 
     async def run_or_crash(stream, context):
         """As a crash and a quick restart look to a gateway: every stream on that replica breaks."""
         tasks.append(running := asyncio.create_task(run(stream, context)))
-        if stream._sequence.draw.seed == 13:
+        if stream._sequence.sampling_params.seed == 13:
             crashes.append(stream)
             for task in tasks:
                 task.cancel()

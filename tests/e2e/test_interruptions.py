@@ -129,7 +129,7 @@ def test_a_request_that_breaks_a_step_fails_alone(cluster, monkeypatch):
     step = runner.step
 
     def fragile(chunks, media):
-        if any(chunk.draw.seed == 13 and chunk.start > 40 for chunk in chunks):
+        if any(chunk.sampling_params.seed == 13 and chunk.start > 40 for chunk in chunks):
             raise RuntimeError("poisoned")
         return step(chunks, media)
 

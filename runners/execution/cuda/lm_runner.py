@@ -15,11 +15,12 @@ from triptych.runners.interface.errors import DeviceLostError
 from triptych.runners.interface.request import (
     PENDING_TOKEN,
     KvBlocks,
+    ModelOutput,
     SamplingParams,
     ScheduledSequence,
     blocks_for,
 )
-from triptych.runners.interface.runner import ModelOutput, RunnerConfig
+from triptych.runners.interface.runner import RunnerConfig
 from triptych.runners.layers.decoder import CacheConfig, Decoder, DecoderWeights
 
 PREFILL_TOKENS = 2048

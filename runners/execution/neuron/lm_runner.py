@@ -15,11 +15,12 @@ from triptych.runners.execution.neuron.inputs import INPUTS, Arguments, RequestS
 from triptych.runners.execution.sampling import GREEDY_BELOW, sample_next
 from triptych.runners.interface.request import (
     MediaItem,
+    ModelOutput,
     SampledToken,
     ScheduledSequence,
     blocks_for,
 )
-from triptych.runners.interface.runner import ModelOutput, Runner, RunnerConfig
+from triptych.runners.interface.runner import Runner, RunnerConfig
 
 CONTEXT_LENGTH = 4096  # The default. Every slot has KV of this length.
 GREEDY = (1.0, 1.0, 1.0)  # The SDK's top_k, top_p and temperature for greedy sampling.

@@ -81,7 +81,7 @@ class MediaLoader:
                 cause = f"the files up to {part.field} take {tokens} tokens"
                 raise errors.too_long(f"{cause}, which exceeds the context length of {max_tokens}")
         if outdated := [i for i, pair in enumerate(inspected) if _is_outdated(*pair)]:
-            raise errors.media_gone(outdated)
+            raise errors.media_not_found(outdated)
         loaded = []
         for part, (source, plan) in zip(parts, inspected, strict=True):
             if isinstance(source, Handle):

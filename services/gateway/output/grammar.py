@@ -19,13 +19,13 @@ def build_grammar(request: ChatRequest, output_format: OutputFormat, tokenizer: 
     if request.constraint:
         grammars.append(_constraint_grammar(request.constraint) | {"name": "text"})
     answers = [] if request.must_call else ["@text" if request.constraint else "TEXT"]
-    if syntax := output_format.syntax:
+    if syntax := output_format.tool_call_syntax:
         calls = []
-        for name, (schema, strict) in request.chat.callable.items():
+        for name, (schema, strict) in request.conversation.allowed_tools.items():
             arguments = rules.add(_arguments(schema, strict))
             calls.append(rules.add(f"{rules.literal(name + syntax.middle)} {arguments}"))
         call = rules.add(" | ".join(calls))
-        if output_format.either:
+        if output_format.text_or_calls:
             opening = rules.literal(syntax.opening)
         else:
             rest = syntax.opening.removeprefix(syntax.trigger)
@@ -34,9 +34,9 @@ def build_grammar(request: ChatRequest, output_format: OutputFormat, tokenizer: 
         more = "" if single else f"({rules.literal(syntax.between or '')} {call})*"
         answers.append(f"{opening} {call} {more} {rules.literal(syntax.closing)}")
     reasoning = ""
-    if output_format.thinks:
+    if output_format.may_reason:
         reasoning = f'{rules.text_until(THINK_END)} ("\\n" "\\n"?)?'
-        if not output_format.thinking:
+        if not output_format.starts_in_reasoning:
             reasoning = f"({rules.literal(THINK_START)} {reasoning})?"
     lark = "\n".join([f"start: {reasoning} ({' | '.join(answers)})", *rules.lines])
     return json.dumps({"grammars": [{"lark_grammar": lark}, *grammars]})

@@ -25,9 +25,13 @@ class OutputParser:
     def __init__(self, output_format: OutputFormat) -> None:
         self._output_format, self._text, self._last = output_format, "", False
         self._found: list[tuple[OutputSection, str]] = []
-        self._state: Callable[[], bool] = self._reasoning if output_format.thinking else self._start
-        self._after_tag = output_format.thinking  # Line breaks that follow a tag are dropped.
-        syntax = output_format.syntax
+        self._state: Callable[[], bool] = (
+            self._reasoning if output_format.starts_in_reasoning else self._start
+        )
+        self._after_tag = (
+            output_format.starts_in_reasoning
+        )  # Line breaks that follow a tag are dropped.
+        syntax = output_format.tool_call_syntax
         self._headers = self._headers_after(syntax.opening if syntax else None)
         self._depth, self._in_string, self._escaped = 0, False, False
 
@@ -40,16 +44,16 @@ class OutputParser:
 
     def _headers_after(self, lead: str | None) -> dict[str, str]:
         """Maps the text that starts a call, from `lead` up to its arguments, to the tool's name."""
-        if lead is None or (syntax := self._output_format.syntax) is None:
+        if lead is None or (syntax := self._output_format.tool_call_syntax) is None:
             return {}
-        return {lead + name + syntax.middle: name for name in self._output_format.names}
+        return {lead + name + syntax.middle: name for name in self._output_format.tool_names}
 
     def _start(self) -> bool:
         text = self._text.lstrip()
-        if self._output_format.thinks and text.startswith(THINK_START):
+        if self._output_format.may_reason and text.startswith(THINK_START):
             self._text = text.removeprefix(THINK_START)
             self._after_tag, self._state = True, self._reasoning
-        elif self._output_format.thinks and THINK_START.startswith(text) and not self._last:
+        elif self._output_format.may_reason and THINK_START.startswith(text) and not self._last:
             return False
         else:
             self._state = self._answer
@@ -63,7 +67,7 @@ class OutputParser:
     def _answer(self) -> bool:
         self._trim()
         starts = (h.startswith(self._text) or self._text.startswith(h) for h in self._headers)
-        if self._output_format.either and not any(starts):
+        if self._output_format.text_or_calls and not any(starts):
             self._headers = {}
         return self._begin_call(self._read_until(self._headers, OutputSection.TEXT))
 
@@ -85,9 +89,9 @@ class OutputParser:
             self._in_string = character == '"'
             self._depth += (character == "{") - (character == "}")
             if character == "}" and not self._depth:
-                assert self._output_format.syntax
+                assert self._output_format.tool_call_syntax
                 self._emit(OutputSection.ARGUMENTS, end)
-                self._headers = self._headers_after(self._output_format.syntax.between)
+                self._headers = self._headers_after(self._output_format.tool_call_syntax.between)
                 self._state = self._after_call
                 return True
         self._emit(OutputSection.ARGUMENTS, len(self._text))

@@ -20,7 +20,7 @@ from triptych.runners.execution.family import ModelFamily
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.loading.lora import check_lora_shapes, read_peft_adapter, unpack_lora
 from triptych.services.config.settings import Settings
-from triptych.services.gateway.request.errors import invalid, no_model, unavailable
+from triptych.services.gateway.request.errors import invalid, model_not_found, unavailable
 from triptych.services.gateway.routing.peer import PeerError
 
 # These prefixes of keys in the cluster store include the format's version.
@@ -102,7 +102,7 @@ class LoraRegistry:
         try:
             await self._in_thread(remove)
         except KeyError:
-            raise no_model(f"no adapter is named {name[:200]!r}", "name") from None
+            raise model_not_found(f"no adapter is named {name[:200]!r}", "name") from None
 
     def _check_not_reserved(self, name: str) -> None:
         if name == self._model or name in self._configured:
@@ -125,7 +125,7 @@ class LoraRegistry:
             return self._configured[name]
         if NAME.fullmatch(name) and (adapter := await self._find_stored(name)):
             return adapter
-        raise no_model(f"{name[:200]!r} is not served here; {self._model!r} is")
+        raise model_not_found(f"{name[:200]!r} is not served here; {self._model!r} is")
 
     async def _find_stored(self, name: str) -> LoraAdapter | None:
         try:

@@ -14,7 +14,7 @@ from triptych.services.gateway.observability.metrics import Metrics
 from triptych.services.gateway.pipeline.adapters import LoraAdapter
 from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.pipeline.retries import RetryPolicy
-from triptych.services.gateway.request.errors import media_gone
+from triptych.services.gateway.request.errors import media_not_found
 from triptych.services.gateway.routing.dispatcher import EncoderDispatcher, QueuePosition
 from triptych.services.gateway.routing.peer import Peer, PeerError
 from triptych.services.gateway.routing.registry import PeerRegistry
@@ -204,4 +204,4 @@ class EmbeddingProvider:
         if failed or not gone.isdisjoint(needed):
             gone.update(needed if failed else ())
             indexes = [i for i, (own, _) in enumerate(self._files) if not gone.isdisjoint(own)]
-            raise media_gone(indexes)
+            raise media_not_found(indexes)

@@ -1,7 +1,6 @@
 """Runs a request's choices, and hands their output to the API as it comes or all at once."""
 
 import asyncio
-import logging
 from collections.abc import Coroutine, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,10 +9,7 @@ from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.gateway.output.processor import OutputProcessor
 from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.pipeline.generation import Generation, GenerationJob, Pipeline
-from triptych.services.gateway.request.errors import RequestError, internal
-from triptych.services.runtime.logs import fields
-
-log = logging.getLogger(__name__)
+from triptych.services.gateway.request.errors import RequestError, unexpected
 
 
 class ResponseStream:
@@ -36,7 +32,7 @@ class ResponseStream:
         self._error: RequestError | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._unstarted = iter(range(1, len(outputs)))
-        self.delivered = False  # This is set once the reader has had the last piece.
+        self.delivered = False  # This is set once the reader has had the last delta.
         self._start_choice(0)
 
     def _start_choice(self, index: int) -> None:
@@ -53,27 +49,27 @@ class ResponseStream:
         if all(output.finished for output in self._outputs):
             self._ended.set()
 
-    async def next_piece(self) -> api.GenerateResponse:
+    async def next_delta(self) -> api.GenerateResponse:
         """Waits for output, and returns all that is new. Raises RequestError."""
         await self._has_output.wait()
         self._has_output.clear()
         if self._error:
             raise self._error
-        piece = api.GenerateResponse(request_id=self.id)
+        delta = api.GenerateResponse(request_id=self.id)
         for index, output in enumerate(self._outputs):
             if (choice := output.take_delta()).token_ids:
                 choice.index = index
-                piece.choices.append(choice)
+                delta.choices.append(choice)
         if self._ended.is_set():
             self.delivered = True
-            piece.usage.CopyFrom(self.usage)
-            piece.media.extend(self._media)
-            piece.stages.extend(self._ctx.timeline.stages())
-        return piece
+            delta.usage.CopyFrom(self.usage)
+            delta.media.extend(self._media)
+            delta.stages.extend(self._ctx.timeline.stages())
+        return delta
 
     async def whole(self) -> api.GenerateResponse:
         await self._ended.wait()
-        return await self.next_piece()
+        return await self.next_delta()
 
     def close(self) -> None:
         for task in self._tasks:
@@ -89,8 +85,7 @@ class ResponseStream:
         if task.cancelled() or (error := task.exception()) is None:
             return
         if not isinstance(error, RequestError):
-            log.error("A request failed.", exc_info=error, extra=fields(request_id=self.id))
-            error = internal(f"the gateway failed; its log has request {self.id}")
+            error = unexpected(error, self.id)
         self._error = self._error or error
         self.close()
         self._has_output.set()

@@ -32,7 +32,7 @@ class PromptBuilder:
     def __init__(self, family: ModelFamily, tokenizer: Tokenizer) -> None:
         self._processor, self._tokenizer = family.processor, tokenizer
         self._template = template = ChatTemplate(family, tokenizer)
-        self._thinks = THINK_END in tokenizer.added_tokens or THINK_END in template.source
+        self._may_reason = THINK_END in tokenizer.added_tokens or THINK_END in template.source
         self._native_syntax = tools.native_syntax(template)
         self.tool_call_syntax = self._native_syntax or tools.PLAIN_SYNTAX
         # A file is a typed part if the template renders that, and else its marker as text.
@@ -58,8 +58,8 @@ class PromptBuilder:
     ) -> Prompt:
         """Builds a chat's prompt. `files` has the plan and hashes of each media part, in order."""
         processor, tokenizer, text = self._processor, self._tokenizer, self._render(chat)
-        thinks = self._thinks and not text.rstrip().endswith(THINK_END)
-        output_format = OutputFormat(thinks, thinks and text.rstrip().endswith(THINK_START))
+        may_reason = self._may_reason and not text.rstrip().endswith(THINK_END)
+        output_format = OutputFormat(may_reason, may_reason and text.rstrip().endswith(THINK_START))
         if processor is None:
             return Prompt(tokenizer.encode(text), (), output_format)
 
@@ -87,7 +87,7 @@ class PromptBuilder:
             raise invalid("chat_template_kwargs", cause)
         messages, offered = list(map(self._message, chat.messages)), escape(chat.tools) or None
         if not self._native_syntax:
-            callable_ = [t for t in offered or () if t["function"]["name"] in chat.callable]
+            callable_ = [t for t in offered or () if t["function"]["name"] in chat.allowed_tools]
             messages, offered = tools.tools_as_text(messages, callable_), None
         elif not self._tool_media_renders:
             messages = tools.move_tool_media(messages, self._media_parts.values())

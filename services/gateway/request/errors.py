@@ -50,7 +50,7 @@ def invalid(field: str, cause: str) -> RequestError:
     return RequestError(ErrorDetail.REASON_INVALID_REQUEST, cause, field)
 
 
-def no_model(cause: str, field: str = "model") -> RequestError:
+def model_not_found(cause: str, field: str = "model") -> RequestError:
     return RequestError(ErrorDetail.REASON_MODEL_NOT_FOUND, cause, field)
 
 
@@ -58,7 +58,7 @@ def bad_media(field: str, error: "MediaError") -> RequestError:
     return RequestError(ErrorDetail.REASON_INVALID_MEDIA, str(error), field)
 
 
-def media_gone(indices: list[int]) -> RequestError:
+def media_not_found(indices: list[int]) -> RequestError:
     cause = f"the embeddings of the handles {indices} are gone; send their files"
     error = RequestError(ErrorDetail.REASON_MEDIA_NOT_FOUND, cause)
     error.missing_media = indices

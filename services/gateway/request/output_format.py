@@ -31,15 +31,15 @@ THINK_START, THINK_END = "<think>", "</think>"
 class OutputFormat:
     """The reasoning and tool calls that one request's answer may hold besides text."""
 
-    thinks: bool = False  # The answer may open with reasoning.
-    thinking: bool = False  # The prompt has already opened the reasoning.
-    syntax: ToolCallSyntax | None = None
-    names: Sequence[str] = ()  # The tools that the answer may call.
-    either: bool = False  # The answer is all text or all tool calls, as its start shows.
+    may_reason: bool = False  # The answer may open with reasoning.
+    starts_in_reasoning: bool = False  # The prompt has already opened the reasoning.
+    tool_call_syntax: ToolCallSyntax | None = None
+    tool_names: Sequence[str] = ()  # The tools that the answer may call.
+    text_or_calls: bool = False  # The answer is all text or all tool calls, as its start shows.
 
     @property
     def markup(self) -> list[str]:
-        tags = [THINK_START, THINK_END] if self.thinks else []
-        if syntax := self.syntax:
+        tags = [THINK_START, THINK_END] if self.may_reason else []
+        if syntax := self.tool_call_syntax:
             return [syntax.opening, syntax.middle, syntax.between or "", syntax.closing, *tags]
         return tags

@@ -52,7 +52,7 @@ class Conversation:
     variables: Json = field(default_factory=dict)
     tools: list[Json] = field(default_factory=list)  # The tools are in OpenAI's shape.
     # The tools that `tool_choice` allows.
-    callable: ToolSchemas = field(default_factory=dict)
+    allowed_tools: ToolSchemas = field(default_factory=dict)
 
     @property
     def files(self) -> list[MediaPart]:
@@ -72,8 +72,8 @@ class Constraint:
 class ChatRequest:
     """A validated request to generate, from a chat or from a raw prompt."""
 
-    chat: Conversation
-    raw: str | list[int] | None  # A prompt in place of the chat.
+    conversation: Conversation
+    raw_prompt: str | list[int] | None  # A prompt in place of the conversation.
     characters: int  # The size of the prompt's text, for a check before it is tokenized.
     sampling: SamplingOptions
     constraint: Constraint | None
@@ -87,7 +87,9 @@ def validate(request: api.GenerateRequest, model: api.ModelInfo, limits: Limits)
         raise invalid("messages", "must not be empty")
     check_salt(request.cache_salt)
     reader = _JsonReader(limits)
-    messages = [_turn(f"messages[{i}]", m, model, reader) for i, m in enumerate(request.messages)]
+    messages = [
+        _message(f"messages[{i}]", m, model, reader) for i, m in enumerate(request.messages)
+    ]
     tools, allowed = _tools(request, reader)
     sampling, constraint = read_sampling(request.sampling, model), _constraint(request, reader)
     if sampling.ignore_eos and (constraint or allowed):
@@ -183,7 +185,7 @@ def _tools(request: api.GenerateRequest, reader: _JsonReader) -> tuple[list[Json
     return tools, {name: schemas[name] for name in names}
 
 
-def _turn(
+def _message(
     path: str, message: api.Message, model: api.ModelInfo, reader: _JsonReader
 ) -> ChatMessage:
     if (role := ROLES.get(message.role)) is None:

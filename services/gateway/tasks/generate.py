@@ -63,7 +63,7 @@ class GenerateTask:
                 sampling.stops,
                 logprobs=sampling.sampling_params.top_logprobs is not None,
                 min_tokens=sampling.min_tokens,
-                keep_first_space=request.raw is not None or request.constraint is not None,
+                keep_first_space=request.raw_prompt is not None or request.constraint is not None,
                 output_format=output_format,
             )
             for _ in range(sampling.choices)
@@ -88,14 +88,16 @@ class GenerateTask:
         limit = await self._pipeline.peers.wait_for_context_length()
         if (characters := request.characters) > limit * MAX_CHARACTERS_PER_TOKEN:
             raise too_long(f"{characters} characters cannot fit a context of {limit} tokens")
-        media = await self._load_media(request.chat.files, message.media_options, limit, ctx)
-        if isinstance(request.raw, list):
-            prompt = Prompt(request.raw)
-        elif request.raw is not None:
-            prompt = await asyncio.to_thread(self._prompts.write_raw, request.raw)
+        media = await self._load_media(
+            request.conversation.files, message.media_options, limit, ctx
+        )
+        if isinstance(request.raw_prompt, list):
+            prompt = Prompt(request.raw_prompt)
+        elif request.raw_prompt is not None:
+            prompt = await asyncio.to_thread(self._prompts.write_raw, request.raw_prompt)
         else:
             files = [(file.plan, file.hashes) for file in media]
-            prompt = await asyncio.to_thread(self._prompts.write, request.chat, files)
+            prompt = await asyncio.to_thread(self._prompts.write, request.conversation, files)
         return request, prompt, media, limit
 
     async def _load_media(
@@ -109,21 +111,23 @@ class GenerateTask:
         return await self._media.load(parts, options, ctx.mm_hasher, limit, ctx.ticket)
 
     def _output_format(self, request: ChatRequest, prompt: Prompt) -> OutputFormat:
-        names = list(request.chat.callable)
+        names = list(request.conversation.allowed_tools)
         syntax = self._prompts.tool_call_syntax if names else None
         either = request.must_call or request.constraint is not None
-        return replace(prompt.output_format, syntax=syntax, names=names, either=either)
+        return replace(
+            prompt.output_format, tool_call_syntax=syntax, tool_names=names, text_or_calls=either
+        )
 
     async def _build_grammar(self, request: ChatRequest, output_format: OutputFormat) -> str:
         """Returns the answer's validated grammar, or "" if it has no constraint and no tools."""
-        if not request.constraint and not output_format.syntax:
+        if not request.constraint and not output_format.tool_call_syntax:
             return ""
         grammar = await asyncio.to_thread(build_grammar, request, output_format, self._tokenizer)
         try:
             return await self._grammar_validator.validate(grammar)
         except GrammarError as error:
             fields = [request.constraint.kind] if request.constraint else []
-            fields += ["tools"] if output_format.syntax else []
+            fields += ["tools"] if output_format.tool_call_syntax else []
             raise invalid(" or ".join(fields), str(error)) from None
 
     async def tokenize(

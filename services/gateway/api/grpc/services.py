@@ -109,7 +109,7 @@ class InferenceApi:
             request = await self._reader.read(context, call.ticket, api.GenerateRequest)
             stream = await call.generate(request)
             while not stream.delivered:
-                await call.client_io(context.write(await stream.next_piece()))
+                await call.client_io(context.write(await stream.next_delta()))
 
     async def _transcribe_stream(self, _: object, context: GrpcContext) -> None:
         reader = self._reader

@@ -45,8 +45,8 @@ class KserveApi:
         )
         metadata = kserve.ServerMetadata(name="triptych", version=__version__)
         methods = {
-            "ServerLive": about_server(lambda: kserve.Verdict(holds=True)),
-            "ServerReady": about_server(lambda: kserve.Verdict(holds=self._gateway.ready())),
+            "ServerLive": about_server(lambda: kserve.BoolResponse(value=True)),
+            "ServerReady": about_server(lambda: kserve.BoolResponse(value=self._gateway.ready())),
             "ServerMetadata": about_server(lambda: metadata),
             "ModelReady": about_model(self._model_ready),
             "ModelMetadata": about_model(self._model_metadata),
@@ -59,7 +59,7 @@ class KserveApi:
         async with rpc.authorized(self._gateway, context):
             info = await self._gateway.model.full_info()
             known = model.name in (info.name, *info.adapters)
-            return kserve.Verdict(holds=known and self._gateway.ready())
+            return kserve.BoolResponse(value=known and self._gateway.ready())
 
     async def _model_metadata(self, model: kserve.ModelName, context: GrpcContext) -> Message:
         async with rpc.authorized(self._gateway, context):
@@ -105,7 +105,7 @@ class KserveApi:
                 exchange = InferExchange(message, self._limits)
                 stream = await self._generate(call, exchange)
                 while not stream.delivered:
-                    output = await (stream.next_piece() if exchange.streams else stream.whole())
+                    output = await (stream.next_delta() if exchange.streams else stream.whole())
                     for response in exchange.responses(output, stream.usage.prompt_tokens):
                         await call.client_io(send(kserve.StreamResponse(response=response)))
         except RequestError as error:

@@ -20,7 +20,7 @@ async def complete(kind: type[bodies.CompletionBody], http: HttpCall) -> None:
         return await http.send(completion.whole(await stream.whole()))
     usage = stream.usage if options.include_usage and options.continuous_usage_stats else None
     while not stream.delivered:
-        events = completion.events(await stream.next_piece(), usage)
+        events = completion.events(await stream.next_delta(), usage)
         await http.send_events(events, more=not stream.delivered)
 
 

@@ -112,11 +112,11 @@ def test_an_answer_that_is_not_json_is_internal(cluster, monkeypatch):
 
 
 def test_a_failure_within_an_http_stream_is_its_last_event(cluster, errors, monkeypatch):
-    def fail_next_time(stream, real=ResponseStream.next_piece):
-        stream.next_piece = failing()
+    def fail_next_time(stream, real=ResponseStream.next_delta):
+        stream.next_delta = failing()
         return real(stream)
 
-    monkeypatch.setattr(ResponseStream, "next_piece", fail_next_time)
+    monkeypatch.setattr(ResponseStream, "next_delta", fail_next_time)
     with counted_as(cluster, "internal"):
         *_, event, end = post(cluster, stream=True, max_tokens=2000).text.strip().split("\n\n")
     error = json.loads(event.removeprefix("data: "))["error"]
@@ -191,7 +191,7 @@ def test_a_grpc_client_that_leaves_during_a_write_is_cancelled(
     async def endless(_):
         return api.GenerateResponse(choices=[{"text": "word " * 10_000}])
 
-    monkeypatch.setattr(ResponseStream, "next_piece", endless)
+    monkeypatch.setattr(ResponseStream, "next_delta", endless)
     with counted_as(cluster, "cancelled", 20):
         for _ in range(20):  # The write's failure races with the handler's cancellation.
             call = cluster.channel.unary_stream(method)(LONG_REQUESTS[method])

@@ -22,7 +22,9 @@ def test_sections_do_not_depend_on_how_the_text_is_split(reasoning, text, calls,
         syntax.opening + written + syntax.closing
     ) * bool(calls)
     cuts = sorted(data.draw(st.lists(st.integers(0, len(whole)))))
-    parser = OutputParser(OutputFormat(thinks=True, syntax=syntax, names=["a", "ab"]))
+    parser = OutputParser(
+        OutputFormat(may_reason=True, tool_call_syntax=syntax, tool_names=["a", "ab"])
+    )
     found = [
         x for a, b in zip([0, *cuts], [*cuts, None], strict=True) for x in parser.add(whole[a:b])
     ]

@@ -85,7 +85,7 @@ def word_tokenizer(tmp_path_factory):
 )
 def test_an_unread_answer_takes_little_memory(word_tokenizer, opening, read, logprobs):
     """A whole response and a slow reader's stream both leave the output untaken."""
-    output_format = OutputFormat(thinks=True, syntax=PLAIN_SYNTAX, names=["f"])
+    output_format = OutputFormat(may_reason=True, tool_call_syntax=PLAIN_SYNTAX, tool_names=["f"])
     output = OutputProcessor(word_tokenizer, 20_000, (), (), logprobs, output_format=output_format)
     for token in word_tokenizer.encode(opening):
         output.add(SampledToken(id=token))
