@@ -17,7 +17,7 @@ from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.gateway.api.openai.response import ChatCompletion
 from triptych.services.gateway.pipeline.generation import Generation
 from triptych.services.gateway.pipeline.response_stream import ResponseStream
-from triptych.services.gateway.tasks import generate
+from triptych.services.gateway.request import validation
 
 SECRET = "text for the log alone"
 CHAT = {"messages": [{"role": "user", "content": "Go"}], "ignore_eos": True, "max_tokens": 12}
@@ -90,9 +90,9 @@ def post(cluster, **fields):
 @pytest.mark.parametrize(
     ("owner", "name", "kind"),
     [
-        (generate, "validate", ValueError),
-        (generate, "validate", TimeoutError),
-        (Generation, "_open", ValueError),
+        (validation, "validate", ValueError),
+        (validation, "validate", TimeoutError),
+        (Generation, "_open_call", ValueError),
         (ChatCompletion, "whole", ValueError),
     ],
 )
@@ -126,7 +126,7 @@ def test_a_failure_within_an_http_stream_is_its_last_event(cluster, errors, monk
 
 @pytest.mark.parametrize("method", list(LONG_REQUESTS)[:3])
 def test_a_failure_over_grpc_is_internal(cluster, errors, monkeypatch, method):
-    monkeypatch.setattr(generate, "validate", failing())
+    monkeypatch.setattr(validation, "validate", failing())
     with counted_as(cluster, "internal"), pytest.raises(grpc.RpcError) as caught:
         list(cluster.channel.unary_stream(method)(LONG_REQUESTS[method]))
     assert caught.value.code() is grpc.StatusCode.INTERNAL
@@ -136,7 +136,7 @@ def test_a_failure_over_grpc_is_internal(cluster, errors, monkeypatch, method):
 
 
 def test_a_failure_does_not_end_a_kserve_stream(cluster, errors, monkeypatch):
-    monkeypatch.setattr(generate, "validate", failing())
+    monkeypatch.setattr(validation, "validate", failing())
     infer = cluster.channel.unary_stream(KSERVE + "ModelStreamInfer")
     with counted_as(cluster, "internal"):
         [reply] = map(kserve.StreamResponse.FromString, infer(infer_request()))
