@@ -77,4 +77,4 @@ check-protos: install
 # Pins what .venv holds. To change a dependency, edit pyproject.toml and install it there first.
 lock:
 	$(BIN)/pip freeze --exclude-editable --all --exclude pip | \
-		sed 's/+cpu$$//; s/^triton==.*/&; sys_platform == "linux"/' > requirements.lock
+		sed 's/+cpu$$//; s/^\(triton==\|nixl\).*/&; sys_platform == "linux"/' > requirements.lock

@@ -39,8 +39,8 @@ class ChannelConfig:
             ("grpc.http2.max_pings_without_data", 0),
         ]
 
-    def open(self, address: str) -> grpc.aio.Channel:
-        options = [
+    def options(self) -> list[tuple[str, int]]:
+        return [
             *self.keepalive(),
             ("grpc.max_receive_message_length", -1),  # The gateway has applied the limit.
             ("grpc.enable_http_proxy", 0),
@@ -49,7 +49,9 @@ class ChannelConfig:
             ("grpc.initial_reconnect_backoff_ms", 100),
             ("grpc.max_reconnect_backoff_ms", 1000),
         ]
-        return grpc.aio.insecure_channel(address, options)
+
+    def open(self, address: str) -> grpc.aio.Channel:
+        return grpc.aio.insecure_channel(address, self.options())
 
 
 class ChannelPool:

@@ -9,7 +9,8 @@ import struct
 from typing import TYPE_CHECKING, Any
 
 import msgpack
-import safetensors.numpy
+import numpy as np
+import safetensors
 from blake3 import blake3
 from numpy.typing import NDArray
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 MAGIC = b"TRPT"
 VERSION = 1
 _PREFIX = struct.Struct("<4sI")
+_NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
 class BadEntryError(ValueError):
@@ -45,9 +47,13 @@ def decode(key: bytes, entry: bytes) -> dict[str, "Tensor"]:
 def decode_array(key: bytes, entry: bytes, name: str) -> NDArray[Any]:
     """Reads one tensor of an entry as float32, in a process that has no torch."""
     try:
-        return safetensors.numpy.load(_payload(key, entry))[name].astype("<f4", copy=False)
+        tensor = dict(safetensors.deserialize(_payload(key, entry)))[name]
+        values = np.frombuffer(tensor["data"], _NUMPY_TYPES[tensor["dtype"]])
     except (safetensors.SafetensorError, KeyError) as error:
         raise BadEntryError(str(error)) from None
+    if tensor["dtype"] == "BF16":  # NumPy lacks this type, which is a float32's upper half.
+        values = (values.astype("<u4") << 16).view("<f4")
+    return values.astype("<f4", copy=False).reshape(tensor["shape"])
 
 
 def _payload(key: bytes, entry: bytes) -> bytes:

@@ -1,1 +1,4 @@
-"""The KV connector: decode pulls leased blocks from prefill."""
+"""The KV connector: decode reads a prompt's pages from prefill, while prefill computes the rest.
+
+It may import the transports.
+"""

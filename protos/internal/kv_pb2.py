@@ -22,21 +22,28 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from triptych.protos.internal import transport_pb2 as triptych_dot_protos_dot_internal_dot_transport__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!triptych/protos/internal/kv.proto\x12\x14triptych.internal.v1\"f\n\x08KvTicket\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x10\n\x08lease_id\x18\x03 \x01(\t\x12\x0e\n\x06tokens\x18\x04 \x01(\r\x12\x14\n\x0cstate_frames\x18\x05 \x01(\r\"0\n\rPullKvRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\r\"\'\n\x07KvFrame\x12\r\n\x05start\x18\x01 \x01(\r\x12\r\n\x05\x65ntry\x18\x02 \x01(\x0c\x32R\n\x02Kv\x12L\n\x04Pull\x12#.triptych.internal.v1.PullKvRequest\x1a\x1d.triptych.internal.v1.KvFrame0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!triptych/protos/internal/kv.proto\x12\x14triptych.internal.v1\x1a(triptych/protos/internal/transport.proto\"-\n\x08KvTicket\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x10\n\x08lease_id\x18\x02 \x01(\t\"/\n\x0cWatchRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\r\"K\n\nKvProgress\x12.\n\x05pools\x18\x01 \x03(\x0b\x32\x1f.triptych.internal.v1.PoolOffer\x12\r\n\x05pages\x18\x02 \x03(\r\"a\n\tPoolOffer\x12\x31\n\x06memory\x18\x01 \x01(\x0b\x32!.triptych.internal.v1.MemoryOffer\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x12\n\npage_shape\x18\x03 \x03(\r\"\"\n\x0eReleaseRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\"\x0e\n\x0cReleaseReply2\xaa\x01\n\x02Kv\x12O\n\x05Watch\x12\".triptych.internal.v1.WatchRequest\x1a .triptych.internal.v1.KvProgress0\x01\x12S\n\x07Release\x12$.triptych.internal.v1.ReleaseRequest\x1a\".triptych.internal.v1.ReleaseReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'triptych.protos.internal.kv_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_KVTICKET']._serialized_start=59
-  _globals['_KVTICKET']._serialized_end=161
-  _globals['_PULLKVREQUEST']._serialized_start=163
-  _globals['_PULLKVREQUEST']._serialized_end=211
-  _globals['_KVFRAME']._serialized_start=213
-  _globals['_KVFRAME']._serialized_end=252
-  _globals['_KV']._serialized_start=254
-  _globals['_KV']._serialized_end=336
+  _globals['_KVTICKET']._serialized_start=101
+  _globals['_KVTICKET']._serialized_end=146
+  _globals['_WATCHREQUEST']._serialized_start=148
+  _globals['_WATCHREQUEST']._serialized_end=195
+  _globals['_KVPROGRESS']._serialized_start=197
+  _globals['_KVPROGRESS']._serialized_end=272
+  _globals['_POOLOFFER']._serialized_start=274
+  _globals['_POOLOFFER']._serialized_end=371
+  _globals['_RELEASEREQUEST']._serialized_start=373
+  _globals['_RELEASEREQUEST']._serialized_end=407
+  _globals['_RELEASEREPLY']._serialized_start=409
+  _globals['_RELEASEREPLY']._serialized_end=423
+  _globals['_KV']._serialized_start=426
+  _globals['_KV']._serialized_end=596
 # @@protoc_insertion_point(module_scope)

@@ -3,8 +3,11 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
+from triptych.protos.internal import transport_pb2 as _transport_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -18,50 +21,38 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class KvTicket(_message.Message):
-    """Tells decode where a prompt's KV waits."""
+    """Tells decode where a prompt's KV is being computed."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    TRANSPORT_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     LEASE_ID_FIELD_NUMBER: _builtins.int
-    TOKENS_FIELD_NUMBER: _builtins.int
-    STATE_FRAMES_FIELD_NUMBER: _builtins.int
-    transport: _builtins.str
-    """Only "grpc" exists."""
     address: _builtins.str
     lease_id: _builtins.str
     """Random, so unique across restarts."""
-    tokens: _builtins.int
-    """The lease covers positions 0 to tokens - 1."""
-    state_frames: _builtins.int
-    """Then come so many frames of cross-attention KV or recurrent state, a position each."""
     def __init__(
         self,
         *,
-        transport: _builtins.str = ...,
         address: _builtins.str = ...,
         lease_id: _builtins.str = ...,
-        tokens: _builtins.int = ...,
-        state_frames: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "lease_id", b"lease_id", "state_frames", b"state_frames", "tokens", b"tokens", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "lease_id", b"lease_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___KvTicket: _TypeAlias = KvTicket  # noqa: Y015
 
 @_typing.final
-class PullKvRequest(_message.Message):
+class WatchRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     LEASE_ID_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     start: _builtins.int
-    """Decode has the positions before this one."""
+    """Decode has the pages before this one in its prefix cache."""
     def __init__(
         self,
         *,
@@ -74,29 +65,96 @@ class PullKvRequest(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___PullKvRequest: _TypeAlias = PullKvRequest  # noqa: Y015
+Global___WatchRequest: _TypeAlias = WatchRequest  # noqa: Y015
 
 @_typing.final
-class KvFrame(_message.Message):
+class KvProgress(_message.Message):
+    """A sequence's pages are its KV blocks, then its cross-attention blocks, and then its slot of
+    recurrent state. Each is an index into its pool.
+    """
+
     DESCRIPTOR: _descriptor.Descriptor
 
-    START_FIELD_NUMBER: _builtins.int
-    ENTRY_FIELD_NUMBER: _builtins.int
-    start: _builtins.int
-    entry: _builtins.bytes
-    """Tensors in the connectors' codec: "kv" is [layers, 2, tokens, kv_heads, head_dim].
-    For recurrent state, it is one layer's values.
-    """
+    POOLS_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___PoolOffer]:
+        """In the first message only: the pool of blocks, and that of recurrent state if there is one."""
+
+    @_builtins.property
+    def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
-        start: _builtins.int = ...,
-        entry: _builtins.bytes = ...,
+        pools: _abc.Iterable[Global___PoolOffer] | None = ...,
+        pages: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["entry", b"entry", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages", "pools", b"pools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___KvFrame: _TypeAlias = KvFrame  # noqa: Y015
+Global___KvProgress: _TypeAlias = KvProgress  # noqa: Y015
+
+@_typing.final
+class PoolOffer(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEMORY_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    PAGE_SHAPE_FIELD_NUMBER: _builtins.int
+    dtype: _builtins.str
+    """As torch names it, such as "bfloat16"."""
+    @_builtins.property
+    def memory(self) -> _transport_pb2.MemoryOffer: ...
+    @_builtins.property
+    def page_shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        memory: _transport_pb2.MemoryOffer | None = ...,
+        dtype: _builtins.str = ...,
+        page_shape: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "memory", b"memory", "page_shape", b"page_shape"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PoolOffer: _TypeAlias = PoolOffer  # noqa: Y015
+
+@_typing.final
+class ReleaseRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    lease_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        lease_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReleaseRequest: _TypeAlias = ReleaseRequest  # noqa: Y015
+
+@_typing.final
+class ReleaseReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReleaseReply: _TypeAlias = ReleaseReply  # noqa: Y015

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class KvStub:
-    """Served by prefill replicas.
+    """Served by prefill replicas. It carries only the control of a hand-off; transports move the bytes.
+    Both calls fail with NOT_FOUND once the lease has ended.
     """
 
     def __init__(self, channel):
@@ -35,19 +36,33 @@ class KvStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.Pull = channel.unary_stream(
-                '/triptych.internal.v1.Kv/Pull',
-                request_serializer=triptych_dot_protos_dot_internal_dot_kv__pb2.PullKvRequest.SerializeToString,
-                response_deserializer=triptych_dot_protos_dot_internal_dot_kv__pb2.KvFrame.FromString,
+        self.Watch = channel.unary_stream(
+                '/triptych.internal.v1.Kv/Watch',
+                request_serializer=triptych_dot_protos_dot_internal_dot_kv__pb2.WatchRequest.SerializeToString,
+                response_deserializer=triptych_dot_protos_dot_internal_dot_kv__pb2.KvProgress.FromString,
+                _registered_method=True)
+        self.Release = channel.unary_unary(
+                '/triptych.internal.v1.Kv/Release',
+                request_serializer=triptych_dot_protos_dot_internal_dot_kv__pb2.ReleaseRequest.SerializeToString,
+                response_deserializer=triptych_dot_protos_dot_internal_dot_kv__pb2.ReleaseReply.FromString,
                 _registered_method=True)
 
 
 class KvServicer:
-    """Served by prefill replicas.
+    """Served by prefill replicas. It carries only the control of a hand-off; transports move the bytes.
+    Both calls fail with NOT_FOUND once the lease has ended.
     """
 
-    def Pull(self, request, context):
-        """Streams a lease's KV in order. Fails with NOT_FOUND as soon as the lease has ended.
+    def Watch(self, request, context):
+        """Names the lease's pages in order, each as soon as it has been computed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Release(self, request, context):
+        """Ends a lease whose pages have all been read. Success means that it held throughout, so that
+        what was read is valid.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -56,10 +71,15 @@ class KvServicer:
 
 def add_KvServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Pull': grpc.unary_stream_rpc_method_handler(
-                    servicer.Pull,
-                    request_deserializer=triptych_dot_protos_dot_internal_dot_kv__pb2.PullKvRequest.FromString,
-                    response_serializer=triptych_dot_protos_dot_internal_dot_kv__pb2.KvFrame.SerializeToString,
+            'Watch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Watch,
+                    request_deserializer=triptych_dot_protos_dot_internal_dot_kv__pb2.WatchRequest.FromString,
+                    response_serializer=triptych_dot_protos_dot_internal_dot_kv__pb2.KvProgress.SerializeToString,
+            ),
+            'Release': grpc.unary_unary_rpc_method_handler(
+                    servicer.Release,
+                    request_deserializer=triptych_dot_protos_dot_internal_dot_kv__pb2.ReleaseRequest.FromString,
+                    response_serializer=triptych_dot_protos_dot_internal_dot_kv__pb2.ReleaseReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -70,11 +90,12 @@ def add_KvServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Kv:
-    """Served by prefill replicas.
+    """Served by prefill replicas. It carries only the control of a hand-off; transports move the bytes.
+    Both calls fail with NOT_FOUND once the lease has ended.
     """
 
     @staticmethod
-    def Pull(request,
+    def Watch(request,
             target,
             options=(),
             channel_credentials=None,
@@ -87,9 +108,36 @@ class Kv:
         return grpc.experimental.unary_stream(
             request,
             target,
-            '/triptych.internal.v1.Kv/Pull',
-            triptych_dot_protos_dot_internal_dot_kv__pb2.PullKvRequest.SerializeToString,
-            triptych_dot_protos_dot_internal_dot_kv__pb2.KvFrame.FromString,
+            '/triptych.internal.v1.Kv/Watch',
+            triptych_dot_protos_dot_internal_dot_kv__pb2.WatchRequest.SerializeToString,
+            triptych_dot_protos_dot_internal_dot_kv__pb2.KvProgress.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Release(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.internal.v1.Kv/Release',
+            triptych_dot_protos_dot_internal_dot_kv__pb2.ReleaseRequest.SerializeToString,
+            triptych_dot_protos_dot_internal_dot_kv__pb2.ReleaseReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,32 +27,56 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class KvStub:
-    """Served by prefill replicas."""
+    """Served by prefill replicas. It carries only the control of a hand-off; transports move the bytes.
+    Both calls fail with NOT_FOUND once the lease has ended.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> KvAsyncStub: ...
-    Pull: _grpc.UnaryStreamMultiCallable[_kv_pb2.PullKvRequest, _kv_pb2.KvFrame]
-    """Streams a lease's KV in order. Fails with NOT_FOUND as soon as the lease has ended."""
+    Watch: _grpc.UnaryStreamMultiCallable[_kv_pb2.WatchRequest, _kv_pb2.KvProgress]
+    """Names the lease's pages in order, each as soon as it has been computed."""
+    Release: _grpc.UnaryUnaryMultiCallable[_kv_pb2.ReleaseRequest, _kv_pb2.ReleaseReply]
+    """Ends a lease whose pages have all been read. Success means that it held throughout, so that
+    what was read is valid.
+    """
 
 @_typing.type_check_only
 class KvAsyncStub(KvStub):
-    """Served by prefill replicas."""
+    """Served by prefill replicas. It carries only the control of a hand-off; transports move the bytes.
+    Both calls fail with NOT_FOUND once the lease has ended.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
-    Pull: _aio.UnaryStreamMultiCallable[_kv_pb2.PullKvRequest, _kv_pb2.KvFrame]  # type: ignore[assignment]
-    """Streams a lease's KV in order. Fails with NOT_FOUND as soon as the lease has ended."""
+    Watch: _aio.UnaryStreamMultiCallable[_kv_pb2.WatchRequest, _kv_pb2.KvProgress]  # type: ignore[assignment]
+    """Names the lease's pages in order, each as soon as it has been computed."""
+    Release: _aio.UnaryUnaryMultiCallable[_kv_pb2.ReleaseRequest, _kv_pb2.ReleaseReply]  # type: ignore[assignment]
+    """Ends a lease whose pages have all been read. Success means that it held throughout, so that
+    what was read is valid.
+    """
 
 class KvServicer(metaclass=_abc_1.ABCMeta):
-    """Served by prefill replicas."""
+    """Served by prefill replicas. It carries only the control of a hand-off; transports move the bytes.
+    Both calls fail with NOT_FOUND once the lease has ended.
+    """
 
     @_abc_1.abstractmethod
-    def Pull(
+    def Watch(
         self,
-        request: _kv_pb2.PullKvRequest,
+        request: _kv_pb2.WatchRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_kv_pb2.KvFrame], _abc.AsyncIterator[_kv_pb2.KvFrame]]:
-        """Streams a lease's KV in order. Fails with NOT_FOUND as soon as the lease has ended."""
+    ) -> _typing.Union[_abc.Iterator[_kv_pb2.KvProgress], _abc.AsyncIterator[_kv_pb2.KvProgress]]:
+        """Names the lease's pages in order, each as soon as it has been computed."""
+
+    @_abc_1.abstractmethod
+    def Release(
+        self,
+        request: _kv_pb2.ReleaseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_kv_pb2.ReleaseReply, _abc.Awaitable[_kv_pb2.ReleaseReply]]:
+        """Ends a lease whose pages have all been read. Success means that it held throughout, so that
+        what was read is valid.
+        """
 
 def add_KvServicer_to_server(servicer: KvServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from triptych.protos.internal import kv_pb2 as triptych_dot_protos_dot_internal_dot_kv__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!triptych/protos/internal/lm.proto\x12\x14triptych.internal.v1\x1a!triptych/protos/internal/kv.proto\"\x99\x01\n\tLmCommand\x12,\n\x05start\x18\x01 \x01(\x0b\x32\x1b.triptych.internal.v1.StartH\x00\x12\x0f\n\x05ready\x18\x02 \x01(\x0cH\x00\x12\x0f\n\x05renew\x18\x03 \x01(\x08H\x00\x12\x34\n\tembedding\x18\x04 \x01(\x0b\x32\x1f.triptych.internal.v1.EmbeddingH\x00\x42\x06\n\x04kind\"+\n\tEmbedding\x12\x0f\n\x07mm_hash\x18\x01 \x01(\x0c\x12\r\n\x05\x65ntry\x18\x02 \x01(\x0c\"\xd0\x02\n\x05Start\x12\x18\n\x10\x63ompatibility_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06tokens\x18\x03 \x03(\r\x12/\n\x05items\x18\x04 \x03(\x0b\x32 .triptych.internal.v1.PromptItem\x12=\n\x0fsampling_params\x18\x05 \x01(\x0b\x32$.triptych.internal.v1.SamplingParams\x12\x12\n\nmax_length\x18\x06 \x01(\r\x12\x13\n\x0bstop_tokens\x18\x07 \x03(\r\x12.\n\x06ticket\x18\x08 \x01(\x0b\x32\x1e.triptych.internal.v1.KvTicket\x12\x10\n\x08priority\x18\t \x01(\x11\x12\x0c\n\x04salt\x18\n \x01(\x0c\x12\x0f\n\x07grammar\x18\x0b \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x0c \x01(\x0c\"M\n\nPromptItem\x12/\n\x05units\x18\x01 \x03(\x0b\x32 .triptych.internal.v1.PromptUnit\x12\x0e\n\x06layout\x18\x02 \x03(\x05\"G\n\nPromptUnit\x12\x0f\n\x07mm_hash\x18\x01 \x01(\x0c\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0b\n\x03\x65nd\x18\x03 \x01(\r\x12\x0c\n\x04rows\x18\x04 \x01(\r\"\xbe\x03\n\x0eSamplingParams\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12\x19\n\x0ctop_logprobs\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05min_p\x18\x06 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\t \x01(\x01\x12G\n\nlogit_bias\x18\n \x03(\x0b\x32\x33.triptych.internal.v1.SamplingParams.LogitBiasEntry\x12\x14\n\x0c\x61nswer_start\x18\x0b \x01(\r\x12\x18\n\x10\x62\x61nned_token_ids\x18\x0c \x03(\r\x12\x14\n\x0c\x62\x61nned_until\x18\r \x01(\r\x12\x0e\n\x06\x63hoice\x18\x0e \x01(\r\x12\x0e\n\x06seeded\x18\x0f \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0f\n\r_top_logprobs\"\xb8\x01\n\x07LmEvent\x12*\n\x04need\x18\x01 \x01(\x0b\x32\x1a.triptych.internal.v1.NeedH\x00\x12.\n\x06tokens\x18\x02 \x01(\x0b\x32\x1c.triptych.internal.v1.TokensH\x00\x12\x30\n\x07handoff\x18\x03 \x01(\x0b\x32\x1d.triptych.internal.v1.HandoffH\x00\x12\x17\n\rpulled_tokens\x18\x04 \x01(\rH\x00\x42\x06\n\x04kind\"(\n\x04Need\x12\x11\n\tmm_hashes\x18\x01 \x03(\x0c\x12\r\n\x05\x61gain\x18\x02 \x01(\x08\"S\n\x06Tokens\x12\x32\n\x06tokens\x18\x01 \x03(\x0b\x32\".triptych.internal.v1.SampledToken\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\"R\n\x0cSampledToken\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\"P\n\x07Handoff\x12.\n\x06ticket\x18\x01 \x01(\x0b\x32\x1e.triptych.internal.v1.KvTicket\x12\x15\n\rlease_seconds\x18\x02 \x01(\x01\x32T\n\x02Lm\x12N\n\x08Generate\x12\x1f.triptych.internal.v1.LmCommand\x1a\x1d.triptych.internal.v1.LmEvent(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!triptych/protos/internal/lm.proto\x12\x14triptych.internal.v1\x1a!triptych/protos/internal/kv.proto\"h\n\nLmCommands\x12\x31\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x1f.triptych.internal.v1.LmCommand\x12\x0f\n\x07\x63onfirm\x18\x02 \x01(\x08\x12\x16\n\x0etokens_handled\x18\x03 \x01(\r\"\xcf\x01\n\tLmCommand\x12\x0c\n\x04\x63\x61ll\x18\x01 \x01(\x04\x12,\n\x05start\x18\x02 \x01(\x0b\x32\x1b.triptych.internal.v1.StartH\x00\x12\x0f\n\x05ready\x18\x03 \x01(\x0cH\x00\x12\x34\n\tembedding\x18\x04 \x01(\x0b\x32\x1f.triptych.internal.v1.EmbeddingH\x00\x12\x0f\n\x05renew\x18\x05 \x01(\x08H\x00\x12\x15\n\x0b\x66irst_token\x18\x06 \x01(\rH\x00\x12\x0f\n\x05\x63lose\x18\x07 \x01(\x08H\x00\x42\x06\n\x04kind\"+\n\tEmbedding\x12\x0f\n\x07mm_hash\x18\x01 \x01(\x0c\x12\r\n\x05\x65ntry\x18\x02 \x01(\x0c\"\xeb\x02\n\x05Start\x12\x18\n\x10\x63ompatibility_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06tokens\x18\x03 \x03(\r\x12/\n\x05items\x18\x04 \x03(\x0b\x32 .triptych.internal.v1.PromptItem\x12=\n\x0fsampling_params\x18\x05 \x01(\x0b\x32$.triptych.internal.v1.SamplingParams\x12\x12\n\nmax_length\x18\x06 \x01(\r\x12\x13\n\x0bstop_tokens\x18\x07 \x03(\r\x12.\n\x06ticket\x18\x08 \x01(\x0b\x32\x1e.triptych.internal.v1.KvTicket\x12\x10\n\x08priority\x18\t \x01(\x11\x12\x0c\n\x04salt\x18\n \x01(\x0c\x12\x0f\n\x07grammar\x18\x0b \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x0c \x01(\x0c\x12\x19\n\x11max_local_prefill\x18\r \x01(\r\"M\n\nPromptItem\x12/\n\x05units\x18\x01 \x03(\x0b\x32 .triptych.internal.v1.PromptUnit\x12\x0e\n\x06layout\x18\x02 \x03(\x05\"G\n\nPromptUnit\x12\x0f\n\x07mm_hash\x18\x01 \x01(\x0c\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0b\n\x03\x65nd\x18\x03 \x01(\r\x12\x0c\n\x04rows\x18\x04 \x01(\r\"\xbe\x03\n\x0eSamplingParams\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12\x19\n\x0ctop_logprobs\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05min_p\x18\x06 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\t \x01(\x01\x12G\n\nlogit_bias\x18\n \x03(\x0b\x32\x33.triptych.internal.v1.SamplingParams.LogitBiasEntry\x12\x14\n\x0c\x61nswer_start\x18\x0b \x01(\r\x12\x18\n\x10\x62\x61nned_token_ids\x18\x0c \x03(\r\x12\x14\n\x0c\x62\x61nned_until\x18\r \x01(\r\x12\x0e\n\x06\x63hoice\x18\x0e \x01(\r\x12\x0e\n\x06seeded\x18\x0f \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0f\n\r_top_logprobs\"s\n\x08LmEvents\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x04\x12\x13\n\x0btoken_calls\x18\x02 \x03(\x04\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12-\n\x06\x65vents\x18\x04 \x03(\x0b\x32\x1d.triptych.internal.v1.LmEvent\"\xf8\x01\n\x07LmEvent\x12\x0c\n\x04\x63\x61ll\x18\x01 \x01(\x04\x12*\n\x04need\x18\x02 \x01(\x0b\x32\x1a.triptych.internal.v1.NeedH\x00\x12.\n\x06tokens\x18\x03 \x01(\x0b\x32\x1c.triptych.internal.v1.TokensH\x00\x12\x30\n\x07handoff\x18\x04 \x01(\x0b\x32\x1d.triptych.internal.v1.HandoffH\x00\x12\x17\n\rpulled_tokens\x18\x05 \x01(\rH\x00\x12\x30\n\x05\x65rror\x18\x06 \x01(\x0b\x32\x1f.triptych.internal.v1.CallErrorH\x00\x42\x06\n\x04kind\"(\n\tCallError\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\r\n\x05\x63\x61use\x18\x02 \x01(\t\"(\n\x04Need\x12\x11\n\tmm_hashes\x18\x01 \x03(\x0c\x12\r\n\x05\x61gain\x18\x02 \x01(\x08\"S\n\x06Tokens\x12\x32\n\x06tokens\x18\x01 \x03(\x0b\x32\".triptych.internal.v1.SampledToken\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\"R\n\x0cSampledToken\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\"P\n\x07Handoff\x12.\n\x06ticket\x18\x01 \x01(\x0b\x32\x1e.triptych.internal.v1.KvTicket\x12\x15\n\rlease_seconds\x18\x02 \x01(\x01\x32U\n\x02Lm\x12O\n\x07Session\x12 .triptych.internal.v1.LmCommands\x1a\x1e.triptych.internal.v1.LmEvents(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,30 +34,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_LMCOMMAND']._serialized_start=95
-  _globals['_LMCOMMAND']._serialized_end=248
-  _globals['_EMBEDDING']._serialized_start=250
-  _globals['_EMBEDDING']._serialized_end=293
-  _globals['_START']._serialized_start=296
-  _globals['_START']._serialized_end=632
-  _globals['_PROMPTITEM']._serialized_start=634
-  _globals['_PROMPTITEM']._serialized_end=711
-  _globals['_PROMPTUNIT']._serialized_start=713
-  _globals['_PROMPTUNIT']._serialized_end=784
-  _globals['_SAMPLINGPARAMS']._serialized_start=787
-  _globals['_SAMPLINGPARAMS']._serialized_end=1233
-  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=1168
-  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=1216
-  _globals['_LMEVENT']._serialized_start=1236
-  _globals['_LMEVENT']._serialized_end=1420
-  _globals['_NEED']._serialized_start=1422
-  _globals['_NEED']._serialized_end=1462
-  _globals['_TOKENS']._serialized_start=1464
-  _globals['_TOKENS']._serialized_end=1547
-  _globals['_SAMPLEDTOKEN']._serialized_start=1549
-  _globals['_SAMPLEDTOKEN']._serialized_end=1631
-  _globals['_HANDOFF']._serialized_start=1633
-  _globals['_HANDOFF']._serialized_end=1713
-  _globals['_LM']._serialized_start=1715
-  _globals['_LM']._serialized_end=1799
+  _globals['_LMCOMMANDS']._serialized_start=94
+  _globals['_LMCOMMANDS']._serialized_end=198
+  _globals['_LMCOMMAND']._serialized_start=201
+  _globals['_LMCOMMAND']._serialized_end=408
+  _globals['_EMBEDDING']._serialized_start=410
+  _globals['_EMBEDDING']._serialized_end=453
+  _globals['_START']._serialized_start=456
+  _globals['_START']._serialized_end=819
+  _globals['_PROMPTITEM']._serialized_start=821
+  _globals['_PROMPTITEM']._serialized_end=898
+  _globals['_PROMPTUNIT']._serialized_start=900
+  _globals['_PROMPTUNIT']._serialized_end=971
+  _globals['_SAMPLINGPARAMS']._serialized_start=974
+  _globals['_SAMPLINGPARAMS']._serialized_end=1420
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=1355
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=1403
+  _globals['_LMEVENTS']._serialized_start=1422
+  _globals['_LMEVENTS']._serialized_end=1537
+  _globals['_LMEVENT']._serialized_start=1540
+  _globals['_LMEVENT']._serialized_end=1788
+  _globals['_CALLERROR']._serialized_start=1790
+  _globals['_CALLERROR']._serialized_end=1830
+  _globals['_NEED']._serialized_start=1832
+  _globals['_NEED']._serialized_end=1872
+  _globals['_TOKENS']._serialized_start=1874
+  _globals['_TOKENS']._serialized_end=1957
+  _globals['_SAMPLEDTOKEN']._serialized_start=1959
+  _globals['_SAMPLEDTOKEN']._serialized_end=2041
+  _globals['_HANDOFF']._serialized_start=2043
+  _globals['_HANDOFF']._serialized_end=2123
+  _globals['_LM']._serialized_start=2125
+  _globals['_LM']._serialized_end=2210
 # @@protoc_insertion_point(module_scope)

@@ -20,17 +20,55 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class LmCommands(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMMANDS_FIELD_NUMBER: _builtins.int
+    CONFIRM_FIELD_NUMBER: _builtins.int
+    TOKENS_HANDLED_FIELD_NUMBER: _builtins.int
+    confirm: _builtins.bool
+    """Asks for LmEvents.accepted before any of these commands is carried out. That delays them, so
+    the gateway asks only for requests that have already lost a replica.
+    """
+    tokens_handled: _builtins.int
+    """Flow control: the gateway has handled so many more of LmEvents.token_ids."""
+    @_builtins.property
+    def commands(self) -> _containers.RepeatedCompositeFieldContainer[Global___LmCommand]: ...
+    def __init__(
+        self,
+        *,
+        commands: _abc.Iterable[Global___LmCommand] | None = ...,
+        confirm: _builtins.bool = ...,
+        tokens_handled: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commands", b"commands", "confirm", b"confirm", "tokens_handled", b"tokens_handled"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LmCommands: _TypeAlias = LmCommands  # noqa: Y015
+
+@_typing.final
 class LmCommand(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    CALL_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     READY_FIELD_NUMBER: _builtins.int
-    RENEW_FIELD_NUMBER: _builtins.int
     EMBEDDING_FIELD_NUMBER: _builtins.int
+    RENEW_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_FIELD_NUMBER: _builtins.int
+    CLOSE_FIELD_NUMBER: _builtins.int
+    call: _builtins.int
+    """The gateway numbers its calls upwards, in the order of their Starts."""
     ready: _builtins.bytes
     """The EC connector now has this mm_hash."""
     renew: _builtins.bool
     """Extends the lease by Handoff.lease_seconds from now."""
+    first_token: _builtins.int
+    """For a call that was started with a ticket: the token that prefill sampled."""
+    close: _builtins.bool
     @_builtins.property
     def start(self) -> Global___Start: ...
     @_builtins.property
@@ -40,16 +78,19 @@ class LmCommand(_message.Message):
     def __init__(
         self,
         *,
+        call: _builtins.int = ...,
         start: Global___Start | None = ...,
         ready: _builtins.bytes = ...,
-        renew: _builtins.bool = ...,
         embedding: Global___Embedding | None = ...,
+        renew: _builtins.bool = ...,
+        first_token: _builtins.int = ...,
+        close: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["embedding", b"embedding", "kind", b"kind", "ready", b"ready", "renew", b"renew", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "embedding", b"embedding", "first_token", b"first_token", "kind", b"kind", "ready", b"ready", "renew", b"renew", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["embedding", b"embedding", "kind", b"kind", "ready", b"ready", "renew", b"renew", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "close", b"close", "embedding", b"embedding", "first_token", b"first_token", "kind", b"kind", "ready", b"ready", "renew", b"renew", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "ready", "renew", "embedding"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "ready", "embedding", "renew", "first_token", "close"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -93,6 +134,7 @@ class Start(_message.Message):
     SALT_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    MAX_LOCAL_PREFILL_FIELD_NUMBER: _builtins.int
     compatibility_id: _builtins.str
     request_id: _builtins.str
     max_length: _builtins.int
@@ -105,6 +147,10 @@ class Start(_message.Message):
     """For llguidance. It holds from sampling_params.answer_start on."""
     adapter: _builtins.bytes
     """The digest of an adapter's LM part."""
+    max_local_prefill: _builtins.int
+    """For a decode replica, with no ticket: it prefills the prompt itself if it lacks no unit and at
+    most so many tokens. Otherwise the call fails with FAILED_PRECONDITION.
+    """
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt and any tokens that were generated before."""
@@ -117,7 +163,7 @@ class Start(_message.Message):
     def stop_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def ticket(self) -> _kv_pb2.KvTicket:
-        """For a decode replica: the KV of all tokens but the last."""
+        """For a decode replica: where to read the KV of all these tokens."""
 
     def __init__(
         self,
@@ -134,10 +180,11 @@ class Start(_message.Message):
         salt: _builtins.bytes = ...,
         grammar: _builtins.str = ...,
         adapter: _builtins.bytes = ...,
+        max_local_prefill: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling_params", b"sampling_params", "ticket", b"ticket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "compatibility_id", b"compatibility_id", "grammar", b"grammar", "items", b"items", "max_length", b"max_length", "priority", b"priority", "request_id", b"request_id", "salt", b"salt", "sampling_params", b"sampling_params", "stop_tokens", b"stop_tokens", "ticket", b"ticket", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "compatibility_id", b"compatibility_id", "grammar", b"grammar", "items", b"items", "max_length", b"max_length", "max_local_prefill", b"max_local_prefill", "priority", b"priority", "request_id", b"request_id", "salt", b"salt", "sampling_params", b"sampling_params", "stop_tokens", b"stop_tokens", "ticket", b"ticket", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -294,42 +341,115 @@ class SamplingParams(_message.Message):
 Global___SamplingParams: _TypeAlias = SamplingParams  # noqa: Y015
 
 @_typing.final
+class LmEvents(_message.Message):
+    """What one step, or a few, brought for a gateway's calls. Its fields are read in this order."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACCEPTED_FIELD_NUMBER: _builtins.int
+    TOKEN_CALLS_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    EVENTS_FIELD_NUMBER: _builtins.int
+    accepted: _builtins.int
+    """Every call up to this one has reached the replica, and so could have harmed it."""
+    @_builtins.property
+    def token_calls(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The usual case, as two parallel lists: a token with no logprobs, after its call's first."""
+
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___LmEvent]: ...
+    def __init__(
+        self,
+        *,
+        accepted: _builtins.int = ...,
+        token_calls: _abc.Iterable[_builtins.int] | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        events: _abc.Iterable[Global___LmEvent] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "events", b"events", "token_calls", b"token_calls", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LmEvents: _TypeAlias = LmEvents  # noqa: Y015
+
+@_typing.final
 class LmEvent(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    CALL_FIELD_NUMBER: _builtins.int
     NEED_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     HANDOFF_FIELD_NUMBER: _builtins.int
     PULLED_TOKENS_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    call: _builtins.int
     pulled_tokens: _builtins.int
-    """Decode has its KV, of which it pulled this many tokens. The lease may end."""
+    """Decode has its KV, of which it pulled this many tokens."""
     @_builtins.property
     def need(self) -> Global___Need: ...
     @_builtins.property
     def tokens(self) -> Global___Tokens: ...
     @_builtins.property
     def handoff(self) -> Global___Handoff: ...
+    @_builtins.property
+    def error(self) -> Global___CallError: ...
     def __init__(
         self,
         *,
+        call: _builtins.int = ...,
         need: Global___Need | None = ...,
         tokens: Global___Tokens | None = ...,
         handoff: Global___Handoff | None = ...,
         pulled_tokens: _builtins.int = ...,
+        error: Global___CallError | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["handoff", b"handoff", "kind", b"kind", "need", b"need", "pulled_tokens", b"pulled_tokens", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "handoff", b"handoff", "kind", b"kind", "need", b"need", "pulled_tokens", b"pulled_tokens", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["handoff", b"handoff", "kind", b"kind", "need", b"need", "pulled_tokens", b"pulled_tokens", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "error", b"error", "handoff", b"handoff", "kind", b"kind", "need", b"need", "pulled_tokens", b"pulled_tokens", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["need", "tokens", "handoff", "pulled_tokens"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["need", "tokens", "handoff", "pulled_tokens", "error"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___LmEvent: _TypeAlias = LmEvent  # noqa: Y015
 
 @_typing.final
+class CallError(_message.Message):
+    """Ends one call. ABORTED means that the replica is well but lost the request's KV, and the gateway
+    should resume through prefill. DATA_LOSS means that the request itself failed, and would fail
+    anywhere; OUT_OF_RANGE, that its client is to blame for that. NOT_FOUND asks for its adapter.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CODE_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    code: _builtins.str
+    """A gRPC status code's name."""
+    cause: _builtins.str
+    def __init__(
+        self,
+        *,
+        code: _builtins.str = ...,
+        cause: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "code", b"code"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CallError: _TypeAlias = CallError  # noqa: Y015
+
+@_typing.final
 class Need(_message.Message):
-    """Units that neither the prefix cache nor the encoder cache holds."""
+    """Units that neither the prefix cache nor the encoder cache holds. The first are named as soon as
+    the request arrives, so that they are encoded while it waits for KV blocks.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -355,8 +475,6 @@ Global___Need: _TypeAlias = Need  # noqa: Y015
 
 @_typing.final
 class Tokens(_message.Message):
-    """All the tokens sampled since the last event."""
-
     DESCRIPTOR: _descriptor.Descriptor
 
     TOKENS_FIELD_NUMBER: _builtins.int
@@ -410,7 +528,9 @@ Global___SampledToken: _TypeAlias = SampledToken  # noqa: Y015
 
 @_typing.final
 class Handoff(_message.Message):
-    """Sent by a prefill replica after the first token, unless that ended the request."""
+    """Sent by a prefill replica once it is computing the prompt and has all of its embeddings; and
+    again, with a new lease, after each preemption.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -34,22 +34,19 @@ class LmStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.Generate = channel.stream_stream(
-                '/triptych.internal.v1.Lm/Generate',
-                request_serializer=triptych_dot_protos_dot_internal_dot_lm__pb2.LmCommand.SerializeToString,
-                response_deserializer=triptych_dot_protos_dot_internal_dot_lm__pb2.LmEvent.FromString,
+        self.Session = channel.stream_stream(
+                '/triptych.internal.v1.Lm/Session',
+                request_serializer=triptych_dot_protos_dot_internal_dot_lm__pb2.LmCommands.SerializeToString,
+                response_deserializer=triptych_dot_protos_dot_internal_dot_lm__pb2.LmEvents.FromString,
                 _registered_method=True)
 
 
 class LmServicer:
     """Missing associated documentation comment in .proto file."""
 
-    def Generate(self, request_iterator, context):
-        """One stream a request, opened with Start. All that the request holds on this replica, its
-        lease included, is freed when the stream ends, however it ends. ABORTED means that the
-        replica is well but lost the request's KV, and the gateway should resume through prefill.
-        DATA_LOSS means that the request itself failed, and would fail anywhere; OUT_OF_RANGE, that its
-        client is to blame for that. NOT_FOUND asks for its adapter.
+    def Session(self, request_iterator, context):
+        """One long-lived stream carries all of a gateway's requests. All that a request holds on this
+        replica, its lease included, is freed when it is closed, when it ends, or with the stream.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -58,10 +55,10 @@ class LmServicer:
 
 def add_LmServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Generate': grpc.stream_stream_rpc_method_handler(
-                    servicer.Generate,
-                    request_deserializer=triptych_dot_protos_dot_internal_dot_lm__pb2.LmCommand.FromString,
-                    response_serializer=triptych_dot_protos_dot_internal_dot_lm__pb2.LmEvent.SerializeToString,
+            'Session': grpc.stream_stream_rpc_method_handler(
+                    servicer.Session,
+                    request_deserializer=triptych_dot_protos_dot_internal_dot_lm__pb2.LmCommands.FromString,
+                    response_serializer=triptych_dot_protos_dot_internal_dot_lm__pb2.LmEvents.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -75,7 +72,7 @@ class Lm:
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod
-    def Generate(request_iterator,
+    def Session(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -88,9 +85,9 @@ class Lm:
         return grpc.experimental.stream_stream(
             request_iterator,
             target,
-            '/triptych.internal.v1.Lm/Generate',
-            triptych_dot_protos_dot_internal_dot_lm__pb2.LmCommand.SerializeToString,
-            triptych_dot_protos_dot_internal_dot_lm__pb2.LmEvent.FromString,
+            '/triptych.internal.v1.Lm/Session',
+            triptych_dot_protos_dot_internal_dot_lm__pb2.LmCommands.SerializeToString,
+            triptych_dot_protos_dot_internal_dot_lm__pb2.LmEvents.FromString,
             options,
             channel_credentials,
             insecure,

@@ -31,37 +31,28 @@ class LmStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> LmAsyncStub: ...
-    Generate: _grpc.StreamStreamMultiCallable[_lm_pb2.LmCommand, _lm_pb2.LmEvent]
-    """One stream a request, opened with Start. All that the request holds on this replica, its
-    lease included, is freed when the stream ends, however it ends. ABORTED means that the
-    replica is well but lost the request's KV, and the gateway should resume through prefill.
-    DATA_LOSS means that the request itself failed, and would fail anywhere; OUT_OF_RANGE, that its
-    client is to blame for that. NOT_FOUND asks for its adapter.
+    Session: _grpc.StreamStreamMultiCallable[_lm_pb2.LmCommands, _lm_pb2.LmEvents]
+    """One long-lived stream carries all of a gateway's requests. All that a request holds on this
+    replica, its lease included, is freed when it is closed, when it ends, or with the stream.
     """
 
 @_typing.type_check_only
 class LmAsyncStub(LmStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
-    Generate: _aio.StreamStreamMultiCallable[_lm_pb2.LmCommand, _lm_pb2.LmEvent]  # type: ignore[assignment]
-    """One stream a request, opened with Start. All that the request holds on this replica, its
-    lease included, is freed when the stream ends, however it ends. ABORTED means that the
-    replica is well but lost the request's KV, and the gateway should resume through prefill.
-    DATA_LOSS means that the request itself failed, and would fail anywhere; OUT_OF_RANGE, that its
-    client is to blame for that. NOT_FOUND asks for its adapter.
+    Session: _aio.StreamStreamMultiCallable[_lm_pb2.LmCommands, _lm_pb2.LmEvents]  # type: ignore[assignment]
+    """One long-lived stream carries all of a gateway's requests. All that a request holds on this
+    replica, its lease included, is freed when it is closed, when it ends, or with the stream.
     """
 
 class LmServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
-    def Generate(
+    def Session(
         self,
-        request_iterator: _MaybeAsyncIterator[_lm_pb2.LmCommand],
+        request_iterator: _MaybeAsyncIterator[_lm_pb2.LmCommands],
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_lm_pb2.LmEvent], _abc.AsyncIterator[_lm_pb2.LmEvent]]:
-        """One stream a request, opened with Start. All that the request holds on this replica, its
-        lease included, is freed when the stream ends, however it ends. ABORTED means that the
-        replica is well but lost the request's KV, and the gateway should resume through prefill.
-        DATA_LOSS means that the request itself failed, and would fail anywhere; OUT_OF_RANGE, that its
-        client is to blame for that. NOT_FOUND asks for its adapter.
+    ) -> _typing.Union[_abc.Iterator[_lm_pb2.LmEvents], _abc.AsyncIterator[_lm_pb2.LmEvents]]:
+        """One long-lived stream carries all of a gateway's requests. All that a request holds on this
+        replica, its lease included, is freed when it is closed, when it ends, or with the stream.
         """
 
 def add_LmServicer_to_server(servicer: LmServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from triptych.protos.internal import transport_pb2 as _transport_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -65,20 +66,30 @@ class EntryChunk(_message.Message):
     MM_HASH_FIELD_NUMBER: _builtins.int
     TOTAL_BYTES_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
     mm_hash: _builtins.bytes
-    """These two are set in the first chunk of a push."""
+    """These two are set in the first chunk of a push, and in a chunk with pages."""
     total_bytes: _builtins.int
     data: _builtins.bytes
+    @_builtins.property
+    def memory(self) -> _transport_pb2.MemoryOffer:
+        """In place of data, for a large entry: where a transport can read all of it."""
+
+    @_builtins.property
+    def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
         mm_hash: _builtins.bytes = ...,
         total_bytes: _builtins.int = ...,
         data: _builtins.bytes = ...,
+        memory: _transport_pb2.MemoryOffer | None = ...,
+        pages: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "mm_hash", b"mm_hash", "total_bytes", b"total_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "memory", b"memory", "mm_hash", b"mm_hash", "pages", b"pages", "total_bytes", b"total_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -104,15 +115,19 @@ class PullEntryRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     MM_HASH_FIELD_NUMBER: _builtins.int
+    MAX_TRANSPORT_BYTES_FIELD_NUMBER: _builtins.int
     mm_hash: _builtins.bytes
+    max_transport_bytes: _builtins.int
+    """The largest entry, in bytes, that the caller can read with a transport."""
     def __init__(
         self,
         *,
         mm_hash: _builtins.bytes = ...,
+        max_transport_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["mm_hash", b"mm_hash"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_transport_bytes", b"max_transport_bytes", "mm_hash", b"mm_hash"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

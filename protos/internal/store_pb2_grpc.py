@@ -70,7 +70,8 @@ class StoreServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Pull(self, request, context):
-        """Never waits. A miss is a stream with no chunks.
+        """Never waits. A miss is a stream with no chunks. After a chunk with pages, the store keeps those
+        as they are until the caller cancels the call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

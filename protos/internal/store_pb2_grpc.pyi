@@ -37,7 +37,9 @@ class StoreStub:
     Push: _grpc.StreamUnaryMultiCallable[_store_pb2.EntryChunk, _store_pb2.PushReply]
     """Keeps the entry, in place of any earlier one, once all of it has arrived."""
     Pull: _grpc.UnaryStreamMultiCallable[_store_pb2.PullEntryRequest, _store_pb2.EntryChunk]
-    """Never waits. A miss is a stream with no chunks."""
+    """Never waits. A miss is a stream with no chunks. After a chunk with pages, the store keeps those
+    as they are until the caller cancels the call.
+    """
 
 @_typing.type_check_only
 class StoreAsyncStub(StoreStub):
@@ -48,7 +50,9 @@ class StoreAsyncStub(StoreStub):
     Push: _aio.StreamUnaryMultiCallable[_store_pb2.EntryChunk, _store_pb2.PushReply]  # type: ignore[assignment]
     """Keeps the entry, in place of any earlier one, once all of it has arrived."""
     Pull: _aio.UnaryStreamMultiCallable[_store_pb2.PullEntryRequest, _store_pb2.EntryChunk]  # type: ignore[assignment]
-    """Never waits. A miss is a stream with no chunks."""
+    """Never waits. A miss is a stream with no chunks. After a chunk with pages, the store keeps those
+    as they are until the caller cancels the call.
+    """
 
 class StoreServicer(metaclass=_abc_1.ABCMeta):
     """A cache of opaque entries by mm_hash."""
@@ -74,6 +78,8 @@ class StoreServicer(metaclass=_abc_1.ABCMeta):
         request: _store_pb2.PullEntryRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_store_pb2.EntryChunk], _abc.AsyncIterator[_store_pb2.EntryChunk]]:
-        """Never waits. A miss is a stream with no chunks."""
+        """Never waits. A miss is a stream with no chunks. After a chunk with pages, the store keeps those
+        as they are until the caller cancels the call.
+        """
 
 def add_StoreServicer_to_server(servicer: StoreServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

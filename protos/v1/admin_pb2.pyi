@@ -290,6 +290,7 @@ class ReplicaStatus(_message.Message):
     KERNELS_FIELD_NUMBER: _builtins.int
     PARTS_FIELD_NUMBER: _builtins.int
     GAUGES_FIELD_NUMBER: _builtins.int
+    TRANSFERS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique across restarts."""
     pool: _builtins.str
@@ -318,6 +319,10 @@ class ReplicaStatus(_message.Message):
     def gauges(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """Current figures, such as "kv_blocks_used". docs/api.md lists them."""
 
+    @_builtins.property
+    def transfers(self) -> _containers.RepeatedCompositeFieldContainer[Global___TransferStatus]:
+        """What it has read from other replicas since it started."""
+
     def __init__(
         self,
         *,
@@ -333,11 +338,43 @@ class ReplicaStatus(_message.Message):
         kernels: _builtins.str = ...,
         parts: _abc.Iterable[_builtins.str] | None = ...,
         gauges: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        transfers: _abc.Iterable[Global___TransferStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "compatibility_id", b"compatibility_id", "device", b"device", "gauges", b"gauges", "id", b"id", "kernels", b"kernels", "node", b"node", "parts", b"parts", "pid", b"pid", "pool", b"pool", "role", b"role", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "compatibility_id", b"compatibility_id", "device", b"device", "gauges", b"gauges", "id", b"id", "kernels", b"kernels", "node", b"node", "parts", b"parts", "pid", b"pid", "pool", b"pool", "role", b"role", "state", b"state", "transfers", b"transfers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReplicaStatus: _TypeAlias = ReplicaStatus  # noqa: Y015
+
+@_typing.final
+class TransferStatus(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAYLOAD_FIELD_NUMBER: _builtins.int
+    TRANSPORT_FIELD_NUMBER: _builtins.int
+    BYTES_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    payload: _builtins.str
+    """"kv" or "embedding"."""
+    transport: _builtins.str
+    """"cuda-ipc", "shm", "nixl", "tcp" or "grpc"."""
+    bytes: _builtins.int
+    seconds: _builtins.float
+    """The time spent copying those bytes."""
+    def __init__(
+        self,
+        *,
+        payload: _builtins.str = ...,
+        transport: _builtins.str = ...,
+        bytes: _builtins.int = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "payload", b"payload", "seconds", b"seconds", "transport", b"transport"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TransferStatus: _TypeAlias = TransferStatus  # noqa: Y015

@@ -35,7 +35,6 @@ class PagedKv:
         zeros: Callable[..., Tensor] = lazy_zeros,
     ) -> None:
         self.pages = zeros(blocks, layers, kv_heads, 2, BLOCK_TOKENS * padded_dim(head_dim))
-        self._halves = split_pages(self.pages, head_dim)
 
     @staticmethod
     def block_values(layers: int, kv_heads: int, head_dim: int) -> int:
@@ -48,19 +47,6 @@ class PagedKv:
         a table counts pages, not blocks: those of the first such layer.
         """
         return self.pages.flatten(0, 1)[layer:]
-
-    def read(self, block: int, tokens: int) -> Tensor:
-        """Copies a block's first tokens as [layers, 2, tokens, kv_heads, head_dim]."""
-        halves = [half[block, :, :, :tokens].transpose(1, 2) for half in self._halves]
-        return torch.stack(halves, dim=1).cpu()
-
-    def write(self, block: int, kv: Tensor) -> None:
-        """Stores KV in the shape that `read` returns. Raises ValueError if it does not fit."""
-        for half, source in zip(self._halves, kv.unbind(1), strict=True):
-            target = half[block, :, :, : source.shape[1]].transpose(1, 2)
-            if target.shape != source.shape:
-                raise ValueError(f"KV of shape {tuple(kv.shape)} does not fit this model")
-            target.copy_(source)
 
 
 class Segment(NamedTuple):
@@ -86,21 +72,23 @@ class PagedBatch:
     def fill(self, segments: Iterable[Segment]) -> int:
         """Lays the segments out as consecutive rows, and returns the number of rows."""
         self.sequences.clear()
-        row = entry = 0
+        # Lists first, since writing a slice of an array costs as much as a whole decoding row.
+        positions, table_starts, visible, skipped, tables = (list[int]() for _ in range(5))
         for start, end, table, sees in segments:
-            rows = slice(row, row + end - start)
-            self.positions[rows] = range(start, end)
-            self.table_starts[rows] = entry
+            row, entry, count = len(positions), len(tables), end - start
+            positions += range(start, end)
+            table_starts += [entry] * count
             if sees is None:
-                table = table[: blocks_for(end)]
-                self.visible[rows] = range(start + 1, end + 1)
+                tables += table[: blocks_for(end)]
+                visible += range(start + 1, end + 1)
+                skipped += [0] * count
             else:
-                first, self.skipped[rows] = divmod(sees.start, BLOCK_TOKENS)
+                first, offset = divmod(sees.start, BLOCK_TOKENS)
                 # At least one entry, since segments are told apart by their tables' starts.
-                table = table[first:] or [0]
-                self.visible[rows] = sees.stop - first * BLOCK_TOKENS
-            entries = slice(entry, entry + len(table))
-            self.block_tables[entries] = table
-            self.sequences.append((rows, entries))
-            row, entry = rows.stop, entries.stop
-        return row
+                tables += table[first:] or [0]
+                visible += [sees.stop - first * BLOCK_TOKENS] * count
+                skipped += [offset] * count
+            self.sequences.append((slice(row, row + count), slice(entry, len(tables))))
+        self.by_row[:4, : len(positions)] = positions, table_starts, visible, skipped
+        self.block_tables[: len(tables)] = tables
+        return len(positions)

@@ -56,7 +56,7 @@ class EncoderRunner:
         return self.kernels.load_lora(read_lora_weights(part))
 
     def encode(self, units: Sequence[UnitData], adapter: object = None) -> list[Tensor]:
-        """Returns a float32 embedding of [rows, width] for each unit."""
+        """Returns an embedding of [rows, width] for each unit, in the kernels' own type."""
         flat = (torch.frombuffer(bytearray(unit.data), dtype=torch.uint8) for unit in units)
         return self.run_tower([x.view(u.shape) for x, u in zip(flat, units, strict=True)], adapter)
 

@@ -3,19 +3,21 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
+from triptych.runners.backends.cpu.kernels import NativeKernels
 from triptych.runners.backends.interface import Kernels
 from triptych.runners.backends.paged_kv import Segment
 from triptych.runners.execution.family import DecoderFamily
+from triptych.runners.execution.page_pools import local_page_pools
 from triptych.runners.execution.parallel.group import TensorParallelGroup
 from triptych.runners.execution.parallel.leader import LeaderDecoder, SharedAdapter
-from triptych.runners.execution.sampling import sample_next
+from triptych.runners.execution.sampling import sample_batch, sample_next
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.request import (
     BLOCK_TOKENS,
-    KvBlocks,
     MediaItem,
     ModelOutput,
     SamplingParams,
@@ -55,7 +57,6 @@ class LmRunner(Runner):
         loader = WeightLoader(family, kernels, group.shard if group else UNSHARDED)
         weights = DecoderWeights(family, loader)
         self.state, self.tensor_names = family.model_state(loader), loader.names_read
-        self._recurrent_layers = len(weights.delta_layers)
 
         wanted = config.context_length or family.decoder.max_positions
         cache = self._plan_cache(weights, config, wanted)
@@ -106,6 +107,8 @@ class LmRunner(Runner):
         return self.sample_on_host(*self.compute(seqs, media))
 
     def sample_on_host(self, seqs: Sequence[ScheduledSequence], logits: Tensor) -> ModelOutput:
+        if isinstance(self.kernels, NativeKernels):
+            return sample_batch(seqs, logits.numpy(), self._logits_processor, self.kernels.sample)
         rows = zip(seqs, logits.numpy(), strict=True)
         return {seq.sequence_id: sample_next(seq, row, self._logits_processor) for seq, row in rows}
 
@@ -149,21 +152,10 @@ class LmRunner(Runner):
     def copy_state(self, source: int | None, target: int) -> None:
         self.decoder.copy_state(source, target)
 
-    def state_frames(self, blocks: KvBlocks) -> int:
-        return len(blocks.cross_table) + self._recurrent_layers
+    def page_pools(self) -> list[Any]:
+        if isinstance(self.decoder, LeaderDecoder):
+            return self.decoder.page_pools()
+        return local_page_pools(self.decoder.caches)
 
-    def read_frame(self, blocks: KvBlocks, start: int) -> Tensor:
-        if start < blocks.tokens:
-            tokens = min(BLOCK_TOKENS, blocks.tokens - start)
-            return self.decoder.read_block(blocks.block_table[start // BLOCK_TOKENS], tokens)
-        if (index := start - blocks.tokens) < len(blocks.cross_table):
-            return self.decoder.read_block(blocks.cross_table[index], BLOCK_TOKENS)
-        return self.decoder.caches.states[blocks.state_slot, index - len(blocks.cross_table)].cpu()
-
-    def write_frame(self, blocks: KvBlocks, start: int, frame: Tensor) -> None:
-        if start < blocks.tokens:
-            self.decoder.write_block(blocks.block_table[start // BLOCK_TOKENS], frame)
-        elif (index := start - blocks.tokens) < len(blocks.cross_table):
-            self.decoder.write_block(blocks.cross_table[index], frame)
-        else:
-            self.decoder.write_state(blocks.state_slot, index - len(blocks.cross_table), frame)
+    def synchronize(self) -> None:
+        self.decoder.synchronize()

@@ -1,4 +1,4 @@
-"""Samples a token on the host, from one row of logits.
+"""Samples tokens on the host: a batch in one call to the native kernels, or one row in NumPy.
 
 The random number comes from (seed, choice, position) alone. No generator state exists, so a token
 is the same on any replica, in any batch, and after a resume.
@@ -13,7 +13,12 @@ from numpy.typing import NDArray
 
 from triptych.runners.interface import request
 from triptych.runners.interface.errors import GrammarError
-from triptych.runners.interface.request import SampledToken, SamplingParams, ScheduledSequence
+from triptych.runners.interface.request import (
+    ModelOutput,
+    SampledToken,
+    SamplingParams,
+    ScheduledSequence,
+)
 
 # Below this, dividing by the temperature overflows, and sampling is all but greedy anyway.
 GREEDY_BELOW = 1e-5
@@ -26,6 +31,9 @@ LogitsProcessor = Callable[[NDArray[np.float32], Sequence[int], int], NDArray[np
 
 class BadLogitsError(ArithmeticError):
     """The model gave a sequence logits that are not finite."""
+
+    def __init__(self) -> None:
+        super().__init__("the model's logits are not finite")
 
 
 def seeded_uniform(seed: int, choice: int, position: int) -> float:
@@ -53,6 +61,48 @@ def sample_next(
         return error
 
 
+def sample_batch(
+    seqs: Sequence[ScheduledSequence],
+    logits: NDArray[np.float32],
+    processor: LogitsProcessor | None,
+    sample_rows: Callable[[Sequence[tuple[float, ...]], int], list[int]],
+) -> ModelOutput:
+    """Gives what `sample_next` would for each row, with one call of NativeKernels.sample."""
+    output: dict[int, SampledToken | Exception] = {}
+    rows, pending, first_row, stride = [], [], logits.ctypes.data, logits.strides[0]
+    for index, seq in enumerate(seqs):
+        params, position, scores = seq.sampling_params, seq.end, None
+        assert params
+        if processor or seq.grammar_matcher or _has_penalties(params, position):
+            try:
+                limits = seq.history, seq.grammar_matcher, processor
+                scores = np.ascontiguousarray(
+                    _scores(logits[index], params, position, *limits), "f4"
+                )
+            except (BadLogitsError, GrammarError) as error:
+                output[seq.sequence_id] = error
+                continue
+        address = first_row + index * stride if scores is None else scores.ctypes.data
+        if params.temperature < GREEDY_BELOW:
+            rows.append((address, 0.0, 1.0, 0.0, 0.0, 0, 0))
+        else:
+            uniform = seeded_uniform(params.seed, params.choice, position)
+            top_k = min(params.top_k, logits.shape[1])
+            rows.append(
+                (address, uniform, params.top_p, params.temperature, params.min_p, top_k, 0)
+            )
+        pending.append((index, params.top_logprobs, scores))  # This keeps the scores alive.
+    for (index, top, _), token in zip(pending, sample_rows(rows, logits.shape[1]), strict=True):
+        sequence_id = seqs[index].sequence_id
+        if token < 0:
+            output[sequence_id] = BadLogitsError()
+        elif top is None:
+            output[sequence_id] = SampledToken(token)
+        else:
+            output[sequence_id] = _with_logprobs(token, logits[index], top)
+    return output
+
+
 def sample(
     logits: NDArray[np.float32],
     params: SamplingParams,
@@ -61,37 +111,56 @@ def sample(
     matcher: request.GrammarMatcher | None = None,
     logits_processor: LogitsProcessor | None = None,
 ) -> SampledToken:
-    token = int(logits.argmax())
-    peak = logits[token]
-    if not np.isfinite(peak):
-        raise BadLogitsError("the model's logits are not finite")
-    scores = _apply_penalties(logits, params, position, history)
+    scores = _scores(logits, params, position, history, matcher, logits_processor)
+    token = int(scores.argmax())
+    if params.temperature >= GREEDY_BELOW:
+        uniform = seeded_uniform(params.seed, params.choice, position)
+        token = _sample_random(scores - scores[token], params, uniform)
+    if params.top_logprobs is None:
+        return SampledToken(token)
+    return _with_logprobs(token, logits, params.top_logprobs)
+
+
+def _scores(
+    logits: NDArray[np.float32],
+    params: SamplingParams,
+    position: int,
+    history: Sequence[int],
+    matcher: request.GrammarMatcher | None,
+    logits_processor: LogitsProcessor | None,
+) -> NDArray[np.float32]:
+    """The logits after penalties, the family's limits and the grammar's mask."""
+    if not np.isfinite(logits.max()):
+        raise BadLogitsError
+    scores = logits
+    if _has_penalties(params, position):
+        scores = _apply_penalties(logits, params, position, history)
     if logits_processor:
         scores = logits_processor(scores, history, params.answer_start)
     if matcher:
         bits = np.frombuffer(matcher.token_bitmask(history), np.uint8)
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little")
         scores = np.where(allowed, scores, -np.inf)
-    if scores is not logits:
-        token = int(scores.argmax())
-    if params.temperature >= GREEDY_BELOW:
-        uniform = seeded_uniform(params.seed, params.choice, position)
-        token = _sample_random(scores - scores[token], params, uniform)
-    if params.top_logprobs is None:
-        return SampledToken(token)
-    logprobs = logits - peak
+    return scores
+
+
+def _with_logprobs(token: int, logits: NDArray[np.float32], top_count: int) -> SampledToken:
+    logprobs = logits - logits.max()
     logprobs -= np.log(np.exp(logprobs).sum())
-    top = top_token_ids(logits, params.top_logprobs).tolist() if params.top_logprobs else []
+    top = top_token_ids(logits, top_count).tolist() if top_count else []
     return SampledToken(token, float(logprobs[token]), top, logprobs[top].tolist())
+
+
+def _has_penalties(params: SamplingParams, position: int) -> bool:
+    """Whether any penalty, bias or ban applies at this position."""
+    return position < params.banned_until or bool(params.logit_bias) or params.has_penalties
 
 
 def _apply_penalties(
     logits: NDArray[np.float32], params: SamplingParams, position: int, history: Sequence[int]
 ) -> NDArray[np.float32]:
-    """Returns a copy with the biases and penalties, or `logits` itself if there are none."""
+    """Returns a copy with the biases and penalties."""
     banned = params.banned_token_ids if position < params.banned_until else ()
-    if not (banned or params.logit_bias or params.has_penalties):
-        return logits
     scores = logits.copy()
     scores[list(params.logit_bias)] += np.array(list(params.logit_bias.values()), np.float32)
     if (penalty := np.float32(params.repetition_penalty)) != 1:

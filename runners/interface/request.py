@@ -56,7 +56,7 @@ class SamplingParams:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # Not frozen, which would triple the cost of making one for each token.
 class SampledToken:
     """A sequence's next token, with logprobs if the request asked for them."""
 
@@ -69,16 +69,6 @@ class SampledToken:
 ModelOutput = Mapping[int, SampledToken | Exception]  # A step's results by sequence id.
 
 
-@dataclass(frozen=True)
-class KvBlocks:
-    """A sequence's KV blocks and recurrent-state slot."""
-
-    tokens: int
-    block_table: Sequence[int]
-    cross_table: Sequence[int]
-    state_slot: int
-
-
 class GrammarMatcher(Protocol):
     """Holds one sequence's output to a grammar."""
 
@@ -86,7 +76,7 @@ class GrammarMatcher(Protocol):
         """Returns a bit for each token that may come next, lowest first. Raises GrammarError."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class ScheduledSequence:
     """One sequence's share of a step. With sampling_params, its next token is sampled too."""
 

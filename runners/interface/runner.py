@@ -5,10 +5,9 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from triptych.runners.interface.request import (
-    KvBlocks,
     MediaItem,
     ModelOutput,
     ScheduledSequence,
@@ -75,7 +74,7 @@ class Runner(ABC):
 
     def take_embedding(self, embedding: Tensor) -> Tensor:
         """Converts an encoder's embedding to the type and device that `step` takes."""
-        return embedding
+        return embedding.float()
 
     # A runner may lack the methods below if it has no adapters, snapshots or KV transfer.
 
@@ -87,17 +86,10 @@ class Runner(ABC):
         """Copies a state slot. With no source, the target gets an empty sequence's state."""
         raise NotImplementedError
 
-    def state_frames(self, blocks: KvBlocks) -> int:
-        """How many frames follow the KV, when a sequence moves to another replica."""
+    def page_pools(self) -> list[Any]:
+        """The KV blocks and any slots of recurrent state, each as the KV connector's PagePool."""
         raise NotImplementedError
 
-    def read_frame(self, blocks: KvBlocks, start: int) -> Tensor:
-        """Reads the block of KV from `start` on or, past the tokens, one frame of state.
-
-        Safe to call from another thread, since no step writes to a sequence that is handed over.
-        """
-        raise NotImplementedError
-
-    def write_frame(self, blocks: KvBlocks, start: int, frame: Tensor) -> None:
-        """Stores a frame from read_frame. Raises ValueError or IndexError if it does not fit."""
+    def synchronize(self) -> None:
+        """Waits for all queued work on every rank, so that a transport may then use its pages."""
         raise NotImplementedError

@@ -138,21 +138,14 @@ class Decoder:
         """Turns the embeddings in `hidden` into the keys and values of cross-attention."""
         self._cross_kv.run(rows, lora_spans)
 
-    def read_block(self, block: int, tokens: int) -> Tensor:
-        return self.caches.kv.read(block, tokens)
-
-    def write_block(self, block: int, kv: Tensor) -> None:
-        self.caches.kv.write(block, kv)
+    def synchronize(self) -> None:
+        """Waits for the work that is queued on the device, by reading a value back from it."""
+        self.workspace.hidden[0, 0].item()
 
     def copy_state(self, source: int | None, target: int) -> None:
         """Copies a recurrent-state slot. With no source, resets the target to an empty sequence."""
         states = self.caches.states
         states[target] = 0 if source is None else states[source]
-
-    def write_state(self, slot: int, layer: int, values: Tensor) -> None:
-        if values.shape != self.caches.states.shape[2:]:
-            raise ValueError(f"a state of shape {tuple(values.shape)} does not fit this model")
-        self.caches.states[slot, layer] = values
 
 
 def _adapters_of(rows: Sequence[int], lora_spans: LoraSpans) -> list[tuple[int, object]]:

@@ -37,6 +37,11 @@ def _show_status(cluster: ClusterStatus) -> None:
     console = Console(markup=False, highlight=False)
     console.print(f"{cluster.model}: {'ready' if cluster.ready else 'not ready'}")
     console.print(table)
+    for r in cluster.replicas:
+        for t in r.transfers:
+            what = f"{t.bytes / 1e6:,.1f} MB of {'KV' if t.payload == 'kv' else 'embeddings'}"
+            rate = t.bytes / 1e9 / max(t.seconds, 1e-9)
+            console.print(f"{r.id} has read {what} by {t.transport}, at {rate:.2f} GB/s")
     for pool in cluster.pools:
         if pool.autoscaling or pool.message or pool.ready != pool.target:
             notes = ["scaling with its load" * pool.autoscaling, pool.message]

@@ -30,6 +30,8 @@ ROLES_BY_SETTING: dict[str, tuple[Role, ...]] = {
     **dict.fromkeys(("max_sequences", "prefill_tokens", "lease_seconds"), LM_ROLES),
     **dict.fromkeys(("threads", "stall_seconds", "max_adapters"), (Role.ENCODER, *LM_ROLES)),
     "store_mb": (Role.STORE,),
+    "kv_transport": (Role.STORE, Role.ENCODER, *LM_ROLES),
+    "local_prefill_tokens": (Role.GATEWAY,),
 }
 SIZE_KEYS = {"replicas", "min_replicas", "max_replicas"}
 

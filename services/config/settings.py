@@ -96,6 +96,9 @@ class Settings(Section):
     encoder_cache_tokens: Count = 8192
     max_adapters: Count = 16
 
+    kv_transport: Literal["auto", "shm", "nixl", "tcp"] = "auto"
+    # A decode replica that lacks at most so many text tokens of a prompt prefills them itself.
+    local_prefill_tokens: Annotated[int, Field(ge=0, lt=2**32)] = 128
     lease_seconds: Amount = 30
     # How long a request waits for a pool that has no ready replica: enough to add a node.
     replica_wait_seconds: Seconds = 300

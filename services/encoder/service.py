@@ -91,7 +91,8 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
             patches = self.runner.patches(unit)
         except ValueError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        adapter = await self._adapters.get(request.adapter, context)
+        if (adapter := self._adapters.get(request.adapter)) is None and request.adapter:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "it lacks the adapter")
         result: asyncio.Future[Encoded] = asyncio.get_running_loop().create_future()
         self._queue.append(QueuedUnit(unit, patches, adapter, result))
         self._arrival.set()
@@ -99,7 +100,8 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         try:
             encoded = await result
             pushing = time.monotonic()
-            entry = codec.encode(request.mm_hash, {"embedding": encoded.embedding})
+            tensors = {"embedding": encoded.embedding}
+            entry = await asyncio.to_thread(codec.encode, request.mm_hash, tensors)
             stored = not request.direct and await self._push(request.mm_hash, entry)
         except Exception as error:
             await context.abort(grpc.StatusCode.DATA_LOSS, f"encoding failed: {error!r}")

@@ -65,7 +65,7 @@ class ServedModel:
             precision=settings.precision,
             default_sampling=default_sampling(generation_config),
         )
-        pipeline = Pipeline(self.peers, self.coordinator, metrics, asyncio.Lock())
+        pipeline = Pipeline(self.peers, self.coordinator, metrics, settings.local_prefill_tokens)
         if isinstance(family, DecoderFamily):
             info.vocabulary_size = family.decoder.vocab_size
         if isinstance(family, Whisper):

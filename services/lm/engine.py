@@ -12,8 +12,7 @@ from torch import Tensor
 from triptych.runners.interface.errors import DeviceLostError
 from triptych.runners.interface.request import BLOCK_TOKENS, ModelOutput, ScheduledSequence
 from triptych.runners.interface.runner import Runner
-from triptych.services.lm.events import SequenceLost
-from triptych.services.lm.pacing import Events, Pacer
+from triptych.services.lm.events import Event, PagesComputed, PagesReserved
 from triptych.services.lm.scheduler import Scheduler
 from triptych.services.lm.sequence import Sequence
 from triptych.services.runtime.service import StallClock, exit_fatally
@@ -21,18 +20,25 @@ from triptych.services.runtime.service import StallClock, exit_fatally
 log = logging.getLogger(__name__)
 
 Step = list[ScheduledSequence]
+Events = list[tuple[Sequence, Event]]
+
+QUICK_STEP_SECONDS = 0.01  # A pause that no reader of a stream notices.
+PAGE_EVENTS = PagesComputed, PagesReserved  # These let a transport at pages that a device may use.
 
 
 class StepStats:
-    """Timings of the engine's steps, for the load report."""
+    """Timings of the engine's steps, for the load report and the prefill budget."""
 
     def __init__(self) -> None:
         self.token_seconds = 0.0  # A moving average of the steps that decode.
         self.prefill_seconds = 0.0  # In all. Decoding fills any time there is, so it is left out.
+        self.quick_prefill_tokens = 0  # What fits QUICK_STEP_SECONDS, at the last prefill's pace.
 
     def add(self, step: Step, seconds: float) -> None:
         rows = [len(scheduled.tokens) or BLOCK_TOKENS for scheduled in step]
         self.prefill_seconds += seconds * (1 - rows.count(1) / sum(rows))
+        if max(rows) > 1:
+            self.quick_prefill_tokens = int(sum(rows) * QUICK_STEP_SECONDS / max(seconds, 1e-6))
         if 1 in rows:
             self.token_seconds += 0.1 * (seconds - self.token_seconds)
 
@@ -46,7 +52,7 @@ class Engine:
     def __init__(self, runner: Runner, scheduler: Scheduler, deliver: Callable[[Events], object]):
         self._runner, self._scheduler, self._deliver = runner, scheduler, deliver
         self._encoder_cache = scheduler.cache.encoder_cache
-        self._pacer, self.stats, self.clock = Pacer(), StepStats(), StallClock(runner.progress)
+        self.stats, self.clock = StepStats(), StallClock(runner.progress)
         # Emptied before every step. The cache has reserved space for what commands carry.
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -63,18 +69,8 @@ class Engine:
     def put_embedding(self, mm_hash: bytes, embedding: Tensor) -> None:
         self._commands.put(partial(self._take_embedding, mm_hash, embedding))
 
-    def put_kv(self, sequence: Sequence, start: int, kv: Tensor) -> None:
-        self._commands.put(partial(self._write_kv, sequence, start, kv))
-
-    def finish_kv_transfer(self, sequence: Sequence) -> None:
-        self._commands.put(partial(self._scheduler.finish_kv_transfer, sequence))
-
-    def read_kv(self, sequence: Sequence, start: int) -> Tensor:
-        """Copies a frame of a sequence after PrefillDone, on the caller's thread."""
-        return self._runner.read_frame(sequence.kv_blocks, start)
-
-    def state_frames(self, sequence: Sequence) -> int:
-        return self._runner.state_frames(sequence.kv_blocks)
+    def finish_kv_transfer(self, sequence: Sequence, first_token: int) -> None:
+        self._commands.put(partial(self._scheduler.finish_kv_transfer, sequence, first_token))
 
     def close(self) -> None:
         self._commands.put(None)
@@ -85,7 +81,7 @@ class Engine:
             step: Step = []
             while self._take_commands(wait=not step):
                 step = self._scheduler.schedule()
-                self._flush(len(step), pause=0)
+                self._flush()
                 if step:
                     with self.clock:
                         self._compute(step)
@@ -108,7 +104,8 @@ class Engine:
             self._scheduler.commit(step, output)
             seconds, started = time.monotonic() - started, time.monotonic()
             self.stats.add(step, seconds)
-            self._flush(len(step), pause=seconds)
+            self._scheduler.quick_prefill_tokens = self.stats.quick_prefill_tokens
+            self._flush()
             step, output = ahead, next_output
 
     def _execute(self, step: Step) -> ModelOutput:
@@ -139,17 +136,11 @@ class Engine:
         if mm_hash in self._encoder_cache:
             self._encoder_cache.put(mm_hash, self._runner.take_embedding(embedding))
 
-    def _write_kv(self, sequence: Sequence, start: int, kv: Tensor) -> None:
-        if not sequence.waiting_for_remote_kv:  # Its blocks may be another's by now.
-            return
-        try:
-            self._runner.write_frame(sequence.kv_blocks, start, kv)
-        except (ValueError, IndexError) as error:
-            self._scheduler.remove(sequence, SequenceLost(str(error)))
-
-    def _flush(self, streams: int, pause: float) -> None:
+    def _flush(self) -> None:
         for source, target in self._scheduler.cache.states.take_copies():
             self._runner.copy_state(source, target)
-        events, self._scheduler.outbox = self._scheduler.outbox, []
-        if due := self._pacer.release(events, streams, time.monotonic(), pause):
-            self._deliver(due)
+        if events := self._scheduler.outbox:
+            self._scheduler.outbox = []
+            if any(isinstance(event, PAGE_EVENTS) for _, event in events):
+                self._runner.synchronize()
+            self._deliver(events)

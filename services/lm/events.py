@@ -1,8 +1,16 @@
 """What the scheduler reports about a sequence, for its stream to act on."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from triptych.runners.interface.request import SampledToken, Unit
+
+
+@dataclass(frozen=True)
+class EmbeddingsExpected:
+    """A new sequence will need these units, so their encoding can start before it is admitted."""
+
+    units: list[Unit]
 
 
 @dataclass(frozen=True)
@@ -12,22 +20,34 @@ class EmbeddingsNeeded:
     units: list[Unit]
 
 
-@dataclass(frozen=True)
-class BlocksReserved:
-    """Decode has blocks for the prompt, and lacks its KV from this position on."""
-
-    start: int
-
-
-@dataclass(frozen=True)
-class NewToken:
+class NewToken(NamedTuple):
     sampled: SampledToken
     first: bool
     last: bool
 
 
-class PrefillDone:
-    """The prompt is computed. Its blocks stay as they are until the sequence is removed."""
+@dataclass(frozen=True)
+class PagesComputed:
+    """On prefill: these pages of the prompt stay as they are, until Preempted or its removal."""
+
+    pages: list[int]
+    complete: bool
+
+
+class Preempted:
+    """On prefill: the pages that were announced have been freed, and will be computed again."""
+
+
+@dataclass(frozen=True)
+class PagesReserved:
+    """On decode: the sequence has pages for its prompt, but not their contents from `start` on."""
+
+    targets: list[tuple[int, int]]
+    start: int
+
+
+class PrefillRefused:
+    """On decode: the prefix cache lacks too much of the prompt for it to be prefilled here."""
 
 
 @dataclass(frozen=True)
@@ -45,4 +65,14 @@ class SequenceFailed:
     by_grammar: bool = False
 
 
-Event = EmbeddingsNeeded | BlocksReserved | NewToken | PrefillDone | SequenceLost | SequenceFailed
+Event = (
+    EmbeddingsExpected
+    | EmbeddingsNeeded
+    | NewToken
+    | PagesComputed
+    | Preempted
+    | PagesReserved
+    | PrefillRefused
+    | SequenceLost
+    | SequenceFailed
+)

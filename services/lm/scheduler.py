@@ -1,11 +1,17 @@
 """Decides which sequences run in each step, and how many tokens each gets."""
 
 import bisect
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from triptych.runners.interface.errors import GrammarError
-from triptych.runners.interface.request import PENDING_TOKEN, ModelOutput, ScheduledSequence
+from triptych.runners.interface.request import (
+    BLOCK_TOKENS,
+    PENDING_TOKEN,
+    ModelOutput,
+    ScheduledSequence,
+)
 from triptych.services.lm import events
 from triptych.services.lm.cache.manager import CacheManager
 from triptych.services.lm.sequence import Sequence
@@ -34,12 +40,19 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.outbox: list[tuple[Sequence, events.Event]] = []  # For the engine to take.
         self.preemptions = 0
+        # The engine has timed this much prefill as brief, so it may run beside decodes too.
+        self.quick_prefill_tokens = 0
         # As of the last step. Tokens that wait for an encoder are not counted as queued.
         self.decoding = self.queued_tokens = 0
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence.id] = sequence
         bisect.insort(self.waiting, sequence, key=RANK)
+        encodes = (
+            sequence.units and not sequence.is_kv_consumer and sequence.max_local_prefill is None
+        )
+        if encodes and (units := self.cache.missing_units(sequence)):
+            self.outbox.append((sequence, events.EmbeddingsExpected(units)))
 
     def remove(self, sequence: Sequence, event: events.Event | None = None) -> None:
         """Frees a sequence that has finished, been cancelled or failed. May be called again."""
@@ -49,27 +62,28 @@ class Scheduler:
             if sequence in queue:
                 queue.remove(sequence)
         self.cache.free(sequence)
-        sequence.waiting_for_remote_kv = False
         if event:
             self.outbox.append((sequence, event))
 
-    def finish_kv_transfer(self, sequence: Sequence) -> None:
-        """Lets a sequence decode, now that its KV has come from a prefill replica."""
-        if sequence.waiting_for_remote_kv:
-            sequence.waiting_for_remote_kv = False
-            self.cache.advance(sequence, len(sequence.tokens) - 1)
+    def finish_kv_transfer(self, sequence: Sequence, first_token: int) -> None:
+        """Lets a sequence decode, now that its KV and first token have come from prefill."""
+        self.cache.advance(sequence, len(sequence.tokens))
+        sequence.tokens.append(first_token)
+        sequence.waiting_for_remote_kv = False
 
     def schedule(self) -> list[ScheduledSequence]:
         """The next step's work. If there is none, nothing can run until a command arrives."""
         while True:
             # Before every step, so that requests which arrive together share their prefill.
             for sequence in self.running:
-                self.cache.reuse_prefix(sequence)
+                if sequence.remaining > 1 and not sequence.waiting_for_remote_kv:
+                    self.cache.reuse_prefix(sequence)
             self._request_embeddings()
             preemptions = self.preemptions
             self._admit()
             scheduled = self._allocate(self._plan()) + self._schedule_cross_attention()
             if scheduled or preemptions == self.preemptions:
+                self._announce_pages(scheduled)
                 return scheduled
 
     def schedule_ahead(self, in_flight: list[ScheduledSequence]) -> list[ScheduledSequence]:
@@ -108,13 +122,14 @@ class Scheduler:
             if result is None:
                 continue
             sequence.tokens.append(result.id)
-            token = events.NewToken(result, sequence.num_generated_tokens == 1, sequence.finished)
-            self.outbox.append((sequence, token))
-            if sequence.finished:
+            first, last = len(sequence.tokens) == sequence.prompt_length + 1, sequence.finished
+            self.outbox.append((sequence, events.NewToken(result, first, last)))
+            if last:
                 self.remove(sequence)
             elif sequence.is_kv_producer:
                 self.running.remove(sequence)
-                self.outbox.append((sequence, events.PrefillDone()))
+                pages = [page for _, page in sequence.prompt_pages(scheduled.end)]
+                self.outbox.append((sequence, events.PagesComputed(pages, complete=True)))
 
     def _admit(self) -> None:
         """Admits a sequence if all of its tokens fit beside all those of the running ones.
@@ -127,8 +142,12 @@ class Scheduler:
             if turned_away and sequence.priority > turned_away.priority:
                 return
             fits, fits_on_loan = self._fits(sequence)
-            while not fits and self.running and self.running[-1].priority > sequence.priority:
-                self._preempt(self.running[-1])
+            while (
+                not fits
+                and (last := next(self._preemptible(), None))
+                and last.priority > sequence.priority
+            ):
+                self._preempt(last)
                 fits, fits_on_loan = self._fits(sequence)
             if not fits_on_loan:
                 return
@@ -150,10 +169,24 @@ class Scheduler:
         bisect.insort(self.running, sequence, key=RANK)
         self.cache.admit(sequence)
         if sequence.is_kv_consumer:
-            sequence.waiting_for_remote_kv = True
-            self.outbox.append((sequence, events.BlocksReserved(sequence.num_computed_tokens)))
+            start = sequence.num_computed_tokens // BLOCK_TOKENS
+            targets = sequence.prompt_pages(len(sequence.tokens))
+            self.outbox.append((sequence, events.PagesReserved(targets, start)))
+        elif (most := sequence.max_local_prefill) is not None:
+            if sequence.remaining > most or sequence.unpinned:
+                self.remove(sequence, events.PrefillRefused())
         elif sequence.unpinned:
             self._request_embeddings()
+
+    def _announce_pages(self, step: list[ScheduledSequence]) -> None:
+        """Lets decode read the blocks of earlier steps while this one computes. It waits until all
+        of a prompt's embeddings are here, so that decode holds no blocks while encoders work."""
+        for scheduled in step:
+            sequence = self.sequences[scheduled.sequence_id]
+            hands_off = sequence.is_kv_producer and sequence.length + 1 < sequence.max_length
+            if hands_off and not self._lacks_media(sequence):
+                pages = sequence.block_table[: scheduled.start // BLOCK_TOKENS]
+                self.outbox.append((sequence, events.PagesComputed(pages, complete=False)))
 
     def _request_embeddings(self) -> None:
         for sequence, units in self.cache.encoder_cache.pin_ahead(self.running):
@@ -166,7 +199,8 @@ class Scheduler:
         )
 
     def _lacks_media(self, sequence: Sequence) -> bool:
-        return not sequence.waiting_for_remote_kv and self._runnable(sequence) < sequence.remaining
+        unread = (sequence.pinned or sequence.unpinned) and not sequence.waiting_for_remote_kv
+        return bool(unread) and self._runnable(sequence) < sequence.remaining
 
     def _plan(self) -> dict[Sequence, int]:
         """How many tokens each sequence gets in this step."""
@@ -174,14 +208,17 @@ class Scheduler:
         prefills: dict[Sequence, int] = {}
         in_progress: set[bytes] = set()
         for sequence in self.running:
-            runnable, block_hash = self._runnable(sequence), sequence.next_block_hash
-            # A block that an older sequence is computing will be in the cache after this step.
-            if not runnable or block_hash in in_progress:
-                continue
-            if block_hash:
-                in_progress.add(block_hash)
-            runnable = self.cache.states.until_snapshot(sequence, runnable)
-            (plan if sequence.remaining == 1 else prefills)[sequence] = runnable
+            if sequence.is_decoding:
+                plan[sequence] = 1
+            else:
+                runnable, block_hash = self._runnable(sequence), sequence.next_block_hash
+                # A block that an older sequence is computing will be cached after this step.
+                if not runnable or block_hash in in_progress:
+                    continue
+                if block_hash:
+                    in_progress.add(block_hash)
+                runnable = self.cache.states.until_snapshot(sequence, runnable)
+                (plan if sequence.remaining == 1 else prefills)[sequence] = runnable
             if len(plan) + len(prefills) == self._config.max_sequences:
                 break
 
@@ -189,7 +226,8 @@ class Scheduler:
         self.decoding, self.queued_tokens = len(plan), sum(prefills.values()) + waiting
         budget, spent = self._config.prefill_tokens, 0
         if plan:
-            budget = min(budget, max(self._config.prefill_tokens_beside_decodes, len(plan)))
+            beside = self._config.prefill_tokens_beside_decodes, self.quick_prefill_tokens
+            budget = min(budget, max(*beside, len(plan)))
         # Half goes to the shortest, so that a long prompt holds nobody up, and the rest to the
         # oldest, so that it is not starved.
         shortest_first = sorted(prefills, key=attrgetter("priority", "remaining"))
@@ -213,21 +251,29 @@ class Scheduler:
     def _schedule_cross_attention(self) -> list[ScheduledSequence]:
         """One unit a step becomes cross-attention KV. A cached prefix never stands in for that."""
         for sequence in self.running:
-            if inputs := self.cache.encoder_cache.next_cross_attention_input(sequence):
+            if sequence.pinned and (
+                inputs := self.cache.encoder_cache.next_cross_attention_input(sequence)
+            ):
                 return [sequence.to_scheduled(0, inputs)]
         return []
 
+    def _preemptible(self) -> Iterator[Sequence]:
+        """Last first. One that waits for remote KV is left out: a transport is writing to it."""
+        return (s for s in reversed(self.running) if not s.waiting_for_remote_kv)
+
     def _victim(self, needy: Sequence) -> Sequence:
-        holders = [s for s in reversed(self.running) if s.all_blocks or s is needy]
+        holders = [s for s in self._preemptible() if s.all_blocks or s is needy]
         last = (s for s in holders if s.priority == holders[0].priority)
         return next(filter(self._lacks_media, last), holders[0])
 
     def _preempt(self, sequence: Sequence) -> None:
         self.preemptions += 1
-        if sequence.is_kv_consumer:
+        if sequence.is_kv_consumer or sequence.max_local_prefill is not None:
             self.remove(sequence, events.SequenceLost("preempted"))
             return
         self.running.remove(sequence)
         self.cache.free(sequence)
         sequence.preempted = True
+        if sequence.is_kv_producer:
+            self.outbox.append((sequence, events.Preempted()))
         bisect.insort(self.waiting, sequence, key=RANK)

@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from triptych.runners.interface import request
-from triptych.runners.interface.request import BLOCK_TOKENS, KvBlocks, ScheduledSequence, Unit
+from triptych.runners.interface.request import BLOCK_TOKENS, ScheduledSequence, Unit
 from triptych.services.lm.block_hashes import BlockHasher
 
 _ids = itertools.count()
@@ -14,7 +14,7 @@ _ids = itertools.count()
 @dataclass(eq=False)
 class Sequence:
     """A request on an LM replica. Only the engine's thread touches it, from its submission until
-    PrefillDone or its removal."""
+    its removal."""
 
     tokens: list[int]
     items: tuple[request.MediaItem, ...]
@@ -22,7 +22,9 @@ class Sequence:
     max_length: int
     stop_tokens: frozenset[int] = frozenset()
     is_kv_producer: bool = False  # It stops after one token, and keeps its blocks for decode.
-    is_kv_consumer: bool = False  # Its KV, but for the last token, comes from a prefill replica.
+    is_kv_consumer: bool = False  # Its KV and its first token come from a prefill replica.
+    # On a decode replica, for a sequence that is no consumer: the most tokens to prefill for it.
+    max_local_prefill: int | None = None
     priority: int = 0  # Lower goes first.
     salt: bytes = b""
     grammar_matcher: request.GrammarMatcher | None = None
@@ -36,7 +38,6 @@ class Sequence:
     state_slot: int | None = None
     cached_tokens: int = 0
     preempted: bool = False
-    waiting_for_remote_kv: bool = False
     # The units still to be read: first those pinned in the encoder cache, then the rest.
     pinned: deque[Unit] = field(default_factory=deque)
     unpinned: deque[Unit] = field(default_factory=deque)
@@ -44,7 +45,13 @@ class Sequence:
     def __post_init__(self) -> None:
         self._hasher = BlockHasher(self.items, self.salt)
         self.units = [unit for item in self.items for unit in item.units]
-        self.prompt_length = len(self.tokens)
+        self.waiting_for_remote_kv = self.is_kv_consumer
+        self.prompt_length = self.length
+
+    @property
+    def length(self) -> int:
+        """Its tokens, and the first token if that is still to come from a prefill replica."""
+        return len(self.tokens) + self.waiting_for_remote_kv
 
     @property
     def block_hashes(self) -> list[bytes]:
@@ -53,19 +60,19 @@ class Sequence:
     @property
     def reusable_hashes(self) -> list[bytes]:
         """Hashes of the blocks that may come from a cache. The last token is always computed."""
-        return self.block_hashes[: (len(self.tokens) - 1) // BLOCK_TOKENS]
+        return self.block_hashes[: (self.length - 1) // BLOCK_TOKENS]
 
     @property
     def next_block_hash(self) -> bytes | None:
         """The hash of the block in progress, if a cached block could stand in for it."""
         index = self.num_computed_tokens // BLOCK_TOKENS
-        if self.waiting_for_remote_kv or (index + 1) * BLOCK_TOKENS >= len(self.tokens):
+        if (index + 1) * BLOCK_TOKENS >= self.length:
             return None
         return self.block_hashes[index]
 
     @property
     def num_generated_tokens(self) -> int:
-        return len(self.tokens) - self.prompt_length
+        return max(0, len(self.tokens) - self.prompt_length)
 
     @property
     def all_blocks(self) -> list[int]:
@@ -76,15 +83,22 @@ class Sequence:
         return len(self.tokens) - self.num_computed_tokens
 
     @property
-    def missing_blocks(self) -> int:
-        return request.blocks_for(len(self.tokens)) + self.cross_blocks - len(self.all_blocks)
+    def is_decoding(self) -> bool:
+        """Whether only its last token is left to compute, and nothing holds that up."""
+        waits = self.waiting_for_remote_kv or self.pinned or self.unpinned
+        return not waits and len(self.tokens) == self.num_computed_tokens + 1
 
     @property
-    def kv_blocks(self) -> KvBlocks:
-        """Where the state lies that a hand-off moves: that of all tokens but the last."""
-        return KvBlocks(
-            len(self.tokens) - 1, self.block_table, self.cross_table, self.state_slot or 0
-        )
+    def missing_blocks(self) -> int:
+        held = len(self.block_table) + len(self.cross_table)
+        return request.blocks_for(self.length) + self.cross_blocks - held
+
+    def prompt_pages(self, tokens: int) -> list[tuple[int, int]]:
+        """What a hand-off of so many tokens moves, each as its pool's number and its index there:
+        KV blocks, cross-attention blocks, and the slot of recurrent state."""
+        blocks = self.block_table[: request.blocks_for(tokens)] + self.cross_table
+        state = [] if self.state_slot is None else [(1, self.state_slot)]
+        return [(0, block) for block in blocks] + state
 
     def to_scheduled(self, count: int, cross_inputs: range = range(0)) -> ScheduledSequence:
         """The sequence's share of a step, if that computes its next `count` tokens."""

@@ -4,15 +4,16 @@ import asyncio
 import logging
 
 import grpc
+from grpc import StatusCode
 
-from triptych.connectors.channels import ChannelConfig
 from triptych.connectors.ec import EcConnector
-from triptych.connectors.kv.leases import KvLeases
-from triptych.connectors.kv.puller import KvPuller
+from triptych.connectors.kv.consumer import KvConsumer
+from triptych.connectors.kv.producer import KvProducer
+from triptych.connectors.transports.selection import Transports
 from triptych.protos.internal import kv_pb2, kv_pb2_grpc, lm_pb2, lm_pb2_grpc
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.runners.execution.family import DecoderFamily
-from triptych.runners.interface.errors import GrammarError
+from triptych.runners.interface.request import MediaItem
 from triptych.runners.interface.runner import Runner
 from triptych.services.config.settings import Settings
 from triptych.services.config.topology import Role
@@ -20,16 +21,16 @@ from triptych.services.lm.cache.block_pool import BlockPool
 from triptych.services.lm.cache.encoder_cache import EncoderCache
 from triptych.services.lm.cache.manager import CacheManager
 from triptych.services.lm.cache.recurrent_state import RecurrentStatePool
-from triptych.services.lm.engine import Engine
-from triptych.services.lm.events import Event
+from triptych.services.lm.engine import Engine, Events
 from triptych.services.lm.scheduler import Scheduler, SchedulerConfig
 from triptych.services.lm.sequence import Sequence
-from triptych.services.lm.stream import LmStream, StreamShared
+from triptych.services.lm.session import GatewaySession
+from triptych.services.lm.stream import LmStream, StreamShared, send_error
 from triptych.services.lm.wire import read_item, read_sampling_params
 from triptych.services.runtime.adapter_cache import AdapterCache
 from triptych.services.runtime.load import Load
 from triptych.services.runtime.logs import fields
-from triptych.services.runtime.server import GrpcContext, accept_call, service_names
+from triptych.services.runtime.server import GrpcContext, service_names
 from triptych.services.runtime.service import Service
 from triptych.services.tokenizer.grammars import GrammarCompiler
 
@@ -44,7 +45,7 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         runner: Runner,
         ec: EcConnector,
         replica: ReplicaStatus,
-        channel_config: ChannelConfig,
+        transports: Transports,
         adapters: AdapterCache,
     ) -> None:
         self.runner = runner
@@ -54,21 +55,35 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         cache = CacheManager(BlockPool(runner.num_blocks), encoder_cache, states)
         budgets = runner.prefill_tokens, runner.prefill_tokens_beside_decodes
         self.scheduler = Scheduler(SchedulerConfig(runner.max_sequences, *budgets), cache)
-        self._leases = KvLeases(replica.address, settings.lease_seconds)
+        self._producer = self._consumer = None
+        if replica.role == Role.PREFILL:
+            self._producer = KvProducer(runner.page_pools(), transports, settings.lease_seconds)
+        elif replica.role == Role.DECODE:
+            self._consumer = KvConsumer(runner.page_pools(), transports)
         self._ec, self._role, self._compatibility_id = ec, replica.role, replica.compatibility_id
-        self._logs, self._puller = settings.log_requests, KvPuller(channel_config)
+        self._logs = settings.log_requests
         self._grammars = GrammarCompiler(family.checkpoint, family.decoder.vocab_size)
         self.adapters = adapters
         adapters.loaders["lm"] = self.runner.load_lora
         self._streams: dict[Sequence, LmStream] = {}
+        self._sessions: set[GatewaySession] = set()
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
         call_soon = asyncio.get_running_loop().call_soon_threadsafe
         engine = Engine(self.runner, self.scheduler, lambda news: call_soon(self._deliver, news))
-        self._shared = StreamShared(engine, self.runner.state, self._ec, self._leases, self._puller)
+        self._shared = StreamShared(
+            engine,
+            self.runner.state,
+            self._ec,
+            self._grammars,
+            self._producer,
+            self._consumer,
+            self._forget,
+        )
         lm_pb2_grpc.add_LmServicer_to_server(self, server)
-        kv_pb2_grpc.add_KvServicer_to_server(self._leases, server)
-        return service_names(lm_pb2, kv_pb2)
+        if self._producer:
+            kv_pb2_grpc.add_KvServicer_to_server(self._producer, server)
+        return service_names(lm_pb2, kv_pb2) if self._producer else service_names(lm_pb2)
 
     def load(self) -> Load:
         """The figures are read off the engine's thread, so they may be a step apart."""
@@ -84,7 +99,7 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
             kv_blocks=scheduler.cache.blocks.capacity,
             kv_blocks_used=scheduler.cache.blocks.used,
             kv_blocks_cached=scheduler.cache.blocks.cached,
-            kv_leases=len(self._leases),
+            kv_leases=len(self._producer.leases) if self._producer else 0,
             encoder_cache_tokens=scheduler.cache.encoder_cache.size,
             context_length=self.runner.context_length,
             threads=self.runner.threads,
@@ -93,35 +108,36 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
     def step_seconds(self) -> float:
         return self._shared.engine.clock.seconds
 
+    def begin_drain(self) -> None:
+        for session in self._sessions:
+            session.drain()
+
     def busy(self) -> bool:
         return bool(self._streams)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._shared.engine.close)
-        await self._shared.puller.close()
+        if self._consumer:
+            await self._consumer.close()
         self._grammars.close()
 
-    def _deliver(self, events: list[tuple[Sequence, Event]]) -> None:
+    def _deliver(self, events: Events) -> None:
         for sequence, event in events:
             if stream := self._streams.get(sequence):
-                stream.inbox.put_nowait(event)
+                stream.handle(event)
 
-    async def Generate(self, _: object, context: GrpcContext) -> None:  # type: ignore[override]
-        start = getattr(await context.read(), "start", lm_pb2.Start())
-        await accept_call(context, start.compatibility_id, self._compatibility_id)
-        if fault := self._invalid_reason(start):
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, fault)
+    async def Session(self, _: object, context: GrpcContext) -> None:  # type: ignore[override]
+        self._sessions.add(session := GatewaySession(context))
+        try:
+            await session.run(self._start)
+        finally:
+            self._sessions.remove(session)
+
+    def _start(self, session: GatewaySession, call: int, start: lm_pb2.Start) -> None:
         items = tuple(map(read_item, start.items))
-        if cause := self.runner.unsupported_reason(len(start.tokens), items, bool(start.adapter)):
-            await context.abort(grpc.StatusCode.OUT_OF_RANGE, cause)
-        adapter, matcher = await self.adapters.get(start.adapter, context), None
-        if start.grammar:
-            try:
-                matcher = await self._grammars.start_async(
-                    start.grammar, start.tokens, start.sampling_params.answer_start
-                )
-            except GrammarError as error:
-                await context.abort(grpc.StatusCode.OUT_OF_RANGE, f"its grammar failed: {error}")
+        if refusal := self._refusal(start, items):
+            return send_error(session, call, *refusal)
+        decodes, has_ticket = self._role == Role.DECODE, start.HasField("ticket")
         sequence = Sequence(
             list(start.tokens),
             items,
@@ -129,29 +145,39 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
             start.max_length,
             frozenset(start.stop_tokens),
             is_kv_producer=self._role == Role.PREFILL,
-            is_kv_consumer=self._role == Role.DECODE,
+            is_kv_consumer=has_ticket,
+            max_local_prefill=start.max_local_prefill if decodes and not has_ticket else None,
             priority=start.priority,
             salt=start.salt,
-            grammar_matcher=matcher,
-            adapter=adapter,
+            adapter=self.adapters.get(start.adapter),
             cross_blocks=self.runner.state.cross_blocks(items),
         )
-        stream = self._streams[sequence] = LmStream(self._shared, sequence, start.ticket)
-        try:
-            await stream.run(context)
-        finally:
-            del self._streams[sequence]
-            if self._logs:
-                facts = {"tokens": len(start.tokens), "generated": sequence.num_generated_tokens}
-                log.info("Stream ended.", extra=fields(request_id=start.request_id, **facts))
+        stream = LmStream(self._shared, session, call, sequence, start)
+        session.calls[call] = self._streams[sequence] = stream
+        stream.submit(start.grammar)
 
-    def _invalid_reason(self, start: lm_pb2.Start) -> str | None:
-        """Why a request would leave the scheduler waiting forever, if it would."""
-        length, context = len(start.tokens), self.runner.context_length
-        if not 0 < length < start.max_length <= context:
-            return f"cannot grow {length} tokens to {start.max_length} in a context of {context}"
-        if any(not u.start < min(u.end, length) for item in start.items for u in item.units):
-            return "a unit lies outside the prompt"
-        if self._role == Role.DECODE and start.ticket.tokens != length - 1:
-            return "a decode replica needs a ticket for all tokens but the last"
+    def _forget(self, stream: LmStream) -> None:
+        del self._streams[sequence := stream.sequence]
+        if self._logs:
+            counts = {"tokens": sequence.prompt_length, "generated": sequence.num_generated_tokens}
+            log.info("Stream ended.", extra=fields(request_id=stream.request_id, **counts))
+
+    def _refusal(
+        self, start: lm_pb2.Start, items: tuple[MediaItem, ...]
+    ) -> tuple[StatusCode, str] | None:
+        if start.compatibility_id != self._compatibility_id:
+            return StatusCode.UNAVAILABLE, f"its compatibility id is {self._compatibility_id}"
+        # These would leave the scheduler waiting for ever.
+        length, context = len(start.tokens) + start.HasField("ticket"), self.runner.context_length
+        if not start.tokens or not length < start.max_length <= context:
+            cause = f"cannot grow {length} tokens to {start.max_length} in a context of {context}"
+            return StatusCode.INVALID_ARGUMENT, cause
+        if any(not u.start < min(u.end, length) for item in items for u in item.units):
+            return StatusCode.INVALID_ARGUMENT, "a unit lies outside the prompt"
+        if start.HasField("ticket") and self._role != Role.DECODE:
+            return StatusCode.INVALID_ARGUMENT, "only a decode replica takes a ticket"
+        if reason := self.runner.unsupported_reason(length, items, bool(start.adapter)):
+            return StatusCode.OUT_OF_RANGE, reason
+        if start.adapter and self.adapters.get(start.adapter) is None:
+            return StatusCode.NOT_FOUND, "it lacks the adapter"
         return None

@@ -1,28 +1,29 @@
-"""One request's conversation with its gateway."""
+"""One request on an LM replica, between its gateway's session and the engine."""
 
 import asyncio
-import contextlib
 import logging
 from collections import Counter
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import grpc
+from grpc import StatusCode
 
 from triptych.connectors import codec
 from triptych.connectors.ec import EcConnector
-from triptych.connectors.kv.leases import KvLeases, Lease
-from triptych.connectors.kv.puller import KvLostError, KvPuller
-from triptych.protos.internal import kv_pb2, lm_pb2
-from triptych.runners.interface.request import Unit
+from triptych.connectors.kv.consumer import KvConsumer
+from triptych.connectors.kv.interface import KvLostError
+from triptych.connectors.kv.producer import KvProducer, Lease
+from triptych.protos.internal import lm_pb2
+from triptych.runners.interface.errors import GrammarError
+from triptych.runners.interface.request import BLOCK_TOKENS, Unit
 from triptych.runners.interface.runner import RequestStates
 from triptych.services.lm import events
 from triptych.services.lm.engine import Engine
 from triptych.services.lm.sequence import Sequence
+from triptych.services.lm.session import GatewaySession
 from triptych.services.lm.wire import token_message
-from triptych.services.runtime.server import GrpcContext
+from triptych.services.tokenizer.grammars import GrammarCompiler
 
 log = logging.getLogger(__name__)
 
@@ -36,118 +37,166 @@ class StreamShared:
     engine: Engine
     state: RequestStates
     ec: EcConnector
-    leases: KvLeases
-    puller: KvPuller
+    grammars: GrammarCompiler
+    producer: KvProducer | None  # On a prefill replica.
+    consumer: KvConsumer | None  # On a decode replica.
+    on_freed: Callable[["LmStream"], None]
+
+
+def send_error(session: GatewaySession, call: int, code: StatusCode, cause: str) -> None:
+    session.event(call).error.CopyFrom(lm_pb2.CallError(code=code.name, cause=cause))
 
 
 class LmStream:
     """Relays one sequence's events to its gateway, and fetches its embeddings and KV.
 
-    Only `run` writes to the gateway. Side tasks and the engine post to the inbox.
+    It lives on the event loop, and has tasks only while it waits for something.
     """
 
-    def __init__(self, shared: StreamShared, sequence: Sequence, ticket: kv_pb2.KvTicket) -> None:
-        self._shared, self._sequence, self._ticket = shared, sequence, ticket
-        # Bounded by the request's own length, so a slow reader never holds up the engine.
-        self.inbox: asyncio.Queue[events.Event | lm_pb2.LmEvent] = asyncio.Queue()
-        self._needed: dict[bytes, Unit] = {}
+    def __init__(
+        self,
+        shared: StreamShared,
+        session: GatewaySession,
+        call: int,
+        sequence: Sequence,
+        start: lm_pb2.Start,
+    ) -> None:
+        self._shared, self._session, self._call = shared, session, call
+        self.sequence, self.request_id, self._ticket = sequence, start.request_id, start.ticket
+        # Units that the gateway was asked for; those of them that it has reported ready; and those
+        # that have space in the encoder cache. A unit is pulled once it is ready and has space.
+        self._asked, self._ready = set[bytes](), set[bytes]()
+        self._reserved: dict[bytes, Unit] = {}
         self._misses: Counter[bytes] = Counter()
         self._lease: Lease | None = None
+        self._first_token: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._held = contextlib.ExitStack()
+        self._submitted = self._closed = False
 
-    async def run(self, context: GrpcContext) -> None:
-        with self._held:  # Unwinds backwards: a lease ends before its blocks are freed.
-            self._shared.engine.add(self._sequence)
-            self._held.callback(self._shared.engine.remove, self._sequence)
-            self._held.callback(self._cancel_tasks)
-            self._spawn(self._read_commands(context))
-            tokens: list[lm_pb2.SampledToken] = []
-            while True:
-                event = await self.inbox.get()
-                last = isinstance(event, events.NewToken) and event.last
-                if isinstance(event, events.NewToken):
-                    tokens.append(token_message(event.sampled))
-                    if not last and not self.inbox.empty():
-                        continue  # We are behind, so the next token shares this frame.
-                if tokens:
-                    frame = lm_pb2.Tokens(tokens=tokens, cached_tokens=self._sequence.cached_tokens)
-                    await context.write(lm_pb2.LmEvent(tokens=frame))
-                    tokens = []
-                if last:
-                    return
-                await self._handle(event, context)
+    def submit(self, grammar: str = "") -> None:
+        """Gives the sequence to the engine, once any grammar is compiled."""
+        if grammar:
+            self._spawn(self._compile(grammar))
+        else:
+            self._submitted = True
+            self._shared.engine.add(self.sequence)
 
-    async def _handle(self, event: events.Event | lm_pb2.LmEvent, context: GrpcContext) -> None:
-        match event:
-            case lm_pb2.LmEvent():
-                await context.write(event)
-            case events.EmbeddingsNeeded(units):
-                new = {unit.mm_hash: unit for unit in units if unit.mm_hash not in self._needed}
-                self._needed |= new
-                if new:
-                    await context.write(lm_pb2.LmEvent(need=lm_pb2.Need(mm_hashes=new)))
-            case events.BlocksReserved(start):
-                self._spawn(self._pull_kv(start))
-            case events.PrefillDone():
-                await context.write(lm_pb2.LmEvent(handoff=self._lease_blocks()))
-            case events.SequenceLost(cause):
-                await context.abort(grpc.StatusCode.ABORTED, cause)
-            case events.SequenceFailed(cause, by_grammar=True):
-                await context.abort(grpc.StatusCode.OUT_OF_RANGE, f"its grammar failed: {cause}")
-            case events.SequenceFailed(cause):
-                await context.abort(grpc.StatusCode.DATA_LOSS, cause)
+    async def _compile(self, grammar: str) -> None:
+        sequence = self.sequence
+        sequence.grammar_matcher = await self._shared.grammars.start_async(
+            grammar, sequence.tokens, sequence.sampling_params.answer_start
+        )
+        self.submit()
 
-    async def _read_commands(self, context: GrpcContext) -> None:
-        while (command := await context.read()) is not grpc.aio.EOF:
-            if command.renew and self._lease and self._lease.remaining > 0:
+    def command(self, command: lm_pb2.LmCommand) -> None:
+        match command.WhichOneof("kind"):
+            case "close":
+                self.close()
+            case "renew" if self._lease:
                 self._lease.renew()
-            elif command.ready in self._needed:
-                self._spawn(self._pull_embedding(self._needed[command.ready]))
-            elif unit := self._needed.get(command.embedding.mm_hash):
-                self._take_embedding(unit, command.embedding.entry)
+            case "first_token" if not self._first_token.done():
+                self._first_token.set_result(command.first_token)
+            case "ready" if unit := self._reserved.get(command.ready):
+                self._spawn(self._take_embedding(unit))
+            case "ready":
+                self._ready.add(command.ready)
+            case "embedding" if unit := self._reserved.get(command.embedding.mm_hash):
+                self._spawn(self._take_embedding(unit, command.embedding.entry))
+            case (
+                "embedding"
+            ):  # Nothing bounds the entries that have no space yet, so it is dropped.
+                self._asked.discard(command.embedding.mm_hash)
 
-    async def _pull_embedding(self, unit: Unit) -> None:
-        self._take_embedding(unit, await self._shared.ec.pull(unit.mm_hash))
+    def handle(self, event: events.Event) -> None:
+        if self._closed:
+            return
+        match event:
+            case events.NewToken():
+                self._send_token(event)
+            case events.EmbeddingsExpected(units):
+                self._ask_for(units)
+            case events.EmbeddingsNeeded(units):
+                self._ask_for(units)
+                for unit in units:
+                    self._reserved[unit.mm_hash] = unit
+                    if unit.mm_hash in self._ready:
+                        self._ready.remove(unit.mm_hash)
+                        self._spawn(self._take_embedding(unit))
+            case events.PagesComputed(pages, complete):
+                (self._lease or self._grant_lease()).update(pages, complete)
+            case events.Preempted():
+                self._end_lease()
+            case events.PagesReserved(targets, start):
+                self._spawn(self._pull_kv(targets, start))
+            case events.PrefillRefused():
+                self._fail(StatusCode.FAILED_PRECONDITION, "it lacks too much of the prompt")
+            case events.SequenceLost(cause):
+                self._fail(StatusCode.ABORTED, cause)
+            case events.SequenceFailed(cause, by_grammar=True):
+                self._fail(StatusCode.OUT_OF_RANGE, f"its grammar failed: {cause}")
+            case events.SequenceFailed(cause):
+                self._fail(StatusCode.DATA_LOSS, cause)
 
-    def _take_embedding(self, unit: Unit, entry: bytes | None) -> None:
+    def _send_token(self, token: events.NewToken) -> None:
+        if token.first or self.sequence.sampling_params.top_logprobs is not None:
+            message = self._session.event(self._call).tokens
+            message.tokens.append(token_message(token.sampled))
+            message.cached_tokens = self.sequence.cached_tokens
+        else:
+            self._session.send_token(self._call, token.sampled.id)
+        if token.last:
+            self.close()
+
+    def _ask_for(self, units: list[Unit]) -> None:
+        if new := dict.fromkeys(u.mm_hash for u in units if u.mm_hash not in self._asked):
+            self._asked.update(new)
+            self._session.event(self._call).need.mm_hashes.extend(new)
+
+    async def _take_embedding(self, unit: Unit, entry: bytes | None = None) -> None:
+        """Gives the engine a unit's embedding: from this entry, or else from the EC connector."""
         key, embedding = unit.mm_hash, None
-        if entry:
+        if entry := entry or await self._shared.ec.pull(key):
             try:
-                embedding = codec.decode(key, entry).get("embedding")
+                embedding = (await asyncio.to_thread(codec.decode, key, entry)).get("embedding")
             except codec.BadEntryError as error:
                 log.warning("The store's entry %s is bad: %s.", key.hex(), error)
         if embedding is not None and embedding.shape == self._shared.state.embedding_shape(unit):
-            self._needed.pop(key, None)
+            self._asked.discard(key)
+            self._reserved.pop(key, None)
             self._shared.engine.put_embedding(key, embedding)
             return
         self._misses[key] += 1
         if self._misses[key] > MAX_MISSES:
             cause = f"an embedding was encoded {MAX_MISSES} times and never arrived whole"
-            self.inbox.put_nowait(events.SequenceFailed(cause))
+            self._fail(StatusCode.DATA_LOSS, cause)
         else:
-            self.inbox.put_nowait(lm_pb2.LmEvent(need=lm_pb2.Need(mm_hashes=[key], again=True)))
+            self._session.event(self._call).need.CopyFrom(lm_pb2.Need(mm_hashes=[key], again=True))
 
-    async def _pull_kv(self, start: int) -> None:
-        if start < self._ticket.tokens + self._ticket.state_frames:
-            async with contextlib.aclosing(self._shared.puller.pull(self._ticket, start)) as frames:
-                async for position, kv in frames:
-                    self._shared.engine.put_kv(self._sequence, position, kv)
-        self.inbox.put_nowait(lm_pb2.LmEvent(pulled_tokens=self._ticket.tokens - start))
-        self._shared.engine.finish_kv_transfer(self._sequence)
+    def _grant_lease(self) -> Lease:
+        def ended(released: bool) -> None:
+            if released:
+                self.close()
+            else:
+                self._fail(StatusCode.ABORTED, "the lease expired")
 
-    def _lease_blocks(self) -> lm_pb2.Handoff:
-        read = partial(self._shared.engine.read_kv, self._sequence)
-        frames = self._shared.engine.state_frames(self._sequence)
-        grant = self._shared.leases.grant(self._sequence.num_computed_tokens, read, frames)
-        lease = self._lease = self._held.enter_context(grant)
-        self._spawn(self._watch(lease))
-        return lm_pb2.Handoff(ticket=lease.ticket, lease_seconds=lease.seconds)
+        assert self._shared.producer
+        lease = self._lease = Lease(self._shared.producer, ended)
+        handoff = lm_pb2.Handoff(ticket=lease.ticket, lease_seconds=lease.seconds)
+        self._session.event(self._call).handoff.CopyFrom(handoff)
+        return lease
 
-    async def _watch(self, lease: Lease) -> None:
-        while lease.remaining > 0:
-            await asyncio.sleep(lease.remaining)
-        self.inbox.put_nowait(events.SequenceLost("the lease expired"))
+    def _end_lease(self) -> None:
+        if self._lease:
+            self._lease.end()
+            self._lease = None
+
+    async def _pull_kv(self, targets: list[tuple[int, int]], start: int) -> None:
+        assert self._shared.consumer
+        await self._shared.consumer.pull(self._ticket, targets, start)
+        pulled = len(self.sequence.tokens) - start * BLOCK_TOKENS
+        token = await self._first_token
+        self._session.event(self._call).pulled_tokens = pulled
+        self._shared.engine.finish_kv_transfer(self.sequence, token)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -156,12 +205,33 @@ class LmStream:
 
     def _reap(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            lost = isinstance(error, KvLostError)
-            self.inbox.put_nowait(
-                events.SequenceLost(str(error)) if lost else events.SequenceFailed(repr(error))
-            )
+        error = None if task.cancelled() else task.exception()
+        if self._closed:
+            self._free_if_quiet()
+        elif isinstance(error, KvLostError):
+            self.handle(events.SequenceLost(str(error)))
+        elif isinstance(error, GrammarError):
+            self.handle(events.SequenceFailed(str(error), by_grammar=True))
+        elif error:
+            self.handle(events.SequenceFailed(repr(error)))
 
-    def _cancel_tasks(self) -> None:
+    def _fail(self, code: StatusCode, cause: str) -> None:
+        send_error(self._session, self._call, code, cause)
+        self.close()
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        self._session.remove(self._call)
+        self._end_lease()  # Before its blocks are freed.
         for task in self._tasks:
             task.cancel()
+        self._free_if_quiet()
+
+    def _free_if_quiet(self) -> None:
+        """Waits for the tasks to end, since a transport may be writing to the sequence's blocks."""
+        if not self._tasks:
+            if self._submitted:
+                self._shared.engine.remove(self.sequence)
+            self._shared.on_freed(self)

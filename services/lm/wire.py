@@ -1,9 +1,15 @@
 """Requests and tokens, to and from the LM protocol's messages."""
 
-from dataclasses import asdict, fields
+from dataclasses import fields
 
 from triptych.protos.internal import lm_pb2
 from triptych.runners.interface.request import MediaItem, SampledToken, SamplingParams, Unit
+
+# A replica sends no frame while its gateway has yet to handle this many tokens. So a gateway that
+# falls behind gets several steps in a frame, and catches up by writing several tokens at a time.
+WINDOW_TOKENS = 256
+
+_SAMPLING_FIELDS = [field.name for field in fields(SamplingParams)]
 
 
 def item_message(item: MediaItem) -> lm_pb2.PromptItem:
@@ -17,11 +23,11 @@ def read_item(item: lm_pb2.PromptItem) -> MediaItem:
 
 
 def sampling_params_message(params: SamplingParams) -> lm_pb2.SamplingParams:
-    return lm_pb2.SamplingParams(**asdict(params))
+    return lm_pb2.SamplingParams(**vars(params))
 
 
 def read_sampling_params(params: lm_pb2.SamplingParams) -> SamplingParams:
-    values = {field.name: getattr(params, field.name) for field in fields(SamplingParams)}
+    values = {name: getattr(params, name) for name in _SAMPLING_FIELDS}
     values["top_logprobs"] = params.top_logprobs if params.HasField("top_logprobs") else None
     values["logit_bias"] = dict(params.logit_bias)
     values["banned_token_ids"] = tuple(params.banned_token_ids)

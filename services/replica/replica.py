@@ -12,6 +12,8 @@ from grpc_reflection.v1alpha import reflection
 
 from triptych.connectors.channels import ChannelConfig
 from triptych.connectors.ec import EcConnector, EcError, open_connector
+from triptych.connectors.transports.interface import TransportError
+from triptych.connectors.transports.selection import Transports
 from triptych.protos.internal import replica_pb2, replica_pb2_grpc
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.runners.interface.errors import SetupError
@@ -60,6 +62,7 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
         self._ranks = FollowerRanks(settings, pool, start_rank)
         self._adapters = AdapterCache(settings.max_adapters)
         self.services: list[Service] = []
+        self.transports: Transports | None = None  # A gateway has none.
 
     async def start(self, host: str, port: int = 0, advertise: str | None = None) -> None:
         """Returns once the replica is warm and serving. Raises SetupError."""
@@ -75,16 +78,20 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             port = self._server.add_secure_port(address, server_credentials(self.settings.tls))
         else:
             port = self._server.add_insecure_port(address)
-        if host in ("0.0.0.0", "::"):
-            host = self._own_host or socket.gethostname()
-        self._status.address = advertise or join_address(host, port)
+        own_host = self._own_host or socket.gethostname() if host in ("0.0.0.0", "::") else host
+        self._status.address = address = advertise or join_address(own_host, port)
         try:
-            url, directory = self.settings.ec, self._directory
-            self._ec = open_connector(url, lambda: directory.stores, self.channel_config)
-        except EcError as error:
+            settings, directory, channels = self.settings, self._directory, self.channel_config
+            if not is_gateway:
+                self.transports = Transports(settings.kv_transport, host, address, channels)
+                self.transports.add_to_server(self._server)
+            self._ec = open_connector(
+                settings.ec, lambda: directory.stores, channels, self.transports
+            )
+        except (EcError, TransportError) as error:
             raise SetupError(str(error)) from None
         try:
-            services = await asyncio.to_thread(self._build, self._ec, host)
+            services = await asyncio.to_thread(self._build, self._ec, own_host)
         except BaseException:
             self._ranks.end()
             raise
@@ -113,11 +120,12 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
     def _build(self, ec: EcConnector, host: str) -> list[Service]:
         """Makes the role's services. Imports are by role, so a gateway or store loads no torch."""
         settings, role, status = self.settings, self.pool.role, self._status
-        channels = self.channel_config
+        channels, transports = self.channel_config, self.transports
         if role is Role.STORE:
             from triptych.services.store.service import StoreService
 
-            return [StoreService(settings.store_mb << 20)]
+            assert transports
+            return [StoreService(settings.store_mb << 20, transports)]
 
         from triptych.runners.models.registry import open_model
         from triptych.services.runtime.identity import compatibility_id
@@ -140,9 +148,9 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
         devices.check_pool(family, pool, settings.precision)
         status.kernels = devices.kernel_name(pool)
         if role is not Role.ENCODER:
-            assert isinstance(family, DecoderFamily)
+            assert isinstance(family, DecoderFamily) and transports
             runner = devices.open_lm(family, settings, pool, partial(self._ranks.join, host))
-            services.append(LmService(settings, family, runner, ec, status, channels, adapters))
+            services.append(LmService(settings, family, runner, ec, status, transports, adapters))
             status.parts.append("lm")
         if role is Role.ENCODER or pool.with_encoder:
             encoder = devices.open_encoder(family, settings, pool)
@@ -164,6 +172,7 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
     def status(self) -> ReplicaStatus:
         status = ReplicaStatus()
         status.CopyFrom(self._status)
+        status.transfers.extend(self.transports.status() if self.transports else ())
         for service in self.services:
             status.gauges.update(service.load().gauges())
             if status.state == State.READY and service.step_seconds() > self.settings.stall_seconds:
@@ -193,3 +202,5 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             await service.close()
         self._ranks.end()
         await self._ec.close()
+        if self.transports:
+            self.transports.close()

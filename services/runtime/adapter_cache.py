@@ -19,13 +19,9 @@ class AdapterCache(replica_pb2_grpc.AdaptersServicer):
         self.loaders: dict[str, Callable[[bytes], object]] = {}  # By part: "encoder" or "lm".
         self._held = LRUCache(capacity)  # By digest.
 
-    async def get(self, digest: bytes, context: GrpcContext) -> object:
-        """The adapter with this digest, or None for no digest. Ends the call if it is not here."""
-        if not digest:
-            return None
-        if digest not in self._held:
-            await context.abort(grpc.StatusCode.NOT_FOUND, "it lacks the adapter")
-        return self._held[digest]
+    def get(self, digest: bytes) -> object:
+        """The adapter with this digest, or None if it is not here."""
+        return self._held.get(digest) if digest else None
 
     async def Put(
         self, request: replica_pb2.PutAdapterRequest, context: GrpcContext

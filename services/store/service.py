@@ -1,69 +1,85 @@
-"""The store service: EC entries in bounded memory, of which the least recently used go first."""
+"""The store service: puts a table of EC entries behind gRPC and the transports."""
 
-from collections import OrderedDict
+import asyncio
 from collections.abc import AsyncIterator
 
 import grpc
 
 from triptych.connectors.channels import CHUNK_BYTES
+from triptych.connectors.ec.store import MIN_TRANSPORT_BYTES
+from triptych.connectors.transports.arena import PAGE_BYTES
+from triptych.connectors.transports.interface import TransportError, page_runs
+from triptych.connectors.transports.selection import Transports
 from triptych.protos.internal import store_pb2, store_pb2_grpc
 from triptych.services.runtime.load import Load
 from triptych.services.runtime.server import GrpcContext, service_names
 from triptych.services.runtime.service import Service
+from triptych.services.store.entries import EntryTable
 
 
 class StoreService(store_pb2_grpc.StoreServicer, Service):
-    def __init__(self, max_bytes: int) -> None:
-        self._max_bytes, self._bytes, self._evictions = max_bytes, 0, 0
-        self._entries: OrderedDict[bytes, bytes] = OrderedDict()
+    def __init__(self, max_bytes: int, transports: Transports) -> None:
+        self.entries, self._transports = EntryTable(max_bytes), transports
+        self._arena = self.entries.arena
+        self._offer = transports.export(self._arena)
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
         store_pb2_grpc.add_StoreServicer_to_server(self, server)
         return service_names(store_pb2)
 
     def load(self) -> Load:
-        return Load(entries=len(self._entries), bytes=self._bytes, evictions=self._evictions)
+        entries = self.entries
+        return Load(entries=len(entries), bytes=entries.bytes, evictions=entries.evictions)
 
     def busy(self) -> bool:
         return False
 
     async def close(self) -> None:
-        self._entries.clear()
-
-    def _use(self, mm_hash: bytes) -> bytes:
-        if mm_hash in self._entries:
-            self._entries.move_to_end(mm_hash)
-        return self._entries.get(mm_hash, b"")
+        """The entries end with the process."""
 
     async def Has(self, request: store_pb2.HasRequest, context: GrpcContext) -> store_pb2.HasReply:
-        return store_pb2.HasReply(present=[bool(self._use(h)) for h in request.mm_hashes])
+        return store_pb2.HasReply(present=[bool(self.entries.use(h)) for h in request.mm_hashes])
 
     async def Push(
         self, chunks: AsyncIterator[store_pb2.EntryChunk], context: GrpcContext
     ) -> store_pb2.PushReply:
         first = await anext(chunks, store_pb2.EntryChunk())
-        fits = first.total_bytes <= self._max_bytes
-        entry = bytearray(first.data)
-        # Read to the end even so: gRPC hides the status from a client whose write has failed.
+        size, data = first.total_bytes, bytearray(first.data)
+        # Read to the end in any case: gRPC hides the status from a client whose write has failed.
         async for chunk in chunks:
-            if fits and len(entry) <= first.total_bytes:
-                entry += chunk.data
-        if not fits:
-            details = f"an entry of {first.total_bytes} bytes exceeds its {self._max_bytes}"
+            if len(data) <= size <= self._arena.size:
+                data += chunk.data
+        if size > self._arena.size:
+            details = f"an entry of {size} bytes exceeds its {self._arena.size}"
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, details)
-        if not entry or len(entry) != first.total_bytes:
-            details = f"got {len(entry)} bytes of an entry of {first.total_bytes}"
+        if not size or (len(data) != size and not first.pages):
+            details = f"got {len(data)} bytes of an entry of {size}"
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, details)
-        self._bytes += len(entry) - len(self._entries.pop(first.mm_hash, b""))
-        self._entries[first.mm_hash] = bytes(entry)
-        while self._bytes > self._max_bytes:
-            self._bytes -= len(self._entries.popitem(last=False)[1])
-            self._evictions += 1
+        try:
+            with self.entries.writing(first.mm_hash, size) as pages:
+                if first.pages:
+                    regions = page_runs(zip(first.pages, pages, strict=True), PAGE_BYTES)
+                    await self._transports.read(first.memory, self._arena, regions, "embedding")
+                else:
+                    self._arena.put(pages, data)
+        except MemoryError:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "entries in transit fill it")
+        except TransportError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         return store_pb2.PushReply()
 
-    async def Pull(
+    async def Pull(  # type: ignore[override]
         self, request: store_pb2.PullEntryRequest, context: GrpcContext
-    ) -> AsyncIterator[store_pb2.EntryChunk]:
-        entry = self._use(request.mm_hash)
-        for start in range(0, len(entry), CHUNK_BYTES):
-            yield store_pb2.EntryChunk(data=entry[start : start + CHUNK_BYTES])
+    ) -> None:
+        if not (entry := self.entries.use(request.mm_hash)):
+            return
+        with self.entries.reading(entry):
+            if MIN_TRANSPORT_BYTES <= entry.size <= request.max_transport_bytes:
+                chunk = store_pb2.EntryChunk(memory=self._offer, pages=entry.pages)
+                chunk.total_bytes = entry.size
+                await context.write(chunk)
+                await asyncio.Event().wait()  # The caller cancels the call once it has read them.
+            for start in range(0, entry.size, CHUNK_BYTES):
+                pages = entry.pages[start // PAGE_BYTES : (start + CHUNK_BYTES) // PAGE_BYTES]
+                data = self._arena.get(pages, entry.size - start)
+                await context.write(store_pb2.EntryChunk(data=data))

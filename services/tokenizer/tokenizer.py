@@ -49,6 +49,7 @@ class Tokenizer:
         special = {id_: token for id_, token in self._added_by_id.items() if token.special}
         self._special_ids = frozenset(special)
         self.size = max([tokenizer.get_vocab_size() - 1, *self._added_by_id]) + 1
+        self._spellings: dict[int, bytes] = {}  # Each token's bytes, once an answer has had it.
         self._byte_level = "ByteLevel" in str(tokenizer.decoder)
         probe = tokenizer.encode(" a", add_special_tokens=False).ids
         spelled = b"".join(map(self.text_bytes, probe)).decode(errors="replace")
@@ -106,6 +107,11 @@ class Tokenizer:
         return [self._real_ids.get(id_, id_) for id_ in encoding.ids]
 
     def token_bytes(self, id_: int) -> bytes:
+        if id_ not in self._spellings:
+            self._spellings[id_] = self._spell(id_)
+        return self._spellings[id_]
+
+    def _spell(self, id_: int) -> bytes:
         if id_ in self._added_by_id:
             return str(self._added_by_id[id_].content).encode()
         # A model's output layer may be padded past its vocabulary.

@@ -1,56 +1,73 @@
-"""The gateway's time to route one request over 200 simulated replicas."""
+"""The gateway's time for routing, the encoder queue and polling, over simulated replicas."""
 
 import asyncio
 import random
 import statistics
 import time
 
-from support.simulation import UNITS, peer
-from triptych.connectors.channels import ChannelConfig
+from support.simulation import UNITS, registry
 from triptych.services.config.topology import Role
-from triptych.services.gateway.routing.policy import TRANSFER_COST, assign_units, pick_lm
-from triptych.services.gateway.routing.registry import PeerRegistry
-from triptych.services.runtime.directory import ClusterDirectory
+from triptych.services.gateway.routing.dispatcher import EncoderDispatcher
+from triptych.services.gateway.routing.policy import TRANSFER_COST, pick_lm
 
 
-def measure(encoders, prefill, decode, saturated):
-    draw, peers = random.Random(0), PeerRegistry(ClusterDirectory(), "", 0, ChannelConfig())
-    for role, count in {"encoder": encoders, "prefill": prefill, "decode": decode}.items():
-        for _ in range(count):
-            gauges = {
-                "unit_seconds": draw.uniform(0.9, 1.1),
-                "kv_blocks": 9999,
-                "context_length": 8192,
-            }
-            made = peer(role, peers._on_peer_change, **gauges)
-            peers._peers[made.status.id] = made
-    shared, times = [draw.randbytes(32) for _ in range(8)], []  # A system prompt.
-    for _ in range(2000):
-        keys = shared + [draw.randbytes(32) for _ in range(48)]
-        for each in peers.all():
-            each.streams, each.units = draw.randrange(8), 2 if saturated else draw.randrange(2)
-        polled = draw.choice(peers.all())
-        polled.update(polled.status, 0, 0)  # As if a poll came between any two requests.
+def routing(replicas):
+    """Seconds to pick a prefill and a decode replica for a prompt that opens as all others do."""
+    rng, peers = random.Random(0), registry(prefill=replicas // 2, decode=replicas // 2)
+    opening, times = [rng.randbytes(32) for _ in range(8)], []
+    for _ in range(1000):
+        hashes = opening + [rng.randbytes(32) for _ in range(48)]
+        for peer in peers.all():
+            peer.streams, peer.kv_blocks = rng.randrange(8), rng.randrange(2000)
         started = time.perf_counter()
         peers.context_length()
-        pick_lm(peers.prefill_candidates(), keys, 1)
-        pool = peers.ready(Role.ENCODER)
-        for waiting in range(UNITS, 0, -1) if saturated else [UNITS]:
-            if saturated:  # Each unit waits for a place to come free.
-                draw.choice(pool).units -= 1
-            list(assign_units(pool, waiting))
-        pick_lm(peers.ready(Role.DECODE), keys, TRANSFER_COST)
-        times.append(1e3 * (time.perf_counter() - started))
-    p99 = statistics.quantiles(times, n=100)[-1]
-    load = "full" if saturated else "half full"
-    print(f"{encoders:3} E {prefill:3} P {decode:3} D, encoders {load:9}: ", end="")
-    print(f"median {statistics.median(times):.2f} ms, p99 {p99:.2f} ms")
+        for pool, cost in (
+            (peers.prefill_candidates(), 1),
+            (peers.ready(Role.DECODE), TRANSFER_COST),
+        ):
+            pick_lm(pool, hashes, cost).remember_prefix(hashes)
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
+
+
+async def dispatching(replicas, queued):
+    """Seconds a unit, with every encoder full and so many units waiting: one ends, the next leaves
+    the queue, and a new one joins it. Also the seconds to take in one poll of each encoder."""
+    peers, running = registry(encoder=replicas), asyncio.Queue()
+    dispatcher, rng = EncoderDispatcher(peers), random.Random(0)
+
+    async def keep_encoding():
+        while True:
+            async with dispatcher.acquire(dispatcher.new_position(rng.randrange(3))):
+                running.put_nowait(encoded := asyncio.Event())
+                await encoded.wait()
+
+    tasks = [asyncio.create_task(keep_encoding()) for _ in range(2 * replicas + queued)]
+    tasks.append(asyncio.create_task(dispatcher.run()))
+    await asyncio.sleep(0.1)
+    started, count = time.perf_counter(), 50 * UNITS
+    for _ in range(count):
+        (await running.get()).set()
+        while running.qsize() < 2 * replicas:
+            await asyncio.sleep(0)
+    dispatched = time.perf_counter()
+    for peer in peers.all():
+        peer.update(peer.status)
+        await asyncio.sleep(0)
+    polled = time.perf_counter()
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+    return (dispatched - started) / count, polled - dispatched
 
 
 async def main():
-    for sizes in ((100, 50, 50), (196, 2, 2), (2, 99, 99)):
-        for saturated in (False, True):
-            measure(*sizes, saturated)
+    print("replicas  routing, ms  a unit behind 100, ms  behind 10,000, ms  a round of polls, ms")
+    for replicas in (10, 100, 1000):
+        short, _ = await dispatching(replicas, 100)
+        long, polls = await dispatching(replicas, 10_000)
+        figures = (f"{1e3 * seconds:17.3f}" for seconds in (routing(replicas), short, long, polls))
+        print(f"{replicas:8}", *figures)
 
 
 if __name__ == "__main__":

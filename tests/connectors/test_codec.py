@@ -40,3 +40,12 @@ def test_any_cut_or_flipped_bit_is_noticed():
 def test_any_header_is_refused_cleanly(header):
     with pytest.raises(codec.BadEntryError):
         codec.decode(b"key", codec.MAGIC + len(header).to_bytes(4, "little") + header)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_an_entry_keeps_its_type_and_reads_as_float32_without_torch(dtype):
+    embedding = torch.randn(5, 7).to(dtype)
+    entry = codec.encode(b"key", {"embedding": embedding})
+    assert codec.decode(b"key", entry)["embedding"].dtype == dtype
+    array = codec.decode_array(b"key", entry, "embedding")
+    assert (array.dtype, array.tolist()) == ("float32", embedding.tolist())

@@ -13,6 +13,7 @@ import pytest
 from support.cluster import eventually, local_cluster, question, tokens_of
 from support.fleet import fleet
 from support.tiny import picture
+from support.transports import NEEDS_NIXL
 
 ROLES = ("encoder", "prefill", "decode", "store")
 CLIENTS = 8
@@ -71,9 +72,15 @@ def inflict(nodes, count):
 
 
 @pytest.mark.parametrize(
-    ("requests", "faults"), [(100, 6), pytest.param(1000, 36, marks=pytest.mark.slow, id="full")]
+    ("requests", "faults", "transport"),
+    [
+        (100, 6, "shm"),
+        pytest.param(1000, 36, "shm", marks=pytest.mark.slow),
+        pytest.param(1000, 36, "tcp", marks=pytest.mark.slow),
+        pytest.param(1000, 36, "nixl", marks=[pytest.mark.slow, NEEDS_NIXL]),
+    ],
 )
-def test_no_request_is_lost_or_changed(vision_model, tmp_path, capsys, requests, faults):
+def test_no_request_is_lost_or_changed(vision_model, tmp_path, capsys, requests, faults, transport):
     answers, numbers, calm = {}, itertools.count(), threading.Event()
 
     def client():
@@ -84,6 +91,8 @@ def test_no_request_is_lost_or_changed(vision_model, tmp_path, capsys, requests,
 
     # So little KV that requests are preempted too.
     settings = {"threads": 1, "silence_seconds": 2, "kv_cache_mb": 0.75, "store_mb": 1}
+    # Some text prompts skip the hand-off, and the rest go through it.
+    settings |= {"kv_transport": transport, "local_prefill_tokens": 40, "prefill_tokens": 64}
     with fleet(vision_model, tmp_path, ROLES * 2, relayed=True, **settings) as cluster:
         with ThreadPoolExecutor(CLIENTS) as threads:
             clients = [threads.submit(client) for _ in range(CLIENTS)]
@@ -97,6 +106,8 @@ def test_no_request_is_lost_or_changed(vision_model, tmp_path, capsys, requests,
         cluster.assert_idle()
         resumes, direct = cluster.metric("resumes_total"), cluster.metric("direct_units_total")
         preemptions = cluster.gauge("preemptions")
+        cluster.generate(question(picture(0), cache_salt="after the faults"))
+        assert transport in {t.transport for r in cluster.status().replicas for t in r.transfers}
 
     with local_cluster(vision_model, "epd", log_requests=False) as undisturbed:
         for batch in (list(answers)[start : start + 64] for start in range(0, len(answers), 64)):
@@ -105,5 +116,5 @@ def test_no_request_is_lost_or_changed(vision_model, tmp_path, capsys, requests,
     assert len(answers) >= requests
     assert resumes
     with capsys.disabled():
-        print(f"\n{len(answers)} requests through {faults} faults, all with their own answers:")
+        print(f"\n{len(answers)} requests through {faults} faults on {transport}, none changed:")
         print(f"{resumes:.0f} resumes, {preemptions:.0f} preemptions, {direct:.0f} direct units")

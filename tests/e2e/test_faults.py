@@ -1,6 +1,5 @@
 """Stalls, poisonous requests and failing stores, one at a time."""
 
-import asyncio
 import errno
 import signal
 import threading
@@ -51,23 +50,19 @@ def test_a_busy_replica_stays_healthy(text_model):
 
 
 def test_a_poisonous_request_is_given_up_and_its_neighbours_are_not(text_model, monkeypatch):
-    run, tasks, crashes = LmStream.run, [], []
+    submit, crashes = LmStream.submit, []
 
-    async def run_or_crash(stream, context):
-        """As a crash and a quick restart look to a gateway: every stream on that replica breaks."""
-        tasks.append(running := asyncio.create_task(run(stream, context)))
-        if stream._sequence.sampling_params.seed == 13:
+    def submit_or_crash(stream, grammar):
+        """As a crash and a quick restart look to a gateway: its session there breaks."""
+        submit(stream, grammar)
+        if stream.sequence.sampling_params.seed == 13:
             crashes.append(stream)
-            for task in tasks:
-                task.cancel()
-        await asyncio.wait([running])
-        if running.cancelled():
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "crashed")
+            raise ConnectionError("crashed")
 
     with local_cluster(text_model) as cluster:
         innocents = [question(f"Go {n}", max_tokens=1500) for n in range(4)]
         expected = list(map(tokens_of, cluster.together(innocents)))
-        monkeypatch.setattr(LmStream, "run", run_or_crash)
+        monkeypatch.setattr(LmStream, "submit", submit_or_crash)
         with paused(cluster.service("lm").runner, "step") as entered:  # So nobody gets ahead.
             calls = [cluster.generate.future(request) for request in innocents]
             assert entered.wait(60)
@@ -79,7 +74,7 @@ def test_a_poisonous_request_is_given_up_and_its_neighbours_are_not(text_model, 
 
 
 def test_a_store_that_keeps_nothing_only_slows_service(cluster, reference, monkeypatch):
-    monkeypatch.setattr(cluster.service("store"), "_use", lambda _: b"")
+    monkeypatch.setattr(cluster.service("store").entries, "use", lambda _: None)
     before, response = (
         cluster.metric("direct_units_total"),
         cluster.generate(question(picture(26), max_tokens=5)),

@@ -20,16 +20,15 @@ PAIRS = {role: {"replicas": 2} for role in ("encoder", "prefill", "decode")}
 
 
 def hold_transfers(cluster, monkeypatch, hold):
-    puller = cluster.service("decode")._shared.puller
-    pull = puller.pull
+    transports = cluster.replica("decode").transports
+    read = transports.read
 
-    async def held(ticket, start):
-        monkeypatch.setattr(puller, "pull", pull)
+    async def held(*arguments):
+        monkeypatch.setattr(transports, "read", read)
         await hold()
-        async for frame in pull(ticket, start):
-            yield frame
+        await read(*arguments)
 
-    monkeypatch.setattr(puller, "pull", held)
+    monkeypatch.setattr(transports, "read", held)
 
 
 @pytest.mark.parametrize("ending", ["cancel", "deadline"])

@@ -16,6 +16,7 @@ from triptych.protos.v1 import admin_pb2
 pytestmark = pytest.mark.slow
 
 RELEASE = "05627ec"
+SPLIT = {"encoder": {}, "prefill": {}, "decode": {}}
 PRINT_TOKEN = """
 from ray.experimental.internal_kv import _internal_kv_get
 print(_internal_kv_get("token", namespace=b"triptych/secrets").decode())
@@ -47,8 +48,8 @@ def install(tmp_path, monkeypatch):
     return install
 
 
-def deploy(ray, model):
-    result = ray.deploy(model, "--timeout", 300, precision="float32")
+def deploy(ray, model, **fields):
+    result = ray.deploy(model, "--timeout", 300, precision="float32", **fields)
     assert result.returncode == 0, result.stderr
     assert "Traceback" not in result.stderr
 
@@ -90,7 +91,7 @@ def test_an_upgrade_loses_no_request_pin_adapter_or_token(
             sizes = {pool.name: pool.target for pool in ray.client.status().pools}
             return sizes, tokens_of(ray.client.generate(adapted)), ray.python(PRINT_TOKEN)
 
-        deploy(ray, vision_model)
+        deploy(ray, vision_model, pools=SPLIT)
         assert triptych("scale", "store", 2, "--address", ray.client.address).returncode == 0
         ray.client.admin.LoadAdapter(
             admin_pb2.LoadAdapterRequest(name="tuned", source=str(adapter))
@@ -99,7 +100,7 @@ def test_an_upgrade_loses_no_request_pin_adapter_or_token(
         assert before[0]["store"] == 2
         with replaced_under_load(ray):
             install(ROOT)
-            deploy(ray, vision_model)
+            deploy(ray, vision_model, pools=SPLIT)
         assert lasting_state() == before
         assert {pool.state for pool in ray.client.status().pools} == {"ready"}
         undeploy(ray)

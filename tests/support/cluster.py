@@ -185,6 +185,7 @@ def local_cluster(model, topology="e-pd", pools=None, encoders=1, **settings):
         "http_port": 0,
         "kv_cache_mb": 256,
         "allow_public_media": False,
+        "local_prefill_tokens": 0,  # So that even a short prompt goes through the hand-off.
         "pools": pools or {},
     }
     launcher = LocalLauncher(

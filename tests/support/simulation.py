@@ -10,20 +10,33 @@ from triptych.services.cluster.autoscaler import Autoscaler
 from triptych.services.config.schema import parse_config
 from triptych.services.gateway.routing.peer import Peer
 from triptych.services.gateway.routing.policy import assign_units
+from triptych.services.gateway.routing.registry import PeerRegistry
+from triptych.services.runtime.directory import ClusterDirectory
 
 UNITS = 13
 _ports = itertools.count(1)
 
 
-def peer(role="encoder", changed=lambda _: None, **gauges):
+def peer(role="encoder", changed=lambda: None, **gauges):
     """Needs an event loop. Its channel is never used, and so never connects."""
     made = Peer(f"127.0.0.1:{next(_ports) % 65536}", ChannelConfig(), changed)
     parts, gauges = ["encoder" if role == "encoder" else "lm"], {"batch_units": 1} | gauges
     address = made.status.address
     status = ReplicaStatus(id=address, role=role, state="ready", parts=parts, gauges=gauges)
-    made.update(status, 0, 0)
+    made.update(status)
     made.free_at = 0.0
     return made
+
+
+def registry(**counts):
+    """A gateway's view of so many idle replicas of each role."""
+    rng, peers = random.Random(0), PeerRegistry(ClusterDirectory(), "", 0, ChannelConfig())
+    for role, count in counts.items():
+        for _ in range(count):
+            gauges = {"unit_seconds": rng.uniform(0.9, 1.1), "kv_blocks": 9999}
+            made = peer(role, peers._on_peer_change, context_length=8192, **gauges)
+            peers._peers[made.status.id] = made
+    return peers
 
 
 class Simulation:

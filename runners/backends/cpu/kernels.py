@@ -144,6 +144,12 @@ class NativeKernels:
     def program(self) -> "NativeProgram":
         return NativeProgram(self)
 
+    def sample(self, rows: Sequence[tuple[float, ...]], vocabulary: int) -> list[int]:
+        """Samples a token for each ops.SAMPLING_ROW, on all threads."""
+        array = np.array(rows, ops.SAMPLING_ROW)
+        self.library.tp_sample(array.ctypes.data, len(array), vocabulary, self.pool)
+        return list(array["token"].tolist())
+
     def progress(self) -> int:
         return self.completed_ops.value
 

@@ -20,6 +20,7 @@ def open_library(path: Path) -> ctypes.CDLL:
     library.tp_pool_free.argtypes = library.tp_program_free.argtypes = [pointer]
     library.tp_pack_int8.argtypes = [pointer, pointer, integer, integer]
     library.tp_run.argtypes = [pointer, integer, integer, pointer, integer, pointer, pointer]
+    library.tp_sample.argtypes = [pointer, integer, integer, pointer]
     return library
 
 

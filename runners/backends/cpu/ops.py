@@ -3,6 +3,8 @@
 import ctypes
 from typing import Any
 
+import numpy as np
+
 
 def _fields(**names_by_type: str) -> list[tuple[str, Any]]:
     return [
@@ -55,3 +57,12 @@ class Delta(ctypes.Structure):
         c_int32="key_heads heads key_dim value_dim taps",
         c_float="epsilon",
     )
+
+
+# SamplingRow in csrc/sampling.h, as a NumPy type, since a step fills in hundreds of them.
+SAMPLING_ROW = np.dtype(
+    {
+        "names": ["scores", "uniform", "top_p", "temperature", "min_p", "top_k", "token"],
+        "formats": ["u8", "f8", "f8", "f4", "f4", "i4", "i4"],
+    }
+)

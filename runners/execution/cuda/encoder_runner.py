@@ -66,7 +66,7 @@ class GpuEncoderRunner(EncoderRunner):
                 staged, copied = self._ring.stage(units)
                 copied.wait()
                 embeddings = self.run_tower(staged, adapter)
-                results = [self.kernels.download(x.float()) for x in embeddings]
+                results = [self.kernels.download(x) for x in embeddings]
                 done = self.kernels.gpu.event()
             done.synchronize()
         except torch.AcceleratorError as error:

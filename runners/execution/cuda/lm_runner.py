@@ -14,7 +14,6 @@ from triptych.runners.execution.parallel.group import TensorParallelGroup
 from triptych.runners.interface.errors import DeviceLostError
 from triptych.runners.interface.request import (
     PENDING_TOKEN,
-    KvBlocks,
     ModelOutput,
     SamplingParams,
     ScheduledSequence,
@@ -93,10 +92,3 @@ class GpuRunner(LmRunner):
 
     def take_embedding(self, embedding: Tensor) -> Tensor:
         return self.kernels.upload(embedding.to(self.kernels.dtype))
-
-    def read_frame(self, blocks: KvBlocks, start: int) -> Tensor:
-        with self.kernels.gpu.copy_stream():  # The sequence's last step has already ended.
-            return super().read_frame(blocks, start)
-
-    def write_frame(self, blocks: KvBlocks, start: int, frame: Tensor) -> None:
-        super().write_frame(blocks, start, self.kernels.upload(frame))

@@ -39,7 +39,7 @@ class AsyncModelOutput(Mapping[int, Outcome]):
         for seq, token, finite, *logprobs in rows:
             outcome: Outcome = SampledToken(token)
             if not finite:
-                outcome = sampling.BadLogitsError("the model's logits are not finite")
+                outcome = sampling.BadLogitsError()
             elif seq.sampling_params and (count := seq.sampling_params.top_logprobs) is not None:
                 outcome = SampledToken(token, logprobs[0], logprobs[1][:count], logprobs[2][:count])
             results[seq.sequence_id] = outcome

@@ -5,12 +5,13 @@ import threading
 from typing import Any, NoReturn
 
 import numpy as np
-import torch
 
 from triptych.runners.backends.interface import Kernels
 from triptych.runners.backends.paged_kv import PagedBatch
 from triptych.runners.execution.family import DecoderFamily
+from triptych.runners.execution.page_pools import local_page_pools
 from triptych.runners.execution.parallel.group import TensorParallelGroup
+from triptych.runners.execution.parallel.page_pools import serve_page_pools
 from triptych.runners.layers.decoder import CacheConfig, Decoder, DecoderWeights
 from triptych.runners.layers.weight_loader import WeightLoader, read_lora_weights
 
@@ -24,11 +25,11 @@ class Follower:
         self._decoder = Decoder(weights, CacheConfig(*group.commands.receive()), group.all_reduce)
         self._heads = group.shard.heads(config.heads, config.kv_heads)[1]
         self._adapters: dict[int, object] = {}
-        group.commands.all_gather(torch.zeros(1))
+        group.commands.barrier()
 
     def follow(self) -> NoReturn:
         """Carries out the leader's commands, and raises once the leader has gone."""
-        threading.Thread(target=self._serve_reads, name="transfers", daemon=True).start()
+        threading.Thread(target=self._serve_transfers, name="transfers", daemon=True).start()
         decoder, group = self._decoder, self._group
         while True:
             match group.commands.receive():
@@ -36,11 +37,9 @@ class Follower:
                     decoder.forward(rows, wanted, self._take_inputs(rows, lora_spans, batches))
                 case ["write_cross_kv", rows, _, lora_spans, batches]:
                     decoder.write_cross_kv(rows, self._take_inputs(rows, lora_spans, batches))
-                case ["write_block", shape, block]:
-                    group.broadcast(kv := self._kernels.buffer(*shape))
-                    decoder.write_block(block, kv[:, :, :, self._heads.start : self._heads.stop])
-                case ["write_state", _, slot, layer]:
-                    group.broadcast(decoder.caches.states[slot, layer])
+                case ["synchronize"]:
+                    decoder.synchronize()
+                    group.commands.barrier()
                 case ["copy_state", source, target]:
                     decoder.copy_state(source, target)
                 case ["load_lora", number, part]:
@@ -56,13 +55,12 @@ class Follower:
             self._group.broadcast(tensor[:rows])
         return [(slice(start, stop), self._adapters[number]) for start, stop, number in lora_spans]
 
-    def _serve_reads(self) -> None:
-        transfers = self._group.transfers
+    def _serve_transfers(self) -> None:
+        pools = local_page_pools(self._decoder.caches)
         try:
-            while True:
-                transfers.all_gather(self._decoder.read_block(*transfers.receive()))
+            serve_page_pools(self._group.transfers, pools, self._heads)
         finally:
-            os._exit(1)  # Otherwise the leader would wait for a block that never comes.
+            os._exit(1)  # Otherwise the leader would wait for pages that never come.
 
 
 def _load_batch(

@@ -57,6 +57,9 @@ class RankChannel:
         self.backend.allgather([parts], [tensor]).wait()
         return parts
 
+    def barrier(self) -> None:
+        self.all_gather(torch.zeros(1))
+
 
 class Rendezvous:
     """Where the ranks find each other. The first rank hosts it."""

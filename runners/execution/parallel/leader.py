@@ -2,17 +2,19 @@
 
 import contextlib
 import itertools
+import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
 
-import torch
 from torch import Tensor
 
 from triptych.runners.backends.interface import LoraSpans
 from triptych.runners.backends.paged_kv import PagedBatch
+from triptych.runners.execution.page_pools import local_page_pools
 from triptych.runners.execution.parallel.group import TensorParallelGroup
+from triptych.runners.execution.parallel.page_pools import ShardedPagePool
 from triptych.runners.interface.errors import DeviceLostError
 from triptych.runners.layers.decoder import CacheConfig, Decoder, DecoderWeights
 from triptych.runners.loading.shard import Shard
@@ -46,7 +48,7 @@ class LeaderDecoder(Decoder):
         self._heads = [shard.heads(config.heads, config.kv_heads)[1] for shard in shards]
         with self._in_lockstep():
             group.commands.send(*astuple(cache_config))
-            group.commands.all_gather(torch.zeros(1))  # Each follower has loaded its shard.
+            group.commands.barrier()  # Each follower has loaded its shard.
 
     @contextlib.contextmanager
     def _in_lockstep(self) -> Iterator[None]:
@@ -85,27 +87,15 @@ class LeaderDecoder(Decoder):
             local_spans = self._broadcast_step("write_cross_kv", rows, (), lora_spans)
             super().write_cross_kv(rows, local_spans)
 
-    def read_block(self, block: int, tokens: int) -> Tensor:
-        """Gathers a block from all the ranks, with each KV head once."""
+    def page_pools(self) -> list[ShardedPagePool]:
+        pools, lock = enumerate(local_page_pools(self.caches)), threading.Lock()
+        return [ShardedPagePool(*pool, self._heads, self._group.transfers, lock) for pool in pools]
+
+    def synchronize(self) -> None:
         with self._in_lockstep():
-            self._group.transfers.send(block, tokens)
-            parts = self._group.transfers.all_gather(super().read_block(block, tokens))
-        return torch.cat(list(dict(zip(self._heads, parts, strict=True)).values()), dim=3)
-
-    def write_block(self, block: int, kv: Tensor) -> None:
-        if kv.ndim != 5 or kv.shape[3] != self._heads[-1].stop:
-            raise ValueError(f"KV of shape {tuple(kv.shape)} does not fit this model")
-        super().write_block(block, kv[:, :, :, : len(self._heads[0])])
-        self._send("write_block", kv.to(self.workspace.hidden).contiguous(), block)
-
-    def write_state(self, slot: int, layer: int, values: Tensor) -> None:
-        super().write_state(slot, layer, values)
-        self._send("write_state", self.caches.states[slot, layer], slot, layer)
-
-    def _send(self, name: str, tensor: Tensor, *place: int) -> None:
-        with self._in_lockstep():
-            self._group.commands.send(name, tuple(tensor.shape), *place)
-            self._group.broadcast(tensor)
+            self._group.commands.send("synchronize")
+            super().synchronize()
+            self._group.commands.barrier()
 
     def copy_state(self, source: int | None, target: int) -> None:
         with self._in_lockstep():

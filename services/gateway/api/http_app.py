@@ -1,13 +1,13 @@
 """The gateway's HTTP routes: OpenAI's API, adapters, health, metrics and the status page."""
 
 import time
-from collections.abc import Awaitable, Callable
 from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from triptych.services.config.settings import Settings
 from triptych.services.gateway.api.http_auth import AuthMiddleware
@@ -45,20 +45,26 @@ POST_ROUTES: dict[str, HttpHandler] = {
 }
 
 
-def build_app(gateway: Gateway, settings: Settings) -> FastAPI:
+def build_app(gateway: Gateway, settings: Settings) -> ASGIApp:
+    others = _other_routes(gateway)
+
+    async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        """Inference bypasses FastAPI, whose layers each wrap the sending of every token."""
+        if scope["method"] == "POST" and (handler := POST_ROUTES.get(scope["path"])):
+            await HttpCall(gateway, settings.limits, Request(scope, receive), send).run(handler)
+        else:
+            await others(scope, receive, send)
+
+    # So that FastAPI answers another method with 405, and redirects a path with a final slash.
+    for path in POST_ROUTES:
+        others.post(path)(lambda: None)
+    return AuthMiddleware(route, gateway.keys, settings.host)
+
+
+def _other_routes(gateway: Gateway) -> FastAPI:
     app = FastAPI(openapi_url=None)  # FastAPI's documentation pages load scripts from a CDN.
-    app.add_middleware(AuthMiddleware, keys=gateway.keys, host=settings.host)
     add_status_page(app, gateway)
     started = int(time.time())
-
-    def admitted(handler: HttpHandler) -> Callable[[], Awaitable[Response]]:
-        async def route() -> Response:
-            return HttpCall(gateway, settings.limits, handler)
-
-        return route
-
-    for path, handler in POST_ROUTES.items():
-        app.post(path)(admitted(handler))
 
     def model_card(name: str) -> shapes.Json:
         info = gateway.model.info()

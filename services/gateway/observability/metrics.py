@@ -38,7 +38,7 @@ class Metrics:
         self.unit_seconds = seconds("unit_seconds", "An encoder's time for one unit")
         self.unit_wait_seconds = seconds("unit_wait_seconds", "A unit's wait for an encoder")
         self.first_token_seconds = seconds("first_token_seconds", "From arrival to the first token")
-        self.token_seconds = seconds("token_seconds", "A frame's wait, over its tokens")
+        self.token_seconds = seconds("token_seconds", "From one token of an answer to the next")
         self.stage_seconds = seconds("stage_seconds", "A request's time in a stage", "stage")
 
     def total(self, counter: Counter) -> float:
@@ -68,4 +68,13 @@ class _ClusterCollector(Collector):
             for r in cluster.replicas:
                 if gauge in r.gauges:
                     family.add_metric([r.pool, r.role, r.id], r.gauges[gauge])
+            yield family
+        for figure in ("bytes", "seconds"):
+            doc = f"The {figure} of a replica's reads from other replicas"
+            labels = ["pool", "role", "replica", "payload", "transport"]
+            family = CounterMetricFamily(f"triptych_transfer_{figure}", doc, labels=labels)
+            for r in cluster.replicas:
+                for t in r.transfers:
+                    values = [r.pool, r.role, r.id, t.payload, t.transport]
+                    family.add_metric(values, getattr(t, figure))
             yield family

@@ -5,8 +5,9 @@ import secrets
 import string
 from collections.abc import Collection, Sequence
 
-from triptych.protos.internal.lm_pb2 import SampledToken
+from triptych.protos.internal import lm_pb2
 from triptych.protos.v1 import inference_pb2 as api
+from triptych.runners.interface.request import SampledToken
 from triptych.services.gateway.output.parser import OutputParser, OutputSection
 from triptych.services.gateway.request.output_format import OutputFormat
 from triptych.services.tokenizer.tokenizer import Tokenizer
@@ -61,7 +62,8 @@ class OutputProcessor:
         self._parser = OutputParser(output_format) if output_format and markup else None
         self._markup = {run for text in markup for run in tokenizer.split_added(text)}
         self._calls = 0
-        self._delta = api.Choice()
+        self._taken = 0  # The tokens that earlier deltas had.
+        self._rare: api.Choice | None = None  # The next delta's fields that most deltas lack.
         # Strings are kept in parts until they are taken. A protobuf message never frees a field's
         # old value, so `+=` on its fields would hold memory that grows with the length's square.
         self._text: list[str] = []
@@ -70,12 +72,15 @@ class OutputProcessor:
         self.tokens: list[int] = []
         self.finished = False
 
-    def add(self, token: SampledToken) -> None:
+    @property
+    def hit_stop_string(self) -> bool:
+        return self._stop_checker.stopped
+
+    def add(self, token: SampledToken | lm_pb2.SampledToken) -> None:
         """Adds a token, or drops it if the choice has ended: the LM does not know stop strings."""
         if self.finished:
             return
         self.tokens.append(token.id)
-        self._delta.token_ids.append(token.id)
         if self._logprobs:
             top = map(self._logprob, token.top_ids, token.top_logprobs)
             self._delta.logprobs.add(chosen=self._logprob(token.id, token.logprob), top=top)
@@ -121,12 +126,26 @@ class OutputProcessor:
                 self._arguments.append([])
             self._arguments[-1].append(text)
 
-    def take_delta(self) -> api.Choice:
-        """Returns the output that has come since the last call."""
-        delta, self._delta = self._delta, api.Choice()
-        delta.text, delta.reasoning = "".join(self._text), "".join(self._reasoning)
-        for call, parts in zip(delta.tool_calls, self._arguments, strict=True):
-            call.arguments = "".join(parts)
+    @property
+    def _delta(self) -> api.Choice:
+        self._rare = self._rare or api.Choice()
+        return self._rare
+
+    @property
+    def has_delta(self) -> bool:
+        return len(self.tokens) > self._taken
+
+    def take_delta(self, delta: api.Choice) -> api.Choice:
+        """Moves the output that has come since the last call into `delta`, and returns that."""
+        delta.token_ids.extend(self.tokens[self._taken :])
+        delta.text = "".join(self._text)
+        if self._reasoning:
+            delta.reasoning = "".join(self._reasoning)
+        if self._rare:
+            delta.MergeFrom(self._rare)
+            for call, parts in zip(delta.tool_calls, self._arguments, strict=True):
+                call.arguments = "".join(parts)
+        self._taken, self._rare = len(self.tokens), None
         self._text, self._reasoning, self._arguments = [], [], []
         return delta
 

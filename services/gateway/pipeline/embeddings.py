@@ -105,7 +105,7 @@ class EncodeCoordinator:
         claimed = {mm_hash: self._shared[mm_hash] for mm_hash in hashes}
         for shared in claimed.values():
             shared.waiters += 1
-            shared.position.priority = min(shared.position.priority, priority)
+            self.dispatcher.promote(shared.position, priority)
         try:
             yield [claimed[mm_hash].task for mm_hash in hashes]
         finally:

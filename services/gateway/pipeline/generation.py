@@ -1,23 +1,30 @@
 """Leads one choice of a request through encoding, prefill and decode."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Callable, Coroutine, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import grpc
 
 from triptych.protos.internal import kv_pb2, lm_pb2
-from triptych.runners.interface.request import SamplingParams
+from triptych.runners.interface.request import (
+    BLOCK_TOKENS,
+    SampledToken,
+    SamplingParams,
+    blocks_for,
+)
 from triptych.services.config.topology import Role
 from triptych.services.gateway.observability.metrics import Metrics
 from triptych.services.gateway.output.processor import OutputProcessor
 from triptych.services.gateway.pipeline import embeddings
 from triptych.services.gateway.pipeline.context import RequestContext
+from triptych.services.gateway.pipeline.handoff import Inbox, hand_off
 from triptych.services.gateway.pipeline.lm_call import LmCall
+from triptych.services.gateway.pipeline.lm_session import LmSession
 from triptych.services.gateway.pipeline.retries import RetryPolicy
 from triptych.services.gateway.prompt.builder import Prompt
 from triptych.services.gateway.routing.peer import Peer, PeerError
@@ -35,12 +42,14 @@ PROBATION_TOKENS = 16
 
 @dataclass(frozen=True)
 class Pipeline:
-    """The replicas, encodings, metrics and quarantine that all of a model's requests share."""
+    """The replicas, encodings and metrics that all of a model's requests share."""
 
     peers: PeerRegistry
     coordinator: embeddings.EncodeCoordinator
     metrics: Metrics
-    quarantine: asyncio.Lock
+    local_prefill_tokens: int
+    quarantine: asyncio.Lock = field(default_factory=asyncio.Lock)
+    sessions: dict[Peer, LmSession] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -74,6 +83,8 @@ class Generation:
         self._retries, self._attempt_tokens = RetryPolicy(pipeline.peers, pipeline.quarantine), 0
         self._usage = ctx.result.usage
         self._needed: set[bytes] = set()
+        self._calls: list[LmCall] = []  # Those of the present attempt.
+        self._inbox, self._last_token_time = Inbox(), 0.0
 
     async def run(self) -> None:
         while not self._output.finished:
@@ -92,25 +103,63 @@ class Generation:
     async def _attempt(self) -> None:
         peers = self._pipeline.peers
         candidates = await peers.wait_for("prefill or decode", peers.prefill_candidates)
-        with contextlib.closing(self._open_call(candidates)) as prefill:
-            await self._prefill(prefill)
-            if self._output.finished:
+        start, self._inbox = self._start_message(), Inbox()
+        hashes = self._block_hasher.of(self._job.prompt.tokens + self._output.tokens)[:]
+        try:
+            if await self._try_local_prefill(start, hashes):
                 return
-            if prefill.peer.status.role == Role.LM:
-                return await self._decode(prefill)
-            handoff = (await prefill.receive()).handoff
-            prefill.keep_renewing_lease(handoff.lease_seconds)
-            candidates = await peers.wait_for("decode", lambda: peers.ready(Role.DECODE))
-            with contextlib.closing(self._open_call(candidates, handoff.ticket)) as decode:
-                pulled = (await decode.receive()).pulled_tokens
-                prefill.close()
-                self._timeline.add("transfer", decode.replica, decode.opened, pulled)
-                await self._decode(decode)
+            call = self._open_call(pick_lm(candidates, hashes, 1), start, hashes)
+            if call.peer.status.role == Role.LM:
+                return await self._finish(call)
+            open_decode = partial(self._open_decode, start, hashes)
+            if decode := await hand_off(call, self._inbox, open_decode, self._ctx):
+                await self._finish(decode)
+        finally:
+            while self._calls:
+                self._calls.pop().close()
 
-    def _open_call(self, candidates: list[Peer], ticket: kv_pb2.KvTicket | None = None) -> LmCall:
+    async def _try_local_prefill(self, start: lm_pb2.Start, hashes: list[bytes]) -> bool:
+        """Skips the hand-off if a decode replica lacks only a few tokens of text. The gateway's
+        view of its cache is a guess, so the replica may refuse. Returns whether it has answered."""
+        peers, most = self._pipeline.peers, self._pipeline.local_prefill_tokens
+        if not most or not (decoders := peers.ready(Role.DECODE)):
+            return False
+        peer = pick_lm(decoders + peers.ready(Role.LM), hashes, 1)
+        cached = peer.cached_blocks(hashes) * BLOCK_TOKENS
+        lacks_media = any(item.units[-1].end > cached for item in self._job.prompt.items)
+        if lacks_media or len(start.tokens) - cached > most:
+            return False
+        start.max_local_prefill = most
+        call = self._open_call(peer, start, hashes)
+        start.max_local_prefill = 0
+        try:
+            await self._finish(call)
+        except PeerError as error:
+            if error.code is not grpc.StatusCode.FAILED_PRECONDITION:
+                raise
+            call.close()
+        return self._output.finished
+
+    async def _open_decode(
+        self, start: lm_pb2.Start, hashes: list[bytes], ticket: kv_pb2.KvTicket
+    ) -> LmCall:
+        peers = self._pipeline.peers
+        candidates = await peers.wait_for("decode", lambda: peers.ready(Role.DECODE))
+        start.ticket.CopyFrom(ticket)
+        return self._open_call(pick_lm(candidates, hashes, TRANSFER_COST), start, hashes)
+
+    async def _finish(self, call: LmCall) -> None:
+        """Waits while a call's tokens arrive, until the answer is complete."""
+        while (news := await self._inbox.get())[1] is not None:
+            if isinstance(error := news[1], Exception) and not news[0].closed:
+                raise error
+        # A chat's next turn begins with this answer. Its last token has no KV.
+        tokens = self._job.prompt.tokens + self._output.tokens[:-1]
+        call.peer.remember_prefix(self._block_hasher.of(tokens))
+
+    def _start_message(self) -> lm_pb2.Start:
         prompt, output = self._job.prompt, self._output
-        keys = self._block_hasher.of(prompt.tokens) if len(candidates) > 1 else []
-        start = lm_pb2.Start(
+        return lm_pb2.Start(
             compatibility_id=self._pipeline.peers.compatibility_id,
             request_id=self.id,
             tokens=prompt.tokens + output.tokens,
@@ -118,57 +167,71 @@ class Generation:
             sampling_params=sampling_params_message(self._job.sampling_params),
             max_length=len(prompt.tokens) + output.max_tokens,
             stop_tokens=output.stop_tokens,
-            ticket=ticket,
             priority=self._ctx.priority,
             salt=self._ctx.prefix_salt,
             grammar=self._job.grammar,
             adapter=self._ctx.adapter.digest_of("lm"),
         )
-        return LmCall(pick_lm(candidates, keys, TRANSFER_COST if ticket else 1), start)
 
-    async def _prefill(self, call: LmCall) -> None:
-        frame = await self._next_tokens(call)
-        computed = call.prefill_tokens - frame.cached_tokens
-        self._timeline.add("prefill", call.replica, call.opened, computed)
+    def _open_call(self, peer: Peer, start: lm_pb2.Start, hashes: list[bytes]) -> LmCall:
+        sessions = self._pipeline.sessions
+        session = sessions.get(peer) or LmSession(peer, sessions)
+        blocks = blocks_for(len(start.tokens)) - peer.cached_blocks(hashes)
+        peer.remember_prefix(hashes)
+        self._calls.append(LmCall(session, start, self, blocks, self._retries.has_strikes))
+        return self._calls[-1]
+
+    def on_event(self, call: LmCall, event: lm_pb2.LmEvent) -> None:
+        match event.WhichOneof("kind"):
+            case "need":  # At any time, since a preemption repeats the prefill.
+                need = event.need
+                self._needed.update(need.mm_hashes)
+                # This task outlives a failed call, so that the encodings go on for the next one.
+                self._spawn(self._embeddings.ensure(need.mm_hashes, need.again, call.send_ready))
+            case "tokens":
+                if is_first := bool(call.prefill_tokens):
+                    self._record_prefill(call, event.tokens.cached_tokens)
+                for token in event.tokens.tokens:
+                    self.on_token(call, token)
+                if is_first and call.peer.status.role == Role.PREFILL:
+                    self._inbox.put_nowait((call, event))
+            case _:
+                self._inbox.put_nowait((call, event))
+
+    def on_error(self, call: LmCall, error: Exception) -> None:
+        self._inbox.put_nowait((call, error))
+
+    def on_token(self, call: LmCall, token: SampledToken | lm_pb2.SampledToken) -> None:
+        output, metrics, now = self._output, self._pipeline.metrics, time.monotonic()
+        if output.finished:  # By a stop string, of which the replica knows nothing.
+            return
+        output.add(token)
+        self._usage.completion_tokens += 1
+        metrics.generated_tokens.inc()
+        if self._attempt_tokens:
+            metrics.token_seconds.observe(now - self._last_token_time)
+            self._timeline.add("decode", call.replica, self._last_token_time, 1, now)
+        self._last_token_time = now
+        self._attempt_tokens += 1
+        self._retries.note_progress()
+        if self._attempt_tokens == PROBATION_TOKENS:
+            self._retries.clear_strikes()
+        if output.finished:
+            call.ended = not output.hit_stop_string
+            self._inbox.put_nowait((call, None))
+        self._on_tokens()
+
+    def _record_prefill(self, call: LmCall, cached_tokens: int) -> None:
+        self._timeline.add(
+            "prefill", call.replica, call.opened, call.prefill_tokens - cached_tokens
+        )
         call.end_prefill()
         # A resume or a later choice finds the request's own work in the cache, which is no hit.
         if not self._usage.completion_tokens:
-            self._usage.cached_tokens = frame.cached_tokens
+            self._usage.cached_tokens = cached_tokens
             metrics = self._pipeline.metrics
             metrics.first_token_seconds.observe(time.monotonic() - self._timeline.arrived)
             metrics.prompt_tokens.inc(len(self._job.prompt.tokens))
-            metrics.cached_tokens.inc(frame.cached_tokens)
+            metrics.cached_tokens.inc(cached_tokens)
             units = sum(len(item.units) for item in self._job.prompt.items)
             metrics.reused_units.labels("lm").inc(units - len(self._needed))
-        self._add_tokens(frame)
-
-    async def _decode(self, call: LmCall) -> None:
-        started = last = time.monotonic()
-        while not self._output.finished:
-            count, now = self._add_tokens(await self._next_tokens(call)), time.monotonic()
-            self._timeline.add("decode", call.replica, started, count, now)
-            self._pipeline.metrics.token_seconds.observe((now - last) / max(1, count))
-            last = now
-
-    async def _next_tokens(self, call: LmCall) -> lm_pb2.Tokens:
-        """Waits for tokens. A Need may come first at any time, since preemption repeats prefill."""
-        while (event := await call.receive()).HasField("need"):
-            need = event.need
-            self._needed.update(need.mm_hashes)
-            # This task outlives a failed LmCall, so that the encodings go on for the next one.
-            self._spawn(self._embeddings.ensure(need.mm_hashes, need.again, call.send_ready))
-        return event.tokens
-
-    def _add_tokens(self, frame: lm_pb2.Tokens) -> int:
-        before = len(self._output.tokens)
-        for token in frame.tokens:
-            self._output.add(token)
-        count = len(self._output.tokens) - before
-        self._usage.completion_tokens += count
-        self._on_tokens()
-        self._pipeline.metrics.generated_tokens.inc(count)
-        self._attempt_tokens += count
-        self._retries.note_progress()
-        if self._attempt_tokens >= PROBATION_TOKENS:
-            self._retries.clear_strikes()
-        return count

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Coroutine, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 from triptych.protos.v1 import inference_pb2 as api
@@ -10,6 +11,8 @@ from triptych.services.gateway.output.processor import OutputProcessor
 from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.pipeline.generation import Generation, GenerationJob, Pipeline
 from triptych.services.gateway.request.errors import RequestError, unexpected
+
+FINISHED = attrgetter("finished")
 
 
 class ResponseStream:
@@ -36,8 +39,9 @@ class ResponseStream:
         self._start_choice(0)
 
     def _start_choice(self, index: int) -> None:
-        job = replace(self._job, sampling_params=replace(self._job.sampling_params, choice=index))
-        output = self._outputs[index]
+        job, output = self._job, self._outputs[index]
+        if index:
+            job = replace(job, sampling_params=replace(job.sampling_params, choice=index))
         generation = Generation(self._pipeline, self._ctx, job, output, self._spawn, self._notify)
         self._spawn(generation.run())
 
@@ -46,7 +50,7 @@ class ResponseStream:
         for index in self._unstarted:
             self._start_choice(index)
         self._has_output.set()
-        if all(output.finished for output in self._outputs):
+        if all(map(FINISHED, self._outputs)):
             self._ended.set()
 
     async def next_delta(self) -> api.GenerateResponse:
@@ -57,9 +61,8 @@ class ResponseStream:
             raise self._error
         delta = api.GenerateResponse(request_id=self.id)
         for index, output in enumerate(self._outputs):
-            if (choice := output.take_delta()).token_ids:
-                choice.index = index
-                delta.choices.append(choice)
+            if output.has_delta:
+                output.take_delta(delta.choices.add(index=index))
         if self._ended.is_set():
             self.delivered = True
             delta.usage.CopyFrom(self.usage)

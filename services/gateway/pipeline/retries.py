@@ -27,9 +27,14 @@ class RetryPolicy:
         self._ready_count, self._holds_quarantine = peers.ready_count(), False
         self._strikes, self._backoff, self._failing_since = 0, 0.0, 0.0
 
+    @property
+    def has_strikes(self) -> bool:
+        return self._strikes > 0
+
     @contextlib.asynccontextmanager
     async def attempt(self) -> AsyncIterator[None]:
-        await asyncio.sleep(self._backoff)
+        if self._backoff:
+            await asyncio.sleep(self._backoff)
         if self._strikes >= SUSPECT_STRIKES:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(RECOVERY_SECONDS):

@@ -4,10 +4,12 @@ They wait here rather than at an encoder, so that a new or faster one takes its 
 """
 
 import asyncio
+import bisect
 import contextlib
 import itertools
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from operator import attrgetter
 
 from triptych.services.config.topology import Role
 from triptych.services.gateway.request.errors import RequestError
@@ -18,10 +20,14 @@ from triptych.services.gateway.routing.registry import PeerRegistry
 
 @dataclass
 class QueuePosition:
-    """A unit's index in the queue. Its priority may change as it waits; a retry keeps its age."""
+    """A unit's place in the queue. A retry keeps it, and only `promote` changes it."""
 
     priority: int
     age: int
+    turn: asyncio.Future[Peer] | None = None  # While it is in the queue.
+
+
+RANK = attrgetter("priority", "age")
 
 
 class EncoderDispatcher:
@@ -29,24 +35,32 @@ class EncoderDispatcher:
 
     def __init__(self, peers: PeerRegistry) -> None:
         self._peers = peers
-        self._queue: list[tuple[QueuePosition, asyncio.Future[Peer]]] = []
+        self._queue: list[QueuePosition] = []  # Always in order of RANK.
         self._ages = itertools.count()
         self.units = 0  # This counts the units that are waiting or being encoded.
 
     def new_position(self, priority: int) -> QueuePosition:
         return QueuePosition(priority, next(self._ages))
 
+    def promote(self, position: QueuePosition, priority: int) -> None:
+        """Raises a unit's priority, if a more urgent request has come to need it too."""
+        if priority < position.priority:
+            turn, position.priority = self._dequeue(position), priority
+            if turn:
+                self._enqueue(position, turn)
+
     @contextlib.asynccontextmanager
     async def acquire(self, position: QueuePosition) -> AsyncIterator[Peer]:
         """Waits for an encoder with capacity, and holds a slot there. Raises RequestError."""
         turn: asyncio.Future[Peer] = asyncio.get_running_loop().create_future()
-        self._queue.append((position, turn))
+        self._enqueue(position, turn)
         self.units += 1
         self._peers.notify()
         try:
             yield await turn
         finally:
             self.units -= 1
+            self._dequeue(position)
             if not turn.cancel() and not turn.cancelled() and not turn.exception():
                 turn.result().units -= 1
             self._peers.notify()
@@ -55,23 +69,31 @@ class EncoderDispatcher:
         peers = self._peers
         while True:
             try:
-                await peers.wait_for("encoder", self._is_unblocked)
-                self._assign()
+                await peers.wait_for(
+                    "encoder", lambda: not self._queue or peers.ready(Role.ENCODER)
+                )
+                self.assign()
             except RequestError as error:
-                self._prune()
                 while self._queue:
-                    self._queue.pop()[1].set_exception(error)
+                    if (turn := self._dequeue(self._queue[-1])) and not turn.done():
+                        turn.set_exception(error)
             await peers.changed()
 
-    def _prune(self) -> int:
-        self._queue = [(position, turn) for position, turn in self._queue if not turn.done()]
-        return len(self._queue)
+    def assign(self) -> None:
+        if not self._queue:
+            return
+        for peer, index in assign_units(self._peers.ready(Role.ENCODER), len(self._queue)):
+            if (turn := self._dequeue(self._queue[index])) and not turn.done():
+                turn.set_result(peer)
+            else:  # It has just been cancelled. Its waiter is about to wake the dispatcher again.
+                peer.units -= 1
 
-    def _is_unblocked(self) -> bool:
-        return not self._prune() or bool(self._peers.ready(Role.ENCODER))
+    def _enqueue(self, position: QueuePosition, turn: asyncio.Future[Peer]) -> None:
+        position.turn = turn
+        bisect.insort(self._queue, position, key=RANK)
 
-    def _assign(self) -> None:
-        if self._queue:
-            self._queue.sort(key=lambda waiter: (waiter[0].priority, waiter[0].age))
-            for peer, index in assign_units(self._peers.ready(Role.ENCODER), len(self._queue)):
-                self._queue.pop(index)[1].set_result(peer)
+    def _dequeue(self, position: QueuePosition) -> asyncio.Future[Peer] | None:
+        turn, position.turn = position.turn, None
+        if turn:
+            del self._queue[bisect.bisect_left(self._queue, RANK(position), key=RANK)]
+        return turn

@@ -1,6 +1,5 @@
 """Chooses a replica for a piece of work."""
 
-import bisect
 import heapq
 import math
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,11 @@ from triptych.services.gateway.routing.peer import Peer
 STREAM_COST = 64
 # Moving a token's KV is far cheaper than computing it.
 TRANSFER_COST = 1 / 16
+# Every step of a replica reads all the KV that it holds. This is the cost of one such token.
+RESIDENT_COST = 1 / 8
+# A request that does not fit waits, or preempts another. This is the cost of each token too many.
+SHORTAGE_COST = 64
+USABLE_KV = 0.9  # The rest of a replica's blocks are left for running answers to grow into.
 
 
 def assign_units(encoders: Sequence[Peer], waiting: int) -> Iterator[tuple[Peer, int]]:
@@ -50,28 +54,20 @@ def _finished_by(encoders: Sequence[Peer], seconds: float) -> int:
 
 
 def pick_lm(peers: Sequence[Peer], hashes: Sequence[bytes], miss_cost: float) -> Peer:
-    """Picks an LM replica, weighing its load against the prompt's blocks that it has not seen."""
-    if len(peers) == 1:
-        return peers[0]
-
+    """Picks an LM replica by its queue, its streams, its free KV, and the prompt's blocks that it
+    lacks. Each token in those blocks costs `miss_cost`."""
     best, least, block_cost = peers[0], math.inf, BLOCK_TOKENS * miss_cost
     for peer in peers:
-        load = peer.prefill_tokens + STREAM_COST * (peer.streams + peer.others_streams)
-        # To win, the peer must have seen more blocks than this, which one look-up can rule out.
-        threshold = len(hashes) - (least - load) / block_cost
+        used = peer.kv_blocks + peer.others_kv_blocks
+        cost = peer.prefill_tokens + STREAM_COST * (peer.streams + peer.others_streams)
+        cost += int(used * BLOCK_TOKENS * RESIDENT_COST)
+        # To win, the peer must have more blocks than this, which one look-up can rule out.
+        threshold = len(hashes) - (least - cost) / block_cost
         if threshold < 0 or (threshold < len(hashes) and hashes[int(threshold)] in peer.prefixes):
-            best, least = peer, load + _unseen_blocks(peer, hashes) * block_cost
-    for key in reversed(hashes):
-        best.prefixes[key] = None
-        best.prefixes.move_to_end(key)
-    for _ in range(len(best.prefixes) - best.load.kv_blocks):
-        best.prefixes.popitem(last=False)
+            missing = len(hashes) - peer.cached_blocks(hashes)
+            short = max(0, used + missing + 1 - USABLE_KV * peer.load.kv_blocks)
+            if (
+                total := cost + missing * block_cost + short * BLOCK_TOKENS * SHORTAGE_COST
+            ) < least:
+                best, least = peer, total
     return best
-
-
-def _unseen_blocks(peer: Peer, hashes: Sequence[bytes]) -> int:
-    """Counts the blocks a peer lacks. They come last, since a prefix's head is kept longest."""
-    seen = peer.prefixes
-    if not hashes or hashes[0] not in seen:
-        return len(hashes)
-    return len(hashes) - bisect.bisect_left(hashes, True, key=lambda key: key not in seen)

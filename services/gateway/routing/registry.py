@@ -41,9 +41,8 @@ class PeerRegistry:
         self._ready: dict[Role, list[Peer]] = {}
         self._context_length: int | None = None
 
-    def _on_peer_change(self, affects_routing: bool = True) -> None:
-        if affects_routing:
-            self._ready, self._context_length = {}, None
+    def _on_peer_change(self) -> None:
+        self._ready, self._context_length = {}, None
         self.notify()
 
     def all(self) -> list[Peer]:
@@ -130,7 +129,7 @@ class PeerRegistry:
             await peer.channel.close()
 
     async def poll(self, peer: Peer) -> None:
-        own, request = (peer.units, peer.streams), replica_pb2.DescribeRequest()
+        own, request = (peer.units, peer.streams, peer.kv_blocks), replica_pb2.DescribeRequest()
         timeout = self._channel_config.silence_seconds
         try:
             status = await peer.replica.Describe(request, timeout=timeout, metadata=peer.metadata)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.execution.family import DecoderFamily
 from triptych.runners.interface.errors import GrammarError
+from triptych.runners.interface.media import MediaPlan
 from triptych.services.config.settings import Settings
 from triptych.services.gateway.media.loader import LoadedMedia, MediaLoader
 from triptych.services.gateway.media.options import read_options
@@ -25,6 +26,9 @@ from triptych.services.gateway.request.output_format import OutputFormat
 from triptych.services.gateway.request.validation import ChatRequest, MediaPart
 from triptych.services.gateway.tasks.encode import encode_media
 from triptych.services.tokenizer.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer
+
+# A prompt this small is built on the event loop, in less time than a thread would take to start it.
+SMALL_REQUEST_BYTES = 2048
 
 
 class GenerateTask:
@@ -91,14 +95,21 @@ class GenerateTask:
         media = await self._load_media(
             request.conversation.files, message.media_options, limit, ctx
         )
-        if isinstance(request.raw_prompt, list):
-            prompt = Prompt(request.raw_prompt)
-        elif request.raw_prompt is not None:
-            prompt = await asyncio.to_thread(self._prompts.write_raw, request.raw_prompt)
+        files = [(file.plan, file.hashes) for file in media]
+        if not files and message.ByteSize() < SMALL_REQUEST_BYTES:
+            prompt = self._write_prompt(request, files)
         else:
-            files = [(file.plan, file.hashes) for file in media]
-            prompt = await asyncio.to_thread(self._prompts.write, request.conversation, files)
+            prompt = await asyncio.to_thread(self._write_prompt, request, files)
         return request, prompt, media, limit
+
+    def _write_prompt(
+        self, request: ChatRequest, files: Sequence[tuple[MediaPlan, Sequence[bytes]]]
+    ) -> Prompt:
+        if isinstance(request.raw_prompt, list):
+            return Prompt(request.raw_prompt)
+        if request.raw_prompt is not None:
+            return self._prompts.write_raw(request.raw_prompt)
+        return self._prompts.write(request.conversation, files)
 
     async def _load_media(
         self, parts: Sequence[MediaPart], given: api.MediaOptions, limit: float, ctx: RequestContext

@@ -3,9 +3,9 @@
 from collections import deque
 from collections.abc import Collection
 
-from triptych.runners.interface.request import BLOCK_TOKENS, ScheduledSequence, blocks_for
+from triptych.runners.interface.request import BLOCK_TOKENS, ScheduledSequence, Unit, blocks_for
 from triptych.services.lm.cache.block_pool import BlockPool
-from triptych.services.lm.cache.encoder_cache import EncoderCache
+from triptych.services.lm.cache.encoder_cache import WINDOW_UNITS, EncoderCache
 from triptych.services.lm.cache.recurrent_state import NoRecurrentState
 from triptych.services.lm.sequence import Sequence
 
@@ -37,15 +37,22 @@ class CacheManager:
         short = sequence.missing_blocks - free
         return short <= shared, short <= max(shared, lent)
 
+    def missing_units(self, sequence: Sequence) -> list[Unit]:
+        """The first units of a new sequence that neither the prefix nor the encoder cache holds."""
+        hashes = sequence.reusable_hashes
+        blocks = self.states.resumable(sequence, hashes[: len(self.blocks.find_prefix(hashes))])
+        unread = [unit for unit in sequence.units if unit.end > blocks * BLOCK_TOKENS]
+        return [u for u in unread[:WINDOW_UNITS] if u.mm_hash not in self.encoder_cache.embeddings]
+
     def admit(self, sequence: Sequence) -> None:
         """Gives a sequence that fits its cached prefix, its state slot and its cross-attention
         blocks. One whose KV comes from a prefill replica gets all of its blocks at once."""
         sequence.unpinned = deque(() if sequence.is_kv_consumer else sequence.units)
         self.reuse_prefix(sequence)
         self.states.allocate(sequence)
-        sequence.cross_table = [self.blocks.allocate() for _ in range(sequence.cross_blocks)]
+        sequence.cross_table = sorted(self.blocks.allocate() for _ in range(sequence.cross_blocks))
         if sequence.is_kv_consumer:
-            self.allocate(sequence, len(sequence.tokens))
+            self.allocate(sequence, sequence.length)
 
     def reuse_prefix(self, sequence: Sequence) -> None:
         """Skips the sequence's next blocks, as far as the prefix cache has them."""
@@ -71,7 +78,8 @@ class CacheManager:
         count = blocks_for(tokens) - len(sequence.block_table)
         if count > self.blocks.available:
             return False
-        sequence.block_table += [self.blocks.allocate() for _ in range(count)]
+        if count > 0:  # In ascending order, so that a hand-off finds long runs of blocks.
+            sequence.block_table += sorted(self.blocks.allocate() for _ in range(count))
         return True
 
     def commit(self, sequence: Sequence, scheduled: ScheduledSequence) -> None:

@@ -8,9 +8,10 @@ import pytest
 import valkey
 
 from support.processes import valkey_server
+from support.transports import CHOICES, endpoint, used
 from triptych.connectors.channels import ChannelConfig
 from triptych.connectors.ec import EcError, open_connector
-from triptych.services.runtime.server import internal_server
+from triptych.connectors.transports.interface import TransportError
 from triptych.services.store.service import StoreService
 
 MB = 1 << 20
@@ -22,13 +23,25 @@ def key(number):
 
 
 @contextlib.asynccontextmanager
-async def store():
-    server, service = internal_server(ChannelConfig()), StoreService(CAPACITY_MB * MB)
-    service.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-    await service.start(server)
-    await server.start()
-    yield service
-    await server.stop(None)
+async def store(choice="auto"):
+    services = []
+
+    async def serve(transports, server):
+        services.append(service := StoreService(CAPACITY_MB * MB, transports))
+        service.address, service.transports = transports.address, transports
+        await service.start(server)
+
+    async with endpoint(choice, ChannelConfig(), serve):
+        yield services[0]
+
+
+@contextlib.asynccontextmanager
+async def store_client(service, choice="auto"):
+    async with endpoint(choice, ChannelConfig()) as transports:
+        connector = open_connector("store://", lambda: [service.address], None, transports)
+        connector.transports = transports
+        yield connector
+        await connector.close()
 
 
 @pytest.fixture(scope="module")
@@ -37,9 +50,18 @@ def valkey_url():
         yield url
 
 
-@pytest.fixture(params=["store", "file", "valkey"])
+@pytest.fixture(params=["store", "file", "valkey", *CHOICES])
 async def pair(request, tmp_path):
-    """A writer and a reader of one back end."""
+    """A writer and a reader of one back end. A transport's name stands for the store with that."""
+    if request.param not in ("store", "file", "valkey"):
+        async with (
+            store(choice := request.param) as service,
+            store_client(service, choice) as writer,
+            store_client(service, choice) as reader,
+        ):
+            yield writer, reader
+            assert used(service.transports) | used(reader.transports) <= {choice}
+        return
     url = {"store": "store://", "file": f"file://{tmp_path}?max_mb={CAPACITY_MB}"}.get(
         request.param
     )
@@ -53,7 +75,7 @@ async def pair(request, tmp_path):
             await connector.close()
 
 
-bounds_itself = pytest.mark.parametrize("pair", ["store", "file"], indirect=True)
+bounds_itself = pytest.mark.parametrize("pair", ["store", "file", "shm"], indirect=True)
 
 
 async def test_what_one_pushes_another_pulls(pair):
@@ -109,6 +131,44 @@ async def test_a_lost_shard_loses_only_its_share():
     with pytest.raises(EcError, match="the store at"):
         await connector.push(keys[0], b"entry")
     await connector.close()
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+async def test_large_entries_move_by_the_transport_and_leave_nothing_held(choice):
+    async with store(choice) as service, store_client(service, choice) as client:
+        for entry in (b"small", os.urandom(MB)):
+            assert not used(service.transports) | used(client.transports)
+            await client.push(key(1), entry)
+            assert await client.pull(key(1)) == entry
+        assert used(service.transports) == used(client.transports) == {choice}
+        await client.push(key(1), b"small")
+        while service.entries.arena.free_bytes < (CAPACITY_MB - 0.5) * MB:
+            await asyncio.sleep(0.01)
+        assert client._staging.free_bytes == client._staging.size
+
+
+async def test_entries_go_in_chunks_when_no_transport_works():
+    async def fail(*_):
+        raise TransportError("no route")
+
+    async with store() as service, store_client(service) as client:
+        service.transports.read = client.transports.read = fail
+        await client.push(key(1), entry := os.urandom(3 * MB))
+        assert await client.pull(key(1)) == entry
+
+
+async def test_an_entry_that_is_evicted_while_it_is_read_arrives_whole():
+    async with store() as service, store_client(service) as client:
+
+        async def evict_then_read(*arguments, real=client.transports.read):
+            for number in range(2, 12):
+                await client.push(key(number), bytes(MB))
+            await real(*arguments)
+
+        await client.push(key(1), entry := os.urandom(MB))
+        client.transports.read = evict_then_read
+        assert await client.pull(key(1)) == entry
+        assert await client.has([key(1)]) == [False]
 
 
 async def test_eviction_spares_other_files(tmp_path):

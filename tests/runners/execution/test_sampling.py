@@ -1,3 +1,4 @@
+import random
 from collections import Counter
 
 import numpy as np
@@ -10,8 +11,11 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from triptych.runners.execution.sampling import BadLogitsError, sample
-from triptych.runners.interface.request import SamplingParams
+from triptych.runners.backends.cpu.build import library_path
+from triptych.runners.backends.cpu.kernels import NativeKernels
+from triptych.runners.backends.cpu.library import FOLDER, usable_variants
+from triptych.runners.execution.sampling import BadLogitsError, sample, sample_batch, sample_next
+from triptych.runners.interface.request import SamplingParams, ScheduledSequence
 
 LOGITS = np.random.default_rng(0).normal(0, 2, 30).astype(np.float32)
 
@@ -80,3 +84,52 @@ def test_logprobs_are_those_before_temperature():
 def test_nan_is_an_error():
     with pytest.raises(BadLogitsError):
         sample(np.array([0, np.nan], np.float32), SamplingParams(), 0)
+
+
+class EvenTokens:
+    def __init__(self, vocabulary):
+        self.token_bitmask = lambda history: b"\x55" * -(-vocabulary // 8)
+
+
+@pytest.fixture(params=usable_variants()[:-1])
+def native(request):
+    return NativeKernels(request.param, library_path(FOLDER, request.param), 2, "float32").sample
+
+
+def random_sequence(rng, number, vocabulary):
+    params = SamplingParams(
+        temperature=rng.choice([0, 1e-5, 0.3, 0.7, 1, 2, 50]),
+        top_k=rng.choice([0, 0, 0, 1, 40, 700, 2**32 - 1]),
+        top_p=rng.choice([1, 1e-30, 0.5, 0.9, 0.999999]),
+        min_p=rng.choice([0, 0, 0.05, 1]),
+        seed=number,
+        top_logprobs=rng.choice([None, None, 0, 3]),
+        repetition_penalty=rng.choice([1, 1, 1, 1.3]),
+        banned_token_ids=[2],
+        banned_until=rng.choice([0, 0, 99]),
+    )
+    matcher = EvenTokens(vocabulary) if rng.random() < 0.2 else None
+    return ScheduledSequence(number, 3, [1], [], params, [0, 1, 2, 1], matcher)
+
+
+@pytest.mark.parametrize("vocabulary", [3, 30, 257, 5000, 49_153])
+def test_a_native_batch_gives_numpys_tokens(native, vocabulary):
+    rng, numbers = random.Random(vocabulary), np.random.default_rng(vocabulary)
+    logits = numbers.normal(0, numbers.choice([0.3, 2, 9], (300, 1)), (300, vocabulary))
+    logits[::3] = logits[::3].round(1)  # Equal logits, as narrow types give.
+    logits = logits.astype(np.float32)
+    seqs = [random_sequence(rng, number, vocabulary) for number in range(len(logits))]
+    expected = {n: sample_next(seq, logits[n]) for n, seq in enumerate(seqs)}
+    assert sample_batch(seqs, logits, None, native) == expected
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("at", [0, 17, 299])
+def test_bad_logits_fail_their_row_of_a_batch_alone(native, bad, at):
+    logits = np.zeros((3, 300), np.float32)
+    logits[0, at] = logits[1, at] = bad
+    logits[2, 7] = 1
+    params = [SamplingParams(1.0), SamplingParams(logit_bias={1: 1}), SamplingParams()]
+    seqs = [ScheduledSequence(n, 0, [0], [], each) for n, each in enumerate(params)]
+    output = sample_batch(seqs, logits, None, native)
+    assert (type(output[0]), type(output[1]), output[2].id) == (BadLogitsError, BadLogitsError, 7)

@@ -18,10 +18,13 @@ from triptych.services.lm.cache.encoder_cache import EncoderCache
 from triptych.services.lm.cache.manager import CacheManager
 from triptych.services.lm.cache.recurrent_state import RecurrentStatePool
 from triptych.services.lm.events import (
-    BlocksReserved,
+    EmbeddingsExpected,
     EmbeddingsNeeded,
     NewToken,
-    PrefillDone,
+    PagesComputed,
+    PagesReserved,
+    Preempted,
+    PrefillRefused,
     SequenceLost,
 )
 from triptych.services.lm.scheduler import Scheduler, SchedulerConfig
@@ -64,6 +67,7 @@ class Harness:
         self.scheduler = Scheduler(SchedulerConfig(*budget), self.cache)
         self.steps_ahead = 0
         self.slots, self.asked, self.pending, self.done = {}, [], [], []
+        self.leased = {}  # For each producer, the pages that decode may be reading.
         self.states = {}  # Recurrent state, as the list of inputs that it has taken in.
 
     def copy_states(self):
@@ -81,7 +85,7 @@ class Harness:
         """Like the engine on a GPU, it runs up to `ahead` more steps, each before the commit of the
         step before it."""
         first = step = self.scheduler.schedule()
-        self.copy_states()
+        self.take_events()
         output = self.execute(step, {}, failing)
         while True:
             pending = ahead and not any(isinstance(x, Exception) for x in output.values())
@@ -129,19 +133,33 @@ class Harness:
         return output
 
     def commit(self, step, output):
+        self.scheduler.commit(step, output)
+        self.take_events()
+
+    def take_events(self):
         scheduler = self.scheduler
-        scheduler.commit(step, output)
         self.copy_states()
         for sequence, event in scheduler.outbox:
+            complete = isinstance(event, PagesComputed) and event.complete
             if isinstance(event, EmbeddingsNeeded):
                 self.asked += [unit.mm_hash for unit in event.units]
                 self.pending += [(sequence, unit) for unit in event.units]
-            elif isinstance(event, BlocksReserved | PrefillDone):
+            elif isinstance(event, PagesReserved) or complete:
                 self.pending.append((sequence, event))
-            if isinstance(event, PrefillDone | SequenceLost) or (
-                isinstance(event, NewToken) and event.last
-            ):
+            if isinstance(event, PagesComputed):
+                earlier = self.leased.get(sequence, [])
+                assert event.pages[: len(earlier)] == earlier
+                self.leased[sequence] = event.pages
+            elif isinstance(event, Preempted):
+                self.leased.pop(sequence, None)
+            ended = isinstance(event, NewToken) and event.last
+            if complete or ended or isinstance(event, SequenceLost | PrefillRefused):
                 self.done.append(sequence)
+        for sequence, pages in self.leased.items():
+            if sequence.id in scheduler.sequences:
+                inputs = inputs_of(sequence, sequence.tokens[: sequence.prompt_length])
+                for at in range(min(len(inputs), len(pages) * BLOCK_TOKENS)):
+                    assert self.slots[self.slot(pages, at)] == inputs[at]
         scheduler.outbox.clear()
         self.cache.audit(scheduler.sequences.values())
         assert self.cache.encoder_cache.size <= max(20, self.cache.encoder_cache.capacity) + 20
@@ -150,16 +168,18 @@ class Harness:
         sequence, what = self.pending.pop(index)
         if isinstance(what, Unit):
             self.cache.encoder_cache.put(what.mm_hash, "embedding")
-        elif isinstance(what, PrefillDone):
+        elif isinstance(what, PagesComputed):
             self.scheduler.remove(sequence)
-        elif sequence.waiting_for_remote_kv:
-            inputs = inputs_of(sequence, sequence.tokens)
-            for at in range(what.start, len(inputs) - 1):
-                self.slots[self.slot(sequence.block_table, at)] = inputs[at]
+        elif sequence.id in self.scheduler.sequences:
+            inputs, pages = inputs_of(sequence, sequence.tokens), [page for _, page in what.targets]
+            for at in range(what.start * BLOCK_TOKENS, len(inputs)):
+                self.slots[self.slot(pages, at)] = inputs[at]
             for block, unit in zip(sequence.cross_table, sequence.units, strict=False):
+                assert (0, block) in what.targets
                 self.slots[block, 0] = unit.mm_hash
-            self.states[sequence.state_slot] = inputs[:-1]
-            self.scheduler.finish_kv_transfer(sequence)
+            if sequence.state_slot is not None:
+                self.states[pages[-1]] = inputs
+            self.scheduler.finish_kv_transfer(sequence, next_token(inputs))
 
     def settle(self, ahead=0):
         """Like the engine, it takes a step with no chunks to mean that it must wait for news."""
@@ -194,7 +214,11 @@ def test_any_interleaving_keeps_the_books_and_the_answers(seed, kind, role):
             # A stop token ends a sequence while the step after it may already be running.
             options["stop_tokens"] = frozenset([2] * (rng.random() < 0.3))
             options["grammar_matcher"] = object() if rng.random() < 0.05 else None
-            sequence = request(*prompt, [5], answer=rng.randint(1, 40), **options)
+            if role == "decode":
+                options["is_kv_consumer"] = rng.random() < 0.7
+                options["max_local_prefill"] = None if options["is_kv_consumer"] else 20
+            answer = rng.randint(1, 40) + options["is_kv_consumer"]
+            sequence = request(*prompt, [5], answer=answer, **options)
             wanted[harness.add(sequence)] = len(sequence.tokens)
         elif action < 0.18 and wanted:
             cancelled = rng.choice(list(wanted))
@@ -209,13 +233,14 @@ def test_any_interleaving_keeps_the_books_and_the_answers(seed, kind, role):
         else:
             harness.step(ahead=rng.choice([0, 1, 20]))
     harness.settle(ahead=20 * (seed % 3 == 0))
+    assert role != "decode" or not harness.asked
     assert bool(harness.steps_ahead) == (role != "prefill") or seed % 3
 
     assert not harness.scheduler.sequences
     assert harness.cache.blocks.used == harness.cache.encoder_cache.pinned_size == 0
     for sequence, prompt in wanted.items():
         assert sequence in harness.done
-        assert sequence.cached_tokens < prompt
+        assert sequence.cached_tokens < prompt + sequence.is_kv_consumer
         inputs = inputs_of(sequence, sequence.tokens)
         assert all(inputs[at] == next_token(inputs[:at]) for at in range(prompt, len(inputs)))
 
@@ -307,3 +332,29 @@ def test_a_snapshot_is_never_taken_of_a_state_that_has_run_ahead():
     later = harness.add(request(first.tokens))
     harness.settle()
     assert later.cached_tokens == 256
+
+
+def test_a_sequence_that_waits_for_blocks_already_names_its_missing_units():
+    harness = Harness(blocks=8, media=10)
+    harness.add(request(b"a", [1] * 20))
+    harness.settle()
+    harness.add(request([2] * 100, answer=20))
+    harness.step()
+    waiting = harness.add(request(b"a", [1] * 20, b"b", b"c", [3]))
+    [(_, event)] = harness.scheduler.outbox
+    assert isinstance(event, EmbeddingsExpected)
+    assert [unit.mm_hash for unit in event.units] == [b"b", b"c"]
+    harness.step()
+    assert harness.scheduler.waiting == [waiting]
+
+
+def test_prefill_announces_each_chunks_blocks_but_none_while_it_waits_for_media():
+    harness = Harness(budget=(8, 32, 32))
+    sequence = harness.add(request([1] * 40, b"a", [2] * 70, is_kv_producer=True))
+    while harness.step():
+        assert not harness.leased
+    harness.deliver()
+    counts = []
+    while harness.step():
+        counts.append(len(harness.leased[sequence]))
+    assert counts == [2, 4, 9]

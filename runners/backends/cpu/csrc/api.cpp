@@ -10,6 +10,7 @@
 #include "int8_format.h"
 #include "linear.h"
 #include "moe.h"
+#include "sampling.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -112,4 +113,9 @@ EXPORT void tp_run(const Program* program, int first, int end, Pool* pool, int r
   [[maybe_unused]] FlushDenormals flush;
   for (int i = first; i < end; i++, *done = *done + 1)
     std::visit([&](const auto& op) { run(op, *pool, rows, adapters); }, (*program)[i]);
+}
+
+EXPORT void tp_sample(SamplingRow* rows, int count, int vocabulary, Pool* pool) {
+  [[maybe_unused]] FlushDenormals flush;
+  pool->run(count, [&](int i) { rows[i].token = sampling::sample(rows[i], vocabulary); });
 }

@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
+import math
+import time
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Message, Send
 
 from triptych.services.config.settings import Limits
 from triptych.services.gateway.api.openai import response as shapes
@@ -17,7 +19,7 @@ from triptych.services.gateway.call import ClientCall
 from triptych.services.gateway.gateway import Gateway
 from triptych.services.gateway.request.admission import SMALL_BYTES
 from triptych.services.gateway.request.complexity import check_json
-from triptych.services.gateway.request.errors import RequestError
+from triptych.services.gateway.request.errors import RequestError, too_slow
 
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -31,44 +33,54 @@ T = TypeVar("T")
 HttpHandler = Callable[["HttpCall"], Awaitable[None]]
 
 
-class HttpCall(Response):
-    """An ASGI response that admits a request, reads it, and runs its handler.
+class HttpCall:
+    """Admits one request, reads it, and runs its handler.
 
-    The handler is cancelled as soon as the client disconnects.
+    The handler is cancelled as soon as the client disconnects, or has left a write unread for
+    `limits.client_seconds`.
     """
 
     call: ClientCall
 
-    def __init__(self, gateway: Gateway, limits: Limits, handler: HttpHandler) -> None:
-        super().__init__()
-        self.gateway, self.limits, self._handler = gateway, limits, handler
+    def __init__(self, gateway: Gateway, limits: Limits, request: Request, send: Send) -> None:
+        self.gateway, self.limits, self.request, self._send = gateway, limits, request, send
         self.received = bytearray()
         self._started = self._streams = False
+        self._writing_since = math.inf
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.request, self._send = Request(scope, receive), send
+    async def run(self, handler: HttpHandler) -> None:
+        request, send = self.request, self._send
         try:
-            async with self.gateway.admit(self.request.headers, ClientDisconnect) as self.call:
+            async with self.gateway.admit(request.headers, ClientDisconnect) as self.call:
                 await self.call.client_io(self._read_body())
-                handling = asyncio.ensure_future(self._handler(self))
-                # The body has been read, so the only message left to come is the disconnection.
-                disconnect = asyncio.ensure_future(receive())
-                try:
-                    await asyncio.wait([handling, disconnect], return_when=asyncio.FIRST_COMPLETED)
-                    if handling.done():
-                        handling.result()
-                finally:
-                    handling.cancel()
-                    disconnect.cancel()
+                await self._watch(asyncio.ensure_future(handler(self)))
         except ClientDisconnect:
-            await Response(status_code=400)(scope, receive, send)
+            await Response(status_code=400)(request.scope, request.receive, send)
         except RequestError as error:
             if not self._started:
-                raise
+                return await error_response(error)(request.scope, request.receive, send)
             events = shapes.sse_event(shapes.request_error_body(error)) + shapes.END_OF_STREAM
             with contextlib.suppress(TimeoutError):
                 if self._streams:
                     await asyncio.wait_for(send(_body(events, more=False)), FINAL_ERROR_SECONDS)
+
+    async def _watch(self, handling: asyncio.Future[None]) -> None:
+        """Keeps one timer for the call, since a timer costs as much as a write does."""
+        # The body has been read, so the only message left to come is the disconnection.
+        both: list[asyncio.Future[Any]] = [handling, asyncio.ensure_future(self.request.receive())]
+        limit = self.limits.client_seconds
+        try:
+            while not any(task.done() for task in both):
+                if (waited := max(0, time.monotonic() - self._writing_since)) >= limit:
+                    raise too_slow(limit)
+                await asyncio.wait(
+                    both, timeout=limit - waited, return_when=asyncio.FIRST_COMPLETED
+                )
+            if handling.done():
+                handling.result()
+        finally:
+            for task in both:
+                task.cancel()
 
     async def _read_body(self) -> None:
         ticket = self.call.ticket
@@ -92,14 +104,17 @@ class HttpCall(Response):
     async def send(self, response: Response | shapes.Json) -> None:
         response = JSONResponse(response) if isinstance(response, dict) else response
         self._started, request = True, self.request  # A failure to serialize still gets a status.
-        await self.call.client_io(response(request.scope, request.receive, self._send))
+        self._writing_since = time.monotonic()
+        await response(request.scope, request.receive, self._send)
 
     async def send_events(self, events: bytes, more: bool) -> None:
+        self._writing_since = time.monotonic()
         if not self._started:  # Headers wait for an event, so an earlier error has its status.
             self._started = self._streams = True
             start = {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
             await self._send(start)
-        await self.call.client_io(self._send(_body(events, more)))
+        await self._send(_body(events, more))
+        self._writing_since = math.inf
 
 
 def error_response(error: RequestError) -> Response:

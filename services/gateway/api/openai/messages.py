@@ -30,7 +30,8 @@ NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
 class StrictModel(BaseModel):
     """A JSON object in which null means unset, and an unsupported field is refused by name."""
 
-    model_config = ConfigDict(extra="forbid")
+    # Frozen, so that Pydantic need not copy a default for every request.
+    model_config = ConfigDict(extra="forbid", frozen=True)
     # Fields that are accepted and dropped, since they never change an answer.
     ignored_fields: ClassVar[tuple[str, ...]] = ()
 

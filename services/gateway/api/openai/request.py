@@ -22,7 +22,7 @@ class CommonBody(StrictModel):
     cache_salt: str = ""
 
     def common(self) -> dict[str, Any]:
-        return self.model_dump(include=set(CommonBody.model_fields))
+        return {"model": self.model, "priority": self.priority, "cache_salt": self.cache_salt}
 
 
 class StreamOptions(StrictModel):
@@ -69,14 +69,16 @@ class CompletionBody(CommonBody):
         return [value] if isinstance(value, str) else value
 
     def to_request(self) -> api.GenerateRequest:
-        names = api.Sampling.DESCRIPTOR.fields_by_name.keys() & CompletionBody.model_fields.keys()
         constraint = self.response_format.to_message()
         if self.structured_outputs and (other := self.structured_outputs.to_message()).ByteSize():
             if constraint.json_schema:
                 raise invalid("structured_outputs", "cannot be used with response_format")
             constraint = other
-        sampling = api.Sampling(**self.model_dump(include=names))
+        sampling = api.Sampling(**{name: getattr(self, name) for name in SAMPLING_FIELDS})
         return api.GenerateRequest(sampling=sampling, constraint=constraint, **self.common())
+
+
+SAMPLING_FIELDS = api.Sampling.DESCRIPTOR.fields_by_name.keys() & CompletionBody.model_fields.keys()
 
 
 class ChatFields(StrictModel):

@@ -4,6 +4,7 @@ import json
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from json.encoder import encode_basestring_ascii
 from typing import Any
 
 from triptych.protos.v1 import inference_pb2 as api
@@ -49,6 +50,7 @@ class ChatCompletion:
         self._head = {"id": completion_id, "created": int(time.time()), "model": model}
         self._include_usage = include_usage
         self._started_choices: set[int] = set()
+        self._templates: dict[int, tuple[bytes, bytes, bytes]] = {}
 
     def _write_choice(self, choice: api.Choice, streamed: bool) -> Json:
         message: Json = {"content": choice.text}
@@ -61,7 +63,6 @@ class ChatCompletion:
                 message["content"] = None
             return _chat_choice(choice, message={"role": "assistant", "refusal": None} | message)
         role = {} if choice.index in self._started_choices else {"role": "assistant"}
-        self._started_choices.add(choice.index)
         return _chat_choice(choice, delta=role | message)
 
     def whole(self, response: api.GenerateResponse) -> Json:
@@ -71,13 +72,25 @@ class ChatCompletion:
 
     def events(self, output: api.GenerateResponse, usage: api.Usage | None = None) -> bytes:
         """Writes a chunk for each choice, since many clients read only a chunk's first choice."""
-        choices = [self._write_choice(choice, streamed=True) for choice in output.choices]
-        events = b"".join(self._chunk([choice], usage and _usage(usage)) for choice in choices)
+        events = b"".join([self._event(choice, usage) for choice in output.choices])
         if not output.HasField("usage"):
             return events
         if self._include_usage:
             events += self._chunk([], _usage(output.usage, output.media))
         return events + END_OF_STREAM
+
+    def _event(self, choice: api.Choice, usage: api.Usage | None) -> bytes:
+        """Most chunks differ only in their text, and are filled into a template of the first."""
+        special = choice.finish_reason or choice.reasoning or choice.logprobs or choice.tool_calls
+        if usage or special or choice.index not in self._started_choices:
+            chunk = self._chunk([self._write_choice(choice, True)], usage and _usage(usage))
+            self._started_choices.add(choice.index)
+            return chunk
+        if choice.index not in self._templates:
+            blank = self._write_choice(api.Choice(index=choice.index, text="?"), streamed=True)
+            self._templates[choice.index] = self._chunk([blank], None).rpartition(b'"?"')
+        before, _, after = self._templates[choice.index]
+        return before + encode_basestring_ascii(choice.text).encode() + after
 
     def _chunk(self, choices: list[Json], usage: Json | None) -> bytes:
         chunk = self._head | {"object": self.CHUNK_OBJECT, "choices": choices}

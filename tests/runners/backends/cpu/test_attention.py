@@ -55,12 +55,3 @@ def test_a_query_has_the_same_bits_decoded_or_prefilled(open_native, heads):
     whole = attend(open_native(), heads, True)
     assert torch.equal(attend(open_native(threads=1), heads, True, range(1, 301)), whole)
     assert torch.equal(attend(open_native(), heads, True, [5, 16, 127, 130, 257]), whole)
-
-
-def test_a_block_moves_between_caches():
-    source, target, kv = PagedKv(2, 3, 2, 20), PagedKv(4, 3, 2, 20), torch.randn(3, 2, 11, 2, 20)
-    source.write(1, kv)
-    target.write(3, source.read(1, 11))
-    assert torch.equal(target.read(3, 11), kv)
-    with pytest.raises(ValueError, match="does not fit"):
-        target.write(0, kv[:1])

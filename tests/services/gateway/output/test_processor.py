@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from support import tiny
 from triptych.protos.internal.lm_pb2 import SampledToken
+from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.services.gateway.output.processor import OutputProcessor, StopStringChecker
 from triptych.services.gateway.prompt.tools import PLAIN_SYNTAX
@@ -26,7 +27,7 @@ def answer_text(tokenizer, tokens, stops=()):
     output, pieces = OutputProcessor(tokenizer, len(tokens), (), stops, False), []
     for token in tokens:
         output.add(SampledToken(id=token))
-        pieces.append(output.take_delta().text)
+        pieces.append(output.take_delta(api.Choice()).text)
     return pieces
 
 
@@ -89,12 +90,12 @@ def test_an_unread_answer_takes_little_memory(word_tokenizer, opening, read, log
     output = OutputProcessor(word_tokenizer, 20_000, (), (), logprobs, output_format=output_format)
     for token in word_tokenizer.encode(opening):
         output.add(SampledToken(id=token))
-    output.take_delta()
+    output.take_delta(api.Choice())
     [word] = word_tokenizer.encode("rockets")
     before = psutil.Process().memory_info().rss
     for _ in range(16_000):
         output.add(SampledToken(id=word, top_ids=[word] * 5, top_logprobs=[-1.0] * 5))
-    delta = output.take_delta()
+    delta = output.take_delta(api.Choice())
     assert psutil.Process().memory_info().rss - before < 40 << 20
     assert read(delta) == "rockets" * 16_000
     assert len(delta.logprobs) == 16_000 * logprobs

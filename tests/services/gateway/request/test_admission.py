@@ -112,7 +112,7 @@ def test_an_urgent_picture_is_encoded_first(cluster):
             )
             eventually(lambda: cluster.gauge("units_queued") == 7 * len(calls))
         queue = cluster.service("gateway").gateway.model.coordinator.dispatcher._queue
-        eventually(lambda: [rank.priority for rank, _ in queue] == [-1] * 7 + [0] * 7 + [1] * 5)
+        eventually(lambda: [rank.priority for rank in queue] == [-1] * 7 + [0] * 7 + [1] * 5)
     assert all(len(tokens_of(call.result())) == 12 for call in calls)
 
 

@@ -3,7 +3,7 @@ import heapq
 import pytest
 
 from support.simulation import peer
-from triptych.services.gateway.routing.policy import assign_units, pick_lm
+from triptych.services.gateway.routing.policy import TRANSFER_COST, assign_units, pick_lm
 
 
 def encode(speeds, units):
@@ -41,3 +41,22 @@ async def test_other_gateways_work_counts():
     assert list(assign_units([busy, idle], 1)) == [(idle, 0)]
     busy, idle = peer("lm", requests_running=5), peer("lm")
     assert pick_lm([busy, idle], [b"key"], 1) is idle
+
+
+async def test_like_replicas_fill_their_kv_alike():
+    """Long and short prompts take turns, so counting streams alone gives one all the long ones."""
+    peers = [peer("decode", kv_blocks=1024), peer("decode", kv_blocks=1024)]
+    for number, blocks in enumerate([120, 4] * 11):
+        chosen = pick_lm(peers, [b"%d %d" % (number, n) for n in range(blocks)], TRANSFER_COST)
+        chosen.streams += 1
+        chosen.kv_blocks += blocks
+    assert abs(peers[0].kv_blocks - peers[1].kv_blocks) <= 120
+
+
+async def test_a_prompt_goes_where_it_fits():
+    small = peer("lm", kv_blocks=100, kv_blocks_used=50)
+    large = peer("lm", kv_blocks=1000, kv_blocks_used=500, requests_running=9)
+    hashes = [bytes([n]) for n in range(60)]
+    assert [pick_lm([small, large], hashes[:n], 1) for n in (10, 60)] == [small, large]
+    small.remember_prefix(hashes[:40])
+    assert pick_lm([small, large], hashes, 1) is small

@@ -1,0 +1,70 @@
+"""Decode's side of a hand-off: reads a lease's pages into its own, as prefill computes them."""
+
+import asyncio
+from collections.abc import Sequence
+
+import grpc
+import torch
+
+from triptych.connectors.channels import ChannelPool, is_own_cancellation
+from triptych.connectors.kv.interface import KvLostError, PagePool, PoolMemory
+from triptych.connectors.transports.interface import TransportError, page_runs
+from triptych.connectors.transports.selection import Transports
+from triptych.protos.internal import kv_pb2, kv_pb2_grpc
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+Page = tuple[int, int]  # A pool's place among the runner's, and an index into that pool.
+
+
+class KvConsumer:
+    def __init__(self, pools: Sequence[PagePool], transports: Transports) -> None:
+        self._pools, self._transports = pools, transports
+        self._channels = ChannelPool(transports.channel_config)
+        self._memories: dict[tuple[int, str], PoolMemory] = {}  # By pool and the sender's dtype.
+
+    async def pull(self, ticket: kv_pb2.KvTicket, targets: Sequence[Page], start: int) -> None:
+        """Fills the targets, one for each of the lease's pages, from `start` on.
+
+        They hold the prompt's state only if this returns. Once it ends in any way, they are
+        written no more. Raises KvLostError.
+        """
+        stub = kv_pb2_grpc.KvStub(await self._channels.get(ticket.address))
+        metadata, offers = self._channels.channel_config.metadata, list[kv_pb2.PoolOffer]()
+        watch = stub.Watch(
+            kv_pb2.WatchRequest(lease_id=ticket.lease_id, start=start), metadata=metadata
+        )
+        try:
+            async for progress in watch:
+                offers += progress.pools
+                await self._read(offers, progress.pages, targets[start:])
+                start += len(progress.pages)
+            if start != len(targets):
+                raise KvLostError(f"{ticket.address} has {start} pages, not {len(targets)}")
+            await stub.Release(kv_pb2.ReleaseRequest(lease_id=ticket.lease_id), metadata=metadata)
+        except grpc.aio.AioRpcError as error:
+            raise KvLostError(f"reading KV from {ticket.address}: {error.details()}") from None
+        except TransportError as error:
+            raise KvLostError(f"reading KV from {ticket.address}: {error}") from None
+        except asyncio.CancelledError:
+            if is_own_cancellation():
+                raise
+            raise KvLostError(f"the channel to {ticket.address} has closed") from None
+        finally:
+            watch.cancel()
+
+    async def _read(
+        self, offers: Sequence[kv_pb2.PoolOffer], pages: Sequence[int], targets: Sequence[Page]
+    ) -> None:
+        if [tuple(offer.page_shape) for offer in offers] != [p.shape[1:] for p in self._pools]:
+            raise KvLostError("the prefill replica's pages have another shape")
+        for place, offer in enumerate(offers):
+            if (key := (place, offer.dtype)) not in self._memories:
+                self._memories[key] = PoolMemory(self._pools[place], DTYPES[offer.dtype])
+            memory, both = self._memories[key], zip(pages, targets, strict=False)
+            pairs = ((source, target) for source, (pool, target) in both if pool == place)
+            if regions := page_runs(pairs, memory.page_bytes):
+                await self._transports.read(offer.memory, memory, regions, "kv")
+
+    async def close(self) -> None:
+        await self._channels.close()

@@ -1,0 +1,89 @@
+"""Prefill's side of a hand-off: leases on a prompt's pages, and the calls that decode makes."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any
+
+import grpc
+
+from triptych.connectors.kv.interface import PagePool, PoolMemory
+from triptych.connectors.transports.selection import Transports
+from triptych.protos.internal import kv_pb2, kv_pb2_grpc
+
+
+class Lease:
+    """A promise that the pages named so far stay as they are. End it before freeing them."""
+
+    def __init__(self, producer: "KvProducer", on_end: Callable[[bool], None]) -> None:
+        self.ticket = kv_pb2.KvTicket(address=producer.address, lease_id=secrets.token_hex(16))
+        self.seconds, self._leases, self._on_end = producer.lease_seconds, producer.leases, on_end
+        self.pages: Sequence[int] = ()
+        self.complete, self.changed = False, asyncio.Event()
+        self._leases[self.ticket.lease_id] = self
+        self._expiry = asyncio.get_running_loop().call_later(self.seconds, self.finish, False)
+
+    def update(self, pages: Sequence[int], complete: bool) -> None:
+        """Names all the pages that have been computed so far."""
+        self.pages, self.complete = pages, complete
+        self._notify()
+
+    def renew(self) -> None:
+        if self.ticket.lease_id in self._leases:
+            self._expiry.cancel()
+            self._expiry = asyncio.get_running_loop().call_later(self.seconds, self.finish, False)
+
+    def end(self) -> None:
+        self._leases.pop(self.ticket.lease_id, None)
+        self._expiry.cancel()
+        self._notify()
+
+    def finish(self, released: bool) -> None:
+        """Ends the lease and tells its holder: decode has released it, or else it has expired."""
+        self.end()
+        self._on_end(released)
+
+    def _notify(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()
+
+
+class KvProducer(kv_pb2_grpc.KvServicer):
+    """Transports read the pools with no regard to leases. So decode asks afterwards, with Release,
+    whether its lease held, and drops what it read if not."""
+
+    def __init__(
+        self, pools: Sequence[PagePool], transports: Transports, lease_seconds: float
+    ) -> None:
+        self.address, self.lease_seconds = transports.address, lease_seconds
+        self.leases: dict[str, Lease] = {}
+        self._offers = [
+            kv_pb2.PoolOffer(
+                memory=transports.export(PoolMemory(pool, pool.dtype)),
+                dtype=str(pool.dtype).removeprefix("torch."),
+                page_shape=pool.shape[1:],
+            )
+            for pool in pools
+        ]
+
+    async def Watch(
+        self, request: kv_pb2.WatchRequest, context: "grpc.aio.ServicerContext[Any, Any]"
+    ) -> AsyncIterator[kv_pb2.KvProgress]:
+        named, offers = request.start, self._offers
+        while lease := self.leases.get(request.lease_id):
+            if pages := lease.pages[named:]:
+                yield kv_pb2.KvProgress(pools=offers, pages=pages)
+                named, offers = named + len(pages), []
+            elif lease.complete:
+                return
+            else:
+                await lease.changed.wait()
+        await context.abort(grpc.StatusCode.NOT_FOUND, "the lease has ended")
+
+    async def Release(
+        self, request: kv_pb2.ReleaseRequest, context: "grpc.aio.ServicerContext[Any, Any]"
+    ) -> kv_pb2.ReleaseReply:
+        if not (lease := self.leases.get(request.lease_id)) or not lease.complete:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "the lease has ended")
+        lease.finish(released=True)
+        return kv_pb2.ReleaseReply()

@@ -1,0 +1,62 @@
+"""The portable transport: plain TCP, straight from one replica's memory into the other's."""
+
+import socket
+
+import numpy as np
+
+from triptych.connectors.transports import sockets
+from triptych.connectors.transports.exports import KEY_BYTES, Exports, read_checked
+from triptych.connectors.transports.interface import Memory, Region, piece_bytes
+from triptych.protos.internal.transport_pb2 import MemoryOffer
+
+PIECE_BYTES = 16 << 20  # With pieces of 2 MB, the socket reaches half its rate.
+CONNECT_SECONDS = 1  # A firewall may drop the port silently, and gRPC then serves instead.
+
+
+class TcpTransport:
+    """From its first export on, it listens on a port that the system chooses."""
+
+    name = "tcp"
+
+    def __init__(self, exports: Exports, host: str, timeout: float) -> None:
+        self._exports, self._host, self._timeout = exports, host, timeout
+        self._server: sockets.SocketServer | None = None
+
+    def export(self, memory: Memory) -> bytes:
+        if not self._server:
+            family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
+            listener = socket.create_server((self._host, 0), family=family)
+            self._server = sockets.SocketServer(listener, self._serve)
+        return b"%d" % self._server.listener.getsockname()[1]
+
+    def _serve(self, connection: socket.socket) -> None:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sockets.receive_into(connection, key := bytearray(KEY_BYTES))
+        memory = self._exports.find(bytes(key))
+        for offset, size, _ in sockets.requests(connection):
+            connection.sendall(read_checked(memory, offset, size).data)
+
+    def connect(self, offer: MemoryOffer, target: Memory) -> "TcpConnection":
+        address = offer.address.rpartition(":")[0].strip("[]"), int(offer.descriptors[self.name])
+        connection = socket.create_connection(address, CONNECT_SECONDS)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sockets.set_timeout(connection, self._timeout)
+        connection.sendall(offer.key)
+        return TcpConnection(connection, piece_bytes(offer, target, PIECE_BYTES), target)
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+
+
+class TcpConnection(sockets.SocketConnection):
+    def __init__(self, connection: socket.socket, piece_bytes: int, target: Memory) -> None:
+        super().__init__(connection, piece_bytes)
+        self._target, self._staging = target, np.empty(piece_bytes, np.uint8)
+
+    def receive(self, piece: Region, slot: int) -> None:
+        if (host := self._target.host) is not None:
+            sockets.receive_into(self.socket, host[piece.target : piece.target + piece.size])
+        else:
+            sockets.receive_into(self.socket, data := self._staging[: piece.size])
+            self._target.write(piece.target, data)

@@ -1,0 +1,31 @@
+"""A decoder's KV blocks and recurrent state, as the pools of pages that a hand-off moves."""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+from triptych.runners.layers.workspace import Caches
+
+
+class LocalPagePool:
+    """Pages that all lie in one tensor. Any thread may read or write those that no step writes."""
+
+    def __init__(self, pages: Tensor) -> None:
+        self.tensor, self.shape, self.dtype = pages, tuple(pages.shape), pages.dtype
+
+    def read(self, first: int, count: int) -> Tensor:
+        with self._beside_steps():
+            return self.tensor[first : first + count].cpu()
+
+    def write(self, first: int, pages: Tensor) -> None:
+        with self._beside_steps():
+            self.tensor[first : first + len(pages)].copy_(pages)
+
+    def _beside_steps(self) -> contextlib.AbstractContextManager[object]:
+        """On a GPU, a copy gets a stream of its own, so that it does not queue behind steps."""
+        return contextlib.nullcontext() if self.tensor.is_cpu else torch.Stream(self.tensor.device)
+
+
+def local_page_pools(caches: Caches) -> list[LocalPagePool]:
+    return [LocalPagePool(pages) for pages in (caches.kv.pages, caches.states) if pages.numel()]
