@@ -5,7 +5,7 @@ MODEL ?= HuggingFaceTB/SmolVLM-256M-Instruct
 PROTOS := $(patsubst %,deploy/pkg/triptych/%,$(wildcard protos/*/*.proto))
 STUBS ?= deploy/pkg
 
-.PHONY: install demo test test-slow test-ray-up test-gpu test-neuron bench-gpu chaos lint protos check-protos lock
+.PHONY: install demo test test-slow test-clients test-ray-up test-gpu test-neuron bench-gpu chaos lint protos check-protos lock
 
 install: .venv/project.stamp
 
@@ -32,6 +32,14 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)
+
+.venv-clients/packages.stamp: tests/clients/requirements.txt
+	$(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/pip install --quiet --no-compile -r $<
+	@touch $@
+
+test-clients: install .venv-clients/packages.stamp
+	.venv-clients/bin/pytest tests/clients $(PYTEST_ARGS)
 
 # CHAOS_SEED picks other requests and faults.
 chaos: install

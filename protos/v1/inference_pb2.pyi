@@ -87,6 +87,15 @@ class GenerateRequest(_message.Message):
     TOOLS_FIELD_NUMBER: _builtins.int
     TOOL_CHOICE_FIELD_NUMBER: _builtins.int
     MEDIA_OPTIONS_FIELD_NUMBER: _builtins.int
+    PROMPTS_FIELD_NUMBER: _builtins.int
+    ADD_GENERATION_PROMPT_FIELD_NUMBER: _builtins.int
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
+    ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    PARSE_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    REASONING_EFFORT_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    RETURN_PROMPT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model's name, or an adapter's. Empty means whichever model is served."""
     priority: _builtins.int
@@ -95,6 +104,28 @@ class GenerateRequest(_message.Message):
     """Requests share cached prefixes and embeddings only if this is equal. Up to 256 characters."""
     chat_template_kwargs: _builtins.str
     """A JSON object of the chat template's own variables, such as {"enable_thinking": false}."""
+    add_generation_prompt: _builtins.bool
+    """Have the template open an assistant's turn. The default is true, unless the next is set."""
+    continue_final_message: _builtins.bool
+    """Leave the last message open, so that the answer continues its text."""
+    add_special_tokens: _builtins.bool
+    """Have the tokenizer add its own start or end tokens. The default is true for a prompt, and for
+    a chat is as in transformers.
+    """
+    truncate_prompt_tokens: _builtins.int
+    """Keep only so many of the prompt's last tokens; with -1, as many as leave room for max_tokens."""
+    parse_special_tokens: _builtins.bool
+    """Read special tokens that a prompt's text spells as those tokens. Messages always stay text.
+    The default is the server's parse_special_tokens.
+    """
+    reasoning_effort: _builtins.str
+    """For a template that has the variable reasoning_effort. If it has enable_thinking, "none" turns
+    that off, and any other value on.
+    """
+    request_id: _builtins.str
+    """In place of a random one, in the response and the logs: up to 128 visible ASCII characters."""
+    return_prompt: _builtins.bool
+    """Fill in Choice.prompt. Sampling.prompt_logprobs does so too."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
         """The conversation so far, oldest first."""
@@ -115,6 +146,12 @@ class GenerateRequest(_message.Message):
     def tool_choice(self) -> Global___ToolChoice: ...
     @_builtins.property
     def media_options(self) -> Global___MediaOptions: ...
+    @_builtins.property
+    def prompts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prompt]:
+        """In place of `prompt`: several, up to 128 with their n answers each. Prompt i has the choices
+        from i * n on.
+        """
+
     def __init__(
         self,
         *,
@@ -129,12 +166,32 @@ class GenerateRequest(_message.Message):
         tools: _abc.Iterable[Global___Tool] | None = ...,
         tool_choice: Global___ToolChoice | None = ...,
         media_options: Global___MediaOptions | None = ...,
+        prompts: _abc.Iterable[Global___Prompt] | None = ...,
+        add_generation_prompt: _builtins.bool | None = ...,
+        continue_final_message: _builtins.bool = ...,
+        add_special_tokens: _builtins.bool | None = ...,
+        truncate_prompt_tokens: _builtins.int = ...,
+        parse_special_tokens: _builtins.bool | None = ...,
+        reasoning_effort: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+        return_prompt: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["constraint", b"constraint", "media_options", b"media_options", "prompt", b"prompt", "sampling", b"sampling", "tool_choice", b"tool_choice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_parse_special_tokens", b"_parse_special_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "constraint", b"constraint", "media_options", b"media_options", "parse_special_tokens", b"parse_special_tokens", "prompt", b"prompt", "sampling", b"sampling", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "constraint", b"constraint", "media_options", b"media_options", "messages", b"messages", "model", b"model", "priority", b"priority", "prompt", b"prompt", "sampling", b"sampling", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_parse_special_tokens", b"_parse_special_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "constraint", b"constraint", "continue_final_message", b"continue_final_message", "media_options", b"media_options", "messages", b"messages", "model", b"model", "parse_special_tokens", b"parse_special_tokens", "priority", b"priority", "prompt", b"prompt", "prompts", b"prompts", "reasoning_effort", b"reasoning_effort", "request_id", b"request_id", "return_prompt", b"return_prompt", "sampling", b"sampling", "tool_choice", b"tool_choice", "tools", b"tools", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
+    _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015
+    _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
+    _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__parse_special_tokens: _TypeAlias = _typing.Literal["parse_special_tokens"]  # noqa: Y015
+    _WhichOneofArgType__parse_special_tokens: _TypeAlias = _typing.Literal["_parse_special_tokens", b"_parse_special_tokens"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__add_generation_prompt) -> _WhichOneofReturnType__add_generation_prompt | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__add_special_tokens) -> _WhichOneofReturnType__add_special_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__parse_special_tokens) -> _WhichOneofReturnType__parse_special_tokens | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
 
@@ -294,6 +351,8 @@ class MediaOptions(_message.Message):
     LONGEST_EDGE_FIELD_NUMBER: _builtins.int
     NUM_FRAMES_FIELD_NUMBER: _builtins.int
     FPS_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    DPI_FIELD_NUMBER: _builtins.int
     min_pixels: _builtins.int
     """Bounds on the area of a picture or a frame, once it is resized."""
     max_pixels: _builtins.int
@@ -302,6 +361,12 @@ class MediaOptions(_message.Message):
     num_frames: _builtins.int
     """Frames to take from a video: this many in all, or this many a second."""
     fps: _builtins.float
+    pages: _builtins.str
+    """These two are for any model that takes pictures. The pages to take from each PDF or TIFF, from
+    1, such as "1-3,7" or "2-". The default is all.
+    """
+    dpi: _builtins.int
+    """The dots an inch at which a PDF is rendered. The default is 144."""
     def __init__(
         self,
         *,
@@ -310,11 +375,15 @@ class MediaOptions(_message.Message):
         longest_edge: _builtins.int | None = ...,
         num_frames: _builtins.int | None = ...,
         fps: _builtins.float | None = ...,
+        pages: _builtins.str = ...,
+        dpi: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_fps", b"_fps", "_longest_edge", b"_longest_edge", "_max_pixels", b"_max_pixels", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "fps", b"fps", "longest_edge", b"longest_edge", "max_pixels", b"max_pixels", "min_pixels", b"min_pixels", "num_frames", b"num_frames"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_dpi", b"_dpi", "_fps", b"_fps", "_longest_edge", b"_longest_edge", "_max_pixels", b"_max_pixels", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "dpi", b"dpi", "fps", b"fps", "longest_edge", b"longest_edge", "max_pixels", b"max_pixels", "min_pixels", b"min_pixels", "num_frames", b"num_frames"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fps", b"_fps", "_longest_edge", b"_longest_edge", "_max_pixels", b"_max_pixels", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "fps", b"fps", "longest_edge", b"longest_edge", "max_pixels", b"max_pixels", "min_pixels", b"min_pixels", "num_frames", b"num_frames"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dpi", b"_dpi", "_fps", b"_fps", "_longest_edge", b"_longest_edge", "_max_pixels", b"_max_pixels", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "dpi", b"dpi", "fps", b"fps", "longest_edge", b"longest_edge", "max_pixels", b"max_pixels", "min_pixels", b"min_pixels", "num_frames", b"num_frames", "pages", b"pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__dpi: _TypeAlias = _typing.Literal["dpi"]  # noqa: Y015
+    _WhichOneofArgType__dpi: _TypeAlias = _typing.Literal["_dpi", b"_dpi"]  # noqa: Y015
     _WhichOneofReturnType__fps: _TypeAlias = _typing.Literal["fps"]  # noqa: Y015
     _WhichOneofArgType__fps: _TypeAlias = _typing.Literal["_fps", b"_fps"]  # noqa: Y015
     _WhichOneofReturnType__longest_edge: _TypeAlias = _typing.Literal["longest_edge"]  # noqa: Y015
@@ -325,6 +394,8 @@ class MediaOptions(_message.Message):
     _WhichOneofArgType__min_pixels: _TypeAlias = _typing.Literal["_min_pixels", b"_min_pixels"]  # noqa: Y015
     _WhichOneofReturnType__num_frames: _TypeAlias = _typing.Literal["num_frames"]  # noqa: Y015
     _WhichOneofArgType__num_frames: _TypeAlias = _typing.Literal["_num_frames", b"_num_frames"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__dpi) -> _WhichOneofReturnType__dpi | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__fps) -> _WhichOneofReturnType__fps | None: ...
     @_typing.overload
@@ -340,7 +411,7 @@ Global___MediaOptions: _TypeAlias = MediaOptions  # noqa: Y015
 
 @_typing.final
 class MediaInfo(_message.Message):
-    """What the model made of one file."""
+    """What the model made of one file, or of one page."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -493,7 +564,7 @@ Global___Tensor: _TypeAlias = Tensor  # noqa: Y015
 
 @_typing.final
 class Prompt(_message.Message):
-    """Set one of the two. Text is always read as text, so special tokens need their ids."""
+    """Set one of the two. Text is read as text, unless the request has parse_special_tokens."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -615,7 +686,9 @@ class Image(_message.Message):
     URL_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
-    """The bytes of a picture file. The format is told from the bytes."""
+    """The bytes of a picture or a PDF. The format is told from the bytes. Each page of a PDF or a
+    TIFF becomes a picture of its own.
+    """
     url: _builtins.str
     """A data URL, an http(s) URL with a public address, or one that the operator allows."""
     detail: Global___Detail.ValueType
@@ -638,7 +711,7 @@ Global___Image: _TypeAlias = Image  # noqa: Y015
 
 @_typing.final
 class Video(_message.Message):
-    """MP4, MOV, WebM, Matroska, AVI, MPEG-TS, Ogg or GIF. Its sound is not used."""
+    """MP4, MOV, 3GP, WebM, Matroska, AVI, MPEG, WMV, FLV, DV, Ogg or GIF. Its sound is not used."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -705,8 +778,15 @@ class Sampling(_message.Message):
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     N_FIELD_NUMBER: _builtins.int
+    SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    INCLUDE_STOP_STR_IN_OUTPUT_FIELD_NUMBER: _builtins.int
+    BAD_WORDS_FIELD_NUMBER: _builtins.int
+    ALLOWED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
-    """The most tokens to generate. The default is all that the context has room for."""
+    """The most tokens to generate. The default is all that the context has room for. It may be 0
+    if the prompt is returned.
+    """
     temperature: _builtins.float
     """0 is greedy."""
     top_k: _builtins.int
@@ -733,6 +813,14 @@ class Sampling(_message.Message):
     """No stop ends the answer before it has this many tokens."""
     n: _builtins.int
     """How many answers to draw, up to 128. They share the prompt's prefill."""
+    skip_special_tokens: _builtins.bool
+    """Leave special tokens out of the text. The default is true."""
+    include_stop_str_in_output: _builtins.bool
+    """Keep the stop string or stop token that ends the answer in its text."""
+    prompt_logprobs: _builtins.int
+    """Report each prompt token's log probability, and so many of the likeliest there, up to 20.
+    The prompt is then computed whole, even if it is in the prefix cache.
+    """
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The answer ends before the first of these strings."""
@@ -744,6 +832,14 @@ class Sampling(_message.Message):
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The answer ends after any of these, whose text is left out. They hold with ignore_eos too."""
+
+    @_builtins.property
+    def bad_words(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The answer never completes the tokens of one of these, with or without a space before it."""
+
+    @_builtins.property
+    def allowed_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """If any, the only tokens that may be drawn."""
 
     def __init__(
         self,
@@ -765,15 +861,22 @@ class Sampling(_message.Message):
         min_tokens: _builtins.int | None = ...,
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         n: _builtins.int | None = ...,
+        skip_special_tokens: _builtins.bool | None = ...,
+        include_stop_str_in_output: _builtins.bool | None = ...,
+        bad_words: _abc.Iterable[_builtins.str] | None = ...,
+        allowed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        prompt_logprobs: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_include_stop_str_in_output", b"_include_stop_str_in_output", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_include_stop_str_in_output", b"_include_stop_str_in_output", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
     _WhichOneofArgType__frequency_penalty: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty"]  # noqa: Y015
     _WhichOneofReturnType__ignore_eos: _TypeAlias = _typing.Literal["ignore_eos"]  # noqa: Y015
     _WhichOneofArgType__ignore_eos: _TypeAlias = _typing.Literal["_ignore_eos", b"_ignore_eos"]  # noqa: Y015
+    _WhichOneofReturnType__include_stop_str_in_output: _TypeAlias = _typing.Literal["include_stop_str_in_output"]  # noqa: Y015
+    _WhichOneofArgType__include_stop_str_in_output: _TypeAlias = _typing.Literal["_include_stop_str_in_output", b"_include_stop_str_in_output"]  # noqa: Y015
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
@@ -786,10 +889,14 @@ class Sampling(_message.Message):
     _WhichOneofArgType__n: _TypeAlias = _typing.Literal["_n", b"_n"]  # noqa: Y015
     _WhichOneofReturnType__presence_penalty: _TypeAlias = _typing.Literal["presence_penalty"]  # noqa: Y015
     _WhichOneofArgType__presence_penalty: _TypeAlias = _typing.Literal["_presence_penalty", b"_presence_penalty"]  # noqa: Y015
+    _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
+    _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__repetition_penalty: _TypeAlias = _typing.Literal["repetition_penalty"]  # noqa: Y015
     _WhichOneofArgType__repetition_penalty: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
+    _WhichOneofReturnType__skip_special_tokens: _TypeAlias = _typing.Literal["skip_special_tokens"]  # noqa: Y015
+    _WhichOneofArgType__skip_special_tokens: _TypeAlias = _typing.Literal["_skip_special_tokens", b"_skip_special_tokens"]  # noqa: Y015
     _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
     _WhichOneofArgType__temperature: _TypeAlias = _typing.Literal["_temperature", b"_temperature"]  # noqa: Y015
     _WhichOneofReturnType__top_k: _TypeAlias = _typing.Literal["top_k"]  # noqa: Y015
@@ -803,6 +910,8 @@ class Sampling(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__ignore_eos) -> _WhichOneofReturnType__ignore_eos | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__include_stop_str_in_output) -> _WhichOneofReturnType__include_stop_str_in_output | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
@@ -815,9 +924,13 @@ class Sampling(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__presence_penalty) -> _WhichOneofReturnType__presence_penalty | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__repetition_penalty) -> _WhichOneofReturnType__repetition_penalty | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__skip_special_tokens) -> _WhichOneofReturnType__skip_special_tokens | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__temperature) -> _WhichOneofReturnType__temperature | None: ...
     @_typing.overload
@@ -838,7 +951,10 @@ class GenerateResponse(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     STAGES_FIELD_NUMBER: _builtins.int
     MEDIA_FIELD_NUMBER: _builtins.int
+    WARNING_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
+    warning: _builtins.str
+    """Says that the request was probably not read as its sender meant. It comes with the usage."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]:
         """One entry for each answer that has something new."""
@@ -851,7 +967,7 @@ class GenerateResponse(_message.Message):
 
     @_builtins.property
     def media(self) -> _containers.RepeatedCompositeFieldContainer[Global___MediaInfo]:
-        """One for each file, in order. It comes with the usage."""
+        """One for each file or page, in order. It comes with the usage."""
 
     def __init__(
         self,
@@ -861,10 +977,11 @@ class GenerateResponse(_message.Message):
         usage: Global___Usage | None = ...,
         stages: _abc.Iterable[Global___Stage] | None = ...,
         media: _abc.Iterable[Global___MediaInfo] | None = ...,
+        warning: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "media", b"media", "request_id", b"request_id", "stages", b"stages", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "media", b"media", "request_id", b"request_id", "stages", b"stages", "usage", b"usage", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -883,12 +1000,16 @@ class Choice(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
+    PROMPT_FIELD_NUMBER: _builtins.int
+    STOP_STRING_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     text: _builtins.str
     """Whole characters only, so in a stream the text can lag behind the tokens."""
     finish_reason: Global___FinishReason.ValueType
     reasoning: _builtins.str
     """What the model wrote between <think> and </think>. It is no part of the text."""
+    stop_string: _builtins.str
+    """The stop string that ended the answer, if one did."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -897,6 +1018,10 @@ class Choice(_message.Message):
 
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]: ...
+    @_builtins.property
+    def prompt(self) -> Global___ReturnedPrompt:
+        """If asked for, in a choice's first piece."""
+
     def __init__(
         self,
         *,
@@ -907,14 +1032,47 @@ class Choice(_message.Message):
         finish_reason: Global___FinishReason.ValueType = ...,
         reasoning: _builtins.str = ...,
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
+        prompt: Global___ReturnedPrompt | None = ...,
+        stop_string: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "reasoning", b"reasoning", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "prompt", b"prompt", "reasoning", b"reasoning", "stop_string", b"stop_string", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Choice: _TypeAlias = Choice  # noqa: Y015
+
+@_typing.final
+class ReturnedPrompt(_message.Message):
+    """A prompt as the model read it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprobs]:
+        """With prompt_logprobs, one entry a token. Nothing predicts the first, so its rank is 0."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        text: _builtins.str = ...,
+        logprobs: _abc.Iterable[Global___TokenLogprobs] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReturnedPrompt: _TypeAlias = ReturnedPrompt  # noqa: Y015
 
 @_typing.final
 class TokenLogprobs(_message.Message):
@@ -949,20 +1107,24 @@ class Logprob(_message.Message):
     TOKEN_ID_FIELD_NUMBER: _builtins.int
     TOKEN_FIELD_NUMBER: _builtins.int
     LOGPROB_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
     token_id: _builtins.int
     token: _builtins.bytes
     """The token's bytes, which may be only part of a UTF-8 character."""
     logprob: _builtins.float
+    rank: _builtins.int
+    """For a prompt's own token: its place among all tokens, with 1 the likeliest."""
     def __init__(
         self,
         *,
         token_id: _builtins.int = ...,
         token: _builtins.bytes = ...,
         logprob: _builtins.float = ...,
+        rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprob", b"logprob", "token", b"token", "token_id", b"token_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprob", b"logprob", "rank", b"rank", "token", b"token", "token_id", b"token_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -977,6 +1139,7 @@ class Usage(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     MEDIA_UNITS_FIELD_NUMBER: _builtins.int
     ENCODED_UNITS_FIELD_NUMBER: _builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     completion_tokens: _builtins.int
     cached_tokens: _builtins.int
@@ -985,6 +1148,8 @@ class Usage(_message.Message):
     """The units (tiles, for SmolVLM) that the request's media was cut into."""
     encoded_units: _builtins.int
     """Those that this request waited for an encoder to run. The rest were cached."""
+    reasoning_tokens: _builtins.int
+    """The completion tokens that came while the model was reasoning."""
     def __init__(
         self,
         *,
@@ -993,10 +1158,11 @@ class Usage(_message.Message):
         cached_tokens: _builtins.int = ...,
         media_units: _builtins.int = ...,
         encoded_units: _builtins.int = ...,
+        reasoning_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "encoded_units", b"encoded_units", "media_units", b"media_units", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "encoded_units", b"encoded_units", "media_units", b"media_units", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1054,6 +1220,7 @@ class TranscribeRequest(_message.Message):
     PROMPT_FIELD_NUMBER: _builtins.int
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    WORD_TIMESTAMPS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """These three are as in GenerateRequest."""
     priority: _builtins.int
@@ -1061,7 +1228,7 @@ class TranscribeRequest(_message.Message):
     audio: _builtins.bytes
     """The bytes of a file with sound, such as WAV, MP3, FLAC, Ogg, M4A or WebM."""
     language: _builtins.str
-    """The spoken language, such as "en". If empty, it is told from the start of the sound."""
+    """The spoken language, such as "en" or "en-US". If empty, it is told from the start of the sound."""
     translate: _builtins.bool
     """Write English, whatever is spoken."""
     timestamps: _builtins.bool
@@ -1071,6 +1238,8 @@ class TranscribeRequest(_message.Message):
     temperature: _builtins.float
     """0 is greedy."""
     seed: _builtins.int
+    word_timestamps: _builtins.bool
+    """Time each word too. It implies timestamps."""
     def __init__(
         self,
         *,
@@ -1084,10 +1253,11 @@ class TranscribeRequest(_message.Message):
         prompt: _builtins.str = ...,
         temperature: _builtins.float = ...,
         seed: _builtins.int | None = ...,
+        word_timestamps: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "seed", b"seed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "audio", b"audio", "cache_salt", b"cache_salt", "language", b"language", "model", b"model", "priority", b"priority", "prompt", b"prompt", "seed", b"seed", "temperature", b"temperature", "timestamps", b"timestamps", "translate", b"translate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "audio", b"audio", "cache_salt", b"cache_salt", "language", b"language", "model", b"model", "priority", b"priority", "prompt", b"prompt", "seed", b"seed", "temperature", b"temperature", "timestamps", b"timestamps", "translate", b"translate", "word_timestamps", b"word_timestamps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
@@ -1138,13 +1308,24 @@ class Segment(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     MEAN_LOGPROB_FIELD_NUMBER: _builtins.int
+    NO_SPEECH_PROBABILITY_FIELD_NUMBER: _builtins.int
+    COMPRESSION_RATIO_FIELD_NUMBER: _builtins.int
+    WORDS_FIELD_NUMBER: _builtins.int
     start_seconds: _builtins.float
     end_seconds: _builtins.float
     text: _builtins.str
     mean_logprob: _builtins.float
-    """Over its window's tokens. Only with timestamps."""
+    """These three are of the segment's whole window, as Whisper defines them. The first is over the
+    tokens that Whisper's rules allowed.
+    """
+    no_speech_probability: _builtins.float
+    compression_ratio: _builtins.float
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def words(self) -> _containers.RepeatedCompositeFieldContainer[Global___Word]:
+        """With word_timestamps."""
+
     def __init__(
         self,
         *,
@@ -1153,14 +1334,43 @@ class Segment(_message.Message):
         text: _builtins.str = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         mean_logprob: _builtins.float = ...,
+        no_speech_probability: _builtins.float = ...,
+        compression_ratio: _builtins.float = ...,
+        words: _abc.Iterable[Global___Word] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_seconds", b"end_seconds", "mean_logprob", b"mean_logprob", "start_seconds", b"start_seconds", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compression_ratio", b"compression_ratio", "end_seconds", b"end_seconds", "mean_logprob", b"mean_logprob", "no_speech_probability", b"no_speech_probability", "start_seconds", b"start_seconds", "text", b"text", "token_ids", b"token_ids", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Segment: _TypeAlias = Segment  # noqa: Y015
+
+@_typing.final
+class Word(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    START_SECONDS_FIELD_NUMBER: _builtins.int
+    END_SECONDS_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """With its punctuation, and any space before it."""
+    start_seconds: _builtins.float
+    end_seconds: _builtins.float
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        start_seconds: _builtins.float = ...,
+        end_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_seconds", b"end_seconds", "start_seconds", b"start_seconds", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Word: _TypeAlias = Word  # noqa: Y015
 
 @_typing.final
 class AudioChunk(_message.Message):
@@ -1236,6 +1446,7 @@ class EmbedRequest(_message.Message):
     INPUTS_FIELD_NUMBER: _builtins.int
     TRUNCATE_FIELD_NUMBER: _builtins.int
     DIMENSIONS_FIELD_NUMBER: _builtins.int
+    TRUNCATE_TOKENS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """These three are as in GenerateRequest."""
     priority: _builtins.int
@@ -1244,9 +1455,11 @@ class EmbedRequest(_message.Message):
     """Cut an input to the context length, rather than refuse it."""
     dimensions: _builtins.int
     """If set, it must be the model's."""
+    truncate_tokens: _builtins.int
+    """Cut each input to so many tokens, its start and end tokens included."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prompt]:
-        """Up to 2,048. Text gets the tokenizer's own start and end tokens."""
+        """Up to 2,048. Text gets the tokenizer's own start and end tokens, and ids must have them."""
 
     def __init__(
         self,
@@ -1257,10 +1470,11 @@ class EmbedRequest(_message.Message):
         inputs: _abc.Iterable[Global___Prompt] | None = ...,
         truncate: _builtins.bool = ...,
         dimensions: _builtins.int = ...,
+        truncate_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "dimensions", b"dimensions", "inputs", b"inputs", "model", b"model", "priority", b"priority", "truncate", b"truncate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "dimensions", b"dimensions", "inputs", b"inputs", "model", b"model", "priority", b"priority", "truncate", b"truncate", "truncate_tokens", b"truncate_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +15,7 @@ from triptych.runners.execution.family import DecoderFamily
 from triptych.runners.execution.page_pools import local_page_pools
 from triptych.runners.execution.parallel.group import TensorParallelGroup
 from triptych.runners.execution.parallel.leader import LeaderDecoder, SharedAdapter
+from triptych.runners.execution.prompt_logprobs import score_prompt
 from triptych.runners.execution.sampling import sample_batch, sample_next
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.request import (
@@ -131,8 +133,28 @@ class LmRunner(Runner):
         self.state.fill(seqs, self._tokens(seqs), media, self.decoder.workspace)
         lora_spans = [(span, seq.adapter) for seq, span in spans if seq.adapter]
         wanted = [span.stop - 1 for seq, span in spans if seq.sampling_params]
-        logits = self.decoder.forward(rows, wanted, lora_spans)
+        if any(seq.prompt_outputs for seq in seqs):
+            self.decoder.forward(rows, [], lora_spans)
+            logits_of = partial(self.decoder.logits_of, lora_spans=lora_spans)
+            for seq, span in spans:
+                self._write_prompt_outputs(seq, span, logits_of)
+            logits = logits_of(wanted)
+        else:
+            logits = self.decoder.forward(rows, wanted, lora_spans)
         return [seq for seq in seqs if seq.sampling_params], logits
+
+    def _write_prompt_outputs(
+        self, seq: ScheduledSequence, span: slice, logits_of: Callable[[Sequence[int]], Tensor]
+    ) -> None:
+        if seq.prompt_outputs and seq.prompt_outputs.params.aligned_rows:
+            self.state.align(seq, span, self.decoder.workspace)
+        if seq.prompt_outputs and seq.prompt_outputs.params.prompt_logprobs is not None:
+            score_prompt(seq, span.start, logits_of, self.max_sequences)
+
+    def unsupported_output(self, params: SamplingParams) -> str | None:
+        if params.aligned_rows and self._group:
+            return "word timestamps need a tensor_parallel of 1"
+        return None
 
     def _tokens(self, seqs: Sequence[ScheduledSequence]) -> Tensor:
         return self.kernels.integers([token for seq in seqs for token in seq.tokens])

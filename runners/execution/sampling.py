@@ -25,7 +25,7 @@ GREEDY_BELOW = 1e-5
 BANNED_LOGIT = -3e32  # A score that stays finite, even at the least temperature.
 
 # A family's own limits on the next token. Given scores, the sequence and where its answer starts,
-# it returns new scores.
+# it returns new scores. Such a family's logprobs are taken from those, and not from the logits.
 LogitsProcessor = Callable[[NDArray[np.float32], Sequence[int], int], NDArray[np.float32]]
 
 
@@ -92,14 +92,17 @@ def sample_batch(
                 (address, uniform, params.top_p, params.temperature, params.min_p, top_k, 0)
             )
         pending.append((index, params.top_logprobs, scores))  # This keeps the scores alive.
-    for (index, top, _), token in zip(pending, sample_rows(rows, logits.shape[1]), strict=True):
+    for (index, top, scores), token in zip(
+        pending, sample_rows(rows, logits.shape[1]), strict=True
+    ):
         sequence_id = seqs[index].sequence_id
         if token < 0:
             output[sequence_id] = BadLogitsError()
         elif top is None:
             output[sequence_id] = SampledToken(token)
         else:
-            output[sequence_id] = _with_logprobs(token, logits[index], top)
+            own = scores if processor and scores is not None else logits[index]
+            output[sequence_id] = _with_logprobs(token, own, top)
     return output
 
 
@@ -118,7 +121,7 @@ def sample(
         token = _sample_random(scores - scores[token], params, uniform)
     if params.top_logprobs is None:
         return SampledToken(token)
-    return _with_logprobs(token, logits, params.top_logprobs)
+    return _with_logprobs(token, scores if logits_processor else logits, params.top_logprobs)
 
 
 def _scores(
@@ -153,7 +156,8 @@ def _with_logprobs(token: int, logits: NDArray[np.float32], top_count: int) -> S
 
 def _has_penalties(params: SamplingParams, position: int) -> bool:
     """Whether any penalty, bias or ban applies at this position."""
-    return position < params.banned_until or bool(params.logit_bias) or params.has_penalties
+    banned = position < params.banned_until or params.restricts_tokens
+    return banned or bool(params.logit_bias) or params.has_penalties
 
 
 def _apply_penalties(
@@ -173,6 +177,13 @@ def _apply_penalties(
         penalties = params.presence_penalty + params.frequency_penalty * counts
         scores[ids] -= penalties.astype(np.float32)
     scores[list(banned)] = BANNED_LOGIT
+    for *head, last in params.bad_token_sequences:
+        start = len(history) - len(head)
+        if start >= params.answer_start and list(history[start:]) == head:
+            scores[last] = BANNED_LOGIT
+    if allowed := list(params.allowed_token_ids):
+        kept, scores = scores[allowed], np.full_like(scores, -np.inf)
+        scores[allowed] = kept
     return scores
 
 

@@ -50,6 +50,15 @@ class SamplingParams:
     banned_until: int = 0
     choice: int = 0  # The index among a request's n choices, which keys the random numbers.
     seeded: bool = False  # The client chose the seed, and so counts on it.
+    allowed_token_ids: Sequence[int] = ()  # If any, no other token is sampled.
+    bad_token_sequences: Sequence[Sequence[int]] = ()  # The answer completes none of these.
+    prompt_logprobs: int | None = None  # Like top_logprobs, for the prompt's own tokens.
+    scored_token_id: int | None = None  # Prompt logprobs are of this token, at every position.
+    aligned_rows: int = 0  # If any, the prompt is aligned with so many rows of its media.
+
+    @property
+    def restricts_tokens(self) -> bool:
+        return bool(self.allowed_token_ids or self.bad_token_sequences)
 
     @property
     def has_penalties(self) -> bool:
@@ -64,6 +73,16 @@ class SampledToken:
     logprob: float = 0.0
     top_ids: Sequence[int] = ()
     top_logprobs: Sequence[float] = ()
+    rank: int = 0  # For a prompt's token: its place among all tokens, from 1.
+
+
+@dataclass
+class PromptOutputs:
+    """What a request wants to know of its prompt. The runner fills it in, chunk by chunk."""
+
+    params: SamplingParams
+    logprobs: list[SampledToken] = field(default_factory=list)  # What each position predicts.
+    token_rows: list[int] = field(default_factory=list)  # Where each token begins in the media.
 
 
 ModelOutput = Mapping[int, SampledToken | Exception]  # A step's results by sequence id.
@@ -92,6 +111,7 @@ class ScheduledSequence:
     cross_table: Sequence[int] = ()  # The blocks that hold its media for cross-attention.
     # The units that this step writes to those blocks, counted over all the sequence's items.
     cross_attention_inputs: range = range(0)
+    prompt_outputs: PromptOutputs | None = None
 
     @property
     def end(self) -> int:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from triptych.runners.interface.request import (
     MediaItem,
     ModelOutput,
+    SamplingParams,
     ScheduledSequence,
     Unit,
 )
@@ -66,6 +67,10 @@ class Runner(ABC):
     @abstractmethod
     def unsupported_reason(self, tokens: int, items: Sequence[MediaItem], lora: bool) -> str | None:
         """Returns why the runner could never serve this request. Safe to call from any thread."""
+
+    def unsupported_output(self, params: SamplingParams) -> str | None:
+        """Returns why the runner cannot give the PromptOutputs that a request asks for."""
+        return "this device gives neither a prompt's logprobs nor word timestamps"
 
     def is_pending(self, output: ModelOutput) -> bool:
         """Whether a step's tokens are still on the device, where the next step can read them in

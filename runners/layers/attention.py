@@ -62,6 +62,8 @@ class SelfAttention(_AttentionBase):
 class CrossAttention(_AttentionBase):
     """Attention to the stored keys and values of a request's media, scaled by any `factor`."""
 
+    queries_buffer = "queries"  # A layer with a name of its own here keeps its queries past a step.
+
     def __init__(
         self, config: DecoderConfig, weights: WeightLoader, norm: Norm, factor: float | None = None
     ) -> None:
@@ -79,7 +81,7 @@ class CrossAttention(_AttentionBase):
         program.attention(kv, attention, None)
 
     def record(self, program: Program, workspace: Workspace) -> None:
-        queries = workspace.buffer("queries", self._width)
+        queries = workspace.buffer(self.queries_buffer, self._width)
         attended = workspace.buffer("attended", self._width)
         batch, pages = workspace.caches.cross_batch, workspace.caches.kv.cross_pages(self.index)
         attention = Attention(self.heads, batch, pages, query_norm=self._q_norm, stores=False)

@@ -44,12 +44,16 @@ class CrossAttentionState(ModelState):
     def cross_blocks(self, items: Sequence[MediaItem]) -> int:
         return -(-blocks_for(_rows(items)) // len(self._pages))
 
-    def _table(self, seq: ScheduledSequence) -> list[int]:
+    def page_table(self, seq: ScheduledSequence) -> list[int]:
         first_pages = np.array(seq.cross_table, int) * self._layers
         return list(np.add.outer(first_pages, self._pages).ravel().tolist())
 
     def write_cross_kv(self, seq: ScheduledSequence, media: Embeddings, decoder: Decoder) -> None:
-        items, table, workspace = self.items[seq.sequence_id], self._table(seq), decoder.workspace
+        items, table, workspace = (
+            self.items[seq.sequence_id],
+            self.page_table(seq),
+            decoder.workspace,
+        )
         for index in seq.cross_attention_inputs:
             rest = media[items[index].units[0].mm_hash]
             for keys in self.key_ranges(items, index):
@@ -66,7 +70,7 @@ class CrossAttentionState(ModelState):
     ) -> None:
         segments, gates = [], list[bool]()
         for seq in seqs:
-            spans, table = self.attention_spans(self.items[seq.sequence_id]), self._table(seq)
+            spans, table = self.attention_spans(self.items[seq.sequence_id]), self.page_table(seq)
             ends = [*(span.start for span in spans[1:]), NO_END]
             for span, span_end in zip(spans, ends, strict=True):
                 start, end = max(seq.start, span.start), min(seq.end, span_end)

@@ -127,6 +127,10 @@ class Decoder:
     def forward(self, rows: int, wanted: Sequence[int], lora_spans: LoraSpans = ()) -> Tensor:
         """Returns logits for the `wanted` rows, which ascend. They last until the next call."""
         self.body.run(rows, lora_spans)
+        return Decoder.logits_of(self, wanted, lora_spans)
+
+    def logits_of(self, wanted: Sequence[int], lora_spans: LoraSpans = ()) -> Tensor:
+        """Returns logits for more rows of the last `forward`, in place of the earlier ones."""
         if wanted:
             picked = self._last.hidden[: len(wanted)]
             torch.index_select(self.workspace.hidden, 0, self._kernels.integers(wanted), out=picked)
@@ -149,5 +153,5 @@ class Decoder:
 
 
 def _adapters_of(rows: Sequence[int], lora_spans: LoraSpans) -> list[tuple[int, object]]:
-    ends = {span.stop - 1: adapter for span, adapter in lora_spans}
-    return [(place, ends[row]) for place, row in enumerate(rows) if row in ends]
+    by_row = {row: adapter for span, adapter in lora_spans for row in range(span.start, span.stop)}
+    return [(place, by_row[row]) for place, row in enumerate(rows) if row in by_row]

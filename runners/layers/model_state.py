@@ -46,6 +46,10 @@ class ModelState:
         """Fills the cross-attention blocks of the items in `seq.cross_attention_inputs`."""
         raise TypeError("this model has no cross-attention")
 
+    def align(self, seq: ScheduledSequence, span: slice, workspace: Workspace) -> None:
+        """After each chunk of a prompt, works towards its PromptOutputs.token_rows."""
+        raise TypeError("this model cannot align a prompt with its media")
+
     def fill(
         self,
         seqs: Sequence[ScheduledSequence],

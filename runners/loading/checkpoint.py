@@ -34,7 +34,8 @@ class Checkpoint:
     def open(
         cls, model: str, check: Callable[["Checkpoint"], object] | None = None
     ) -> "Checkpoint":
-        """Opens a folder, or a hub model from the cache, or downloads it.
+        """Opens a folder, or a hub model from the cache, or downloads it. A hub name may end in
+        @REVISION, which is a branch, a tag or a commit.
 
         `check` sees a download before its weights are fetched, and may refuse it by raising.
         """
@@ -115,11 +116,18 @@ class Checkpoint:
         return str(disk_cached("digest", paths, hash_files))
 
 
+def split_revision(model: str) -> tuple[str, str | None]:
+    """Parts a hub name from its @REVISION. A folder's name stays whole."""
+    name, _, revision = (model, "", "") if Path(model).is_dir() else model.partition("@")
+    return name, revision or None
+
+
 def _cached_folder(model: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     with contextlib.suppress(ValueError):
-        if isinstance(config := try_to_load_from_cache(model, "config.json"), str):
+        name, revision = split_revision(model)
+        if isinstance(config := try_to_load_from_cache(name, "config.json", None, revision), str):
             return Path(config).parent
     return None
 
@@ -141,7 +149,11 @@ def download(model: str, patterns: list[str], progress: bool = False) -> Path:
     try:
         if quiet:
             disable_progress_bars()
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=SUBFOLDERS))
+        name, revision = split_revision(model)
+        files: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": SUBFOLDERS}
+        return Path(snapshot_download(name, revision=revision, **files))
+    except errors.RevisionNotFoundError:
+        raise SetupError(f"the hub's {name} has no revision {revision!r}") from None
     except errors.GatedRepoError:
         raise SetupError(f"{model} is gated: accept its terms, then set HF_TOKEN") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):

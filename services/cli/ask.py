@@ -30,9 +30,14 @@ class Detail(StrEnum):
 def ask(
     question: str,
     image: Annotated[
-        list[str] | None, typer.Option("--image", "-i", help="A file or URL. May be repeated.")
+        list[str] | None,
+        typer.Option("--image", "-i", help="A picture or a PDF, or its URL. Repeatable."),
     ] = None,
     video: Annotated[list[str] | None, typer.Option(help="As --image, for a video.")] = None,
+    pages: Annotated[str, typer.Option(help="Of each PDF or TIFF, such as 1-3,7.")] = "",
+    dpi: Annotated[
+        int | None, typer.Option(min=1, max=10_000, help="For a PDF; 144 by default.")
+    ] = None,
     model: Annotated[str, typer.Option(help="An adapter's name.")] = "",
     detail: Annotated[Detail, typer.Option(help="`low` is the quickest.")] = Detail.AUTO,
     max_tokens: Annotated[int, typer.Option(min=1, max=2**31 - 1)] = 256,
@@ -50,6 +55,8 @@ def ask(
     options = Options(model=model, max_tokens=max_tokens, temperature=temperature)
     if seed is not None:
         options["seed"] = seed
+    if pages or dpi:
+        options["media_options"] = {"pages": pages, **({"dpi": dpi} if dpi else {})}
     begun, console = False, Console(stderr=True)
     with open_client(address) as client, console.status("Reading the prompt") as spinner:
         for piece in client.stream([requests.message("user", *parts, question)], **options):

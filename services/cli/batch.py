@@ -18,7 +18,7 @@ from triptych.services.client.clients import LOCAL_GATEWAY, AsyncClient
 from triptych.services.client.errors import InvalidRequestError, OverloadedError, TriptychError
 
 LOWEST_PRIORITY = 2**31 - 1
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+ROUTES = CHAT, TEXT, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 
 Json = dict[str, Any]
 
@@ -52,25 +52,36 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         yield from ((number, line) for number, line in lines if line)
 
 
-def _finished(output: IO[bytes]) -> set[object]:
-    """The ids that an earlier run has recorded. Cuts off a line that it left half written."""
+def _key(record: Json) -> object:
+    """What tells a record's request from the others: its id or, if its line was bad, that line."""
+    return record["custom_id"] if record["response"] else record["error"]["line"]
+
+
+def _failure(record: Json) -> str:
+    error = record["error"] or record["response"]["body"].get("error")
+    return str(error["message"]) if error else ""
+
+
+def _finished(output: IO[bytes]) -> dict[object, str]:
+    """Why each request that an earlier run has recorded failed, or "" if it did not. Cuts off a
+    line that the run left half written."""
     output.seek(0)
-    keys, end = set(), 0
+    failures, end = {}, 0
     for number, line in enumerate(output, 1):
         if not line.endswith(b"\n") and b'{"id": "batch_req_'.startswith(line[:18]):
             break
         try:
             record = json.loads(line)
-            keys.add(record["custom_id"] if record["response"] else record["error"]["line"])
-        except (ValueError, KeyError, TypeError):
+            failures[_key(record)] = _failure(record)
+        except (ValueError, KeyError, TypeError, AttributeError):
             raise SetupError(f"{output.name}:{number}: this is not a file of results") from None
         end += len(line)
     output.truncate(end)
-    return keys
+    return failures
 
 
-def _read(line: str, seen: set[str]) -> tuple[str, str, object]:
-    """Returns the id, the route and the body. Raises ValueError."""
+def _read(line: str, seen: set[str], record: Json) -> tuple[str, object]:
+    """Returns the route and the body, and gives the record its id. Raises ValueError."""
     try:
         fields = json.loads(line)
     except RecursionError:
@@ -83,10 +94,11 @@ def _read(line: str, seen: set[str]) -> tuple[str, str, object]:
     if id_ in seen:
         raise ValueError(f"the custom_id {id_[:80]!r} is on an earlier line too")
     seen.add(id_)
+    record["custom_id"] = id_
     route = fields.get("url", CHAT)
-    if fields.get("method", "POST") != "POST" or route not in (CHAT, TEXT):
-        raise ValueError(f"only POST {CHAT} and {TEXT} are supported")
-    return id_, route, fields.get("body")
+    if fields.get("method", "POST") != "POST" or route not in ROUTES:
+        raise ValueError(f"only POST to {', '.join(ROUTES)} is supported")
+    return route, fields.get("body")
 
 
 async def _run(
@@ -98,18 +110,19 @@ async def _run(
         record: Json = {"id": f"batch_req_{uuid.uuid4().hex}", "custom_id": None}
         record |= {"response": None, "error": None}
         try:
-            record["custom_id"], route, body = _read(line, seen)
+            route, body = _read(line, seen, record)
         except ValueError as error:
             record["error"] = {"code": "invalid_line", "message": str(error), "line": number}
-        if (record["custom_id"] or number) in finished:
-            return "earlier"
-        if not record["error"]:
-            record["response"] = await _answer(client, model, route, body)
-        output.write(json.dumps(record).encode() + b"\n")
-        output.flush()
-        if failure := record["error"] or record["response"]["body"].get("error"):
-            console.print(f"{requests}:{number}: {failure['message']}")
-        return "failed" if failure else "answered"
+        key = number if record["error"] else record["custom_id"]
+        if key not in finished:
+            if not record["error"]:
+                record["response"] = await _answer(client, model, route, body)
+            output.write(json.dumps(record).encode() + b"\n")
+            output.flush()
+        if failure := finished[key] if key in finished else _failure(record):
+            console.print(f"{requests}:{number}: {failure}")
+            return "failed"
+        return "earlier" if key in finished else "answered"
 
     async def work() -> None:
         for number, line in lines:
@@ -133,16 +146,12 @@ async def _run(
 
 async def _answer(client: AsyncClient, model: str, route: str, body: object) -> Json:
     """Runs one request. An error that is not its fault is raised, so that a later run retries."""
-    from triptych.services.gateway.api.openai import request as bodies
-    from triptych.services.gateway.api.openai import response as shapes
+    from triptych.services.gateway.api.openai.response import error_body
     from triptych.services.gateway.request.errors import RequestError, http_status
 
-    kind: type[bodies.CompletionBody] = bodies.ChatBody if route == CHAT else bodies.TextBody
-    shape = shapes.ChatCompletion if route == CHAT else shapes.TextCompletion
     while True:
         try:
-            request = bodies.read_body(kind, json.dumps(body).encode()).to_request()
-            response = await client.generate(request, priority=LOWEST_PRIORITY)
+            request_id, answer = await _send(client, model, route, json.dumps(body).encode())
         except OverloadedError as error:
             await asyncio.sleep(error.retry_after)
         except (RequestError, TriptychError) as error:
@@ -150,8 +159,31 @@ async def _answer(client: AsyncClient, model: str, route: str, body: object) -> 
             if not ours and error.code not in ("internal", "timeout"):
                 raise
             status = http_status(error.code or "request_too_large")
-            refusal = shapes.error_body(status, str(error), error.field, error.code)
+            refusal = error_body(status, str(error), error.field, error.code)
             return {"status_code": status, "request_id": None, "body": refusal}
         else:
-            whole = shape(response.request_id, request.model or model, False).whole(response)
-            return {"status_code": 200, "request_id": response.request_id, "body": whole}
+            return {"status_code": 200, "request_id": request_id, "body": answer}
+
+
+async def _send(
+    client: AsyncClient, model: str, route: str, body: bytes
+) -> tuple[str | None, Json]:
+    """Reads a body and writes its answer as the gateway's HTTP routes would, but goes by gRPC."""
+    from triptych.services.gateway.api.openai import completions, embeddings
+    from triptych.services.gateway.api.openai import request as bodies
+    from triptych.services.gateway.api.openai import response as shapes
+
+    if route == EMBEDDINGS:
+        fields = bodies.read_body(embeddings.EmbeddingsBody, body)
+        (texts := fields.to_request()).priority = LOWEST_PRIORITY
+        vectors = await client._call("Embed", texts, None)
+        return None, embeddings.embeddings_body(
+            vectors, fields.model or model, fields.encoding_format
+        )
+    kind: type[bodies.CompletionBody] = bodies.ChatBody if route == CHAT else bodies.TextBody
+    shape = shapes.ChatCompletion if route == CHAT else shapes.TextCompletion
+    _, options, request = completions.read_completion(bodies.read_body(kind, body))
+    response = await client.generate(request, priority=LOWEST_PRIORITY)
+    return response.request_id, shape(response.request_id, request.model or model, options).whole(
+        response
+    )

@@ -1,5 +1,6 @@
 """The flags that several commands share. Each one that is given overrides a key of the config."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,13 +12,17 @@ from triptych.services.config.file import read_config
 from triptych.services.config.schema import Config, parse_config
 from triptych.services.config.settings import Settings
 from triptych.services.config.topology import Device
+from triptych.services.runtime.keys import API_KEY
 from triptych.services.runtime.logs import configure_logging
 
+DTYPES = {"half": "float16", "float": "float32"}  # vLLM's other names are ours too.
 
-def _option(key: str, meaning: str = "", **rules: Any) -> object:
+
+def _option(key: str, meaning: str = "", vllm_name: str = "", **rules: Any) -> object:
     default = Settings.model_fields[key].default
     shown = False if default in (None, (), False) else str(default)
-    return typer.Option(help=meaning, show_default=shown, **rules)
+    names = [f"--{key.replace('_', '-')}", vllm_name] if vllm_name else []
+    return typer.Option(*names, help=meaning, show_default=shown, **rules)
 
 
 ConfigFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A cluster's config.")]
@@ -28,7 +33,7 @@ ServedName = Annotated[
 ]
 Host = Annotated[str | None, _option("host", "The address to listen on.")]
 GrpcPort = Annotated[int | None, _option("grpc_port", min=1, max=65535)]
-HttpPort = Annotated[int | None, _option("http_port", min=1, max=65535)]
+HttpPort = Annotated[int | None, _option("http_port", "", "--port", min=1, max=65535)]
 NoKey = Annotated[
     bool | None, typer.Option("--allow-no-key", help="Listen beyond loopback with no API key.")
 ]
@@ -44,11 +49,33 @@ Threads = Annotated[
 KvCache = Annotated[
     float | None, _option("kv_cache_mb", "For each LM replica; 30% of free memory by default.")
 ]
-ContextLength = Annotated[int | None, _option("context_length", "The model's by default.", min=2)]
+ContextLength = Annotated[
+    int | None, _option("context_length", "The model's by default.", "--max-model-len", min=2)
+]
 StoreSize = Annotated[int | None, _option("store_mb", "The built-in store's memory.", min=1)]
 DeviceFlag = Annotated[Device, typer.Option(help="What the encoders and the LM compute on.")]
 TensorParallel = Annotated[
-    int, typer.Option(min=1, max=64, metavar="N", help="Spread each LM replica over N devices.")
+    int,
+    typer.Option(
+        "--tensor-parallel",
+        "--tensor-parallel-size",
+        "-tp",
+        min=1,
+        max=64,
+        metavar="N",
+        help="Spread each LM replica over N devices.",
+    ),
+]
+MaxSequences = Annotated[
+    int | None, _option("max_sequences", "The most in one step.", "--max-num-seqs", min=1)
+]
+Dtype = Annotated[str | None, typer.Option(help="vLLM's name for --precision.", hidden=True)]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub model.")]
+ChatTemplate = Annotated[
+    str | None, typer.Option(metavar="FILE", help="A Jinja template, in place of the checkpoint's.")
+]
+ApiKeys = Annotated[
+    list[str] | None, typer.Option("--api-key", help=f"As {API_KEY}, but other users can see it.")
 ]
 RayAddress = Annotated[str, typer.Option(help="A running Ray cluster. Run this on its head.")]
 
@@ -62,6 +89,26 @@ def config_from(context: typer.Context, file: Path | None) -> Config:
     }
     if not file and "model" not in given:
         raise SetupError("name a MODEL, or a config with --config FILE")
+    if dtype := context.params.get("dtype"):
+        given.setdefault("precision", DTYPES.get(dtype, dtype))
+    if "chat_template" in given:
+        given["chat_template"] = _read_template(given["chat_template"])
+    if keys := context.params.get("api_key"):
+        os.environ[API_KEY] = ",".join(keys)
     config = read_config(file, given) if file else parse_config(given)
+    if revision := context.params.get("revision"):
+        if Path(config.model).is_dir():
+            raise SetupError("--revision is for a hub model, and not for a folder")
+        config = config.model_copy(update={"model": f"{config.model.partition('@')[0]}@{revision}"})
     configure_logging(config.log_format)
     return config
+
+
+def _read_template(given: str) -> str:
+    """As in vLLM, the flag names a file, or else is the template itself."""
+    if "{{" in given or "{%" in given:
+        return given
+    try:
+        return Path(given).read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"cannot read the chat template {given}: {error}") from None

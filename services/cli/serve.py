@@ -49,6 +49,11 @@ def serve(
     kv_cache_mb: flags.KvCache = None,
     context_length: flags.ContextLength = None,
     store_mb: flags.StoreSize = None,
+    max_sequences: flags.MaxSequences = None,
+    dtype: flags.Dtype = None,
+    revision: flags.Revision = None,
+    chat_template: flags.ChatTemplate = None,
+    api_key: flags.ApiKeys = None,
 ) -> None:
     """Serve a model on a whole cluster, until Ctrl-C."""
     from triptych.services.cluster.preflight import check_ports, complete_config
@@ -96,6 +101,11 @@ def run(
     kv_cache_mb: flags.KvCache = None,
     context_length: flags.ContextLength = None,
     store_mb: flags.StoreSize = None,
+    max_sequences: flags.MaxSequences = None,
+    dtype: flags.Dtype = None,
+    revision: flags.Revision = None,
+    chat_template: flags.ChatTemplate = None,
+    api_key: flags.ApiKeys = None,
 ) -> None:
     """Run one service with static peers, under your own orchestrator."""
     from triptych.connectors.ec import STORE_URL

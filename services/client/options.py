@@ -17,7 +17,7 @@ class CommonOptions(TypedDict, total=False):
 class EncodeOptions(CommonOptions, total=False):
     """The options of `encode`."""
 
-    media_options: Mapping[str, float]
+    media_options: Mapping[str, float | str]
 
 
 class SpeechOptions(CommonOptions, total=False):
@@ -26,6 +26,7 @@ class SpeechOptions(CommonOptions, total=False):
     language: str
     translate: bool
     timestamps: bool
+    word_timestamps: bool
     prompt: str
     temperature: float
     seed: int
@@ -58,3 +59,16 @@ class Options(EncodeOptions, total=False):
     ignore_eos: bool
     logprobs: bool
     top_logprobs: int
+    prompt_logprobs: int
+    return_prompt: bool
+    bad_words: Sequence[str]
+    allowed_token_ids: Sequence[int]
+    skip_special_tokens: bool
+    include_stop_str_in_output: bool
+    add_generation_prompt: bool
+    continue_final_message: bool
+    add_special_tokens: bool
+    parse_special_tokens: bool
+    truncate_prompt_tokens: int
+    reasoning_effort: str
+    request_id: str

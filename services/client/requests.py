@@ -36,7 +36,7 @@ _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
 def image(source: Picture | str, detail: Literal["auto", "low", "high"] = "auto") -> api.Part:
-    """A picture, from a path, a file's bytes, a PIL image, a URL or a handle's URL."""
+    """A picture or a PDF, from a path, a file's bytes, a PIL image, a URL or a handle's URL."""
     level = {"auto": api.DETAIL_HIGH, "low": api.DETAIL_LOW, "high": api.DETAIL_HIGH}[detail]
     if isinstance(source, str) and source.startswith(_HANDLE):
         return api.Part(handle=source)

@@ -8,6 +8,7 @@ from triptych.runners.backends.cpu.library import resolve_precision
 from triptych.runners.backends.neuron.support import can_trace_encoder, cluster_error
 from triptych.runners.execution.family import DecoderFamily, ModelFamily
 from triptych.runners.interface.errors import SetupError
+from triptych.runners.loading.checkpoint import split_revision
 from triptych.runners.loading.lora import read_peft_adapter
 from triptych.runners.models.registry import open_model
 from triptych.services.config.schema import NO_GENERATOR, Config, ConfigError, pool_errors
@@ -121,7 +122,7 @@ def resolve_config(config: Config, device: Device = Device.CPU) -> Config:
     decided = {
         "model": _absolute(config.model),
         "adapters": {name: _absolute(source) for name, source in config.adapters.items()},
-        "served_model_name": config.served_model_name or config.model,
+        "served_model_name": config.served_model_name or split_revision(config.model)[0],
         "precision": resolve_precision(config.precision, accelerated=devices != {Device.CPU}),
     }
     return config.model_copy(update=decided)

@@ -31,7 +31,8 @@ ROLES_BY_SETTING: dict[str, tuple[Role, ...]] = {
     **dict.fromkeys(("threads", "stall_seconds", "max_adapters"), (Role.ENCODER, *LM_ROLES)),
     "store_mb": (Role.STORE,),
     "kv_transport": (Role.STORE, Role.ENCODER, *LM_ROLES),
-    "local_prefill_tokens": (Role.GATEWAY,),
+    **dict.fromkeys(("local_prefill_tokens", "chat_template"), (Role.GATEWAY,)),
+    "parse_special_tokens": (Role.GATEWAY,),
 }
 SIZE_KEYS = {"replicas", "min_replicas", "max_replicas"}
 

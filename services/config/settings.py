@@ -30,6 +30,7 @@ class Limits(Section):
     buffered_mb: Amount = 1024
     request_mb: Annotated[float, Field(gt=0, lt=2048)] = 128
     media: Count = 128
+    pages: Count = 128
     pixels: Count = 128_000_000
     processed_pixels: Count = 4_194_304
     frames: Count = 256
@@ -67,7 +68,7 @@ class Tls(Section):
 class Settings(Section):
     """The keys of the config that a replica reads. docs/config.md explains each."""
 
-    model: str  # A hub name or a folder.
+    model: str  # A hub name, perhaps with @REVISION, or a folder.
     served_model_name: str | None = None
     precision: Annotated[Precision, Lax] = Precision.AUTO  # Resolved before any replica starts.
     ec: str = "store://"
@@ -83,6 +84,8 @@ class Settings(Section):
     cache_per_key: bool = False
     limits: Limits = Limits()
     media: MediaDefaults = MediaDefaults()
+    chat_template: str | None = None  # Jinja, in place of the checkpoint's.
+    parse_special_tokens: bool = False
     adapters: dict[str, str] = {}  # By name: a folder or a hub name.
 
     # None means fitted to the machine or the model.

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol, TypeVar
 
 from triptych.protos.v1 import inference_pb2 as api
@@ -68,13 +68,19 @@ class ClientCall:
         return result
 
     async def generate(self, request: api.GenerateRequest) -> ResponseStream:
-        model, ctx = await self.enter(request, Task.GENERATE, request.sampling.n)
+        model, ctx = await self.enter(
+            request, Task.GENERATE, max(1, request.sampling.n) * max(1, len(request.prompts))
+        )
         self._stream = await model.chat.begin(request, ctx)
         return self._stream
 
     async def tokenize(self, request: api.GenerateRequest) -> api.TokenizeResponse:
         model, ctx = await self.enter(request, Task.GENERATE)
         return await self.finish(model.chat.tokenize(request, ctx))
+
+    async def detokenize(self, request: TaskRequest, token_ids: Sequence[int]) -> str:
+        model, _ = await self.enter(request, Task.GENERATE)
+        return await self.finish(model.chat.detokenize(token_ids))
 
     async def encode(self, request: api.EncodeRequest) -> api.EncodeResponse:
         model, ctx = await self.enter(request, Task.GENERATE)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from triptych.runners.interface.request import SampledToken, Unit
+from triptych.runners.interface.request import PromptOutputs, SampledToken, Unit
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class NewToken(NamedTuple):
     sampled: SampledToken
     first: bool
     last: bool
+    prompt_outputs: PromptOutputs | None  # With the first token, if asked for.
 
 
 @dataclass(frozen=True)

@@ -96,8 +96,10 @@ class Scheduler:
         for sequence, scheduled in zip(filter(None, own), in_flight, strict=True):
             end = scheduled.end
             ends = sequence.is_kv_producer or end + 1 >= sequence.max_length
-            needs_host = sequence.grammar_matcher or self.cache.states.is_snapshot_due(
-                sequence, end
+            needs_host = (
+                sequence.grammar_matcher
+                or scheduled.prompt_outputs
+                or self.cache.states.is_snapshot_due(sequence, end)
             )
             if not scheduled.sampling_params or ends or needs_host:
                 return []
@@ -123,7 +125,10 @@ class Scheduler:
                 continue
             sequence.tokens.append(result.id)
             first, last = len(sequence.tokens) == sequence.prompt_length + 1, sequence.finished
-            self.outbox.append((sequence, events.NewToken(result, first, last)))
+            self.outbox.append(
+                (sequence, events.NewToken(result, first, last, sequence.prompt_outputs))
+            )
+            sequence.prompt_outputs = None
             if last:
                 self.remove(sequence)
             elif sequence.is_kv_producer:

@@ -47,6 +47,12 @@ class Sequence:
         self.units = [unit for item in self.items for unit in item.units]
         self.waiting_for_remote_kv = self.is_kv_consumer
         self.prompt_length = self.length
+        params = self.sampling_params
+        wanted = (
+            params.prompt_logprobs is not None or params.aligned_rows
+        ) and not self.is_kv_consumer
+        # Until its first token. Every row of the prompt must then be computed, and none reused.
+        self.prompt_outputs = request.PromptOutputs(params) if wanted else None
 
     @property
     def length(self) -> int:
@@ -60,13 +66,13 @@ class Sequence:
     @property
     def reusable_hashes(self) -> list[bytes]:
         """Hashes of the blocks that may come from a cache. The last token is always computed."""
-        return self.block_hashes[: (self.length - 1) // BLOCK_TOKENS]
+        return [] if self.prompt_outputs else self.block_hashes[: (self.length - 1) // BLOCK_TOKENS]
 
     @property
     def next_block_hash(self) -> bytes | None:
         """The hash of the block in progress, if a cached block could stand in for it."""
         index = self.num_computed_tokens // BLOCK_TOKENS
-        if (index + 1) * BLOCK_TOKENS >= self.length:
+        if (index + 1) * BLOCK_TOKENS >= self.length or self.prompt_outputs:
             return None
         return self.block_hashes[index]
 
@@ -114,6 +120,7 @@ class Sequence:
             self.state_slot or 0,
             self.cross_table,
             cross_inputs,
+            self.prompt_outputs,
         )
 
     @property

@@ -152,6 +152,10 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
             adapter=self.adapters.get(start.adapter),
             cross_blocks=self.runner.state.cross_blocks(items),
         )
+        if sequence.prompt_outputs and (
+            reason := self.runner.unsupported_output(sequence.sampling_params)
+        ):
+            return send_error(session, call, StatusCode.OUT_OF_RANGE, reason)
         stream = LmStream(self._shared, session, call, sequence, start)
         session.calls[call] = self._streams[sequence] = stream
         stream.submit(start.grammar)

@@ -142,6 +142,9 @@ class LmStream:
             message = self._session.event(self._call).tokens
             message.tokens.append(token_message(token.sampled))
             message.cached_tokens = self.sequence.cached_tokens
+            if outputs := token.prompt_outputs:
+                message.prompt_logprobs.extend(map(token_message, outputs.logprobs))
+                message.token_rows.extend(outputs.token_rows)
         else:
             self._session.send_token(self._call, token.sampled.id)
         if token.last:

@@ -23,18 +23,27 @@ def read_item(item: lm_pb2.PromptItem) -> MediaItem:
 
 
 def sampling_params_message(params: SamplingParams) -> lm_pb2.SamplingParams:
-    return lm_pb2.SamplingParams(**vars(params))
+    values = dict(vars(params))
+    values["bad_token_sequences"] = [{"ids": ids} for ids in params.bad_token_sequences]
+    return lm_pb2.SamplingParams(**values)
 
 
 def read_sampling_params(params: lm_pb2.SamplingParams) -> SamplingParams:
     values = {name: getattr(params, name) for name in _SAMPLING_FIELDS}
-    values["top_logprobs"] = params.top_logprobs if params.HasField("top_logprobs") else None
+    for name in ("top_logprobs", "prompt_logprobs", "scored_token_id"):
+        values[name] = values[name] if params.HasField(name) else None
     values["logit_bias"] = dict(params.logit_bias)
     values["banned_token_ids"] = tuple(params.banned_token_ids)
+    values["allowed_token_ids"] = tuple(params.allowed_token_ids)
+    values["bad_token_sequences"] = [tuple(each.ids) for each in params.bad_token_sequences]
     return SamplingParams(**values)
 
 
 def token_message(token: SampledToken) -> lm_pb2.SampledToken:
     return lm_pb2.SampledToken(
-        id=token.id, logprob=token.logprob, top_ids=token.top_ids, top_logprobs=token.top_logprobs
+        id=token.id,
+        logprob=token.logprob,
+        top_ids=token.top_ids,
+        top_logprobs=token.top_logprobs,
+        rank=token.rank,
     )

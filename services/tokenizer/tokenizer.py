@@ -5,6 +5,7 @@ import re
 import secrets
 import subprocess
 import sys
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,6 @@ from tokenizers import AddedToken
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.loading.disk_cache import disk_cached
-
-# No real text averages more, so longer text is refused before it is tokenised.
-MAX_CHARACTERS_PER_TOKEN = 64
 
 # Byte-level vocabularies spell a byte as itself if it is printable, and from U+0100 on if not.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -55,6 +53,10 @@ class Tokenizer:
         spelled = b"".join(map(self.text_bytes, probe)).decode(errors="replace")
         self.drops_first_space: bool = spelled == f" {tokenizer.decode(probe)}"
 
+        # No token stands for more characters than this, once `squeeze` has had the text.
+        self.longest_token = max(64, *map(len, tokenizer.get_vocab()))
+        self._ignores_blanks = tokenizer.encode("a  \n a").ids == tokenizer.encode("a a").ids
+
         secret = f"{secrets.randbits(96):029d}"
         self._break = f"@{secret}@"
         self._aliases = aliases = {t.content: f"<{secret}:{id_}>" for id_, t in special.items()}
@@ -68,6 +70,17 @@ class Tokenizer:
     def token_to_id(self, token: str) -> int | None:
         id_: int | None = self._tokenizer.token_to_id(token)
         return id_
+
+    def squeeze(self, text: str) -> str:
+        """Shortens each run of blanks to one, if this tokenizer would do so itself."""
+        return re.sub(r"[ \t\r\n]{2,}", " ", text) if self._ignores_blanks else text
+
+    def special_token_in(self, text: str) -> str | None:
+        return match[0] if (match := self._special.search(text)) else None
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Returns the text of these tokens, special ones included."""
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
 
     def escape(self, text: str) -> str:
         """Breaks up each special token in a user's text, and any that the next part could end."""

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from support.cluster import local_cluster, question
-from support.processes import MINILM
+from support.processes import MINILM, triptych
 from triptych import Client, InvalidRequestError
 from triptych.runners.loading.checkpoint import Checkpoint
 
@@ -75,6 +75,46 @@ def test_long_empty_and_special_text(cluster):
         assert np.array_equal(*client.embed(["[SEP]", "[ sep ]"]))
     with pytest.raises(grpc.RpcError, match="lacks the task generate; it has embed"):
         cluster.generate(question("Go"))
+
+
+def test_what_langchain_and_vllms_clients_send(cluster):
+    create = openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="unused").embeddings.create
+    for foreign in ([9906, 1917], [99_000, 13]):
+        with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length"):
+            create(model="tiny", input=[foreign])
+    cut = create(model="tiny", input="word " * 999, extra_body={"truncate_prompt_tokens": 128})
+    assert (cut.usage.prompt_tokens, cut.data) == (
+        128,
+        create(model="tiny", input="word " * 126).data,
+    )
+    spread, close = create(model="tiny", input=["A" + " \n" * 99_999 + "cat.", "A cat."]).data
+    assert spread.embedding == close.embedding
+
+
+def test_a_batch_of_embedding_requests(cluster, tmp_path):
+    rows = [("a", "/v1/embeddings"), ("b", "/v1/images"), ("c", "/v1/embeddings")]
+    bodies = [{"input": TEXTS[:2]}, {}, {"input": []}]
+    lines = [
+        {"custom_id": id_, "url": url, "body": body}
+        for (id_, url), body in zip(rows, bodies, strict=True)
+    ]
+    (source := tmp_path / "in").write_text("\n".join(map(json.dumps, lines)))
+    for summary in ("1 answered, 2 failed", "0 answered, 2 failed, 1 done earlier"):
+        result = triptych("batch", source, out := tmp_path / "out", "--address", cluster.address)
+        assert (
+            result.returncode,
+            summary in result.stderr,
+            f"{source}:3: input" in result.stderr,
+        ) == (1, True, True)
+    records = {
+        record["custom_id"]: record for record in map(json.loads, out.read_text().splitlines())
+    }
+    assert (sorted(records), records["b"]["error"]["line"]) == (["a", "b", "c"], 2)
+    reply = openai.types.CreateEmbeddingResponse.model_validate(records["a"]["response"]["body"])
+    assert_close(
+        np.array([row.embedding for row in reply.data]),
+        np.stack([x.mean(0) for x in hidden_states(TEXTS[:2])]),
+    )
 
 
 def test_the_checkpoints_own_pooling_is_used(tmp_path):

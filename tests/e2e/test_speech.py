@@ -2,12 +2,14 @@
 
 import re
 import threading
+import zlib
 
 import grpc
 import httpx
 import numpy as np
 import openai
 import pytest
+import torch
 import transformers
 
 from support.cluster import local_cluster, question
@@ -140,6 +142,61 @@ def test_a_translation_a_prompt_and_silence(cluster, short):
     assert audio.transcriptions.create(model="tiny", file=silence).text == ""
 
 
+def verbose(cluster, samples, **options):
+    file = ("a.wav", recording(samples))
+    create = cluster.openai.audio.transcriptions.create
+    return create(model="tiny", file=file, response_format="verbose_json", **options)
+
+
+def test_word_times_and_a_segments_figures_are_transformers(cluster, short):
+    reply = verbose(cluster, short, language="en-US", timestamp_granularities=["word", "segment"])
+    openai.types.audio.TranscriptionVerbose.model_validate(reply.to_dict())
+    assert " ".join(word.word for word in reply.words) == reply.text
+
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(
+        WHISPER, attn_implementation="eager"
+    )
+    processor = transformers.AutoProcessor.from_pretrained(WHISPER)
+    features = processor(
+        short / 32768, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True
+    )
+    options = {
+        "language": "en",
+        "force_unique_generate_call": True,
+        "return_dict_in_generate": True,
+    }
+    timed = model.generate(**features, return_timestamps=True, output_scores=True, **options)
+    scores = torch.cat(timed.scores).log_softmax(-1)
+    chosen = scores.gather(1, timed.sequences[0, -len(scores) :, None])
+    with torch.no_grad():
+        at_start = model(features.input_features, decoder_input_ids=timed.sequences[:, :1]).logits
+    no_speech = at_start[0, 0].softmax(-1)[
+        processor.tokenizer.convert_tokens_to_ids("<|nocaptions|>")
+    ]
+    for segment in reply.segments:
+        assert segment.avg_logprob == pytest.approx(chosen.mean().item(), abs=2e-3)
+        assert segment.no_speech_prob == pytest.approx(no_speech.item(), rel=0.02)
+        assert segment.compression_ratio == len(reply.text) / len(
+            zlib.compress(reply.text.encode())
+        )
+
+    # Its times are each token's end, and its softmax is over all 30 s, so they agree only closely.
+    aligned = model.generate(**features, return_token_timestamps=True, **options)
+    tokens = processor.tokenizer.convert_ids_to_tokens(aligned["sequences"][0])
+    ends = aligned["token_timestamps"][0].tolist()
+    starts = [ends[at - 1] for at, token in enumerate(tokens) if token.startswith("Ġ")]
+    errors = [min(abs(word.start - start) for start in starts) for word in reply.words]
+    assert len(errors) > 35 and np.quantile(errors, 0.9) < 0.1, errors
+
+
+def test_noise_has_no_text_and_does_not_decide_the_language(cluster, short):
+    rumble = np.convolve(np.random.default_rng(0).normal(0, 60, 30 * RATE), np.ones(40), "same")
+    noise = rumble.astype(np.int16)
+    assert verbose(cluster, noise).text == ""
+    reply = verbose(cluster, np.concatenate([noise, short]))
+    assert (reply.language, reply.segments[0].start > 20) == ("en", True)
+
+
 def test_realtime_gives_partial_text_before_the_sound_ends(cluster):
     pcm, heard = (
         spoken(*list(SENTENCES.values())[:2], pause=1).repeat(2).tobytes(),
@@ -184,7 +241,9 @@ def test_bad_requests_and_other_tasks_are_refused_by_name(cluster, short):
 
 
 def test_a_transcript_is_the_same_colocated_chunked_preempted_and_after_a_loss(cluster, short):
-    request = api.TranscribeRequest(audio=recording(short), timestamps=True, prompt="Hello. " * 20)
+    request = api.TranscribeRequest(
+        audio=recording(short), word_timestamps=True, prompt="Hello. " * 20
+    )
     with cluster.losing_a_decoder(after=10):
         resumed = cluster.inference.Transcribe(request)
     with local_cluster(WHISPER, "epd", prefill_tokens=23) as own:

@@ -20,7 +20,7 @@ AUDIO_CODECS = {
 }
 
 
-def clip(pictures, rate=4, times=None, kind="mov", codec="png", rotation=0, **options):
+def clip(pictures, rate=4, times=None, kind="mov", codec="png", rotation=0, flips=None, **options):
     """By default without loss. `times` are in thousandths of a second."""
     with av.open(file := io.BytesIO(), "w", kind) as container:
         stream = container.add_stream(codec, rate, options)
@@ -30,8 +30,8 @@ def clip(pictures, rate=4, times=None, kind="mov", codec="png", rotation=0, **op
         )
         if times:
             stream.codec_context.time_base = Fraction(1, 1000)
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or flips:
+            stream.set_display_rotation(rotation, **flips or {})
         for index, picture in enumerate(pictures):
             frame = av.VideoFrame.from_image(picture)
             frame.pts, frame.time_base = (

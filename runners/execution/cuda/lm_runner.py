@@ -73,7 +73,8 @@ class GpuRunner(LmRunner):
     def step(self, seqs: Sequence[ScheduledSequence], media: Mapping[bytes, Tensor]) -> ModelOutput:
         try:
             sampled_seqs, logits = self.compute(seqs, media)
-            if not sampled_seqs or self._logits_processor:
+            restricted = any(s.sampling_params and s.sampling_params.restricts_tokens for s in seqs)
+            if not sampled_seqs or self._logits_processor or restricted:
                 return self.sample_on_host(sampled_seqs, logits.float().cpu())
             self._last_output = self._sampler.sample(sampled_seqs, logits)
             return self._last_output

@@ -142,7 +142,7 @@ def _device_sampling_params(seq: ScheduledSequence) -> tuple[float, float, float
     """Returns top_k, top_p and temperature, or None if the host must sample this sequence."""
     params = seq.sampling_params
     assert params
-    masked = seq.end < params.banned_until or seq.grammar_matcher
+    masked = seq.end < params.banned_until or seq.grammar_matcher or params.restricts_tokens
     if masked or params.has_penalties or params.logit_bias or params.top_logprobs is not None:
         return None
     if params.temperature < GREEDY_BELOW:

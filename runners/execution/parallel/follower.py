@@ -37,6 +37,8 @@ class Follower:
                     decoder.forward(rows, wanted, self._take_inputs(rows, lora_spans, batches))
                 case ["write_cross_kv", rows, _, lora_spans, batches]:
                     decoder.write_cross_kv(rows, self._take_inputs(rows, lora_spans, batches))
+                case ["logits_of", wanted, lora_spans]:
+                    decoder.logits_of(wanted, self._adapter_spans(lora_spans))
                 case ["synchronize"]:
                     decoder.synchronize()
                     group.commands.barrier()
@@ -53,6 +55,9 @@ class Follower:
             _load_batch(batch, rows, *serialized)
         for tensor in self._decoder.workspace.inputs.values():
             self._group.broadcast(tensor[:rows])
+        return self._adapter_spans(lora_spans)
+
+    def _adapter_spans(self, lora_spans: list[Any]) -> list[Any]:
         return [(slice(start, stop), self._adapters[number]) for start, stop, number in lora_spans]
 
     def _serve_transfers(self) -> None:

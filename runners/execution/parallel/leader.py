@@ -82,6 +82,12 @@ class LeaderDecoder(Decoder):
             local_spans = self._broadcast_step("forward", rows, wanted, lora_spans)
             return super().forward(rows, wanted, local_spans)
 
+    def logits_of(self, wanted: Sequence[int], lora_spans: LoraSpans = ()) -> Tensor:
+        with self._in_lockstep():
+            spans = [(span.start, span.stop, adapter.number) for span, adapter in lora_spans]
+            self._group.commands.send("logits_of", list(wanted), spans)
+            return super().logits_of(wanted, [(span, each.local) for span, each in lora_spans])
+
     def write_cross_kv(self, rows: int, lora_spans: LoraSpans) -> None:
         with self._in_lockstep():
             local_spans = self._broadcast_step("write_cross_kv", rows, (), lora_spans)

@@ -60,9 +60,9 @@ class Whisper(DecoderFamily):
     def load_layer(self, index: int, weights: WeightLoader) -> list[Sublayer]:
         from triptych.runners.models.whisper.layers import whisper_layer
 
-        return whisper_layer(self.decoder, weights)
+        return whisper_layer(self.decoder, index, weights)
 
     def model_state(self, weights: WeightLoader) -> ModelState:
         from triptych.runners.models.whisper.layers import WhisperState
 
-        return WhisperState(self.decoder, weights)
+        return WhisperState(self.decoder, weights, self.special_tokens)

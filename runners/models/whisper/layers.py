@@ -1,7 +1,12 @@
 """Whisper's decoder layers, and its learned positions."""
 
+import itertools
 from collections.abc import Sequence
 
+import torch
+from torch import Tensor
+
+from triptych.runners.backends.paged_kv import split_pages
 from triptych.runners.interface.request import ScheduledSequence
 from triptych.runners.layers.attention import CrossAttention, SelfAttention
 from triptych.runners.layers.cross_attention_state import CrossAttentionState
@@ -10,25 +15,58 @@ from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.layers.feed_forward import FeedForward
 from triptych.runners.layers.weight_loader import WeightLoader, activation_named
 from triptych.runners.layers.workspace import Workspace
+from triptych.runners.models.whisper.alignment import token_rows
+from triptych.runners.models.whisper.tokens import WhisperTokens
 
 
-def whisper_layer(config: DecoderConfig, weights: WeightLoader) -> list[Sublayer]:
+def whisper_layer(config: DecoderConfig, index: int, weights: WeightLoader) -> list[Sublayer]:
     names = ("self_attn_layer_norm", "encoder_attn_layer_norm", "final_layer_norm")
     first, second, third = (weights.norm(name, config.hidden, config.epsilon) for name in names)
+    cross_attention = CrossAttention(config, weights.at("encoder_attn"), second)
+    cross_attention.queries_buffer = f"queries {index}"  # WhisperState.align reads them.
     return [
         SelfAttention(config, weights.at("self_attn"), first),
-        CrossAttention(config, weights.at("encoder_attn"), second),
+        cross_attention,
         FeedForward(config, weights, third, "fc1 fc2", activation_named(config.raw["activation"])),
     ]
 
 
 class WhisperState(CrossAttentionState):
-    """Adds learned position embeddings to the tokens, in place of RoPE."""
+    """Adds learned position embeddings to the tokens, in place of RoPE; and times tokens."""
 
-    def __init__(self, config: DecoderConfig, weights: WeightLoader) -> None:
+    def __init__(self, config: DecoderConfig, weights: WeightLoader, tokens: WhisperTokens) -> None:
         super().__init__(config, weights, config.layers, config.layers)
         name = f"{config.prefix}.embed_positions.weight"
         self._positions = weights.float32(name, config.max_positions, config.hidden)
+        half = range(config.layers // 2, config.layers)  # Whisper's default is all of their heads.
+        self._heads = tokens.alignment_heads or list(itertools.product(half, range(config.heads)))
+        self._no_timestamps = tokens.no_timestamps
+        self._queries: dict[int, list[Tensor]] = {}  # By sequence: each chunk's, of those heads.
+
+    def remove_request(self, sequence_id: int) -> None:
+        super().remove_request(sequence_id)
+        self._queries.pop(sequence_id, None)
+
+    def align(self, seq: ScheduledSequence, span: slice, workspace: Workspace) -> None:
+        outputs = seq.prompt_outputs
+        assert outputs
+
+        def queries(layer: int, head: int) -> Tensor:
+            return workspace.buffer(f"queries {layer}", width)[span, head * dim : (head + 1) * dim]
+
+        def keys(layer: int, head: int) -> Tensor:
+            pages = workspace.caches.kv.cross_pages(layer)[self.page_table(seq), head]
+            return split_pages(pages, dim)[0].flatten(0, 1)[: outputs.params.aligned_rows]
+
+        dim, width = self.config.head_dim, self.config.hidden
+        chunks = self._queries[seq.sequence_id] = (
+            self._queries[seq.sequence_id] if seq.start else []
+        )
+        chunks.append(torch.stack([queries(*head) for head in self._heads]))
+        if seq.sampling_params:
+            scores = torch.cat(chunks, 1) @ torch.stack([keys(*head) for head in self._heads]).mT
+            first = list(seq.history).index(self._no_timestamps) + 1
+            outputs.token_rows = token_rows(scores * dim**-0.5, first)
 
     def fill_positions(
         self, seqs: Sequence[ScheduledSequence], rows: int, workspace: Workspace

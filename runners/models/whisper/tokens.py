@@ -22,8 +22,10 @@ class WhisperTokens:
         self.start, [self.end] = config["decoder_start_token_id"], checkpoint.end_tokens()
         self.languages = {name[2:-2]: id_ for name, id_ in config.get("lang_to_id", {}).items()}
         self._tasks, self._previous = config.get("task_to_id", {}), config.get("prev_sot_token_id")
-        self._no_timestamps: int = config["no_timestamps_token_id"]
-        self.first_timestamp = self._no_timestamps + 1
+        self.no_timestamps: int = config["no_timestamps_token_id"]
+        self.first_timestamp = self.no_timestamps + 1
+        self.no_speech = self.no_timestamps - 1
+        self.alignment_heads: list[tuple[int, int]] = config.get("alignment_heads") or []
         self._suppressed = config.get("suppress_tokens") or []
         self._begin_suppressed = config.get("begin_suppress_tokens") or []
         self._latest_start = config.get("max_initial_timestamp_index")
@@ -35,7 +37,7 @@ class WhisperTokens:
         if self.languages:
             task = self._tasks["translate" if translate else "transcribe"]
             tokens += [self.languages[language], task]
-        return tokens if timed else [*tokens, self._no_timestamps]
+        return tokens if timed else [*tokens, self.no_timestamps]
 
     def __call__(
         self, scores: NDArray[np.float32], history: Sequence[int], start: int
@@ -46,7 +48,7 @@ class WhisperTokens:
             return known
         scores = scores.copy()
         scores[self._suppressed + self._begin_suppressed * (len(history) == start)] = -np.inf
-        if history[start - 1] != self._no_timestamps:
+        if history[start - 1] != self.no_timestamps:
             self._apply_timestamp_rules(scores, history[start:])
         return scores
 
@@ -56,7 +58,7 @@ class WhisperTokens:
         stamps = [token for token in answer if token >= first]
         stamped = bool(answer) and answer[-1] >= first
         closed = stamped and len(answer) > 1 and answer[-2] < first
-        scores[self._no_timestamps] = -np.inf
+        scores[self.no_timestamps] = -np.inf
         if not answer:
             scores[:first] = -np.inf
             if self._latest_start is not None:

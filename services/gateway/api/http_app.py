@@ -1,7 +1,8 @@
-"""The gateway's HTTP routes: OpenAI's API, adapters, health, metrics and the status page."""
+"""The gateway's HTTP routes: OpenAI's and Anthropic's APIs, health, metrics and the status page."""
 
+import asyncio
+import functools
 import time
-from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -9,40 +10,17 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from triptych import __version__
+from triptych.runners.interface.task import Task
 from triptych.services.config.settings import Settings
 from triptych.services.gateway.api.http_auth import AuthMiddleware
-from triptych.services.gateway.api.openai import completions, embeddings, transcriptions
 from triptych.services.gateway.api.openai import response as shapes
-from triptych.services.gateway.api.openai.call import HttpCall, HttpHandler, error_response
-from triptych.services.gateway.api.openai.request import AdapterBody, ChatBody, TextBody
+from triptych.services.gateway.api.openai.call import HttpCall, error_response
+from triptych.services.gateway.api.openapi import describe
 from triptych.services.gateway.api.page.routes import add_status_page
+from triptych.services.gateway.api.routes import POST_ROUTES, error_body_for
 from triptych.services.gateway.gateway import Gateway
 from triptych.services.gateway.request.errors import RequestError
-
-
-async def _load_adapter(http: HttpCall) -> None:
-    body = await http.read(AdapterBody, lambda body: body)
-    info = await http.call.finish(http.gateway.model.adapters.load(body.lora_name, body.lora_path))
-    await http.send({"name": info.name, "digest": info.digest, "parts": list(info.parts)})
-
-
-async def _unload_adapter(http: HttpCall) -> None:
-    body = await http.read(AdapterBody, lambda body: body)
-    await http.call.finish(http.gateway.model.adapters.unload(body.lora_name))
-    await http.send({"name": body.lora_name})
-
-
-POST_ROUTES: dict[str, HttpHandler] = {
-    "/v1/chat/completions": partial(completions.complete, ChatBody),
-    "/v1/completions": partial(completions.complete, TextBody),
-    "/v1/audio/transcriptions": partial(transcriptions.transcribe, False),
-    "/v1/audio/translations": partial(transcriptions.transcribe, True),
-    "/v1/embeddings": embeddings.embed,
-    "/tokenize": completions.tokenize,
-    "/encode": completions.encode,
-    "/v1/load_lora_adapter": _load_adapter,
-    "/v1/unload_lora_adapter": _unload_adapter,
-}
 
 
 def build_app(gateway: Gateway, settings: Settings) -> ASGIApp:
@@ -50,21 +28,22 @@ def build_app(gateway: Gateway, settings: Settings) -> ASGIApp:
 
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
         """Inference bypasses FastAPI, whose layers each wrap the sending of every token."""
-        if scope["method"] == "POST" and (handler := POST_ROUTES.get(scope["path"])):
-            await HttpCall(gateway, settings.limits, Request(scope, receive), send).run(handler)
+        if scope["method"] == "POST" and (found := POST_ROUTES.get(scope["path"])):
+            request, error_body = Request(scope, receive), error_body_for(scope["path"])
+            await HttpCall(gateway, settings.limits, request, send, error_body).run(found.handler)
         else:
             await others(scope, receive, send)
 
     # So that FastAPI answers another method with 405, and redirects a path with a final slash.
     for path in POST_ROUTES:
-        others.post(path)(lambda: None)
+        others.post(path, include_in_schema=False)(lambda: None)
     return AuthMiddleware(route, gateway.keys, settings.host)
 
 
 def _other_routes(gateway: Gateway) -> FastAPI:
     app = FastAPI(openapi_url=None)  # FastAPI's documentation pages load scripts from a CDN.
     add_status_page(app, gateway)
-    started = int(time.time())
+    started, description = int(time.time()), functools.cache(lambda: describe(app))
 
     def model_card(name: str) -> shapes.Json:
         info = gateway.model.info()
@@ -82,6 +61,19 @@ def _other_routes(gateway: Gateway) -> FastAPI:
     async def model(name: str) -> Response:
         await gateway.model.adapters.find(name)
         return JSONResponse(model_card(name or gateway.model.info().name))
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        gateway.model.check_task(Task.GENERATE)
+        return JSONResponse(gateway.model.chat.tokenizer_config)
+
+    @app.get("/version")
+    async def version() -> Response:
+        return JSONResponse({"version": __version__})
+
+    @app.get("/openapi.json")
+    async def openapi() -> Response:
+        return JSONResponse(await asyncio.to_thread(description))
 
     @app.get("/health/live")
     async def live() -> Response:

@@ -6,12 +6,13 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from triptych.protos.v1.inference_pb2 import ErrorDetail
-from triptych.services.gateway.api.openai.call import error_response
+from triptych.services.gateway.api.openai.call import error_response, with_bearer_key
+from triptych.services.gateway.api.routes import error_body_for
 from triptych.services.gateway.request.errors import RequestError, check_key
 from triptych.services.runtime.keys import Keys, is_loopback
 
 # These routes expose no user's data. Every other route needs a key, if the server has any.
-OPEN_ROUTES = ("/", "/metrics", "/health")
+OPEN_ROUTES = ("/", "/metrics", "/health", "/version", "/openapi.json")
 OPEN_PREFIXES = ("/health/", "/page/")
 ADMIN_ROUTES = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")  # As vLLM names them.
 
@@ -29,7 +30,7 @@ class AuthMiddleware:
         try:
             self._check(scope["path"], Headers(scope=scope))
         except RequestError as error:
-            await error_response(error)(scope, receive, send)
+            await error_response(error, error_body_for(scope["path"]))(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
@@ -38,7 +39,7 @@ class AuthMiddleware:
         is_admin = path.startswith("/admin/") or path in ADMIN_ROUTES
         is_open = path in OPEN_ROUTES or path.startswith(OPEN_PREFIXES)
         if not is_open:
-            check_key(self._keys, headers.get("authorization", ""), is_admin)
+            check_key(self._keys, with_bearer_key(headers).get("authorization", ""), is_admin)
         if not self._keys.api and origin and origin.partition("://")[2] != host:
             raise _forbidden("pages of other sites may not call a server that has no API key")
         # Browsers name no origin when they only read, so admin routes are checked without one.

@@ -4,18 +4,23 @@ from collections.abc import Iterator
 
 import av
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from triptych.services.config.settings import Limits
-from triptych.services.gateway.media.containers import open_container
+from triptych.services.gateway.media.containers import decode_frames, open_container
 from triptych.services.gateway.request.errors import MediaError
 
 Samples = NDArray[np.int16]
 
 NO_SAMPLES: Samples = np.zeros(0, np.int16)
 STEP_SECONDS = 0.02
-# Audio below this loudness, about 60 dB under full scale, is silence, where Whisper invents words.
+# Audio below this loudness, about 60 dB under full scale, is silence.
 SILENCE_LEVEL = 30
+# Sound is steady if no band's power, over any such time, reaches this multiple of its median.
+SPEECH_BANDS = (200, 700, 1300, 2100, 3400)  # Their edges, in Hz.
+SWELL_SECONDS, SWELL_FACTOR = 0.25, 2.0
+MIN_STEADY_SECONDS = 1.0  # Anything shorter could be one held vowel.
 # A window is cut in this last share of its length, amid this many quiet steps.
 CUT_SHARE, CUT_STEPS = 0.25, 10
 # A pause lasts this many steps, and stays below this share of the loudest step.
@@ -59,7 +64,7 @@ def read_windows(file: bytes, rate: int, length: int, limits: Limits) -> Iterato
     with open_container(file, "audio") as container:
         if (container.duration or 0) / av.time_base > limits.media_seconds:
             raise too_long
-        for frame in container.decode(audio=0):
+        for frame in decode_frames(container, container.streams.audio[0]):
             pieces.append(samples := resampler.add(frame))
             held, total = held + len(samples), total + len(samples)
             if total > limits.media_seconds * rate:
@@ -81,7 +86,22 @@ def _loudness(samples: Samples, rate: int) -> NDArray[np.float32]:
 
 
 def is_silent(samples: Samples, rate: int) -> bool:
-    return bool(_loudness(samples, rate).max(initial=0) < SILENCE_LEVEL)
+    """Whether there is only silence or steady noise, in both of which Whisper invents words."""
+    return bool(_loudness(samples, rate).max(initial=0) < SILENCE_LEVEL) or _is_steady(
+        samples, rate
+    )
+
+
+def _is_steady(samples: Samples, rate: int) -> bool:
+    """Syllables make some band's power swell, even under louder noise. A fan's does not."""
+    if len(samples) < MIN_STEADY_SECONDS * rate:
+        return False
+    size = round(rate * STEP_SECONDS)
+    steps = sliding_window_view(samples, size)[:: size // 2] * np.hanning(size)
+    edges = [round(hertz * STEP_SECONDS) for hertz in SPEECH_BANDS]
+    bands = np.add.reduceat(np.abs(np.fft.rfft(steps)) ** 2, edges, axis=1)[:, :-1]
+    power = sliding_window_view(bands, round(2 * SWELL_SECONDS / STEP_SECONDS), axis=0).mean(-1)
+    return bool((power.max(0) < SWELL_FACTOR * np.median(power, 0)).all())
 
 
 def quietest_cut(window: Samples, rate: int) -> int:

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field, replace
 
 from triptych.runners.interface import media
 from triptych.services.config.settings import Limits
+from triptych.services.gateway.media.documents import read_page
 from triptych.services.gateway.media.handles import Handle
-from triptych.services.gateway.media.images import read_image
 from triptych.services.gateway.media.videos import read_frames
 from triptych.services.runtime.identity import content_digest
 from triptych.services.runtime.machine import usable_cores
@@ -26,10 +26,11 @@ CACHE_SECONDS = 20  # Units are dropped this long after their last use. Most are
 class MediaSource:
     """A file that is ready to be decoded, with the options to process it by."""
 
-    key: bytes  # This digest covers the file, its options and the salt.
+    key: bytes  # This digest covers the file, the page, its options and the salt.
     file: bytes
     metadata: media.MediaMetadata  # This comes from the file's header.
     options: media.ProcessingOptions
+    page: int = 0
 
     @property
     def pixels(self) -> int:
@@ -118,7 +119,7 @@ class MediaDecoder:
             plan = self._processor.plan(metadata, options)
             frames = read_frames(source.file, plan.frames, self._limits)
         else:
-            picture = read_image(source.file, self._limits.pixels)
+            picture = read_page(source.file, source.page, metadata, self._limits)
             metadata = replace(metadata, width=picture.width, height=picture.height)
             plan, frames = self._processor.plan(metadata, options), iter([picture])
         digests, distinct = [], {}

@@ -1,20 +1,24 @@
-"""Reads a picture file as a person would see it: upright, in RGB, on white."""
+"""Reads a picture file as a person would see it: upright, in sRGB, on white."""
 
 import contextlib
 import io
+import itertools
 import warnings
 from collections.abc import Iterator
 
 import numpy as np
 import pi_heif
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageSequence, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
-from triptych.runners.interface.media import MediaMetadata, Modality
 from triptych.services.config.settings import Limits
+from triptych.services.gateway.media.colours import apply_code_points, apply_profile
 from triptych.services.gateway.request.errors import MediaError
 
 # Pillow knows more formats, but some of those hand the file to other programs.
 FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"]
+MAX_TIFF_FRAMES = 10_000
+SUBFILE_TYPE, THUMBNAIL_OR_MASK = 254, 0b101  # A TIFF tag, and its bits that mark what is no page.
 
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -31,15 +35,24 @@ pi_heif.register_heif_opener()
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
-def image_metadata(file: bytes, limits: Limits) -> MediaMetadata:
-    """Reads the size in a picture's header, which is before any rotation. Raises MediaError."""
+def image_sizes(file: bytes, limits: Limits) -> list[tuple[int, int, int]]:
+    """Reads each page's index, width and height from the headers, which is before any rotation.
+    Only a TIFF has several. Raises MediaError."""
     with _opened(file, limits.pixels) as image:
-        return MediaMetadata(Modality.IMAGE, *image.size)
+        if not isinstance(image, TiffImageFile):
+            return [(0, *image.size)]
+        frames = enumerate(itertools.islice(ImageSequence.Iterator(image), MAX_TIFF_FRAMES + 1))
+        sizes = [(i, *frame.size, image.tag_v2.get(SUBFILE_TYPE, 0)) for i, frame in frames]
+        if len(sizes) > MAX_TIFF_FRAMES:
+            raise MediaError(f"the TIFF has more than {MAX_TIFF_FRAMES} pages")
+        return [size[:3] for size in sizes if not size[3] & THUMBNAIL_OR_MASK] or [sizes[0][:3]]
 
 
-def read_image(file: bytes, max_pixels: int = Limits().pixels) -> Image.Image:
-    """Decodes a picture, or an animation's first frame. Raises MediaError."""
+def read_image(file: bytes, max_pixels: int = Limits().pixels, page: int = 0) -> Image.Image:
+    """Decodes a picture, a TIFF's page, or an animation's first frame. Raises MediaError."""
     with _opened(file, max_pixels) as image:
+        if page:
+            image.seek(page)
         image.load()
         return _upright(_to_rgb(image), image)
 
@@ -51,8 +64,6 @@ def _opened(file: bytes, max_pixels: int) -> Iterator[Image.Image]:
         image = Image.open(io.BytesIO(file), formats=FORMATS)
         if image.width * image.height > max_pixels:
             raise Image.DecompressionBombError
-        if image.format == "TIFF" and (pages := getattr(image, "n_frames", 1)) > 1:
-            raise MediaError(f"the TIFF has {pages} pages; send each page as its own image")
         yield image
     except MediaError:
         raise
@@ -67,20 +78,26 @@ def _opened(file: bytes, max_pixels: int) -> Iterator[Image.Image]:
 def _unidentified_cause(file: bytes) -> str:
     if not file:
         return "not an image: the file is empty"
-    if file.startswith(b"%PDF"):
-        return "not an image: a PDF; send each page as its own image"
     if file.startswith((b"\xff\xd8", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")):
         return "the image is truncated or damaged"
-    return f"not an image in any of {', '.join(FORMATS)}"
+    return f"not an image in any of {', '.join(FORMATS)}, nor a PDF"
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
+    profile, declared = image.info.get("icc_profile"), image.info.get("nclx_profile")
     if image.mode.startswith("I") or image.mode == "F":
         image = _to_8_bits(image)
-    if not image.has_transparency_data:
-        return image if image.mode == "RGB" else image.convert("RGB")
-    white = Image.new("RGBA", image.size, "white")
-    return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+    if image.has_transparency_data:
+        image = apply_profile(image.convert("RGBA"), profile)
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    else:
+        image = apply_profile(image.convert("RGB") if image.mode == "P" else image, profile)
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    if declared and not profile:
+        return apply_code_points(
+            image, declared["color_primaries"], declared["transfer_characteristics"]
+        )
+    return image
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:

@@ -14,9 +14,9 @@ from triptych.runners.interface import media
 from triptych.services.config.settings import Settings
 from triptych.services.gateway.media.data_urls import is_data_url, read_data_url
 from triptych.services.gateway.media.decoder import MediaDecoder, MediaSource
+from triptych.services.gateway.media.documents import PageOptions, list_pages
 from triptych.services.gateway.media.fetcher import UrlFetcher
 from triptych.services.gateway.media.handles import Handle
-from triptych.services.gateway.media.images import image_metadata
 from triptych.services.gateway.media.options import cap_options
 from triptych.services.gateway.media.videos import check_video, video_metadata
 from triptych.services.gateway.observability.metrics import Metrics
@@ -27,10 +27,12 @@ from triptych.services.runtime.identity import MmHasher
 
 CACHED_HANDLES = 8192  # Each takes about a kilobyte.
 
+_Planned = tuple[MediaSource | Handle, media.MediaPlan]
+
 
 @dataclass(frozen=True)
 class LoadedMedia:
-    """One file of a request, with its plan and its units' mm_hashes."""
+    """One file of a request, or one page of it, with its plan and its units' mm_hashes."""
 
     handle: Handle
     plan: media.MediaPlan
@@ -60,56 +62,87 @@ class MediaLoader:
         self,
         parts: Sequence[MediaPart],
         options: media.ProcessingOptions,
+        page_options: PageOptions,
         mm_hasher: MmHasher,
         max_tokens: float,
         ticket: AdmissionTicket,
-    ) -> list[LoadedMedia]:
-        """Loads files, decoding none until all headers fit the limits and `max_tokens`."""
+    ) -> list[list[LoadedMedia]]:
+        """Returns each file's pages, decoding none until all fit the limits and `max_tokens`."""
         if len(parts) > (limit := self._limits.media):
             cause = f"{len(parts)} files are more than {limit} (limits.media)"
             raise errors.invalid("messages", cause)
-        inspected, tokens, salt = [], 0, mm_hasher.salt
+        inspected, tokens, paged, salt = list[list[_Planned]](), 0, 0, mm_hasher.salt
         for part in parts:
             with _errors_for(part):
                 file = part.source
                 if isinstance(file, str) and not part.is_handle and not is_data_url(file):
                     file = await self._fetcher.fetch(file, ticket)
                 own = replace(options, low_detail=part.low_detail)
-                source, plan = await asyncio.to_thread(self._inspect, part, file, own, salt)
-            inspected.append((source, plan))
-            if (tokens := tokens + plan.tokens) > max_tokens:
-                cause = f"the files up to {part.field} take {tokens} tokens"
-                raise errors.too_long(f"{cause}, which exceeds the context length of {max_tokens}")
-        if outdated := [i for i, pair in enumerate(inspected) if _is_outdated(*pair)]:
+                pages = await asyncio.to_thread(self._inspect, part, file, own, page_options, salt)
+                if (paged := paged + len(pages) * (len(pages) > 1)) > (limit := self._limits.pages):
+                    raise errors.MediaError(
+                        f"{paged} pages so far are more than {limit} (limits.pages)"
+                    )
+            inspected.append(pages)
+            if (tokens := tokens + sum(plan.tokens for _, plan in pages)) > max_tokens:
+                raise errors.too_long(
+                    f"the {tokens} tokens of the files up to {part.field}", max_tokens
+                )
+        if outdated := [i for i, pages in enumerate(inspected) if _is_outdated(*pages[0])]:
             raise errors.media_not_found(outdated)
         loaded = []
-        for part, (source, plan) in zip(parts, inspected, strict=True):
-            if isinstance(source, Handle):
-                handle, units = source, []
-            else:
-                with _errors_for(part):
-                    handle = await self._decode(source)
-                if handle.facts != source.metadata:  # The picture has been turned upright.
-                    plan = self._processor.plan(handle.facts, source.options)
-                units = [partial(self._decoder.unit, source, digest) for digest in handle.digests]
-            hashes = tuple(map(mm_hasher.mm_hash, handle.digests))
-            loaded.append(LoadedMedia(handle, plan, hashes, units))
+        for part, pages in zip(parts, inspected, strict=True):
+            with _errors_for(part):
+                loaded.append(await self._load_pages(pages, mm_hasher))
         return loaded
 
+    async def _load_pages(self, pages: list[_Planned], mm_hasher: MmHasher) -> list[LoadedMedia]:
+        """Decodes a file's pages side by side, as far as the decoder has threads."""
+        tasks = [asyncio.create_task(self._load_page(*page, mm_hasher)) for page in pages]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _load_page(
+        self, source: MediaSource | Handle, plan: media.MediaPlan, mm_hasher: MmHasher
+    ) -> LoadedMedia:
+        if isinstance(source, Handle):
+            handle, units = source, []
+        else:
+            handle = await self._decode(source)
+            if handle.facts != source.metadata:  # The picture has been turned upright.
+                plan = self._processor.plan(handle.facts, source.options)
+            units = [partial(self._decoder.unit, source, digest) for digest in handle.digests]
+        return LoadedMedia(handle, plan, tuple(map(mm_hasher.mm_hash, handle.digests)), units)
+
     def _inspect(
-        self, part: MediaPart, given: bytes | str, options: media.ProcessingOptions, salt: bytes
-    ) -> tuple[MediaSource | Handle, media.MediaPlan]:
-        """Plans a file's units from its header or its handle alone."""
+        self,
+        part: MediaPart,
+        given: bytes | str,
+        options: media.ProcessingOptions,
+        page_options: PageOptions,
+        salt: bytes,
+    ) -> list[_Planned]:
+        """Plans each page's units from the file's headers or its handle alone."""
         if part.is_handle:
             handle = Handle.parse(str(given))
             self._check_handle(handle.facts)
             capped = cap_options(handle.options, self._limits)
-            return handle, self._processor.plan(handle.facts, capped)
+            return [(handle, self._processor.plan(handle.facts, capped))]
         file = read_data_url(given) if isinstance(given, str) else given
-        key = blake3(f"{part.kind} {options} {salt.hex()}\n".encode()).update(file).digest()
-        read_metadata = video_metadata if part.kind is media.Modality.VIDEO else image_metadata
-        metadata = read_metadata(file, self._limits)
-        return MediaSource(key, file, metadata, options), self._processor.plan(metadata, options)
+        hasher = blake3(f"{part.kind} {options} {salt.hex()}\n".encode()).update(file)
+        if part.kind is media.Modality.VIDEO:
+            pages = [(0, video_metadata(file, self._limits))]
+        else:
+            pages = list_pages(file, page_options, self._limits)
+        planned = list[_Planned]()
+        for page, metadata in pages:
+            key = hasher.copy().update(f"{page} {metadata}".encode()).digest()
+            source = MediaSource(key, file, metadata, options, page)
+            planned.append((source, self._processor.plan(metadata, options)))
+        return planned
 
     def _check_handle(self, metadata: media.MediaMetadata) -> None:
         """Holds a handle's metadata to the limits, since a client could have written it."""

@@ -1,6 +1,7 @@
 """Merges a request's media options with the config's defaults, and holds them to its limits."""
 
 import math
+import re
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -8,15 +9,19 @@ from typing import Any
 from triptych.protos.v1.inference_pb2 import MediaOptions
 from triptych.runners.interface.media import ProcessingOptions
 from triptych.services.config.settings import Limits, Settings
+from triptych.services.gateway.media.documents import PageOptions
 from triptych.services.gateway.request.errors import invalid
 
 FRAME_OPTIONS = {"num_frames", "fps"}
+MIN_DPI, MAX_DPI = 18, 1200
+MAX_PAGE_RANGES = 1024
 
 
 def read_options(
     given: MediaOptions, supported: Collection[str], settings: Settings
 ) -> ProcessingOptions:
     asked: dict[str, Any] = {field.name: value for field, value in given.ListFields()}
+    asked = {name: value for name, value in asked.items() if name not in ("pages", "dpi")}
     defaults = settings.media.model_dump(exclude_none=True)
     if asked.keys() & FRAME_OPTIONS:
         defaults = {name: value for name, value in defaults.items() if name not in FRAME_OPTIONS}
@@ -27,6 +32,23 @@ def read_options(
         if not 0 < value < math.inf:
             raise invalid(name, f"must be above 0, not {value}")
     return cap_options(ProcessingOptions(**values), settings.limits)
+
+
+def read_page_options(given: MediaOptions) -> PageOptions:
+    options = PageOptions(dpi=given.dpi) if given.HasField("dpi") else PageOptions()
+    if not MIN_DPI <= options.dpi <= MAX_DPI:
+        raise invalid("dpi", f"must be from {MIN_DPI} to {MAX_DPI}, not {options.dpi}")
+    if not given.pages:
+        return options
+    ranges = []
+    for item in given.pages.split(",", MAX_PAGE_RANGES):
+        match = re.fullmatch(r" *([1-9]\d{0,8}) *(- *([1-9]\d{0,8})?)? *", item, re.ASCII)
+        if not match or int(match[3] or match[1]) < int(match[1]):
+            raise invalid("pages", f'must be numbers from 1, as in "1-3,7,9-", not {item[:40]!r}')
+        ranges.append(
+            (int(match[1]), None if match[2] and not match[3] else int(match[3] or match[1]))
+        )
+    return replace(options, ranges=ranges)
 
 
 def cap_options(options: ProcessingOptions, limits: Limits) -> ProcessingOptions:

@@ -1,7 +1,8 @@
-"""Reads the frames of a video, upright and one at a time.
+"""Reads the frames of a video, one at a time and as a player would show them.
 
 Frames are counted, since headers can be wrong. They are then numbered as if evenly spaced: frame i
-is the one that shows at i / frames of the duration.
+is the one that shows at i / frames of the duration. A video that has a frame only when its picture
+changes, as screen recordings do, counts as one of a constant rate.
 """
 
 import bisect
@@ -9,16 +10,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import av
+import numpy as np
 from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from triptych.runners.interface.media import MediaMetadata, Modality
 from triptych.services.config.settings import Limits
-from triptych.services.gateway.media.containers import open_container
+from triptych.services.gateway.media.colours import frame_to_srgb
+from triptych.services.gateway.media.containers import decode_frames, open_container
 from triptych.services.gateway.request.errors import MediaError
 
 MAX_FRAMES = 2_000_000  # A file may have this many frames, whose times are held in memory.
 DEFAULT_FPS = 25
+MAX_UNEVENNESS = 2.5  # A camera that drops a frame now and then still has a constant rate.
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,15 @@ class _FrameIndex:
     times: list[int]
     keyframes: list[int]  # This is empty if the frames have no times of their own to seek by.
     length: float
+    period: int  # Of a frame, at the rate that the stream states.
+
+    @property
+    def frames(self) -> int:
+        """The number of frames, counted at the stated rate if some show far longer than that."""
+        shown = np.diff([*self.times, self.times[0] + self.length])
+        if shown.max() <= MAX_UNEVENNESS * max(1, min(self.period, np.median(shown))):
+            return len(self.times)
+        return min(MAX_FRAMES, max(len(self.times), round(self.length / self.period)))
 
 
 def video_metadata(file: bytes, limits: Limits) -> MediaMetadata:
@@ -36,10 +50,10 @@ def video_metadata(file: bytes, limits: Limits) -> MediaMetadata:
         index, stream = _index(container), _stream(container, limits)
         seconds = float(index.length * (stream.time_base or 1))
     with open_container(file, "video") as container:
-        if (frame := next(container.decode(_stream(container, limits)), None)) is None:
+        if (frame := next(decode_frames(container, _stream(container, limits)), None)) is None:
             raise MediaError("the video is truncated or damaged: it has no frames")
-        size = (frame.height, frame.width) if frame.rotation % 180 else (frame.width, frame.height)
-    metadata = MediaMetadata(Modality.VIDEO, *size, len(index.times), seconds)
+        size = _shown_size(frame)
+    metadata = MediaMetadata(Modality.VIDEO, *size, index.frames, seconds)
     check_video(metadata, limits)
     return metadata
 
@@ -55,10 +69,10 @@ def read_frames(file: bytes, numbers: Sequence[int], limits: Limits) -> Iterator
     """Yields the numbered frames, seeking where that saves decoding. Raises MediaError."""
     with open_container(file, "video") as container:
         index = _index(container)
-    step = index.length / len(index.times)
+    step, reformatter = index.length / index.frames, VideoReformatter()
     with open_container(file, "video") as container:
         stream = _stream(container, limits)
-        frames, shown, at, count = container.decode(stream), None, index.times[0] - 1, 0
+        frames, shown, at, count = decode_frames(container, stream), None, index.times[0] - 1, 0
         for number in numbers:
             # Taking the interval's middle makes rounding in the file's times harmless.
             place = bisect.bisect_right(index.times, index.times[0] + (number + 0.5) * step) - 1
@@ -66,14 +80,38 @@ def read_frames(file: bytes, numbers: Sequence[int], limits: Limits) -> Iterator
             keys = index.keyframes[: bisect.bisect_right(index.keyframes, wanted)]
             if len(keys) > 1 and keys[-1] > at + step:
                 container.seek(keys[-1], stream=stream)
-                frames = container.decode(stream)
+                frames = decode_frames(container, stream)
             while at < wanted and (frame := next(frames, None)):
                 timed = index.keyframes and frame.pts is not None
-                shown, at, count = frame, frame.pts if timed else index.times[count], count + 1  # type: ignore[assignment]
+                shown, at, count = frame, frame.pts if timed else index.times[count], count + 1
             if shown is None or at < wanted - 2 * step:
                 raise MediaError("the video is truncated or damaged")
-            picture: Image.Image = shown.to_image()  # type: ignore[no-untyped-call]
-            yield picture.rotate(shown.rotation, expand=True) if shown.rotation else picture
+            yield _as_shown(frame_to_srgb(shown, reformatter), shown)
+
+
+def _display_matrix(frame: av.VideoFrame) -> tuple[int, int, int, int]:
+    """The matrix (a, b, c, d) that shows the pixel (x, y) at (ax + cy, bx + dy), to the nearest
+    quarter turn or flip."""
+    if (data := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return 1, 0, 0, 1
+    a, b, _, c, d = np.frombuffer(data, np.int32, 5).tolist()
+    sign_a, sign_b, sign_c, sign_d = (-1 if value < 0 else 1 for value in (a, b, c, d))
+    return (sign_a, 0, 0, sign_d) if abs(a) >= abs(b) else (0, sign_b, sign_c, 0)
+
+
+def _shown_size(frame: av.VideoFrame) -> tuple[int, int]:
+    return (frame.width, frame.height) if _display_matrix(frame)[0] else (frame.height, frame.width)
+
+
+def _as_shown(picture: Image.Image, frame: av.VideoFrame) -> Image.Image:
+    a, b, c, d = _display_matrix(frame)
+    if not a:
+        picture = picture.transpose(Image.Transpose.TRANSPOSE)
+    if a + c < 0:
+        picture = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    if b + d < 0:
+        picture = picture.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+    return picture
 
 
 def _stream(container: InputContainer, limits: Limits) -> av.VideoStream:
@@ -91,8 +129,6 @@ def _index(container: InputContainer) -> _FrameIndex:
     for packet in container.demux(stream):
         if not packet.size or packet.is_discard:
             continue
-        if packet.is_corrupt:
-            raise MediaError("the video is truncated or damaged")
         if (count := count + 1) > MAX_FRAMES:
             raise MediaError(f"the video has more than {MAX_FRAMES} frames")
         if packet.pts is not None:
@@ -103,8 +139,10 @@ def _index(container: InputContainer) -> _FrameIndex:
         raise MediaError("the video is truncated or damaged: it has no frames")
     period = max(1, round(1 / ((stream.guessed_rate or DEFAULT_FPS) * (stream.time_base or 1))))
     if len(times) < count:
-        return _FrameIndex(list(range(0, count * period, period)), [], count * period)
+        return _FrameIndex(list(range(0, count * period, period)), [], count * period, period)
     times.sort()
     end = end if end > times[-1] else times[-1] + period
-    seeks = container.format.name != "mpegts"  # In MPEG-TS, a seek lands only near its keyframe.
-    return _FrameIndex(times, (sorted(keyframes) if seeks else []) or times[:1], end - times[0])
+    seeks = container.format.name not in ("mpegts", "mpeg")  # There, it lands only near a keyframe.
+    return _FrameIndex(
+        times, (sorted(keyframes) if seeks else []) or times[:1], end - times[0], period
+    )

@@ -6,6 +6,7 @@ from typing import Any
 from llguidance import LLMatcher
 
 from triptych.services.gateway.output.grammar_validator import UNPARSED_GRAMMAR
+from triptych.services.gateway.output.schemas import without_look_arounds, without_vacuous_keywords
 from triptych.services.gateway.request.output_format import THINK_END, THINK_START, OutputFormat
 from triptych.services.gateway.request.validation import ChatRequest, Constraint
 from triptych.services.tokenizer.tokenizer import Tokenizer
@@ -65,13 +66,19 @@ class _Rules:
 
 def _arguments(schema: dict[str, Any], strict: bool) -> str:
     options = SPACING | {"lenient": not strict, "coerce_one_of": not strict}
+    schema = without_vacuous_keywords(schema if strict else without_look_arounds(schema))
     return f"%json {json.dumps(schema | {'type': 'object', 'x-guidance': options})}"
+
+
+def arguments_grammar(schema: dict[str, Any], strict: bool) -> str:
+    """A grammar of one tool's arguments alone, to find the tool that fails a whole grammar."""
+    return json.dumps({"grammars": [{"lark_grammar": f"start: {_arguments(schema, strict)}"}]})
 
 
 def _constraint_grammar(constraint: Constraint) -> dict[str, Any]:
     kind, value = constraint.kind, constraint.value
     if kind == "json_schema":
-        return {"json_schema": value | {"x-guidance": SPACING}}
+        return {"json_schema": without_vacuous_keywords(value) | {"x-guidance": SPACING}}
     if kind == "choice":
         return {"lark_grammar": "start: " + " | ".join(map(json.dumps, value))}
     if kind == "regex":

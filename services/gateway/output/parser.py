@@ -35,6 +35,10 @@ class OutputParser:
         self._headers = self._headers_after(syntax.opening if syntax else None)
         self._depth, self._in_string, self._escaped = 0, False, False
 
+    @property
+    def is_reasoning(self) -> bool:
+        return self._state == self._reasoning
+
     def add(self, text: str, last: bool = False) -> list[tuple[OutputSection, str]]:
         """Takes more of the answer, and returns the parts whose section is certain."""
         self._text, self._last, self._found = self._text + text, last, []

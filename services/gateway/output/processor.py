@@ -18,10 +18,10 @@ CALL_ID_LENGTH = 9  # Of letters and digits. Mistral's template takes no other.
 class StopStringChecker:
     """Holds back text for as long as it could be the start of a stop string."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self.held = stops, ""
+    def __init__(self, stops: Sequence[str], include_stop: bool = False) -> None:
+        self._stops, self._include_stop, self.held = stops, include_stop, ""
         self._prefixes = {stop[:end] for stop in stops for end in range(1, len(stop))}
-        self.stopped = False
+        self.stopped = ""  # The stop string, once one has come.
 
     def add(self, text: str) -> str:
         """Returns the text that is now safe to show."""
@@ -31,8 +31,9 @@ class StopStringChecker:
         # The stop that ends first wins, so that the way text was split does not matter.
         found = [(at + len(s), at) for s in self._stops if (at := text.find(s)) >= 0]
         if found:
-            self.stopped = True
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.stopped = text[start:end]
+            return text[: end if self._include_stop else start]
         safe = next((i for i in range(len(text)) if text[i:] in self._prefixes), len(text))
         self.held = text[safe:]
         return text[:safe]
@@ -51,17 +52,20 @@ class OutputProcessor:
         min_tokens: int = 0,
         keep_first_space: bool = False,
         output_format: OutputFormat | None = None,
+        skip_special_tokens: bool = True,
+        include_stop: bool = False,
     ) -> None:
         """`keep_first_space` keeps a leading space that the tokenizer would drop from a text."""
+        self._skips_special, self._include_stop = skip_special_tokens, include_stop
         self._tokenizer, self._logprobs, self._min_tokens = tokenizer, logprobs, min_tokens
         self.max_tokens, self.stop_tokens = max_tokens, stop_tokens
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._stop_checker = StopStringChecker(stops)
+        self._stop_checker = StopStringChecker(stops, include_stop)
         self._drop_space = tokenizer.drops_first_space and not keep_first_space
         markup = output_format.markup if output_format else []
         self._parser = OutputParser(output_format) if output_format and markup else None
         self._markup = {run for text in markup for run in tokenizer.split_added(text)}
-        self._calls = 0
+        self._calls = self.reasoning_tokens = 0
         self._taken = 0  # The tokens that earlier deltas had.
         self._rare: api.Choice | None = None  # The next delta's fields that most deltas lack.
         # Strings are kept in parts until they are taken. A protobuf message never frees a field's
@@ -74,32 +78,41 @@ class OutputProcessor:
 
     @property
     def hit_stop_string(self) -> bool:
-        return self._stop_checker.stopped
+        return bool(self._stop_checker.stopped)
+
+    def return_prompt(self, prompt: api.ReturnedPrompt) -> None:
+        """Puts the prompt in the next delta."""
+        self._delta.prompt.CopyFrom(prompt)
 
     def add(self, token: SampledToken | lm_pb2.SampledToken) -> None:
         """Adds a token, or drops it if the choice has ended: the LM does not know stop strings."""
         if self.finished:
             return
+        if not self.max_tokens:  # The request only scores its prompt.
+            self.finished, self._delta.finish_reason = True, api.FINISH_REASON_LENGTH
+            return
         self.tokens.append(token.id)
         if self._logprobs:
-            top = map(self._logprob, token.top_ids, token.top_logprobs)
-            self._delta.logprobs.add(chosen=self._logprob(token.id, token.logprob), top=top)
+            self._delta.logprobs.append(token_logprobs(token, self._tokenizer))
 
         ended = token.id in self.stop_tokens
         last = ended or len(self.tokens) == self.max_tokens
         tokenizer = self._tokenizer
-        spell = tokenizer.token_bytes if token.id in self._markup else tokenizer.text_bytes
-        data = b"" if ended else spell(token.id)
+        shown = token.id in self._markup or not self._skips_special
+        spell = tokenizer.token_bytes if shown else tokenizer.text_bytes
+        data = b"" if ended and not self._include_stop else spell(token.id)
         if data and self._drop_space:
             data, self._drop_space = data.removeprefix(b" "), False
         text = self._utf8.decode(data, final=last)
         parts = self._parser.add(text, last) if self._parser else [(OutputSection.TEXT, text)]
+        self.reasoning_tokens += bool(self._parser and self._parser.is_reasoning)
         for section, part in parts:
             if not self._stop_checker.stopped:
                 self._write(section, part)
         if last or self._stop_checker.stopped:
             self.finished = True
             self._text.append(self._stop_checker.held)
+            self._delta.stop_string = self._stop_checker.stopped
             if ended and self._calls:
                 self._delta.finish_reason = api.FINISH_REASON_TOOL_CALLS
             elif ended or self._stop_checker.stopped:
@@ -133,7 +146,7 @@ class OutputProcessor:
 
     @property
     def has_delta(self) -> bool:
-        return len(self.tokens) > self._taken
+        return len(self.tokens) > self._taken or self._rare is not None
 
     def take_delta(self, delta: api.Choice) -> api.Choice:
         """Moves the output that has come since the last call into `delta`, and returns that."""
@@ -149,5 +162,13 @@ class OutputProcessor:
         self._text, self._reasoning, self._arguments = [], [], []
         return delta
 
-    def _logprob(self, id_: int, logprob: float) -> api.Logprob:
-        return api.Logprob(token_id=id_, token=self._tokenizer.token_bytes(id_), logprob=logprob)
+
+def token_logprobs(
+    token: SampledToken | lm_pb2.SampledToken, tokenizer: Tokenizer
+) -> api.TokenLogprobs:
+    def entry(id_: int, logprob: float, rank: int = 0) -> api.Logprob:
+        spelled = tokenizer.token_bytes(id_)
+        return api.Logprob(token_id=id_, token=spelled, logprob=logprob, rank=rank)
+
+    top = map(entry, token.top_ids, token.top_logprobs)
+    return api.TokenLogprobs(chosen=entry(token.id, token.logprob, token.rank), top=top)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Coroutine, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -60,6 +60,8 @@ class GenerationJob:
     files: Sequence[embeddings.FileUnits]
     sampling_params: SamplingParams
     grammar: str = ""
+    # Called before the first token is added, with the message that has the prompt's outputs.
+    on_prefill: Callable[[lm_pb2.Tokens], None] | None = None
 
 
 class Generation:
@@ -158,14 +160,16 @@ class Generation:
         call.peer.remember_prefix(self._block_hasher.of(tokens))
 
     def _start_message(self) -> lm_pb2.Start:
-        prompt, output = self._job.prompt, self._output
+        prompt, output, params = self._job.prompt, self._output, self._job.sampling_params
+        if params.prompt_logprobs is not None and (output.tokens or params.choice):
+            params = replace(params, prompt_logprobs=None)  # They have come already.
         return lm_pb2.Start(
             compatibility_id=self._pipeline.peers.compatibility_id,
             request_id=self.id,
             tokens=prompt.tokens + output.tokens,
             items=map(item_message, prompt.items),
-            sampling_params=sampling_params_message(self._job.sampling_params),
-            max_length=len(prompt.tokens) + output.max_tokens,
+            sampling_params=sampling_params_message(params),
+            max_length=len(prompt.tokens) + max(1, output.max_tokens),
             stop_tokens=output.stop_tokens,
             priority=self._ctx.priority,
             salt=self._ctx.prefix_salt,
@@ -190,7 +194,7 @@ class Generation:
                 self._spawn(self._embeddings.ensure(need.mm_hashes, need.again, call.send_ready))
             case "tokens":
                 if is_first := bool(call.prefill_tokens):
-                    self._record_prefill(call, event.tokens.cached_tokens)
+                    self._record_prefill(call, event.tokens)
                 for token in event.tokens.tokens:
                     self.on_token(call, token)
                 if is_first and call.peer.status.role == Role.PREFILL:
@@ -206,8 +210,9 @@ class Generation:
         if output.finished:  # By a stop string, of which the replica knows nothing.
             return
         output.add(token)
-        self._usage.completion_tokens += 1
-        metrics.generated_tokens.inc()
+        if output.max_tokens:
+            self._usage.completion_tokens += 1
+            metrics.generated_tokens.inc()
         if self._attempt_tokens:
             metrics.token_seconds.observe(now - self._last_token_time)
             self._timeline.add("decode", call.replica, self._last_token_time, 1, now)
@@ -221,17 +226,19 @@ class Generation:
             self._inbox.put_nowait((call, None))
         self._on_tokens()
 
-    def _record_prefill(self, call: LmCall, cached_tokens: int) -> None:
-        self._timeline.add(
-            "prefill", call.replica, call.opened, call.prefill_tokens - cached_tokens
-        )
+    def _record_prefill(self, call: LmCall, message: lm_pb2.Tokens) -> None:
+        job, metrics, cached = self._job, self._pipeline.metrics, message.cached_tokens
+        self._timeline.add("prefill", call.replica, call.opened, call.prefill_tokens - cached)
         call.end_prefill()
         # A resume or a later choice finds the request's own work in the cache, which is no hit.
+        if self._output.tokens or job.sampling_params.choice:
+            return
         if not self._usage.completion_tokens:
-            self._usage.cached_tokens = cached_tokens
-            metrics = self._pipeline.metrics
             metrics.first_token_seconds.observe(time.monotonic() - self._timeline.arrived)
-            metrics.prompt_tokens.inc(len(self._job.prompt.tokens))
-            metrics.cached_tokens.inc(cached_tokens)
-            units = sum(len(item.units) for item in self._job.prompt.items)
-            metrics.reused_units.labels("lm").inc(units - len(self._needed))
+        self._usage.cached_tokens += cached
+        metrics.prompt_tokens.inc(len(job.prompt.tokens))
+        metrics.cached_tokens.inc(cached)
+        units = sum(len(item.units) for item in job.prompt.items)
+        metrics.reused_units.labels("lm").inc(units - len(self._needed))
+        if job.on_prefill:
+            job.on_prefill(message)

@@ -1,8 +1,9 @@
 """Runs a request's choices, and hands their output to the API as it comes or all at once."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -22,32 +23,36 @@ class ResponseStream:
         self,
         pipeline: Pipeline,
         ctx: RequestContext,
-        job: GenerationJob,
+        jobs: Sequence[GenerationJob],
         outputs: Sequence[OutputProcessor],
         media: Sequence[api.MediaInfo] = (),
+        warning: str = "",
     ) -> None:
-        self._pipeline, self._ctx, self._job = pipeline, ctx, job
+        """There is a job for each prompt, and each has an equal run of the outputs."""
+        self._pipeline, self._ctx, self._jobs = pipeline, ctx, jobs
         self.id, self._outputs, self._media = ctx.timeline.request_id, outputs, media
+        self.warning, self._choices = warning, len(outputs) // len(jobs)
         self.usage = ctx.result.usage  # The usage grows as the request runs.
-        self.usage.prompt_tokens += len(job.prompt.tokens)
-        self.usage.media_units += sum(len(item.units) for item in job.prompt.items)
         self._has_output, self._ended = asyncio.Event(), asyncio.Event()
         self._error: RequestError | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._unstarted = iter(range(1, len(outputs)))
         self.delivered = False  # This is set once the reader has had the last delta.
-        self._start_choice(0)
+        for index, job in enumerate(jobs):
+            self.usage.prompt_tokens += len(job.prompt.tokens)
+            self.usage.media_units += sum(len(item.units) for item in job.prompt.items)
+            first = index * self._choices
+            self._start_choice(first, iter(range(first + 1, first + self._choices)))
 
-    def _start_choice(self, index: int) -> None:
-        job, output = self._job, self._outputs[index]
-        if index:
-            job = replace(job, sampling_params=replace(job.sampling_params, choice=index))
-        generation = Generation(self._pipeline, self._ctx, job, output, self._spawn, self._notify)
-        self._spawn(generation.run())
+    def _start_choice(self, index: int, later: Iterable[int] = ()) -> None:
+        job, output = self._jobs[index // self._choices], self._outputs[index]
+        if choice := index % self._choices:
+            job = replace(job, sampling_params=replace(job.sampling_params, choice=choice))
+        notify = partial(self._notify, later)
+        self._spawn(Generation(self._pipeline, self._ctx, job, output, self._spawn, notify).run())
 
-    def _notify(self) -> None:
-        # The later choices wait for the first token, and so find the prompt in the prefix cache.
-        for index in self._unstarted:
+    def _notify(self, later: Iterable[int]) -> None:
+        # A prompt's later choices wait for its first token, and so find it in the prefix cache.
+        for index in later:
             self._start_choice(index)
         self._has_output.set()
         if all(map(FINISHED, self._outputs)):
@@ -65,8 +70,10 @@ class ResponseStream:
                 output.take_delta(delta.choices.add(index=index))
         if self._ended.is_set():
             self.delivered = True
+            self.usage.reasoning_tokens = sum(output.reasoning_tokens for output in self._outputs)
             delta.usage.CopyFrom(self.usage)
             delta.media.extend(self._media)
+            delta.warning = self.warning
             delta.stages.extend(self._ctx.timeline.stages())
         return delta
 

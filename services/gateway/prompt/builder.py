@@ -15,6 +15,9 @@ from triptych.services.gateway.request.output_format import THINK_END, THINK_STA
 from triptych.services.gateway.request.validation import ChatMessage, Conversation, MediaPart
 from triptych.services.tokenizer.tokenizer import Tokenizer
 
+# Put after the text that the answer is to continue, to find its end in the rendered chat.
+CONTINUATION_MARK = "CONTINUE0FROM0HERE"
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -29,9 +32,12 @@ class Prompt:
 class PromptBuilder:
     """Builds prompts with a model's chat template, which it probes once for what it supports."""
 
-    def __init__(self, family: ModelFamily, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, family: ModelFamily, tokenizer: Tokenizer, source: str | None = None
+    ) -> None:
         self._processor, self._tokenizer = family.processor, tokenizer
-        self._template = template = ChatTemplate(family, tokenizer)
+        self._template = template = ChatTemplate(family, tokenizer, source)
+        self.template_source = template.source
         self._may_reason = THINK_END in tokenizer.added_tokens or THINK_END in template.source
         self._native_syntax = tools.native_syntax(template)
         self.tool_call_syntax = self._native_syntax or tools.PLAIN_SYNTAX
@@ -50,26 +56,32 @@ class PromptBuilder:
         message = {"role": role, "content": [{"type": kind}]}
         return marker in self._template.probe([*earlier, message])
 
-    def write_raw(self, text: str) -> Prompt:
-        return Prompt(self._tokenizer.encode(self._tokenizer.escape(text), True))
+    def write_raw(self, text: str, add_special_tokens: bool | None, parse_special: bool) -> Prompt:
+        text = text if parse_special else self._tokenizer.escape(text)
+        return Prompt(self._tokenizer.encode(text, add_special_tokens is not False))
 
     def write(
-        self, chat: Conversation, files: Sequence[tuple[MediaPlan, Sequence[bytes]]] = ()
+        self,
+        chat: Conversation,
+        files: Sequence[tuple[MediaPlan, Sequence[bytes]]] = (),
+        add_special_tokens: bool | None = None,
     ) -> Prompt:
         """Builds a chat's prompt. `files` has the plan and hashes of each media part, in order."""
         processor, tokenizer, text = self._processor, self._tokenizer, self._render(chat)
         may_reason = self._may_reason and not text.rstrip().endswith(THINK_END)
         output_format = OutputFormat(may_reason, may_reason and text.rstrip().endswith(THINK_START))
         if processor is None:
-            return Prompt(tokenizer.encode(text), (), output_format)
+            return Prompt(tokenizer.encode(text, bool(add_special_tokens)), (), output_format)
 
         first, *rest = self._marker.split(text)
         if len(rest) != len(files):
             raise invalid("messages", f"the chat template placed {len(rest)} of {len(files)} files")
         text = first + "".join(p.text + after for (p, _), after in zip(files, rest, strict=True))
         # As in transformers' processors, the tokenizer adds a start token if the template has not.
-        start_token = tokenizer.named_tokens.get("bos_token")
-        tokens = tokenizer.encode(text, not (start_token and text.startswith(start_token)))
+        if add_special_tokens is None:
+            start_token = tokenizer.named_tokens.get("bos_token")
+            add_special_tokens = not (start_token and text.startswith(start_token))
+        tokens = tokenizer.encode(text, add_special_tokens)
 
         placeholders = set(map(tokenizer.token_to_id, processor.placeholders))
         positions, items = (i for i, token in enumerate(tokens) if token in placeholders), []
@@ -86,15 +98,26 @@ class PromptBuilder:
             cause = f"the template has no {name[:80]!r}; it has {known}"
             raise invalid("chat_template_kwargs", cause)
         messages, offered = list(map(self._message, chat.messages)), escape(chat.tools) or None
+        if chat.continue_final_message:
+            messages[-1]["content"][-1] += f"{CONTINUATION_MARK} "
         if not self._native_syntax:
             callable_ = [t for t in offered or () if t["function"]["name"] in chat.allowed_tools]
             messages, offered = tools.tools_as_text(messages, callable_), None
         elif not self._tool_media_renders:
             messages = tools.move_tool_media(messages, self._media_parts.values())
+        variables: Json = {"add_generation_prompt": chat.add_generation_prompt}
+        if effort := chat.reasoning_effort:  # A template ignores those that it does not read.
+            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         try:
-            return self._template.render(messages, offered, escape(chat.variables))
+            text = self._template.render(messages, offered, variables | escape(chat.variables))
         except TemplateRefusedError as error:
             raise invalid("messages", f"the model's chat template refused them: {error}") from None
+        if not chat.continue_final_message:
+            return text
+        text, found, after = text.rpartition(CONTINUATION_MARK)
+        if not found:
+            raise invalid("continue_final_message", "the chat template leaves that message out")
+        return text if after.startswith(" ") else text.rstrip()  # The template trims its messages.
 
     def _message(self, turn: ChatMessage) -> Json:
         escape = self._tokenizer.escape_json

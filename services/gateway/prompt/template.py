@@ -34,10 +34,14 @@ class TemplateRefusedError(Exception):
 class ChatTemplate:
     """Renders messages with a checkpoint's Jinja template, in a sandbox."""
 
-    def __init__(self, family: ModelFamily, tokenizer: Tokenizer) -> None:
-        source, self._takes_parts = tokenizer.chat_template, family.processor is not None
-        if family.processor:  # The processor's own template comes first.
-            source = family.checkpoint.read_json("chat_template.json").get("chat_template", source)
+    def __init__(
+        self, family: ModelFamily, tokenizer: Tokenizer, source: str | None = None
+    ) -> None:
+        """A `source` from the config replaces the checkpoint's template."""
+        self._takes_parts = family.processor is not None
+        if not source and family.processor:  # The processor's own template comes first.
+            source = family.checkpoint.read_json("chat_template.json").get("chat_template")
+        source = source or tokenizer.chat_template
         if not source and family.processor:
             raise SetupError(f"{family.checkpoint.folder} has no chat template")
         if not source:
@@ -96,4 +100,4 @@ def _compile(source: str) -> jinja2.Template:
     try:
         return environment.from_string(source)
     except jinja2.TemplateError as error:
-        raise SetupError(f"the checkpoint's chat template is broken: {error}") from None
+        raise SetupError(f"the chat template is broken: {error}") from None

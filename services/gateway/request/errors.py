@@ -65,7 +65,10 @@ def media_not_found(indices: list[int]) -> RequestError:
     return error
 
 
-def too_long(cause: str, field: str = "messages") -> RequestError:
+def too_long(what: str, limit: float, field: str = "messages") -> RequestError:
+    """Clients such as LiteLLM tell this error by OpenAI's wording, which is its second half."""
+    cause = f"{what} exceed the context length of {limit}. "
+    cause += f"This model's maximum context length is {limit} tokens."
     return RequestError(ErrorDetail.REASON_CONTEXT_LENGTH_EXCEEDED, cause, field)
 
 

@@ -13,6 +13,7 @@ MAX_TOP_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
 MAX_NAMED_TOKENS = 4096
 MAX_CHOICES = 128
+MAX_BAD_WORDS = 256
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class SamplingOptions:
     min_tokens: int
     stop_token_ids: frozenset[int]
     choices: int
+    bad_words: tuple[str, ...]
+    skip_special_tokens: bool
+    include_stop: bool
 
 
 def default_sampling(generation_config: dict[str, Any]) -> api.Sampling:
@@ -41,11 +45,13 @@ def default_sampling(generation_config: dict[str, Any]) -> api.Sampling:
     )
 
 
-def read_sampling(given: api.Sampling, model: api.ModelInfo) -> SamplingOptions:
+def read_sampling(
+    given: api.Sampling, model: api.ModelInfo, returns_prompt: bool = False
+) -> SamplingOptions:
     sampling = api.Sampling()
     sampling.CopyFrom(model.default_sampling)
     sampling.MergeFrom(given)
-    _check_ranges(sampling)
+    _check_ranges(sampling, least_tokens=0 if returns_prompt else 1)
     _check_tokens(sampling, model.vocabulary_size)
     params = SamplingParams(
         sampling.temperature,
@@ -59,17 +65,28 @@ def read_sampling(given: api.Sampling, model: api.ModelInfo) -> SamplingOptions:
         sampling.repetition_penalty,
         dict(sampling.logit_bias),
         seeded=sampling.HasField("seed"),
+        allowed_token_ids=tuple(sampling.allowed_token_ids),
+        prompt_logprobs=sampling.prompt_logprobs if sampling.HasField("prompt_logprobs") else None,
     )
-    max_tokens, choices = sampling.max_tokens or None, sampling.n or 1
-    stops, stop_ids = tuple(sampling.stop), frozenset(sampling.stop_token_ids)
     return SamplingOptions(
-        params, max_tokens, stops, sampling.ignore_eos, sampling.min_tokens, stop_ids, choices
+        params,
+        max_tokens=sampling.max_tokens if sampling.HasField("max_tokens") else None,
+        stops=tuple(filter(None, sampling.stop)),
+        ignore_eos=sampling.ignore_eos,
+        min_tokens=sampling.min_tokens,
+        stop_token_ids=frozenset(sampling.stop_token_ids),
+        choices=sampling.n or 1,
+        bad_words=tuple(sampling.bad_words),
+        skip_special_tokens=sampling.skip_special_tokens
+        or not sampling.HasField("skip_special_tokens"),
+        include_stop=sampling.include_stop_str_in_output,
     )
 
 
-def _check_ranges(s: api.Sampling) -> None:
+def _check_ranges(s: api.Sampling, least_tokens: int) -> None:
+    most_tokens = s.max_tokens if s.HasField("max_tokens") else math.inf
     for field, valid, rule in (
-        ("max_tokens", s.max_tokens > 0 or not s.HasField("max_tokens"), "at least 1"),
+        ("max_tokens", most_tokens >= least_tokens, f"at least {least_tokens}"),
         ("temperature", 0 <= s.temperature < math.inf, "a finite number, 0 or more"),
         ("top_k", s.top_k >= -1, "positive, or 0 or -1 for all tokens"),
         ("top_p", 0 < s.top_p <= 1, "above 0 and at most 1"),
@@ -78,23 +95,31 @@ def _check_ranges(s: api.Sampling) -> None:
         ("presence_penalty", -2 <= s.presence_penalty <= 2, "from -2 to 2"),
         ("frequency_penalty", -2 <= s.frequency_penalty <= 2, "from -2 to 2"),
         ("repetition_penalty", 0.01 <= s.repetition_penalty <= 100, "from 0.01 to 100"),
-        ("min_tokens", 0 <= s.min_tokens <= (s.max_tokens or math.inf), "from 0 to max_tokens"),
+        ("min_tokens", 0 <= s.min_tokens <= most_tokens, "from 0 to max_tokens"),
         ("top_logprobs", 0 <= s.top_logprobs <= MAX_TOP_LOGPROBS, f"0 to {MAX_TOP_LOGPROBS}"),
         ("top_logprobs", s.logprobs or not s.top_logprobs, "0 unless logprobs is true"),
+        ("prompt_logprobs", 0 <= s.prompt_logprobs <= MAX_TOP_LOGPROBS, f"0 to {MAX_TOP_LOGPROBS}"),
     ):
         if not valid:
             raise invalid(field, f"must be {rule}, not {getattr(s, field)}")
-    if len(s.stop) > MAX_STOPS:
-        raise invalid("stop", f"must have at most {MAX_STOPS} strings, not {len(s.stop)}")
-    for stop in s.stop:
-        if not 0 < len(stop) <= MAX_STOP_LENGTH:
-            raise invalid("stop", f"must be 1 to {MAX_STOP_LENGTH} characters, not {len(stop)}")
+    for field, texts, most in (
+        ("stop", s.stop, MAX_STOPS),
+        ("bad_words", s.bad_words, MAX_BAD_WORDS),
+    ):
+        if len(texts) > most:
+            raise invalid(field, f"must have at most {most} strings, not {len(texts)}")
+        if (longest := max(map(len, texts), default=0)) > MAX_STOP_LENGTH:
+            raise invalid(field, f"must be at most {MAX_STOP_LENGTH} characters, not {longest}")
 
 
 def _check_tokens(s: api.Sampling, vocab_size: int) -> None:
-    for field, ids in (("logit_bias", s.logit_bias), ("stop_token_ids", s.stop_token_ids)):
-        if len(ids) > MAX_NAMED_TOKENS:
-            raise invalid(field, f"must name at most {MAX_NAMED_TOKENS} tokens, not {len(ids)}")
+    for field in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+        ids, most = (
+            getattr(s, field),
+            vocab_size if field == "allowed_token_ids" else MAX_NAMED_TOKENS,
+        )
+        if len(ids) > most:
+            raise invalid(field, f"must name at most {most} tokens, not {len(ids)}")
         if (largest := max(ids, default=0)) >= vocab_size:
             raise invalid(field, f"token ids must be below {vocab_size}, not {largest}")
     for bias in s.logit_bias.values():

@@ -3,15 +3,15 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.interface.media import Modality
-from triptych.services.config.settings import Limits
+from triptych.services.config.settings import Limits, Settings
 from triptych.services.gateway.request.complexity import check_json
-from triptych.services.gateway.request.errors import invalid
-from triptych.services.gateway.request.sampling import SamplingOptions, read_sampling
+from triptych.services.gateway.request.errors import RequestError, invalid
+from triptych.services.gateway.request.sampling import MAX_CHOICES, SamplingOptions, read_sampling
 
 ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 # The fields of a message that only one role may set.
@@ -19,9 +19,11 @@ FIELD_ROLES = {"tool_calls": "assistant", "reasoning": "assistant", "tool_call_i
 MAX_SALT_LENGTH = 256
 MAX_VARIABLES_LENGTH = 16_384
 MAX_TOOLS = 128
+REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 MAX_GRAMMAR_LENGTH = 1 << 20
 NO_ARGUMENTS = '{"type": "object", "properties": {}, "additionalProperties": false}'
 
+T = TypeVar("T")
 Json = dict[str, Any]
 ToolSchemas = dict[str, tuple[Json, bool]]  # By name: a schema, and whether it is strict.
 
@@ -53,11 +55,22 @@ class Conversation:
     tools: list[Json] = field(default_factory=list)  # The tools are in OpenAI's shape.
     # The tools that `tool_choice` allows.
     allowed_tools: ToolSchemas = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    reasoning_effort: str = ""
 
     @property
     def files(self) -> list[MediaPart]:
         parts = (part for message in self.messages for part in message.parts)
         return [part for part in parts if isinstance(part, MediaPart)]
+
+    def with_pages(self, counts: Sequence[int]) -> "Conversation":
+        """Repeats each file's part, once for each of its pages."""
+        count, messages = iter(counts), []
+        for message in self.messages:
+            runs = ([p] * (next(count) if isinstance(p, MediaPart) else 1) for p in message.parts)
+            messages.append(replace(message, parts=tuple(part for run in runs for part in run)))
+        return replace(self, messages=messages)
 
 
 @dataclass(frozen=True)
@@ -73,35 +86,78 @@ class ChatRequest:
     """A validated request to generate, from a chat or from a raw prompt."""
 
     conversation: Conversation
-    raw_prompt: str | list[int] | None  # A prompt in place of the conversation.
-    characters: int  # The size of the prompt's text, for a check before it is tokenized.
+    raw_prompts: Sequence[str | list[int]]  # Prompts in place of the conversation.
+    characters: int  # The size of the conversation's text, for a check before it is tokenized.
     sampling: SamplingOptions
     constraint: Constraint | None
     must_call: bool
     single_call: bool
+    add_special_tokens: bool | None
+    parse_special_tokens: bool
+    truncate_prompt_tokens: int
+    returns_prompt: bool
 
 
-def validate(request: api.GenerateRequest, model: api.ModelInfo, limits: Limits) -> ChatRequest:
-    raw = _raw_prompt(request, model) if request.HasField("prompt") else None
-    if raw is None and not request.messages:
+def validate(request: api.GenerateRequest, model: api.ModelInfo, settings: Settings) -> ChatRequest:
+    raw = _raw_prompts(request, model)
+    if not raw and not request.messages:
         raise invalid("messages", "must not be empty")
     check_salt(request.cache_salt)
-    reader = _JsonReader(limits)
+    if not re.fullmatch("[!-~]{0,128}", request.request_id):
+        raise invalid("request_id", "must be up to 128 visible ASCII characters")
+    if (kept := request.truncate_prompt_tokens) < -1:
+        raise invalid("truncate_prompt_tokens", f"must be -1 or more, not {kept}")
+    reader = _JsonReader(settings.limits)
+    chat = _conversation(request, model, reader)
+    returns_prompt = request.return_prompt or request.sampling.HasField("prompt_logprobs")
+    sampling = read_sampling(request.sampling, model, returns_prompt)
+    if len(raw) * sampling.choices > MAX_CHOICES:
+        raise invalid("prompt", f"all prompts together may have at most {MAX_CHOICES} answers")
+    if (constraint := _constraint(request, reader)) or chat.allowed_tools:
+        for name in ("ignore_eos", "allowed_token_ids"):
+            if getattr(request.sampling, name):
+                raise invalid(name, "cannot be used with a constraint or tools")
+    texts = (part for m in chat.messages for part in (*m.parts, m.extras.get("reasoning")))
+    characters = sum(len(text) + 1 for text in texts if isinstance(text, str))
+    characters += sum(tool.ByteSize() for tool in request.tools)
+    characters += sum(call.ByteSize() for m in request.messages for call in m.tool_calls)
+    return ChatRequest(
+        chat,
+        raw,
+        characters,
+        sampling,
+        constraint,
+        must_call=request.tool_choice.mode == api.ToolChoice.MODE_REQUIRED,
+        single_call=request.tool_choice.single,
+        add_special_tokens=_given(request, "add_special_tokens", None),
+        parse_special_tokens=_given(request, "parse_special_tokens", settings.parse_special_tokens),
+        truncate_prompt_tokens=kept,
+        returns_prompt=returns_prompt,
+    )
+
+
+def _given(request: Any, name: str, default: T) -> bool | T:
+    return bool(getattr(request, name)) if request.HasField(name) else default
+
+
+def _conversation(
+    request: api.GenerateRequest, model: api.ModelInfo, reader: "_JsonReader"
+) -> Conversation:
     messages = [
         _message(f"messages[{i}]", m, model, reader) for i, m in enumerate(request.messages)
     ]
     tools, allowed = _tools(request, reader)
-    sampling, constraint = read_sampling(request.sampling, model), _constraint(request, reader)
-    if sampling.ignore_eos and (constraint or allowed):
-        raise invalid("ignore_eos", "cannot be used with a constraint or tools")
-    chat = Conversation(messages, _variables(request.chat_template_kwargs, reader), tools, allowed)
-    texts = [raw, *(part for m in messages for part in (*m.parts, m.extras.get("reasoning")))]
-    characters = sum(len(text) + 1 for text in texts if isinstance(text, str))
-    characters += sum(tool.ByteSize() for tool in request.tools)
-    characters += sum(call.ByteSize() for m in request.messages for call in m.tool_calls)
-    choice = request.tool_choice
-    must_call = choice.mode == api.ToolChoice.MODE_REQUIRED
-    return ChatRequest(chat, raw, characters, sampling, constraint, must_call, choice.single)
+    continues, effort = request.continue_final_message, request.reasoning_effort
+    opens_turn = _given(request, "add_generation_prompt", not continues)
+    if continues and opens_turn:
+        raise invalid("continue_final_message", "cannot be used with add_generation_prompt")
+    if continues and not (messages and isinstance(messages[-1].parts[-1], str)):
+        raise invalid("continue_final_message", "needs a last message that ends in text")
+    if effort and effort not in REASONING_EFFORTS:
+        cause = f"must be one of {', '.join(REASONING_EFFORTS)}, not {effort[:40]!r}"
+        raise invalid("reasoning_effort", cause)
+    variables = _variables(request.chat_template_kwargs, reader)
+    return Conversation(messages, variables, tools, allowed, opens_turn, continues, effort)
 
 
 def check_salt(salt: str) -> None:
@@ -128,16 +184,21 @@ class _JsonReader:
         return value
 
 
-def _raw_prompt(request: api.GenerateRequest, model: api.ModelInfo) -> str | list[int]:
-    prompt = request.prompt
+def _raw_prompts(request: api.GenerateRequest, model: api.ModelInfo) -> list[str | list[int]]:
+    prompts = [request.prompt] * request.HasField("prompt") + list(request.prompts)
     chats = request.messages or request.chat_template_kwargs or request.tools
-    if chats or (prompt.text and prompt.token_ids):
-        raise invalid("prompt", "takes text or token ids, and no messages, tools or variables")
-    if not prompt.text and not prompt.token_ids:
-        raise invalid("prompt", "must not be empty")
-    if (largest := max(prompt.token_ids, default=0)) >= model.vocabulary_size:
-        raise invalid("prompt", f"token ids must be below {model.vocabulary_size}, not {largest}")
-    return prompt.text or list(prompt.token_ids)
+    for prompt in prompts:
+        if chats or (prompt.text and prompt.token_ids):
+            raise invalid("prompt", "takes text or token ids, and no messages, tools or variables")
+        if not prompt.text and not prompt.token_ids:
+            raise invalid("prompt", "must not be empty")
+        check_token_ids("prompt", prompt.token_ids, model)
+    return [prompt.text or list(prompt.token_ids) for prompt in prompts]
+
+
+def check_token_ids(field: str, ids: Sequence[int], model: api.ModelInfo) -> None:
+    if (largest := max(ids, default=0)) >= model.vocabulary_size:
+        raise invalid(field, f"token ids must be below {model.vocabulary_size}, not {largest}")
 
 
 def _variables(text: str, reader: _JsonReader) -> Json:
@@ -197,9 +258,8 @@ def _message(
     extras: Json = {"tool_call_id": message.tool_call_id} if role == "tool" else {}
     if message.reasoning:
         extras |= dict.fromkeys(("reasoning", "reasoning_content"), message.reasoning)
-    for index, call in enumerate(message.tool_calls):
-        arguments = reader.object(f"{path}.tool_calls[{index}].arguments", call.arguments or "{}")
-        function = {"name": call.name, "arguments": arguments}
+    for call in message.tool_calls:
+        function = {"name": call.name, "arguments": _past_arguments(call.arguments, reader)}
         tool_call = {"id": call.id, "type": "function", "function": function}
         extras.setdefault("tool_calls", []).append(tool_call)
     parts = [
@@ -207,6 +267,16 @@ def _message(
         for i, part in enumerate(message.content)
     ]
     return ChatMessage(role, tuple(parts) or ("",), extras)
+
+
+def _past_arguments(text: str, reader: _JsonReader) -> Json:
+    """A model wrote these, and may have been cut off. Templates need an object all the same."""
+    try:
+        return reader.object("", text or "{}")
+    except RequestError as error:
+        if error.reason != api.ErrorDetail.REASON_INVALID_REQUEST:
+            raise
+        return {"unparsed_arguments": text}
 
 
 def media_part(path: str, part: api.Part, model: api.ModelInfo) -> MediaPart:

@@ -11,7 +11,8 @@ from triptych.services.gateway.pipeline import embeddings
 from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.pipeline.embeddings import EncodeCoordinator
 from triptych.services.gateway.request.errors import invalid, too_long
-from triptych.services.tokenizer.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer
+from triptych.services.gateway.request.validation import check_token_ids
+from triptych.services.tokenizer.tokenizer import Tokenizer
 
 MAX_INPUTS = 2048
 # A unit of this many tokens fills an encoder's threads, and is small enough to spread the work.
@@ -26,6 +27,7 @@ class EmbedTask:
         self._tokenizer, config = Tokenizer(family.checkpoint), family.checkpoint.config
         info.context_length, info.vocabulary_size = family.texts.max_length, config["vocab_size"]
         info.dimensions = config["hidden_size"]
+        self._framing = self._tokenizer.encode("", add_special_tokens=True)  # Such as [CLS] [SEP].
 
     async def embed(self, request: api.EmbedRequest, ctx: RequestContext) -> api.EmbedResponse:
         if not 0 < len(request.inputs) <= MAX_INPUTS:
@@ -47,20 +49,26 @@ class EmbedTask:
     def _group_into_units(self, request: api.EmbedRequest) -> Iterator[UnitData]:
         group: list[list[int]] = []
         for index, given in enumerate(request.inputs):
-            group.append(self._tokenize(f"input[{index}]", given, request.truncate))
+            group.append(self._tokenize(f"input[{index}]", given, request))
             if sum(map(len, group)) >= GROUP_TOKENS or index + 1 == len(request.inputs):
                 yield self._texts.unit(group)
                 group = []
 
-    def _tokenize(self, field: str, given: api.Prompt, truncate: bool) -> list[int]:
-        max_length, tokenizer = self._texts.max_length, self._tokenizer
-        if bool(given.text) == bool(given.token_ids):
+    def _tokenize(self, field: str, given: api.Prompt, request: api.EmbedRequest) -> list[int]:
+        limit, tokenizer, tokens = self._texts.max_length, self._tokenizer, list(given.token_ids)
+        if bool(given.text) == bool(tokens):
             raise invalid(field, "must be text or token ids, and not empty")
-        if (largest := max(given.token_ids, default=0)) >= (size := self._info.vocabulary_size):
-            raise invalid(field, f"token ids must be below {size}, not {largest}")
-        text = given.text[: max_length * MAX_CHARACTERS_PER_TOKEN]
-        tokens = list(given.token_ids) or tokenizer.encode(tokenizer.escape(text), True)
-        if not truncate and (len(tokens) > max_length or text != given.text):
-            cause = f"{len(tokens)} tokens or more exceed the context length of {max_length}"
-            raise too_long(cause, field)
-        return tokens if len(tokens) <= max_length else [*tokens[: max_length - 1], tokens[-1]]
+        if tokens and len(self._framing) == 2 and [tokens[0], tokens[-1]] != self._framing:
+            start, end = self._framing
+            cause = f"token ids must start with {start} and end with {end}, so these are another "
+            cause += "tokenizer's. Send text; in LangChain, set check_embedding_ctx_length=False"
+            raise invalid(field, cause)
+        check_token_ids(field, tokens, self._info)
+        text, most = tokenizer.squeeze(given.text), limit * tokenizer.longest_token
+        tokens = tokens or tokenizer.encode(tokenizer.escape(text[:most]), True)
+        if not (request.truncate or request.truncate_tokens) and (
+            len(tokens) > limit or text[most:]
+        ):
+            raise too_long(f"{len(tokens)} tokens or more", limit, field)
+        kept = min(limit, request.truncate_tokens or limit)
+        return tokens if len(tokens) <= kept else [*tokens[: kept - 1], tokens[-1]]

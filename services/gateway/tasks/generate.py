@@ -1,22 +1,24 @@
-"""Generates text from a chat or a prompt: validates, loads media, builds the prompt, and starts."""
+"""Generates text from a chat or prompts: validates, loads media, builds prompts, and starts."""
 
 import asyncio
 import contextlib
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
+from triptych.protos.internal import lm_pb2
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.execution.family import DecoderFamily
-from triptych.runners.interface.errors import GrammarError
-from triptych.runners.interface.media import MediaPlan
 from triptych.services.config.settings import Settings
 from triptych.services.gateway.media.loader import LoadedMedia, MediaLoader
-from triptych.services.gateway.media.options import read_options
-from triptych.services.gateway.output.grammar import build_grammar
+from triptych.services.gateway.media.options import read_options, read_page_options
+from triptych.services.gateway.output.constraints import checked_grammar
 from triptych.services.gateway.output.grammar_validator import GrammarValidator
-from triptych.services.gateway.output.processor import OutputProcessor
+from triptych.services.gateway.output.processor import OutputProcessor, token_logprobs
 from triptych.services.gateway.pipeline.context import RequestContext
+from triptych.services.gateway.pipeline.embeddings import FileUnits
 from triptych.services.gateway.pipeline.generation import GenerationJob, Pipeline
 from triptych.services.gateway.pipeline.response_stream import ResponseStream
 from triptych.services.gateway.prompt.builder import Prompt, PromptBuilder
@@ -25,10 +27,19 @@ from triptych.services.gateway.request.errors import invalid, too_long
 from triptych.services.gateway.request.output_format import OutputFormat
 from triptych.services.gateway.request.validation import ChatRequest, MediaPart
 from triptych.services.gateway.tasks.encode import encode_media
-from triptych.services.tokenizer.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer
+from triptych.services.runtime.logs import fields
+from triptych.services.tokenizer.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 # A prompt this small is built on the event loop, in less time than a thread would take to start it.
 SMALL_REQUEST_BYTES = 2048
+SPELLS_SPECIAL_TOKEN = (
+    "The prompt spells a special token, which was read as text. To have it read as the token, set "
+    "parse_special_tokens in the request or in the server's config."
+)
+
+Files = list[list[LoadedMedia]]  # Each file's pages. Most files have one.
 
 
 class GenerateTask:
@@ -38,88 +49,131 @@ class GenerateTask:
         self, family: DecoderFamily, settings: Settings, info: api.ModelInfo, pipeline: Pipeline
     ) -> None:
         self._settings, self._info, self._pipeline = settings, info, pipeline
-        self._tokenizer = Tokenizer(family.checkpoint)
-        self._prompts = PromptBuilder(family, self._tokenizer)
+        self.tokenizer = Tokenizer(family.checkpoint)
+        self._prompts = PromptBuilder(family, self.tokenizer, settings.chat_template)
         self._grammar_validator = GrammarValidator(family.checkpoint, info.vocabulary_size)
         self._media = family.processor and MediaLoader(family.processor, settings, pipeline.metrics)
         self._end_tokens = frozenset(family.checkpoint.end_tokens())
+        # As transformers would save it now.
+        self.tokenizer_config = {"tokenizer_class": "PreTrainedTokenizerFast"} | {
+            **family.checkpoint.read_json("tokenizer_config.json"),
+            **self.tokenizer.named_tokens,
+            "chat_template": self._prompts.template_source,
+        }
 
     async def begin(self, message: api.GenerateRequest, ctx: RequestContext) -> ResponseStream:
         """Starts generating, and returns the response's stream, which closes with the request."""
-        request, prompt, media, context_length = await self._prepare(message, ctx)
-        sampling, length = request.sampling, len(prompt.tokens)
-        if not length:
-            raise invalid("messages", "the prompt is empty")
-        # A max_tokens from the request must fit the context. A default one is cut to fit.
-        asked = message.sampling.max_tokens or sampling.min_tokens or 1
-        if asked > (tokens_left := context_length - length):
-            sizes = f"a prompt of {length} tokens and an answer of {asked}"
-            raise too_long(f"{sizes} exceed the context length of {context_length}")
-
-        output_format = self._output_format(request, prompt)
-        grammar = await self._build_grammar(request, output_format)
-        stop_tokens = sampling.stop_token_ids | (set() if sampling.ignore_eos else self._end_tokens)
-        outputs = [
-            OutputProcessor(
-                self._tokenizer,
-                min(tokens_left, sampling.max_tokens or tokens_left),
-                stop_tokens,
-                sampling.stops,
-                logprobs=sampling.sampling_params.top_logprobs is not None,
-                min_tokens=sampling.min_tokens,
-                keep_first_space=request.raw_prompt is not None or request.constraint is not None,
-                output_format=output_format,
-            )
-            for _ in range(sampling.choices)
-        ]
-        ctx.timeline.add("prepare", ctx.timeline.gateway, ctx.timeline.arrived, length)
-
-        params = replace(
-            sampling.sampling_params,
-            answer_start=length,
-            banned_token_ids=[token for token in stop_tokens if token < self._info.vocabulary_size],
-            banned_until=length + sampling.min_tokens,
+        request, prompts, files, context_length = await self._prepare(message, ctx)
+        sampling = request.sampling
+        output_format = self._output_format(request, prompts[0])
+        grammar = await checked_grammar(
+            request, output_format, self.tokenizer, self._grammar_validator
         )
-        job = GenerationJob(prompt, [(file.hashes, file.units) for file in media], params, grammar)
-        stream = ResponseStream(self._pipeline, ctx, job, outputs, [file.info for file in media])
+        stop_tokens = sampling.stop_token_ids | (set() if sampling.ignore_eos else self._end_tokens)
+        banned = [token for token in stop_tokens if token < self._info.vocabulary_size]
+        bad_sequences = self._bad_token_sequences(sampling.bad_words)
+        continues = bool(request.raw_prompts) or request.conversation.continue_final_message
+        jobs, outputs = list[GenerationJob](), list[OutputProcessor]()
+        for prompt in prompts:
+            length = len(prompt.tokens)
+            # A max_tokens from the request must fit the context. A default one is cut to fit.
+            if (asked := _least_answer(message)) > (room := context_length - length):
+                raise too_long(
+                    f"a prompt of {length} tokens and an answer of {asked}", context_length
+                )
+            outputs += (
+                OutputProcessor(
+                    self.tokenizer,
+                    room if sampling.max_tokens is None else min(room, sampling.max_tokens),
+                    stop_tokens,
+                    sampling.stops,
+                    logprobs=sampling.sampling_params.top_logprobs is not None,
+                    min_tokens=sampling.min_tokens,
+                    keep_first_space=continues or request.constraint is not None,
+                    output_format=output_format,
+                    skip_special_tokens=sampling.skip_special_tokens,
+                    include_stop=sampling.include_stop,
+                )
+                for _ in range(sampling.choices)
+            )
+            params = replace(
+                sampling.sampling_params,
+                answer_start=length,
+                banned_token_ids=banned,
+                banned_until=length + sampling.min_tokens,
+                bad_token_sequences=bad_sequences,
+            )
+            own_outputs, on_prefill = outputs[-sampling.choices :], None
+            if request.returns_prompt:
+                on_prefill = partial(self._return_prompt, request, len(jobs), prompt, own_outputs)
+            jobs.append(
+                GenerationJob(prompt, list(map(_units, files)), params, grammar, on_prefill)
+            )
+        tokens = sum(len(prompt.tokens) for prompt in prompts)
+        ctx.timeline.add("prepare", ctx.timeline.gateway, ctx.timeline.arrived, tokens)
+        media, warning = (
+            [page.info for file in files for page in file],
+            self._warning(message, request, ctx),
+        )
+        stream = ResponseStream(self._pipeline, ctx, jobs, outputs, media, warning)
         return ctx.held.enter_context(contextlib.closing(stream))
 
     async def _prepare(
         self, message: api.GenerateRequest, ctx: RequestContext
-    ) -> tuple[ChatRequest, Prompt, list[LoadedMedia], int]:
-        """Returns the validated request, its prompt, its files, and the context length to fit."""
-        request = validation.validate(message, self._info, self._settings.limits)
+    ) -> tuple[ChatRequest, list[Prompt], Files, int]:
+        """Returns the validated request, its prompts, its files, and the context length to fit."""
+        request = validation.validate(message, self._info, self._settings)
+        ctx.timeline.request_id = message.request_id or ctx.timeline.request_id
         limit = await self._pipeline.peers.wait_for_context_length()
-        if (characters := request.characters) > limit * MAX_CHARACTERS_PER_TOKEN:
-            raise too_long(f"{characters} characters cannot fit a context of {limit} tokens")
-        media = await self._load_media(
+        files = await self._load_media(
             request.conversation.files, message.media_options, limit, ctx
         )
-        files = [(file.plan, file.hashes) for file in media]
         if not files and message.ByteSize() < SMALL_REQUEST_BYTES:
-            prompt = self._write_prompt(request, files)
+            prompts = self._write_prompts(request, files, limit)
         else:
-            prompt = await asyncio.to_thread(self._write_prompt, request, files)
-        return request, prompt, media, limit
+            prompts = await asyncio.to_thread(self._write_prompts, request, files, limit)
+        if not all(prompt.tokens for prompt in prompts):
+            raise invalid("messages", "the prompt is empty")
+        if kept := request.truncate_prompt_tokens:
+            kept = max(1, limit - _least_answer(message)) if kept < 0 else kept
+            prompts = [_truncated(prompt, kept) for prompt in prompts]
+        return request, prompts, files, limit
 
-    def _write_prompt(
-        self, request: ChatRequest, files: Sequence[tuple[MediaPlan, Sequence[bytes]]]
-    ) -> Prompt:
-        if isinstance(request.raw_prompt, list):
-            return Prompt(request.raw_prompt)
-        if request.raw_prompt is not None:
-            return self._prompts.write_raw(request.raw_prompt)
-        return self._prompts.write(request.conversation, files)
+    def _write_prompts(self, request: ChatRequest, files: Files, limit: int) -> list[Prompt]:
+        """Text that is sure to exceed `limit` tokens is refused without being tokenized."""
+        most = limit * self.tokenizer.longest_token
+
+        def write_raw(prompt: str | list[int]) -> Prompt:
+            if isinstance(prompt, list):
+                return Prompt(prompt)
+            if len(prompt) > most and not request.truncate_prompt_tokens:
+                raise too_long(f"{len(prompt)} characters", limit)
+            special = request.add_special_tokens, request.parse_special_tokens
+            return self._prompts.write_raw(prompt[-most:], *special)
+
+        if request.raw_prompts:
+            return list(map(write_raw, request.raw_prompts))
+        if request.characters > most:
+            raise too_long(f"{request.characters} characters", limit)
+        chat = (
+            request.conversation.with_pages(list(map(len, files)))
+            if files
+            else request.conversation
+        )
+        pages = [(page.plan, page.hashes) for file in files for page in file]
+        return [self._prompts.write(chat, pages, request.add_special_tokens)]
 
     async def _load_media(
         self, parts: Sequence[MediaPart], given: api.MediaOptions, limit: float, ctx: RequestContext
-    ) -> list[LoadedMedia]:
+    ) -> Files:
         """Loads a request's files, which together may take up to `limit` tokens."""
         if not parts and not given.ByteSize():
             return []
         options = read_options(given, self._info.media_options, self._settings)
-        assert self._media, "a model without media has refused both files and options"
-        return await self._media.load(parts, options, ctx.mm_hasher, limit, ctx.ticket)
+        if not self._media:
+            raise invalid("media_options", f"{self._info.name} takes only text")
+        pages = read_page_options(given)
+        return await self._media.load(parts, options, pages, ctx.mm_hasher, limit, ctx.ticket)
 
     def _output_format(self, request: ChatRequest, prompt: Prompt) -> OutputFormat:
         names = list(request.conversation.allowed_tools)
@@ -129,33 +183,85 @@ class GenerateTask:
             prompt.output_format, tool_call_syntax=syntax, tool_names=names, text_or_calls=either
         )
 
-    async def _build_grammar(self, request: ChatRequest, output_format: OutputFormat) -> str:
-        """Returns the answer's validated grammar, or "" if it has no constraint and no tools."""
-        if not request.constraint and not output_format.tool_call_syntax:
+    def _bad_token_sequences(self, words: Sequence[str]) -> list[list[int]]:
+        """Each word's tokens, at the start of a text and after a space."""
+        forms = [space + word.lstrip() for word in words if word.strip() for space in ("", " ")]
+        sequences = filter(None, map(self.tokenizer.encode, forms))
+        return [tokens for tokens in sequences if tokens[-1] < self._info.vocabulary_size]
+
+    def _warning(
+        self, message: api.GenerateRequest, request: ChatRequest, ctx: RequestContext
+    ) -> str:
+        if request.parse_special_tokens or message.HasField("parse_special_tokens"):
             return ""
-        grammar = await asyncio.to_thread(build_grammar, request, output_format, self._tokenizer)
-        try:
-            return await self._grammar_validator.validate(grammar)
-        except GrammarError as error:
-            fields = [request.constraint.kind] if request.constraint else []
-            fields += ["tools"] if output_format.tool_call_syntax else []
-            raise invalid(" or ".join(fields), str(error)) from None
+        if not any(
+            self.tokenizer.special_token_in(p) for p in request.raw_prompts if isinstance(p, str)
+        ):
+            return ""
+        log.warning(SPELLS_SPECIAL_TOKEN, extra=fields(request_id=ctx.timeline.request_id))
+        return SPELLS_SPECIAL_TOKEN
+
+    def _return_prompt(
+        self,
+        request: ChatRequest,
+        index: int,
+        prompt: Prompt,
+        outputs: Sequence[OutputProcessor],
+        message: lm_pb2.Tokens,
+    ) -> None:
+        given = request.raw_prompts[index] if request.raw_prompts else None
+        as_given = isinstance(given, str) and not request.truncate_prompt_tokens
+        text = str(given) if as_given else self.tokenizer.decode(prompt.tokens)
+        returned = api.ReturnedPrompt(token_ids=prompt.tokens, text=text)
+        if request.sampling.sampling_params.prompt_logprobs is not None:
+            scored = lm_pb2.SampledToken(id=prompt.tokens[0]), *message.prompt_logprobs
+            returned.logprobs.extend(token_logprobs(token, self.tokenizer) for token in scored)
+        for output in outputs:
+            output.return_prompt(returned)
 
     async def tokenize(
         self, message: api.GenerateRequest, ctx: RequestContext
     ) -> api.TokenizeResponse:
-        _, prompt, _, _ = await self._prepare(message, ctx)
+        if message.prompts:
+            raise invalid("prompts", "only one prompt can be tokenized at a time")
+        if message.HasField("prompt") and not message.prompt.ByteSize():  # No model could take it.
+            adds = message.add_special_tokens or not message.HasField("add_special_tokens")
+            return api.TokenizeResponse(token_ids=self.tokenizer.encode("", adds))
+        _, [prompt], _, _ = await self._prepare(message, ctx)
         return api.TokenizeResponse(token_ids=prompt.tokens)
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        validation.check_token_ids("tokens", token_ids, self._info)
+        return await asyncio.to_thread(self.tokenizer.decode, token_ids)
 
     async def encode(self, message: api.EncodeRequest, ctx: RequestContext) -> api.EncodeResponse:
         if not message.content or any(part.HasField("text") for part in message.content):
             raise invalid("content", "must be one or more files, and no text")
         content = enumerate(message.content)
         parts = [validation.media_part(f"content[{i}]", part, self._info) for i, part in content]
-        media = await self._load_media(parts, message.media_options, math.inf, ctx)
+        files = await self._load_media(parts, message.media_options, math.inf, ctx)
+        for part, file in zip(parts, files, strict=True):
+            if len(file) > 1:
+                cause = f"a handle stands for one page, not {len(file)}; choose one with `pages`"
+                raise invalid(part.field, cause)
+        media = [page for [page] in files]
         return await encode_media(media, message.return_embeddings, self._pipeline, ctx)
 
     async def close(self) -> None:
         self._grammar_validator.close()
         if self._media:
             await self._media.close()
+
+
+def _least_answer(message: api.GenerateRequest) -> int:
+    return message.sampling.max_tokens or message.sampling.min_tokens or 1
+
+
+def _truncated(prompt: Prompt, tokens: int) -> Prompt:
+    if prompt.items and len(prompt.tokens) > tokens:
+        raise invalid("truncate_prompt_tokens", "cannot cut a prompt that has files")
+    return replace(prompt, tokens=prompt.tokens[-tokens:])
+
+
+def _units(pages: Sequence[LoadedMedia]) -> FileUnits:
+    return [h for page in pages for h in page.hashes], [u for page in pages for u in page.units]

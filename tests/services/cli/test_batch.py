@@ -48,9 +48,9 @@ def test_it_waits_for_a_full_server_and_resumes(text_model, tmp_path):
         triptych("batch", source, out, "--address", cluster.address)
         whole = out.read_text().splitlines(keepends=True)
         out.write_text("".join(whole[:4]) + whole[4][:30])  # As a killed run leaves it.
-        assert (
-            "4 done earlier" in triptych("batch", source, out, "--address", cluster.address).stderr
-        )
+        kept = sum("not JSON" not in text for text in whole[:4])
+        resumed = triptych("batch", source, out, "--address", cluster.address)
+        assert f"{8 - kept} answered, 1 failed, {kept} done earlier" in resumed.stderr
         assert out.read_text().startswith("".join(whole[:4]))
         assert sorted(str(r["custom_id"]) for r in records(out)) == [
             "None",

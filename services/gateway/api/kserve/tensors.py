@@ -3,7 +3,7 @@
 import json
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from triptych.protos.internal import kserve_pb2 as kserve
 from triptych.protos.v1 import inference_pb2 as api
@@ -32,6 +32,9 @@ class Parameters(CompletionBody):
 
     max_tokens: Int32 | None = 16
     lora_name: str = ""
+    # No output tensor could carry these.
+    prompt_logprobs: None = None
+    return_token_ids: Literal[False] = False
 
 
 class InferExchange:

@@ -4,19 +4,22 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Send
 
+from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.config.settings import Limits
 from triptych.services.gateway.api.openai import response as shapes
 from triptych.services.gateway.api.openai.request import B, read_body
 from triptych.services.gateway.call import ClientCall
 from triptych.services.gateway.gateway import Gateway
+from triptych.services.gateway.pipeline.response_stream import ResponseStream
 from triptych.services.gateway.request.admission import SMALL_BYTES
 from triptych.services.gateway.request.complexity import check_json
 from triptych.services.gateway.request.errors import RequestError, too_slow
@@ -28,9 +31,11 @@ STREAM_HEADERS = [
 ]
 # How long to try to send the error that ends a stream, whose client may have stopped reading.
 FINAL_ERROR_SECONDS = 1
+WARNING_HEADER = "triptych-warning"
 
 T = TypeVar("T")
 HttpHandler = Callable[["HttpCall"], Awaitable[None]]
+ErrorBody = Callable[[RequestError], shapes.Json]
 
 
 class HttpCall:
@@ -42,7 +47,12 @@ class HttpCall:
 
     call: ClientCall
 
-    def __init__(self, gateway: Gateway, limits: Limits, request: Request, send: Send) -> None:
+    def __init__(
+        self, gateway: Gateway, limits: Limits, request: Request, send: Send, error_body: ErrorBody
+    ) -> None:
+        self._error_body, self._headers = error_body, dict[str, str]()
+        # Writes the events that end a stream which has failed. A handler may set another.
+        self.error_events: Callable[[RequestError], bytes] = shapes.error_events
         self.gateway, self.limits, self.request, self._send = gateway, limits, request, send
         self.received = bytearray()
         self._started = self._streams = False
@@ -51,15 +61,18 @@ class HttpCall:
     async def run(self, handler: HttpHandler) -> None:
         request, send = self.request, self._send
         try:
-            async with self.gateway.admit(request.headers, ClientDisconnect) as self.call:
+            async with self.gateway.admit(
+                with_bearer_key(request.headers), ClientDisconnect
+            ) as self.call:
                 await self.call.client_io(self._read_body())
                 await self._watch(asyncio.ensure_future(handler(self)))
         except ClientDisconnect:
             await Response(status_code=400)(request.scope, request.receive, send)
         except RequestError as error:
             if not self._started:
-                return await error_response(error)(request.scope, request.receive, send)
-            events = shapes.sse_event(shapes.request_error_body(error)) + shapes.END_OF_STREAM
+                response = error_response(error, self._error_body)
+                return await response(request.scope, request.receive, send)
+            events = self.error_events(error)
             with contextlib.suppress(TimeoutError):
                 if self._streams:
                     await asyncio.wait_for(send(_body(events, more=False)), FINAL_ERROR_SECONDS)
@@ -101,8 +114,30 @@ class HttpCall:
 
         return await asyncio.to_thread(parse) if len(self.received) > SMALL_BYTES else parse()
 
+    @property
+    def model_name(self) -> str:
+        return self.gateway.model.info().name
+
+    async def generate(self, request: api.GenerateRequest) -> tuple[ResponseStream, str]:
+        """Starts generating. Returns the stream, and the model's name for the response."""
+        stream = await self.call.generate(request)
+        if stream.warning:
+            self._headers[WARNING_HEADER] = stream.warning
+        return stream, request.model or self.model_name
+
+    async def relay(
+        self, stream: ResponseStream, events: Callable[[api.GenerateResponse], bytes]
+    ) -> None:
+        """Sends each delta of a stream, as the events that the protocol makes of it."""
+        while not stream.delivered:
+            await self.send_events(events(await stream.next_delta()), more=not stream.delivered)
+
     async def send(self, response: Response | shapes.Json) -> None:
-        response = JSONResponse(response) if isinstance(response, dict) else response
+        response = (
+            JSONResponse(response, headers=self._headers)
+            if isinstance(response, dict)
+            else response
+        )
         self._started, request = True, self.request  # A failure to serialize still gets a status.
         self._writing_since = time.monotonic()
         await response(request.scope, request.receive, self._send)
@@ -111,14 +146,23 @@ class HttpCall:
         self._writing_since = time.monotonic()
         if not self._started:  # Headers wait for an event, so an earlier error has its status.
             self._started = self._streams = True
-            start = {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
-            await self._send(start)
+            own = [(name.encode(), value.encode()) for name, value in self._headers.items()]
+            await self._send(
+                {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS + own}
+            )
         await self._send(_body(events, more))
         self._writing_since = math.inf
 
 
-def error_response(error: RequestError) -> Response:
-    return JSONResponse(shapes.request_error_body(error), error.http_status, error.headers)
+def error_response(error: RequestError, body: ErrorBody = shapes.request_error_body) -> Response:
+    return JSONResponse(body(error), error.http_status, error.headers)
+
+
+def with_bearer_key(headers: Headers) -> Mapping[str, str]:
+    """Anthropic's clients send their key as x-api-key. It counts if there is no bearer token."""
+    if "x-api-key" not in headers or "authorization" in headers:
+        return headers
+    return {**headers, "authorization": f"Bearer {headers['x-api-key']}"}
 
 
 def _body(data: bytes, more: bool) -> Message:

@@ -2,26 +2,44 @@
 
 import base64
 
+from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.gateway.api.openai import request as bodies
 from triptych.services.gateway.api.openai import response as shapes
 from triptych.services.gateway.api.openai.call import HttpCall
 
 
-async def complete(kind: type[bodies.CompletionBody], http: HttpCall) -> None:
-    streams, options, request = await http.read(
-        kind, lambda body: (body.stream, body.stream_options, body.to_request())
+def read_completion(
+    body: bodies.CompletionBody,
+) -> tuple[bool, shapes.ResponseOptions, api.GenerateRequest]:
+    """Returns whether to stream, what the response is to hold, and the request."""
+    counts = body.stream_options
+    options = shapes.ResponseOptions(
+        include_usage=counts.include_usage,
+        continuous_usage=counts.include_usage and counts.continuous_usage_stats,
+        echo=isinstance(body, bodies.TextBody) and body.echo,
+        token_ids=body.return_token_ids,
+        prompt_logprobs=body.prompt_logprobs is not None,
     )
-    stream = await http.call.generate(request)
-    shape = shapes.ChatCompletion if kind is bodies.ChatBody else shapes.TextCompletion
-    model = request.model or http.gateway.model.info().name
-    completion = shape(stream.id, model, options.include_usage)
+    return body.stream, options, body.to_request()
+
+
+async def complete(kind: type[bodies.CompletionBody], http: HttpCall) -> None:
+    streams, options, request = await http.read(kind, read_completion)
+    stream, model = await http.generate(request)
     del request  # It can be large, and the response can take long.
+    shape = shapes.ChatCompletion if kind is bodies.ChatBody else shapes.TextCompletion
+    completion = shape(stream.id, model, options)
     if not streams:
         return await http.send(completion.whole(await stream.whole()))
-    usage = stream.usage if options.include_usage and options.continuous_usage_stats else None
-    while not stream.delivered:
-        events = completion.events(await stream.next_delta(), usage)
-        await http.send_events(events, more=not stream.delivered)
+    usage = stream.usage if options.continuous_usage else None
+    await http.relay(stream, lambda delta: completion.events(delta, usage))
+
+
+async def detokenize(http: HttpCall) -> None:
+    body = await http.read(bodies.DetokenizeBody, lambda body: body)
+    await http.send(
+        {"prompt": await http.call.detokenize(api.GenerateRequest(**body.common()), body.tokens)}
+    )
 
 
 async def tokenize(http: HttpCall) -> None:

@@ -1,9 +1,17 @@
 """The parts of OpenAI's request bodies: messages, tools and formats."""
 
 import json
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetJsonSchemaHandler,
+    model_validator,
+)
 
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.gateway.request.errors import invalid
@@ -13,17 +21,21 @@ UInt32 = Annotated[int, Field(ge=0, lt=2**32)]
 
 MODES = {name.removeprefix("MODE_").lower(): mode for name, mode in api.ToolChoice.Mode.items()}
 HANDLE_SCHEME = "triptych:"
+NO_STORED_FILES = "this server stores no files; send the file's data"
 # Options that Triptych lacks, each with the values that ask for nothing. Clients often send those.
 NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "echo": (False,),
     "suffix": ("",),
     "modalities": (["text"],),
-    "store": (False,),
-    "service_tier": ("auto", "default"),
+    "background": (False,),
+    "truncation": ("disabled",),
+    "truncation_side": ("left",),
+    "use_beam_search": (False,),
+    "return_token_strs": (False,),
+    "service_tier": ("auto", "default", "standard_only"),
     "annotations": ([],),
     "include_obfuscation": (False,),
-    "skip_special_tokens": (True,),
 }
 
 
@@ -43,67 +55,122 @@ class StrictModel(BaseModel):
         given = {k: v for k, v in data.items() if v is not None and k not in cls.ignored_fields}
         return {k: v for k, v in given.items() if v not in NO_OP_VALUES.get(k, ())}
 
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core: Any, handler: GetJsonSchemaHandler) -> Any:
+        """Adds what `_drop_no_op_fields` accepts: nulls, and fields that are dropped."""
+        schema = handler.resolve_ref_schema(handler(core))
+        fields, null = schema["properties"], {"type": "null"}
+        for name in fields.keys() - schema.get("required", ()):
+            fields[name] = {"anyOf": [fields[name], null]}
+        fields |= {name: {"description": "Accepted and unused."} for name in cls.ignored_fields}
+        if schema.get("additionalProperties") is False:
+            schema["additionalProperties"] = null
+            no_ops = {
+                f"^{name}$": {"enum": [*values, None]}
+                for name, values in NO_OP_VALUES.items()
+                if name not in fields
+            }
+            schema["patternProperties"] = no_ops
+        return schema
 
-class VideoUrl(StrictModel):
+
+class OpenModel(StrictModel):
+    """An object on which clients keep fields of their own, such as `id` or `cache_control`."""
+
+    model_config = ConfigDict(extra="ignore", frozen=True)
+
+
+def widened(convert: Callable[[Any], Any], accepted: Any) -> BeforeValidator:
+    """For a field that clients may also write in a short form, which `convert` expands."""
+    return BeforeValidator(convert, json_schema_input_type=accepted)
+
+
+def text_as(kind: str) -> Callable[[Any], Any]:
+    return lambda value: [{"type": kind, "text": value}] if isinstance(value, str) else value
+
+
+def wrapped_in(key: str) -> Callable[[Any], Any]:
+    return lambda value: {key: value} if isinstance(value, str) else value
+
+
+def picture_part(url: str, low_detail: bool = False) -> api.Part:
+    """A part for a picture or a document, from its URL or its handle."""
+    if url.startswith(HANDLE_SCHEME):
+        return api.Part(handle=url)
+    return api.Part(
+        image=api.Image(url=url, detail=api.DETAIL_LOW if low_detail else api.DETAIL_HIGH)
+    )
+
+
+def as_data_url(data: str) -> str:
+    """Clients send a file's data as a data URL, or as bare base64."""
+    return data if data[:64].lstrip().lower().startswith("data:") else f"data:;base64,{data}"
+
+
+Detail = Literal["auto", "low", "high", "original"]
+
+
+class VideoUrl(OpenModel):
     url: str
 
 
 class ImageUrl(VideoUrl):
-    detail: Literal["auto", "low", "high"] = "auto"
+    detail: Detail = "auto"
 
 
-class Part(StrictModel):
-    """One part of a message's content: text, an image or a video."""
+class File(OpenModel):
+    file_data: str = ""
+    file_id: str = ""
 
-    type: Literal["text", "image_url", "video_url"]
+
+class Part(OpenModel):
+    """One part of a message's content: text, an image, a video or a PDF."""
+
+    type: Literal["text", "refusal", "image_url", "video_url", "file"]
     text: str | None = None
-    image_url: ImageUrl | None = None
-    video_url: VideoUrl | None = None
-
-    @field_validator("image_url", "video_url", mode="before")
-    @classmethod
-    def _bare_url(cls, value: Any) -> Any:
-        return {"url": value} if isinstance(value, str) else value
+    refusal: str | None = None
+    image_url: Annotated[ImageUrl | None, widened(wrapped_in("url"), ImageUrl | str)] = None
+    video_url: Annotated[VideoUrl | None, widened(wrapped_in("url"), VideoUrl | str)] = None
+    file: File | None = None
 
     def to_message(self, low_detail: bool = False) -> api.Part:
-        if (given := getattr(self, self.type)) is None:
-            return api.Part()  # Validation refuses an empty part, and names its path.
-        if isinstance(given, str):
-            return api.Part(text=given)
-        if given.url.startswith(HANDLE_SCHEME):
-            return api.Part(handle=given.url)
-        if self.type == "video_url":
-            return api.Part(video=api.Video(url=given.url))
-        detail = api.DETAIL_LOW if low_detail or given.detail == "low" else api.DETAIL_HIGH
-        return api.Part(image=api.Image(url=given.url, detail=detail))
+        match given := getattr(self, self.type):
+            case str():
+                return api.Part(text=given)
+            case File(file_data=""):
+                raise invalid("file_id" if given.file_id else "file", NO_STORED_FILES)
+            case File():
+                return picture_part(as_data_url(given.file_data), low_detail)
+            case ImageUrl():
+                return picture_part(given.url, low_detail or given.detail == "low")
+            case VideoUrl() if given.url.startswith(HANDLE_SCHEME):
+                return api.Part(handle=given.url)
+            case VideoUrl():
+                return api.Part(video=api.Video(url=given.url))
+        return api.Part()  # Validation refuses an empty part, and names its path.
 
 
-class FunctionCall(StrictModel):
-    ignored_fields = ("parsed_arguments",)
+class FunctionCall(OpenModel):
     name: str
     arguments: str = ""
 
 
-class ToolCall(StrictModel):
-    ignored_fields = ("index",)
+class ToolCall(OpenModel):
     id: str = ""
     type: Literal["function"] = "function"
     function: FunctionCall
 
 
-class Message(StrictModel):
-    ignored_fields = ("name", "parsed")
+class Message(OpenModel):
     role: str
-    content: list[Part] = []
+    content: Annotated[list[Part], widened(text_as("text"), list[Part] | str)] = []
     tool_calls: list[ToolCall] = []
     tool_call_id: str = ""
     reasoning: str = ""
     reasoning_content: str = ""
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _bare_text(cls, value: Any) -> Any:
-        return [{"type": "text", "text": value}] if isinstance(value, str) else value
+    # These would change the conversation, and so may not be dropped as a client's own fields are.
+    function_call: None = None
+    audio: None = None
 
     def to_message(self, path: str, low_detail: bool) -> api.Message:
         if "content" not in self.model_fields_set and self.role != "assistant":
@@ -124,7 +191,7 @@ class Function(StrictModel):
     strict: bool = False
 
 
-class Tool(StrictModel):
+class Tool(OpenModel):
     type: Literal["function"]
     function: Function
 
@@ -201,6 +268,8 @@ class ProcessorOptions(StrictModel):
     num_frames: UInt32 | None = None
     fps: float | None = None
     do_image_splitting: bool = True
+    pages: str = ""
+    dpi: UInt32 | None = None
 
     def to_message(self) -> api.MediaOptions:
         own = self.model_dump(exclude={"size", "do_image_splitting"})

@@ -1,9 +1,9 @@
 """Reads the bodies of OpenAI's completion calls."""
 
 import json
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError
 
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.gateway.api.openai import messages as parts
@@ -13,10 +13,27 @@ from triptych.services.gateway.request.errors import invalid
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 
 
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _prompts(value: Any) -> Any:
+    """Puts a lone text, or a lone list of token ids, in a list."""
+    is_tokens = isinstance(value, list) and (not value or isinstance(value[0], int))
+    return [value] if is_tokens else _listed(value)
+
+
+_OnePrompt = str | list[UInt32]
+Prompts = Annotated[list[_OnePrompt], parts.widened(_prompts, list[_OnePrompt] | _OnePrompt)]
+
+
 class CommonBody(StrictModel):
     """The fields that the bodies of all inference routes have."""
 
-    ignored_fields = ("user", "metadata", "safety_identifier", "prompt_cache_key")
+    ignored_fields: ClassVar[tuple[str, ...]] = (
+        *("user", "metadata", "safety_identifier", "store"),
+        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    )
     model: str = ""
     priority: Int32 = 0
     cache_salt: str = ""
@@ -33,6 +50,8 @@ class StreamOptions(StrictModel):
 class CompletionBody(CommonBody):
     """The fields that chat and text completions share."""
 
+    # The answer's text is always its tokens' own bytes, with no spaces added.
+    ignored_fields = (*CommonBody.ignored_fields, "spaces_between_special_tokens")
     n: Int32 | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -41,7 +60,7 @@ class CompletionBody(CommonBody):
     top_k: Int32 | None = None
     top_p: float | None = None
     seed: Int64 | None = None
-    stop: list[str] = []
+    stop: Annotated[list[str], parts.widened(_listed, list[str] | str)] = []
     ignore_eos: bool | None = None
     min_p: float | None = None
     presence_penalty: float | None = None
@@ -50,32 +69,48 @@ class CompletionBody(CommonBody):
     logit_bias: dict[UInt32, float] = {}
     min_tokens: Int32 | None = None
     stop_token_ids: list[UInt32] = []
+    bad_words: list[str] = []
+    allowed_token_ids: Annotated[list[UInt32], Field(min_length=1)] | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    prompt_logprobs: Int32 | None = None
+    return_token_ids: bool = False
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Int32 = 0
+    request_id: str = ""
     response_format: parts.ResponseFormat = parts.ResponseFormat(type="text")
     structured_outputs: parts.StructuredOutputs | None = None
+    # These four are vLLM's earlier names for `structured_outputs`.
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: Annotated[str, Field(min_length=1)] | None = None
+    guided_grammar: Annotated[str, Field(min_length=1)] | None = None
+    guided_choice: Annotated[list[str], Field(min_length=1)] | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _guided(cls, data: Any) -> Any:
-        """Accepts vLLM's earlier names for `structured_outputs`, such as guided_json."""
-        names = [f"guided_{name}" for name in ("json", "regex", "grammar", "choice")]
-        if not isinstance(data, dict) or data.get("structured_outputs") or not data.keys() & names:
-            return data
-        guided = {name.removeprefix("guided_"): data.get(name) for name in names}
-        return {k: v for k, v in data.items() if k not in names} | {"structured_outputs": guided}
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_stop(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
+    def _structured_outputs(self) -> parts.StructuredOutputs | None:
+        names = [name for name in self.model_fields_set if name.startswith("guided_")]
+        if names and self.structured_outputs:
+            raise invalid(names[0], "cannot be used with structured_outputs")
+        guided = {name.removeprefix("guided_"): getattr(self, name) for name in names}
+        return parts.StructuredOutputs(**guided) if guided else self.structured_outputs
 
     def to_request(self) -> api.GenerateRequest:
         constraint = self.response_format.to_message()
-        if self.structured_outputs and (other := self.structured_outputs.to_message()).ByteSize():
+        if (structured := self._structured_outputs()) and (
+            other := structured.to_message()
+        ).ByteSize():
             if constraint.json_schema:
                 raise invalid("structured_outputs", "cannot be used with response_format")
             constraint = other
         sampling = api.Sampling(**{name: getattr(self, name) for name in SAMPLING_FIELDS})
-        return api.GenerateRequest(sampling=sampling, constraint=constraint, **self.common())
+        return api.GenerateRequest(
+            sampling=sampling,
+            constraint=constraint,
+            add_special_tokens=self.add_special_tokens,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            request_id=self.request_id,
+            return_prompt=self.return_token_ids,
+            **self.common(),
+        )
 
 
 SAMPLING_FIELDS = api.Sampling.DESCRIPTOR.fields_by_name.keys() & CompletionBody.model_fields.keys()
@@ -88,13 +123,13 @@ class ChatFields(StrictModel):
     chat_template_kwargs: dict[str, Any] = {}
     mm_processor_kwargs: parts.ProcessorOptions = parts.ProcessorOptions()
     tools: list[parts.Tool] = []
-    tool_choice: parts.ToolChoice = parts.ToolChoice(type="auto")
+    tool_choice: Annotated[
+        parts.ToolChoice, parts.widened(parts.wrapped_in("type"), parts.ToolChoice | str)
+    ] = parts.ToolChoice(type="auto")
     parallel_tool_calls: bool = True
-
-    @field_validator("tool_choice", mode="before")
-    @classmethod
-    def _bare_mode(cls, value: Any) -> Any:
-        return {"type": value} if isinstance(value, str) else value
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    reasoning_effort: str = ""
 
     def write_into(self, request: api.GenerateRequest) -> None:
         low_detail = not self.mm_processor_kwargs.do_image_splitting
@@ -106,6 +141,10 @@ class ChatFields(StrictModel):
         request.tools.extend(map(parts.Tool.to_message, self.tools))
         request.tool_choice.CopyFrom(self.tool_choice.to_message())
         request.tool_choice.single |= not self.parallel_tool_calls
+        request.continue_final_message = self.continue_final_message
+        request.reasoning_effort = self.reasoning_effort
+        if self.add_generation_prompt is not None:
+            request.add_generation_prompt = self.add_generation_prompt
 
 
 class ChatBody(CompletionBody, ChatFields):
@@ -126,22 +165,20 @@ class ChatBody(CompletionBody, ChatFields):
 class TextBody(CompletionBody):
     """The body of /v1/completions."""
 
-    prompt: str | list[UInt32]
+    prompt: Prompts
     max_tokens: Int32 | None = 16
     logprobs: Int32 | None = None
-
-    @field_validator("prompt", mode="before")
-    @classmethod
-    def _one_prompt(cls, value: Any) -> Any:
-        if isinstance(value, list) and value and isinstance(value[0], str | list):
-            if len(value) > 1:
-                raise ValueError("send each prompt in a request of its own")
-            return value[0]
-        return value
+    echo: bool = False
+    parse_special_tokens: bool | None = None
 
     def to_request(self) -> api.GenerateRequest:
         request = super().to_request()
-        request.prompt.CopyFrom(prompt_message(self.prompt))
+        request.prompts.extend(map(prompt_message, self.prompt))
+        request.return_prompt |= self.echo
+        if self.parse_special_tokens is not None:
+            request.parse_special_tokens = self.parse_special_tokens
+        if self.echo and self.logprobs is not None and self.prompt_logprobs is None:
+            request.sampling.prompt_logprobs = self.logprobs
         if self.logprobs is not None:
             request.sampling.logprobs, request.sampling.top_logprobs = True, self.logprobs
         return request
@@ -149,12 +186,19 @@ class TextBody(CompletionBody):
 
 class TokenizeBody(CommonBody, ChatFields):
     prompt: str | None = None
+    add_special_tokens: bool | None = None
+    parse_special_tokens: bool | None = None
 
     def to_request(self) -> api.GenerateRequest:
-        self.write_into(request := api.GenerateRequest(**self.common()))
+        own = self.model_dump(include={"add_special_tokens", "parse_special_tokens"})
+        self.write_into(request := api.GenerateRequest(**own, **self.common()))
         if self.prompt is not None:
             request.prompt.CopyFrom(api.Prompt(text=self.prompt))
         return request
+
+
+class DetokenizeBody(CommonBody):
+    tokens: list[UInt32]
 
 
 class EncodeBody(CommonBody):
@@ -189,5 +233,6 @@ def read_body(kind: type[B], body: bytes | bytearray) -> B:
     except ValidationError as errors:
         error = errors.errors(include_input=False)[0]
         path = "".join(f"[{x}]" if isinstance(x, int) else f".{x:.80}" for x in error["loc"])
-        cause = "is not supported" if error["type"] == "extra_forbidden" else error["msg"]
+        unsupported = error["type"] in ("extra_forbidden", "none_required")
+        cause = "is not supported" if unsupported else error["msg"]
         raise invalid(path.removeprefix("."), cause) from None

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import html
 import json
-import zlib
 from collections.abc import AsyncGenerator
 from typing import Literal
 
@@ -29,7 +28,7 @@ class TranscriptionForm(CommonBody):
     temperature: float = 0
     seed: Int64 | None = None
     stream: bool = False
-    timestamp_granularities: Literal["segment"] = "segment"
+    timestamp_granularities: list[Literal["segment", "word"]] = []
 
 
 async def transcribe(translate: bool, http: HttpCall) -> None:
@@ -37,6 +36,9 @@ async def transcribe(translate: bool, http: HttpCall) -> None:
     options = form.common() | form.model_dump(include={"language", "prompt", "temperature", "seed"})
     timestamps = form.response_format not in ("json", "text")
     request = api.TranscribeRequest(translate=translate, timestamps=timestamps, **options)
+    request.word_timestamps = "word" in form.timestamp_granularities
+    if request.word_timestamps and form.response_format != "verbose_json":
+        raise invalid("timestamp_granularities", "words need the response_format verbose_json")
     if form.stream and request.timestamps:
         raise invalid("stream", "needs the response_format json or text")
     model, ctx = await http.call.enter(request, Task.TRANSCRIPTION)
@@ -68,12 +70,13 @@ async def _read_form(http: HttpCall) -> tuple[TranscriptionForm, bytes]:
     http.received.clear()
     if (upload := parts.get("file")) is None or isinstance(upload, str):
         raise invalid("file", "must be an uploaded file")
-    form, fields = TranscriptionForm(), {}
-    for name, value in parts.multi_items():
-        if name != "file" and value != "":
-            fields[name.removesuffix("[]")] = value
-            # Parsing after each field checks every value of a list, not only the last.
-            form = read_body(TranscriptionForm, json.dumps(fields).encode())
+    fields: shapes.Json = {}
+    for key, value in parts.multi_items():
+        if (name := key.removesuffix("[]")) == "timestamp_granularities" and value:
+            fields.setdefault(name, []).append(value)
+        elif name != "file" and value:
+            fields[name] = value
+    form = read_body(TranscriptionForm, json.dumps(fields).encode())
     return form, await upload.read()
 
 
@@ -103,10 +106,21 @@ def _as_json(transcript: api.Transcript, form: TranscriptionForm, translate: boo
             "tokens": list(segment.token_ids),
             "temperature": form.temperature,
             "avg_logprob": segment.mean_logprob,
-            "compression_ratio": len(data := segment.text.encode()) / len(zlib.compress(data)),
+            "compression_ratio": segment.compression_ratio,
+            "no_speech_prob": segment.no_speech_probability,
         }
         for index, segment in enumerate(transcript.segments)
     ]
+    if "word" in form.timestamp_granularities:
+        body["words"] = [
+            {
+                "word": w.text.strip(),
+                "start": round(w.start_seconds, 2),
+                "end": round(w.end_seconds, 2),
+            }
+            for segment in transcript.segments
+            for w in segment.words
+        ]
     body |= {"task": "translate" if translate else "transcribe", "language": transcript.language}
     return body | {"duration": transcript.seconds, "segments": segments}
 

@@ -21,7 +21,7 @@ def add_status_page(app: FastAPI, gateway: Gateway) -> None:
     async def page() -> Response:
         return HTMLResponse(html, headers={"content-security-policy": CONTENT_SECURITY_POLICY})
 
-    @app.get("/admin/status")
+    @app.get("/admin/status", include_in_schema=False)
     async def status() -> Response:
         known = gateway.known_status()
         cluster = MessageToDict(

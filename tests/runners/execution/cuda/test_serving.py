@@ -123,3 +123,15 @@ def test_the_benchmark_runs(capsys):
     shape = tiny.DECODER | {"vocab_size": 400}
     gpu.main(shape, prompt=2, tokens=4, batches=(2,), precision="float16")
     assert "of the bandwidth limit" in capsys.readouterr().out
+
+
+def test_prompt_logprobs_and_allowed_tokens(text_model):
+    request = question("A red", max_tokens=3, prompt_logprobs=1, allowed_token_ids=[50, 60, 70])
+
+    def answer(pool):
+        with local_cluster(text_model, pools={"lm": pool}, **SMALL) as cluster:
+            [choice] = cluster.generate(request).choices
+        return choice.token_ids, [token.chosen.logprob for token in choice.prompt.logprobs]
+
+    (tokens, logprobs), expected = answer(GPU), answer({})
+    assert (tokens, logprobs) == (expected[0], pytest.approx(expected[1], abs=2e-3))

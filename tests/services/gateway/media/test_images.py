@@ -64,10 +64,8 @@ def test_every_mode_becomes_rgb_on_white(mode, colour, options, expected):
     [
         (b"", "empty"),
         (b"<html></html>", "not an image"),
-        (b"%PDF-1.7", "PDF"),
         (FILE[:20], "truncated"),
         (to_bytes(picture(0, 200, 200), "JPEG")[:4000], "truncated"),
-        (to_bytes(PICTURE, "TIFF", append_images=[PICTURE]), "2 pages"),
         (to_bytes(Image.new("1", (12000, 12000))), "pixels"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,8 +1,11 @@
 """Reading the videos that people really send."""
 
+import io
+
+import av
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from support.recordings import clip, recording
 from support.tiny import picture
@@ -25,6 +28,9 @@ def numbers(file, wanted):
         ("matroska", "libx264"),
         ("avi", "mpeg4"),
         ("mpegts", "libx264"),
+        ("mpeg", "mpeg1video"),
+        ("asf", "wmv2"),
+        ("flv", "flv"),
     ],
 )
 def test_the_right_frames_come_from_any_format(kind, codec):
@@ -36,7 +42,7 @@ def test_the_right_frames_come_from_any_format(kind, codec):
             codec=codec,
             g="8",
             crf="8",
-            qmax="2" if codec == "mpeg4" else "40",
+            qmax="40" if codec.startswith("lib") else "2",
         ),
         [0, 1, 7, 8, 30, 47, 59],
     )
@@ -60,10 +66,32 @@ def test_a_rotation_tag_is_applied(rotation):
     )
 
 
-def test_a_variable_frame_rate_is_sampled_by_time():
-    file = clip(GREYS[:6], 10, times=[0, 100, 200, 300, 400, 2900])
-    assert round(video_metadata(file, Limits()).seconds, 1) == 3
-    assert numbers(file, range(6)) == [2, 4, 4, 4, 4, 4]
+@pytest.mark.parametrize("rotation", [0, 90, 180, -90])
+@pytest.mark.parametrize("flip", ["hflip", "vflip"])
+def test_a_mirroring_display_matrix_is_applied(rotation, flip):
+    """FFmpeg defines the matrix as a rotation, counter-clockwise, and then the flips."""
+    stored = picture(0, 48, 32)
+    shown = stored.rotate(rotation, expand=True)
+    shown = ImageOps.mirror(shown) if flip == "hflip" else ImageOps.flip(shown)
+    file = clip([stored] * 2, rotation=rotation, flips={flip: True})
+    assert video_metadata(file, Limits()).width == shown.width
+    assert next(read_frames(file, [0], Limits())) == shown
+
+
+def test_a_frame_for_each_change_counts_as_a_constant_rate():
+    file = clip(GREYS[:4], 10, times=[0, 3000, 6000, 29_900])
+    metadata = video_metadata(file, Limits())
+    assert round(metadata.seconds) == 30
+    wanted = [round(metadata.frames * share) for share in (0, 0.09, 0.11, 0.19, 0.21, 0.9)]
+    assert numbers(file, wanted) == [0, 0, 1, 1, 2, 2]
+
+
+def test_a_damaged_frame_is_skipped():
+    file = bytearray(clip(GREYS[:10]))
+    with av.open(io.BytesIO(file)) as container:
+        packet = list(container.demux())[4]
+    file[packet.pos : packet.pos + 8] = bytes(8)
+    assert numbers(bytes(file), [0, 4, 9]) == [0, 5, 9]
 
 
 def test_a_wrong_count_in_the_header_is_ignored():

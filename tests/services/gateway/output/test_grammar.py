@@ -92,7 +92,7 @@ def test_openais_client_parses_a_pydantic_model(cluster):
         ({"guided_json": {"type": "integer", "minimum": 2, "maximum": 1}}, "json_schema"),
         ({"guided_json": {"$ref": "file:///no/such/schema.json"}}, "json_schema"),
         ({"guided_json": "{"}, "json_schema"),
-        ({"guided_choice": []}, "structured_outputs.choice"),
+        ({"guided_choice": []}, "guided_choice"),
         ({"guided_choice": ["a"], "guided_regex": "a"}, "choice"),
         ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "structured_outputs"),
         ({"guided_regex": "a", "ignore_eos": True}, "ignore_eos"),

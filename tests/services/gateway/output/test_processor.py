@@ -51,7 +51,7 @@ def test_stops_do_not_depend_on_how_text_is_split(pieces, stops):
         shown += "" if checker.stopped else checker.add(piece)
     hits = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
     assert shown + checker.held == (text[: min(hits)[1]] if hits else text)
-    assert checker.stopped == bool(hits)
+    assert bool(checker.stopped) == bool(hits)
 
 
 def test_a_sentencepiece_vocabulary(tmp_path):

@@ -165,7 +165,6 @@ def test_reasoning_comes_apart_and_a_constraint_holds_only_after_it(native, eage
         ({"tools": [{"type": "custom", "function": {"name": "a"}}]}, "tools[0].type"),
         ({"tools": [], "tool_choice": "required"}, "tool_choice"),
         ({"tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
-        ({"messages": history("{", "")}, "messages[1].tool_calls[0].arguments"),
     ],
 )
 def test_bad_tools_are_refused_by_name(cluster, fields, param):
@@ -183,3 +182,64 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(cluster):
         }
         body = {"messages": QUESTION, "tools": [tool], "max_tokens": 2}
         assert httpx.post(f"{cluster.url}/v1/chat/completions", json=body).status_code == status
+
+
+@pytest.mark.parametrize("arguments", ['{"name": "cut of', "[1]", "not JSON"])
+def test_past_arguments_may_be_any_text_and_reach_the_model(native, arguments):
+    prompt = native.words.decode(tokens(native, history(arguments, "42")))
+    assert json.dumps(arguments) in prompt
+
+
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@"
+ZOD_EMAIL += r"([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+
+
+@pytest.mark.parametrize("pattern", [ZOD_EMAIL, r"(a)\1", "(unclosed"])
+def test_a_pattern_that_cannot_be_enforced_is_skipped_or_its_tool_named(cluster, pattern):
+    properties = {"to": {"type": "string", "pattern": pattern, "maxLength": 9}, "n": {"const": 7}}
+    schema = {"properties": properties, "required": ["n", "to"], "additionalProperties": False}
+
+    def call(strict):
+        tool = {
+            "type": "function",
+            "function": {"name": "mail", "parameters": schema, "strict": strict},
+        }
+        choice = {"type": "function", "function": {"name": "mail"}}
+        body = {"messages": QUESTION, "tools": [TOOLS[0], tool], "tool_choice": choice, "seed": 0}
+        return httpx.post(f"{cluster.url}/v1/chat/completions", json=body, timeout=60).json()
+
+    [made] = call(strict=False)["choices"][0]["message"]["tool_calls"]
+    assert json.loads(made["function"]["arguments"])["n"] == 7
+    message = call(strict=True)["error"]["message"]
+    assert (
+        "the parameters of mail" in message
+        and "x-guidance" not in message
+        and "%json" not in message
+    )
+
+
+def test_keywords_that_constrain_nothing_are_accepted_even_when_strict(cluster):
+    record = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": False}
+    properties = {
+        "format": record,
+        "path": {"type": "string", "format": "path", "contentEncoding": "base64", "maxLength": 3},
+        "tags": {"type": "array", "uniqueItems": False, "maxItems": 0},
+    }
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    schema |= {
+        "additionalProperties": False,
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+    }
+    client = openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="x")
+    tool = {"type": "function", "function": {"name": "a", "parameters": schema, "strict": True}}
+    [call] = (
+        ask(client, tools=[tool], tool_choice="required", parallel_tool_calls=False)
+        .choices[0]
+        .message.tool_calls
+    )
+    form = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    for text in (
+        call.function.arguments,
+        ask(client, tools=[], response_format=form).choices[0].message.content,
+    ):
+        jsonschema.validate(json.loads(text), schema)

@@ -95,7 +95,7 @@ def test_a_text_completion_continues_its_prompt_as_transformers_does(cluster, re
         assert (choice.text, len(choice.logprobs.token_logprobs)) == (text, len(expected))
     pieces = completions.create(model="tiny", prompt="A red", temperature=0, stream=True)
     assert "".join(piece.choices[0].text for piece in pieces) == text
-    for bad in ({"prompt": ["a", "b"]}, {"prompt": [10**6]}, {"prompt": ""}, {"echo": True}):
+    for bad in ({"prompt": ["a", ""]}, {"prompt": [10**6]}, {"prompt": ""}, {"suffix": "b"}):
         with pytest.raises(openai.BadRequestError, match=next(iter(bad))):
             completions.create(**{"model": "tiny", "prompt": "a"} | bad)
 

@@ -49,7 +49,7 @@ def test_a_stop_string_ends_the_answer(cluster):
         (question("hi", top_p=-0.5), Detail.REASON_INVALID_REQUEST, "top_p"),
         (question("hi", max_tokens=0), Detail.REASON_INVALID_REQUEST, "max_tokens"),
         (question("hi", top_logprobs=2), Detail.REASON_INVALID_REQUEST, "top_logprobs"),
-        (question("hi", stop=[""]), Detail.REASON_INVALID_REQUEST, "stop"),
+        (question("hi", stop=["a" * 257]), Detail.REASON_INVALID_REQUEST, "stop"),
         (question("hi", b"junk"), Detail.REASON_INVALID_MEDIA, "messages[0].content[1]"),
         (question("hi", max_tokens=2048), Detail.REASON_CONTEXT_LENGTH_EXCEEDED, "messages"),
         (question(*[tiny.picture(0)] * 9), Detail.REASON_CONTEXT_LENGTH_EXCEEDED, "messages"),

@@ -67,7 +67,8 @@ def test_replies_follow_the_specification(replies):
     ],
 )
 def test_no_parameter_of_openais_is_ignored(cluster, route, body, params):
-    labels = {"user", "metadata", "safety_identifier", "prompt_cache_key"}
+    labels = {"user", "metadata", "safety_identifier", "prompt_cache_key", "store"}
+    labels |= {"prompt_cache_retention", "prompt_cache_options"}
     for name in params.CompletionCreateParamsBase.__annotations__.keys() - labels:
         response = httpx.post(f"{cluster.url}/v1/{route}", json=body | {name: [[[]], [0.5]]})
         assert response.json()["error"]["param"].startswith(name)

@@ -1,0 +1,40 @@
+"""Writes /openapi.json from the route table, and from the very types that read the bodies."""
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic.json_schema import models_json_schema
+
+from triptych import __version__
+from triptych.services.gateway.api.openai.response import Json
+from triptych.services.gateway.api.openai.transcriptions import TranscriptionForm
+from triptych.services.gateway.api.routes import POST_ROUTES
+
+UPLOAD = {"properties": {"file": {"type": "string", "format": "binary"}}, "required": ["file"]}
+
+
+def describe(app: FastAPI) -> Json:
+    """The app's own routes give the GET paths. Responses are described only by their summaries."""
+    document = get_openapi(title="Triptych", version=__version__, routes=app.routes)
+    bodies = dict.fromkeys(route.body for route in POST_ROUTES.values())
+    references, schemas = models_json_schema(
+        [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"
+    )
+    components = document.setdefault("components", {})
+    components.setdefault("schemas", {}).update(schemas["$defs"])
+    components["securitySchemes"] = {
+        "bearer": {"type": "http", "scheme": "bearer"},
+        "header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+    }
+    document["security"] = [{"bearer": []}, {"header": []}, {}]
+    form = components["schemas"][TranscriptionForm.__name__]
+    form |= UPLOAD | {"properties": form["properties"] | UPLOAD["properties"]}
+    for path, route in POST_ROUTES.items():
+        kind = "multipart/form-data" if route.body is TranscriptionForm else "application/json"
+        content = {kind: {"schema": references[route.body, "validation"]}}
+        responses = {"200": {"description": route.summary}, "default": {"description": "An error"}}
+        operation = {
+            "summary": route.summary,
+            "requestBody": {"required": True, "content": content},
+        }
+        document["paths"][path] = {"post": operation | {"responses": responses}}
+    return document

@@ -1,0 +1,51 @@
+"""Brings pictures and frames that declare other colours to sRGB, which models were trained on."""
+
+import contextlib
+import io
+
+import av
+from av.video.reformatter import VideoReformatter
+from PIL import Image, ImageCms
+
+# Code points of ITU-T H.273. The primaries of BT.709 are those of sRGB.
+BT709, UNSPECIFIED, SRGB_TRANSFER = 1, 2, 13
+# Transfer functions that players show as they would sRGB's. The others are linear, log or HDR.
+DISPLAY_TRANSFERS = (0, BT709, UNSPECIFIED, 4, 5, 6, 7, SRGB_TRANSFER, 14, 15)
+
+_SRGB = ImageCms.createProfile("sRGB")
+
+
+def apply_profile(image: Image.Image, profile: bytes | None) -> Image.Image:
+    """Applies an ICC profile. One that is damaged, or is not for the picture's mode, is ignored."""
+    with contextlib.suppress(ImageCms.PyCMSError, OSError):
+        if profile:
+            source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+            if "sRGB" not in (source.profile.profile_description or ""):
+                mode = "RGBA" if image.mode == "RGBA" else "RGB"
+                return ImageCms.profileToProfile(image, source, _SRGB, outputMode=mode) or image
+    return image
+
+
+def apply_code_points(image: Image.Image, primaries: int, transfer: int) -> Image.Image:
+    """Converts an RGB picture whose colours are declared as a video's are, as in HEIF."""
+    if _is_srgb(primaries, transfer):
+        return image
+    frame = av.VideoFrame.from_image(image)  # type: ignore[no-untyped-call]
+    frame.color_primaries, frame.color_trc = primaries, transfer
+    return frame_to_srgb(frame, VideoReformatter())
+
+
+def frame_to_srgb(frame: av.VideoFrame, reformatter: VideoReformatter) -> Image.Image:
+    """Maps gamut and tones with FFmpeg. Frames share a reformatter, whose tables take time."""
+    if not _is_srgb(frame.color_primaries, frame.color_trc):
+        transfer = frame.color_trc if frame.color_trc in DISPLAY_TRANSFERS else SRGB_TRANSFER
+        with contextlib.suppress(av.FFmpegError):  # It lacks some rare transfer functions.
+            frame = reformatter.reformat(
+                frame, format="rgb24", dst_color_primaries=BT709, dst_color_trc=transfer
+            )
+    picture: Image.Image = frame.to_image()  # type: ignore[no-untyped-call]
+    return picture
+
+
+def _is_srgb(primaries: int, transfer: int) -> bool:
+    return primaries in (0, BT709, UNSPECIFIED) and transfer in DISPLAY_TRANSFERS

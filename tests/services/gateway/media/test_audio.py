@@ -1,0 +1,81 @@
+"""Reading the recordings that people really send."""
+
+import io
+
+import av
+import numpy as np
+import pytest
+
+from support.recordings import RATE, recording, spoken
+from triptych.services.config.settings import Limits
+from triptych.services.gateway.media.audio import is_silent, read_windows
+from triptych.services.gateway.request.errors import MediaError
+
+TONE = (9000 * np.sin(np.arange(2 * RATE) * 2 * np.pi * 440 / RATE)).astype(np.int16)
+
+
+def read(file):
+    return np.concatenate(list(read_windows(file, RATE, 30 * RATE, Limits())))
+
+
+def assert_tone(samples, seconds):
+    assert len(samples) / RATE == pytest.approx(seconds, abs=0.35)
+    assert np.abs(np.fft.rfft(samples[:RATE])).argmax() == pytest.approx(440, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "codec", "rate"),
+    [
+        ("mpeg", "mp2", 44_100),
+        ("asf", "wmav2", 44_100),
+        ("3gp", "aac", 16_000),
+        ("flv", "libmp3lame", 44_100),
+        ("au", "pcm_mulaw", 8_000),
+        ("ac3", "ac3", 48_000),
+        ("wv", "wavpack", 16_000),
+    ],
+)
+def test_older_containers_are_read(kind, codec, rate):
+    with av.open(file := io.BytesIO(), "w", kind) as container:
+        stream = container.add_stream(codec, rate, layout="mono")
+        stream.bit_rate = 64_000
+        frame = av.AudioFrame.from_ndarray(TONE[None], "s16", "mono")
+        frame.rate = RATE
+        container.mux([*stream.encode(frame), *stream.encode()])
+    assert_tone(read(file.getvalue()), 2)
+
+
+def test_a_phones_amr_is_read():
+    """A file of RFC 4867 has a magic line and then frames of 20 ms: here at 12.2 kbit/s."""
+    assert len(read(b"#!AMR\n" + (b"\x3c" + bytes(range(31))) * 100)) == 2 * RATE
+
+
+def test_two_joined_recordings_are_both_read():
+    assert_tone(read(recording(TONE, "mp3") + recording(TONE, "mp3", 44_100, "stereo")), 4)
+
+
+@pytest.mark.parametrize("share", [0.1, 0.9])
+def test_damaged_packets_are_skipped_unless_they_are_most(share):
+    file = bytearray(recording(np.tile(TONE, 3), "ipod"))
+    with av.open(io.BytesIO(file)) as container:
+        packets = [(packet.pos, packet.size) for packet in container.demux() if packet.size]
+    for at, size in packets[-int(share * len(packets)) :]:
+        file[at : at + size] = b"\x5a" * size
+    if share < 0.5:
+        assert_tone(read(bytes(file)), 5.5)
+    else:
+        with pytest.raises(
+            MediaError, match=r"^the audio is damaged: most of it cannot be decoded$"
+        ):
+            read(bytes(file))
+
+
+@pytest.mark.parametrize("slope", [0, 0.5, 1], ids=["white", "pink", "brown"])
+def test_steady_noise_is_silence_but_not_with_a_word_as_loud_under_it(slope):
+    spectrum = np.fft.rfft(np.random.default_rng(0).normal(size=30 * RATE))
+    noise = np.fft.irfft(spectrum / np.maximum(np.arange(len(spectrum)), 900) ** slope)
+    noise *= 500 / noise.std()
+    assert is_silent(noise.astype(np.int16), RATE)
+    word = spoken("Yes.", pause=0)
+    noise[RATE : RATE + len(word)] += word * (500 / word.std())
+    assert not is_silent(noise.astype(np.int16), RATE)

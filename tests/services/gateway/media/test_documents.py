@@ -1,0 +1,94 @@
+"""PDFs and TIFFs of several pages."""
+
+import httpx
+import openai
+import pypdfium2
+import pytest
+
+from support.cluster import question, tokens_of
+from support.documents import ENCRYPTION, data_url, pdf, text_at, tiff
+from support.processes import triptych
+from support.tiny import picture
+from triptych.services.config.settings import Limits
+from triptych.services.gateway.media import documents
+from triptych.services.gateway.media.documents import PageOptions, list_pages, read_page
+from triptych.services.gateway.request.errors import MediaError
+
+PAGES = [f"1 0 0 rg 0 0 {20 * n} 20 re f\n" + text_at(9, 40, 20, f"Page {n}") for n in (1, 2, 3)]
+PDF = pdf(*PAGES)
+
+
+def rendered(file, dpi=144):
+    return [page.render(dpi / 72).to_pil() for page in pypdfium2.PdfDocument(file)]
+
+
+def post(cluster, file, **options):
+    content = [{"type": "file", "file": {"filename": "a.pdf", "file_data": data_url(file)}}]
+    body = {"messages": [{"role": "user", "content": content}], "mm_processor_kwargs": options}
+    return httpx.post(f"{cluster.url}/v1/chat/completions", json=body | {"max_tokens": 1})
+
+
+@pytest.mark.parametrize("lead", [b"", b"\xef\xbb\xbf\r\n", b"Content-Type: application/pdf\n\n"])
+def test_a_page_is_rendered_as_pdfium_shows_it(lead):
+    file = lead + pdf(PAGES[0], page_keys="/Rotate 90")
+    [(index, size)] = list_pages(file, PageOptions(dpi=72), Limits())
+    assert (size.width, size.height) == (72, 144)
+    assert read_page(file, index, size, Limits()).tobytes() == rendered(file, 72)[0].tobytes()
+
+
+def test_pages_are_pictures_and_share_their_cache(cluster):
+    pictures = [picture(71), picture(72, 40, 90), picture(73)]
+    for file, pages in ((PDF, rendered(PDF)), (tiff(*pictures), pictures)):
+        apart = cluster.generate(question("Read", *pages, "this", low=True))
+        whole = cluster.generate(question("Read", file, "this", low=True))
+        assert (tokens_of(whole), whole.media) == (tokens_of(apart), apart.media)
+        assert whole.usage.cached_tokens > 0 == whole.usage.encoded_units
+
+
+def test_options_choose_the_pages_and_the_resolution(cluster):
+    request = question(PDF, low=True)
+    request.media_options.pages, request.media_options.dpi = "3, 1-1, 2-", 36
+    pages = rendered(PDF, 36)
+    expected = cluster.generate(question(pages[2], *pages, low=True))
+    assert tokens_of(cluster.generate(request)) == tokens_of(expected)
+
+
+def test_openais_file_part_and_the_command(cluster, tmp_path):
+    client = openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="unused")
+    part = {"type": "file", "file": {"file_data": data_url(PDF).partition(",")[2]}}
+    messages = [{"role": "user", "content": [part]}]
+    usage = client.chat.completions.create(model="tiny", messages=messages, max_tokens=1).usage
+    assert len(usage.prompt_tokens_details.media) == 3
+    (path := tmp_path / "a.pdf").write_bytes(PDF)
+    flags = "--pages", "2-", "--detail", "low", "--max-tokens", 1, "--stages"
+    assert (
+        "of 2 units"
+        in triptych("ask", "?", "-i", path, *flags, "--address", cluster.address).stdout
+    )
+
+
+@pytest.mark.parametrize(
+    ("file", "options", "cause"),
+    [
+        (pdf(*PAGES, trailer_keys=ENCRYPTION), {}, "encrypted"),
+        (PDF[:200], {}, "truncated or damaged"),
+        (pdf(*[""] * 129), {}, "129 pages are more than 128 (limits.pages)"),
+        (pdf(*[""] * 100), {}, "maximum context length"),
+        (pdf("", size=(14_000, 14_000)), {}, "limits.pixels"),
+        (PDF, {"pages": "2-4"}, "has 3 pages, so there is no page 4"),
+        (PDF, {"pages": "0"}, "pages: must be numbers from 1"),
+        (PDF, {"pages": "3-2"}, "pages: must be numbers from 1"),
+        (PDF, {"dpi": 0}, "dpi: must be from"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_document_is_refused_with_its_cause(cluster, file, options, cause):
+    response = post(cluster, file, **options)
+    assert (response.status_code, cause in response.text) == (400, True), response.text
+
+
+def test_a_pdf_that_crashes_its_renderer_fails_alone(tmp_path, monkeypatch):
+    (worker := tmp_path / "worker.py").write_text("import os; os.kill(os.getpid(), 9)")
+    monkeypatch.setattr(documents, "PDF_WORKER", worker)
+    with pytest.raises(MediaError, match="too much time or memory"):
+        list_pages(PDF, PageOptions(), Limits())
