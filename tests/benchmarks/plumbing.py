@@ -206,7 +206,10 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         wide = write_checkpoint(Path(folder, "wide"), *WIDE_KV)
         joined, split = (measure_ours(handoff, wide, topology) for topology in ("e-pd", "e-p-d"))
-        measure_ours(handoff, wide, "e-p-d", kv_transport="tcp")
+        # A pool with room for one prompt has all of its memory written by the first request.
+        measure_ours(handoff, wide, "e-pd", kv_cache_mb=520)
+        for transport in ("shm", "tcp"):
+            measure_ours(handoff, wide, "e-p-d", kv_cache_mb=520, kv_transport=transport)
         narrow = write_checkpoint(Path(folder, "narrow"), *NARROW)
         ours, apart = (measure_ours(streams, narrow, topology) for topology in ("e-pd", "e-p-d"))
         measure_ours(streams, narrow, "e-p-d", local_prefill_tokens=0)

@@ -27,7 +27,9 @@ async def hand_off(
     the prompt meanwhile, that decode call loses its lease, and another starts with the next one.
     A decode replica that lacks the adapter is sent it, while prefill goes on.
     """
-    ticket = first_token = decode = None
+    ticket: kv_pb2.KvTicket | None = None
+    first_token: int | None = None
+    decode: LmCall | None = None
     while True:
         call, event = await inbox.get()
         if event is None:
