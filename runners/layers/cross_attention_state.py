@@ -49,11 +49,8 @@ class CrossAttentionState(ModelState):
         return list(np.add.outer(first_pages, self._pages).ravel().tolist())
 
     def write_cross_kv(self, seq: ScheduledSequence, media: Embeddings, decoder: Decoder) -> None:
-        items, table, workspace = (
-            self.items[seq.sequence_id],
-            self.page_table(seq),
-            decoder.workspace,
-        )
+        items, table = self.items[seq.sequence_id], self.page_table(seq)
+        workspace = decoder.workspace
         for index in seq.cross_attention_inputs:
             rest = media[items[index].units[0].mm_hash]
             for keys in self.key_ranges(items, index):

@@ -22,6 +22,7 @@ from triptych.services.config.topology import Topology
 
 TOKENS = 16
 PHOTO = Image.open(SAMPLE_PHOTO).convert("RGB")
+PHOTO.info.clear()  # transformers would ignore its colour profile.
 STRIP = PHOTO.crop((0, 250, 640, 400))  # One row of tiles, a third of the photograph's cost.
 TURNS = [("user", [PHOTO, "What is this?"]), ("assistant", ["A rocket."]), ("user", ["Where?"])]
 CASES = [

@@ -114,10 +114,8 @@ def _check_ranges(s: api.Sampling, least_tokens: int) -> None:
 
 def _check_tokens(s: api.Sampling, vocab_size: int) -> None:
     for field in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
-        ids, most = (
-            getattr(s, field),
-            vocab_size if field == "allowed_token_ids" else MAX_NAMED_TOKENS,
-        )
+        ids = getattr(s, field)
+        most = vocab_size if field == "allowed_token_ids" else MAX_NAMED_TOKENS
         if len(ids) > most:
             raise invalid(field, f"must name at most {most} tokens, not {len(ids)}")
         if (largest := max(ids, default=0)) >= vocab_size:

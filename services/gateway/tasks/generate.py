@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 # A prompt this small is built on the event loop, in less time than a thread would take to start it.
 SMALL_REQUEST_BYTES = 2048
+RETURNED_ENTRY_BYTES = 128  # A returned prompt's token or logprob counts as so much of the request.
 SPELLS_SPECIAL_TOKEN = (
     "The prompt spells a special token, which was read as text. To have it read as the token, set "
     "parse_special_tokens in the request or in the server's config."
@@ -105,16 +106,16 @@ class GenerateTask:
             )
             own_outputs, on_prefill = outputs[-sampling.choices :], None
             if request.returns_prompt:
+                entries = length * sampling.choices * (1 + (params.prompt_logprobs or 0))
+                ctx.ticket.reserve(ctx.ticket.bytes + entries * RETURNED_ENTRY_BYTES)
                 on_prefill = partial(self._return_prompt, request, len(jobs), prompt, own_outputs)
             jobs.append(
                 GenerationJob(prompt, list(map(_units, files)), params, grammar, on_prefill)
             )
         tokens = sum(len(prompt.tokens) for prompt in prompts)
         ctx.timeline.add("prepare", ctx.timeline.gateway, ctx.timeline.arrived, tokens)
-        media, warning = (
-            [page.info for file in files for page in file],
-            self._warning(message, request, ctx),
-        )
+        media = [page.info for file in files for page in file]
+        warning = self._warning(message, request, ctx)
         stream = ResponseStream(self._pipeline, ctx, jobs, outputs, media, warning)
         return ctx.held.enter_context(contextlib.closing(stream))
 

@@ -145,10 +145,8 @@ class Transcriber:
         prompt = special.prompt(language, self._translate, self._timestamps, previous)
         max_tokens = context_length - len(prompt)
         choice, prefill = await self._generate(unit, prompt, self._sampling_params, max_tokens)
-        logprobs, text = (
-            [token.chosen.logprob for token in choice.logprobs],
-            self._text(choice.token_ids).strip().encode(),
-        )
+        logprobs = [token.chosen.logprob for token in choice.logprobs]
+        text = self._text(choice.token_ids).strip().encode()
         at_start = prefill.prompt_logprobs[prompt.index(special.start)]
         figures = api.Segment(
             mean_logprob=math.fsum(logprobs) / len(logprobs),
@@ -156,18 +154,14 @@ class Transcriber:
             compression_ratio=len(text) / len(zlib.compress(text)),
         )
         unsure = figures.mean_logprob < DOUBTFUL_LOGPROB
-        return (
-            None
-            if unsure and figures.no_speech_probability > NO_SPEECH_PROBABILITY
-            else (choice, figures)
-        )
+        if unsure and figures.no_speech_probability > NO_SPEECH_PROBABILITY:
+            return None
+        return choice, figures
 
     async def _time_words(self, unit: UnitData, segments: list[api.Segment], start: float) -> None:
         """Has the model read the window's text again, and say where it attends at each token."""
-        special, tokens = (
-            self._special_tokens,
-            [t for segment in segments for t in segment.token_ids],
-        )
+        special = self._special_tokens
+        tokens = [token for segment in segments for token in segment.token_ids]
         opening = special.prompt(self.language, self._translate, False, [])
         room = await self.task.pipeline.peers.wait_for_context_length() - len(opening) - 2
         rows = max(1, round(unit.shape[0] / self.task.audio.rate / TIMESTAMP_SECONDS))

@@ -100,6 +100,11 @@ def test_several_prompts_each_have_their_own_choices(cluster):
     assert "at most 128 answers" in too_many.text
 
 
+def test_returned_logprobs_count_towards_the_requests_size(cluster):
+    body = {"prompt": PROMPT * 10, "n": 128, "prompt_logprobs": 20}
+    assert httpx.post(f"{cluster.url}/v1/completions", json=body).status_code == 413
+
+
 def test_token_ids_and_prompt_logprobs_in_vllms_forms(cluster, reference):
     messages, options = [{"role": "user", "content": "Go"}], {"temperature": 0, "max_tokens": 5}
     options |= {"return_token_ids": True, "prompt_logprobs": 1}
