@@ -20,7 +20,7 @@ from triptych.services.gateway.request.errors import RequestError
 
 
 def test_input_past_each_limit_is_refused_before_anything_is_decoded(cluster, monkeypatch):
-    monkeypatch.setattr(decoder, "read_image", None)
+    monkeypatch.setattr(decoder, "read_page", None)
     for name, send, make, cause in oversized.cases():
         assert cause in send(cluster, make()), name
 
