@@ -50,7 +50,7 @@ class Projection:
     bias: Tensor | None = None
     norm: Norm | None = None
     activation: Activation = Activation.NONE
-    sensitive: bool = False  # Whether it stays in float32 under int8.
+    least_bits: int = 4  # Under int4 and int8 it keeps so many; with over 8, it stays float32.
     parts: Sequence[ModuleSlice] = ()
 
 
@@ -183,7 +183,8 @@ class Kernels(Protocol):
     name: str
     threads: int
     device: torch.device
-    dtype: torch.dtype  # The type of buffers and KV.
+    dtype: torch.dtype  # The type of buffers.
+    kv_dtype: torch.dtype
 
     def buffer(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Returns contiguous zeros on the device."""

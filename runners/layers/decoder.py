@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol, TypeVar
 
 import torch
@@ -69,9 +70,11 @@ class DecoderWeights:
         config, prefix = self.config, self.config.prefix
         norm = weights.norm(f"{prefix}.norm", config.hidden, config.epsilon, config.norm_offset)
         if weights.has_linear("lm_head"):
-            return weights.linear({"lm_head": (config.vocab_size, config.hidden)}, norm)
-        head = weights.projection({f"{prefix}.embed_tokens": config.embedding_shape}, norm)
-        return self.kernels.pack(replace(head, parts=[head.parts[0]._replace(module="lm_head")]))
+            head = weights.projection({"lm_head": (config.vocab_size, config.hidden)}, norm)
+        else:
+            head = weights.projection({f"{prefix}.embed_tokens": config.embedding_shape}, norm)
+        parts = [head.parts[0]._replace(module="lm_head")]
+        return self.kernels.pack(replace(head, parts=parts, least_bits=8))
 
     @property
     def kv_shape(self) -> tuple[int, int, int]:
@@ -80,7 +83,7 @@ class DecoderWeights:
 
     @property
     def block_bytes(self) -> int:
-        return PagedKv.block_values(*self.kv_shape) * self.kernels.dtype.itemsize
+        return PagedKv.block_values(*self.kv_shape) * self.kernels.kv_dtype.itemsize
 
     @property
     def slot_shape(self) -> tuple[int, int]:
@@ -99,7 +102,8 @@ class Decoder:
     ) -> None:
         self._kernels = kernels = weights.kernels
         rows, sequences = cache_config.rows, cache_config.sequences
-        kv = PagedKv(cache_config.blocks, *weights.kv_shape, zeros=kernels.buffer)
+        zeros = partial(kernels.buffer, dtype=kernels.kv_dtype)
+        kv = PagedKv(cache_config.blocks, *weights.kv_shape, zeros)
         # A table may be there twice, for rows that see all of it and for rows that see a part.
         cross_entries = 2 * (cache_config.blocks * len(weights.attentions) + rows)
         batch = PagedBatch(rows, cache_config.table_entries)

@@ -113,7 +113,8 @@ class EncoderPass:
             return hidden
         rows, heads, program = len(hidden), blocks[0].heads, self.kernels.program()
         count = max(segment.table[-1] + 1 for segment in (*segments, *windows))
-        pages = self._buffer("pages", heads.kv, count, 2, BLOCK_TOKENS * padded_dim(heads.dim))
+        shape = heads.kv, count, 2, BLOCK_TOKENS * padded_dim(heads.dim)
+        pages = self._buffer("pages", *shape, dtype=self.kernels.kv_dtype)
         attentions = [
             backend.Attention(heads, _batch(rows, own), pages.transpose(0, 1), rotation)
             for own in (segments, windows)
@@ -143,10 +144,10 @@ class EncoderPass:
     def _lora_spans(self, rows: int) -> backend.LoraSpans:
         return [(slice(0, rows), self._adapter)] if self._adapter else ()
 
-    def _buffer(self, name: str, *shape: int) -> Tensor:
+    def _buffer(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         size = math.prod(shape)
         if name not in self._kept or len(self._kept[name]) < size:
-            self._kept[name] = self.kernels.buffer(size)
+            self._kept[name] = self.kernels.buffer(size, dtype=dtype)
         return self._kept[name][:size].view(shape)
 
     def close(self) -> None:

@@ -23,6 +23,7 @@ def doctor() -> None:
         "cores": f"{usable_cores()} usable of {os.cpu_count()}, by affinity and cgroup quota",
         "memory": f"{available_memory() / 2**30:.1f} GiB available",
         "kernels": f"{variant} (this machine runs {', '.join(usable)})",
+        "towers": "oneDNN, outside float32" if library.towers_use_onednn() else "the same kernels",
         "devices": _accelerators(),
         "precision": f"auto means {library.resolve_precision(Precision.AUTO)}",
         "software": ", ".join([f"Python {platform.python_version()}", *map(_version, packages)]),

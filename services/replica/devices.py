@@ -36,20 +36,23 @@ def check_pool(family: ModelFamily, pool: Pool, precision: str) -> None:
         check_support(family, precision, lm, encoder)
     elif lm and isinstance(family, DecoderFamily):
         Shard(0, pool.tensor_parallel).heads(family.decoder.heads, family.decoder.kv_heads)
-    if pool.device is Device.GPU and precision == "int8":
-        raise SetupError("a GPU cannot compute in int8; serve a GPTQ or FP8 checkpoint")
+    if pool.device is Device.GPU and precision in ("int8", "int4"):
+        raise SetupError(f"a GPU cannot compute in {precision}; serve a GPTQ or FP8 checkpoint")
 
 
 def kernel_name(pool: Pool) -> str:
     return {Device.GPU: "triton", Device.NEURON: "neuron"}.get(pool.device) or chosen_variant()
 
 
+def _threads(settings: Settings, pool: Pool) -> int:
+    return settings.threads or max(1, usable_cores() // pool.tensor_parallel)
+
+
 def open_kernels(settings: Settings, pool: Pool, gpu_index: int = 0) -> Kernels:
     if pool.device is Device.CPU:
         from triptych.runners.backends.cpu.selection import open_cpu_kernels
 
-        threads = settings.threads or max(1, usable_cores() // pool.tensor_parallel)
-        return open_cpu_kernels(threads, settings.precision)
+        return open_cpu_kernels(_threads(settings, pool), settings.precision)
     from triptych.runners.backends.cuda import device
 
     share = min(1, pool.resources.get("GPU", 1)) * (1 - ENCODER_SHARE * pool.with_encoder)
@@ -66,14 +69,15 @@ def open_encoder(family: ModelFamily, settings: Settings, pool: Pool) -> Encoder
         from triptych.runners.execution.neuron.encoder_runner import NeuronEncoderRunner
 
         return NeuronEncoderRunner(family, settings.precision)
-    kernels = open_kernels(settings, pool)
     if pool.device is Device.GPU:
+        kernels = open_kernels(settings, pool)
         from triptych.runners.execution.cuda.encoder_runner import GpuEncoderRunner
 
         return GpuEncoderRunner(family, kernels)  # type: ignore[arg-type]
+    from triptych.runners.backends.cpu.selection import open_tower_kernels
     from triptych.runners.execution.encoder_runner import EncoderRunner
 
-    return EncoderRunner(family, kernels)
+    return EncoderRunner(family, open_tower_kernels(_threads(settings, pool), settings.precision))
 
 
 def _runner_config(settings: Settings, pool: Pool) -> RunnerConfig:

@@ -25,7 +25,7 @@ def _norm(kernels, width, shifted=False):
     return Norm(gain.clone(), 1e-5, shift.clone() if shifted else None)
 
 
-def _weight(outputs, inputs, quant_format=None):
+def random_weight(outputs, inputs, quant_format=None):
     if quant_format is None:
         return torch.randn(outputs, inputs) / inputs**0.5
     most = {QuantFormat.INT4: 16, QuantFormat.INT8: 256, QuantFormat.FP8: 127}[quant_format]
@@ -38,7 +38,7 @@ def _weight(outputs, inputs, quant_format=None):
 
 
 def linear(kernels, rows, quant_format=None, activation=Activation.NONE, shifted=False):
-    weight, norm = _weight(70, 83, quant_format), _norm(kernels, 83, shifted)
+    weight, norm = random_weight(70, 83, quant_format), _norm(kernels, 83, shifted)
     packed = kernels.pack(Projection(weight, torch.randn(70), norm, activation))
     x, program = _random(kernels, rows, 83), kernels.program()
     out = _random(kernels, rows, packed.outputs)
@@ -81,8 +81,8 @@ def attention(kernels, heads, causal=True):
 def fused_moe(kernels, quant_format=None):
     experts = [
         (
-            Projection(_weight(40, 48, quant_format), activation=Activation.SWIGLU),
-            Projection(_weight(48, 20, quant_format)),
+            Projection(random_weight(40, 48, quant_format), activation=Activation.SWIGLU),
+            Projection(random_weight(48, 20, quant_format)),
         )
         for _ in range(4)
     ]

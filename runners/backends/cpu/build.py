@@ -16,14 +16,19 @@ SOURCES = Path(__file__).parent / "csrc"
 # Contraction is off so that the source alone decides where a result is rounded.
 COMMON = "-std=c++17 -O2 -fPIC -shared -pthread -fvisibility=hidden -ffp-contract=off -Wno-psabi"
 AVX512 = "-DLANES=16 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl"
-VARIANTS = {"portable": "-DLANES=4"}
-if platform.machine() in ("x86_64", "AMD64"):
-    VARIANTS = {
-        "avx512-bf16": f"{AVX512} -mavx512vnni -mavx512bf16",
-        "avx512-vnni": f"{AVX512} -mavx512vnni",
-        "avx2": "-DLANES=8 -mavx2 -mfma",
-        **VARIANTS,
-    }
+# Each kind of processor's variants, best first.
+X86 = {
+    "avx512-bf16": f"{AVX512} -mavx512vnni -mavx512bf16",
+    "avx512-vnni": f"{AVX512} -mavx512vnni",
+    "avx512": AVX512,
+    "avx2": "-DLANES=8 -mavx2 -mfma -mf16c",
+}
+ARM = {
+    "neon-bf16": "-DLANES=4 -march=armv8.2-a+dotprod+bf16",
+    "neon-dotprod": "-DLANES=4 -march=armv8.2-a+dotprod",
+}
+BY_MACHINE = {"x86_64": X86, "AMD64": X86, "aarch64": ARM}
+VARIANTS = BY_MACHINE.get(platform.machine(), {}) | {"portable": "-DLANES=4"}
 
 
 def library_path(folder: Path, variant: str) -> Path:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from triptych.runners.backends import interface
 from triptych.runners.backends.cpu import ops, packing
-from triptych.runners.backends.cpu.library import open_library
+from triptych.runners.backends.cpu.library import l2_bytes, open_library
 from triptych.runners.backends.interface import Activation, GatedDeltaRule, Norm, Projection, Scale
 from triptych.runners.backends.memory import Arena, lazy_zeros
 from triptych.runners.backends.paged_kv import PagedBatch, padded_dim
@@ -73,10 +73,11 @@ class NativeKernels:
     def __init__(self, name: str, path: Path, threads: int, precision: str) -> None:
         self.name, self.threads, self._precision = name, threads, precision
         self.library = open_library(path)
-        self.pool = self.library.tp_pool_new(threads)
+        self.pool = self.library.tp_pool_new(threads, l2_bytes())
         # The pool is not freed at exit, when another thread may still be inside the library.
         weakref.finalize(self, self.library.tp_pool_free, self.pool).atexit = False
         self.completed_ops = ctypes.c_int64()
+        self.kv_dtype = torch.float32 if precision == Precision.FLOAT32 else torch.bfloat16
         self._arena, self._lanes = Arena(), self.library.tp_lanes()
         self._lora_targets: list[tuple[Sequence[interface.ModuleSlice], bool]] = []
 
@@ -99,7 +100,7 @@ class NativeKernels:
             quantization = weight.kind, self._arena.store(tables), self._arena.store(groups)
         else:
             panels = packing.to_panels(weight, lanes, gated)
-            format_, panels = self._encode(panels, projection.sensitive)
+            format_, panels = self._encode(panels, projection.least_bits)
         bias = projection.bias
         if bias is not None:
             bias = packing.to_panels(bias.float()[:, None], lanes, gated).flatten().clone()
@@ -117,9 +118,11 @@ class NativeKernels:
             quantization=quantization,
         )
 
-    def _encode(self, panels: Tensor, sensitive: bool) -> tuple[packing.Format, Tensor]:
-        if self._precision == Precision.INT8 and not sensitive:
-            return packing.pack_int8(panels, self.library)
+    def _encode(self, panels: Tensor, least_bits: int) -> tuple[packing.Format, Tensor]:
+        if self._precision in (Precision.INT8, Precision.INT4) and least_bits <= 8:
+            four_bits = self._precision == Precision.INT4 and least_bits <= 4
+            format_ = packing.Format.INT4 if four_bits else packing.Format.INT8
+            return packing.pack_integers(panels, format_, self.library, self.pool, self.threads)
         if self._precision != Precision.BFLOAT16:
             return packing.pack_float32(panels)
         if self.library.tp_bfloat16_pays():
@@ -196,10 +199,19 @@ class NativeProgram:
             padded_dim=padded_dim(heads.dim),
             rotary_dim=0 if rotation is None else min(heads.dim, rotation.shape[1]),
             stores=attention.stores,
+            format=self._attention_format(attention.pages.dtype),
             epsilon=norm.epsilon if (norm := query_norm or key_norm) else 0,
             **{name: getattr(batch, name).ctypes.data for name in arrays},
         )
         self._add(op, attention)
+
+    def _attention_format(self, kv_dtype: torch.dtype) -> packing.Format:
+        if kv_dtype == torch.float32:
+            return packing.Format.FLOAT32
+        if kv_dtype != torch.bfloat16:
+            raise ValueError(f"KV must be float32 or bfloat16, not {kv_dtype}")
+        pays = self._library.tp_bfloat16_pays()
+        return packing.Format.BFLOAT16 if pays else packing.Format.WIDENED_BFLOAT16
 
     def normalize(self, x: Tensor, norm: Norm, out: Tensor) -> None:
         width = x.shape[1]

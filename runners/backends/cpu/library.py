@@ -11,6 +11,10 @@ from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.precision import Precision
 
 FOLDER = Path(__file__).parent
+L2_CACHE = Path("/sys/devices/system/cpu/cpu0/cache/index2")
+DEFAULT_L2_BYTES = 512 << 10
+ONEDNN = "onednn"
+NATIVE_ONLY = (Precision.BFLOAT16, Precision.INT8, Precision.INT4)
 
 
 def open_library(path: Path) -> ctypes.CDLL:
@@ -18,7 +22,7 @@ def open_library(path: Path) -> ctypes.CDLL:
     pointer, integer = ctypes.c_void_p, ctypes.c_int
     library.tp_pool_new.restype = library.tp_program_new.restype = pointer
     library.tp_pool_free.argtypes = library.tp_program_free.argtypes = [pointer]
-    library.tp_pack_int8.argtypes = [pointer, pointer, integer, integer]
+    library.tp_pack_integers.argtypes = [integer, pointer, pointer, integer, integer, pointer]
     library.tp_run.argtypes = [pointer, integer, integer, pointer, integer, pointer, pointer]
     library.tp_sample.argtypes = [pointer, integer, integer, pointer]
     return library
@@ -43,15 +47,36 @@ def chosen_variant() -> str:
     return name
 
 
+def towers_use_onednn() -> bool:
+    """Whether towers run through oneDNN outside float32, as they do where it can use AMX."""
+    if (forced := os.environ.get("TRIPTYCH_TOWER_KERNELS")) in (ONEDNN, "native"):
+        return forced == ONEDNN
+    if forced:
+        raise SetupError(f"TRIPTYCH_TOWER_KERNELS is {forced!r}, not {ONEDNN} or native")
+    variant = chosen_variant()
+    return variant != TORCH and open_library(library_path(FOLDER, variant)).tp_supports(b"amx") > 0
+
+
+def l2_bytes() -> int:
+    """One hardware thread's share of its second-level cache, which sizes the kernels' blocks."""
+    try:
+        kilobytes = int((L2_CACHE / "size").read_text().removesuffix("K\n"))
+        sharers = int((L2_CACHE / "shared_cpu_map").read_text().replace(",", ""), 16).bit_count()
+    except (OSError, ValueError):
+        return DEFAULT_L2_BYTES
+    return (kilobytes << 10) // max(1, sharers)
+
+
 def resolve_precision(precision: Precision, accelerated: bool = False) -> Precision:
     """Checks a precision, and resolves AUTO for this processor or for an accelerator."""
     if accelerated:
         return Precision.BFLOAT16 if precision is Precision.AUTO else precision
     variant = chosen_variant()
-    if variant == TORCH and precision in (Precision.BFLOAT16, Precision.INT8):
+    if variant == TORCH and precision in NATIVE_ONLY:
         raise SetupError(f"--precision {precision} needs the native kernels; see `triptych doctor`")
     if precision is not Precision.AUTO:
         return precision
-    if variant != TORCH and open_library(library_path(FOLDER, variant)).tp_bfloat16_pays():
-        return Precision.BFLOAT16
-    return Precision.FLOAT32
+    if variant == TORCH:
+        return Precision.FLOAT32
+    pays = open_library(library_path(FOLDER, variant)).tp_bfloat16_pays() or towers_use_onednn()
+    return Precision.BFLOAT16 if pays else Precision.FLOAT32

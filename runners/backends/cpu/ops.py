@@ -31,7 +31,7 @@ class Attention(ctypes.Structure):
         c_void_p="""qkv out pages positions table_starts visible skipped block_tables rotation
             query_gain key_gain""",
         c_int64="block_stride head_stride",
-        c_int32="heads kv_heads head_dim padded_dim rotary_dim stores",
+        c_int32="heads kv_heads head_dim padded_dim rotary_dim stores format",
         c_float="epsilon",
     )
 

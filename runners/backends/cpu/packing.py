@@ -11,12 +11,13 @@ from triptych.runners.loading.quantized_weight import QuantFormat, QuantizedWeig
 
 
 class Format(IntEnum):
-    """How a packed weight is stored. It must match the enum in csrc/api.cpp."""
+    """How weights or KV are stored and multiplied. It must match the enum in csrc/panels.h."""
 
     FLOAT32 = 0
     WIDENED_BFLOAT16 = 1
     BFLOAT16 = 2
     INT8 = 3
+    INT4 = 4
 
 
 def pad_to(tensor: Tensor, dim: int, multiple: int) -> Tensor:
@@ -47,15 +48,20 @@ def pack_bfloat16(panels: Tensor) -> tuple[Format, Tensor]:
     return Format.BFLOAT16, pairs.permute(0, 3, 1, 2, 4)
 
 
-def pack_int8(panels: Tensor, library: ctypes.CDLL) -> tuple[Format, Tensor]:
-    panels = pad_to(panels, -1, library.tp_int8_group())
-    groups = panels.shape[-1] // library.tp_int8_group()
-    packed = torch.empty(len(panels), groups, library.tp_int8_group_bytes(), dtype=torch.uint8)
+def pack_integers(
+    panels: Tensor, format_: Format, library: ctypes.CDLL, pool: int, threads: int
+) -> tuple[Format, Tensor]:
+    """Quantises to INT8 or INT4, on the library's pool of threads."""
+    panels = pad_to(panels, -1, library.tp_integer_group())
+    groups = panels.shape[-1] // library.tp_integer_group()
+    group_bytes, some = library.tp_integer_group_bytes(format_), 8 * threads
+    packed = torch.empty(len(panels), groups, group_bytes, dtype=torch.uint8)
     # A few panels at a time, so that their float32 copy stays in cache.
-    for source, target in zip(torch.split(panels, 8), torch.split(packed, 8), strict=True):
+    for source, target in zip(torch.split(panels, some), torch.split(packed, some), strict=True):
         floats = source.float().contiguous()
-        library.tp_pack_int8(floats.data_ptr(), target.data_ptr(), len(floats), groups)
-    return Format.INT8, packed
+        addresses = floats.data_ptr(), target.data_ptr()
+        library.tp_pack_integers(format_, *addresses, len(floats), groups, pool)
+    return format_, packed
 
 
 def pack_quantized(

@@ -6,10 +6,12 @@ import torch
 
 from triptych.runners.backends.cpu.build import library_path
 from triptych.runners.backends.cpu.kernels import NativeKernels
-from triptych.runners.backends.cpu.library import FOLDER, chosen_variant
+from triptych.runners.backends.cpu.library import FOLDER, chosen_variant, towers_use_onednn
+from triptych.runners.backends.cpu.onednn import OneDnnKernels
 from triptych.runners.backends.interface import Kernels
 from triptych.runners.backends.torch import TORCH
 from triptych.runners.backends.torch.eager import EagerKernels
+from triptych.runners.interface.precision import Precision
 
 log = logging.getLogger(__name__)
 
@@ -22,3 +24,10 @@ def open_cpu_kernels(threads: int, precision: str) -> Kernels:
     # Beside the native kernels torch only moves data, and its idle threads would spin on our cores.
     torch.set_num_threads(1)
     return NativeKernels(variant, library_path(FOLDER, variant), threads, precision)
+
+
+def open_tower_kernels(threads: int, precision: str) -> Kernels:
+    """A tower is bound by arithmetic and not by its weights' bytes, so int4 gives it int8."""
+    if precision != Precision.FLOAT32 and towers_use_onednn():
+        return OneDnnKernels(threads)
+    return open_cpu_kernels(threads, Precision.INT8 if precision == Precision.INT4 else precision)

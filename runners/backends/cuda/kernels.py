@@ -37,6 +37,7 @@ class GpuKernels(eager.EagerKernels):
     def __init__(self, gpu: Gpu, precision: str) -> None:
         super().__init__(threads=1)
         self.gpu, self.device, self.dtype = gpu, gpu.device, DTYPES[precision]
+        self.kv_dtype = self.dtype
 
     def buffer(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)

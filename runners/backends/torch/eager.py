@@ -31,6 +31,10 @@ class EagerProjection:
         gated = self.source.activation is Activation.SWIGLU
         return self.source.weight.shape[0] // (2 if gated else 1)
 
+    def multiply(self, x: Tensor) -> Tensor:
+        """Applies the weight and the bias."""
+        return functional.linear(x, dequantize(self.source.weight), self.source.bias)
+
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
@@ -65,7 +69,7 @@ def apply_lora(x: Tensor, y: Tensor, lora_index: int, lora_spans: interface.Lora
 def project(x: Tensor, packed: EagerProjection, lora_spans: interface.LoraSpans = ()) -> Tensor:
     weight = packed.source
     x = normalize(x, weight.norm)
-    y = functional.linear(x, dequantize(weight.weight), weight.bias)
+    y = packed.multiply(x)
     apply_lora(x, y, packed.lora_index, lora_spans)
     return activate(y, weight.activation)
 
@@ -88,17 +92,21 @@ def _attention(qkv: Tensor, op: interface.Attention, out: Tensor | None, rows: i
     tables = torch.from_numpy(batch.block_tables)
     if op.stores:
         blocks, slots = tables[starts + positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
-        keys[blocks, :, slots], values[blocks, :, slots] = k, v
+        keys[blocks, :, slots], values[blocks, :, slots] = k.to(keys), v.to(values)
     if out is None:
         return
     for span, entries in batch.sequences:
         places, table = torch.arange(int(visible[span.stop - 1])), tables[entries]
         seen = [x[table].transpose(0, 1).flatten(1, 2)[None, :, places] for x in (keys, values)]
+        sees_all = int(visible[span.start]) == len(places) and not skipped[span.start]
+        mask = (
+            None if sees_all else (places < visible[span, None]) & (places >= skipped[span, None])
+        )
         attended = functional.scaled_dot_product_attention(
-            q[span].transpose(0, 1)[None],
+            q[span].to(keys).transpose(0, 1)[None],
             seen[0],
             seen[1],
-            attn_mask=(places < visible[span, None]) & (places >= skipped[span, None]),
+            attn_mask=mask,
             enable_gqa=True,
         )
         out[span] = attended[0].transpose(0, 1).flatten(1)
@@ -206,7 +214,7 @@ class EagerKernels:
     name, device, dtype = TORCH, torch.device("cpu"), torch.float32
 
     def __init__(self, threads: int) -> None:
-        self.threads, self.completed_ops = threads, 0
+        self.threads, self.completed_ops, self.kv_dtype = threads, 0, self.dtype
         self._lora_targets: list[Sequence[interface.ModuleSlice]] = []
 
     def buffer(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:

@@ -64,7 +64,8 @@ class WhisperState(CrossAttentionState):
         )
         chunks.append(torch.stack([queries(*head) for head in self._heads]))
         if seq.sampling_params:
-            scores = torch.cat(chunks, 1) @ torch.stack([keys(*head) for head in self._heads]).mT
+            stored = torch.stack([keys(*head) for head in self._heads])
+            scores = torch.cat(chunks, 1) @ stored.to(chunks[0]).mT
             first = list(seq.history).index(self._no_timestamps) + 1
             outputs.token_rows = token_rows(scores * dim**-0.5, first)
 

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "bfloat16.h"
 #include "norm.h"
 #include "pool.h"
 
@@ -19,7 +20,7 @@ struct Attention {
   float* out;  // [rows][heads][head_dim]
   // A page holds one head of one block: keys as [padded_dim][BLOCK_TOKENS], then values as
   // [BLOCK_TOKENS][padded_dim].
-  float* pages;
+  void* pages;
   const int32_t* positions;     // [rows]; a sequence's rows are adjacent and ascending.
   const int32_t* table_starts;  // [rows]; where the row's sequence starts in block_tables.
   const int32_t* visible;       // [rows]; a row sees the keys before this one. These ascend too.
@@ -29,10 +30,13 @@ struct Attention {
   const float* query_gain;  // The gain of an RMS norm of each head, or null.
   const float* key_gain;
   int64_t block_stride, head_stride;
-  int32_t heads, kv_heads, head_dim, padded_dim, rotary_dim, stores;
+  int32_t heads, kv_heads, head_dim, padded_dim, rotary_dim, stores, format;
   float epsilon;
 };
 
+// Kv is float, or uint16_t for bfloat16. A product takes PAIR inputs in each lane: one float32, or
+// two bfloat16.
+template <class Kv, int PAIR>
 class AttentionKernel {
  public:
   AttentionKernel(const Attention& op, int rows)
@@ -56,7 +60,10 @@ class AttentionKernel {
 
  private:
   static constexpr int CHUNK = 256, PIECE_QUERIES = 96;
-  static constexpr int SCORE_STRIDE = CHUNK + 2 * LANES;
+  static constexpr int SCORE_STRIDE = CHUNK + 2 * LANES, CHUNK_PAGES = CHUNK / BLOCK_TOKENS + 1;
+  static constexpr bool NARROW = sizeof(Kv) == 2;
+  // With more queries than this, converting a chunk once costs less than doing so for each tile.
+  static constexpr int STAGED_QUERIES = 4 * TILE_ROWS;
 
   // Queries that share a KV head, numbered row * group + place in the group.
   struct Piece {
@@ -69,8 +76,41 @@ class AttentionKernel {
     float max;
   };
 
-  float* page(const int32_t* table, int position, int kv_head) const {
-    return op_.pages + table[position / BLOCK_TOKENS] * op_.block_stride + kv_head * op_.head_stride;
+  // A piece's state from one chunk of keys to the next.
+  struct Queries {
+    float* lanes;  // [tile][padded / PAIR][TILE_ROWS]
+    float* sums;   // [query][padded]
+    Softmax softmax[PIECE_QUERIES];
+    int visible[PIECE_QUERIES];
+    int count, skipped;
+  };
+
+  Kv* page(const int32_t* table, int position, int kv_head) const {
+    return (Kv*)op_.pages + table[position / BLOCK_TOKENS] * op_.block_stride + kv_head * op_.head_stride;
+  }
+
+  static INLINE Kv stored(float x) {
+    if constexpr (NARROW) return nearest_bfloat16(load<uint32_t>(&x));
+    else return x;
+  }
+
+  // A product's operand, from a matrix whose rows are `width` apart. A page of 32-bit values has it
+  // ready, and in one of bfloat16 it spans PAIR rows.
+  template <class T>
+  static INLINE vbits operand(const T* column, int row, int width) {
+    if constexpr (sizeof(T) == 4) return load<vbits>(column + row * width);
+    else if constexpr (PAIR == 1) return load_halves(column + row * width) << 16;
+    else return load_halves(column + 2 * row * width) | load_halves(column + (2 * row + 1) * width) << 16;
+  }
+
+  template <class T>
+  int values_offset() const {
+    return op_.padded_dim * BLOCK_TOKENS / (sizeof(T) == 4 ? PAIR : 1);
+  }
+
+  static INLINE vfloat add(vfloat sum, const float* lane, vbits other) {
+    if constexpr (PAIR == 2) return add_pair_products(sum, load<uint32_t>(lane) + vbits{}, other);
+    else return mul_add(splat(*lane), (vfloat)other, sum);
   }
 
   float* head_of(int row, int head) const {
@@ -94,106 +134,139 @@ class AttentionKernel {
       }
     }
     for (int head = 0, slot = position % BLOCK_TOKENS; head < stored_; head++) {
-      float* to = page(op_.block_tables + op_.table_starts[row], position, head);
+      Kv* to = page(op_.block_tables + op_.table_starts[row], position, head);
       const float* key = head_of(row, op_.heads + head);
-      for (int d = 0; d < dim; d++) to[d * BLOCK_TOKENS + slot] = key[d];
-      std::copy_n(head_of(row, op_.heads + op_.kv_heads + head), dim,
-                  to + (BLOCK_TOKENS + slot) * op_.padded_dim);
+      const float* value = head_of(row, op_.heads + op_.kv_heads + head);
+      for (int d = 0; d < round_up(dim, PAIR); d++) to[d * BLOCK_TOKENS + slot] = stored(d < dim ? key[d] : 0);
+      to += (BLOCK_TOKENS + slot) * op_.padded_dim;
+      int d = 0;
+      for (; d + LANES <= dim; d += LANES)
+        if (NARROW) store_halves(to + d, nearest_bfloat16(load<vbits>(value + d)));
+        else store(to + d, load(value + d));
+      for (; d < dim; d++) to[d] = stored(value[d]);
     }
   }
 
   void attend(const Piece& piece) const {
-    static thread_local Scratch scratch;
+    static thread_local Scratch scratch, staging;
     const int dim = op_.head_dim, padded = op_.padded_dim;
     const int32_t* table = op_.block_tables + op_.table_starts[piece.first / group_];
-    float* queries = scratch.reserve<float>(2 * PIECE_QUERIES * padded);  // [tile][dim][TILE_ROWS]
-    float* sums = queries + PIECE_QUERIES * padded;                       // [query][padded]
-    Softmax softmax[PIECE_QUERIES];
-    int visible[PIECE_QUERIES] = {};
+    Queries queries;
+    queries.lanes = scratch.reserve<float>(2 * PIECE_QUERIES * padded);
+    queries.sums = queries.lanes + PIECE_QUERIES * padded;
+    queries.count = piece.count, queries.skipped = op_.skipped[piece.first / group_];
     const float scale = LOG2_E / std::sqrt(float(dim));
     for (int i = 0; i < piece.count; i++) {
       int row = (piece.first + i) / group_;
       const float* query = head_of(row, piece.kv_head * group_ + (piece.first + i) % group_);
-      float* to = queries + i / TILE_ROWS * TILE_ROWS * dim + i % TILE_ROWS;
-      for (int d = 0; d < dim; d++) to[d * TILE_ROWS] = query[d] * scale;
-      softmax[i] = {vfloat{}, -INFINITY};
-      visible[i] = op_.visible[row];
+      float* to = queries.lanes + i / TILE_ROWS * TILE_ROWS * padded + i % TILE_ROWS;
+      for (int d = 0; d < dim; d += PAIR, to += TILE_ROWS)
+        if constexpr (PAIR == 1) *to = query[d] * scale;
+        else store(to, stored(query[d] * scale) | uint32_t(stored(d + 1 < dim ? query[d + 1] * scale : 0)) << 16);
+      queries.softmax[i] = {vfloat{}, -INFINITY};
+      queries.visible[i] = op_.visible[row];
     }
-    std::fill_n(sums, piece.count * padded, 0.f);
+    std::fill_n(queries.sums, piece.count * padded, 0.f);
 
-    const int context = visible[piece.count - 1], skipped = op_.skipped[piece.first / group_];
+    const int context = queries.visible[piece.count - 1];
     for (int start = 0; start < context; start += CHUNK) {
-      const float* pages[CHUNK / BLOCK_TOKENS + 1];
-      for (int i = 0; i <= CHUNK / BLOCK_TOKENS; i++)
+      const Kv* pages[CHUNK_PAGES];
+      for (int i = 0; i < CHUNK_PAGES; i++)
         pages[i] = page(table, std::min(start + i * BLOCK_TOKENS, context - 1), piece.kv_head);
-      for (int i = 0; i < piece.count; i += TILE_ROWS) {
-        int rows = std::min(TILE_ROWS, piece.count - i);
-        int keys = std::min(CHUNK, visible[i + rows - 1] - start);
-        if (keys <= 0) continue;
-        alignas(64) float scores[TILE_ROWS][SCORE_STRIDE];
-        float rescale[TILE_ROWS];
-        with_constant<TILE_ROWS>(rows, [&](auto R) {
-          score<R>(queries + i * dim, pages, keys, scores, /*cold=*/i == 0);
-        });
-        if (skipped && !start)
-          for (int r = 0; r < rows; r++) std::fill_n(scores[r], skipped, -INFINITY);
-        // Two passes, so that one row's reduction does not hold up the next row's.
-        float max[TILE_ROWS];
-        int seen[TILE_ROWS];
-        for (int r = 0; r < rows; r++) {
-          seen[r] = std::clamp(visible[i + r] - start, 0, keys);
-          max[r] = largest(scores[r], seen[r], softmax[i + r].max);
-        }
-        for (int r = 0; r < rows; r++)
-          rescale[r] = update_softmax(scores[r], keys, seen[r], max[r], softmax[i + r]);
-        with_constant<TILE_ROWS>(rows, [&](auto R) {
-          int d = 0;
-          for (; d + 2 * LANES <= padded; d += 2 * LANES)
-            weigh<R, 2>(scores, pages, keys, d, rescale, sums + i * padded);
-          if (d < padded) weigh<R, 1>(scores, pages, keys, d, rescale, sums + i * padded);
-        });
+      if (NARROW && piece.count > STAGED_QUERIES) {
+        const float* staged[CHUNK_PAGES];
+        stage(pages, ceil_div(std::min(CHUNK, context - start), BLOCK_TOKENS), staging, staged);
+        attend_chunk(queries, staged, start);
+      } else {
+        attend_chunk(queries, pages, start);
       }
     }
 
     for (int i = 0; i < piece.count; i++) {
       int row = (piece.first + i) / group_, head = piece.kv_head * group_ + (piece.first + i) % group_;
       float* out = op_.out + (size_t(row) * op_.heads + head) * dim;
-      const float sum = context ? sum_lanes(softmax[i].sum) : 1;  // No keys give zeros.
+      const float sum = context ? sum_lanes(queries.softmax[i].sum) : 1;  // No keys give zeros.
       for (int d = 0; d < dim; d += LANES)
-        store_first(out + d, load(sums + i * padded + d) / sum, dim - d);
+        store_first(out + d, load(queries.sums + i * padded + d) / sum, dim - d);
+    }
+  }
+
+  // Copies pages into ones that hold the products' operands.
+  void stage(const Kv* const* pages, int count, Scratch& scratch, const float** staged) const {
+    const int padded = op_.padded_dim, size = 2 * values_offset<float>();
+    float* const first = scratch.reserve<float>(size_t(count) * size);
+    float* to = first;
+    for (int i = 0; i < count; i++) {
+      for (int row = 0; row < padded / PAIR; row++)
+        UNROLL for (int slot = 0; slot < BLOCK_TOKENS; slot += LANES, to += LANES)
+          store(to, operand(pages[i] + slot, row, BLOCK_TOKENS));
+      for (int row = 0; row < BLOCK_TOKENS / PAIR; row++)
+        for (int d = 0; d < padded; d += LANES, to += LANES)
+          store(to, operand(pages[i] + values_offset<Kv>() + d, row, padded));
+    }
+    for (int i = 0; i < CHUNK_PAGES; i++) staged[i] = first + std::min(i, count - 1) * size;
+  }
+
+  template <class T>
+  void attend_chunk(Queries& queries, const T* const* pages, int start) const {
+    const int padded = op_.padded_dim, *visible = queries.visible;
+    for (int i = 0; i < queries.count; i += TILE_ROWS) {
+      int rows = std::min(TILE_ROWS, queries.count - i);
+      int keys = std::min(CHUNK, visible[i + rows - 1] - start);
+      if (keys <= 0) continue;
+      alignas(64) float scores[TILE_ROWS][SCORE_STRIDE];
+      float rescale[TILE_ROWS];
+      with_constant<TILE_ROWS>(rows, [&](auto R) {
+        score<R>(queries.lanes + i * padded, pages, keys, scores, /*cold=*/i == 0);
+      });
+      if (queries.skipped && !start)
+        for (int r = 0; r < rows; r++) std::fill_n(scores[r], queries.skipped, -INFINITY);
+      // Two passes, so that one row's reduction does not hold up the next row's.
+      float max[TILE_ROWS];
+      int seen[TILE_ROWS];
+      for (int r = 0; r < rows; r++) {
+        seen[r] = std::clamp(visible[i + r] - start, 0, keys);
+        max[r] = largest(scores[r], seen[r], queries.softmax[i + r].max);
+      }
+      for (int r = 0; r < rows; r++)
+        rescale[r] = update_softmax(scores[r], keys, seen[r], max[r], queries.softmax[i + r]);
+      with_constant<TILE_ROWS>(rows, [&](auto R) {
+        int d = 0;
+        for (; d + 2 * LANES <= padded; d += 2 * LANES)
+          weigh<R, 2>(scores, pages, keys, d, rescale, queries.sums + i * padded);
+        if (d < padded) weigh<R, 1>(scores, pages, keys, d, rescale, queries.sums + i * padded);
+      });
     }
   }
 
   // The first tile to read a chunk finds it `cold`, and prefetches its values and the next keys.
-  template <int R>
-  __attribute__((noinline)) void score(const float* queries, const float* const* pages, int keys,
+  template <int R, class T>
+  __attribute__((noinline)) void score(const float* queries, const T* const* pages, int keys,
                                        float (*scores)[SCORE_STRIDE], bool cold) const {
-    const int dim = op_.head_dim, values = op_.padded_dim * BLOCK_TOKENS;
+    const int steps = ceil_div(op_.head_dim, PAIR), values = values_offset<T>();
     for (int key = 0; key < keys; key += 2 * LANES) {
-      const float* from[2];
+      const T* from[2];
       vfloat sums[R][2];
       UNROLL for (int v = 0; v < 2; v++) {
         from[v] = pages[(key + v * LANES) / BLOCK_TOKENS] + (key + v * LANES) % BLOCK_TOKENS;
         UNROLL for (int r = 0; r < R; r++) sums[r][v] = vfloat{};
       }
       auto step = [&](int d) __attribute__((always_inline)) {
-        vfloat k[2] = {load(from[0] + d * BLOCK_TOKENS), load(from[1] + d * BLOCK_TOKENS)};
-        UNROLL for (int r = 0; r < R; r++) {
-          vfloat q = splat(queries[d * TILE_ROWS + r]);
-          UNROLL for (int v = 0; v < 2; v++) sums[r][v] = mul_add(q, k[v], sums[r][v]);
-        }
+        vbits k[2] = {operand(from[0], d, BLOCK_TOKENS), operand(from[1], d, BLOCK_TOKENS)};
+        UNROLL for (int r = 0; r < R; r++)
+          UNROLL for (int v = 0; v < 2; v++) sums[r][v] = add(sums[r][v], queries + d * TILE_ROWS + r, k[v]);
       };
       if (cold) {
         constexpr int BLOCKS = ceil_div(2 * LANES, BLOCK_TOKENS);
-        const float* const* here = pages + key / BLOCK_TOKENS;
-        for (int d = 0; d < dim; d++) {
-          UNROLL for (int b = 0; b < BLOCKS; b++)
-            __builtin_prefetch(here[b] + values + d * BLOCK_TOKENS);
-          __builtin_prefetch(here[BLOCKS] + d * BLOCK_TOKENS);
+        constexpr int APART = BLOCK_TOKENS * (sizeof(T) == 4 ? 1 : PAIR);
+        const T* const* here = pages + key / BLOCK_TOKENS;
+        for (int d = 0; d < steps; d++) {
+          UNROLL for (int b = 0; b < BLOCKS; b++) __builtin_prefetch(here[b] + values + d * APART);
+          __builtin_prefetch(here[BLOCKS] + d * APART);
           step(d);
         }
       } else {
-        _Pragma("GCC unroll 4") for (int d = 0; d < dim; d++) step(d);
+        _Pragma("GCC unroll 4") for (int d = 0; d < steps; d++) step(d);
       }
       UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < 2; v++)
         store(scores[r] + key + v * LANES, sums[r][v]);
@@ -208,44 +281,57 @@ class AttentionKernel {
     return max_lane(most);
   }
 
-  // Turns a chunk's scores into weights, and returns the factor for the sums of earlier chunks.
+  // Turns a chunk's scores into weights, in place and in the product's type. Returns the factor for
+  // the sums of earlier chunks.
   static INLINE float update_softmax(float* scores, int keys, int visible, float max,
                                      Softmax& softmax) {
     vfloat total{};
     int key = 0;
     auto put = [&](vfloat weight) __attribute__((always_inline)) {
-      store(scores + key, weight);
+      if constexpr (PAIR == 2) {
+        const vbits rounded = ((vbits)weight + 0x8000) & 0xffff0000u;
+        store_halves((char*)scores + 2 * key, rounded >> 16);
+        weight = (vfloat)rounded;
+      } else {
+        store(scores + key, weight);
+      }
       total += weight;
       key += LANES;
     };
-    while (key + LANES <= visible) put(power_of_two(load(scores + key) - max));
+    while (key + LANES <= visible) put(power_of_two<NARROW>(load(scores + key) - max));
     if (key < visible)
-      put(lane_numbers() < visible - key ? power_of_two(load(scores + key) - max) : vfloat{});
-    for (; key < keys; key += LANES) store(scores + key, vfloat{});
+      put(lane_numbers() < visible - key ? power_of_two<NARROW>(load(scores + key) - max) : vfloat{});
+    while (key < keys) put(vfloat{});
     float rescale = power_of_two(splat(softmax.max - max))[0];
     softmax = {softmax.sum * rescale + total, max};
     return rescale;
   }
 
-  template <int R, int V>
+  template <int R, int V, class T>
   __attribute__((noinline)) void weigh(const float (*weights)[SCORE_STRIDE],
-                                       const float* const* pages, int keys, int d,
+                                       const T* const* pages, int keys, int d,
                                        const float* rescale, float* out) const {
     const int padded = op_.padded_dim;
     vfloat sums[R][V];
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++)
       sums[r][v] = load(out + r * padded + d + v * LANES) * rescale[r];
-    for (int key = 0; key < keys;) {
-      const float* from = pages[key / BLOCK_TOKENS] + padded * BLOCK_TOKENS + d;
-      for (int end = std::min(keys, key + BLOCK_TOKENS); key < end; key++, from += padded) {
-        vfloat values[V];
-        UNROLL for (int v = 0; v < V; v++) values[v] = load(from + v * LANES);
-        UNROLL for (int r = 0; r < R; r++) {
-          vfloat weight = splat(weights[r][key]);
-          UNROLL for (int v = 0; v < V; v++) sums[r][v] = mul_add(weight, values[v], sums[r][v]);
-        }
+    constexpr int PAGE_STEPS = BLOCK_TOKENS / PAIR;
+    auto step = [&](const T* from, int row, int at, uint32_t mask) __attribute__((always_inline)) {
+      vbits values[V];
+      UNROLL for (int v = 0; v < V; v++) values[v] = operand(from + v * LANES, row, padded) & mask;
+      UNROLL for (int r = 0; r < R; r++)
+        UNROLL for (int v = 0; v < V; v++) sums[r][v] = add(sums[r][v], weights[r] + at, values[v]);
+    };
+    const int whole = keys / PAIR, offset = values_offset<T>() + d;
+    for (int at = 0; at < whole;) {
+      const T* from = pages[at / PAGE_STEPS] + offset;
+      for (int end = std::min(whole, at + PAGE_STEPS); at < end; at++) {
+        step(from, 0, at, ~0u);
+        from += padded * (sizeof(T) == 4 ? 1 : PAIR);
       }
     }
+    // The last key's neighbour may be anything, and zero times NaN is NaN.
+    if (keys % PAIR) step(pages[whole / PAGE_STEPS] + offset, whole % PAGE_STEPS, whole, 0xffff);
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++)
       store(out + r * padded + d + v * LANES, sums[r][v]);
   }

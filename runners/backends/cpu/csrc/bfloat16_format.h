@@ -2,30 +2,14 @@
 // A 32-bit lane holds one column's weights for two neighbouring inputs.
 #pragma once
 
+#include "bfloat16.h"
 #include "panels.h"
-
-#if defined(__AVX512BF16__) || defined(EMULATE)
-#define HAS_BFLOAT16_PRODUCT
 
 struct Bfloat16 {
   static constexpr int GROUP = 32, ROW_BYTES = GROUP * 2, PANEL_BYTES = GROUP * 2 * LANES * 2;
 
   static INLINE void pack_row(const float* x, char* to) {
-    typedef uint16_t halves __attribute__((vector_size(LANES * 2)));
-    for (int i = 0; i < GROUP; i += LANES) {
-      vbits bits = load<vbits>(x + i);
-      vbits nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-      store(to + i * 2, __builtin_convertvector(nearest_even, halves));
-    }
-  }
-
-  static INLINE vfloat add(vfloat sum, vbits x, vbits w) {
-#if defined(__AVX512BF16__)
-    return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)w);
-#else
-    sum += (vfloat)(x & 0xffff0000u) * (vfloat)(w & 0xffff0000u);
-    return sum + (vfloat)(x << 16) * (vfloat)(w << 16);
-#endif
+    for (int i = 0; i < GROUP; i += LANES) store_halves(to + i * 2, nearest_bfloat16(load<vbits>(x + i)));
   }
 
   template <int R, int P>
@@ -36,9 +20,8 @@ struct Bfloat16 {
       panels.template advance<2 * sizeof(vbits)>();
       UNROLL for (int r = 0; r < R; r++) {
         vbits x = load<uint32_t>(rows + r * ROW_BYTES + pair * 4) + vbits{};
-        UNROLL for (int v = 0; v < 2 * P; v++) sums[r][v] = add(sums[r][v], x, w[v]);
+        UNROLL for (int v = 0; v < 2 * P; v++) sums[r][v] = add_pair_products(sums[r][v], x, w[v]);
       }
     }
   }
 };
-#endif

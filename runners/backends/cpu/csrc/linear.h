@@ -3,10 +3,10 @@
 
 #include <algorithm>
 
-#include "quantized.h"
+#include "float_formats.h"
 #include "norm.h"
-#include "panels.h"
 #include "pool.h"
+#include "quantized.h"
 
 enum Activation { NONE, GELU_TANH, SWIGLU, GELU, QUICK_GELU };
 
@@ -63,7 +63,7 @@ class LinearKernel {
     });
 
     // A piece is a band of rows that stays in the L2 cache, against a run of panels.
-    int bands = ceil_div(tiles_, std::max<int>(4, BAND_BYTES / tile_bytes_));
+    int bands = ceil_div(tiles_, std::max<int>(4, pool.l2_bytes * 2 / 5 / tile_bytes_));
     int band_tiles = ceil_div(tiles_, bands);
     int64_t band_products = int64_t(band_tiles) * TILE_ROWS * op_.inputs * panels_ * 2 * LANES;
     int runs = std::max<int64_t>(ceil_div(PIECES_PER_THREAD * pool.threads(), bands),
@@ -77,12 +77,13 @@ class LinearKernel {
   }
 
  private:
-  static constexpr size_t BAND_BYTES = 200 << 10;
   static constexpr int PIECES_PER_THREAD = 2;
   // About half a millisecond, so that no thread waits long for another's last piece.
   static constexpr int64_t PIECE_PRODUCTS = 12 << 20;
   // With this few rows, one panel's sums are too few to hide the latency of an addition.
   static constexpr int FEW_ROWS = 2;
+  // With this few, quantized weights go straight from registers into the sums.
+  static constexpr int UNWIDENED_ROWS = 4;
   static constexpr int STREAM_AHEAD = 512;
 
   void pack_row(int row) const {
@@ -126,6 +127,9 @@ class LinearKernel {
   }
 
   void multiply_piece(int first_tile, int end_tile, int panel, int end_panel) const {
+    if constexpr (std::is_same_v<Format, Float32>)
+      for (; op_.quant.kind && rows_ <= UNWIDENED_ROWS && panel < end_panel; panel++)
+        with_constant<UNWIDENED_ROWS>(rows_, [&](auto R) { multiply_quantized<R>(panel); });
     if (rows_ <= FEW_ROWS && !op_.quant.kind) {
       // Each half of the run is one unbroken stream of weights.
       int half = (end_panel - panel) / 2;
@@ -163,6 +167,22 @@ class LinearKernel {
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < 2 * P; v++)
       results[v / 2][r][v % 2] = sums[r][v];
     for (int p = 0; p < P; p++) finish(results[p], R, tile * TILE_ROWS, panel + p * apart);
+  }
+
+  template <int R>
+  __attribute__((noinline)) void multiply_quantized(int panel) const {
+    constexpr unsigned GROUP = Format::GROUP;
+    const float* rows = (const float*)packed_;
+    vfloat sums[R][2] = {}, results[R][2];
+    auto add = [&](unsigned k, vfloat first, vfloat second) __attribute__((always_inline)) {
+      UNROLL for (int r = 0; r < R; r++) {
+        const vfloat x = splat(rows[(k / GROUP * TILE_ROWS + r) * GROUP + k % GROUP]);
+        sums[r][0] = mul_add(x, first, sums[r][0]), sums[r][1] = mul_add(x, second, sums[r][1]);
+      }
+    };
+    dequantize(op_.quant, op_.weight, panel, groups_ * GROUP, add);
+    UNROLL for (int r = 0; r < R; r++) results[r][0] = sums[r][0], results[r][1] = sums[r][1];
+    finish(results, R, 0, panel);
   }
 
   __attribute__((noinline)) void finish(vfloat (*sums)[2], int rows, int row, int panel) const {

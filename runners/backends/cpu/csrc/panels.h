@@ -11,6 +11,9 @@
 
 #include "simd.h"
 
+// How weights or KV are stored and multiplied. Format in packing.py must match this.
+enum Format { FLOAT32, WIDENED_BFLOAT16, BFLOAT16, INT8, INT4 };
+
 // A place in P panels, which prefetches as it moves. Prefetches come a few at a time, between
 // products, since a burst of them fills the processor's queue of misses and stalls it.
 template <int P>

@@ -15,7 +15,7 @@
 
 class Pool {
  public:
-  explicit Pool(int threads) {
+  Pool(int threads, size_t l2_bytes) : l2_bytes(l2_bytes) {
     for (int i = 1; i < threads; i++) helpers_.emplace_back([this] { help(); });
   }
 
@@ -46,6 +46,7 @@ class Pool {
 
   // For the caller, to hold data that a job's pieces share.
   Scratch shared;
+  const size_t l2_bytes;  // One thread's share of its second-level cache.
 
  private:
   using Clock = std::chrono::steady_clock;

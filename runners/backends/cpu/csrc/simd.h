@@ -20,7 +20,11 @@ typedef int32_t vint __attribute__((vector_size(LANES * 4)));
 typedef uint32_t vbits __attribute__((vector_size(LANES * 4)));
 
 // The rows of a register tile. With two vectors a row, they fill three quarters of the registers.
-constexpr int TILE_ROWS = LANES == 16 ? 12 : 6;
+#if LANES == 16 || defined(__aarch64__)
+constexpr int TILE_ROWS = 12;
+#else
+constexpr int TILE_ROWS = 6;
+#endif
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
@@ -113,15 +117,20 @@ INLINE float max_lane(vfloat v) {
 constexpr float ROUNDER = 12582912.f;
 constexpr float LOG2_E = 1.44269504089f;
 
-// 2^x for x up to 127, within two units in the last place, and exactly 1 at 0.
-// The floor keeps the exponent from wrapping.
+// 2^x for x up to 127, and exactly 1 at 0. It is within two units in the last place; or if ROUGH,
+// within 0.011%, which is finer than bfloat16. The floor keeps the exponent from wrapping.
+template <bool ROUGH = false>
 INLINE vfloat power_of_two(vfloat x) {
   x = larger(splat(-100.f), x);
   vfloat rounded = x + ROUNDER;
   vfloat f = x - (rounded - ROUNDER);
-  vfloat p = splat(1.5403530e-4f);  // The Taylor series of e^(f ln 2), for |f| <= 1/2.
-  UNROLL for (float c : {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1.f})
-    p = mul_add(p, f, splat(c));
+  vfloat p = splat(ROUGH ? 0.05500893f : 1.5403530e-4f);
+  if (ROUGH) {
+    UNROLL for (float c : {0.24221096f, 0.69328293f, 1.f}) p = mul_add(p, f, splat(c));
+  } else {  // The Taylor series of e^(f ln 2), for |f| <= 1/2.
+    UNROLL for (float c : {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1.f})
+      p = mul_add(p, f, splat(c));
+  }
   return (vfloat)((vbits)p + ((vbits)rounded << 23));
 }
 

@@ -6,16 +6,17 @@ from triptych.runners.backends.cpu.library import FOLDER, usable_variants
 from triptych.runners.backends.torch import TORCH
 
 NATIVE = [variant for variant in usable_variants() if variant != TORCH]
-# AVX-512's tile shapes and packing, with plain C++ in place of its instructions.
-EMULATED = "16-lanes-emulated"
+# AVX-512's tile shapes and packing, with other instructions in place of its own: once with the
+# bfloat16 product and 32-bit sums of bytes, and once with the 16-bit sums that it has without VNNI.
+EMULATED = {"16-lanes": ""} | ({"16-lanes-short-sums": "-mavx2"} if "avx2" in NATIVE else {})
 
 
-@pytest.fixture(scope="session", params=[*NATIVE, EMULATED])
+@pytest.fixture(scope="session", params=[*NATIVE, *EMULATED])
 def open_native(request, tmp_path_factory):
     path = library_path(FOLDER, request.param)
-    if request.param == EMULATED:
+    if request.param in EMULATED:
         path = tmp_path_factory.mktemp("kernels") / "emulated.so"
-        assert compile_library("-DLANES=16 -DEMULATE -O1", path)
+        assert compile_library(f"-DLANES=16 -DEMULATE -Og {EMULATED[request.param]}", path)
     return lambda precision="float32", threads=3: NativeKernels(
         request.param, path, threads, precision
     )

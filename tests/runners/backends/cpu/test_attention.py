@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -15,7 +16,8 @@ SEEN = [range(0), range(37), range(21, 290)]
 def attend(kernels, heads, causal, cuts=()):
     """Three sequences in scattered blocks, in steps that end at the cuts."""
     torch.manual_seed(0)
-    kv, batch = PagedKv(60, 1, heads.kv, heads.dim), PagedBatch(sum(LENGTHS), 60)
+    zeros = partial(torch.zeros, dtype=kernels.kv_dtype)
+    kv, batch = PagedKv(60, 1, heads.kv, heads.dim, zeros), PagedBatch(sum(LENGTHS), 60)
     kv.pages.fill_(torch.nan)  # What an earlier user left in a block must not matter.
     tables = torch.randperm(60).view(3, 20).tolist()
     inputs = [torch.randn(n, (heads.queries + 2 * heads.kv) * heads.dim) * 2 for n in LENGTHS]
@@ -50,8 +52,17 @@ def test_matches_torch(open_native, heads, causal):
     torch.testing.assert_close(attend(open_native(), heads, causal), expected, atol=5e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("heads", HEADS, ids=str)
-def test_a_query_has_the_same_bits_decoded_or_prefilled(open_native, heads):
-    whole = attend(open_native(), heads, True)
-    assert torch.equal(attend(open_native(threads=1), heads, True, range(1, 301)), whole)
-    assert torch.equal(attend(open_native(), heads, True, [5, 16, 127, 130, 257]), whole)
+def test_bfloat16_kv_stays_close_to_torch(open_native, heads, causal):
+    expected = attend(EagerKernels(1), heads, causal)
+    error = (attend(open_native("bfloat16"), heads, causal) - expected).norm() / expected.norm()
+    assert 1e-4 < error < 0.015
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("heads", HEADS, ids=str)
+def test_a_query_has_the_same_bits_decoded_or_prefilled(open_native, heads, precision):
+    whole = attend(open_native(precision), heads, True)
+    assert torch.equal(attend(open_native(precision, 1), heads, True, range(1, 301)), whole)
+    assert torch.equal(attend(open_native(precision), heads, True, [5, 16, 127, 130, 257]), whole)

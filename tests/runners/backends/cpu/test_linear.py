@@ -3,16 +3,18 @@ from dataclasses import replace
 import pytest
 import torch
 
+from support import operations
 from triptych.runners.backends.cpu.library import usable_variants
 from triptych.runners.backends.cpu.packing import Format
 from triptych.runners.backends.interface import Activation, ModuleSlice, Norm, Projection
 from triptych.runners.backends.torch.eager import EagerKernels
+from triptych.runners.loading.quantized_weight import QuantFormat
 
 SHAPES = [(1, 1, 2), (1, 576, 960), (2, 33, 70), (5, 17, 18), (13, 100, 94), (131, 300, 202)]
 
 
 def run(kernels, projection, x, add=None):
-    outputs = len(projection.weight) // (2 if projection.activation is Activation.SWIGLU else 1)
+    outputs = projection.weight.shape[0] // (2 if projection.activation is Activation.SWIGLU else 1)
     out = torch.full((len(x) + 1, outputs), 7.0)
     if add is not None:
         out[:-1] = add[:, :outputs]
@@ -62,7 +64,7 @@ def test_activations_hold_far_from_zero(open_native, activation):
     )
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8", "int4"])
 def test_a_row_has_the_same_bits_in_any_batch(open_native, precision):
     projection, x, _ = problem(40, 300, 202, Activation.SWIGLU, torch.bfloat16)
     whole = run(open_native(precision), projection, x)
@@ -87,7 +89,9 @@ def test_wrong_shapes_never_reach_the_library(open_native):
         program.run(3)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", 0.006), ("int8", 0.025)])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("bfloat16", 0.006), ("int8", 0.025), ("int4", 0.15)]
+)
 @pytest.mark.parametrize("activation", Activation)
 def test_narrow_precisions_stay_close_to_torch(open_native, activation, precision, tolerance):
     for shape in SHAPES[1:]:
@@ -97,16 +101,52 @@ def test_narrow_precisions_stay_close_to_torch(open_native, activation, precisio
         assert 1e-4 < error < tolerance
 
 
-def test_int8_sums_never_overflow(open_native):
+def unrotated(x):
+    """The inputs that csrc/bytes.h rotates into these."""
+    hadamard = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(64)] for i in range(64)])
+    signs = torch.tensor([(-1.0) ** (0x9E3779B97F4A7C15 >> bit & 1) for bit in range(64)])
+    return (x.view(len(x), -1, 64) @ hadamard * signs / 8).flatten(1)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("int8", 0.04), ("int4", 0.1)])
+def test_integer_sums_never_overflow(open_native, precision, tolerance):
     """Rows that equal the weights, or their negation, make the largest sums that there can be."""
     torch.manual_seed(0)
     dense = torch.cat([torch.ones(1, 128), torch.randn(50, 128), torch.randn(50, 128).sign()])
     sparse = [dense * (torch.rand_like(dense) < share) for share in (0.03, 0.1, 0.3)]
     runs = torch.ones(128, 128).tril()
-    weight = torch.cat([dense, *sparse, runs, -runs])
+    weight = unrotated(torch.cat([dense, *sparse, runs, -runs]))
     x, lengths = torch.cat([weight, -weight]), weight.norm(dim=1)
+    error = run(open_native(precision), Projection(weight), x) - x @ weight.T
+    assert (error.abs() <= tolerance * torch.outer(lengths.repeat(2), lengths)).all()
+
+
+def test_one_large_input_does_not_coarsen_the_rest_of_its_group(open_native):
+    """Such inputs meet small weights. Unrotated, the rest would be off by 9% with 8-bit steps."""
+    torch.manual_seed(0)
+    x, weight = torch.randn(50, 64), torch.randn(50, 64)
+    x[:, 7], weight[:, 7] = 40, 0
     error = run(open_native("int8"), Projection(weight), x) - x @ weight.T
-    assert (error.abs() <= 0.04 * torch.outer(lengths.repeat(2), lengths)).all()
+    assert error.norm() < 0.08 * (x @ weight.T).norm()
+
+
+def test_int4_is_closer_than_uniform_steps_of_the_same_size(open_native):
+    torch.manual_seed(0)
+    weight, x = torch.randn(256, 256), torch.randn(64, 256)
+    blocks = weight.view(-1, 32)
+    step = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8
+    uniform = ((blocks / step).round().clamp(-8, 7) * step).view_as(weight)
+    error = run(open_native("int4"), Projection(weight), x) - x @ weight.T
+    assert error.norm() < 0.9 * (x @ (uniform - weight).T).norm()
+
+
+@pytest.mark.parametrize("quant_format", QuantFormat)
+def test_a_row_of_a_packed_checkpoint_has_the_same_bits_in_any_batch(open_native, quant_format):
+    torch.manual_seed(0)
+    projection, x = Projection(operations.random_weight(70, 83, quant_format)), torch.randn(20, 83)
+    whole = run(open_native(), projection, x)
+    for rows in (1, 4, 5):
+        assert torch.equal(run(open_native(), projection, x[:rows]), whole[:rows])
 
 
 @pytest.mark.parametrize("activation", [Activation.NONE, Activation.SWIGLU])
