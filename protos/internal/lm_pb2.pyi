@@ -135,6 +135,7 @@ class Start(_message.Message):
     GRAMMAR_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
     MAX_LOCAL_PREFILL_FIELD_NUMBER: _builtins.int
+    PREDICTION_FIELD_NUMBER: _builtins.int
     compatibility_id: _builtins.str
     request_id: _builtins.str
     max_length: _builtins.int
@@ -165,6 +166,10 @@ class Start(_message.Message):
     def ticket(self) -> _kv_pb2.KvTicket:
         """For a decode replica: where to read the KV of all these tokens."""
 
+    @_builtins.property
+    def prediction(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The client's guess at the answer, to draft from."""
+
     def __init__(
         self,
         *,
@@ -181,10 +186,11 @@ class Start(_message.Message):
         grammar: _builtins.str = ...,
         adapter: _builtins.bytes = ...,
         max_local_prefill: _builtins.int = ...,
+        prediction: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling_params", b"sampling_params", "ticket", b"ticket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "compatibility_id", b"compatibility_id", "grammar", b"grammar", "items", b"items", "max_length", b"max_length", "max_local_prefill", b"max_local_prefill", "priority", b"priority", "request_id", b"request_id", "salt", b"salt", "sampling_params", b"sampling_params", "stop_tokens", b"stop_tokens", "ticket", b"ticket", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "compatibility_id", b"compatibility_id", "grammar", b"grammar", "items", b"items", "max_length", b"max_length", "max_local_prefill", b"max_local_prefill", "prediction", b"prediction", "priority", b"priority", "request_id", b"request_id", "salt", b"salt", "sampling_params", b"sampling_params", "stop_tokens", b"stop_tokens", "ticket", b"ticket", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -433,6 +439,7 @@ class LmEvent(_message.Message):
     HANDOFF_FIELD_NUMBER: _builtins.int
     PULLED_TOKENS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    DRAFTS_FIELD_NUMBER: _builtins.int
     call: _builtins.int
     pulled_tokens: _builtins.int
     """Decode has its KV, of which it pulled this many tokens."""
@@ -444,6 +451,8 @@ class LmEvent(_message.Message):
     def handoff(self) -> Global___Handoff: ...
     @_builtins.property
     def error(self) -> Global___CallError: ...
+    @_builtins.property
+    def drafts(self) -> Global___Drafts: ...
     def __init__(
         self,
         *,
@@ -453,16 +462,44 @@ class LmEvent(_message.Message):
         handoff: Global___Handoff | None = ...,
         pulled_tokens: _builtins.int = ...,
         error: Global___CallError | None = ...,
+        drafts: Global___Drafts | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "handoff", b"handoff", "kind", b"kind", "need", b"need", "pulled_tokens", b"pulled_tokens", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "error", b"error", "handoff", b"handoff", "kind", b"kind", "need", b"need", "pulled_tokens", b"pulled_tokens", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "error", b"error", "handoff", b"handoff", "kind", b"kind", "need", b"need", "pulled_tokens", b"pulled_tokens", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "drafts", b"drafts", "error", b"error", "handoff", b"handoff", "kind", b"kind", "need", b"need", "pulled_tokens", b"pulled_tokens", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["need", "tokens", "handoff", "pulled_tokens", "error"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["need", "tokens", "handoff", "pulled_tokens", "error", "drafts"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___LmEvent: _TypeAlias = LmEvent  # noqa: Y015
+
+@_typing.final
+class Drafts(_message.Message):
+    """What one step made of a drafter's tokens. It comes before that step's tokens."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DRAFTER_FIELD_NUMBER: _builtins.int
+    ACCEPTED_FIELD_NUMBER: _builtins.int
+    REJECTED_FIELD_NUMBER: _builtins.int
+    drafter: _builtins.str
+    accepted: _builtins.int
+    rejected: _builtins.int
+    def __init__(
+        self,
+        *,
+        drafter: _builtins.str = ...,
+        accepted: _builtins.int = ...,
+        rejected: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "drafter", b"drafter", "rejected", b"rejected"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Drafts: _TypeAlias = Drafts  # noqa: Y015
 
 @_typing.final
 class CallError(_message.Message):

@@ -96,6 +96,7 @@ class GenerateRequest(_message.Message):
     REASONING_EFFORT_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     RETURN_PROMPT_FIELD_NUMBER: _builtins.int
+    PREDICTION_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model's name, or an adapter's. Empty means whichever model is served."""
     priority: _builtins.int
@@ -126,6 +127,8 @@ class GenerateRequest(_message.Message):
     """In place of a random one, in the response and the logs: up to 128 visible ASCII characters."""
     return_prompt: _builtins.bool
     """Fill in Choice.prompt. Sampling.prompt_logprobs does so too."""
+    prediction: _builtins.str
+    """A guess at the answer, such as the file to be edited. It can only make the answer come sooner."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
         """The conversation so far, oldest first."""
@@ -175,10 +178,11 @@ class GenerateRequest(_message.Message):
         reasoning_effort: _builtins.str = ...,
         request_id: _builtins.str = ...,
         return_prompt: _builtins.bool = ...,
+        prediction: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_parse_special_tokens", b"_parse_special_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "constraint", b"constraint", "media_options", b"media_options", "parse_special_tokens", b"parse_special_tokens", "prompt", b"prompt", "sampling", b"sampling", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_parse_special_tokens", b"_parse_special_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "constraint", b"constraint", "continue_final_message", b"continue_final_message", "media_options", b"media_options", "messages", b"messages", "model", b"model", "parse_special_tokens", b"parse_special_tokens", "priority", b"priority", "prompt", b"prompt", "prompts", b"prompts", "reasoning_effort", b"reasoning_effort", "request_id", b"request_id", "return_prompt", b"return_prompt", "sampling", b"sampling", "tool_choice", b"tool_choice", "tools", b"tools", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_parse_special_tokens", b"_parse_special_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "constraint", b"constraint", "continue_final_message", b"continue_final_message", "media_options", b"media_options", "messages", b"messages", "model", b"model", "parse_special_tokens", b"parse_special_tokens", "prediction", b"prediction", "priority", b"priority", "prompt", b"prompt", "prompts", b"prompts", "reasoning_effort", b"reasoning_effort", "request_id", b"request_id", "return_prompt", b"return_prompt", "sampling", b"sampling", "tool_choice", b"tool_choice", "tools", b"tools", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
     _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015
@@ -1140,6 +1144,10 @@ class Usage(_message.Message):
     MEDIA_UNITS_FIELD_NUMBER: _builtins.int
     ENCODED_UNITS_FIELD_NUMBER: _builtins.int
     REASONING_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    REJECTED_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_PREDICTION_TOKENS_FIELD_NUMBER: _builtins.int
+    REJECTED_PREDICTION_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     completion_tokens: _builtins.int
     cached_tokens: _builtins.int
@@ -1150,6 +1158,14 @@ class Usage(_message.Message):
     """Those that this request waited for an encoder to run. The rest were cached."""
     reasoning_tokens: _builtins.int
     """The completion tokens that came while the model was reasoning."""
+    accepted_draft_tokens: _builtins.int
+    """Tokens that speculative decoding drafted, by outcome. They vary with the server's load, and
+    rejected ones are no part of completion_tokens.
+    """
+    rejected_draft_tokens: _builtins.int
+    accepted_prediction_tokens: _builtins.int
+    """Those among them that came from the request's `prediction`."""
+    rejected_prediction_tokens: _builtins.int
     def __init__(
         self,
         *,
@@ -1159,10 +1175,14 @@ class Usage(_message.Message):
         media_units: _builtins.int = ...,
         encoded_units: _builtins.int = ...,
         reasoning_tokens: _builtins.int = ...,
+        accepted_draft_tokens: _builtins.int = ...,
+        rejected_draft_tokens: _builtins.int = ...,
+        accepted_prediction_tokens: _builtins.int = ...,
+        rejected_prediction_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "encoded_units", b"encoded_units", "media_units", b"media_units", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_draft_tokens", b"accepted_draft_tokens", "accepted_prediction_tokens", b"accepted_prediction_tokens", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "encoded_units", b"encoded_units", "media_units", b"media_units", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens", "rejected_draft_tokens", b"rejected_draft_tokens", "rejected_prediction_tokens", b"rejected_prediction_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

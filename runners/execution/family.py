@@ -17,10 +17,11 @@ from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.loading.layout import WeightLayout
 
 if TYPE_CHECKING:
-    from triptych.runners.layers.decoder import Sublayer
     from triptych.runners.layers.model_state import ModelState
+    from triptych.runners.layers.mtp import MtpHead
     from triptych.runners.layers.tower import Encoder
     from triptych.runners.layers.weight_loader import WeightLoader
+    from triptych.runners.layers.workspace import Sublayer
 
 
 class ModelFamily(WeightLayout):
@@ -57,6 +58,10 @@ class DecoderFamily(ModelFamily, ABC):
 
     @abstractmethod
     def model_state(self, weights: WeightLoader) -> ModelState: ...
+
+    def load_mtp_head(self, weights: WeightLoader) -> MtpHead | None:
+        """Loads the checkpoint's own head for drafting tokens, if it has one."""
+        return None
 
     def linear_shapes(self) -> dict[str, tuple[int, ...]]:
         return {"lm_head": (self.decoder.vocab_size, self.decoder.hidden)} | super().linear_shapes()

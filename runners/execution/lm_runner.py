@@ -11,7 +11,9 @@ from torch import Tensor
 from triptych.runners.backends.cpu.kernels import NativeKernels
 from triptych.runners.backends.interface import Kernels
 from triptych.runners.backends.paged_kv import Segment
+from triptych.runners.execution import speculation
 from triptych.runners.execution.family import DecoderFamily
+from triptych.runners.execution.mtp_drafter import MtpDrafter
 from triptych.runners.execution.page_pools import local_page_pools
 from triptych.runners.execution.parallel.group import TensorParallelGroup
 from triptych.runners.execution.parallel.leader import LeaderDecoder, SharedAdapter
@@ -20,6 +22,8 @@ from triptych.runners.execution.sampling import sample_batch, sample_next
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.request import (
     BLOCK_TOKENS,
+    MAX_DRAFTS,
+    DraftCosts,
     MediaItem,
     ModelOutput,
     SamplingParams,
@@ -55,7 +59,7 @@ class LmRunner(Runner):
         self.kernels, self.threads = kernels, kernels.threads
         self._logits_processor, self._group = family.logits_processor, group
         self.prefill_tokens, self.prefill_tokens_beside_decodes = self._prefill_budgets(config)
-        self.max_sequences = config.max_sequences
+        self.max_sequences, self._max_drafts = config.max_sequences, MAX_DRAFTS * config.speculate
         loader = WeightLoader(family, kernels, group.shard if group else UNSHARDED)
         weights = DecoderWeights(family, loader)
         self.state, self.tensor_names = family.model_state(loader), loader.names_read
@@ -70,6 +74,8 @@ class LmRunner(Runner):
             message = "The context length is %d, not %d: KV memory holds no more (--kv-cache-mb)."
             log.warning(message, self.context_length, wanted)
         self.decoder = LeaderDecoder(weights, cache, group) if group else Decoder(weights, cache)
+        drafts = config.speculate and weights.mtp_head
+        self._mtp = MtpDrafter(self.decoder, self.state) if drafts else None
         self._warm_up()
 
     def _prefill_budgets(self, config: RunnerConfig) -> tuple[int, int]:
@@ -94,7 +100,8 @@ class LmRunner(Runner):
             blocks = min(blocks, entries)
         if blocks < 1 or (slot_bytes and not slots):
             raise SetupError("there is no memory left for KV after loading the weights")
-        return CacheConfig(sequences + self.prefill_tokens, sequences, entries, blocks, slots)
+        logit_rows = sequences + self._max_drafts
+        return CacheConfig(logit_rows + self.prefill_tokens, logit_rows, entries, blocks, slots)
 
     def _warm_up(self) -> None:
         """Pays for first-use costs, and finds faults, before any request does."""
@@ -105,10 +112,34 @@ class LmRunner(Runner):
         if isinstance(result, Exception):
             raise SetupError(str(result))
 
-    def step(self, seqs: Sequence[ScheduledSequence], media: Mapping[bytes, Tensor]) -> ModelOutput:
-        return self.sample_on_host(*self.compute(seqs, media))
+    def measure_draft_costs(self) -> DraftCosts | None:
+        if not self._max_drafts or self.context_length < BLOCK_TOKENS:
+            return None
+        self.state.add_request(-1, [])
+        costs = speculation.measure_draft_costs(
+            lambda seq: dict(self.step([seq], {})), bool(self.state_slots), bool(self._mtp)
+        )
+        self.state.remove_request(-1)
+        return costs
 
-    def sample_on_host(self, seqs: Sequence[ScheduledSequence], logits: Tensor) -> ModelOutput:
+    def step(self, seqs: Sequence[ScheduledSequence], media: Mapping[bytes, Tensor]) -> ModelOutput:
+        sampled, logits = self.compute(seqs, media)
+
+        def sample_rows(some: list[ScheduledSequence], rows: list[int]) -> ModelOutput:
+            return self.sample(some, logits.index_select(0, self.kernels.integers(rows)))
+
+        has_drafts = len(logits) > len(sampled)
+        output = (
+            speculation.verify_drafts(sampled, sample_rows)
+            if has_drafts
+            else self.sample(sampled, logits)
+        )
+        if self._mtp:
+            self._mtp.after_step(output)
+        return output
+
+    def sample(self, seqs: Sequence[ScheduledSequence], logits: Tensor) -> ModelOutput:
+        """Samples each sequence's next token from its row of logits, on the host."""
         if isinstance(self.kernels, NativeKernels):
             return sample_batch(seqs, logits.numpy(), self._logits_processor, self.kernels.sample)
         rows = zip(seqs, logits.numpy(), strict=True)
@@ -117,7 +148,8 @@ class LmRunner(Runner):
     def compute(
         self, seqs: Sequence[ScheduledSequence], media: Mapping[bytes, Tensor]
     ) -> tuple[list[ScheduledSequence], Tensor]:
-        """Returns the sequences to sample, and their logits, valid until the next call."""
+        """Returns the sequences to sample, and their logits, valid until the next call. Each has a
+        row of those, and one more for each of its drafts."""
         for seq in seqs:
             if seq.cross_attention_inputs:
                 self.state.write_cross_kv(seq, media, self.decoder)
@@ -132,7 +164,14 @@ class LmRunner(Runner):
             batch.slots[span] = seq.state_slot
         self.state.fill(seqs, self._tokens(seqs), media, self.decoder.workspace)
         lora_spans = [(span, seq.adapter) for seq, span in spans if seq.adapter]
-        wanted = [span.stop - 1 for seq, span in spans if seq.sampling_params]
+        wanted = [
+            row
+            for seq, span in spans
+            if seq.sampling_params
+            for row in range(span.stop - 1 - seq.drafts, span.stop)
+        ]
+        if self._mtp:
+            self._mtp.before_step(spans)
         if any(seq.prompt_outputs for seq in seqs):
             self.decoder.forward(rows, [], lora_spans)
             logits_of = partial(self.decoder.logits_of, lora_spans=lora_spans)

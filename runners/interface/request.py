@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 BLOCK_TOKENS = 16
 PENDING_TOKEN = -1  # Stands for a token that the last step is still sampling.
+MAX_DRAFTS = 64  # In one step, over all of its sequences.
 NO_END = 2**31 - 1  # The end of a unit that is read through cross-attention.
 
 
@@ -74,6 +75,7 @@ class SampledToken:
     top_ids: Sequence[int] = ()
     top_logprobs: Sequence[float] = ()
     rank: int = 0  # For a prompt's token: its place among all tokens, from 1.
+    next_draft: int | None = None  # The MTP head's guess at the token after this one.
 
 
 @dataclass
@@ -85,7 +87,9 @@ class PromptOutputs:
     token_rows: list[int] = field(default_factory=list)  # Where each token begins in the media.
 
 
-ModelOutput = Mapping[int, SampledToken | Exception]  # A step's results by sequence id.
+# A step's results by sequence id. A sequence with drafts gets a list: those that were accepted,
+# and then one more token.
+ModelOutput = Mapping[int, SampledToken | list[SampledToken] | Exception]
 
 
 class GrammarMatcher(Protocol):
@@ -93,6 +97,9 @@ class GrammarMatcher(Protocol):
 
     def token_bitmask(self, history: Sequence[int]) -> bytes:
         """Returns a bit for each token that may come next, lowest first. Raises GrammarError."""
+
+    def forced_tokens(self, history: Sequence[int]) -> list[int]:
+        """Returns the next tokens, as far as the grammar leaves no choice."""
 
 
 @dataclass(slots=True)
@@ -112,7 +119,18 @@ class ScheduledSequence:
     # The units that this step writes to those blocks, counted over all the sequence's items.
     cross_attention_inputs: range = range(0)
     prompt_outputs: PromptOutputs | None = None
+    drafts: int = 0  # So many of the last tokens are guesses, which `history` lacks.
+    wants_draft: bool = False  # Whether to fill in SampledToken.next_draft.
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+
+@dataclass(frozen=True)
+class DraftCosts:
+    """What speculation adds to a step, as shares of the time of a step with one row."""
+
+    row: float  # For each further row.
+    step: float = 0.0  # Once, if there is any draft.
+    mtp_head: float | None = None  # For asking the model's MTP head, if it has one.

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from triptych.runners.interface.request import (
+    DraftCosts,
     MediaItem,
     ModelOutput,
     SamplingParams,
@@ -29,6 +30,7 @@ class RunnerConfig:
     kv_bytes: int | None = None
     # Returns the host memory that KV may take. It is called once the weights are loaded.
     host_bytes: Callable[[], int] = lambda: 1 << 30
+    speculate: bool = False
 
 
 class RequestStates(Protocol):
@@ -71,6 +73,10 @@ class Runner(ABC):
     def unsupported_output(self, params: SamplingParams) -> str | None:
         """Returns why the runner cannot give the PromptOutputs that a request asks for."""
         return "this device gives neither a prompt's logprobs nor word timestamps"
+
+    def measure_draft_costs(self) -> DraftCosts | None:
+        """Times a few steps before any request comes. None means that it verifies no drafts."""
+        return None
 
     def is_pending(self, output: ModelOutput) -> bool:
         """Whether a step's tokens are still on the device, where the next step can read them in

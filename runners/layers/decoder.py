@@ -8,24 +8,16 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from triptych.runners.backends.interface import LoraSpans, PackedLinear, Program
+from triptych.runners.backends.interface import LoraSpans, PackedLinear
 from triptych.runners.backends.paged_kv import PagedBatch, PagedKv
 from triptych.runners.layers.attention import CrossAttention, SelfAttention
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.layers.gated_delta import GatedDeltaNet
+from triptych.runners.layers.mtp import MtpHead
 from triptych.runners.layers.weight_loader import WeightLoader
-from triptych.runners.layers.workspace import Caches, Workspace
+from triptych.runners.layers.workspace import Caches, Sublayer, Workspace
 
 Numbered = TypeVar("Numbered", SelfAttention, CrossAttention, GatedDeltaNet)
-
-
-class Sublayer(Protocol):
-    """One residual step of a decoder layer, such as attention or an MLP."""
-
-    row_local: bool  # True if a token reads nothing but its own row of `hidden`.
-
-    def record(self, program: Program, workspace: Workspace) -> None:
-        """Records the sublayer's update of `workspace.hidden`."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +25,7 @@ class CacheConfig:
     """The capacity of a step's buffers and of the KV and recurrent-state pools."""
 
     rows: int
-    sequences: int
+    logit_rows: int
     table_entries: int
     blocks: int
     slots: int = 0
@@ -46,6 +38,8 @@ class LayerSource(Protocol):
 
     def load_layer(self, index: int, weights: WeightLoader) -> list[Sublayer]: ...
 
+    def load_mtp_head(self, weights: WeightLoader) -> MtpHead | None: ...
+
 
 class DecoderWeights:
     """One rank's sublayers. Only the first rank has the LM head."""
@@ -55,20 +49,27 @@ class DecoderWeights:
         self.kernels, self.is_leader = weights.kernels, weights.shard.rank == 0
         layers = weights.layers(f"{config.prefix}.layers", config.layers)
         self.sublayers = [s for i, w in enumerate(layers) for s in family.load_layer(i, w)]
+        # Loaded even with speculation off, so that all of a model's replicas have pages alike.
+        self.mtp_head: MtpHead | None = family.load_mtp_head(weights)
+        name = f"{config.prefix}.norm"
+        self.norm = weights.norm(name, config.hidden, config.epsilon, config.norm_offset)
         self.attentions = self._number(SelfAttention)
         self.cross_attentions = self._number(CrossAttention)
         self.delta_layers = self._number(GatedDeltaNet)
         self.head = self._load_head(weights) if self.is_leader else None
 
     def _number(self, kind: type[Numbered]) -> list[Numbered]:
-        found = [sublayer for sublayer in self.sublayers if isinstance(sublayer, kind)]
+        drafting: Sequence[Sublayer] = self.mtp_head.sublayers if self.mtp_head else []
+        found = [
+            sublayer for sublayer in (*self.sublayers, *drafting) if isinstance(sublayer, kind)
+        ]
         for index, sublayer in enumerate(found):
             sublayer.index = index
         return found
 
     def _load_head(self, weights: WeightLoader) -> PackedLinear:
         config, prefix = self.config, self.config.prefix
-        norm = weights.norm(f"{prefix}.norm", config.hidden, config.epsilon, config.norm_offset)
+        norm = None if self.mtp_head else self.norm  # An MTP head puts its own norm before this.
         if weights.has_linear("lm_head"):
             head = weights.projection({"lm_head": (config.vocab_size, config.hidden)}, norm)
         else:
@@ -101,7 +102,7 @@ class Decoder:
         all_reduce: Callable[[Tensor], object] | None = None,
     ) -> None:
         self._kernels = kernels = weights.kernels
-        rows, sequences = cache_config.rows, cache_config.sequences
+        rows, logit_rows = cache_config.rows, cache_config.logit_rows
         zeros = partial(kernels.buffer, dtype=kernels.kv_dtype)
         kv = PagedKv(cache_config.blocks, *weights.kv_shape, zeros)
         # A table may be there twice, for rows that see all of it and for rows that see a part.
@@ -112,21 +113,31 @@ class Decoder:
         self.caches = caches = Caches(kv, batch, cross_batch, states)
         width, is_leader = weights.config.hidden, weights.is_leader
         self.workspace = Workspace(kernels, rows, width, caches, all_reduce, is_leader)
-        self._last = Workspace(kernels, sequences, width, caches, all_reduce, is_leader)
+        self._last = Workspace(kernels, logit_rows, width, caches, all_reduce, is_leader)
 
         # Only the rows that are sampled from go through the last feed-forward network.
         self.body, self.tail, self._cross_kv = (kernels.program() for _ in range(3))
         for sublayer in weights.sublayers:
-            if sublayer is weights.sublayers[-1] and sublayer.row_local:
+            if sublayer is weights.sublayers[-1] and sublayer.row_local and not weights.mtp_head:
                 sublayer.record(self.tail, self._last)
             else:
                 sublayer.record(self.body, self.workspace)
         for cross in weights.cross_attentions:
             cross.record_cross_kv(self._cross_kv, self.workspace)
-        self.logits = torch.empty(sequences, 0)
+        self.logits = torch.empty(logit_rows, 0)
+        self._mtp_body, self._mtp_tail, last = (
+            kernels.program(),
+            kernels.program(),
+            self._last.hidden,
+        )
+        if mtp_head := weights.mtp_head:
+            mtp_head.record(self._mtp_body, self.workspace, weights.norm)
+            self.tail.normalize(last, weights.norm, last)
+            self._mtp_tail.normalize(last, mtp_head.norm, last)
         if weights.head:
             self.logits = self._last.buffer("logits", weights.head.outputs)
-            self.tail.linear(self._last.hidden, weights.head, self.logits)
+            for tail in (self.tail, self._mtp_tail):
+                tail.linear(last, weights.head, self.logits)
 
     def forward(self, rows: int, wanted: Sequence[int], lora_spans: LoraSpans = ()) -> Tensor:
         """Returns logits for the `wanted` rows, which ascend. They last until the next call."""
@@ -136,11 +147,22 @@ class Decoder:
     def logits_of(self, wanted: Sequence[int], lora_spans: LoraSpans = ()) -> Tensor:
         """Returns logits for more rows of the last `forward`, in place of the earlier ones."""
         if wanted:
-            picked = self._last.hidden[: len(wanted)]
-            torch.index_select(self.workspace.hidden, 0, self._kernels.integers(wanted), out=picked)
+            self._pick(wanted)
             last = [(slice(i, i + 1), adapter) for i, adapter in _adapters_of(wanted, lora_spans)]
             self.tail.run(len(wanted), last)
         return self.logits[: len(wanted)]
+
+    def draft(self, rows: int, wanted: Sequence[int]) -> Tensor:
+        """Runs the MTP head on the last `forward`'s rows, once the input "next" is filled."""
+        self._mtp_body.run(rows)
+        if wanted:
+            self._pick(wanted)
+            self._mtp_tail.run(len(wanted))
+        return self.logits[: len(wanted)]
+
+    def _pick(self, rows: Sequence[int]) -> None:
+        picked = self._last.hidden[: len(rows)]
+        torch.index_select(self.workspace.hidden, 0, self._kernels.integers(rows), out=picked)
 
     def write_cross_kv(self, rows: int, lora_spans: LoraSpans) -> None:
         """Turns the embeddings in `hidden` into the keys and values of cross-attention."""

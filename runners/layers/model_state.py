@@ -58,9 +58,12 @@ class ModelState:
         workspace: Workspace,
     ) -> None:
         """Writes a row of each input for each token. `media` has every unit that they read."""
-        workspace.hidden[: len(tokens)] = self._embedding.index_select(0, tokens)
+        workspace.hidden[: len(tokens)] = self.embed(tokens)
         self.fill_media(seqs, media, workspace)
         self.fill_positions(seqs, len(tokens), workspace)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self._embedding.index_select(0, tokens)
 
     def fill_media(
         self, seqs: Sequence[ScheduledSequence], media: Embeddings, workspace: Workspace

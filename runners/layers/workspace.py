@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -62,3 +62,12 @@ class Workspace:
     def all_reduce_hidden(self, program: Program) -> None:
         if all_reduce := self._all_reduce:
             program.call(lambda rows: all_reduce(self.hidden[:rows]))
+
+
+class Sublayer(Protocol):
+    """One residual step of a decoder layer, such as attention or an MLP."""
+
+    row_local: bool  # True if a token reads nothing but its own row of `hidden`.
+
+    def record(self, program: Program, workspace: Workspace) -> None:
+        """Records the sublayer's update of `workspace.hidden`."""

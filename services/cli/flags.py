@@ -69,6 +69,9 @@ TensorParallel = Annotated[
 MaxSequences = Annotated[
     int | None, _option("max_sequences", "The most in one step.", "--max-num-seqs", min=1)
 ]
+Speculate = Annotated[
+    str | None, _option("speculate", "Whether to draft tokens where that pays.", metavar="auto|off")
+]
 Dtype = Annotated[str | None, typer.Option(help="vLLM's name for --precision.", hidden=True)]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub model.")]
 ChatTemplate = Annotated[

@@ -72,3 +72,4 @@ class Options(EncodeOptions, total=False):
     truncate_prompt_tokens: int
     reasoning_effort: str
     request_id: str
+    prediction: str

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, Strict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict
 
 from triptych.runners.interface.precision import Precision
 
@@ -15,6 +15,11 @@ Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Lax = Strict(False)  # Lets a string be an enum's value, and a list a tuple.
+
+
+def _off_in_yaml(value: object) -> object:
+    """YAML 1.1, which Helm follows too, reads a bare `off` as false."""
+    return "off" if value is False else value
 
 
 class Section(BaseModel):
@@ -94,6 +99,7 @@ class Settings(Section):
     context_length: Annotated[int, Field(ge=2)] | None = None
     max_sequences: Count | None = None
     prefill_tokens: Count | None = None  # The most in one step.
+    speculate: Annotated[Literal["auto", "off"], BeforeValidator(_off_in_yaml)] = "auto"
 
     store_mb: Count = 1024
     encoder_cache_tokens: Count = 8192

@@ -35,7 +35,7 @@ class StepStats:
         self.quick_prefill_tokens = 0  # What fits QUICK_STEP_SECONDS, at the last prefill's pace.
 
     def add(self, step: Step, seconds: float) -> None:
-        rows = [len(scheduled.tokens) or BLOCK_TOKENS for scheduled in step]
+        rows = [len(each.tokens) - each.drafts or BLOCK_TOKENS for each in step]
         self.prefill_seconds += seconds * (1 - rows.count(1) / sum(rows))
         if max(rows) > 1:
             self.quick_prefill_tokens = int(sum(rows) * QUICK_STEP_SECONDS / max(seconds, 1e-6))

@@ -27,6 +27,14 @@ class NewToken(NamedTuple):
     prompt_outputs: PromptOutputs | None  # With the first token, if asked for.
 
 
+class DraftVerified(NamedTuple):
+    """A step has checked a drafter's tokens. Those that it accepted follow as NewToken."""
+
+    drafter: str
+    accepted: int
+    rejected: int
+
+
 @dataclass(frozen=True)
 class PagesComputed:
     """On prefill: these pages of the prompt stay as they are, until Preempted or its removal."""
@@ -70,6 +78,7 @@ Event = (
     EmbeddingsExpected
     | EmbeddingsNeeded
     | NewToken
+    | DraftVerified
     | PagesComputed
     | Preempted
     | PagesReserved

@@ -10,11 +10,14 @@ from triptych.runners.interface.request import (
     BLOCK_TOKENS,
     PENDING_TOKEN,
     ModelOutput,
+    SampledToken,
     ScheduledSequence,
 )
 from triptych.services.lm import events
 from triptych.services.lm.cache.manager import CacheManager
 from triptych.services.lm.sequence import Sequence
+from triptych.services.lm.speculation.drafters import Draft
+from triptych.services.lm.speculation.speculator import MAX_SEQUENCES, Speculator
 
 RANK = attrgetter("priority", "id")
 
@@ -33,8 +36,11 @@ class Scheduler:
     One that waits for media takes no part in steps, and is the first of its priority to go.
     """
 
-    def __init__(self, config: SchedulerConfig, cache: CacheManager) -> None:
-        self._config, self.cache = config, cache
+    def __init__(
+        self, config: SchedulerConfig, cache: CacheManager, speculator: Speculator | None = None
+    ) -> None:
+        self._config, self.cache, self.speculator = config, cache, speculator
+        self._drafts: dict[Sequence, Draft] = {}  # Those of the last step that was scheduled.
         self.sequences: dict[int, Sequence] = {}
         self.waiting: list[Sequence] = []  # Both by rank.
         self.running: list[Sequence] = []
@@ -62,6 +68,8 @@ class Scheduler:
             if sequence in queue:
                 queue.remove(sequence)
         self.cache.free(sequence)
+        if self.speculator:
+            self.speculator.forget(sequence)
         if event:
             self.outbox.append((sequence, event))
 
@@ -84,6 +92,7 @@ class Scheduler:
             scheduled = self._allocate(self._plan()) + self._schedule_cross_attention()
             if scheduled or preemptions == self.preemptions:
                 self._announce_pages(scheduled)
+                self._add_drafts(scheduled)
                 return scheduled
 
     def schedule_ahead(self, in_flight: list[ScheduledSequence]) -> list[ScheduledSequence]:
@@ -92,6 +101,8 @@ class Scheduler:
         own = [self.sequences.get(scheduled.sequence_id) for scheduled in in_flight]
         if not all(own) or any(map(self._runnable, set(self.running).difference(own))):
             return []
+        if self.speculator and self.speculator.choose(list(filter(None, own)), len(own)):
+            return []  # Drafts need the last token on the host.
         ahead = []
         for sequence, scheduled in zip(filter(None, own), in_flight, strict=True):
             end = scheduled.end
@@ -120,21 +131,49 @@ class Scheduler:
                     sequence, events.SequenceFailed(str(result), isinstance(result, GrammarError))
                 )
                 continue
-            self.cache.commit(sequence, scheduled)
             if result is None:
-                continue
-            sequence.tokens.append(result.id)
+                self.cache.commit(sequence, scheduled)
+            else:
+                self._take_tokens(
+                    sequence, scheduled, result if isinstance(result, list) else [result]
+                )
+
+    def _take_tokens(
+        self, sequence: Sequence, scheduled: ScheduledSequence, tokens: list[SampledToken]
+    ) -> None:
+        rejected = scheduled.drafts + 1 - len(tokens)
+        if scheduled.drafts:
+            drafter = self._drafts[sequence].drafter
+            self.outbox.append((sequence, events.DraftVerified(drafter, len(tokens) - 1, rejected)))
+        for token in tokens:
+            sequence.tokens.append(token.id)
             first, last = len(sequence.tokens) == sequence.prompt_length + 1, sequence.finished
             self.outbox.append(
-                (sequence, events.NewToken(result, first, last, sequence.prompt_outputs))
+                (sequence, events.NewToken(token, first, last, sequence.prompt_outputs))
             )
-            sequence.prompt_outputs = None
-            if last:
-                self.remove(sequence)
-            elif sequence.is_kv_producer:
-                self.running.remove(sequence)
-                pages = [page for _, page in sequence.prompt_pages(scheduled.end)]
-                self.outbox.append((sequence, events.PagesComputed(pages, complete=True)))
+        sequence.prompt_outputs, sequence.mtp_draft = None, token.next_draft
+        self.cache.commit(sequence, scheduled, rejected)
+        if last:
+            self.remove(sequence)
+        elif sequence.is_kv_producer:
+            self.running.remove(sequence)
+            pages = [page for _, page in sequence.prompt_pages(scheduled.end)]
+            self.outbox.append((sequence, events.PagesComputed(pages, complete=True)))
+
+    def _add_drafts(self, step: list[ScheduledSequence]) -> None:
+        """Drafts take only the blocks that the step has left over, and so preempt nobody."""
+        if not self.speculator or self.decoding > MAX_SEQUENCES:
+            return
+        sampling = {self.sequences[each.sequence_id]: each for each in step if each.sampling_params}
+        going_on = [s for s in sampling if not s.is_kv_producer and not s.prompt_outputs]
+        rows = sum(len(scheduled.tokens) for scheduled in step)
+        self._drafts = self.speculator.choose([s for s in going_on if s.is_decoding], rows)
+        for sequence, draft in self._drafts.items():
+            scheduled = sampling[sequence]
+            scheduled.drafts = self.cache.allocate_drafts(sequence, len(draft.tokens))
+            scheduled.tokens = [*scheduled.tokens, *draft.tokens[: scheduled.drafts]]
+        for sequence in self.speculator.wanting_mtp_drafts(going_on, rows):
+            sampling[sequence].wants_draft = True
 
     def _admit(self) -> None:
         """Admits a sequence if all of its tokens fit beside all those of the running ones.

@@ -30,12 +30,15 @@ class Sequence:
     grammar_matcher: request.GrammarMatcher | None = None
     adapter: object = None
     cross_blocks: int = 0  # If any, all its units become KV in so many blocks before it computes.
+    prediction: list[int] = field(default_factory=list)  # The client's guess at the answer.
     id: int = field(default_factory=lambda: next(_ids))  # Lower is older.
 
     num_computed_tokens: int = 0  # Positions that have KV.
     block_table: list[int] = field(default_factory=list)
     cross_table: list[int] = field(default_factory=list)
     state_slot: int | None = None
+    rollback_slot: int | None = None  # Holds its recurrent state while a step verifies drafts.
+    mtp_draft: int | None = None  # The MTP head's guess at its next token.
     cached_tokens: int = 0
     preempted: bool = False
     # The units still to be read: first those pinned in the encoder cache, then the rest.

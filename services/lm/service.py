@@ -25,6 +25,7 @@ from triptych.services.lm.engine import Engine, Events
 from triptych.services.lm.scheduler import Scheduler, SchedulerConfig
 from triptych.services.lm.sequence import Sequence
 from triptych.services.lm.session import GatewaySession
+from triptych.services.lm.speculation.speculator import Speculator
 from triptych.services.lm.stream import LmStream, StreamShared, send_error
 from triptych.services.lm.wire import read_item, read_sampling_params
 from triptych.services.runtime.adapter_cache import AdapterCache
@@ -54,7 +55,9 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         encoder_cache = EncoderCache(settings.encoder_cache_tokens)
         cache = CacheManager(BlockPool(runner.num_blocks), encoder_cache, states)
         budgets = runner.prefill_tokens, runner.prefill_tokens_beside_decodes
-        self.scheduler = Scheduler(SchedulerConfig(runner.max_sequences, *budgets), cache)
+        costs = None if replica.role == Role.PREFILL else runner.measure_draft_costs()
+        config = SchedulerConfig(runner.max_sequences, *budgets)
+        self.scheduler = Scheduler(config, cache, Speculator(costs) if costs else None)
         self._producer = self._consumer = None
         if replica.role == Role.PREFILL:
             self._producer = KvProducer(runner.page_pools(), transports, settings.lease_seconds)
@@ -151,6 +154,7 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
             salt=start.salt,
             adapter=self.adapters.get(start.adapter),
             cross_blocks=self.runner.state.cross_blocks(items),
+            prediction=list(start.prediction),
         )
         if sequence.prompt_outputs and (
             reason := self.runner.unsupported_output(sequence.sampling_params)

@@ -113,6 +113,8 @@ class LmStream:
         match event:
             case events.NewToken():
                 self._send_token(event)
+            case events.DraftVerified():
+                self._session.event(self._call).drafts.CopyFrom(lm_pb2.Drafts(**event._asdict()))
             case events.EmbeddingsExpected(units):
                 self._ask_for(units)
             case events.EmbeddingsNeeded(units):

@@ -87,6 +87,7 @@ def _runner_config(settings: Settings, pool: Pool) -> RunnerConfig:
         settings.context_length,
         int(settings.kv_cache_mb * 2**20) if settings.kv_cache_mb else None,
         lambda: int(available_memory() * KV_MEMORY_FRACTION / pool.tensor_parallel),
+        speculate=settings.speculate == "auto",
     )
 
 

@@ -26,12 +26,24 @@ class LlguidanceMatcher:
         self._matcher, self._consumed, self._mask = matcher, start, b""
 
     def token_bitmask(self, history: Sequence[int]) -> bytes:
-        if not self._mask or len(history) > self._consumed:
-            self._matcher.consume_tokens(list(history[self._consumed :]))
-            self._consumed, self._mask = len(history), self._matcher.compute_bitmask()
+        self._follow(history)
+        self._mask = self._mask or self._matcher.compute_bitmask()
         if self._matcher.is_error():
             raise GrammarError(self._matcher.get_error().strip()[:500])
         return self._mask
+
+    def forced_tokens(self, history: Sequence[int]) -> list[int]:
+        self._follow(history)
+        return self._matcher.compute_ff_tokens()
+
+    def _follow(self, history: Sequence[int]) -> None:
+        if len(history) > self._consumed:
+            self._matcher.consume_tokens(list(history[self._consumed :]))
+        elif len(history) < self._consumed:  # A step failed after accepting drafts, and is retried.
+            self._matcher.rollback(self._consumed - len(history))
+        else:
+            return
+        self._consumed, self._mask = len(history), b""
 
 
 class GrammarCompiler:

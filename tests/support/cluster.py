@@ -105,7 +105,10 @@ class Client:
         return [call.result() for call in [self.generate.future(request) for request in requests]]
 
     def assert_idle(self):
-        eventually(lambda: not any(r.gauges.get(n) for r in self.status().replicas for n in HELD))
+        def holds(replica):  # One that was killed keeps the figures of its last poll.
+            return replica.state != "unreachable" and any(map(replica.gauges.get, HELD))
+
+        eventually(lambda: not any(map(holds, self.status().replicas)))
 
 
 class LocalCluster(Client):

@@ -56,11 +56,12 @@ class GpuRunner(LmRunner):
 
     def _available_kv_bytes(self, weights: DecoderWeights, config: RunnerConfig) -> int:
         """Profiles the largest step on dummy inputs, with the costliest kind of sampling."""
-        count, rows = config.max_sequences, config.max_sequences + self.prefill_tokens
+        count, logit_rows = config.max_sequences, config.max_sequences + self._max_drafts
+        rows = logit_rows + self.prefill_tokens
 
         def profile() -> None:
             blocks, slots = blocks_for(rows), 1 if weights.delta_layers else 0
-            decoder = Decoder(weights, CacheConfig(rows, count, blocks, blocks, slots))
+            decoder = Decoder(weights, CacheConfig(rows, logit_rows, blocks, blocks, slots))
             decoder.caches.batch.fill([Segment(0, rows, range(blocks))])
             if weights.cross_attentions:
                 decoder.caches.cross_batch.fill([Segment(0, rows, [], range(0))])
@@ -72,17 +73,19 @@ class GpuRunner(LmRunner):
 
     def step(self, seqs: Sequence[ScheduledSequence], media: Mapping[bytes, Tensor]) -> ModelOutput:
         try:
-            sampled_seqs, logits = self.compute(seqs, media)
-            restricted = any(s.sampling_params and s.sampling_params.restricts_tokens for s in seqs)
-            if not sampled_seqs or self._logits_processor or restricted:
-                return self.sample_on_host(sampled_seqs, logits.float().cpu())
-            self._last_output = self._sampler.sample(sampled_seqs, logits)
-            return self._last_output
+            return super().step(seqs, media)
         except torch.AcceleratorError as error:  # Unlike a lack of memory, these do not clear.
             raise DeviceLostError(str(error)) from error
 
+    def sample(self, seqs: Sequence[ScheduledSequence], logits: Tensor) -> ModelOutput:
+        restricted = any(s.sampling_params and s.sampling_params.restricts_tokens for s in seqs)
+        if not seqs or self._logits_processor or restricted:
+            return super().sample(seqs, logits.float().cpu())
+        self._last_output = self._sampler.sample(seqs, logits)
+        return self._last_output
+
     def is_pending(self, output: ModelOutput) -> bool:
-        return output is self._last_output
+        return output is self._last_output and not self._mtp  # An MTP head has waited for them.
 
     def _tokens(self, seqs: Sequence[ScheduledSequence]) -> Tensor:
         if seqs[0].tokens[0] != PENDING_TOKEN:

@@ -37,6 +37,9 @@ class Follower:
                     decoder.forward(rows, wanted, self._take_inputs(rows, lora_spans, batches))
                 case ["write_cross_kv", rows, _, lora_spans, batches]:
                     decoder.write_cross_kv(rows, self._take_inputs(rows, lora_spans, batches))
+                case ["draft", rows, _, lora_spans, batches]:
+                    self._take_inputs(rows, lora_spans, batches)
+                    decoder.draft(rows, ())
                 case ["logits_of", wanted, lora_spans]:
                     decoder.logits_of(wanted, self._adapter_spans(lora_spans))
                 case ["synchronize"]:

@@ -88,6 +88,11 @@ class LeaderDecoder(Decoder):
             self._group.commands.send("logits_of", list(wanted), spans)
             return super().logits_of(wanted, [(span, each.local) for span, each in lora_spans])
 
+    def draft(self, rows: int, wanted: Sequence[int]) -> Tensor:
+        with self._in_lockstep():
+            self._broadcast_step("draft", rows, (), ())
+            return super().draft(rows, wanted)
+
     def write_cross_kv(self, rows: int, lora_spans: LoraSpans) -> None:
         with self._in_lockstep():
             local_spans = self._broadcast_step("write_cross_kv", rows, (), lora_spans)

@@ -8,9 +8,9 @@ from triptych.runners.execution.family import DecoderFamily
 from triptych.runners.layers.decoder_config import DecoderConfig
 
 if TYPE_CHECKING:
-    from triptych.runners.layers.decoder import Sublayer
     from triptych.runners.layers.model_state import ModelState
     from triptych.runners.layers.weight_loader import WeightLoader
+    from triptych.runners.layers.workspace import Sublayer
 
 
 class Llama(DecoderFamily):

@@ -2,11 +2,11 @@
 
 from triptych.runners.backends.interface import Norm
 from triptych.runners.layers.attention import SelfAttention
-from triptych.runners.layers.decoder import Sublayer
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.layers.feed_forward import FeedForward, SparseMoe
 from triptych.runners.layers.gated_delta import GatedDeltaNet
 from triptych.runners.layers.weight_loader import WeightLoader
+from triptych.runners.layers.workspace import Sublayer
 
 
 def layer_norms(config: DecoderConfig, weights: WeightLoader) -> list[Norm]:

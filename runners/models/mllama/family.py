@@ -13,10 +13,10 @@ from triptych.runners.models.llama.family import Llama
 from triptych.runners.models.mllama.processor import MllamaProcessor
 
 if TYPE_CHECKING:
-    from triptych.runners.layers.decoder import Sublayer
     from triptych.runners.layers.model_state import ModelState
     from triptych.runners.layers.tower import Encoder
     from triptych.runners.layers.weight_loader import WeightLoader
+    from triptych.runners.layers.workspace import Sublayer
 
 
 class Mllama(Llama):

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from triptych.runners.interface.request import MediaItem
 from triptych.runners.layers.attention import CrossAttention
 from triptych.runners.layers.cross_attention_state import CrossAttentionSpan, CrossAttentionState
-from triptych.runners.layers.decoder import Sublayer
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.layers.feed_forward import FeedForward
 from triptych.runners.layers.weight_loader import WeightLoader
+from triptych.runners.layers.workspace import Sublayer
 from triptych.runners.models.llama.layers import layer_norms
 
 

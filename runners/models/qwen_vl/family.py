@@ -11,10 +11,11 @@ from triptych.runners.models.llama.family import Llama
 from triptych.runners.models.qwen_vl.processor import Qwen3VlProcessor, Qwen25VlProcessor
 
 if TYPE_CHECKING:
-    from triptych.runners.layers.decoder import Sublayer
     from triptych.runners.layers.model_state import ModelState
+    from triptych.runners.layers.mtp import MtpHead
     from triptych.runners.layers.tower import Encoder
     from triptych.runners.layers.weight_loader import WeightLoader
+    from triptych.runners.layers.workspace import Sublayer
 
 
 SAVED_NAMES = (
@@ -68,3 +69,10 @@ class Qwen35(Qwen3Vl):
 
     def read_decoder_config(self) -> DecoderConfig:
         return replace(super().read_decoder_config(), norm_offset=1.0, gated_attention=True)
+
+    def load_mtp_head(self, weights: WeightLoader) -> MtpHead | None:
+        from triptych.runners.models.qwen_vl.mtp import load_mtp_head
+
+        return (
+            load_mtp_head(self.decoder, weights.at("mtp")) if "mtp.fc.weight" in weights else None
+        )

@@ -15,10 +15,10 @@ from triptych.runners.models.whisper.processor import WhisperProcessor
 from triptych.runners.models.whisper.tokens import WhisperTokens
 
 if TYPE_CHECKING:
-    from triptych.runners.layers.decoder import Sublayer
     from triptych.runners.layers.model_state import ModelState
     from triptych.runners.layers.tower import Encoder
     from triptych.runners.layers.weight_loader import WeightLoader
+    from triptych.runners.layers.workspace import Sublayer
 
 
 class Whisper(DecoderFamily):

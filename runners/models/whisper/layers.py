@@ -10,11 +10,10 @@ from triptych.runners.backends.paged_kv import split_pages
 from triptych.runners.interface.request import ScheduledSequence
 from triptych.runners.layers.attention import CrossAttention, SelfAttention
 from triptych.runners.layers.cross_attention_state import CrossAttentionState
-from triptych.runners.layers.decoder import Sublayer
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.layers.feed_forward import FeedForward
 from triptych.runners.layers.weight_loader import WeightLoader, activation_named
-from triptych.runners.layers.workspace import Workspace
+from triptych.runners.layers.workspace import Sublayer, Workspace
 from triptych.runners.models.whisper.alignment import token_rows
 from triptych.runners.models.whisper.tokens import WhisperTokens
 

@@ -35,6 +35,7 @@ class Metrics:
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included")
         self.cached_tokens = counter("cached_tokens", "Prompt tokens found in a prefix cache")
         self.generated_tokens = counter("generated_tokens", "Tokens in answers")
+        self.draft_tokens = counter("draft_tokens", "Drafted tokens", "drafter", "outcome")
         self.unit_seconds = seconds("unit_seconds", "An encoder's time for one unit")
         self.unit_wait_seconds = seconds("unit_wait_seconds", "A unit's wait for an encoder")
         self.first_token_seconds = seconds("first_token_seconds", "From arrival to the first token")

@@ -62,6 +62,7 @@ class GenerationJob:
     grammar: str = ""
     # Called before the first token is added, with the message that has the prompt's outputs.
     on_prefill: Callable[[lm_pb2.Tokens], None] | None = None
+    prediction: Sequence[int] = ()
 
 
 class Generation:
@@ -174,6 +175,7 @@ class Generation:
             priority=self._ctx.priority,
             salt=self._ctx.prefix_salt,
             grammar=self._job.grammar,
+            prediction=self._job.prediction,
             adapter=self._ctx.adapter.digest_of("lm"),
         )
 
@@ -199,6 +201,8 @@ class Generation:
                     self.on_token(call, token)
                 if is_first and call.peer.status.role == Role.PREFILL:
                     self._inbox.put_nowait((call, event))
+            case "drafts":
+                self._record_drafts(event.drafts)
             case _:
                 self._inbox.put_nowait((call, event))
 
@@ -225,6 +229,16 @@ class Generation:
             call.ended = not output.hit_stop_string
             self._inbox.put_nowait((call, None))
         self._on_tokens()
+
+    def _record_drafts(self, drafts: lm_pb2.Drafts) -> None:
+        usage, counter = self._usage, self._pipeline.metrics.draft_tokens
+        counter.labels(drafts.drafter, "accepted").inc(drafts.accepted)
+        counter.labels(drafts.drafter, "rejected").inc(drafts.rejected)
+        usage.accepted_draft_tokens += drafts.accepted
+        usage.rejected_draft_tokens += drafts.rejected
+        if drafts.drafter == "prediction":
+            usage.accepted_prediction_tokens += drafts.accepted
+            usage.rejected_prediction_tokens += drafts.rejected
 
     def _record_prefill(self, call: LmCall, message: lm_pb2.Tokens) -> None:
         job, metrics, cached = self._job, self._pipeline.metrics, message.cached_tokens

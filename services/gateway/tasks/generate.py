@@ -73,6 +73,7 @@ class GenerateTask:
         stop_tokens = sampling.stop_token_ids | (set() if sampling.ignore_eos else self._end_tokens)
         banned = [token for token in stop_tokens if token < self._info.vocabulary_size]
         bad_sequences = self._bad_token_sequences(sampling.bad_words)
+        prediction = await self._prediction_tokens(message.prediction, context_length)
         continues = bool(request.raw_prompts) or request.conversation.continue_final_message
         jobs, outputs = list[GenerationJob](), list[OutputProcessor]()
         for prompt in prompts:
@@ -109,9 +110,8 @@ class GenerateTask:
                 entries = length * sampling.choices * (1 + (params.prompt_logprobs or 0))
                 ctx.ticket.reserve(ctx.ticket.bytes + entries * RETURNED_ENTRY_BYTES)
                 on_prefill = partial(self._return_prompt, request, len(jobs), prompt, own_outputs)
-            jobs.append(
-                GenerationJob(prompt, list(map(_units, files)), params, grammar, on_prefill)
-            )
+            units = list(map(_units, files))
+            jobs.append(GenerationJob(prompt, units, params, grammar, on_prefill, prediction))
         tokens = sum(len(prompt.tokens) for prompt in prompts)
         ctx.timeline.add("prepare", ctx.timeline.gateway, ctx.timeline.arrived, tokens)
         media = [page.info for file in files for page in file]
@@ -183,6 +183,14 @@ class GenerateTask:
         return replace(
             prompt.output_format, tool_call_syntax=syntax, tool_names=names, text_or_calls=either
         )
+
+    async def _prediction_tokens(self, text: str, context_length: int) -> list[int]:
+        """What no answer could reach is left out."""
+        if not text:
+            return []
+        text = text[: context_length * self.tokenizer.longest_token]
+        tokens = await asyncio.to_thread(self.tokenizer.encode, text)
+        return [token for token in tokens[:context_length] if token < self._info.vocabulary_size]
 
     def _bad_token_sequences(self, words: Sequence[str]) -> list[list[int]]:
         """Each word's tokens, at the start of a text and after a space."""

@@ -82,11 +82,24 @@ class CacheManager:
             sequence.block_table += sorted(self.blocks.allocate() for _ in range(count))
         return True
 
-    def commit(self, sequence: Sequence, scheduled: ScheduledSequence) -> None:
-        """Records that a step has computed its share of a sequence."""
+    def allocate_drafts(self, sequence: Sequence, count: int) -> int:
+        """Makes room for up to so many drafts after a sequence's tokens, and returns how many."""
+        room = (len(sequence.block_table) + self.blocks.available) * BLOCK_TOKENS
+        count = self.states.prepare_drafts(sequence, min(count, room - len(sequence.tokens)))
+        self.allocate(sequence, len(sequence.tokens) + count)
+        return count
+
+    def commit(self, sequence: Sequence, scheduled: ScheduledSequence, rejected: int = 0) -> None:
+        """Records that a step has computed its share of a sequence, less its `rejected` drafts."""
         for _ in scheduled.cross_attention_inputs:
             self.encoder_cache.unpin(sequence.pinned.popleft())
-        self.advance(sequence, scheduled.end)
+        end = scheduled.end - rejected
+        if scheduled.drafts:
+            self.blocks.free(sequence.block_table[blocks_for(end) :])
+            del sequence.block_table[blocks_for(end) :]
+            if not self.states.settle_drafts(sequence, rejected):
+                return
+        self.advance(sequence, end)
         self.states.keep_snapshot(sequence)
 
     def advance(self, sequence: Sequence, tokens: int) -> None:

@@ -1,7 +1,8 @@
 """Slots of recurrent state: one for each running sequence, and snapshots in the rest.
 
 Such state has no past to return to. So a cached prefix is of use only up to a block boundary at
-which a snapshot was kept.
+which a snapshot was kept. Likewise, a rejected draft sends the state back to the start of its step,
+and the next step computes the accepted tokens again.
 """
 
 from collections.abc import Iterable
@@ -43,6 +44,14 @@ class NoRecurrentState:
     def keep_snapshot(self, sequence: Sequence) -> None:
         """Saves a sequence's state after a step, if a snapshot is due and a slot is free."""
 
+    def prepare_drafts(self, sequence: Sequence, count: int) -> int:
+        """Saves the state before a step with drafts, and returns how many that step may have."""
+        return count
+
+    def settle_drafts(self, sequence: Sequence, rejected: int) -> bool:
+        """Returns whether the step's state stands. If not, the saved one is restored."""
+        return True
+
     def take_copies(self) -> list[tuple[int | None, int]]:
         """The pending copies as (source slot, target slot), with None for the empty state.
         The runner must make them in order, before any other write."""
@@ -68,12 +77,11 @@ class RecurrentStatePool(NoRecurrentState):
         self._copies.append((source, sequence.state_slot))
 
     def free(self, sequence: Sequence) -> None:
-        if sequence.state_slot is not None:
-            self._pool.free([sequence.state_slot])
-            sequence.state_slot = None
+        self._pool.free(_slots(sequence))
+        sequence.state_slot = sequence.rollback_slot = None
 
     def resumable(self, sequence: Sequence, hashes: list[bytes]) -> int:
-        if sequence.is_kv_consumer:  # Its state comes from the prefill replica.
+        if sequence.waiting_for_remote_kv:  # Its state comes from the prefill replica.
             return len(hashes)
         counts = reversed(range(1, len(hashes) + 1))
         return next(
@@ -113,12 +121,32 @@ class RecurrentStatePool(NoRecurrentState):
             self._pool.cache(slot, block_hash)
             self._pool.free([slot])
 
+    def prepare_drafts(self, sequence: Sequence, count: int) -> int:
+        count = 0 if self.full else self.until_snapshot(sequence, 1 + count) - 1
+        if count:
+            sequence.rollback_slot = self._pool.allocate()
+            self._copies.append((sequence.state_slot, sequence.rollback_slot))
+        return count
+
+    def settle_drafts(self, sequence: Sequence, rejected: int) -> bool:
+        kept, spare = sequence.state_slot, sequence.rollback_slot
+        if rejected:
+            kept, spare = spare, kept
+        assert spare is not None
+        self._pool.free([spare])
+        sequence.state_slot, sequence.rollback_slot = kept, None
+        return not rejected
+
     def take_copies(self) -> list[tuple[int | None, int]]:
         copies, self._copies = self._copies, []
         return copies
 
     def audit(self, sequences: Iterable[Sequence]) -> None:
-        self._pool.audit([s.state_slot] for s in sequences if s.state_slot is not None)
+        self._pool.audit(map(_slots, sequences))
+
+
+def _slots(sequence: Sequence) -> list[int]:
+    return [slot for slot in (sequence.state_slot, sequence.rollback_slot) if slot is not None]
 
 
 def _next_stop(sequence: Sequence, position: int) -> int:

@@ -5,9 +5,11 @@ import zlib
 
 import pytest
 
+from support.drafts import UnreliableDrafter
 from triptych.runners.interface.request import (
     BLOCK_TOKENS,
     PENDING_TOKEN,
+    DraftCosts,
     MediaItem,
     SampledToken,
     SamplingParams,
@@ -29,6 +31,7 @@ from triptych.services.lm.events import (
 )
 from triptych.services.lm.scheduler import Scheduler, SchedulerConfig
 from triptych.services.lm.sequence import Sequence
+from triptych.services.lm.speculation import speculator
 
 
 def inputs_of(sequence, tokens):
@@ -61,11 +64,13 @@ def request(*parts, answer=5, cross=False, **options):
 
 
 class Harness:
-    def __init__(self, blocks=100, media=1000, budget=(8, 64, 16), slots=0):
+    def __init__(self, blocks=100, media=1000, budget=(8, 64, 16), slots=0, costs=None):
         states = RecurrentStatePool(slots) if slots else None
         self.cache = CacheManager(BlockPool(blocks), EncoderCache(media), states)
-        self.scheduler = Scheduler(SchedulerConfig(*budget), self.cache)
-        self.steps_ahead = 0
+        self.scheduler = Scheduler(
+            SchedulerConfig(*budget), self.cache, costs and speculator.Speculator(costs)
+        )
+        self.steps_ahead = self.accepted = self.rejected = 0
         self.slots, self.asked, self.pending, self.done = {}, [], [], []
         self.leased = {}  # For each producer, the pages that decode may be reading.
         self.states = {}  # Recurrent state, as the list of inputs that it has taken in.
@@ -89,6 +94,7 @@ class Harness:
         output = self.execute(step, {}, failing)
         while True:
             pending = ahead and not any(isinstance(x, Exception) for x in output.values())
+            pending = pending and not any(chunk.drafts for chunk in step)
             following = self.scheduler.schedule_ahead(step) if pending else []
             next_output = self.execute(following, output)
             self.commit(step, output)
@@ -106,6 +112,7 @@ class Harness:
             if chunk.tokens == [PENDING_TOKEN]:
                 assert not chunk.grammar_matcher, "a mask needs the last token on the host"
                 inputs.append(on_device[sequence.id].id)
+            inputs += chunk.tokens[len(chunk.tokens) - chunk.drafts :]
             assert chunk.end < sequence.max_length
             for index in chunk.cross_attention_inputs:
                 mm_hash = sequence.units[index].mm_hash
@@ -128,6 +135,14 @@ class Harness:
             assert kv == inputs[: chunk.end]
             if chunk.sampling_params:
                 output[sequence.id] = SampledToken(next_token(kv))
+            if chunk.drafts:
+                drawn = output[sequence.id] = []
+                for at in range(chunk.end - chunk.drafts, chunk.end + 1):
+                    drawn.append(SampledToken(next_token(kv[:at])))
+                    if kv[at : at + 1] != [drawn[-1].id]:
+                        break
+                self.accepted += len(drawn) - 1
+                self.rejected += chunk.drafts + 1 - len(drawn)
             if sequence is failing:
                 output[sequence.id] = RuntimeError()
         return output
@@ -191,15 +206,26 @@ class Harness:
         pytest.fail("livelock")
 
 
-@pytest.mark.parametrize("role", ["lm", "prefill", "decode"])
+def right_tokens(sequence):
+    inputs = inputs_of(sequence, sequence.tokens)
+    while True:
+        inputs.append(next_token(inputs))
+        yield inputs[-1]
+
+
+@pytest.mark.parametrize(
+    ("role", "drafts"), [("lm", 0), ("prefill", 0), ("decode", 0), ("lm", 1), ("decode", 1)]
+)
 @pytest.mark.parametrize("kind", ["spliced", "cross", "recurrent"])
 @pytest.mark.parametrize("seed", range(40))
-def test_any_interleaving_keeps_the_books_and_the_answers(seed, kind, role):
+def test_any_interleaving_keeps_the_books_and_the_answers(seed, kind, role, drafts, monkeypatch):
     rng = random.Random(seed)
+    drafter = UnreliableDrafter(right_tokens, seed)
+    monkeypatch.setattr(speculator, "drafters_for", lambda _: [drafter])
     budget = (rng.choice([1, 3, 8]), rng.choice([1, 7, 64]), 5)
     blocks = rng.choice([10, 14, 40]) + 10 * (kind == "cross")
     slots = rng.choice([1, 3, 12]) * (kind == "recurrent")
-    harness = Harness(blocks, rng.choice([10, 45, 500]), budget, slots)
+    harness = Harness(blocks, rng.choice([10, 45, 500]), budget, slots, drafts and DraftCosts(0.01))
     parts = [[1] * 16, [2] * 23, [3], [4] * 9, b"a", b"b", b"cd"]
     options = {
         "cross": kind == "cross",
@@ -234,7 +260,9 @@ def test_any_interleaving_keeps_the_books_and_the_answers(seed, kind, role):
             harness.step(ahead=rng.choice([0, 1, 20]))
     harness.settle(ahead=20 * (seed % 3 == 0))
     assert role != "decode" or not harness.asked
-    assert bool(harness.steps_ahead) == (role != "prefill") or seed % 3
+    assert bool(harness.steps_ahead) == (role != "prefill") or seed % 3 or drafts
+    assert bool(harness.accepted) == bool(drafts and slots != 1)
+    assert harness.rejected or not drafts or slots
 
     assert not harness.scheduler.sequences
     assert harness.cache.blocks.used == harness.cache.encoder_cache.pinned_size == 0
@@ -243,6 +271,8 @@ def test_any_interleaving_keeps_the_books_and_the_answers(seed, kind, role):
         assert sequence.cached_tokens < prompt + sequence.is_kv_consumer
         inputs = inputs_of(sequence, sequence.tokens)
         assert all(inputs[at] == next_token(inputs[:at]) for at in range(prompt, len(inputs)))
+        assert len(inputs) <= sequence.max_length
+        assert not sequence.stop_tokens & set(inputs[prompt + sequence.is_kv_consumer : -1])
 
 
 def test_priority_orders_admission_prefill_and_preemption():

@@ -1,7 +1,7 @@
 """Reads the bodies of OpenAI's completion calls."""
 
 import json
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field, ValidationError
 
@@ -47,6 +47,20 @@ class StreamOptions(StrictModel):
     continuous_usage_stats: bool = False
 
 
+class PredictedText(StrictModel):
+    type: Literal["text"]
+    text: str
+
+
+def _text_parts(value: Any) -> Any:
+    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+class Prediction(StrictModel):
+    type: Literal["content"]
+    content: Annotated[list[PredictedText], parts.widened(_text_parts, list[PredictedText] | str)]
+
+
 class CompletionBody(CommonBody):
     """The fields that chat and text completions share."""
 
@@ -78,6 +92,7 @@ class CompletionBody(CommonBody):
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Int32 = 0
     request_id: str = ""
+    prediction: Prediction = Prediction(type="content", content=[])
     response_format: parts.ResponseFormat = parts.ResponseFormat(type="text")
     structured_outputs: parts.StructuredOutputs | None = None
     # These four are vLLM's earlier names for `structured_outputs`.
@@ -109,6 +124,7 @@ class CompletionBody(CommonBody):
             truncate_prompt_tokens=self.truncate_prompt_tokens,
             request_id=self.request_id,
             return_prompt=self.return_token_ids,
+            prediction="".join(part.text for part in self.prediction.content),
             **self.common(),
         )
 

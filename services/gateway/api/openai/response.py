@@ -18,6 +18,11 @@ FINISH_REASONS = {
     api.FINISH_REASON_LENGTH: "length",
     api.FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
+DRAFT_COUNTS = [
+    f"{outcome}_{kind}_tokens"
+    for kind in ("prediction", "draft")
+    for outcome in ("accepted", "rejected")
+]
 END_OF_STREAM = b"data: [DONE]\n\n"
 
 
@@ -209,9 +214,11 @@ def _logprob(entry: api.Logprob) -> Json:
 
 def _usage(usage: api.Usage, media: Sequence[api.MediaInfo] = ()) -> Json:
     files = {"media": list(map(media_info, media))} if media else {}
+    drafts = {name: getattr(usage, name) for name in DRAFT_COUNTS}
+    details = {"completion_tokens_details": drafts} if any(drafts.values()) else {}
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens} | files,
-    }
+    } | details

@@ -7,11 +7,17 @@ import torch
 from support import packing, tiny
 from support.adapters import write_adapter
 from support.cluster import local_cluster, question, tokens_of
+from support.drafts import UnreliableDrafter
 from support.hardware import ON_GPU
 from support.tiny import picture
+from triptych.runners.execution import speculation
+from triptych.runners.interface.request import DraftCosts
 from triptych.runners.models.registry import open_model
+from triptych.services.lm.speculation import speculator
 
-GPU, SMALL = {"device": "gpu"}, {"max_sequences": 4, "prefill_tokens": 16}
+GPU = {"device": "gpu"}
+# Timing the cost of drafts takes a dozen steps, which are slow in the interpreter.
+SMALL = {"max_sequences": 4, "prefill_tokens": 16, "speculate": "off"}
 slow = pytest.mark.slow
 
 
@@ -135,3 +141,20 @@ def test_prompt_logprobs_and_allowed_tokens(text_model):
 
     (tokens, logprobs), expected = answer(GPU), answer({})
     assert (tokens, logprobs) == (expected[0], pytest.approx(expected[1], abs=2e-3))
+
+
+def test_drafts_are_verified_on_the_device(text_model, monkeypatch):
+    own = [question("A", max_tokens=7, seed=0), requests()[2], requests()[1]]
+    own[1].sampling.seed, own[2].sampling.seed = 1, 2
+    expected = answers(text_model, {"lm": {}}, own)
+
+    def right_tokens(sequence):
+        params = sequence.sampling_params
+        return expected[params.seed][len(sequence.tokens) - params.answer_start :]
+
+    drafter = UnreliableDrafter(right_tokens)
+    monkeypatch.setattr(speculator, "drafters_for", lambda _: [drafter])
+    monkeypatch.setattr(speculation, "measure_draft_costs", lambda *_: DraftCosts(0.005))
+    with local_cluster(text_model, pools={"lm": GPU}, max_sequences=4) as cluster:
+        assert list(map(tokens_of, cluster.together(own))) == expected
+        assert cluster.metric('draft_tokens_total{drafter="test",outcome="accepted"}')

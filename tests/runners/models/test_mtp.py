@@ -1,0 +1,104 @@
+"""Qwen3.5's MTP head, against transformers' layer for such heads."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers.modeling_layers import MtpLayer
+
+from support.cluster import local_cluster, question, tokens_of
+from support.tiny import picture
+from triptych.runners.backends.cpu.selection import open_cpu_kernels
+from triptych.runners.execution import speculation
+from triptych.runners.execution.lm_runner import LmRunner
+from triptych.runners.interface.request import DraftCosts, SamplingParams, ScheduledSequence
+from triptych.runners.interface.runner import RunnerConfig
+from triptych.runners.models.registry import open_model
+
+PUBLISHED_NAMES = {
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "eh_proj": "fc",
+    "mtp_block": "layers.0",
+    "post_norm": "norm",
+}
+
+
+@pytest.fixture(scope="module")
+def with_head(family_model, tmp_path_factory):
+    """The checkpoint's folder, and a function that gives the draft at each of some tokens."""
+    source, reference = family_model("qwen3_5")
+    decoder, lm_head = reference.model.model.language_model, reference.model.lm_head
+    torch.manual_seed(0)
+    head = MtpLayer(decoder.config, type(decoder.layers[1]), type(decoder.norm), layer_idx=1)
+    folder = shutil.copytree(source, tmp_path_factory.mktemp("mtp") / "model")
+    tensors = load_file(folder / "model.safetensors")
+    for name, weight in head.state_dict().items():
+        module, _, rest = name.partition(".")
+        tensors[f"mtp.{PUBLISHED_NAMES[module]}.{rest}"] = weight.normal_(0, 0.25)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+    @torch.no_grad()
+    def drafts(tokens):
+        ids, count = torch.tensor([tokens]), len(tokens) - 1
+        hidden = decoder(ids[:, :-1]).last_hidden_state
+        rotation = decoder.rotary_emb(hidden, torch.arange(count).expand(3, 1, -1))
+        mask = torch.full((count, count), -torch.inf).triu(1)[None, None]
+        output = head(decoder.embed_tokens(ids[:, 1:]), hidden, rotation, mask, None, None)
+        return lm_head(output)[0].argmax(1).tolist()
+
+    return folder, drafts
+
+
+def test_drafts_match_transformers_through_chunks_and_accepted_drafts(with_head):
+    folder, expected = with_head
+    config = RunnerConfig(2, speculate=True)
+    runner = LmRunner(open_model(str(folder)), open_cpu_kernels(2, "float32"), config)
+    costs = runner.measure_draft_costs()
+    assert costs.mtp_head is not None and costs.row > 0
+    runner.state.add_request(0, [])
+
+    def step(tokens, start, end, drafts=()):
+        params = SamplingParams() if end == len(tokens) else None
+        seq = ScheduledSequence(0, start, [*tokens[start:end], *drafts], range(4), params, tokens)
+        seq.drafts, seq.wants_draft = len(drafts), True
+        return runner.step([seq], {}).get(0)
+
+    tokens, found = list(range(30, 55)), []
+    runner.copy_state(None, 0)
+    step(tokens, 0, 9)
+    for start in (9, *range(25, 40)):
+        sampled = step(tokens, start, len(tokens))
+        tokens.append(sampled.id)
+        found.append(sampled.next_draft)
+    assert found == expected(tokens)[24:]
+    assert len(set(found)) > 5
+
+    runner.copy_state(None, 0)
+    step(tokens, 0, 24)
+    *accepted, last = step(tokens[:25], 24, 25, [*tokens[25:28], tokens[28] ^ 1, 5])
+    assert ([t.id for t in accepted], last.id, last.next_draft) == (
+        tokens[25:28],
+        tokens[28],
+        found[3],
+    )
+
+
+@pytest.mark.parametrize(
+    "decode",
+    [
+        {},
+        pytest.param({"tensor_parallel": 2}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_a_decode_replica_drafts_from_the_kv_that_prefill_made(with_head, decode, monkeypatch):
+    monkeypatch.setattr(speculation, "measure_draft_costs", lambda *_: DraftCosts(0.005, 0, 0))
+    asked, small = question(picture(1, 16, 16), "What"), {"max_sequences": 2, "prefill_tokens": 16}
+    with local_cluster(with_head[0], speculate="off", **small) as cluster:
+        expected = tokens_of(cluster.generate(asked))
+    pools = {"encoder": {}, "prefill": {}, "decode": decode}
+    with local_cluster(with_head[0], pools=pools, **small) as cluster:
+        assert tokens_of(cluster.generate(asked)) == expected
+        assert cluster.metric('draft_tokens_total{drafter="mtp"') > 2
