@@ -7,8 +7,8 @@ import time
 from support.cluster import question, tokens_of
 from support.processes import served
 
-MODEL, ROUNDS, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 5, 128
-PASSAGE = """The harbour town wakes early. Before sunrise the fishing boats slip past the lighthouse,
+MODEL, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 128
+PASSAGE = """The harbour town wakes early. Before sunrise the boats slip past the lighthouse,
 and the baker on Mill Street lights her ovens. By seven the market square is full of crates, and
 children cross the old stone bridge on their way to school. At noon a ferry arrives from the islands
 with letters, tourists and the occasional goat. The afternoon belongs to the gulls, who follow the
@@ -61,10 +61,10 @@ def main():
     with served(MODEL, *flags, "off") as plain, served(MODEL, *flags, "auto") as speculating:
         for name, requests_for in WORKLOADS.items():
             rates, ratios, accepted, rejected = [], [], 0, 0
-            for turn in range(ROUNDS):
-                (rate, expected), (faster, found) = (
-                    run(cluster, requests_for(turn)) for cluster in (plain, speculating)
-                )
+            for turn in range(9 if len(requests_for(0)) == 1 else 3):
+                order = (plain, speculating)[:: -1 if turn % 2 else 1]
+                results = {cluster: run(cluster, requests_for(turn)) for cluster in order}
+                (rate, expected), (faster, found) = results[plain], results[speculating]
                 assert list(map(tokens_of, found)) == list(map(tokens_of, expected))
                 rates.append(rate)
                 ratios.append(faster / rate)
