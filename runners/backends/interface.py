@@ -156,6 +156,9 @@ class Program(Protocol):
     def linear(self, x: Tensor, weight: Any, out: Tensor, add: Tensor | None = None) -> None:
         """out = weight(x) + add, for a weight from Kernels.pack."""
 
+    def discard(self, buffer: Tensor) -> None:
+        """Says that nothing else reads what the last operation read from this buffer."""
+
     def attention(self, qkv: Tensor, attention: Attention, out: Tensor | None) -> None:
         """Writes the rows' keys and values to their pages, and attends. Overwrites qkv."""
 

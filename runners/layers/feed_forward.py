@@ -32,6 +32,7 @@ class FeedForward:
         scale = None if factor is None else Scale(factor, workspace.input("sees_media", 1))
         program.linear(workspace.hidden, self._up, inner)
         workspace.add_to_hidden(program, inner, self._down, scale)
+        program.discard(inner)
 
 
 class SparseMoe:

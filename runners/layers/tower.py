@@ -126,6 +126,7 @@ class EncoderPass:
         def add_residual(x: Tensor, weight: PackedLinear, block: EncoderBlock, half: int) -> None:
             if block.factors[half] == 1:
                 program.linear(x, weight, hidden, add=hidden)
+                program.discard(x)
             else:
                 program.linear(x, weight, update := self._buffer("update", *hidden.shape))
                 program.scale(update, backend.Scale(block.factors[half]), hidden, add=hidden)

@@ -11,7 +11,7 @@ import torch
 
 from support import tiny
 from support.processes import SMOLVLM
-from triptych.runners.backends.cpu.selection import open_cpu_kernels
+from triptych.runners.backends.cpu.selection import open_cpu_kernels, open_tower_kernels
 from triptych.runners.execution.encoder_runner import EncoderRunner
 from triptych.runners.execution.lm_runner import LmRunner
 from triptych.runners.interface.media import Modality
@@ -33,7 +33,7 @@ CHAT = Conversation(
 class Model:
     def __init__(self, family, precision):
         kernels = open_cpu_kernels(usable_cores(), precision)
-        self.encoder = EncoderRunner(family, kernels)
+        self.encoder = EncoderRunner(family, open_tower_kernels(usable_cores(), precision))
         self.lm = LmRunner(family, kernels, RunnerConfig(1, CONTEXT, CONTEXT))
 
     def embed(self, units):

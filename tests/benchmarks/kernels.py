@@ -55,7 +55,9 @@ def attention(precision):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("formats", nargs="*", default=["float32", "int8", "int4", *PACKED])
+    parser.add_argument(
+        "formats", nargs="*", default=["float32", "bfloat16", "int8", "int4", *PACKED]
+    )
     print("GFLOP/s at 1, 4, 16 and 128 rows")
     for name in parser.parse_args().formats:
         linear(name)

@@ -18,6 +18,7 @@ COMMON = "-std=c++17 -O2 -fPIC -shared -pthread -fvisibility=hidden -ffp-contrac
 AVX512 = "-DLANES=16 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl"
 # Each kind of processor's variants, best first.
 X86 = {
+    "amx": f"{AVX512} -mavx512vnni -mavx512bf16 -DAMX",
     "avx512-bf16": f"{AVX512} -mavx512vnni -mavx512bf16",
     "avx512-vnni": f"{AVX512} -mavx512vnni",
     "avx512": AVX512,

@@ -180,6 +180,9 @@ class NativeProgram:
         )
         self._add(op, weight)
 
+    def discard(self, buffer: Tensor) -> None:
+        self._library.tp_discard(self._handle, buffer.data_ptr())
+
     def attention(self, qkv: Tensor, attention: interface.Attention, out: Tensor | None) -> None:
         heads, batch, rotation = attention.heads, attention.batch, attention.rotation
         query_norm, key_norm = attention.query_norm, attention.key_norm

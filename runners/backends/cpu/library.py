@@ -13,7 +13,7 @@ from triptych.runners.interface.precision import Precision
 FOLDER = Path(__file__).parent
 L2_CACHE = Path("/sys/devices/system/cpu/cpu0/cache/index2")
 DEFAULT_L2_BYTES = 512 << 10
-ONEDNN = "onednn"
+AMX, ONEDNN = "amx", "onednn"
 NATIVE_ONLY = (Precision.BFLOAT16, Precision.INT8, Precision.INT4)
 
 
@@ -24,6 +24,7 @@ def open_library(path: Path) -> ctypes.CDLL:
     library.tp_pool_free.argtypes = library.tp_program_free.argtypes = [pointer]
     library.tp_pack_integers.argtypes = [integer, pointer, pointer, integer, integer, pointer]
     library.tp_run.argtypes = [pointer, integer, integer, pointer, integer, pointer, pointer]
+    library.tp_discard.argtypes = [pointer, pointer]
     library.tp_sample.argtypes = [pointer, integer, integer, pointer]
     return library
 
@@ -48,13 +49,15 @@ def chosen_variant() -> str:
 
 
 def towers_use_onednn() -> bool:
-    """Whether towers run through oneDNN outside float32, as they do where it can use AMX."""
+    """Whether towers use oneDNN outside float32, as where AMX is but our variant was not built."""
     if (forced := os.environ.get("TRIPTYCH_TOWER_KERNELS")) in (ONEDNN, "native"):
         return forced == ONEDNN
     if forced:
         raise SetupError(f"TRIPTYCH_TOWER_KERNELS is {forced!r}, not {ONEDNN} or native")
     variant = chosen_variant()
-    return variant != TORCH and open_library(library_path(FOLDER, variant)).tp_supports(b"amx") > 0
+    if variant == TORCH or AMX in usable_variants():
+        return False
+    return bool(open_library(library_path(FOLDER, variant)).tp_supports(AMX.encode()))
 
 
 def l2_bytes() -> int:

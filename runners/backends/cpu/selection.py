@@ -6,7 +6,7 @@ import torch
 
 from triptych.runners.backends.cpu.build import library_path
 from triptych.runners.backends.cpu.kernels import NativeKernels
-from triptych.runners.backends.cpu.library import FOLDER, chosen_variant, towers_use_onednn
+from triptych.runners.backends.cpu.library import AMX, FOLDER, chosen_variant, towers_use_onednn
 from triptych.runners.backends.cpu.onednn import OneDnnKernels
 from triptych.runners.backends.interface import Kernels
 from triptych.runners.backends.torch import TORCH
@@ -27,7 +27,12 @@ def open_cpu_kernels(threads: int, precision: str) -> Kernels:
 
 
 def open_tower_kernels(threads: int, precision: str) -> Kernels:
-    """A tower is bound by arithmetic and not by its weights' bytes, so int4 gives it int8."""
+    """A tower is bound by arithmetic, not by its weights' bytes, so it takes the fastest products.
+
+    In either integer precision those are int8's, or on AMX bfloat16's, which need no scales.
+    """
     if precision != Precision.FLOAT32 and towers_use_onednn():
         return OneDnnKernels(threads)
-    return open_cpu_kernels(threads, Precision.INT8 if precision == Precision.INT4 else precision)
+    if precision in (Precision.INT8, Precision.INT4):
+        precision = Precision.BFLOAT16 if chosen_variant() == AMX else Precision.INT8
+    return open_cpu_kernels(threads, precision)

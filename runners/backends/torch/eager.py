@@ -164,6 +164,9 @@ class EagerProgram:
     ) -> None:
         self._assign(lambda rows: project(x[:rows], weight, self._lora_spans), out, add)
 
+    def discard(self, buffer: Tensor) -> None:
+        """Nothing is fused here, so the hint has no use."""
+
     def attention(self, qkv: Tensor, attention: interface.Attention, out: Tensor | None) -> None:
         self._record(partial(_attention, qkv, attention, out))
 

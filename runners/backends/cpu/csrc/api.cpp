@@ -14,6 +14,18 @@
 #include "processor.h"
 #include "sampling.h"
 
+#if defined(AMX)
+#include "amx_attention.h"
+#include "amx_linear.h"
+using Bfloat16Kernel = AmxBfloat16Kernel;
+using Int8Kernel = AmxInt8Kernel;
+using Bfloat16Attention = AmxAttentionKernel;
+#else
+using Bfloat16Kernel = LinearKernel<Bfloat16>;
+using Int8Kernel = LinearKernel<Int8>;
+using Bfloat16Attention = AttentionKernel<uint16_t, 2>;
+#endif
+
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 using Program = std::vector<std::variant<Linear, Attention, Normalize, Scale, FusedMoe, Delta>>;
@@ -22,10 +34,10 @@ void run(const Linear& op, Pool& pool, int rows, Adapters adapters) {
   switch (op.format) {
     case FLOAT32: return LinearKernel<Float32>(op, rows, adapters).run(pool);
     case WIDENED_BFLOAT16: return LinearKernel<WidenedBfloat16>(op, rows, adapters).run(pool);
-    case INT8: return LinearKernel<Int8>(op, rows, adapters).run(pool);
+    case INT8: return Int8Kernel(op, rows, adapters).run(pool);
     case INT4: return LinearKernel<Int4>(op, rows, adapters).run(pool);
 #if defined(HAS_BFLOAT16_PRODUCT)
-    case BFLOAT16: return LinearKernel<Bfloat16>(op, rows, adapters).run(pool);
+    case BFLOAT16: return Bfloat16Kernel(op, rows, adapters).run(pool);
 #endif
   }
 }
@@ -35,7 +47,7 @@ static void run(const Attention& op, Pool& pool, int rows) {
     case FLOAT32: return AttentionKernel<float, 1>(op, rows).run(pool);
     case WIDENED_BFLOAT16: return AttentionKernel<uint16_t, 1>(op, rows).run(pool);
 #if defined(HAS_BFLOAT16_PRODUCT)
-    case BFLOAT16: return AttentionKernel<uint16_t, 2>(op, rows).run(pool);
+    case BFLOAT16: return Bfloat16Attention(op, rows).run(pool);
 #endif
   }
 }
@@ -77,6 +89,13 @@ EXPORT void tp_add_normalize(Program* program, const Normalize* op) { program->p
 EXPORT void tp_add_scale(Program* program, const Scale* op) { program->push_back(*op); }
 EXPORT void tp_add_fusedmoe(Program* program, const FusedMoe* op) { program->push_back(*op); }
 EXPORT void tp_add_delta(Program* program, const Delta* op) { program->push_back(*op); }
+
+// Says that only the last operation reads what the one before it wrote to `buffer`.
+EXPORT void tp_discard(Program* program, const float* buffer) {
+  if (program->size() < 2) return;
+  Linear *first = std::get_if<Linear>(&program->end()[-2]), *second = std::get_if<Linear>(&program->back());
+  if (first && second && first->out == buffer && second->x == buffer) fuse(*first, *second);
+}
 
 // Runs the operations from `first` up to `end`, and counts each in `done`, for other threads to see.
 EXPORT void tp_run(const Program* program, int first, int end, Pool* pool, int rows,

@@ -43,6 +43,12 @@ class AttentionKernel {
       : op_(op), rows_(rows), group_(op.heads / op.kv_heads), stored_(op.stores * op.kv_heads) {}
 
   void run(Pool& pool) {
+    run_pieces(pool, PIECE_QUERIES, [&](const Piece& piece) { attend(piece); });
+  }
+
+ protected:
+  template <class F>
+  void run_pieces(Pool& pool, int most_queries, F attend) {
     pool.run(ceil_div(rows_, BLOCK_TOKENS), [&](int piece) {
       for (int row = piece * BLOCK_TOKENS; row < std::min(rows_, (piece + 1) * BLOCK_TOKENS); row++)
         write_row(row);
@@ -51,14 +57,13 @@ class AttentionKernel {
     for (int row = 0, end; row < rows_; row = end) {
       for (end = row; end < rows_ && op_.table_starts[end] == op_.table_starts[row];) end++;
       for (int head = 0; head < op_.kv_heads; head++)
-        for (int query = row * group_; query < end * group_; query += PIECE_QUERIES)
-          pieces.push_back({head, query, std::min(PIECE_QUERIES, end * group_ - query)});
+        for (int query = row * group_; query < end * group_; query += most_queries)
+          pieces.push_back({head, query, std::min(most_queries, end * group_ - query)});
     }
     // Later queries see more keys, so they go first, and short pieces fill the gaps at the end.
     pool.run(pieces.size(), [&](int piece) { attend(pieces[pieces.size() - 1 - piece]); });
   }
 
- private:
   static constexpr int CHUNK = 256, PIECE_QUERIES = 96;
   static constexpr int SCORE_STRIDE = CHUNK + 2 * LANES, CHUNK_PAGES = CHUNK / BLOCK_TOKENS + 1;
   static constexpr bool NARROW = sizeof(Kv) == 2;
@@ -94,6 +99,11 @@ class AttentionKernel {
     else return x;
   }
 
+  static INLINE void store_kv(Kv* to, vfloat x) {
+    if constexpr (NARROW) store_bfloat16(to, x);
+    else store(to, x);
+  }
+
   // A product's operand, from a matrix whose rows are `width` apart. A page of 32-bit values has it
   // ready, and in one of bfloat16 it spans PAIR rows.
   template <class T>
@@ -117,6 +127,26 @@ class AttentionKernel {
     return op_.qkv + (size_t(row) * (op_.heads + 2 * stored_) + head) * op_.head_dim;
   }
 
+  int head_number(const Piece& piece, int i) const { return piece.kv_head * group_ + (piece.first + i) % group_; }
+
+  const float* query_of(const Piece& piece, int i) const {
+    return head_of((piece.first + i) / group_, head_number(piece, i));
+  }
+
+  float* result_of(const Piece& piece, int i) const {
+    return op_.out + (size_t((piece.first + i) / group_) * op_.heads + head_number(piece, i)) * op_.head_dim;
+  }
+
+  // Scores come out as powers of two.
+  float query_scale() const { return LOG2_E / std::sqrt(float(op_.head_dim)); }
+
+  void write_result(const Piece& piece, int i, const float* sums, const Softmax& softmax, int context) const {
+    const int dim = op_.head_dim;
+    float* out = result_of(piece, i);
+    const float sum = context ? sum_lanes(softmax.sum) : 1;  // No keys give zeros.
+    for (int d = 0; d < dim; d += LANES) store_first(out + d, load(sums + d) / sum, dim - d);
+  }
+
   void write_row(int row) const {
     const int dim = op_.head_dim, half = op_.rotary_dim / 2, position = op_.positions[row];
     for (int head = 0; head < op_.heads + stored_; head++) {
@@ -137,13 +167,14 @@ class AttentionKernel {
       Kv* to = page(op_.block_tables + op_.table_starts[row], position, head);
       const float* key = head_of(row, op_.heads + head);
       const float* value = head_of(row, op_.heads + op_.kv_heads + head);
-      for (int d = 0; d < round_up(dim, PAIR); d++) to[d * BLOCK_TOKENS + slot] = stored(d < dim ? key[d] : 0);
-      to += (BLOCK_TOKENS + slot) * op_.padded_dim;
-      int d = 0;
-      for (; d + LANES <= dim; d += LANES)
-        if (NARROW) store_halves(to + d, nearest_bfloat16(load<vbits>(value + d)));
-        else store(to + d, load(value + d));
-      for (; d < dim; d++) to[d] = stored(value[d]);
+      for (int d = 0; d < dim; d += LANES) {
+        if (row + 1 < rows_)
+          for (const float* own : {key, value}) __builtin_prefetch(own + (head_of(1, 0) - op_.qkv) + d, 0, 2);
+        Kv lanes[LANES];
+        store_kv(lanes, load_first(key + d, dim - d));
+        UNROLL for (int i = 0; i < LANES; i++) to[(d + i) * BLOCK_TOKENS + slot] = lanes[i];
+        store_kv(to + (BLOCK_TOKENS + slot) * op_.padded_dim + d, load_first(value + d, dim - d));
+      }
     }
   }
 
@@ -155,16 +186,15 @@ class AttentionKernel {
     queries.lanes = scratch.reserve<float>(2 * PIECE_QUERIES * padded);
     queries.sums = queries.lanes + PIECE_QUERIES * padded;
     queries.count = piece.count, queries.skipped = op_.skipped[piece.first / group_];
-    const float scale = LOG2_E / std::sqrt(float(dim));
+    const float scale = query_scale();
     for (int i = 0; i < piece.count; i++) {
-      int row = (piece.first + i) / group_;
-      const float* query = head_of(row, piece.kv_head * group_ + (piece.first + i) % group_);
+      const float* query = query_of(piece, i);
       float* to = queries.lanes + i / TILE_ROWS * TILE_ROWS * padded + i % TILE_ROWS;
       for (int d = 0; d < dim; d += PAIR, to += TILE_ROWS)
         if constexpr (PAIR == 1) *to = query[d] * scale;
         else store(to, stored(query[d] * scale) | uint32_t(stored(d + 1 < dim ? query[d + 1] * scale : 0)) << 16);
       queries.softmax[i] = {vfloat{}, -INFINITY};
-      queries.visible[i] = op_.visible[row];
+      queries.visible[i] = op_.visible[(piece.first + i) / group_];
     }
     std::fill_n(queries.sums, piece.count * padded, 0.f);
 
@@ -182,13 +212,7 @@ class AttentionKernel {
       }
     }
 
-    for (int i = 0; i < piece.count; i++) {
-      int row = (piece.first + i) / group_, head = piece.kv_head * group_ + (piece.first + i) % group_;
-      float* out = op_.out + (size_t(row) * op_.heads + head) * dim;
-      const float sum = context ? sum_lanes(queries.softmax[i].sum) : 1;  // No keys give zeros.
-      for (int d = 0; d < dim; d += LANES)
-        store_first(out + d, load(queries.sums + i * padded + d) / sum, dim - d);
-    }
+    for (int i = 0; i < piece.count; i++) write_result(piece, i, queries.sums + i * padded, queries.softmax[i], context);
   }
 
   // Copies pages into ones that hold the products' operands.
@@ -276,6 +300,10 @@ class AttentionKernel {
   static INLINE float largest(const float* scores, int visible, float so_far) {
     vfloat most = splat(so_far);
     int key = 0;
+    for (; key + 4 * LANES <= visible; key += 4 * LANES) {
+      auto part = [&](int i) { return load(scores + key + i * LANES); };
+      most = larger(most, larger(larger(part(0), part(1)), larger(part(2), part(3))));
+    }
     for (; key + LANES <= visible; key += LANES) most = larger(most, load(scores + key));
     if (key < visible) most = lane_numbers() < visible - key ? larger(most, load(scores + key)) : most;
     return max_lane(most);
@@ -288,16 +316,19 @@ class AttentionKernel {
     vfloat total{};
     int key = 0;
     auto put = [&](vfloat weight) __attribute__((always_inline)) {
-      if constexpr (PAIR == 2) {
-        const vbits rounded = ((vbits)weight + 0x8000) & 0xffff0000u;
-        store_halves((char*)scores + 2 * key, rounded >> 16);
-        weight = (vfloat)rounded;
-      } else {
-        store(scores + key, weight);
-      }
+      if constexpr (PAIR == 2) store_bfloat16((char*)scores + 2 * key, weight);
+      else store(scores + key, weight);
       total += weight;
       key += LANES;
     };
+#if defined(__AVX512BF16__)
+    for (; PAIR == 2 && key + 2 * LANES <= visible; key += 2 * LANES) {  // One conversion takes two vectors.
+      const vfloat first = power_of_two<true>(load(scores + key) - max);
+      const vfloat second = power_of_two<true>(load(scores + key + LANES) - max);
+      store((char*)scores + 2 * key, _mm512_cvtne2ps_pbh(second, first));
+      total += first, total += second;
+    }
+#endif
     while (key + LANES <= visible) put(power_of_two<NARROW>(load(scores + key) - max));
     if (key < visible)
       put(lane_numbers() < visible - key ? power_of_two<NARROW>(load(scores + key) - max) : vfloat{});

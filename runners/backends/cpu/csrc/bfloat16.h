@@ -19,6 +19,14 @@ INLINE void store_halves(void* to, vbits low_halves) {
   store(to, __builtin_convertvector(low_halves, vhalves));
 }
 
+INLINE void store_bfloat16(void* to, vfloat x) {
+#if defined(__AVX512BF16__)
+  store(to, _mm512_cvtneps_pbh(x));
+#else
+  store_halves(to, nearest_bfloat16((vbits)x));
+#endif
+}
+
 INLINE vbits load_halves(const uint16_t* from) {
 #if LANES == 16 && defined(__AVX512F__)
   return (vbits)_mm512_cvtepu16_epi32(load<__m256i>(from));

@@ -9,7 +9,7 @@ struct Bfloat16 {
   static constexpr int GROUP = 32, ROW_BYTES = GROUP * 2, PANEL_BYTES = GROUP * 2 * LANES * 2;
 
   static INLINE void pack_row(const float* x, char* to) {
-    for (int i = 0; i < GROUP; i += LANES) store_halves(to + i * 2, nearest_bfloat16(load<vbits>(x + i)));
+    for (int i = 0; i < GROUP; i += LANES) store_bfloat16(to + i * 2, load(x + i));
   }
 
   template <int R, int P>

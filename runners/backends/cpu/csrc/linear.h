@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "bfloat16_format.h"
 #include "float_formats.h"
 #include "norm.h"
 #include "pool.h"
@@ -32,10 +33,21 @@ struct Linear {
   float* out;
   Quantization quant;  // With a kind other than PLAIN, the format is Float32.
   int32_t inputs, outputs, format, activation, lora_index;
+  // Whether x and out may hold packed rows in place of floats; see `fuse`.
+  int32_t packed_x, packed_out;
   float epsilon;
 };
 
-template <class Format>
+// For two operations whose middle buffer nothing else reads. In bfloat16, the first can write its
+// results as the second would pack them: the same bits, for a fifth of the memory traffic.
+inline void fuse(Linear& first, Linear& second) {
+  if (first.format == BFLOAT16 && second.format == BFLOAT16 && first.outputs % Bfloat16::GROUP == 0 &&
+      !first.add && !second.gain)
+    first.packed_out = second.packed_x = true;
+}
+
+// Rows are packed and multiplied in tiles of ROWS.
+template <class Format, int ROWS = TILE_ROWS>
 class LinearKernel {
  public:
   LinearKernel(const Linear& op, int rows, Adapters adapters)
@@ -43,40 +55,42 @@ class LinearKernel {
         adapters_(adapters),
         rows_(rows),
         groups_(ceil_div(op.inputs, Format::GROUP)),
-        tiles_(ceil_div(rows, TILE_ROWS)),
+        tiles_(ceil_div(rows, ROWS)),
         // For SwiGLU a panel is one vector of gates and the matching vector of values.
         panel_outputs_(op.activation == SWIGLU ? LANES : 2 * LANES),
         panels_(ceil_div(op.outputs, panel_outputs_)),
-        tile_bytes_(size_t(groups_) * TILE_ROWS * Format::ROW_BYTES),
-        panel_bytes_(size_t(groups_) * Format::PANEL_BYTES) {}
+        tile_bytes_(size_t(groups_) * ROWS * Format::ROW_BYTES),
+        panel_bytes_(size_t(groups_) * Format::PANEL_BYTES),
+        // Adapters read floats, and a buffer of fewer rows may be too small for a whole tile.
+        fused_(!adapters && rows >= ROWS) {}
 
   void run(Pool& pool) {
-    packed_ = pool.shared.reserve<char>(tiles_ * tile_bytes_);
-    if (adapters_) {
-      static thread_local Scratch scratch;
-      for (int row = 0; row < rows_; row++) most_rank_ = std::max<int>(most_rank_, change(row).rank);
-      lowered_ = scratch.reserve<float>(size_t(rows_) * most_rank_);
-    }
-    pool.run(ceil_div(tiles_, 4), [&](int piece) {
-      for (int row = piece * 4 * TILE_ROWS; row < std::min(rows_, (piece + 1) * 4 * TILE_ROWS); row++)
-        pack_row(row);
-    });
+    run_pieces(pool, PIECE_PRODUCTS, [&](auto... piece) { multiply_piece(piece...); });
+  }
+
+ protected:
+  // Packs the rows, and calls multiply(first tile, end tile, first panel, end panel) for each piece.
+  template <class F>
+  void run_pieces(Pool& pool, int64_t piece_products, F multiply) {
+    if (op_.packed_x && fused_) packed_ = (char*)op_.x;
+    else pack_rows(pool);
 
     // A piece is a band of rows that stays in the L2 cache, against a run of panels.
     int bands = ceil_div(tiles_, std::max<int>(4, pool.l2_bytes * 2 / 5 / tile_bytes_));
     int band_tiles = ceil_div(tiles_, bands);
-    int64_t band_products = int64_t(band_tiles) * TILE_ROWS * op_.inputs * panels_ * 2 * LANES;
+    int64_t band_products = int64_t(band_tiles) * ROWS * op_.inputs * panels_ * 2 * LANES;
     int runs = std::max<int64_t>(ceil_div(PIECES_PER_THREAD * pool.threads(), bands),
-                                 band_products / PIECE_PRODUCTS);
+                                 band_products / piece_products);
     runs = std::min(panels_, round_up(runs, pool.threads()));
     pool.run(bands * runs, [&](int piece) {
       int tile = piece / runs * band_tiles, run = piece % runs;
-      multiply_piece(tile, std::min(tiles_, tile + band_tiles), int64_t(panels_) * run / runs,
-                     int64_t(panels_) * (run + 1) / runs);
+      multiply(tile, std::min(tiles_, tile + band_tiles), int64_t(panels_) * run / runs,
+               int64_t(panels_) * (run + 1) / runs);
     });
   }
 
- private:
+  // Activations need be no finer than the products.
+  static constexpr bool ROUGH = !std::is_base_of_v<Float32, Format>;
   static constexpr int PIECES_PER_THREAD = 2;
   // About half a millisecond, so that no thread waits long for another's last piece.
   static constexpr int64_t PIECE_PRODUCTS = 12 << 20;
@@ -86,10 +100,23 @@ class LinearKernel {
   static constexpr int UNWIDENED_ROWS = 4;
   static constexpr int STREAM_AHEAD = 512;
 
+  void pack_rows(Pool& pool) {
+    packed_ = pool.shared.reserve<char>(tiles_ * tile_bytes_);
+    if (adapters_) {
+      static thread_local Scratch scratch;
+      for (int row = 0; row < rows_; row++) most_rank_ = std::max<int>(most_rank_, change(row).rank);
+      lowered_ = scratch.reserve<float>(size_t(rows_) * most_rank_);
+    }
+    pool.run(ceil_div(tiles_, 4), [&](int piece) {
+      for (int row = piece * 4 * ROWS; row < std::min(rows_, (piece + 1) * 4 * ROWS); row++) pack_row(row);
+    });
+  }
+
   void pack_row(int row) const {
     static thread_local Scratch scratch;
     int padded = groups_ * Format::GROUP;
     const float* x = op_.x + size_t(row) * op_.inputs;
+    for (int i = 0; i < op_.inputs && row + 1 < rows_; i += 16) __builtin_prefetch(x + op_.inputs + i, 0, 2);
     if (op_.gain || padded != op_.inputs) {
       float* copy = scratch.reserve<float>(padded);
       if (op_.gain)
@@ -100,9 +127,9 @@ class LinearKernel {
       x = copy;
     }
     if (most_rank_) lower(x, row);
-    char* to = packed_ + row / TILE_ROWS * tile_bytes_ + row % TILE_ROWS * Format::ROW_BYTES;
+    char* to = packed_ + row / ROWS * tile_bytes_ + row % ROWS * Format::ROW_BYTES;
     for (int group = 0; group < groups_; group++)
-      Format::pack_row(x + group * Format::GROUP, to + group * TILE_ROWS * Format::ROW_BYTES);
+      Format::pack_row(x + group * Format::GROUP, to + group * ROWS * Format::ROW_BYTES);
   }
 
   LowRank change(int row) const {
@@ -147,7 +174,7 @@ class LinearKernel {
           quantized ? widened(op_.quant, op_.weight, panel, groups_ * Format::GROUP) : weights(panel);
       for (int i = 0, tile = first_tile; i < tiles; i++, tile++) {
         size_t ahead = tiles == 1 ? STREAM_AHEAD : panel_bytes_ + panel_bytes_ / tiles * i;
-        with_constant<TILE_ROWS>(std::min(TILE_ROWS, rows_ - tile * TILE_ROWS), [&](auto R) {
+        with_constant<ROWS>(std::min(ROWS, rows_ - tile * ROWS), [&](auto R) {
           multiply_tile<R, 1>(tile, panel, 0, from, quantized ? 0 : ahead, quantized ? 0 : pace);
         });
       }
@@ -158,15 +185,16 @@ class LinearKernel {
   __attribute__((noinline)) void multiply_tile(int tile, int panel, int apart, const char* from,
                                                size_t ahead, size_t pace) const {
     Panels<P> panels{from, apart * panel_bytes_, from + ahead, pace};
+    for (int r = 0; R > FEW_ROWS && r < R; r++) prefetch_place(tile * ROWS + r, panel);
     vfloat sums[R][2 * P];
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < 2 * P; v++) sums[r][v] = vfloat{};
     const char* rows = packed_ + tile * tile_bytes_;
-    for (const char* end = rows + tile_bytes_; rows < end; rows += TILE_ROWS * Format::ROW_BYTES)
+    for (const char* end = rows + tile_bytes_; rows < end; rows += ROWS * Format::ROW_BYTES)
       Format::template multiply<R, P>(rows, panels, sums);
     vfloat results[P][R][2];  // A copy, so that `sums` never needs an address.
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < 2 * P; v++)
       results[v / 2][r][v % 2] = sums[r][v];
-    for (int p = 0; p < P; p++) finish(results[p], R, tile * TILE_ROWS, panel + p * apart);
+    for (int p = 0; p < P; p++) finish(results[p], R, tile * ROWS, panel + p * apart);
   }
 
   template <int R>
@@ -176,7 +204,7 @@ class LinearKernel {
     vfloat sums[R][2] = {}, results[R][2];
     auto add = [&](unsigned k, vfloat first, vfloat second) __attribute__((always_inline)) {
       UNROLL for (int r = 0; r < R; r++) {
-        const vfloat x = splat(rows[(k / GROUP * TILE_ROWS + r) * GROUP + k % GROUP]);
+        const vfloat x = splat(rows[(k / GROUP * ROWS + r) * GROUP + k % GROUP]);
         sums[r][0] = mul_add(x, first, sums[r][0]), sums[r][1] = mul_add(x, second, sums[r][1]);
       }
     };
@@ -185,32 +213,53 @@ class LinearKernel {
     finish(results, R, 0, panel);
   }
 
+  // Where a row's results for a panel go, as floats or packed.
+  INLINE char* place(int row, int panel) const {
+    const size_t column = panel * panel_outputs_;
+    if (!packs_results()) return (char*)(op_.out + size_t(row) * op_.outputs + column);
+    constexpr size_t GROUP = Bfloat16::GROUP;
+    const size_t first = row / ROWS * ROWS * size_t(op_.outputs) + column / GROUP * ROWS * GROUP;
+    return (char*)op_.out + (first + row % ROWS * GROUP + column % GROUP) * 2;
+  }
+
+  INLINE bool packs_results() const { return std::is_same_v<Format, Bfloat16> && op_.packed_out && fused_; }
+
+  // A tile's results lie in as many pages as it has rows, where the processor foresees nothing.
+  INLINE void prefetch_place(int row, int panel) const {
+    const char* to = place(row, panel);
+    __builtin_prefetch(to, 0, 2);
+    if (LANES == 16 && panel_outputs_ > LANES && !packs_results()) __builtin_prefetch(to + 64, 0, 2);
+  }
+
+  // Turns the sums of some rows of one tile into results.
   __attribute__((noinline)) void finish(vfloat (*sums)[2], int rows, int row, int panel) const {
-    const Linear op = op_;
-    vfloat bias[2] = {};
-    if (op.bias) std::memcpy(bias, op.bias + panel * 2 * LANES, sizeof bias);
-    int column = panel * panel_outputs_, left = op.outputs - column;
-    size_t at = size_t(row) * op.outputs + column;
-    auto put = [&](size_t at, vfloat y, int count) {
-      store_first(op.out + at, op.add ? y + load_first(op.add + at, count) : y, count);
-    };
     if (most_rank_)
       for (int r = 0; r < rows; r++) raise(row + r, panel, sums[r]);
-    for (int r = 0; r < rows; r++, at += op.outputs) {
+    vfloat bias[2] = {};
+    if (op_.bias) std::memcpy(bias, op_.bias + panel * 2 * LANES, sizeof bias);
+    const int activation = op_.activation, left = op_.outputs - panel * panel_outputs_;
+    const bool packs = packs_results();
+    const size_t stride = packs ? Bfloat16::ROW_BYTES : op_.outputs * sizeof(float);
+    char* to = place(row, panel);
+    const float* add = op_.add ? op_.add + ((float*)to - op_.out) : nullptr;
+    auto put = [&](int r, int column, vfloat y) __attribute__((always_inline)) {
+      if (packs) return store_bfloat16(to + r * stride + column * 2, y);
+      if (add) y += load_first(add + r * stride / sizeof(float) + column, left - column);
+      store_first((float*)(to + r * stride) + column, y, left - column);
+    };
+    for (int r = 0; r < rows; r++) {
       vfloat first = sums[r][0] + bias[0], second = sums[r][1] + bias[1];
-      if (op.activation == SWIGLU) {
-        put(at, silu(first) * second, left);
+      if (activation == SWIGLU) {
+        put(r, 0, gated<ROUGH>(first, first) * second);
         continue;
       }
-      if (op.activation != NONE)
-        first = activate(first, op.activation), second = activate(second, op.activation);
-      put(at, first, left);
-      put(at + LANES, second, left - LANES);
+      if (activation != NONE) first = activate(first, activation), second = activate(second, activation);
+      put(r, 0, first), put(r, LANES, second);
     }
   }
 
   static INLINE vfloat activate(vfloat x, int kind) {
-    return kind == GELU_TANH ? gelu_tanh(x) : kind == GELU ? gelu(x) : gated(x, x * 1.702f);
+    return kind == GELU_TANH ? gelu_tanh<ROUGH>(x) : kind == GELU ? gelu(x) : gated<ROUGH>(x, x * 1.702f);
   }
 
   const char* weights(int panel) const { return op_.weight + panel * panel_bytes_; }
@@ -219,7 +268,8 @@ class LinearKernel {
   const Adapters adapters_;
   const int rows_, groups_, tiles_, panel_outputs_, panels_;
   const size_t tile_bytes_, panel_bytes_;
-  char* packed_ = nullptr;  // [tile][group][TILE_ROWS][ROW_BYTES]
+  const bool fused_;
+  char* packed_ = nullptr;  // [tile][group][ROWS][ROW_BYTES]
   int most_rank_ = 0;
   float* lowered_ = nullptr;  // [row][most_rank_]
 };

@@ -6,15 +6,17 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
 #include "bfloat16.h"
 
-// Whether this build's bfloat16 product is faster than two float32 ones. Intel's is not.
+// Whether this build's bfloat16 product is faster than two float32 ones. In Intel's vectors it is not.
 inline bool bfloat16_pays() {
-#if defined(__AVX512BF16__)
+#if defined(__AVX512BF16__) && !defined(AMX)
   return __builtin_cpu_is("amd");
 #elif defined(HAS_BFLOAT16_PRODUCT)
   return true;
@@ -23,8 +25,8 @@ inline bool bfloat16_pays() {
 #endif
 }
 
-// Whether this processor and its operating system run a variant, or have "amx". Ask the portable
-// library, which runs anywhere.
+// Whether this processor and its operating system run a variant. Ask the portable library, which
+// runs anywhere.
 inline bool supports(std::string_view name) {
 #if defined(__x86_64__)
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
@@ -37,11 +39,13 @@ inline bool supports(std::string_view name) {
 #if !defined(__clang__) || __clang_major__ >= 10
   if (name == "avx512-bf16") return vnni && __builtin_cpu_supports("avx512bf16");
 #endif
+#if defined(__linux__)
   if (unsigned a, b, c, d; name == "amx" && vnni && __get_cpuid_count(7, 0, &a, &b, &c, &d)) {
-    constexpr unsigned AMX_BF16 = 1 << 22, TILE_STATE = 3 << 17;
-    asm("xgetbv" : "=a"(a), "=d"(b) : "c"(0));
-    return (d & AMX_BF16) && (a & TILE_STATE) == TILE_STATE;
+    // Linux lets a process use the tiles only once it has asked to.
+    constexpr unsigned AMX_BF16 = 1 << 22, AMX_INT8 = 1 << 25, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18;
+    return (d & AMX_BF16) && (d & AMX_INT8) && !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
   }
+#endif
 #elif defined(__aarch64__) && defined(__linux__)
   constexpr unsigned long ASIMDDP = 1 << 20, BF16 = 1 << 14;
   const bool dotprod = getauxval(AT_HWCAP) & ASIMDDP;

@@ -121,6 +121,14 @@ constexpr float LOG2_E = 1.44269504089f;
 // within 0.011%, which is finer than bfloat16. The floor keeps the exponent from wrapping.
 template <bool ROUGH = false>
 INLINE vfloat power_of_two(vfloat x) {
+#if LANES == 16 && defined(__AVX512DQ__)
+  if (ROUGH) {  // Two instructions split off the whole part and apply it, and need no floor.
+    const vfloat f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    vfloat p = splat(0.07706704f);
+    UNROLL for (float c : {0.22764498f, 0.69511679f, 1.f}) p = mul_add(p, f, splat(c));
+    return _mm512_scalef_ps(p, x);
+  }
+#endif
   x = larger(splat(-100.f), x);
   vfloat rounded = x + ROUNDER;
   vfloat f = x - (rounded - ROUNDER);
@@ -135,14 +143,19 @@ INLINE vfloat power_of_two(vfloat x) {
 }
 
 // x * sigmoid(t)
+template <bool ROUGH = false>
 INLINE vfloat gated(vfloat x, vfloat t) {
+#if LANES == 16 && defined(__AVX512F__)
+  if (ROUGH) return x * _mm512_rcp14_ps(1.f + power_of_two<true>(t * -LOG2_E));
+#endif
   return x / (1.f + power_of_two(smaller(splat(126.f), t * -LOG2_E)));
 }
 
 INLINE vfloat silu(vfloat x) { return gated(x, x); }
 
+template <bool ROUGH = false>
 INLINE vfloat gelu_tanh(vfloat x) {
-  return gated(x, x * mul_add(x * x, splat(0.0713548163f), splat(1.5957691216f)));
+  return gated<ROUGH>(x, x * mul_add(x * x, splat(0.0713548163f), splat(1.5957691216f)));
 }
 
 // With formula 7.1.26 of Abramowitz and Stegun for the normal distribution's tail, within 1e-7.

@@ -9,6 +9,8 @@ NATIVE = [variant for variant in usable_variants() if variant != TORCH]
 # AVX-512's tile shapes and packing, with other instructions in place of its own: once with the
 # bfloat16 product and 32-bit sums of bytes, and once with the 16-bit sums that it has without VNNI.
 EMULATED = {"16-lanes": ""} | ({"16-lanes-short-sums": "-mavx2"} if "avx2" in NATIVE else {})
+if "amx" not in NATIVE:
+    EMULATED["16-lanes-tiles"] = "-DAMX"
 
 
 @pytest.fixture(scope="session", params=[*NATIVE, *EMULATED])

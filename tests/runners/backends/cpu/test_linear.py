@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from support import operations
-from triptych.runners.backends.cpu.library import usable_variants
+from triptych.runners.backends.cpu.build import library_path
+from triptych.runners.backends.cpu.kernels import NativeKernels
+from triptych.runners.backends.cpu.library import FOLDER, usable_variants
 from triptych.runners.backends.cpu.packing import Format
 from triptych.runners.backends.interface import Activation, ModuleSlice, Norm, Projection
 from triptych.runners.backends.torch.eager import EagerKernels
@@ -59,18 +61,41 @@ def test_matches_torch(open_native, activation, dtype):
 def test_activations_hold_far_from_zero(open_native, activation):
     x = torch.tensor([[-1e4], [-200.0], [-20.0], [0.0], [20.0], [200.0], [1e4]])
     projection = Projection(torch.ones(2, 1), activation=activation)
-    torch.testing.assert_close(
-        run(open_native(), projection, x), run(EagerKernels(1), projection, x)
-    )
+    expected = run(EagerKernels(1), projection, x)
+    torch.testing.assert_close(run(open_native(), projection, x), expected)
+    rough = run(open_native("bfloat16"), projection, x)
+    torch.testing.assert_close(rough, expected, atol=1e-4, rtol=0.01)
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8", "int4"])
 def test_a_row_has_the_same_bits_in_any_batch(open_native, precision):
     projection, x, _ = problem(40, 300, 202, Activation.SWIGLU, torch.bfloat16)
     whole = run(open_native(precision), projection, x)
-    for rows in (1, 2, 3, 7, 13):
+    for rows in (1, 2, 3, 7, 13, 17, 33):
         part = run(open_native(precision, threads=1), projection, x[5 : 5 + rows])
         assert torch.equal(part, whole[5 : 5 + rows])
+
+
+@pytest.mark.parametrize("activation", [Activation.GELU_TANH, Activation.SWIGLU])
+@pytest.mark.parametrize(("rows", "width"), [(5, 64), (32, 96), (75, 96), (75, 80)])
+def test_discarding_an_inner_buffer_changes_no_bit(open_native, activation, rows, width):
+    kernels = open_native("bfloat16")
+    up, x, _ = problem(rows, 50, width * (1 + (activation is Activation.SWIGLU)), activation)
+    down = Projection(torch.randn(50, width))
+    inner, out, program = torch.zeros(rows + 1, width), torch.zeros(rows, 50), kernels.program()
+    program.linear(x, kernels.pack(up), inner)
+    program.linear(inner, kernels.pack(down), out)
+    program.discard(inner)
+    program.run(rows)
+    assert torch.equal(out, run(kernels, down, run(kernels, up, x)))
+    assert not inner[-1].any(), "wrote past the last row"
+
+
+@pytest.mark.skipif("amx" not in usable_variants(), reason="needs AMX")
+def test_int8_has_the_same_bits_on_tiles_as_on_vectors():
+    both = [NativeKernels(v, library_path(FOLDER, v), 2, "int8") for v in ("amx", "avx512-vnni")]
+    for shape in SHAPES:
+        assert torch.equal(*(run(kernels, *problem(*shape)) for kernels in both))
 
 
 def test_weights_are_narrowed_only_without_loss(open_native):
