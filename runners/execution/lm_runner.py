@@ -42,6 +42,9 @@ SNAPSHOTS_PER_SEQUENCE = 2  # Extra recurrent-state slots, which the prefix cach
 
 PREFILL_TOKENS = 256
 PREFILL_TOKENS_PER_THREAD = 16  # The limit in a step with decodes, which wait for all of it.
+# An encoder on the same cores then gets four fifths of them. With half, streams that never pause
+# would double a picture's wait; with all, they would fall silent.
+NICENESS_BESIDE_ENCODER = 6
 
 
 class LmRunner(Runner):
@@ -57,6 +60,8 @@ class LmRunner(Runner):
         group: TensorParallelGroup | None = None,
     ) -> None:
         self.kernels, self.threads = kernels, kernels.threads
+        if family.encoder_spec and kernels.device.type == "cpu":
+            self.niceness = NICENESS_BESIDE_ENCODER
         self._logits_processor, self._group = family.logits_processor, group
         self.prefill_tokens, self.prefill_tokens_beside_decodes = self._prefill_budgets(config)
         self.max_sequences, self._max_drafts = config.max_sequences, MAX_DRAFTS * config.speculate

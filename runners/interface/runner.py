@@ -50,6 +50,7 @@ class Runner(ABC):
 
     state: RequestStates
     threads: int
+    niceness = 0  # What the thread that runs its steps adds to its own.
     max_sequences: int
     context_length: int
     num_blocks: int

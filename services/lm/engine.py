@@ -1,7 +1,9 @@
 """The thread that owns the scheduler and the runner. Everyone else sends it commands."""
 
 import logging
+import os
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -78,6 +80,8 @@ class Engine:
 
     def _run(self) -> None:
         try:
+            if sys.platform == "linux":  # Elsewhere, niceness belongs to the whole process.
+                os.nice(self._runner.niceness)
             step: Step = []
             while self._take_commands(wait=not step):
                 step = self._scheduler.schedule()

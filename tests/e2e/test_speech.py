@@ -36,6 +36,14 @@ SENTENCES = {
 }
 
 
+@pytest.fixture(scope="module", autouse=True)
+def reference():
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(
+        WHISPER, attn_implementation="eager"
+    )
+    return model, transformers.AutoProcessor.from_pretrained(WHISPER)
+
+
 @pytest.fixture(scope="module")
 def cluster():
     pools = {"encoder": {"replicas": 2}, "prefill": {}, "decode": {"replicas": 2}}
@@ -66,15 +74,15 @@ def assert_whole(text):
 
 @pytest.mark.parametrize("timestamps", [False, True])
 @pytest.mark.parametrize(("voice", "translate"), [("en-us", False), ("de", False), ("de", True)])
-def test_one_window_gives_transformers_tokens(cluster, short, voice, translate, timestamps):
+def test_one_window_gives_transformers_tokens(
+    cluster, reference, short, voice, translate, timestamps
+):
     german = (
         "Guten Morgen, meine Damen und Herren. Ich habe heute keine Zeit, weil ich arbeiten muss."
     )
     samples = short if voice == "en-us" else spoken(german, voice=voice)
-    model = transformers.WhisperForConditionalGeneration.from_pretrained(WHISPER)
-    features = transformers.AutoFeatureExtractor.from_pretrained(WHISPER)(
-        samples / 32768, sampling_rate=RATE, return_tensors="pt"
-    )
+    model, processor = reference
+    features = processor.feature_extractor(samples / 32768, sampling_rate=RATE, return_tensors="pt")
     task = "translate" if translate else "transcribe"
     expected = model.generate(
         **features, task=task, return_timestamps=timestamps, force_unique_generate_call=True
@@ -148,15 +156,12 @@ def verbose(cluster, samples, **options):
     return create(model="tiny", file=file, response_format="verbose_json", **options)
 
 
-def test_word_times_and_a_segments_figures_are_transformers(cluster, short):
+def test_word_times_and_a_segments_figures_are_transformers(cluster, reference, short):
     reply = verbose(cluster, short, language="en-US", timestamp_granularities=["word", "segment"])
     openai.types.audio.TranscriptionVerbose.model_validate(reply.to_dict())
     assert " ".join(word.word for word in reply.words) == reply.text
 
-    model = transformers.WhisperForConditionalGeneration.from_pretrained(
-        WHISPER, attn_implementation="eager"
-    )
-    processor = transformers.AutoProcessor.from_pretrained(WHISPER)
+    model, processor = reference
     features = processor(
         short / 32768, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True
     )

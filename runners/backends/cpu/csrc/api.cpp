@@ -101,6 +101,7 @@ EXPORT void tp_discard(Program* program, const float* buffer) {
 EXPORT void tp_run(const Program* program, int first, int end, Pool* pool, int rows,
                    Adapters adapters, volatile int64_t* done) {
   [[maybe_unused]] FlushDenormals flush;
+  pool->follow_caller();
   for (int i = first; i < end; i++, *done = *done + 1)
     std::visit([&](const auto& op) { run(op, *pool, rows, adapters); }, (*program)[i]);
 }

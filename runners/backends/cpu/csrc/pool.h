@@ -4,6 +4,8 @@
 // are. A helper that the system has descheduled between pieces therefore delays nothing.
 #pragma once
 
+#include <sys/resource.h>
+
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -26,6 +28,9 @@ class Pool {
   }
 
   int threads() const { return int(helpers_.size()) + 1; }
+
+  // Has the helpers take on the calling thread's niceness, which Linux keeps for each thread.
+  void follow_caller() { niceness_ = getpriority(PRIO_PROCESS, 0); }
 
   // Calls f(0) to f(pieces - 1) and returns when all are done. One caller at a time.
   template <class F>
@@ -98,8 +103,9 @@ class Pool {
 
   void help() {
     [[maybe_unused]] FlushDenormals flush;
-    while (!closing_) {
+    for (int own = getpriority(PRIO_PROCESS, 0); !closing_;) {
       work_.await([this] { return unclaimed_ > 0 || closing_; });
+      if (own < niceness_) setpriority(PRIO_PROCESS, 0, own = niceness_);
       take_pieces();
     }
   }
@@ -107,7 +113,7 @@ class Pool {
   const void* job_ = nullptr;
   void (*call_)(const void*, int) = nullptr;
   int pieces_ = 0;
-  std::atomic<int> unclaimed_{0}, unfinished_{0};
+  std::atomic<int> unclaimed_{0}, unfinished_{0}, niceness_{PRIO_MIN};
   std::atomic<bool> closing_{false};
   Event work_, done_;
   std::vector<std::thread> helpers_;
