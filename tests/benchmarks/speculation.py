@@ -61,7 +61,7 @@ def main():
     with served(MODEL, *flags, "off") as plain, served(MODEL, *flags, "auto") as speculating:
         for name, requests_for in WORKLOADS.items():
             rates, ratios, accepted, rejected = [], [], 0, 0
-            for turn in range(9 if len(requests_for(0)) == 1 else 3):
+            for turn in range(9):
                 order = (plain, speculating)[:: -1 if turn % 2 else 1]
                 results = {cluster: run(cluster, requests_for(turn)) for cluster in order}
                 (rate, expected), (faster, found) = results[plain], results[speculating]

@@ -1,6 +1,7 @@
 """Chooses the drafts that raise a step's expected tokens a second."""
 
 import itertools
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -11,6 +12,8 @@ from triptych.services.lm.speculation.drafters import Draft, Drafter, MtpDrafter
 
 MAX_SEQUENCES = 32  # A larger batch has little arithmetic to spare, and drafting costs the host.
 PROBE_STEPS = 16  # An MTP head that does not pay is still asked this often, in case it starts to.
+# Matrix units take rows in tiles. On AMX, the row that opens a tile costs as much as ten others.
+TILE_ROWS, NEW_TILE_ROWS = 16, 10
 
 
 @dataclass
@@ -42,14 +45,13 @@ class Speculator:
         offers = [(chance, s) for s, (chances, _) in best.items() for chance in chances]
         offers.sort(key=lambda offer: -offer[0])
         tokens, cost = float(rows), rows / plain_rate + self._costs.step
-        counts = dict.fromkeys(best, 0)
-        for chance, sequence in offers[:MAX_DRAFTS]:
-            if chance <= tokens / cost * row_cost:
-                break
-            tokens, cost = tokens + chance, cost + row_cost
-            counts[sequence] += 1
-        if tokens / cost <= plain_rate:
-            return {}
+        best_rate, taken = plain_rate, 0
+        for index, (chance, _) in enumerate(offers[:MAX_DRAFTS]):
+            opens_tile = (rows + index) % TILE_ROWS == 0
+            tokens, cost = tokens + chance, cost + row_cost * (NEW_TILE_ROWS if opens_tile else 1)
+            if tokens / cost > best_rate:
+                best_rate, taken = tokens / cost, index + 1
+        counts = Counter(sequence for _, sequence in offers[:taken])
         return {
             s: draft._replace(tokens=draft.tokens[: counts[s]])
             for s, (_, draft) in best.items()

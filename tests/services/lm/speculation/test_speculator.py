@@ -55,6 +55,15 @@ def test_fewer_tokens_are_drafted_as_rows_cost_more_or_the_batch_grows():
     assert drafted(DraftCosts(0.005), 16, matched=40) == MAX_DRAFTS
 
 
+def test_a_doubtful_draft_fills_a_tile_of_rows_but_does_not_open_one():
+    def rows(others):
+        doubtful = sequence(*PASSAGE, *PASSAGE[:2])
+        drafts = Speculator(DraftCosts(0.02)).choose([doubtful], 1 + others)
+        return 1 + others + sum(len(draft.tokens) for draft in drafts.values())
+
+    assert rows(14) == rows(15) == 16
+
+
 @pytest.mark.parametrize("right", [True, False])
 def test_drafts_that_were_not_run_still_teach_their_acceptance(right):
     speculator = Speculator(DraftCosts(0.6))
