@@ -133,7 +133,8 @@ def _cached_folder(model: str) -> Path | None:
 
 
 def _once_per_snapshot(snapshot: Path, complete: Callable[[], object]) -> None:
-    disk_cached("download 2", [snapshot / "config.json"], lambda: str(complete()))
+    # Snapshots share the files that they have in common, so the name tells them apart.
+    disk_cached(f"download {snapshot.name}", [snapshot / "config.json"], lambda: str(complete()))
 
 
 def download(model: str, patterns: list[str], progress: bool = False) -> Path:
