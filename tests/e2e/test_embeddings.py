@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from support.cluster import local_cluster, question
+from support.hub import fetch
 from support.processes import MINILM, triptych
 from triptych import Client, InvalidRequestError
 from triptych.runners.loading.checkpoint import Checkpoint
@@ -22,6 +23,11 @@ TEXTS = [
     "word " * 254,
     *(f"Sentence {n}, " * (n % 17 + 1) for n in range(70)),
 ]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def downloads():
+    fetch(MINILM)
 
 
 def hidden_states(texts):

@@ -9,6 +9,7 @@ from PIL import Image
 
 from support import tiny
 from support.cluster import chat, eventually, local_cluster, question, tokens_of
+from support.hub import fetch
 from support.processes import SMOLVLM, SMOLVLM_VIDEO, served
 from support.recordings import clip
 from support.reference import Reference, assert_matches
@@ -34,6 +35,12 @@ CASES = [
 SEEDED = [
     chat(TURNS, True, temperature=1, seed=n, logprobs=True, ignore_eos=True) for n in range(3)
 ]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def downloads():
+    fetch(SMOLVLM)
+    fetch(SMOLVLM_VIDEO)
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +102,7 @@ def test_smolvlm2_on_a_video_gives_transformers_tokens():
 
 def test_smollm():
     model, turns = "HuggingFaceTB/SmolLM2-135M-Instruct", [("user", ["Sums:\n\n12 + 30 = ? 🚀"])]
+    fetch(model)
     expected = Reference(model).greedy(turns, TOKENS)
     with local_cluster(model) as cluster:
         assert_matches(cluster.generate(chat(turns, max_tokens=TOKENS, logprobs=True)), expected)

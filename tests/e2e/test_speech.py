@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from support.cluster import local_cluster, question
+from support.hub import fetch
 from support.processes import WHISPER
 from support.recordings import RATE, recording, spoken
 from triptych import Client
@@ -37,6 +38,11 @@ SENTENCES = {
 
 
 @pytest.fixture(scope="module", autouse=True)
+def downloads():
+    fetch(WHISPER)
+
+
+@pytest.fixture(scope="module")
 def reference():
     model = transformers.WhisperForConditionalGeneration.from_pretrained(
         WHISPER, attn_implementation="eager"
