@@ -103,9 +103,9 @@ def test_smolvlm2_on_a_video_gives_transformers_tokens():
 def test_smollm():
     model, turns = "HuggingFaceTB/SmolLM2-135M-Instruct", [("user", ["Sums:\n\n12 + 30 = ? 🚀"])]
     fetch(model)
-    expected = Reference(model).greedy(turns, TOKENS)
     with local_cluster(model) as cluster:
-        assert_matches(cluster.generate(chat(turns, max_tokens=TOKENS, logprobs=True)), expected)
+        response = cluster.generate(chat(turns, max_tokens=TOKENS, logprobs=True))
+    assert_matches(response, Reference(model).greedy(turns, TOKENS))
 
 
 def test_int8_embeddings_stay_close_to_float32():
