@@ -129,9 +129,12 @@ class ClusterStatus(_message.Message):
     READY_FIELD_NUMBER: _builtins.int
     REPLICAS_FIELD_NUMBER: _builtins.int
     POOLS_FIELD_NUMBER: _builtins.int
+    TIER_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     ready: _builtins.bool
     """Whether every stage that the model needs has a ready replica."""
+    tier: _builtins.str
+    """Whose code computes the model: "native" or "transformers"."""
     @_builtins.property
     def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaStatus]: ...
     @_builtins.property
@@ -145,10 +148,11 @@ class ClusterStatus(_message.Message):
         ready: _builtins.bool = ...,
         replicas: _abc.Iterable[Global___ReplicaStatus] | None = ...,
         pools: _abc.Iterable[Global___PoolStatus] | None = ...,
+        tier: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "pools", b"pools", "ready", b"ready", "replicas", b"replicas"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "pools", b"pools", "ready", b"ready", "replicas", b"replicas", "tier", b"tier"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

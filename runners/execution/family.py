@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 class ModelFamily(WeightLayout):
     """One checkpoint, as its architecture reads it. It holds no weights."""
 
+    tier = "native"  # Or "transformers", for a model that runs on that library's own modules.
     tasks: tuple[Task, ...]
     processor: MediaProcessor | None = None  # For a model that takes pictures or video.
 

@@ -4,17 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from triptych.runners.interface.errors import SetupError
-from triptych.runners.loading.config_defaults import with_defaults
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-
-# Llama's defaults for keys that give no tensor's shape. config_defaults.json has the others.
-LLAMA_DEFAULTS = {
-    "max_position_embeddings": 2048,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 10000.0,
-    "hidden_act": "silu",
-}
 
 
 @dataclass(frozen=True)
@@ -39,11 +30,13 @@ class DecoderConfig:
     extra_embeddings: int = 0  # The embedding table's rows beyond `vocab_size`.
 
     @classmethod
-    def read(cls, config: dict[str, Any], prefix: str, model_type: str) -> "DecoderConfig":
-        """Reads a config. `model_type` names the transformers class whose defaults apply."""
-        config = with_defaults(model_type, config)
-        c: dict[str, Any] = LLAMA_DEFAULTS | {k: v for k, v in config.items() if v is not None}
-        rope = {"rope_theta": c["rope_theta"]} | c.get("rope_parameters", c.get("rope_scaling", {}))
+    def read(cls, config: dict[str, Any], prefix: str) -> "DecoderConfig":
+        """Reads a decoder's part of WeightLayout.config."""
+        c = {key: value for key, value in config.items() if value is not None}
+        # transformers 4, which Neuron's SDK needs, has rope_theta and rope_scaling instead.
+        rope = {"rope_theta": c.get("rope_theta")} | c.get(
+            "rope_parameters", c.get("rope_scaling", {})
+        )
         rope.setdefault("rope_type", rope.get("type", "default"))
         rope.setdefault("original_max_position_embeddings", c["max_position_embeddings"])
         if rope["rope_type"] == "mrope":

@@ -57,6 +57,10 @@ class Checkpoint:
         _once_per_snapshot(folder, lambda: None)
         return cls(folder)
 
+    def report_missing(self, name: str) -> None:
+        """Refuses a checkpoint for lacking a small file. `triptych doctor` only notes that."""
+        raise SetupError(f"{self.folder} has no {name}")
+
     def has_weights(self) -> bool:
         with contextlib.suppress(SetupError):
             return bool(self.weight_files())

@@ -3,6 +3,7 @@
 import re
 
 from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.runners.loading.model_config import full_config
 from triptych.runners.loading.quantization import QuantizationConfig
 
 # Matrices that are looked up, or that belong to a mixture of experts.
@@ -25,6 +26,7 @@ class WeightLayout:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.quantization = checkpoint, QuantizationConfig.read(checkpoint.config)
+        self.config = full_config(checkpoint)
         self.model_type: str = checkpoint.config["model_type"]
 
     def rename(self, name: str) -> str:

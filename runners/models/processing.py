@@ -24,7 +24,7 @@ def saved_options(checkpoint: Checkpoint, processor: str, file: str) -> dict[str
 
 def image_options(checkpoint: Checkpoint, defaults: dict[str, Any]) -> dict[str, Any]:
     if not (saved := saved_options(checkpoint, "image_processor", "preprocessor_config.json")):
-        raise SetupError(f"{checkpoint.folder} has no preprocessor_config.json")
+        checkpoint.report_missing("preprocessor_config.json")
     for step in ("do_resize", "do_rescale", "do_normalize"):
         if not saved.get(step, True):
             raise SetupError(f"an image processor with {step} off is not supported")

@@ -3,16 +3,15 @@
 from triptych.runners.execution.family import ModelFamily
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.loading.checkpoint import Checkpoint
-from triptych.runners.models.bert.family import Bert
 from triptych.runners.models.idefics3.family import Idefics3
 from triptych.runners.models.llama.family import Llama
 from triptych.runners.models.llava.family import Llava, LlavaNext
 from triptych.runners.models.mllama.family import Mllama
 from triptych.runners.models.qwen_vl.family import Qwen3Vl, Qwen25Vl, Qwen35
+from triptych.runners.models.retrieval import retrieval_family
 from triptych.runners.models.whisper.family import Whisper
 
 FAMILIES: dict[str, type[ModelFamily]] = {
-    "bert": Bert,
     "idefics3": Idefics3,
     "smolvlm": Idefics3,
     "llava": Llava,
@@ -33,10 +32,10 @@ FAMILIES: dict[str, type[ModelFamily]] = {
 
 def create_family(checkpoint: Checkpoint) -> ModelFamily:
     kind = checkpoint.config.get("model_type")
-    if kind not in FAMILIES:
+    if not (family := retrieval_family(checkpoint) or FAMILIES.get(str(kind))):
         raise SetupError(f"the architecture {kind!r} is not supported; use {', '.join(FAMILIES)}")
     try:
-        return FAMILIES[kind](checkpoint)
+        return family(checkpoint)
     except KeyError as error:
         raise SetupError(f"the config of this {kind} checkpoint lacks {error}") from None
 

@@ -1,12 +1,8 @@
 """A checkpoint's tokenizer, in which only the chat template can write special tokens."""
 
-import json
 import re
 import secrets
-import subprocess
-import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +12,7 @@ from tokenizers import AddedToken
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.loading.disk_cache import disk_cached
+from triptych.runners.loading.inquiry import ask, cache_kind, one_line
 
 # Byte-level vocabularies spell a byte as itself if it is printable, and from U+0100 on if not.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -33,8 +30,8 @@ class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         # transformers' classes amend tokenizer.json, so only they know the right tokenizer. The
         # disk cache spares later starts the seconds that asking them costs.
-        kind = f"tokenizer 1 {version('transformers')}"
-        saved = disk_cached(kind, checkpoint.small_files(), lambda: _describe(checkpoint.folder))
+        kind, files = cache_kind(_describe, 1), checkpoint.small_files()
+        saved = disk_cached(kind, files, lambda: ask(_describe, checkpoint.folder))
         self.named_tokens: dict[str, str] = saved["named_tokens"]  # A key is, say, "bos_token".
         self.chat_template: str | None = saved["chat_template"]
         self.source: str = saved["tokenizer"]
@@ -147,37 +144,15 @@ def _alias_of(token: AddedToken, content: str) -> AddedToken:
 
 
 def _describe(folder: Path) -> dict[str, Any]:
-    """Asks transformers for a checkpoint's tokenizer. Raises SetupError.
-
-    Importing transformers, and torch with it, costs hundreds of megabytes that are never returned.
-    So a process that has not imported it yet asks in a child process.
-    """
-    if "transformers" in sys.modules:
-        description = _ask_transformers(folder)
-    else:
-        # -P keeps files in the working directory from shadowing modules.
-        command = [sys.executable, "-P", "-m", __name__, str(folder)]
-        child = subprocess.run(command, stdout=subprocess.PIPE, process_group=0)
-        if child.returncode:
-            cause = f"transformers' process ended with status {child.returncode}"
-            raise SetupError(f"cannot load the tokenizer in {folder}: {cause}")
-        description = json.loads(child.stdout.splitlines()[-1])  # A library may print before it.
-    if "error" in description:
-        raise SetupError(description["error"])
-    return description
-
-
-def _ask_transformers(folder: Path) -> dict[str, Any]:
     from transformers import AutoTokenizer
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         backend = tokenizer.backend_tokenizer
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        return {"error": f"cannot load the tokenizer in {folder}: {cause}"}
+        raise SetupError(f"cannot load the tokenizer in {folder}: {one_line(error)}") from None
     if backend.get_vocab_size(with_added_tokens=False) < 256:
-        return {"error": f"{folder} has no tokenizer files"}
+        raise SetupError(f"{folder} has no tokenizer files")
     template = tokenizer.chat_template
     named = tokenizer.special_tokens_map
     return {
@@ -185,7 +160,3 @@ def _ask_transformers(folder: Path) -> dict[str, Any]:
         "named_tokens": {name: token for name, token in named.items() if isinstance(token, str)},
         "chat_template": template.get("default") if isinstance(template, dict) else template,
     }
-
-
-if __name__ == "__main__":
-    print(json.dumps(_ask_transformers(Path(sys.argv[1]))))

@@ -62,7 +62,7 @@ class EmbeddingInputs(TextInputs):
 
     def __init__(self, family: DecoderFamily, shape: CompileShape) -> None:
         super().__init__(family, shape)
-        self._levels = len(family.checkpoint.config["vision_config"]["deepstack_visual_indexes"])
+        self._levels = len(family.config["vision_config"]["deepstack_visual_indexes"])
 
     def embedding_shape(self, unit: Unit) -> tuple[int, ...]:
         return unit.rows, self.family.decoder.hidden * (1 + self._levels)

@@ -7,7 +7,7 @@ import numpy as np
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.media import EncoderSpec, UnitData
 from triptych.runners.loading.checkpoint import Checkpoint
-from triptych.runners.loading.config_defaults import with_defaults
+from triptych.runners.loading.model_config import full_config
 
 # The poolings, by their flags in the config of sentence-transformers.
 POOLINGS = {
@@ -28,7 +28,7 @@ class BertProcessor(EncoderSpec):
     typical_shape = (16, 4)
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.config = config = with_defaults("bert", checkpoint.config)
+        self.config = config = full_config(checkpoint)
         if config.get("position_embedding_type", "absolute") != "absolute":
             raise SetupError("a BERT with relative positions is not supported")
         modules = checkpoint.read_list("modules.json")

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.loading.checkpoint import Checkpoint
-from triptych.runners.loading.config_defaults import DEFAULTS
 from triptych.runners.models.idefics3.processor import Idefics3Processor
 from triptych.runners.models.llama.family import Llama
 
@@ -29,6 +28,4 @@ class Idefics3(Llama):
         return SiglipVisionTower(self.processor, weights, self.decoder.hidden)
 
     def read_decoder_config(self) -> DecoderConfig:
-        text = self.checkpoint.config.get("text_config", {})
-        kind = text["model_type"] if text.get("model_type") in DEFAULTS else "llama"
-        return DecoderConfig.read(text, "model.text_model", kind)
+        return DecoderConfig.read(self.config["text_config"], "model.text_model")

@@ -9,7 +9,7 @@ from PIL.Image import Image, Resampling
 from triptych.runners.interface import media
 from triptych.runners.interface.media import MediaMetadata, MediaPlan, ProcessingOptions, UnitData
 from triptych.runners.loading.checkpoint import Checkpoint
-from triptych.runners.loading.config_defaults import with_defaults
+from triptych.runners.loading.model_config import full_config
 from triptych.runners.models import processing
 
 PROCESSOR_DEFAULTS = processing.HALF_NORMALIZATION | {
@@ -33,9 +33,9 @@ class Idefics3Processor(media.MediaProcessor):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.image_options = options = processing.image_options(checkpoint, PROCESSOR_DEFAULTS)
-        vision = checkpoint.config.get("vision_config", {})
-        self.tower_config = with_defaults("idefics3_vision", vision)
-        self.scale_factor: int = checkpoint.config.get("scale_factor", 2)
+        config = full_config(checkpoint)
+        self.tower_config = config["vision_config"]
+        self.scale_factor: int = config["scale_factor"]
         self.tile: int = options["max_image_size"]["longest_edge"]
         self._resample = Resampling(options["resample"])
         self._side: int = self.tile // self.tower_config["patch_size"]

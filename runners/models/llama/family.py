@@ -17,7 +17,7 @@ class Llama(DecoderFamily):
     """A Llama-like decoder. Families that have one subclass this and override what differs."""
 
     def read_decoder_config(self) -> DecoderConfig:
-        return DecoderConfig.read(self.checkpoint.config, "model", self.model_type)
+        return DecoderConfig.read(self.config, "model")
 
     def load_layer(self, index: int, weights: WeightLoader) -> list[Sublayer]:
         from triptych.runners.models.llama.layers import llama_layer

@@ -33,10 +33,10 @@ class Llava(Llama):
         return ClipVisionTower(self.processor, weights, self.decoder.hidden)
 
     def read_decoder_config(self) -> DecoderConfig:
-        text = self.checkpoint.config.get("text_config", {})
-        if (kind := text.get("model_type", "llama")) not in ("llama", "mistral", "qwen2", "qwen3"):
+        text = self.config["text_config"]
+        if (kind := text["model_type"]) not in ("llama", "mistral", "qwen2", "qwen3"):
             raise SetupError(f"a LLaVA with the decoder {kind!r} is not supported")
-        return DecoderConfig.read(text, "model.language_model", kind)
+        return DecoderConfig.read(text, "model.language_model")
 
 
 class LlavaNext(Llava):

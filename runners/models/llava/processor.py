@@ -10,7 +10,7 @@ from triptych.runners.interface import media
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.media import MediaMetadata, MediaPlan, ProcessingOptions, UnitData
 from triptych.runners.loading.checkpoint import Checkpoint
-from triptych.runners.loading.config_defaults import with_defaults
+from triptych.runners.loading.model_config import full_config
 from triptych.runners.models import processing
 
 PLACEHOLDER = "<image>"
@@ -24,13 +24,13 @@ class LlavaProcessor(media.MediaProcessor):
     placeholders, options = (PLACEHOLDER,), ()
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.config = config = checkpoint.config
+        self.config = config = full_config(checkpoint)
         self.image_options = processing.image_options(checkpoint, processing.CLIP_NORMALIZATION)
-        self.tower_config = with_defaults(TOWER_TYPE, config.get("vision_config", {}))
-        if (kind := self.tower_config.get("model_type", TOWER_TYPE)) != TOWER_TYPE:
+        self.tower_config = config["vision_config"]
+        if (kind := self.tower_config["model_type"]) != TOWER_TYPE:
             raise SetupError(f"a LLaVA with the tower {kind!r} is not supported")
-        strategy = config.get("vision_feature_select_strategy", "default")
-        if strategy != "default" or not isinstance(config.get("vision_feature_layer", -2), int):
+        strategy = config["vision_feature_select_strategy"]
+        if strategy != "default" or not isinstance(config["vision_feature_layer"], int):
             raise SetupError("only the patches of one vision_feature_layer are supported")
         if config["model_type"] == "llava" and self.image_options.get("do_pad"):
             raise SetupError("a LLaVA-1.5 processor with do_pad is not supported")

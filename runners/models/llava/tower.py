@@ -22,10 +22,10 @@ class ClipVisionTower:
         self._positions = embeddings.float32("position_embedding.weight", length, width)
         self._norm = vision.norm("pre_layrnorm", width, block.epsilon)
         layers = vision.layers("encoder.layers", config["num_hidden_layers"])
-        depth = llava.get("vision_feature_layer", -2) % (len(layers) + 1)
+        depth = llava["vision_feature_layer"] % (len(layers) + 1)
         self._blocks = [tower.BlockNames().load(layer, block) for layer in layers[:depth]]
         projector = weights.at("model.multi_modal_projector")
-        activation = activation_named(llava.get("projector_hidden_act", "gelu"))
+        activation = activation_named(llava["projector_hidden_act"])
         self._up = projector.sensitive_linear("linear_1", outputs, width, activation=activation)
         self._down = projector.sensitive_linear("linear_2", outputs, outputs)
 

@@ -34,8 +34,8 @@ class Mllama(Llama):
         return MllamaVisionTower(self.processor, weights, self.decoder.hidden)
 
     def read_decoder_config(self) -> DecoderConfig:
-        text = self.checkpoint.config["text_config"]
-        config = DecoderConfig.read(text, "model.language_model", "mllama_text_model")
+        text = self.config["text_config"]
+        config = DecoderConfig.read(text, "model.language_model")
         if any(index >= config.layers for index in config.raw["cross_attention_layers"]):
             raise SetupError(f"cross_attention_layers goes past the {config.layers} decoder layers")
         return replace(config, extra_embeddings=8)  # The image token's row is among them.

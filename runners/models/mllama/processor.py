@@ -10,7 +10,7 @@ from triptych.runners.interface import media
 from triptych.runners.interface.media import MediaMetadata, MediaPlan, ProcessingOptions, UnitData
 from triptych.runners.interface.request import NO_END
 from triptych.runners.loading.checkpoint import Checkpoint
-from triptych.runners.loading.config_defaults import with_defaults
+from triptych.runners.loading.model_config import full_config
 from triptych.runners.models import processing
 
 PLACEHOLDER = "<|image|>"
@@ -27,7 +27,7 @@ class MllamaProcessor(media.MediaProcessor):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.image_options = processing.image_options(checkpoint, processing.HALF_NORMALIZATION)
-        self.tower_config = with_defaults("mllama_vision_model", checkpoint.config["vision_config"])
+        self.tower_config = full_config(checkpoint)["vision_config"]
         self.tile: int = self.tower_config["image_size"]
         self.tiles: int = self.tower_config["max_num_tiles"]
         self.tile_rows: int = (self.tile // self.tower_config["patch_size"]) ** 2 + 1

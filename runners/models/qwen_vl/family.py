@@ -40,9 +40,8 @@ class Qwen25Vl(Llama):
         return Qwen25VisionTower(self.processor, weights.at("model.visual"))
 
     def read_decoder_config(self) -> DecoderConfig:
-        config = self.checkpoint.config  # The first checkpoints have no text_config.
-        text = {"norm_topk_prob": True} | config.get("text_config", config)
-        return DecoderConfig.read(text, "model.language_model", f"{self.model_type}_text")
+        text = {"norm_topk_prob": True} | self.config["text_config"]
+        return DecoderConfig.read(text, "model.language_model")
 
     def load_layer(self, index: int, weights: WeightLoader) -> list[Sublayer]:
         from triptych.runners.models.qwen_vl.state import DeepStackInput

@@ -11,7 +11,7 @@ from PIL.Image import Image, Resampling
 from triptych.runners.interface import media
 from triptych.runners.interface.media import MediaMetadata, MediaPlan, ProcessingOptions, UnitData
 from triptych.runners.loading.checkpoint import Checkpoint
-from triptych.runners.loading.config_defaults import with_defaults
+from triptych.runners.loading.model_config import full_config
 from triptych.runners.models import processing
 
 IMAGE, VIDEO = "<|image_pad|>", "<|video_pad|>"
@@ -33,8 +33,7 @@ class Qwen25VlProcessor(media.MediaProcessor):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.image_options = processing.image_options(checkpoint, processing.CLIP_NORMALIZATION)
         self._video = processing.video_options(checkpoint) or self.image_options
-        config = checkpoint.config
-        self.tower_config = with_defaults(f"{config['model_type']}_vision", config["vision_config"])
+        self.tower_config = full_config(checkpoint)["vision_config"]
         self._patch: int = self.tower_config["patch_size"]
         self._cell: int = self._patch * self.tower_config["spatial_merge_size"]
         self._pair: int = self.tower_config["temporal_patch_size"]

@@ -10,7 +10,6 @@ from triptych.runners.interface.media import EncoderSpec
 from triptych.runners.interface.task import Task
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.loading.checkpoint import Checkpoint
-from triptych.runners.loading.config_defaults import with_defaults
 from triptych.runners.models.whisper.processor import WhisperProcessor
 from triptych.runners.models.whisper.tokens import WhisperTokens
 
@@ -41,7 +40,7 @@ class Whisper(DecoderFamily):
         return AudioEncoder(self.audio, weights.at("model.encoder"))
 
     def read_decoder_config(self) -> DecoderConfig:
-        c = with_defaults("whisper", self.checkpoint.config)
+        c = self.config
         if c.get("scale_embedding"):
             raise SetupError("a Whisper with scale_embedding is not supported")
         like_llama = {
@@ -53,9 +52,11 @@ class Whisper(DecoderFamily):
             "max_position_embeddings": c["max_target_positions"],
             "rms_norm_eps": 1e-5,
             "partial_rotary_factor": 0,
+            "rope_theta": 1.0,
+            "hidden_act": "silu",
             "activation": c["activation_function"],
         }
-        return DecoderConfig.read(like_llama, "model.decoder", "llama")
+        return DecoderConfig.read(like_llama, "model.decoder")
 
     def load_layer(self, index: int, weights: WeightLoader) -> list[Sublayer]:
         from triptych.runners.models.whisper.layers import whisper_layer

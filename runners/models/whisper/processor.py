@@ -2,7 +2,7 @@
 
 from triptych.runners.interface.media import EncoderSpec
 from triptych.runners.loading.checkpoint import Checkpoint
-from triptych.runners.loading.config_defaults import with_defaults
+from triptych.runners.loading.model_config import full_config
 from triptych.runners.models.processing import saved_options
 
 FEATURES = {"sampling_rate": 16_000, "chunk_length": 30, "n_fft": 400, "hop_length": 160}
@@ -14,7 +14,7 @@ class WhisperProcessor(EncoderSpec):
     version = "whisper 1"
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.config = with_defaults("whisper", checkpoint.config)
+        self.config = full_config(checkpoint)
         saved = saved_options(checkpoint, "feature_extractor", "preprocessor_config.json")
         self.features = {key: saved.get(key, default) for key, default in FEATURES.items()}
         self.rate: int = self.features["sampling_rate"]

@@ -24,7 +24,7 @@ class EmbedTask:
 
     def __init__(self, family: Bert, info: api.ModelInfo, coordinator: EncodeCoordinator) -> None:
         self._texts, self._info, self._coordinator = family.texts, info, coordinator
-        self._tokenizer, config = Tokenizer(family.checkpoint), family.checkpoint.config
+        self._tokenizer, config = Tokenizer(family.checkpoint), family.config
         info.context_length, info.vocabulary_size = family.texts.max_length, config["vocab_size"]
         info.dimensions = config["hidden_size"]
         self._framing = self._tokenizer.encode("", add_special_tokens=True)  # Such as [CLS] [SEP].

@@ -18,7 +18,6 @@ from triptych.runners.execution.family import DecoderFamily
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.layers.decoder import DecoderWeights
 from triptych.runners.layers.weight_loader import WeightLoader
-from triptych.runners.loading.config_defaults import DEFAULTS
 from triptych.runners.loading.shard import UNSHARDED, Shard
 from triptych.runners.models.registry import open_model
 
@@ -91,9 +90,11 @@ def test_each_size_is_refused_exactly_when_it_changes_a_shape(checkpoint, name):
             if transformers_shapes(wrong) == original:
                 load(folder, wrong)
                 continue
-            with pytest.raises(SetupError, match=MISMATCH) as error:
+            with pytest.raises(SetupError, match=f"{MISMATCH}|transformers refuses") as error:
                 load(folder, wrong)
                 pytest.fail(f"{section} {key} = {size} was accepted")
+            if "transformers refuses" in str(error.value):
+                continue
             tensor, found, implied = re.match(MISMATCH, str(error.value)).groups()
             assert str(tuple(tensors[tensor].shape)) == found != implied
             refused += 1
@@ -157,7 +158,7 @@ def test_fused_fp8_experts_load_in_either_order(checkpoint, transposed):
 @pytest.mark.parametrize(
     ("name", "section", "change", "cause"),
     [
-        ("llava", "vision_config", {"num_attention_heads": 3}, r"q_proj.weight has the shape"),
+        ("llava", "vision_config", {"num_attention_heads": 3}, "not a multiple of the number"),
         ("llama", "", {"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ("qwen3_vl", "vision_config", {"depth": 1}, r"taps the layers \[0, 1\]"),
         ("mllama", "text_config", {"num_hidden_layers": 4}, "cross_attention_layers"),
@@ -191,12 +192,6 @@ def test_mtp_tensors_are_ignored_in_silence(checkpoint, caplog):
     save_file(load_file(path) | {"mtp.layers.0.mlp.up_proj.weight": torch.ones(3, 3)}, path)
     load(path.parent)
     assert "The checkpoint has more" not in caplog.text
-
-
-@pytest.mark.parametrize("model_type", DEFAULTS)
-def test_the_defaults_are_those_of_transformers(model_type):
-    config = json.loads(transformers.CONFIG_MAPPING[model_type]().to_json_string(use_diff=False))
-    assert DEFAULTS[model_type].items() <= config.items()
 
 
 @pytest.mark.parametrize(

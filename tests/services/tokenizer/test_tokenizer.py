@@ -43,5 +43,5 @@ def test_a_child_that_crashes_is_reported(text_model, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.delitem(sys.modules, "transformers")
     monkeypatch.setattr(sys, "executable", shutil.which("false"))
-    with pytest.raises(SetupError, match=r"cannot load the tokenizer in .* ended with status 1"):
+    with pytest.raises(SetupError, match=r"cannot read .* ended with status 1"):
         Tokenizer(Checkpoint(text_model))

@@ -1,0 +1,34 @@
+"""A checkpoint's config as its transformers class reads it, with defaults and current key names."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from triptych.runners.interface.errors import SetupError
+from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.runners.loading.disk_cache import disk_cached
+from triptych.runners.loading.inquiry import ask, cache_kind, one_line
+
+
+def full_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    kind = f"{cache_kind(_describe, 1)} {json.dumps(checkpoint.config)}"
+    return dict(disk_cached(kind, [], lambda: ask(_describe, checkpoint.folder)))
+
+
+def auto_config(folder: Path) -> Any:
+    """Returns transformers' own config object. A checkpoint's code is never run."""
+    import transformers
+
+    saved = Checkpoint(folder).config
+    if (kind := saved.get("model_type")) not in transformers.CONFIG_MAPPING:
+        cause = f"transformers {transformers.__version__} has no architecture {kind!r}"
+        own_code = ", and a checkpoint's own code is never run" if "auto_map" in saved else ""
+        raise SetupError(cause + own_code)
+    try:
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # Its validators share no base class.
+        raise SetupError(f"transformers refuses this {kind} config: {one_line(error)}") from None
+
+
+def _describe(folder: Path) -> dict[str, Any]:
+    return dict(auto_config(folder).to_dict())
