@@ -79,3 +79,7 @@ class ShmConnection(sockets.SocketConnection):
     def receive(self, piece: Region, slot: int) -> None:
         sockets.receive_into(self.socket, bytearray(1))
         self._target.write(piece.target, self._slots[slot, : piece.size])
+
+    def close(self) -> None:
+        super().close()
+        del self._slots  # A failure's traceback may keep this object, but must not keep the window.

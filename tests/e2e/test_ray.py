@@ -1,5 +1,6 @@
 """`triptych serve` on a local Ray, driven as a user would."""
 
+import contextlib
 import json
 import os
 import re
@@ -9,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import grpc
 import httpx
 import psutil
 import pytest
@@ -114,6 +116,8 @@ def test_an_adapter_reaches_a_gateway_and_a_replica_that_start_later(on_ray, ref
     for role in ("gateway", "decode"):
         os.kill(before[role], signal.SIGKILL)
     eventually(lambda: not psutil.pid_exists(before["gateway"]))
+    with contextlib.suppress(grpc.RpcError):  # This call may yet take the dead one's connection.
+        on_ray.status()
     on_ray.inference.GetModelInfo(api.GetModelInfoRequest(), wait_for_ready=True, timeout=200)
     assert_matches(on_ray.generate(request), expected)
 
