@@ -70,7 +70,8 @@ Global___WatchRequest: _TypeAlias = WatchRequest  # noqa: Y015
 @_typing.final
 class KvProgress(_message.Message):
     """A sequence's pages are its KV blocks, then its cross-attention blocks, and then its slot of
-    recurrent state. Each is an index into its pool.
+    recurrent state. Each is an index into its pool. Within the last window, each KV block is followed
+    by the windowed layers' block for the same tokens.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -79,7 +80,7 @@ class KvProgress(_message.Message):
     PAGES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___PoolOffer]:
-        """In the first message only: the pool of blocks, and that of recurrent state if there is one."""
+        """In the first message only: those that the model has of KV blocks, windowed blocks and recurrent state."""
 
     @_builtins.property
     def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...

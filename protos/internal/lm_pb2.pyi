@@ -234,11 +234,14 @@ class PromptUnit(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
+    BIDIRECTIONAL_FIELD_NUMBER: _builtins.int
     mm_hash: _builtins.bytes
     start: _builtins.int
     end: _builtins.int
     rows: _builtins.int
     """Of its embedding."""
+    bidirectional: _builtins.bool
+    """Its positions attend to its later ones too."""
     def __init__(
         self,
         *,
@@ -246,10 +249,11 @@ class PromptUnit(_message.Message):
         start: _builtins.int = ...,
         end: _builtins.int = ...,
         rows: _builtins.int = ...,
+        bidirectional: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "mm_hash", b"mm_hash", "rows", b"rows", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bidirectional", b"bidirectional", "end", b"end", "mm_hash", b"mm_hash", "rows", b"rows", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -20,9 +20,24 @@ from triptych.runners.loading.quantized_weight import QuantizedWeight
 class Activation(IntEnum):
     NONE = 0
     GELU_TANH = 1
-    SWIGLU = 2  # The weight's first half of rows gates its second half.
+    SWIGLU = 2
     GELU = 3
     QUICK_GELU = 4
+    GEGLU_TANH = 5
+    GEGLU = 6
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether the weight's first half of rows gates its second half."""
+        return self in (Activation.SWIGLU, Activation.GEGLU_TANH, Activation.GEGLU)
+
+
+# The activations of gated MLPs, by the names that configs give their gates.
+GATED_ACTIVATIONS = {
+    "silu": Activation.SWIGLU,
+    "gelu_pytorch_tanh": Activation.GEGLU_TANH,
+    "gelu": Activation.GEGLU,
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +47,10 @@ class Norm:
     gain: Tensor
     epsilon: float
     shift: Tensor | None = None
+
+    @classmethod
+    def without_gain(cls, width: int, epsilon: float, device: torch.device) -> "Norm":
+        return cls(torch.ones(width, device=device), epsilon)
 
 
 class ModuleSlice(NamedTuple):
@@ -102,6 +121,9 @@ class Attention:
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     stores: bool = True
+    value_norm: Norm | None = None  # Only beside a key norm. All three have the same epsilon.
+    softcap: float = 0.0  # If not 0, a score becomes softcap * tanh(score / softcap).
+    sinks: Tensor | None = None  # [heads], float32: the score of one more key, whose value is 0.
 
     @property
     def width(self) -> int:
@@ -115,6 +137,7 @@ class Scale:
     factor: float = 1.0
     gate: Tensor | None = None  # [rows, 1], or as wide as x
     sigmoid: bool = False
+    softcap: float = 0.0  # If not 0, y = x * factor first becomes softcap * tanh(y / softcap).
 
 
 @dataclass(frozen=True)
@@ -124,6 +147,7 @@ class FusedMoe:
     experts: Any  # From Kernels.pack_experts.
     top_k: int  # The number of experts for each row.
     renormalize: bool
+    scales: Tensor | None = None  # [experts], float32: a factor for each expert's results.
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.loading.layout import WeightLayout
 
 if TYPE_CHECKING:
+    from triptych.runners.layers.decoder import DecoderLayers
     from triptych.runners.layers.model_state import ModelState
     from triptych.runners.layers.mtp import MtpHead
     from triptych.runners.layers.tower import Encoder
@@ -29,7 +30,7 @@ class ModelFamily(WeightLayout):
 
     tier = "native"  # Or "transformers", for a model that runs on that library's own modules.
     tasks: tuple[Task, ...]
-    processor: MediaProcessor | None = None  # For a model that takes pictures or video.
+    processor: MediaProcessor | None = None  # For a model that takes media in a chat.
 
     @property
     def encoder_spec(self) -> EncoderSpec | None:
@@ -54,11 +55,17 @@ class DecoderFamily(ModelFamily, ABC):
     @abstractmethod
     def read_decoder_config(self) -> DecoderConfig: ...
 
-    @abstractmethod
-    def load_layer(self, index: int, weights: WeightLoader) -> list[Sublayer]: ...
+    def load_decoder(self, weights: WeightLoader) -> tuple[DecoderLayers, ModelState]:
+        """Loads the LM. A native family gives its parts through the next three methods."""
+        from triptych.runners.layers.decoder import DecoderWeights
 
-    @abstractmethod
-    def model_state(self, weights: WeightLoader) -> ModelState: ...
+        return DecoderWeights(self, weights), self.model_state(weights)
+
+    def load_layer(self, index: int, weights: WeightLoader) -> list[Sublayer]:
+        raise NotImplementedError
+
+    def model_state(self, weights: WeightLoader) -> ModelState:
+        raise NotImplementedError
 
     def load_mtp_head(self, weights: WeightLoader) -> MtpHead | None:
         """Loads the checkpoint's own head for drafting tokens, if it has one."""

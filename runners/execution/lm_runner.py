@@ -1,7 +1,6 @@
 """The LM runner for our own decoder, as it runs on a CPU."""
 
 import logging
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ from triptych.runners.backends.cpu.kernels import NativeKernels
 from triptych.runners.backends.interface import Kernels
 from triptych.runners.backends.paged_kv import Segment
 from triptych.runners.execution import speculation
+from triptych.runners.execution.cache_plan import longest_sequence, plan_cache
 from triptych.runners.execution.family import DecoderFamily
 from triptych.runners.execution.mtp_drafter import MtpDrafter
 from triptych.runners.execution.page_pools import local_page_pools
@@ -28,17 +28,14 @@ from triptych.runners.interface.request import (
     ModelOutput,
     SamplingParams,
     ScheduledSequence,
-    blocks_for,
 )
-from triptych.runners.interface.runner import Runner, RunnerConfig
-from triptych.runners.layers.decoder import CacheConfig, Decoder, DecoderWeights
+from triptych.runners.interface.runner import Runner, RunnerConfig, WindowPool
+from triptych.runners.layers.decoder import Decoder, DecoderLayers
 from triptych.runners.layers.model_state import ModelState
 from triptych.runners.layers.weight_loader import WeightLoader, read_lora_weights
 from triptych.runners.loading.shard import UNSHARDED
 
 log = logging.getLogger(__name__)
-
-SNAPSHOTS_PER_SEQUENCE = 2  # Extra recurrent-state slots, which the prefix cache uses.
 
 PREFILL_TOKENS = 256
 PREFILL_TOKENS_PER_THREAD = 16  # The limit in a step with decodes, which wait for all of it.
@@ -66,15 +63,22 @@ class LmRunner(Runner):
         self.prefill_tokens, self.prefill_tokens_beside_decodes = self._prefill_budgets(config)
         self.max_sequences, self._max_drafts = config.max_sequences, MAX_DRAFTS * config.speculate
         loader = WeightLoader(family, kernels, group.shard if group else UNSHARDED)
-        weights = DecoderWeights(family, loader)
-        self.state, self.tensor_names = family.model_state(loader), loader.names_read
+        weights, self.state = family.load_decoder(loader)
+        self.tensor_names, self._config = loader.names_read, weights.config
 
         wanted = config.context_length or family.decoder.max_positions
-        cache = self._plan_cache(weights, config, wanted)
+        free = config.kv_bytes or self._available_kv_bytes(weights, config)
+        step_tokens = self.prefill_tokens + family.decoder.bidirectional_tokens
+        logit_rows = config.max_sequences + self._max_drafts
+        rows = logit_rows + step_tokens
+        cache = plan_cache(weights, free, config.max_sequences, wanted, rows, logit_rows)
         self.num_blocks, self.state_slots = cache.blocks, cache.slots
+        if window := self._config.window:
+            only = not weights.attentions
+            self.window_pool = WindowPool(window, cache.window_blocks, step_tokens, only)
         # Half is left for media, so that a sequence of the full length always fits.
         self._cross_blocks = cache.blocks // 2 if weights.cross_attentions else 0
-        self.context_length = min(wanted, (cache.blocks - self._cross_blocks) * BLOCK_TOKENS)
+        self.context_length = min(wanted, longest_sequence(cache, window, self._cross_blocks))
         if self.context_length < wanted:
             message = "The context length is %d, not %d: KV memory holds no more (--kv-cache-mb)."
             log.warning(message, self.context_length, wanted)
@@ -87,31 +91,15 @@ class LmRunner(Runner):
         """Returns the most prompt tokens in any step, and in a step that also decodes."""
         return config.prefill_tokens or PREFILL_TOKENS, PREFILL_TOKENS_PER_THREAD * self.threads
 
-    def _available_kv_bytes(self, weights: DecoderWeights, config: RunnerConfig) -> int:
+    def _available_kv_bytes(self, weights: DecoderLayers, config: RunnerConfig) -> int:
         return config.host_bytes()
-
-    def _plan_cache(
-        self, weights: DecoderWeights, config: RunnerConfig, context: int
-    ) -> CacheConfig:
-        """Divides memory between KV blocks and recurrent state, which takes up to half."""
-        free = config.kv_bytes or self._available_kv_bytes(weights, config)
-        sequences, slots = config.max_sequences, 0
-        if slot_bytes := 4 * math.prod(weights.slot_shape):
-            slots = min(free // 2 // slot_bytes, sequences * (1 + SNAPSHOTS_PER_SEQUENCE))
-            free -= slots * slot_bytes
-        entries = sequences * blocks_for(context)
-        blocks = free // weights.block_bytes
-        if not weights.cross_attentions:
-            blocks = min(blocks, entries)
-        if blocks < 1 or (slot_bytes and not slots):
-            raise SetupError("there is no memory left for KV after loading the weights")
-        logit_rows = sequences + self._max_drafts
-        return CacheConfig(logit_rows + self.prefill_tokens, logit_rows, entries, blocks, slots)
 
     def _warm_up(self) -> None:
         """Pays for first-use costs, and finds faults, before any request does."""
         self.state.add_request(-1, [])
-        seq = ScheduledSequence(-1, 0, [0], [0], SamplingParams(1.0, 0, 0.9, 0, 1), [0])
+        seq = ScheduledSequence(
+            -1, 0, [0], [0], SamplingParams(1.0, 0, 0.9, 0, 1), [0], window_table=[0]
+        )
         [result] = self.step([seq], {}).values()
         self.state.remove_request(-1)
         if isinstance(result, Exception):
@@ -162,8 +150,7 @@ class LmRunner(Runner):
         seqs = sorted((seq for seq in seqs if seq.tokens), key=lambda seq: len(seq.tokens) > 1)
         if not seqs:
             return [], self.decoder.logits[:0]
-        batch = self.decoder.caches.batch
-        rows = batch.fill(Segment(seq.start, seq.end, seq.block_table) for seq in seqs)
+        batch, rows = self.decoder.caches.batch, self._fill_batches(seqs)
         spans = list(zip(seqs, (span for span, _ in batch.sequences), strict=True))
         for seq, span in spans if self.state_slots else ():
             batch.slots[span] = seq.state_slot
@@ -186,6 +173,23 @@ class LmRunner(Runner):
         else:
             logits = self.decoder.forward(rows, wanted, lora_spans)
         return [seq for seq in seqs if seq.sampling_params], logits
+
+    def _fill_batches(self, seqs: Sequence[ScheduledSequence]) -> int:
+        """Says where each row's KV goes and which keys it sees. Returns the number of rows."""
+        caches, config = self.decoder.caches, self._config
+        rows = caches.batch.fill(Segment(seq.start, seq.end, seq.block_table) for seq in seqs)
+        if config.window:
+            windowed = caches.window_batch
+            windowed.fill(Segment(seq.start, seq.end, seq.window_table) for seq in seqs)
+            windowed.skipped[:rows] = config.window.first_visible(windowed.positions[:rows])
+        for _, unit, _, span in (
+            self.state.scheduled_units(seqs) if config.bidirectional_tokens else ()
+        ):
+            if unit.bidirectional:
+                caches.window_batch.visible[span] = unit.end
+                if config.bidirectional_in_full_layers:
+                    caches.batch.visible[span] = unit.end
+        return rows
 
     def _write_prompt_outputs(
         self, seq: ScheduledSequence, span: slice, logits_of: Callable[[Sequence[int]], Tensor]

@@ -28,4 +28,5 @@ class LocalPagePool:
 
 
 def local_page_pools(caches: Caches) -> list[LocalPagePool]:
-    return [LocalPagePool(pages) for pages in (caches.kv.pages, caches.states) if pages.numel()]
+    pools = caches.kv.pages, caches.window_kv.pages, caches.states
+    return [LocalPagePool(pages) for pages in pools if pages.numel()]

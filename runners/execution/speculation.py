@@ -64,7 +64,7 @@ def measure_draft_costs(
 ) -> DraftCosts:
     """`run` computes a step to its end. A model that `rolls_back` recurrent state computes rows
     again after a wrong draft, so each counts double."""
-    plain = ScheduledSequence(-1, 0, [0], [0], SamplingParams(), [0])
+    plain = ScheduledSequence(-1, 0, [0], [0], SamplingParams(), [0], window_table=[0])
     seqs = [replace(plain, tokens=[0] * rows, drafts=rows - 1) for rows in (1, 2, BLOCK_TOKENS)]
     seqs += [replace(plain, wants_draft=True)] * has_mtp_head
 

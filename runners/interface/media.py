@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -15,11 +15,15 @@ if TYPE_CHECKING:
 class Modality(StrEnum):
     IMAGE = "image"
     VIDEO = "video"
+    AUDIO = "audio"
 
 
 @dataclass(frozen=True)
 class MediaMetadata:
-    """The size and length of a media file. A video's frames count as evenly spaced."""
+    """The size and length of a media file. A video's frames count as evenly spaced.
+
+    Sound has no width or height, and its frames are its samples at the model's own rate.
+    """
 
     kind: Modality
     width: int
@@ -55,6 +59,8 @@ class MediaPlan:
     layout: tuple[int, ...] = ()  # Only the family's ModelState reads this.
     frames: Sequence[int] = ()  # The indices of the frames to take from a video, ascending.
     resized: tuple[int, int] = (0, 0)  # The size on the way to `size`, if there is one.
+    samples: Sequence[int] = ()  # How many of a sound's samples each unit has.
+    bidirectional: bool = False  # See Unit.bidirectional.
 
     @property
     def tokens(self) -> int:
@@ -65,6 +71,21 @@ def consecutive_units(count: int, rows: int) -> list[tuple[int, int, int]]:
     """Returns MediaPlan.units for embeddings that each replace one run of placeholders."""
     edges = range(0, (count + 1) * rows, rows)
     return [(start, end, rows) for start, end in itertools.pairwise(edges)]
+
+
+def sound_plan(
+    metadata: MediaMetadata,
+    most_samples: int,
+    rows_of: Callable[[int], int],
+    text_of: Callable[[int], str],
+) -> MediaPlan:
+    """Plans a sound as units of equal length. `rows_of` counts the rows for a unit's samples, and
+    `text_of` gives the prompt's text for the rows of all units."""
+    count = -(-metadata.frames // most_samples)
+    samples = [(metadata.frames + index) // count for index in range(count)]
+    edges = list(itertools.accumulate(map(rows_of, samples), initial=0))
+    units = [(start, end, end - start) for start, end in itertools.pairwise(edges)]
+    return MediaPlan(metadata.kind, (0, 0), text_of(edges[-1]), units, samples=samples)
 
 
 @dataclass(frozen=True)
@@ -87,21 +108,23 @@ class EncoderSpec(Protocol):
 
 
 class MediaProcessor(EncoderSpec, Protocol):
-    """A model family's preprocessing of pictures and video, which runs on the gateway."""
+    """A model family's preprocessing of a chat's media, which runs on the gateway."""
 
     # What the chat template writes for each supported modality. A plan's text replaces it.
     markers: Mapping[Modality, str]
     placeholders: tuple[str, ...]  # The special tokens that stand for embeddings.
     options: tuple[str, ...]  # The fields of ProcessingOptions that a request may set.
+    sampling_rate = 16_000  # Of sound, whose units are mono samples as little-endian int16.
 
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan: ...
 
     def place(
         self, plan: MediaPlan, positions: Sequence[int]
-    ) -> tuple[Sequence[tuple[int, int, int]], tuple[int, ...]]:
-        """Returns each unit's span and rows, and the item's layout, from placeholder positions."""
+    ) -> tuple[Sequence[tuple[Any, ...]], tuple[int, ...]]:
+        """Returns each Unit's other fields, and the item's layout, from placeholder positions."""
         spans = [
-            (positions[first], positions[end - 1] + 1, rows) for first, end, rows in plan.units
+            (positions[first], positions[end - 1] + 1, rows, plan.bidirectional)
+            for first, end, rows in plan.units
         ]
         return spans, plan.layout
 

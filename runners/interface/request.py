@@ -22,6 +22,22 @@ class Unit:
     start: int
     end: int
     rows: int  # The number of rows in the unit's embedding.
+    # Its positions attend to its later ones too, so no step may end among them.
+    bidirectional: bool = False
+
+
+@dataclass(frozen=True)
+class AttentionWindow:
+    """How far back a token attends, in the layers that do not see the whole sequence."""
+
+    tokens: int
+    chunked: bool = False  # The window does not slide, but starts at each multiple of `tokens`.
+
+    def first_visible(self, position: Any) -> Any:
+        """The first position that a token sees. It takes an integer, or an array of them."""
+        if self.chunked:
+            return position - position % self.tokens
+        return (position + 1 - self.tokens) * (position >= self.tokens)
 
 
 @dataclass(frozen=True)
@@ -121,6 +137,8 @@ class ScheduledSequence:
     prompt_outputs: PromptOutputs | None = None
     drafts: int = 0  # So many of the last tokens are guesses, which `history` lacks.
     wants_draft: bool = False  # Whether to fill in SampledToken.next_draft.
+    # Like block_table, for windowed layers. Its entries before the window stand for nothing.
+    window_table: Sequence[int] = ()
 
     @property
     def end(self) -> int:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from triptych.runners.interface.request import (
+    AttentionWindow,
     DraftCosts,
     MediaItem,
     ModelOutput,
@@ -33,6 +34,16 @@ class RunnerConfig:
     speculate: bool = False
 
 
+@dataclass(frozen=True)
+class WindowPool:
+    """The KV blocks of a model's windowed layers, which are a pool of their own."""
+
+    window: AttentionWindow
+    blocks: int
+    step_tokens: int  # The most tokens that one step computes of a prompt.
+    has_all_layers: bool = False  # The other blocks are then empty, and only count tokens.
+
+
 class RequestStates(Protocol):
     """The state that a runner keeps for each request between steps; see ModelState."""
 
@@ -55,6 +66,7 @@ class Runner(ABC):
     context_length: int
     num_blocks: int
     state_slots: int  # Slots for state of a fixed size a sequence, such as recurrent state; or 0.
+    window_pool: WindowPool | None = None
     keeps_snapshots = True  # Whether copy_state can copy one slot to another.
     prefill_tokens: int  # The most prompt tokens in one step.
     prefill_tokens_beside_decodes: int  # The most prompt tokens in a step that also decodes.
@@ -99,7 +111,8 @@ class Runner(ABC):
         raise NotImplementedError
 
     def page_pools(self) -> list[Any]:
-        """The KV blocks and any slots of recurrent state, each as the KV connector's PagePool."""
+        """Those that it has of these, each as the KV connector's PagePool: the blocks of full
+        attention, those of windowed layers, and the slots of recurrent state."""
         raise NotImplementedError
 
     def synchronize(self) -> None:

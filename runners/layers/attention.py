@@ -7,8 +7,17 @@ from triptych.runners.layers.workspace import Workspace
 from triptych.runners.loading.shard import MatrixSlice
 
 
-class _AttentionBase:
-    """This rank's heads, output projection and QK norms, which both kinds of attention have."""
+class KvLayer:
+    """A layer that keeps KV of its own sequence. DecoderWeights gives each such layer pages."""
+
+    index = 0  # Its number among the layers of its kind, windowed or not.
+    windowed = False
+    heads: Heads  # This rank's.
+    all_heads: Heads  # Those of all ranks together.
+
+
+class AttentionBase:
+    """This rank's heads, output projection and QK norms, which every kind of attention has."""
 
     row_local = False
     index = 0  # DecoderWeights numbers the layers of each kind.
@@ -18,6 +27,7 @@ class _AttentionBase:
         epsilon, offset = config.epsilon, config.norm_offset
         queries, kv = weights.shard.heads(config.heads, config.kv_heads)
         self.heads, self._width = Heads(len(queries), len(kv), dim), len(queries) * dim
+        self.all_heads = Heads(config.heads, config.kv_heads, dim)
         self._q_slice = weights.shard.column_parallel(config.heads * dim, hidden)
         kv_rows = range(kv.start * dim, kv.stop * dim)
         kv_slice = MatrixSlice((config.kv_heads * dim, hidden), kv_rows, range(hidden))
@@ -30,12 +40,12 @@ class _AttentionBase:
         )
 
 
-class SelfAttention(_AttentionBase):
+class SelfAttention(AttentionBase, KvLayer):
     """Causal attention to the paged KV of a token's own sequence."""
 
     def __init__(self, config: DecoderConfig, weights: WeightLoader, norm: Norm) -> None:
         super().__init__(config, weights)
-        self._rotary_dim, self._gate = config.rotary_dim, None
+        self._rotary_dim, self._gate, self.windowed = config.rotary_dim, None, bool(config.window)
         queries, dim = self._q_slice, config.head_dim
         if config.gated_attention:  # In q_proj, each head's rows precede those of its output gate.
             rows = [row + row // dim * dim for row in queries.rows]
@@ -48,8 +58,8 @@ class SelfAttention(_AttentionBase):
         qkv, caches = workspace.buffer("qkv", self._qkv.outputs), workspace.caches
         attended = workspace.buffer("attended", self._width)
         rotation = workspace.input("rotation", self._rotary_dim) if self._rotary_dim else None
-        pages = caches.kv.pages[:, self.index]
-        attention = Attention(self.heads, caches.batch, pages, rotation, self._q_norm, self._k_norm)
+        paged = caches.paged(self.windowed, self.index)
+        attention = Attention(self.heads, *paged, rotation, self._q_norm, self._k_norm)
         program.linear(workspace.hidden, self._qkv, qkv)
         program.attention(qkv, attention, attended)
         if self._gate:
@@ -59,7 +69,7 @@ class SelfAttention(_AttentionBase):
         workspace.add_to_hidden(program, attended, self._out)
 
 
-class CrossAttention(_AttentionBase):
+class CrossAttention(AttentionBase):
     """Attention to the stored keys and values of a request's media, scaled by any `factor`."""
 
     queries_buffer = "queries"  # A layer with a name of its own here keeps its queries past a step.

@@ -8,16 +8,17 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from triptych.runners.backends.interface import LoraSpans, PackedLinear
+from triptych.runners.backends.interface import Kernels, LoraSpans, Norm, PackedLinear, Scale
 from triptych.runners.backends.paged_kv import PagedBatch, PagedKv
-from triptych.runners.layers.attention import CrossAttention, SelfAttention
+from triptych.runners.layers.attention import CrossAttention, KvLayer
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.layers.gated_delta import GatedDeltaNet
 from triptych.runners.layers.mtp import MtpHead
 from triptych.runners.layers.weight_loader import WeightLoader
 from triptych.runners.layers.workspace import Caches, Sublayer, Workspace
+from triptych.runners.loading.shard import Shard
 
-Numbered = TypeVar("Numbered", SelfAttention, CrossAttention, GatedDeltaNet)
+Kind = TypeVar("Kind")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class CacheConfig:
     table_entries: int
     blocks: int
     slots: int = 0
+    window_blocks: int = 0
 
 
 class LayerSource(Protocol):
@@ -41,31 +43,78 @@ class LayerSource(Protocol):
     def load_mtp_head(self, weights: WeightLoader) -> MtpHead | None: ...
 
 
-class DecoderWeights:
-    """One rank's sublayers. Only the first rank has the LM head."""
+class DecoderLayers:
+    """One rank's sublayers, and the shapes of the caches that they need."""
+
+    sublayers: Sequence[Sublayer]
+    head: PackedLinear | None  # Only the first rank has it.
+    is_leader = True
+    mtp_head: MtpHead | None = None
+    norm: Norm  # The last norm, which only an MTP head needs apart from the LM head.
+
+    def __init__(self, config: DecoderConfig, kernels: Kernels, parts: Sequence[object]) -> None:
+        """`parts` includes every layer that keeps anything between steps."""
+
+        def of_kind(kind: type[Kind]) -> list[Kind]:
+            return [part for part in parts if isinstance(part, kind)]
+
+        self.config, self.kernels = config, kernels
+        self.attentions = [layer for layer in of_kind(KvLayer) if not layer.windowed]
+        self.window_attentions = [layer for layer in of_kind(KvLayer) if layer.windowed]
+        self.cross_attentions, self.delta_layers = of_kind(CrossAttention), of_kind(GatedDeltaNet)
+        kinds = self.attentions, self.window_attentions, self.cross_attentions, self.delta_layers
+        for layers in kinds:
+            for index, layer in enumerate(layers):
+                layer.index = index
+
+    def kv_shape(self, windowed: bool) -> tuple[int, int, int]:
+        layers = self.window_attentions if windowed else self.attentions
+        return (len(layers), layers[0].heads.kv, layers[0].heads.dim) if layers else (0, 0, 0)
+
+    def block_bytes(self, windowed: bool) -> int:
+        return PagedKv.block_values(*self.kv_shape(windowed)) * self.kernels.kv_dtype.itemsize
+
+    @property
+    def slot_shape(self) -> tuple[int, int]:
+        layers = self.delta_layers
+        return len(layers), sum(layers[0].delta.slot_widths) if layers else 0
+
+    def pool_heads(self, shard: Shard) -> list[range | None]:
+        """Returns a rank's KV heads in each page pool. Every rank has all of a pool with None."""
+        firsts = [
+            layers[0].all_heads for layers in (self.attentions, self.window_attentions) if layers
+        ]
+        heads: list[range | None] = [shard.heads(each.queries, each.kv)[1] for each in firsts]
+        return heads + [None] * bool(self.delta_layers)
+
+    def allocate(self, config: CacheConfig) -> Caches:
+        zeros, rows = partial(self.kernels.buffer, dtype=self.kernels.kv_dtype), config.rows
+        # A table may be there twice, for rows that see all of it and for rows that see a part.
+        cross_entries = 2 * (config.blocks * len(self.attentions) + rows)
+        return Caches(
+            PagedKv(config.blocks, *self.kv_shape(False), zeros),
+            PagedBatch(rows, config.table_entries),
+            PagedBatch(rows, cross_entries if self.cross_attentions else 0),
+            self.kernels.buffer(config.slots, *self.slot_shape, dtype=torch.float32),
+            PagedKv(config.window_blocks, *self.kv_shape(True), zeros),
+            PagedBatch(rows, config.table_entries if self.window_attentions else 0),
+        )
+
+
+class DecoderWeights(DecoderLayers):
+    """Loads a native family's layers."""
 
     def __init__(self, family: LayerSource, weights: WeightLoader) -> None:
-        self.config = config = family.decoder
-        self.kernels, self.is_leader = weights.kernels, weights.shard.rank == 0
+        config, self.is_leader = family.decoder, weights.shard.rank == 0
         layers = weights.layers(f"{config.prefix}.layers", config.layers)
         self.sublayers = [s for i, w in enumerate(layers) for s in family.load_layer(i, w)]
         # Loaded even with speculation off, so that all of a model's replicas have pages alike.
-        self.mtp_head: MtpHead | None = family.load_mtp_head(weights)
+        self.mtp_head = family.load_mtp_head(weights)
+        drafting: Sequence[Sublayer] = self.mtp_head.sublayers if self.mtp_head else []
+        super().__init__(config, weights.kernels, [*self.sublayers, *drafting])
         name = f"{config.prefix}.norm"
         self.norm = weights.norm(name, config.hidden, config.epsilon, config.norm_offset)
-        self.attentions = self._number(SelfAttention)
-        self.cross_attentions = self._number(CrossAttention)
-        self.delta_layers = self._number(GatedDeltaNet)
         self.head = self._load_head(weights) if self.is_leader else None
-
-    def _number(self, kind: type[Numbered]) -> list[Numbered]:
-        drafting: Sequence[Sublayer] = self.mtp_head.sublayers if self.mtp_head else []
-        found = [
-            sublayer for sublayer in (*self.sublayers, *drafting) if isinstance(sublayer, kind)
-        ]
-        for index, sublayer in enumerate(found):
-            sublayer.index = index
-        return found
 
     def _load_head(self, weights: WeightLoader) -> PackedLinear:
         config, prefix = self.config, self.config.prefix
@@ -77,40 +126,19 @@ class DecoderWeights:
         parts = [head.parts[0]._replace(module="lm_head")]
         return self.kernels.pack(replace(head, parts=parts, least_bits=8))
 
-    @property
-    def kv_shape(self) -> tuple[int, int, int]:
-        heads = self.attentions[0].heads
-        return len(self.attentions), heads.kv, heads.dim
-
-    @property
-    def block_bytes(self) -> int:
-        return PagedKv.block_values(*self.kv_shape) * self.kernels.kv_dtype.itemsize
-
-    @property
-    def slot_shape(self) -> tuple[int, int]:
-        layers = self.delta_layers
-        return len(layers), sum(layers[0].delta.slot_widths) if layers else 0
-
 
 class Decoder:
     """One rank's recorded decoder. Fill `workspace`, then call `forward` or `write_cross_kv`."""
 
     def __init__(
         self,
-        weights: DecoderWeights,
+        weights: DecoderLayers,
         cache_config: CacheConfig,
         all_reduce: Callable[[Tensor], object] | None = None,
     ) -> None:
         self._kernels = kernels = weights.kernels
         rows, logit_rows = cache_config.rows, cache_config.logit_rows
-        zeros = partial(kernels.buffer, dtype=kernels.kv_dtype)
-        kv = PagedKv(cache_config.blocks, *weights.kv_shape, zeros)
-        # A table may be there twice, for rows that see all of it and for rows that see a part.
-        cross_entries = 2 * (cache_config.blocks * len(weights.attentions) + rows)
-        batch = PagedBatch(rows, cache_config.table_entries)
-        cross_batch = PagedBatch(rows, cross_entries if weights.cross_attentions else 0)
-        states = kernels.buffer(cache_config.slots, *weights.slot_shape, dtype=torch.float32)
-        self.caches = caches = Caches(kv, batch, cross_batch, states)
+        self.caches = caches = weights.allocate(cache_config)
         width, is_leader = weights.config.hidden, weights.is_leader
         self.workspace = Workspace(kernels, rows, width, caches, all_reduce, is_leader)
         self._last = Workspace(kernels, logit_rows, width, caches, all_reduce, is_leader)
@@ -138,6 +166,9 @@ class Decoder:
             self.logits = self._last.buffer("logits", weights.head.outputs)
             for tail in (self.tail, self._mtp_tail):
                 tail.linear(last, weights.head, self.logits)
+                scale = Scale(weights.config.logit_scale, softcap=weights.config.logit_softcap)
+                if scale != Scale():
+                    tail.scale(self.logits, scale, self.logits)
 
     def forward(self, rows: int, wanted: Sequence[int], lora_spans: LoraSpans = ()) -> Tensor:
         """Returns logits for the `wanted` rows, which ascend. They last until the next call."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -74,10 +75,34 @@ class ModelState:
     def fill_positions(
         self, seqs: Sequence[ScheduledSequence], rows: int, workspace: Workspace
     ) -> None:
-        positions = workspace.caches.batch.positions[:rows]
-        table = self.rope.up_to(max(seq.end for seq in seqs))
-        out = workspace.inputs["rotation"][:rows]
-        torch.index_select(table, 0, self.kernels.integers(positions), out=out)
+        self.fill_rotation(self.rope, seqs, workspace, workspace.inputs["rotation"][:rows])
+
+    def fill_rotation(
+        self,
+        rope: RotaryEmbedding,
+        seqs: Sequence[ScheduledSequence],
+        workspace: Workspace,
+        out: Tensor,
+    ) -> None:
+        positions = self.kernels.integers(workspace.caches.batch.positions[: len(out)])
+        torch.index_select(rope.up_to(max(seq.end for seq in seqs)), 0, positions, out=out)
+
+    def scatter_media(
+        self, seqs: Sequence[ScheduledSequence], media: Embeddings, placeholder: int, hidden: Tensor
+    ) -> list[int]:
+        """Writes embeddings whose placeholders have other tokens among them. Returns their rows."""
+        written, first_row = list[int](), 0
+        for seq in seqs:
+            for _, unit, part, rows in self.scheduled_units([seq]):
+                marks = np.array(seq.history[unit.start : unit.end]) == placeholder
+                first, own = (
+                    marks[: part.start].sum(),
+                    first_row + rows.start + np.flatnonzero(marks[part]),
+                )
+                hidden[self.kernels.integers(own)] = media[unit.mm_hash][first : first + len(own)]
+                written += own.tolist()
+            first_row += len(seq.tokens)
+        return written
 
     def scheduled_units(
         self, seqs: Sequence[ScheduledSequence]

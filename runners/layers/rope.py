@@ -38,6 +38,9 @@ def _frequencies(rope: dict[str, Any], dim: int) -> tuple[Tensor, float]:
     kind, factor, gain = rope["rope_type"], rope.get("factor", 1.0), 1.0
     if kind == "default":
         return frequencies, gain
+    if kind == "proportional":  # Only the fastest waves turn.
+        frequencies[int(rope.get("partial_rotary_factor", 1) * dim // 2) :] = 0
+        return frequencies / factor, gain
     # Slow waves are stretched, fast ones kept, and those between blended.
     kept, trained = torch.zeros(dim // 2), rope["original_max_position_embeddings"]
     if kind == "llama3":

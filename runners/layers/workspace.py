@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from triptych.runners.backends.interface import Kernels, Program, Scale
+from triptych.runners.backends.interface import Kernels, Norm, Program, Scale
 from triptych.runners.backends.paged_kv import PagedBatch, PagedKv
 
 
@@ -18,6 +18,18 @@ class Caches:
     batch: PagedBatch
     cross_batch: PagedBatch  # Its tables count the pages of `kv.cross_pages`.
     states: Tensor  # [slots, recurrent layers, values]
+    window_kv: PagedKv  # Of the windowed layers.
+    window_batch: PagedBatch
+
+    @property
+    def batches(self) -> list[PagedBatch]:
+        return [self.batch, self.cross_batch, self.window_batch]
+
+    def paged(self, windowed: bool, layer: int) -> tuple[PagedBatch, Tensor]:
+        """Returns the batch and the pages of a self-attention layer, numbered among its kind."""
+        if windowed:
+            return self.window_batch, self.window_kv.pages[:, layer]
+        return self.batch, self.kv.pages[:, layer]
 
 
 class Workspace:
@@ -57,11 +69,18 @@ class Workspace:
         else:
             program.linear(x, weight, update := self.buffer("update", hidden.shape[1]))
             program.scale(update, scale, hidden, add=residual)
-        self.all_reduce_hidden(program)
+        self.all_reduce(program, hidden)
 
-    def all_reduce_hidden(self, program: Program) -> None:
+    def add_normalized(self, program: Program, x: Tensor, weight: Any, norm: Norm) -> None:
+        """Like `add_to_hidden`, but the projection's whole result is normalised before the sum."""
+        program.linear(x, weight, update := self.buffer("update", self.hidden.shape[1]))
+        self.all_reduce(program, update)
+        program.normalize(update, norm, update)
+        program.scale(update, Scale(), self.hidden, add=self.hidden)
+
+    def all_reduce(self, program: Program, buffer: Tensor) -> None:
         if all_reduce := self._all_reduce:
-            program.call(lambda rows: all_reduce(self.hidden[:rows]))
+            program.call(lambda rows: all_reduce(buffer[:rows]))
 
 
 class Sublayer(Protocol):

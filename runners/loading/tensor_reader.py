@@ -45,6 +45,12 @@ class TensorReader:
         inner._prefix += f"{module}."
         return inner
 
+    def from_root(self, module: str) -> Self:
+        """Like `at`, for a module's whole name."""
+        inner = copy.copy(self)
+        inner._prefix = f"{module}."
+        return inner
+
     def layers(self, module: str, count: int, tapped: Sequence[int] = ()) -> list[Self]:
         """Returns a reader for each of the config's `count` layers.
 

@@ -1,26 +1,41 @@
 """The model families, by the `model_type` in a checkpoint's config."""
 
+from functools import partial
+
 from triptych.runners.execution.family import ModelFamily
-from triptych.runners.interface.errors import SetupError
+from triptych.runners.interface.errors import SetupError, UnsupportedVariantError
+from triptych.runners.interface.task import Task
 from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.runners.models.gemma.family import Gemma3, Gemma3Text, Gemma4, Gemma4Text
 from triptych.runners.models.idefics3.family import Idefics3
 from triptych.runners.models.llama.family import Llama
 from triptych.runners.models.llava.family import Llava, LlavaNext
+from triptych.runners.models.mistral3.family import Mistral3
 from triptych.runners.models.mllama.family import Mllama
-from triptych.runners.models.qwen_vl.family import Qwen3Vl, Qwen25Vl, Qwen35
+from triptych.runners.models.qwen2_audio.family import Qwen2Audio
+from triptych.runners.models.qwen_vl.family import Qwen2Vl, Qwen3Vl, Qwen25Vl, Qwen35
 from triptych.runners.models.retrieval import retrieval_family
+from triptych.runners.models.transformers_tier.family import TransformersModel
 from triptych.runners.models.whisper.family import Whisper
 
 FAMILIES: dict[str, type[ModelFamily]] = {
+    "gemma3": Gemma3,
+    "gemma3_text": Gemma3Text,
+    "gemma4": Gemma4,
+    "gemma4_text": Gemma4Text,
     "idefics3": Idefics3,
     "smolvlm": Idefics3,
     "llava": Llava,
     "llava_next": LlavaNext,
     "mllama": Mllama,
+    "mistral3": Mistral3,
+    "qwen2_audio": Qwen2Audio,
+    "qwen2_vl": Qwen2Vl,
     "qwen2_5_vl": Qwen25Vl,
     "qwen3_vl": Qwen3Vl,
     "qwen3_vl_moe": Qwen3Vl,
     "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35,
     "whisper": Whisper,
     "llama": Llama,
     "mistral": Llama,
@@ -30,16 +45,28 @@ FAMILIES: dict[str, type[ModelFamily]] = {
 }
 
 
-def create_family(checkpoint: Checkpoint) -> ModelFamily:
+def create_family(checkpoint: Checkpoint, model_impl: str = "auto") -> ModelFamily:
+    """What no native family takes goes to the transformers tier. So does all, if that is the
+    `model_impl`."""
     kind = checkpoint.config.get("model_type")
-    if not (family := retrieval_family(checkpoint) or FAMILIES.get(str(kind))):
-        raise SetupError(f"the architecture {kind!r} is not supported; use {', '.join(FAMILIES)}")
+    native = retrieval_family(checkpoint) or FAMILIES.get(str(kind))
+    generates = not native or Task.GENERATE in native.tasks
+    if model_impl == TransformersModel.tier and not generates:
+        raise SetupError(f"model_impl is transformers, which only generates; this {kind} does not")
+    if not native or model_impl == TransformersModel.tier:
+        return TransformersModel(checkpoint)
     try:
-        return family(checkpoint)
+        return native(checkpoint)
     except KeyError as error:
         raise SetupError(f"the config of this {kind} checkpoint lacks {error}") from None
+    except UnsupportedVariantError as error:
+        try:
+            return TransformersModel(checkpoint)
+        except SetupError as second:
+            raise SetupError(f"{error}, and {second}") from None
 
 
-def open_model(model: str) -> ModelFamily:
+def open_model(model: str, model_impl: str = "auto") -> ModelFamily:
     """Opens a hub model or a folder. An unsupported one is refused before its weights download."""
-    return create_family(Checkpoint.open(model, check=create_family))
+    create = partial(create_family, model_impl=model_impl)
+    return create(Checkpoint.open(model, check=create))

@@ -27,6 +27,9 @@ def _option(key: str, meaning: str = "", vllm_name: str = "", **rules: Any) -> o
 
 ConfigFile = Annotated[Path | None, typer.Option(metavar="FILE", help="A cluster's config.")]
 PrecisionFlag = Annotated[Precision | None, _option("precision", "What the model computes in.")]
+ModelImpl = Annotated[
+    str | None, _option("model_impl", "Forces the transformers tier.", metavar="auto|transformers")
+]
 Ec = Annotated[str | None, _option("ec", "store://, file:///FOLDER or valkey://HOST")]
 ServedName = Annotated[
     str | None, _option("served_model_name", "The name for clients; MODEL by default.")

@@ -34,6 +34,7 @@ def serve(
     device: flags.DeviceFlag = Device.CPU,
     tensor_parallel: flags.TensorParallel = 1,
     precision: flags.PrecisionFlag = None,
+    model_impl: flags.ModelImpl = None,
     ec: flags.Ec = None,
     served_model_name: flags.ServedName = None,
     ray_address: Annotated[
@@ -91,6 +92,7 @@ def run(
     device: flags.DeviceFlag = Device.CPU,
     tensor_parallel: flags.TensorParallel = 1,
     precision: flags.PrecisionFlag = None,
+    model_impl: flags.ModelImpl = None,
     ec: flags.Ec = None,
     served_model_name: flags.ServedName = None,
     host: flags.Host = None,
@@ -111,7 +113,7 @@ def run(
 ) -> None:
     """Run one service with static peers, under your own orchestrator."""
     from triptych.connectors.ec import STORE_URL
-    from triptych.runners.interface.task import Task
+    from triptych.runners.execution.family import DecoderFamily
     from triptych.services.cluster.preflight import check_model, check_pools, resolve_config
     from triptych.services.replica.launcher import LocalLauncher
     from triptych.services.runtime.directory import ClusterDirectory
@@ -131,7 +133,7 @@ def run(
         if not chosen.model:
             raise SetupError(f"the {role} role needs a MODEL")
         check_pools(chosen, family := check_model(chosen), pools)
-        stores_embeddings = family.encoder_spec and Task.EMBED not in family.tasks
+        stores_embeddings = family.encoder_spec and isinstance(family, DecoderFamily)
         if stores_embeddings and chosen.ec == STORE_URL and role is not Role.DECODE and not store:
             raise SetupError(f"the {role} role needs --store HOST:PORT, or another --ec")
     alone = chosen.model_copy(update={"pools": pools})

@@ -36,6 +36,8 @@ def _show_status(cluster: ClusterStatus) -> None:
         table.add_row(r.id or r.address, r.state, device, r.node, str(r.pid or ""), _load(r))
     console = Console(markup=False, highlight=False)
     console.print(f"{cluster.model}: {'ready' if cluster.ready else 'not ready'}")
+    if cluster.tier:
+        console.print(f"It runs in the {cluster.tier} tier.")
     console.print(table)
     for r in cluster.replicas:
         for t in r.transfers:

@@ -140,7 +140,7 @@ def check_ports(config: Config) -> None:
 
 
 def check_model(config: Config) -> ModelFamily:
-    family = open_model(config.model)
+    family = open_model(config.model, config.model_impl)
     supported = family.processor.options if family.processor else ()
     try:
         read_options(MediaOptions(), supported, config)

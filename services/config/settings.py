@@ -76,6 +76,7 @@ class Settings(Section):
     model: str  # A hub name, perhaps with @REVISION, or a folder.
     served_model_name: str | None = None
     precision: Annotated[Precision, Lax] = Precision.AUTO  # Resolved before any replica starts.
+    model_impl: Literal["auto", "transformers"] = "auto"
     ec: str = "store://"
 
     host: str = LOOPBACK

@@ -110,7 +110,9 @@ class Gateway:
         order = {role.value: index for index, role in enumerate(Role)}
         ordered = sorted(replicas.values(), key=lambda r: (order.get(r.role, len(order)), r.id))
         name, pools = self.model.info().name, self._directory.pools
-        return ClusterStatus(model=name, ready=self.ready(), replicas=ordered, pools=pools)
+        return ClusterStatus(
+            model=name, tier=self.model.tier, ready=self.ready(), replicas=ordered, pools=pools
+        )
 
     async def status(self) -> ClusterStatus:
         peers = self.model.peers

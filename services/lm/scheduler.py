@@ -1,7 +1,7 @@
 """Decides which sequences run in each step, and how many tokens each gets."""
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
@@ -157,7 +157,7 @@ class Scheduler:
             self.remove(sequence)
         elif sequence.is_kv_producer:
             self.running.remove(sequence)
-            pages = [page for _, page in sequence.prompt_pages(scheduled.end)]
+            pages = [page for _, page in self.cache.handoff_pages(sequence)]
             self.outbox.append((sequence, events.PagesComputed(pages, complete=True)))
 
     def _add_drafts(self, step: list[ScheduledSequence]) -> None:
@@ -213,9 +213,11 @@ class Scheduler:
         bisect.insort(self.running, sequence, key=RANK)
         self.cache.admit(sequence)
         if sequence.is_kv_consumer:
-            start = sequence.num_computed_tokens // BLOCK_TOKENS
-            targets = sequence.prompt_pages(len(sequence.tokens))
-            self.outbox.append((sequence, events.PagesReserved(targets, start)))
+            cached = self.cache.handoff_pages(
+                sequence, sequence.num_computed_tokens // BLOCK_TOKENS
+            )
+            targets = self.cache.handoff_pages(sequence)
+            self.outbox.append((sequence, events.PagesReserved(targets, len(cached))))
         elif (most := sequence.max_local_prefill) is not None:
             if sequence.remaining > most or sequence.unpinned:
                 self.remove(sequence, events.PrefillRefused())
@@ -229,7 +231,8 @@ class Scheduler:
             sequence = self.sequences[scheduled.sequence_id]
             hands_off = sequence.is_kv_producer and sequence.length + 1 < sequence.max_length
             if hands_off and not self._lacks_media(sequence):
-                pages = sequence.block_table[: scheduled.start // BLOCK_TOKENS]
+                computed = self.cache.handoff_pages(sequence, scheduled.start // BLOCK_TOKENS)
+                pages = [page for _, page in computed]
                 self.outbox.append((sequence, events.PagesComputed(pages, complete=False)))
 
     def _request_embeddings(self) -> None:
@@ -280,7 +283,19 @@ class Scheduler:
                 if tokens := min(prefills[sequence] - plan.get(sequence, 0), limit - spent):
                     plan[sequence] = plan.get(sequence, 0) + tokens
                     spent += tokens
+        self._keep_units_whole(plan, prefills)
         return plan
+
+    def _keep_units_whole(self, plan: dict[Sequence, int], prefills: Iterable[Sequence]) -> None:
+        """Moves each chunk's end out of any bidirectional unit. The first such chunk grows, even
+        beyond the budget, and the others shrink."""
+        grown = False
+        for sequence in prefills:
+            start = sequence.num_computed_tokens
+            if sequence in plan and (unit := sequence.unit_split_at(start + plan[sequence])):
+                plan[sequence], grown = (unit.start if grown else unit.end) - start, True
+                if plan[sequence] <= 0:
+                    del plan[sequence]
 
     def _allocate(self, plan: dict[Sequence, int]) -> list[ScheduledSequence]:
         """Gets blocks for the plan, by preempting sequences until they suffice."""

@@ -36,6 +36,9 @@ class Sequence:
     num_computed_tokens: int = 0  # Positions that have KV.
     block_table: list[int] = field(default_factory=list)
     cross_table: list[int] = field(default_factory=list)
+    # The blocks of windowed layers. Those before the index `window_start` have been freed.
+    window_table: list[int] = field(default_factory=list)
+    window_start: int = 0
     state_slot: int | None = None
     rollback_slot: int | None = None  # Holds its recurrent state while a step verifies drafts.
     mtp_draft: int | None = None  # The MTP head's guess at its next token.
@@ -88,6 +91,10 @@ class Sequence:
         return self.block_table + self.cross_table
 
     @property
+    def window_blocks(self) -> list[int]:
+        return self.window_table[self.window_start :]
+
+    @property
     def remaining(self) -> int:
         return len(self.tokens) - self.num_computed_tokens
 
@@ -102,12 +109,9 @@ class Sequence:
         held = len(self.block_table) + len(self.cross_table)
         return request.blocks_for(self.length) + self.cross_blocks - held
 
-    def prompt_pages(self, tokens: int) -> list[tuple[int, int]]:
-        """What a hand-off of so many tokens moves, each as its pool's number and its index there:
-        KV blocks, cross-attention blocks, and the slot of recurrent state."""
-        blocks = self.block_table[: request.blocks_for(tokens)] + self.cross_table
-        state = [] if self.state_slot is None else [(1, self.state_slot)]
-        return [(0, block) for block in blocks] + state
+    def unit_split_at(self, end: int) -> Unit | None:
+        """The bidirectional unit that a step would split by ending here, if there is one."""
+        return next((u for u in self.pinned if u.bidirectional and u.start < end < u.end), None)
 
     def to_scheduled(self, count: int, cross_inputs: range = range(0)) -> ScheduledSequence:
         """The sequence's share of a step, if that computes its next `count` tokens."""
@@ -124,6 +128,7 @@ class Sequence:
             self.cross_table,
             cross_inputs,
             self.prompt_outputs,
+            window_table=self.window_table,
         )
 
     @property

@@ -21,6 +21,7 @@ from triptych.services.lm.cache.block_pool import BlockPool
 from triptych.services.lm.cache.encoder_cache import EncoderCache
 from triptych.services.lm.cache.manager import CacheManager
 from triptych.services.lm.cache.recurrent_state import RecurrentStatePool
+from triptych.services.lm.cache.window import WindowCache
 from triptych.services.lm.engine import Engine, Events
 from triptych.services.lm.scheduler import Scheduler, SchedulerConfig
 from triptych.services.lm.sequence import Sequence
@@ -53,7 +54,8 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         slots = runner.state_slots
         states = RecurrentStatePool(slots, runner.keeps_snapshots) if slots else None
         encoder_cache = EncoderCache(settings.encoder_cache_tokens)
-        cache = CacheManager(BlockPool(runner.num_blocks), encoder_cache, states)
+        window = WindowCache(runner.window_pool) if runner.window_pool else None
+        cache = CacheManager(BlockPool(runner.num_blocks), encoder_cache, states, window)
         budgets = runner.prefill_tokens, runner.prefill_tokens_beside_decodes
         costs = None if replica.role == Role.PREFILL else runner.measure_draft_costs()
         config = SchedulerConfig(runner.max_sequences, *budgets)

@@ -16,7 +16,7 @@ from triptych.connectors.kv.interface import KvLostError
 from triptych.connectors.kv.producer import KvProducer, Lease
 from triptych.protos.internal import lm_pb2
 from triptych.runners.interface.errors import GrammarError
-from triptych.runners.interface.request import BLOCK_TOKENS, Unit
+from triptych.runners.interface.request import Unit
 from triptych.runners.interface.runner import RequestStates
 from triptych.services.lm import events
 from triptych.services.lm.engine import Engine
@@ -198,7 +198,7 @@ class LmStream:
     async def _pull_kv(self, targets: list[tuple[int, int]], start: int) -> None:
         assert self._shared.consumer
         await self._shared.consumer.pull(self._ticket, targets, start)
-        pulled = len(self.sequence.tokens) - start * BLOCK_TOKENS
+        pulled = self.sequence.remaining
         token = await self._first_token
         self._session.event(self._call).pulled_tokens = pulled
         self._shared.engine.finish_kv_transfer(self.sequence, token)

@@ -18,7 +18,7 @@ def item_message(item: MediaItem) -> lm_pb2.PromptItem:
 
 
 def read_item(item: lm_pb2.PromptItem) -> MediaItem:
-    units = tuple(Unit(u.mm_hash, u.start, u.end, u.rows) for u in item.units)
+    units = tuple(Unit(u.mm_hash, u.start, u.end, u.rows, u.bidirectional) for u in item.units)
     return MediaItem(units, tuple(item.layout))
 
 

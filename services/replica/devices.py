@@ -32,6 +32,10 @@ def check_pool(family: ModelFamily, pool: Pool, precision: str) -> None:
     lm, encoder = pool.role in LM_ROLES, pool.role is Role.ENCODER or pool.with_encoder
     if lm and not isinstance(family, DecoderFamily):
         raise SetupError(f"this model has no decoder, so it has no {pool.role} role")
+    if family.tier != "native" and (pool.device is Device.NEURON or pool.tensor_parallel > 1):
+        raise SetupError(
+            "the transformers tier runs neither on Neuron nor under tensor parallelism"
+        )
     if pool.device is Device.NEURON:
         check_support(family, precision, lm, encoder)
     elif lm and isinstance(family, DecoderFamily):

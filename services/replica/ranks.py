@@ -52,7 +52,7 @@ def run_follower(spec: RankSpec, own_host: str, gpu_index: int) -> NoReturn:
     from triptych.runners.models.registry import open_model
     from triptych.services.replica.devices import open_kernels
 
-    family = open_model(spec.settings.model)
+    family = open_model(spec.settings.model, spec.settings.model_impl)
     kernels = open_kernels(spec.settings, spec.pool, gpu_index)
     assert isinstance(family, DecoderFamily)
     store, shard = Rendezvous.join(spec.host, spec.port), Shard(spec.rank, spec.pool.ranks)

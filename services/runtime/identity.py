@@ -10,7 +10,7 @@ from triptych.runners.interface.precision import Precision
 from triptych.runners.interface.request import BLOCK_TOKENS
 
 # Raise this when replicas of the old and the new code can no longer serve one request together.
-PROTOCOL = 6
+PROTOCOL = 7
 
 
 def model_identity(family: ModelFamily, precision: Precision) -> str:
@@ -19,7 +19,7 @@ def model_identity(family: ModelFamily, precision: Precision) -> str:
 
 
 def compatibility_id(family: ModelFamily, precision: Precision) -> str:
-    identity = f"{PROTOCOL} {BLOCK_TOKENS} {model_identity(family, precision)}"
+    identity = f"{PROTOCOL} {BLOCK_TOKENS} {family.tier} {model_identity(family, precision)}"
     return blake3(identity.encode()).hexdigest(8)
 
 

@@ -92,7 +92,7 @@ class NativeKernels:
         return torch.from_numpy(np.array(values, np.int64))
 
     def pack(self, projection: Projection) -> PackedProjection:
-        lanes, gated = self._lanes, projection.activation is Activation.SWIGLU
+        lanes, gated = self._lanes, projection.activation.is_gated
         weight, quantization = projection.weight, None
         if isinstance(weight, QuantizedWeight):
             panels, tables, groups = packing.pack_quantized(weight, lanes, gated)
@@ -194,6 +194,9 @@ class NativeProgram:
             rotation=self._rows(rotation),
             query_gain=query_norm and self._floats(query_norm.gain, heads.dim),
             key_gain=key_norm and self._floats(key_norm.gain, heads.dim),
+            value_gain=attention.value_norm and self._floats(attention.value_norm.gain, heads.dim),
+            sinks=self._floats(attention.sinks, heads.queries),
+            softcap=attention.softcap,
             block_stride=attention.pages.stride(0),
             head_stride=attention.pages.stride(1),
             heads=heads.queries,
@@ -233,6 +236,7 @@ class NativeProgram:
             gate_width=gate_width,
             sigmoid=scale.sigmoid,
             factor=scale.factor,
+            softcap=scale.softcap,
         )
         self._add(op)
 
@@ -244,6 +248,7 @@ class NativeProgram:
             logits=self._rows(logits, len(packed) // 2),
             halves=ctypes.addressof(halves),
             out=self._rows(out, packed[0].inputs),
+            scales=self._floats(moe.scales, len(packed) // 2),
             experts=len(packed) // 2,
             top_k=min(moe.top_k, len(packed) // 2),
             renormalize=moe.renormalize,

@@ -30,10 +30,10 @@ class LowRank(ctypes.Structure):
 class Attention(ctypes.Structure):
     _fields_ = _fields(
         c_void_p="""qkv out pages positions table_starts visible skipped block_tables rotation
-            query_gain key_gain""",
+            query_gain key_gain value_gain sinks""",
         c_int64="block_stride head_stride",
         c_int32="heads kv_heads head_dim padded_dim rotary_dim stores format",
-        c_float="epsilon",
+        c_float="epsilon softcap",
     )
 
 
@@ -43,12 +43,12 @@ class Normalize(ctypes.Structure):
 
 class Scale(ctypes.Structure):
     _fields_ = _fields(
-        c_void_p="x gate add out", c_int32="width gate_width sigmoid", c_float="factor"
+        c_void_p="x gate add out", c_int32="width gate_width sigmoid", c_float="factor softcap"
     )
 
 
 class FusedMoe(ctypes.Structure):
-    _fields_ = _fields(c_void_p="x logits halves out", c_int32="experts top_k renormalize")
+    _fields_ = _fields(c_void_p="x logits halves out scales", c_int32="experts top_k renormalize")
 
 
 class Delta(ctypes.Structure):

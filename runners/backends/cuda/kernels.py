@@ -60,7 +60,10 @@ class GpuKernels(eager.EagerKernels):
 
     def pack_experts(self, experts: Sequence[tuple[Projection, Projection]]) -> object:
         halves = ([expert[half].weight for expert in experts] for half in (0, 1))
-        return [launches.StackedWeights.of(weights, self.device, self.dtype) for weights in halves]
+        stacks = [
+            launches.StackedWeights.of(weights, self.device, self.dtype) for weights in halves
+        ]
+        return *stacks, experts[0][0].activation
 
     def program(self) -> "GpuProgram":
         return GpuProgram(self)
@@ -123,7 +126,7 @@ class GpuProgram(eager.EagerProgram):
         self._record(lambda rows: launches.normalize(x[:rows], norm, out))
 
     def fused_moe(self, x: Tensor, logits: Tensor, moe: interface.FusedMoe, out: Tensor) -> None:
-        up, down = moe.experts
+        up, down, activation = moe.experts
         expert_ids = torch.arange(logits.shape[1] + 1, device=logits.device)
 
         def mix(rows: int) -> None:
@@ -131,7 +134,10 @@ class GpuProgram(eager.EagerProgram):
             ranked, order = experts.flatten().sort(stable=True)
             edges = torch.searchsorted(ranked, expert_ids)
             inner = launches.grouped_matmul(x.index_select(0, order // moe.top_k), up, edges)
-            inner = launches.swiglu(inner, inner.new_empty(len(inner), down.inputs))
+            if activation is Activation.SWIGLU:
+                inner = launches.swiglu(inner, inner.new_empty(len(inner), down.inputs))
+            else:
+                inner = eager.activate(inner, activation)
             results = launches.grouped_matmul(inner, down, edges)
             in_order = torch.empty_like(results).index_copy_(0, order, results)
             out[:rows] += (in_order.view(rows, moe.top_k, -1) * weights[..., None]).sum(1)

@@ -45,7 +45,8 @@ def tile_rows(heads: Heads) -> int:
 
 def attention(qkv: Tensor, op: Attention, batch: DeviceBatch, out: Tensor | None) -> None:
     heads, rows, pages, rotation = op.heads, len(qkv), op.pages, op.rotation
-    stored, strides, norms = heads.kv * op.stores, pages.stride()[:2], (op.query_norm, op.key_norm)
+    stored, strides = heads.kv * op.stores, pages.stride()[:2]
+    norms, log2_e = (op.query_norm, op.key_norm, op.value_norm), math.log2(math.e)
     sizes = {"DIM": heads.dim, "PADDED": padded_dim(heads.dim), "BLOCK": _block(heads.dim)}
     if stored or op.query_norm or rotation is not None:
         kernels.rope_and_cache_kv[rows, heads.queries + stored](
@@ -64,8 +65,9 @@ def attention(qkv: Tensor, op: Attention, batch: DeviceBatch, out: Tensor | None
     partials = qkv.new_empty(partial_shape, dtype=torch.float32)
     kernels.paged_attention[batch.tile_count, heads.kv, splits](
         qkv, out, partials if splits > 1 else None, pages, batch.tiles, batch.table_starts,
-        batch.visible, batch.skipped, batch.tables, math.log2(math.e) / math.sqrt(heads.dim),
+        batch.visible, batch.skipped, batch.tables, op.sinks, log2_e / math.sqrt(heads.dim),
         *strides, WIDTH=op.width, HEADS=heads.queries, GROUP=group, SPLITS=splits,
+        SOFTCAP=op.softcap * log2_e,
         QUERIES=_block(group * (1 if batch.decode_only else batch.tile_rows)),
         KEYS=64 if heads.dim * qkv.itemsize <= 256 else 32, num_stages=2, **sizes,
     )  # fmt: skip

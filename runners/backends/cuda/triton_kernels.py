@@ -33,7 +33,7 @@ def swiglu(x, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def rope_and_cache_kv(
-    qkv, pages, positions, table_starts, tables, rotation, query_gain, key_gain,
+    qkv, pages, positions, table_starts, tables, rotation, query_gain, key_gain, value_gain,
     epsilon, block_stride, head_stride,
     HEADS: tl.constexpr, STORED: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
     ROTARY: tl.constexpr, BLOCK: tl.constexpr,
@@ -70,22 +70,25 @@ def rope_and_cache_kv(
         block = tl.load(tables + tl.load(table_starts + row) + position // 16).to(tl.int64)
         page = pages + block * block_stride + (head - HEADS).to(tl.int64) * head_stride
         tl.store(page + d * 16 + position % 16, x, inside)
-        value = tl.load(own + STORED * DIM + d, inside, 0)
+        value = tl.load(own + STORED * DIM + d, inside, 0).to(tl.float32)
+        if value_gain is not None:
+            value *= tl.rsqrt(tl.sum(value * value) / DIM + epsilon)
+            value *= tl.load(value_gain + d, inside, 0)
         tl.store(page + (16 + position % 16) * PADDED + d, value, inside)
 
 
 @triton.jit
 def paged_attention(
-    qkv, out, partials, pages, tiles, table_starts, visible, skipped, tables,
+    qkv, out, partials, pages, tiles, table_starts, visible, skipped, tables, sinks,
     scale, block_stride, head_stride,
     WIDTH: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     PADDED: tl.constexpr, SPLITS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr, SOFTCAP: tl.constexpr,
 ):  # fmt: skip
     """Attention over paged KV, with a program for each tile, KV head and split of the keys.
 
     A tile is a first row and a count of rows, all of one sequence. With several splits,
-    `merge_attention_splits` must follow.
+    `merge_attention_splits` must follow. Scores, sinks aside, and SOFTCAP are powers of two.
     """
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     first, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
@@ -94,24 +97,30 @@ def paged_attention(
     real, inside = query < count * GROUP, d < DIM
     wanted = real[:, None] & inside[None, :]
     q = tl.load(qkv + (row * WIDTH + head * DIM)[:, None] + d[None, :], wanted, 0)
-    ends, skip = tl.load(visible + row, real, 0), tl.load(skipped + first)
+    ends, skips = tl.load(visible + row, real, 0), tl.load(skipped + row, real, 0)
+    lowest = tl.load(skipped + first)  # The blocks before this key's may have been freed.
     table, context = tables + tl.load(table_starts + first), tl.max(ends)
     heads_pages = pages + kv_head.to(tl.int64) * head_stride
 
     old_max = tl.full([QUERIES], -1e30, tl.float32)
     total, sums = tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES, BLOCK], tl.float32)
-    for start in range(split * KEYS, context, SPLITS * KEYS):
+    if sinks is not None:
+        old_max = tl.where(split == 0, tl.load(sinks + head) * 1.4426950408889634, old_max)
+        total = tl.where(split == 0, 1.0, total)
+    for start in range((lowest // KEYS + split) * KEYS, context, SPLITS * KEYS):
         key = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
         # Whole pages are read, so that loads stay wide. What lies past the end is then replaced.
-        paged = key // 16 * 16 < context
+        paged = (key // 16 * 16 < context) & (key // 16 >= lowest // 16)
         page = heads_pages + tl.load(table + key // 16, paged, 0).to(tl.int64) * block_stride
         k = tl.load((page + key % 16)[None, :] + d[:, None] * 16, inside[:, None], 0)
         scores = tl.dot(q, k, input_precision="ieee") * scale
-        seen = (key[None, :] < ends[:, None]) & (key[None, :] >= skip)
+        if SOFTCAP:
+            scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
+        seen = (key[None, :] < ends[:, None]) & (key[None, :] >= skips[:, None])
         scores = tl.where(seen, scores, -float("inf"))
         new_max = tl.maximum(old_max, tl.max(scores, 1))
         weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(old_max - new_max)
-        stored = (key < context)[:, None] & inside[None, :]
+        stored = ((key < context) & (key >= lowest))[:, None] & inside[None, :]
         v = tl.load((page + (16 + key % 16) * PADDED)[:, None] + d[None, :], stored, 0)
         sums = sums * rescale[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
         total, old_max = total * rescale + tl.sum(weights, 1), new_max

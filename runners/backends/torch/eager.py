@@ -1,6 +1,7 @@
 """The kernel interface in plain torch. It serves where no native library was built."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -28,8 +29,7 @@ class EagerProjection:
 
     @property
     def outputs(self) -> int:
-        gated = self.source.activation is Activation.SWIGLU
-        return self.source.weight.shape[0] // (2 if gated else 1)
+        return self.source.weight.shape[0] // (2 if self.source.activation.is_gated else 1)
 
     def multiply(self, x: Tensor) -> Tensor:
         """Applies the weight and the bias."""
@@ -56,7 +56,26 @@ def activate(y: Tensor, activation: Activation) -> Tensor:
         case Activation.SWIGLU:
             gate, value = y.chunk(2, dim=1)
             return functional.silu(gate) * value
+        case Activation.GEGLU | Activation.GEGLU_TANH:
+            gate, value = y.chunk(2, dim=1)
+            approximate = "none" if activation is Activation.GEGLU else "tanh"
+            return functional.gelu(gate, approximate=approximate) * value
     return y
+
+
+@contextlib.contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """Lets torch compute on so many threads. Beside the native kernels it otherwise has one."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def soft_cap(x: Tensor, cap: float) -> Tensor:
+    return (x / cap).tanh() * cap if cap else x
 
 
 def apply_lora(x: Tensor, y: Tensor, lora_index: int, lora_spans: interface.LoraSpans) -> None:
@@ -84,7 +103,7 @@ def _attention(qkv: Tensor, op: interface.Attention, out: Tensor | None, rows: i
     heads, batch = op.heads, op.batch
     edges = [heads.queries, heads.queries + heads.kv]
     split = qkv[:rows].view(rows, -1, heads.dim).tensor_split(edges, dim=1)
-    q, k, v = normalize(split[0], op.query_norm), normalize(split[1], op.key_norm), split[2]
+    q, k, v = map(normalize, split, (op.query_norm, op.key_norm, op.value_norm))
     if op.rotation is not None:
         q, k = _rotate(q, op.rotation), _rotate(k, op.rotation)
     keys, values = split_pages(op.pages, heads.dim)
@@ -96,26 +115,37 @@ def _attention(qkv: Tensor, op: interface.Attention, out: Tensor | None, rows: i
     if out is None:
         return
     for span, entries in batch.sequences:
-        places, table = torch.arange(int(visible[span.stop - 1])), tables[entries]
-        seen = [x[table].transpose(0, 1).flatten(1, 2)[None, :, places] for x in (keys, values)]
-        sees_all = int(visible[span.start]) == len(places) and not skipped[span.start]
-        mask = (
-            None if sees_all else (places < visible[span, None]) & (places >= skipped[span, None])
-        )
-        attended = functional.scaled_dot_product_attention(
-            q[span].to(keys).transpose(0, 1)[None],
-            seen[0],
-            seen[1],
-            attn_mask=mask,
-            enable_gqa=True,
-        )
-        out[span] = attended[0].transpose(0, 1).flatten(1)
+        first, end = int(skipped[span.start]), int(visible[span.stop - 1])
+        table, places = tables[entries][first // BLOCK_TOKENS :], torch.arange(first, end)
+        own = slice(first % BLOCK_TOKENS, first % BLOCK_TOKENS + len(places))
+        k, v = (x[table].transpose(0, 1).flatten(1, 2)[:, own] for x in (keys, values))
+        mask = None
+        if int(visible[span.start]) < end or int(skipped[span.stop - 1]) > first:
+            mask = (places < visible[span, None]) & (places >= skipped[span, None])
+        attended = _attend(q[span].to(keys).transpose(0, 1), k, v, mask, op)
+        out[span] = attended.transpose(0, 1).flatten(1)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, op: interface.Attention
+) -> Tensor:
+    """Takes and returns [heads, rows, head_dim]."""
+    if not op.softcap and op.sinks is None:
+        attend = functional.scaled_dot_product_attention
+        return attend(q[None], k[None], v[None], mask, enable_gqa=True)[0]
+    k, v = (x.repeat_interleave(len(q) // len(k), 0) for x in (k, v))
+    scores = soft_cap((q @ k.mT).float() * op.heads.dim**-0.5, op.softcap)
+    scores = scores if mask is None else scores.masked_fill(~mask, -torch.inf)
+    if op.sinks is not None:
+        scores = torch.cat([scores, op.sinks[:, None, None].expand(-1, q.shape[1], 1)], -1)
+    return scores.softmax(-1)[..., : k.shape[1]].to(v) @ v
 
 
 def route_topk(logits: Tensor, op: interface.FusedMoe) -> tuple[Tensor, Tensor]:
     """Returns the routing weights and the ids of each row's top experts."""
     weights, experts = logits.float().softmax(-1).topk(op.top_k)
-    return weights / weights.sum(-1, keepdim=True) if op.renormalize else weights, experts
+    weights = weights / weights.sum(-1, keepdim=True) if op.renormalize else weights
+    return weights if op.scales is None else weights * op.scales[experts], experts
 
 
 def _fused_moe(x: Tensor, logits: Tensor, op: interface.FusedMoe, out: Tensor, rows: int) -> None:
@@ -175,7 +205,7 @@ class EagerProgram:
 
     def scale(self, x: Tensor, scale: Scale, out: Tensor, add: Tensor | None = None) -> None:
         def scaled(rows: int) -> Tensor:
-            y = x[:rows] * scale.factor
+            y = soft_cap(x[:rows] * scale.factor, scale.softcap)
             if (gate := scale.gate) is None:
                 return y
             return y * (gate[:rows].sigmoid() if scale.sigmoid else gate[:rows])

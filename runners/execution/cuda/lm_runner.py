@@ -20,7 +20,7 @@ from triptych.runners.interface.request import (
     blocks_for,
 )
 from triptych.runners.interface.runner import RunnerConfig
-from triptych.runners.layers.decoder import CacheConfig, Decoder, DecoderWeights
+from triptych.runners.layers.decoder import CacheConfig, Decoder, DecoderLayers
 
 PREFILL_TOKENS = 2048
 # KV takes this much of what a profiling run leaves. Graphs, embeddings and adapters get the rest.
@@ -54,15 +54,17 @@ class GpuRunner(LmRunner):
     def _prefill_budgets(self, config: RunnerConfig) -> tuple[int, int]:
         return (config.prefill_tokens or PREFILL_TOKENS,) * 2
 
-    def _available_kv_bytes(self, weights: DecoderWeights, config: RunnerConfig) -> int:
+    def _available_kv_bytes(self, weights: DecoderLayers, config: RunnerConfig) -> int:
         """Profiles the largest step on dummy inputs, with the costliest kind of sampling."""
         count, logit_rows = config.max_sequences, config.max_sequences + self._max_drafts
-        rows = logit_rows + self.prefill_tokens
+        rows = logit_rows + self.prefill_tokens + weights.config.bidirectional_tokens
 
         def profile() -> None:
             blocks, slots = blocks_for(rows), 1 if weights.delta_layers else 0
-            decoder = Decoder(weights, CacheConfig(rows, logit_rows, blocks, blocks, slots))
+            decoder = Decoder(weights, CacheConfig(rows, logit_rows, blocks, blocks, slots, blocks))
             decoder.caches.batch.fill([Segment(0, rows, range(blocks))])
+            if weights.window_attentions:
+                decoder.caches.window_batch.fill([Segment(0, rows, range(blocks))])
             if weights.cross_attentions:
                 decoder.caches.cross_batch.fill([Segment(0, rows, [], range(0))])
             params = SamplingParams(1.0, 0, 0.9, 0, 20, repetition_penalty=1.1)

@@ -20,10 +20,10 @@ class Follower:
     """Repeats each call of the leader's decoder on this rank's shard."""
 
     def __init__(self, family: DecoderFamily, kernels: Kernels, group: TensorParallelGroup) -> None:
-        self._kernels, self._group, config = kernels, group, family.decoder
+        self._kernels, self._group = kernels, group
         weights = DecoderWeights(family, WeightLoader(family, kernels, group.shard))
         self._decoder = Decoder(weights, CacheConfig(*group.commands.receive()), group.all_reduce)
-        self._heads = group.shard.heads(config.heads, config.kv_heads)[1]
+        self._heads = weights.pool_heads(group.shard)
         self._adapters: dict[int, object] = {}
         group.commands.barrier()
 
@@ -53,8 +53,7 @@ class Follower:
                     del self._adapters[number]
 
     def _take_inputs(self, rows: int, lora_spans: list[Any], batches: list[Any]) -> list[Any]:
-        caches = self._decoder.caches
-        for batch, serialized in zip((caches.batch, caches.cross_batch), batches, strict=True):
+        for batch, serialized in zip(self._decoder.caches.batches, batches, strict=True):
             _load_batch(batch, rows, *serialized)
         for tensor in self._decoder.workspace.inputs.values():
             self._group.broadcast(tensor[:rows])

@@ -16,7 +16,7 @@ from triptych.runners.execution.page_pools import local_page_pools
 from triptych.runners.execution.parallel.group import TensorParallelGroup
 from triptych.runners.execution.parallel.page_pools import ShardedPagePool
 from triptych.runners.interface.errors import DeviceLostError
-from triptych.runners.layers.decoder import CacheConfig, Decoder, DecoderWeights
+from triptych.runners.layers.decoder import CacheConfig, Decoder, DecoderLayers
 from triptych.runners.loading.shard import Shard
 
 
@@ -39,13 +39,12 @@ class LeaderDecoder(Decoder):
     """A Decoder that sends each call, with its inputs, to the followers."""
 
     def __init__(
-        self, weights: DecoderWeights, cache_config: CacheConfig, group: TensorParallelGroup
+        self, weights: DecoderLayers, cache_config: CacheConfig, group: TensorParallelGroup
     ) -> None:
         super().__init__(weights, cache_config, group.all_reduce)
         self._group, self._numbers, self._dropped = group, itertools.count(), deque[int]()
-        config, size = weights.config, group.shard.size
-        shards = (Shard(rank, size) for rank in range(size))
-        self._heads = [shard.heads(config.heads, config.kv_heads)[1] for shard in shards]
+        shards = (Shard(rank, group.shard.size) for rank in range(group.shard.size))
+        self._heads = list(zip(*map(weights.pool_heads, shards), strict=True))  # By pool and rank.
         with self._in_lockstep():
             group.commands.send(*astuple(cache_config))
             group.commands.barrier()  # Each follower has loaded its shard.
@@ -71,7 +70,7 @@ class LeaderDecoder(Decoder):
                 adapter.part = b""
                 weakref.finalize(adapter, self._dropped.append, adapter.number)
         spans = [(span.start, span.stop, adapter.number) for span, adapter in lora_spans]
-        batches = [serialize_batch(b, rows) for b in (self.caches.batch, self.caches.cross_batch)]
+        batches = [serialize_batch(b, rows) for b in self.caches.batches]
         send(name, rows, list(wanted), spans, batches)
         for tensor in self.workspace.inputs.values():
             self._group.broadcast(tensor[:rows])
@@ -100,7 +99,10 @@ class LeaderDecoder(Decoder):
 
     def page_pools(self) -> list[ShardedPagePool]:
         pools, lock = enumerate(local_page_pools(self.caches)), threading.Lock()
-        return [ShardedPagePool(*pool, self._heads, self._group.transfers, lock) for pool in pools]
+        return [
+            ShardedPagePool(i, pool, self._heads[i], self._group.transfers, lock)
+            for i, pool in pools
+        ]
 
     def synchronize(self) -> None:
         with self._in_lockstep():

@@ -14,12 +14,11 @@ from torch import Tensor
 from triptych.runners.execution.page_pools import LocalPagePool
 from triptych.runners.execution.parallel.group import RankChannel
 
-KV_POOL = 0
 HEAD_AXIS = 2  # Of PagedKv.pages.
 
 
 class ShardedPagePool:
-    """The leader's view of one pool. `heads` has each rank's KV heads."""
+    """The leader's view of one pool. `heads` has each rank's KV heads, or Nones if all have all."""
 
     tensor = None
 
@@ -27,23 +26,23 @@ class ShardedPagePool:
         self,
         index: int,
         local: LocalPagePool,
-        heads: Sequence[range],
+        heads: Sequence[range | None],
         channel: RankChannel,
         lock: threading.Lock,
     ) -> None:
         self._index, self._local, self._heads = index, local, heads
         self._channel, self._lock = channel, lock
         shape = list(local.shape)
-        if index == KV_POOL:
-            shape[HEAD_AXIS] = heads[-1].stop
+        if last := heads[-1]:
+            shape[HEAD_AXIS] = last.stop
         self.shape, self.dtype = tuple(shape), local.dtype
 
     def read(self, first: int, count: int) -> Tensor:
         own = self._local.read(first, count)
-        if self._index != KV_POOL:
+        if not self._heads[0]:
             return own
         with self._lock:
-            self._channel.send("read", first, count)
+            self._channel.send("read", self._index, first, count)
             parts = self._channel.all_gather(own)
         # Ranks that outnumber the KV heads share them, and each head is wanted once.
         return torch.cat(list(dict(zip(self._heads, parts, strict=True)).values()), HEAD_AXIS)
@@ -52,28 +51,26 @@ class ShardedPagePool:
         pages = pages.to(self.dtype)
         with self._lock:
             self._channel.send("write", self._index, first, tuple(pages.shape))
-            _write_share(self._channel, self._index, self._local, self._heads[0], first, pages)
+            _write_share(self._channel, self._local, self._heads[0], first, pages)
 
 
 def serve_page_pools(
-    channel: RankChannel, pools: Sequence[LocalPagePool], heads: range
+    channel: RankChannel, pools: Sequence[LocalPagePool], heads: Sequence[range | None]
 ) -> NoReturn:
     """A follower's part in the leader's reads and writes. Raises once the leader has gone."""
     while True:
         match channel.receive():
-            case ["read", first, count]:
-                channel.all_gather(pools[KV_POOL].read(first, count))
+            case ["read", index, first, count]:
+                channel.all_gather(pools[index].read(first, count))
             case ["write", index, first, shape]:
                 pages = torch.empty(shape, dtype=pools[index].dtype)
-                _write_share(channel, index, pools[index], heads, first, pages)
+                _write_share(channel, pools[index], heads[index], first, pages)
 
 
 def _write_share(
-    channel: RankChannel, index: int, pool: LocalPagePool, heads: range, first: int, pages: Tensor
+    channel: RankChannel, pool: LocalPagePool, heads: range | None, first: int, pages: Tensor
 ) -> None:
     """Sends the leader's pages to every rank, and returns once each has stored its share."""
     channel.broadcast(pages)
-    pool.write(
-        first, pages.narrow(HEAD_AXIS, heads.start, len(heads)) if index == KV_POOL else pages
-    )
+    pool.write(first, pages.narrow(HEAD_AXIS, heads.start, len(heads)) if heads else pages)
     channel.barrier()

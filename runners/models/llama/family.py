@@ -22,7 +22,7 @@ class Llama(DecoderFamily):
     def load_layer(self, index: int, weights: WeightLoader) -> list[Sublayer]:
         from triptych.runners.models.llama.layers import llama_layer
 
-        return llama_layer(self.decoder, weights)
+        return llama_layer(self.decoder.for_layer(index), weights)
 
     def model_state(self, weights: WeightLoader) -> ModelState:
         from triptych.runners.layers.model_state import ModelState

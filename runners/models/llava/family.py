@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from triptych.runners.interface.errors import SetupError
+from triptych.runners.interface.errors import UnsupportedVariantError
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.loading.layout import NESTED_NAMES
@@ -35,7 +35,7 @@ class Llava(Llama):
     def read_decoder_config(self) -> DecoderConfig:
         text = self.config["text_config"]
         if (kind := text["model_type"]) not in ("llama", "mistral", "qwen2", "qwen3"):
-            raise SetupError(f"a LLaVA with the decoder {kind!r} is not supported")
+            raise UnsupportedVariantError(f"a LLaVA with the decoder {kind!r} is not supported")
         return DecoderConfig.read(text, "model.language_model")
 
 

@@ -7,7 +7,7 @@ import PIL.Image
 from PIL.Image import Image, Resampling
 
 from triptych.runners.interface import media
-from triptych.runners.interface.errors import SetupError
+from triptych.runners.interface.errors import UnsupportedVariantError
 from triptych.runners.interface.media import MediaMetadata, MediaPlan, ProcessingOptions, UnitData
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.loading.model_config import full_config
@@ -28,12 +28,14 @@ class LlavaProcessor(media.MediaProcessor):
         self.image_options = processing.image_options(checkpoint, processing.CLIP_NORMALIZATION)
         self.tower_config = config["vision_config"]
         if (kind := self.tower_config["model_type"]) != TOWER_TYPE:
-            raise SetupError(f"a LLaVA with the tower {kind!r} is not supported")
+            raise UnsupportedVariantError(f"a LLaVA with the tower {kind!r} is not supported")
         strategy = config["vision_feature_select_strategy"]
         if strategy != "default" or not isinstance(config["vision_feature_layer"], int):
-            raise SetupError("only the patches of one vision_feature_layer are supported")
+            raise UnsupportedVariantError(
+                "only the patches of one vision_feature_layer are supported"
+            )
         if config["model_type"] == "llava" and self.image_options.get("do_pad"):
-            raise SetupError("a LLaVA-1.5 processor with do_pad is not supported")
+            raise UnsupportedVariantError("a LLaVA-1.5 processor with do_pad is not supported")
         self.tile: int = self.tower_config["image_size"]
         self.side: int = self.tile // self.tower_config["patch_size"]
         self._resample = Resampling(self.image_options.get("resample", Resampling.BICUBIC))

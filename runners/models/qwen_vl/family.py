@@ -1,4 +1,4 @@
-"""Qwen2.5-VL, Qwen3-VL and Qwen3.5: pictures at their own resolution, under M-RoPE."""
+"""Qwen2-VL, Qwen2.5-VL, Qwen3-VL and Qwen3.5: pictures at their own resolution, under M-RoPE."""
 
 from __future__ import annotations
 
@@ -8,7 +8,11 @@ from typing import TYPE_CHECKING
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.models.llama.family import Llama
-from triptych.runners.models.qwen_vl.processor import Qwen3VlProcessor, Qwen25VlProcessor
+from triptych.runners.models.qwen_vl.processor import (
+    Qwen2VlProcessor,
+    Qwen3VlProcessor,
+    Qwen25VlProcessor,
+)
 
 if TYPE_CHECKING:
     from triptych.runners.layers.model_state import ModelState
@@ -27,6 +31,7 @@ SAVED_NAMES = (
 class Qwen25Vl(Llama):
     renames, encoder_prefixes = SAVED_NAMES, ("model.visual.",)
     processor_class, interleaved = Qwen25VlProcessor, False
+    mrope_section = (16, 24, 24)  # The default, which transformers keeps in the model's code.
     processor: Qwen25VlProcessor
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -41,7 +46,8 @@ class Qwen25Vl(Llama):
 
     def read_decoder_config(self) -> DecoderConfig:
         text = {"norm_topk_prob": True} | self.config["text_config"]
-        return DecoderConfig.read(text, "model.language_model")
+        config = DecoderConfig.read(text, "model.language_model")
+        return replace(config, rope={"mrope_section": self.mrope_section} | config.rope)
 
     def load_layer(self, index: int, weights: WeightLoader) -> list[Sublayer]:
         from triptych.runners.models.qwen_vl.state import DeepStackInput
@@ -54,8 +60,17 @@ class Qwen25Vl(Llama):
         return MropeState(self.decoder, weights, self._levels, self.interleaved)
 
 
+class Qwen2Vl(Qwen25Vl):
+    processor_class = Qwen2VlProcessor
+
+    def load_encoder(self, weights: WeightLoader) -> Encoder:
+        from triptych.runners.models.qwen_vl.tower import Qwen2VisionTower
+
+        return Qwen2VisionTower(self.processor, weights.at("model.visual"))
+
+
 class Qwen3Vl(Qwen25Vl):
-    processor_class, interleaved = Qwen3VlProcessor, True
+    processor_class, interleaved, mrope_section = Qwen3VlProcessor, True, (24, 20, 20)
 
     def load_encoder(self, weights: WeightLoader) -> Encoder:
         from triptych.runners.models.qwen_vl.tower import Qwen3VisionTower
@@ -65,6 +80,8 @@ class Qwen3Vl(Qwen25Vl):
 
 class Qwen35(Qwen3Vl):
     """Qwen3.5, in which three of every four layers are recurrent, as their tensors show."""
+
+    mrope_section = (11, 11, 10)
 
     def read_decoder_config(self) -> DecoderConfig:
         return replace(super().read_decoder_config(), norm_offset=1.0, gated_attention=True)

@@ -76,10 +76,14 @@ class Qwen25VlProcessor(media.MediaProcessor):
         most = options.max_pixels or min(most, MAX_FRAME_TOKENS * self._cell**2)
         rows, columns = self._grid(metadata.width, metadata.height, least, most, options)
         units = media.consecutive_units(-(-count // pair), rows * columns)
-        step = np.float32(pair * metadata.seconds / count) * self.tower_config["tokens_per_second"]
+        step = self._time_step(pair * metadata.seconds / count)
         times = (np.arange(len(units), dtype=np.float32) * step).astype(int).tolist()
         size, layout = (columns * self._cell, rows * self._cell), (rows, columns, *times)
         return MediaPlan(metadata.kind, size, VIDEO * units[-1][1], units, layout, frames)
+
+    def _time_step(self, seconds: float) -> Any:
+        """How far M-RoPE's time moves for a unit of so many seconds."""
+        return np.float32(seconds) * self.tower_config["tokens_per_second"]
 
     def split_into_units(self, pictures: Iterable[Image], plan: MediaPlan) -> Iterator[UnitData]:
         resample = Resampling(self.image_options.get("resample", Resampling.BICUBIC))
@@ -94,6 +98,13 @@ class Qwen25VlProcessor(media.MediaProcessor):
             return 0
         whole = shape[1] % self._cell == shape[2] % self._cell == 0
         return shape[1] * shape[2] // self._patch**2 * whole
+
+
+class Qwen2VlProcessor(Qwen25VlProcessor):
+    """Counts a video's time in units, whatever their length."""
+
+    def _time_step(self, seconds: float) -> Any:
+        return 1
 
 
 class Qwen3VlProcessor(Qwen25VlProcessor):

@@ -1,4 +1,4 @@
-"""The towers of Qwen2.5-VL and Qwen3-VL. Rows go in squares of patches that later merge."""
+"""The Qwen-VL towers. Rows go in squares of patches that later merge."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -43,16 +43,16 @@ class _PatchMerger:
 
 
 class _Tower:
-    """The patch embedding and 2D RoPE that both generations of tower have."""
+    """The patch embedding and 2D RoPE that every generation of tower has."""
 
-    def __init__(self, processor: Qwen25VlProcessor, weights: WeightLoader) -> None:
-        config = processor.tower_config
+    def __init__(self, processor: Qwen25VlProcessor, weights: WeightLoader, width: int = 0) -> None:
+        config, width = processor.tower_config, width or processor.tower_config["hidden_size"]
         self._patch, self._merge = config["patch_size"], config["spatial_merge_size"]
         self._pair = config["temporal_patch_size"]
         self._pixels = tower.PixelNormalizer(processor.image_options, weights.kernels.device)
         kernel = config["in_channels"], self._pair, self._patch, self._patch
-        self._embed = weights.sensitive_linear("patch_embed.proj", config["hidden_size"], *kernel)
-        half = config["hidden_size"] // config["num_heads"] // 2
+        self._embed = weights.sensitive_linear("patch_embed.proj", width, *kernel)
+        half = width // config["num_heads"] // 2
         self._frequencies = 1.0 / THETA ** (torch.arange(0, half, 2).float() / half)
 
     def _grid(self, unit: Tensor) -> tuple[int, int]:
@@ -79,6 +79,32 @@ class _Tower:
         angles = (coords[:, :, None] * self._frequencies).flatten(1)
         rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
         return run.kernels.upload(rotation.to(run.kernels.dtype))
+
+
+class Qwen2VisionTower(_Tower):
+    """Qwen2-VL's tower. Its config's `hidden_size` is the decoder's."""
+
+    def __init__(self, processor: Qwen25VlProcessor, weights: WeightLoader) -> None:
+        config, width = processor.tower_config, processor.tower_config["embed_dim"]
+        super().__init__(processor, weights, width)
+        config = config | {
+            "hidden_size": width,
+            "intermediate_size": int(width * config["mlp_ratio"]),
+            "out_hidden_size": config["hidden_size"],
+        }
+        names = replace(NAMES, up="mlp.fc1", down="mlp.fc2")
+        block = _block_config(config, activation_named(config["hidden_act"]))
+        self._blocks = [
+            names.load(layer, block) for layer in weights.layers("blocks", config["depth"])
+        ]
+        self._merger = _PatchMerger(config, weights.at("merger"), "ln_q mlp.0 mlp.2")
+
+    def encode(self, units: Sequence[Tensor], run: EncoderPass) -> Sequence[Tensor]:
+        coords = list(map(self._coordinates, units))
+        hidden = run.linear(torch.cat(list(map(self._patches, units))), self._embed)
+        rotation, lengths = self._rotation(torch.cat(coords), run), [len(own) for own in coords]
+        run.blocks(hidden, self._blocks, varlen_segments(lengths), rotation)
+        return torch.split(self._merger(hidden, run), [n // self._merge**2 for n in lengths])
 
 
 class Qwen25VisionTower(_Tower):

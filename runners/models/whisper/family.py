@@ -35,9 +35,9 @@ class Whisper(DecoderFamily):
         return self.audio
 
     def load_encoder(self, weights: WeightLoader) -> Encoder:
-        from triptych.runners.models.whisper.tower import AudioEncoder
+        from triptych.runners.layers.whisper_encoder import WhisperEncoder
 
-        return AudioEncoder(self.audio, weights.at("model.encoder"))
+        return WhisperEncoder(self.config, self.audio.features, weights.at("model.encoder"))
 
     def read_decoder_config(self) -> DecoderConfig:
         c = self.config

@@ -3,9 +3,7 @@
 from triptych.runners.interface.media import EncoderSpec
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.loading.model_config import full_config
-from triptych.runners.models.processing import saved_options
-
-FEATURES = {"sampling_rate": 16_000, "chunk_length": 30, "n_fft": 400, "hop_length": 160}
+from triptych.runners.models.processing import whisper_features
 
 
 class WhisperProcessor(EncoderSpec):
@@ -15,8 +13,7 @@ class WhisperProcessor(EncoderSpec):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.config = full_config(checkpoint)
-        saved = saved_options(checkpoint, "feature_extractor", "preprocessor_config.json")
-        self.features = {key: saved.get(key, default) for key, default in FEATURES.items()}
+        self.features = whisper_features(checkpoint)
         self.rate: int = self.features["sampling_rate"]
         self.samples: int = self.rate * self.features["chunk_length"]
         self.rows: int = self.config["max_source_positions"]

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from triptych.runners.interface.media import MediaMetadata, MediaPlan, Modality, UnitData
 from triptych.services.config.settings import Limits
 from triptych.services.gateway.media.containers import decode_frames, open_container
 from triptych.services.gateway.request.errors import MediaError
@@ -15,6 +16,7 @@ Samples = NDArray[np.int16]
 
 NO_SAMPLES: Samples = np.zeros(0, np.int16)
 STEP_SECONDS = 0.02
+MIN_CHAT_SECONDS = 0.1  # Less would give a model no token.
 # Audio below this loudness, about 60 dB under full scale, is silence.
 SILENCE_LEVEL = 30
 # Sound is steady if no band's power, over any such time, reaches this multiple of its median.
@@ -77,6 +79,27 @@ def read_windows(file: bytes, rate: int, length: int, limits: Limits) -> Iterato
     if not total + len(rest):
         raise MediaError("the audio is truncated or damaged: it has no samples")
     yield from (rest[start : start + length] for start in range(0, len(rest), length))
+
+
+def sound_metadata(file: bytes, rate: int, limits: Limits) -> MediaMetadata:
+    """Counts a file's samples by decoding it, since headers are often wrong. Raises MediaError."""
+    samples = sum(map(len, read_windows(file, rate, 30 * rate, limits)))
+    check_sound(
+        metadata := MediaMetadata(Modality.AUDIO, 0, 0, samples, samples / rate), rate, limits
+    )
+    return metadata
+
+
+def check_sound(metadata: MediaMetadata, rate: int, limits: Limits) -> None:
+    if not MIN_CHAT_SECONDS <= (seconds := metadata.frames / rate) <= limits.media_seconds:
+        allowed = f"{MIN_CHAT_SECONDS:g} to {limits.media_seconds:g} s (limits.media_seconds)"
+        raise MediaError(f"the audio lasts {seconds:g} s, and may last {allowed}")
+
+
+def sound_units(file: bytes, rate: int, plan: MediaPlan, limits: Limits) -> Iterator[UnitData]:
+    samples = np.concatenate(list(read_windows(file, rate, 30 * rate, limits))).astype("<i2")
+    for part in np.split(samples, np.cumsum(plan.samples[:-1], dtype=int)):
+        yield UnitData(part.tobytes(), (len(part), 2))
 
 
 def _loudness(samples: Samples, rate: int) -> NDArray[np.float32]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from triptych.runners.interface import media
 from triptych.services.config.settings import Limits
+from triptych.services.gateway.media.audio import sound_units
 from triptych.services.gateway.media.documents import read_page
 from triptych.services.gateway.media.handles import Handle
 from triptych.services.gateway.media.videos import read_frames
@@ -115,15 +116,20 @@ class MediaDecoder:
 
     def _decode_file(self, source: MediaSource) -> DecodedMedia:
         metadata, options = source.metadata, source.options
-        if metadata.kind is media.Modality.VIDEO:
-            plan = self._processor.plan(metadata, options)
-            frames = read_frames(source.file, plan.frames, self._limits)
+        processor, limits = self._processor, self._limits
+        if metadata.kind is media.Modality.AUDIO:
+            plan = processor.plan(metadata, options)
+            units = sound_units(source.file, processor.sampling_rate, plan, limits)
+        elif metadata.kind is media.Modality.VIDEO:
+            plan = processor.plan(metadata, options)
+            units = processor.split_into_units(read_frames(source.file, plan.frames, limits), plan)
         else:
-            picture = read_page(source.file, source.page, metadata, self._limits)
+            picture = read_page(source.file, source.page, metadata, limits)
             metadata = replace(metadata, width=picture.width, height=picture.height)
-            plan, frames = self._processor.plan(metadata, options), iter([picture])
+            plan = processor.plan(metadata, options)
+            units = processor.split_into_units([picture], plan)
         digests, distinct = [], {}
-        for unit in self._processor.split_into_units(frames, plan):
+        for unit in units:
             digests.append(content_digest(unit))
             distinct[digests[-1]] = unit
         handle = Handle(facts=metadata, options=options, size=plan.size, digests=tuple(digests))

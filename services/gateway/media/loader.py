@@ -12,6 +12,7 @@ from jinja2.utils import LRUCache
 from triptych.protos.v1.inference_pb2 import MediaInfo
 from triptych.runners.interface import media
 from triptych.services.config.settings import Settings
+from triptych.services.gateway.media.audio import check_sound, sound_metadata
 from triptych.services.gateway.media.data_urls import is_data_url, read_data_url
 from triptych.services.gateway.media.decoder import MediaDecoder, MediaSource
 from triptych.services.gateway.media.documents import PageOptions, list_pages
@@ -135,6 +136,8 @@ class MediaLoader:
         hasher = blake3(f"{part.kind} {options} {salt.hex()}\n".encode()).update(file)
         if part.kind is media.Modality.VIDEO:
             pages = [(0, video_metadata(file, self._limits))]
+        elif part.kind is media.Modality.AUDIO:
+            pages = [(0, sound_metadata(file, self._processor.sampling_rate, self._limits))]
         else:
             pages = list_pages(file, page_options, self._limits)
         planned = list[_Planned]()
@@ -147,11 +150,14 @@ class MediaLoader:
     def _check_handle(self, metadata: media.MediaMetadata) -> None:
         """Holds a handle's metadata to the limits, since a client could have written it."""
         pixels = metadata.width * metadata.height
-        fits = 0 < metadata.width <= pixels <= self._limits.pixels
+        is_sound = metadata.kind is media.Modality.AUDIO
+        fits = is_sound or 0 < metadata.width <= pixels <= self._limits.pixels
         if metadata.kind not in self._processor.markers or not fits:
             raise errors.MediaError("the handle is for a file that this model cannot take")
         if metadata.kind is media.Modality.VIDEO:
             check_video(metadata, self._limits)
+        elif is_sound:
+            check_sound(metadata, self._processor.sampling_rate, self._limits)
 
     async def _decode(self, source: MediaSource) -> Handle:
         handle: Handle | None = self._handles.get(source.key)

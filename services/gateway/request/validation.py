@@ -30,7 +30,7 @@ ToolSchemas = dict[str, tuple[Json, bool]]  # By name: a schema, and whether it 
 
 @dataclass(frozen=True)
 class MediaPart:
-    """An image or video in a request. `field` is its path there, for error messages."""
+    """An image, a video or a sound in a request. `field` is its path there, for error messages."""
 
     field: str
     kind: Modality
@@ -280,10 +280,12 @@ def _past_arguments(text: str, reader: _JsonReader) -> Json:
 
 
 def media_part(path: str, part: api.Part, model: api.ModelInfo) -> MediaPart:
-    kind = Modality.VIDEO if part.HasField("video") else Modality.IMAGE
-    file = part.video if kind is Modality.VIDEO else part.image
+    # A handle alone takes the place of a picture, or of a sound for a model that only hears.
+    hears_only = Modality.AUDIO in model.modalities and Modality.IMAGE not in model.modalities
+    kind = Modality(part.WhichOneof("kind") or (Modality.AUDIO if hears_only else Modality.IMAGE))
+    file = getattr(part, kind)
     if (source := file.WhichOneof("source")) is None and not part.handle:
-        raise invalid(path, "must have text, a handle, or an image or video with data or a url")
+        raise invalid(path, "must have text, a handle, or a file's data or url")
     if kind not in model.modalities:
         raise invalid(path, f"{model.name} takes only {' and '.join(model.modalities)}")
     if part.image.detail not in api.Detail.values():

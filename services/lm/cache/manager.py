@@ -7,7 +7,10 @@ from triptych.runners.interface.request import BLOCK_TOKENS, ScheduledSequence, 
 from triptych.services.lm.cache.block_pool import BlockPool
 from triptych.services.lm.cache.encoder_cache import WINDOW_UNITS, EncoderCache
 from triptych.services.lm.cache.recurrent_state import NoRecurrentState
+from triptych.services.lm.cache.window import WindowCache
 from triptych.services.lm.sequence import Sequence
+
+Page = tuple[int, int]  # A pool's place in Runner.page_pools, and an index into that pool.
 
 
 class CacheManager:
@@ -17,9 +20,14 @@ class CacheManager:
     """
 
     def __init__(
-        self, blocks: BlockPool, encoder_cache: EncoderCache, states: NoRecurrentState | None = None
+        self,
+        blocks: BlockPool,
+        encoder_cache: EncoderCache,
+        states: NoRecurrentState | None = None,
+        window: WindowCache | None = None,
     ) -> None:
-        self.blocks, self.encoder_cache = blocks, encoder_cache
+        """No model has both recurrent state and a window."""
+        self.blocks, self.encoder_cache, self.window = blocks, encoder_cache, window
         self.states = states or NoRecurrentState()
 
     def fits(
@@ -33,14 +41,25 @@ class CacheManager:
         free = self.blocks.available - sum(s.missing_blocks + 1 for s in running)
         lent = sum(s.missing_blocks + 1 + self.blocks.unshared(s.all_blocks) for s in lenders)
         hashes = sequence.reusable_hashes
-        shared = self.states.resumable(sequence, hashes[: self.blocks.in_use(hashes)])
+        shared = self._resumable(sequence, hashes[: self.blocks.in_use(hashes)])
         short = sequence.missing_blocks - free
-        return short <= shared, short <= max(shared, lent)
+        fits, fits_on_loan = short <= shared, short <= max(shared, lent)
+        if window := self.window:
+            pool = window.blocks
+            free = pool.available - sum(window.missing(s) + 1 for s in running)
+            lent = sum(window.missing(s) + 1 + pool.unshared(s.window_blocks) for s in lenders)
+            short = window.missing(sequence) - free
+            return fits and short <= 0, fits_on_loan and short <= lent
+        return fits, fits_on_loan
+
+    def _resumable(self, sequence: Sequence, hashes: list[bytes]) -> int:
+        """How many of a sequence's next blocks it can skip, if these are cached."""
+        return (self.window or self.states).resumable(sequence, hashes)
 
     def missing_units(self, sequence: Sequence) -> list[Unit]:
         """The first units of a new sequence that neither the prefix nor the encoder cache holds."""
         hashes = sequence.reusable_hashes
-        blocks = self.states.resumable(sequence, hashes[: len(self.blocks.find_prefix(hashes))])
+        blocks = self._resumable(sequence, hashes[: len(self.blocks.find_prefix(hashes))])
         unread = [unit for unit in sequence.units if unit.end > blocks * BLOCK_TOKENS]
         return [u for u in unread[:WINDOW_UNITS] if u.mm_hash not in self.encoder_cache.embeddings]
 
@@ -52,6 +71,8 @@ class CacheManager:
         self.states.allocate(sequence)
         sequence.cross_table = sorted(self.blocks.allocate() for _ in range(sequence.cross_blocks))
         if sequence.is_kv_consumer:
+            if self.window:
+                self.window.advance(sequence, sequence.num_computed_tokens)
             self.allocate(sequence, sequence.length)
 
     def reuse_prefix(self, sequence: Sequence) -> None:
@@ -61,13 +82,15 @@ class CacheManager:
         first = sequence.num_computed_tokens // BLOCK_TOKENS
         hashes = sequence.reusable_hashes[first:]
         found = self.blocks.find_prefix(hashes)
-        if not (found := found[: self.states.resumable(sequence, hashes[: len(found)])]):
+        if not (found := found[: self._resumable(sequence, hashes[: len(found)])]):
             return
         for block in found:
             self.blocks.touch(block)
         self.blocks.free(sequence.block_table[first:])
         sequence.block_table[first:] = found
         end = (first + len(found)) * BLOCK_TOKENS
+        if self.window:
+            self.window.skip_to(sequence, end)
         if not sequence.preempted:
             sequence.cached_tokens += end - sequence.num_computed_tokens
         self.advance(sequence, end)
@@ -75,16 +98,24 @@ class CacheManager:
 
     def allocate(self, sequence: Sequence, tokens: int) -> bool:
         """Extends a block table to hold this many tokens. False if too few blocks are left."""
-        count = blocks_for(tokens) - len(sequence.block_table)
-        if count > self.blocks.available:
+        if (count := blocks_for(tokens) - len(sequence.block_table)) <= 0:
+            return True
+        if blocks_for(tokens) > self._room(sequence):
             return False
-        if count > 0:  # In ascending order, so that a hand-off finds long runs of blocks.
-            sequence.block_table += sorted(self.blocks.allocate() for _ in range(count))
+        # In ascending order, so that a hand-off finds long runs of blocks.
+        sequence.block_table += sorted(self.blocks.allocate() for _ in range(count))
+        if self.window:
+            self.window.allocate(sequence, blocks_for(tokens))
         return True
+
+    def _room(self, sequence: Sequence) -> int:
+        """The length in blocks that a sequence's tables could have."""
+        room = len(sequence.block_table) + self.blocks.available
+        return min(room, self.window.room(sequence)) if self.window else room
 
     def allocate_drafts(self, sequence: Sequence, count: int) -> int:
         """Makes room for up to so many drafts after a sequence's tokens, and returns how many."""
-        room = (len(sequence.block_table) + self.blocks.available) * BLOCK_TOKENS
+        room = self._room(sequence) * BLOCK_TOKENS
         count = self.states.prepare_drafts(sequence, min(count, room - len(sequence.tokens)))
         self.allocate(sequence, len(sequence.tokens) + count)
         return count
@@ -97,6 +128,8 @@ class CacheManager:
         if scheduled.drafts:
             self.blocks.free(sequence.block_table[blocks_for(end) :])
             del sequence.block_table[blocks_for(end) :]
+            if self.window:
+                self.window.truncate(sequence, blocks_for(end))
             if not self.states.settle_drafts(sequence, rejected):
                 return
         self.advance(sequence, end)
@@ -106,15 +139,35 @@ class CacheManager:
         """Records that this many tokens have KV. Their full blocks enter the prefix cache."""
         for index in range(sequence.num_computed_tokens // BLOCK_TOKENS, tokens // BLOCK_TOKENS):
             self.blocks.cache(sequence.block_table[index], sequence.block_hashes[index])
+        if self.window:
+            self.window.advance(sequence, tokens)
         sequence.num_computed_tokens = tokens
         while sequence.pinned and sequence.pinned[0].end <= tokens:
             self.encoder_cache.unpin(sequence.pinned.popleft())
         while sequence.unpinned and sequence.unpinned[0].end <= tokens:
             sequence.unpinned.popleft()
 
+    def handoff_pages(self, sequence: Sequence, blocks: int | None = None) -> list[Page]:
+        """What a hand-off moves of a prompt, in order; or only what its first `blocks` make up."""
+        tokens = sequence.prompt_length - sequence.is_kv_consumer
+        table = sequence.block_table[: blocks_for(tokens) if blocks is None else blocks]
+        if window := self.window:
+            first, full_pools = window.first_block(tokens), int(not window.config.has_all_layers)
+            pages = list[Page]()
+            for index, block in enumerate(table):
+                pages += [(0, block)] * full_pools
+                pages += [(full_pools, sequence.window_table[index])] * (index >= first)
+            return pages
+        if blocks is not None:
+            return [(0, block) for block in table]
+        state = [] if sequence.state_slot is None else [(1, sequence.state_slot)]
+        return [(0, block) for block in table + sequence.cross_table] + state
+
     def free(self, sequence: Sequence) -> None:
         self.blocks.free(sequence.all_blocks)
         self.states.free(sequence)
+        if self.window:
+            self.window.truncate(sequence, 0)
         sequence.block_table, sequence.cross_table, sequence.num_computed_tokens = [], [], 0
         while sequence.pinned:
             self.encoder_cache.unpin(sequence.pinned.pop())
@@ -123,5 +176,7 @@ class CacheManager:
         """Asserts that these sequences hold exactly what is recorded as in use."""
         self.blocks.audit(sequence.all_blocks for sequence in sequences)
         self.states.audit(sequences)
+        if self.window:
+            self.window.blocks.audit(sequence.window_blocks for sequence in sequences)
         pinned = {unit.mm_hash: unit.rows for s in sequences for unit in s.pinned}
         assert self.encoder_cache.pinned_size == sum(pinned.values())

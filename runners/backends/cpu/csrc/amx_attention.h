@@ -27,8 +27,6 @@ class AmxAttentionKernel : AttentionKernel<uint16_t, 2> {
     char* keys;         // A chunk as products' columns: [key / SIDE][dimension / SIDE][OPERAND_BYTES]
     char* values;       // Likewise.
     Softmax softmax[MOST_QUERIES];
-    int visible[MOST_QUERIES];
-    int skipped;
   };
 
   int width() const { return round_up(op_.head_dim, SIDE); }
@@ -37,47 +35,45 @@ class AmxAttentionKernel : AttentionKernel<uint16_t, 2> {
     static thread_local Scratch queries, sums, keys, values;
     const amx::Tiles registers(std::min(piece.count, amx::ROWS));
     const int dim = op_.head_dim, width = this->width(), padded_count = round_up(piece.count, SIDE);
-    const int32_t* table = op_.block_tables + op_.table_starts[piece.first / group_];
     Work work;
     work.queries = queries.reserve<uint16_t>(padded_count * width);
     work.sums = sums.reserve<float>(padded_count * width);
     work.keys = keys.reserve<char>(CHUNK * width * 2), work.values = values.reserve<char>(CHUNK * width * 2);
-    work.skipped = op_.skipped[piece.first / group_];
     for (int i = 0; i < piece.count; i++) {
       const float* query = query_of(piece, i);
       if (i + 8 < piece.count)
         for (int d = 0; d < dim; d += LANES) __builtin_prefetch(query_of(piece, i + 8) + d);
       for (int d = 0; d < width; d += LANES)
         store_bfloat16(work.queries + i * width + d, load_first(query + d, dim - d) * query_scale());
-      work.softmax[i] = {vfloat{}, -INFINITY};
-      work.visible[i] = op_.visible[(piece.first + i) / group_];
+      work.softmax[i] = new_softmax(piece, i);
     }
     std::fill_n(work.sums, piece.count * width, 0.f);
 
-    const int context = work.visible[piece.count - 1];
-    for (int start = 0; start < context; start += CHUNK) {
-      stage(table, piece.kv_head, start, context, work);
+    const Keys seen = keys_of(piece);
+    for (int start = seen.first_chunk(), end; start < seen.end; start = end) {
+      end = seen.chunk_end(start);
+      stage(seen, piece.kv_head, start, work);
       for (int i = 0; i < piece.count; i += SIDE)
         if (const int rows = std::min(SIDE, piece.count - i); rows > amx::ROWS)
-          attend_chunk<true>(work, i, rows, start);
+          attend_chunk<true>(work, i, rows, start, end);
         else
-          attend_chunk<false>(work, i, rows, start);
+          attend_chunk<false>(work, i, rows, start, end);
     }
     for (int i = 0; i < piece.count; i++) {
       if (i + 8 < piece.count)
         for (int d = 0; d < dim; d += LANES) __builtin_prefetch(result_of(piece, i + 8) + d);
-      write_result(piece, i, work.sums + i * width, work.softmax[i], context);
+      write_result(piece, i, work.sums + i * width, work.softmax[i]);
     }
   }
 
   // Interleaves a chunk's keys by pairs of dimensions, and its values by pairs of keys. What pads
   // them becomes zero, since it may be NaN.
-  void stage(const int32_t* table, int kv_head, int start, int context, const Work& work) const {
+  void stage(const Keys& seen, int kv_head, int start, const Work& work) const {
     const int padded = op_.padded_dim, width = this->width(), pairs = ceil_div(op_.head_dim, 2);
-    const int count = std::min(CHUNK, context - start);
+    const int count = seen.chunk_end(start) - start;
     for (int key = 0; key < round_up(count, SIDE); key += BLOCK_TOKENS) {
-      const uint16_t* from = page(table, std::min(start + key, context - 1), kv_head);
-      const uint16_t* next = page(table, std::min(start + key + 2 * BLOCK_TOKENS, context - 1), kv_head);
+      const uint16_t* from = page(seen.table, seen.nearest(start + key), kv_head);
+      const uint16_t* next = page(seen.table, seen.nearest(start + key + 2 * BLOCK_TOKENS), kv_head);
       const size_t side = key / SIDE * width / SIDE * OPERAND_BYTES, half = key / BLOCK_TOKENS % 2;
       char* to = work.keys + side + half * amx::ROW_BYTES;
       for (int pair = 0; pair < width / 2; pair++, to += 2 * amx::ROW_BYTES) {
@@ -98,10 +94,10 @@ class AmxAttentionKernel : AttentionKernel<uint16_t, 2> {
   }
 
   template <bool TALL>
-  __attribute__((noinline)) void attend_chunk(Work& work, int first, int rows, int start) const {
+  __attribute__((noinline)) void attend_chunk(Work& work, int first, int rows, int start, int end) const {
     using Block = amx::Block<TALL>;
-    const int width = this->width(), *visible = work.visible + first;
-    const int keys = round_up(std::clamp(visible[rows - 1] - start, 0, CHUNK), SIDE);
+    const int width = this->width();
+    const int keys = round_up(std::clamp(work.softmax[first + rows - 1].visible, start, end) - start, SIDE);
     if (!keys) return;
     alignas(64) float scores[SIDE][STRIDE];
     const char* columns = work.keys;
@@ -111,19 +107,10 @@ class AmxAttentionKernel : AttentionKernel<uint16_t, 2> {
         Block::template multiply<false, true>((const char*)(work.queries + first * width + d), width * 2, columns);
       Block::store(scores[0] + key, STRIDE);
     }
-    if (work.skipped && !start)
-      for (int r = 0; r < rows; r++) std::fill_n(scores[r], work.skipped, -INFINITY);
-    float max[SIDE];
-    int seen[SIDE];
-    for (int r = 0; r < rows; r++) {
-      seen[r] = std::clamp(visible[r] - start, 0, keys);
-      max[r] = largest(scores[r], seen[r], work.softmax[first + r].max);
-    }
-    float* sums = work.sums + first * width;
-    for (int r = 0; r < rows; r++) {
-      const float rescale = update_softmax(scores[r], keys, seen[r], max[r], work.softmax[first + r]);
-      for (float* sum = sums + r * width; sum < sums + (r + 1) * width; sum += LANES) store(sum, load(sum) * rescale);
-    }
+    float rescale[SIDE], *sums = work.sums + first * width;
+    to_weights(scores, rows, start, keys, work.softmax + first, rescale);
+    for (int r = 0; r < rows; r++)
+      for (float* sum = sums + r * width; sum < sums + (r + 1) * width; sum += LANES) store(sum, load(sum) * rescale[r]);
     for (int d = 0; d < width; d += SIDE) {
       Block::load(sums + d, width);
       columns = work.values + d / SIDE * OPERAND_BYTES;

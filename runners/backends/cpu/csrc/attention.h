@@ -24,14 +24,17 @@ struct Attention {
   const int32_t* positions;     // [rows]; a sequence's rows are adjacent and ascending.
   const int32_t* table_starts;  // [rows]; where the row's sequence starts in block_tables.
   const int32_t* visible;       // [rows]; a row sees the keys before this one. These ascend too.
-  const int32_t* skipped;       // [rows]; a row skips this many first keys, fewer than a block.
-  const int32_t* block_tables;
+  const int32_t* skipped;       // [rows]; a row skips this many first keys. These ascend too.
+  const int32_t* block_tables;  // A block that every row skips is never looked up.
   const float* rotation;    // [rows][cos, sin][rotary_dim / 2], or null.
   const float* query_gain;  // The gain of an RMS norm of each head, or null.
   const float* key_gain;
+  const float* value_gain;
+  const float* sinks;  // [heads]; the score of one more key, whose value is zero. Or null.
   int64_t block_stride, head_stride;
   int32_t heads, kv_heads, head_dim, padded_dim, rotary_dim, stores, format;
   float epsilon;
+  float softcap;  // If not 0, a score becomes softcap * tanh(score / softcap).
 };
 
 // Kv is float, or uint16_t for bfloat16. A product takes PAIR inputs in each lane: one float32, or
@@ -79,15 +82,36 @@ class AttentionKernel {
   struct Softmax {
     vfloat sum;  // Its lanes are added up at the end.
     float max;
+    int skipped, visible;
   };
+
+  Softmax new_softmax(const Piece& piece, int i) const {
+    const int row = (piece.first + i) / group_;
+    return {vfloat{}, -1e30f, op_.skipped[row], op_.visible[row]};
+  }
+
+  // The keys that any query of a piece sees. The first chunk starts late, at a multiple of the most
+  // keys that a product takes, which changes no sum.
+  struct Keys {
+    const int32_t* table;
+    int first, end;
+
+    int first_chunk() const { return first / 32 * 32; }
+    int chunk_end(int start) const { return std::min(end, (start / CHUNK + 1) * CHUNK); }
+    int nearest(int position) const { return std::min(std::max(position, first), end - 1); }
+  };
+
+  Keys keys_of(const Piece& piece) const {
+    const int first = piece.first / group_, last = (piece.first + piece.count - 1) / group_;
+    return {op_.block_tables + op_.table_starts[first], op_.skipped[first], op_.visible[last]};
+  }
 
   // A piece's state from one chunk of keys to the next.
   struct Queries {
     float* lanes;  // [tile][padded / PAIR][TILE_ROWS]
     float* sums;   // [query][padded]
     Softmax softmax[PIECE_QUERIES];
-    int visible[PIECE_QUERIES];
-    int count, skipped;
+    int count;
   };
 
   Kv* page(const int32_t* table, int position, int kv_head) const {
@@ -140,10 +164,11 @@ class AttentionKernel {
   // Scores come out as powers of two.
   float query_scale() const { return LOG2_E / std::sqrt(float(op_.head_dim)); }
 
-  void write_result(const Piece& piece, int i, const float* sums, const Softmax& softmax, int context) const {
+  void write_result(const Piece& piece, int i, const float* sums, const Softmax& softmax) const {
     const int dim = op_.head_dim;
     float* out = result_of(piece, i);
-    const float sum = context ? sum_lanes(softmax.sum) : 1;  // No keys give zeros.
+    float sum = softmax.skipped < softmax.visible ? sum_lanes(softmax.sum) : 1;  // No keys give zeros.
+    if (op_.sinks) sum += std::exp2(op_.sinks[head_number(piece, i)] * LOG2_E - softmax.max);
     for (int d = 0; d < dim; d += LANES) store_first(out + d, load(sums + d) / sum, dim - d);
   }
 
@@ -166,10 +191,11 @@ class AttentionKernel {
     for (int head = 0, slot = position % BLOCK_TOKENS; head < stored_; head++) {
       Kv* to = page(op_.block_tables + op_.table_starts[row], position, head);
       const float* key = head_of(row, op_.heads + head);
-      const float* value = head_of(row, op_.heads + op_.kv_heads + head);
+      float* value = head_of(row, op_.heads + op_.kv_heads + head);
+      if (op_.value_gain) normalize(value, value, dim, op_.value_gain, nullptr, op_.epsilon);
       for (int d = 0; d < dim; d += LANES) {
         if (row + 1 < rows_)
-          for (const float* own : {key, value}) __builtin_prefetch(own + (head_of(1, 0) - op_.qkv) + d, 0, 2);
+          for (const float* own : {key, (const float*)value}) __builtin_prefetch(own + (head_of(1, 0) - op_.qkv) + d, 0, 2);
         Kv lanes[LANES];
         store_kv(lanes, load_first(key + d, dim - d));
         UNROLL for (int i = 0; i < LANES; i++) to[(d + i) * BLOCK_TOKENS + slot] = lanes[i];
@@ -181,11 +207,10 @@ class AttentionKernel {
   void attend(const Piece& piece) const {
     static thread_local Scratch scratch, staging;
     const int dim = op_.head_dim, padded = op_.padded_dim;
-    const int32_t* table = op_.block_tables + op_.table_starts[piece.first / group_];
     Queries queries;
     queries.lanes = scratch.reserve<float>(2 * PIECE_QUERIES * padded);
     queries.sums = queries.lanes + PIECE_QUERIES * padded;
-    queries.count = piece.count, queries.skipped = op_.skipped[piece.first / group_];
+    queries.count = piece.count;
     const float scale = query_scale();
     for (int i = 0; i < piece.count; i++) {
       const float* query = query_of(piece, i);
@@ -193,26 +218,26 @@ class AttentionKernel {
       for (int d = 0; d < dim; d += PAIR, to += TILE_ROWS)
         if constexpr (PAIR == 1) *to = query[d] * scale;
         else store(to, stored(query[d] * scale) | uint32_t(stored(d + 1 < dim ? query[d + 1] * scale : 0)) << 16);
-      queries.softmax[i] = {vfloat{}, -INFINITY};
-      queries.visible[i] = op_.visible[(piece.first + i) / group_];
+      queries.softmax[i] = new_softmax(piece, i);
     }
     std::fill_n(queries.sums, piece.count * padded, 0.f);
 
-    const int context = queries.visible[piece.count - 1];
-    for (int start = 0; start < context; start += CHUNK) {
+    const Keys keys = keys_of(piece);
+    for (int start = keys.first_chunk(), end; start < keys.end; start = end) {
+      end = keys.chunk_end(start);
       const Kv* pages[CHUNK_PAGES];
       for (int i = 0; i < CHUNK_PAGES; i++)
-        pages[i] = page(table, std::min(start + i * BLOCK_TOKENS, context - 1), piece.kv_head);
+        pages[i] = page(keys.table, keys.nearest(start + i * BLOCK_TOKENS), piece.kv_head);
       if (NARROW && piece.count > STAGED_QUERIES) {
         const float* staged[CHUNK_PAGES];
-        stage(pages, ceil_div(std::min(CHUNK, context - start), BLOCK_TOKENS), staging, staged);
-        attend_chunk(queries, staged, start);
+        stage(pages, ceil_div(end - start, BLOCK_TOKENS), staging, staged);
+        attend_chunk(queries, staged, start, end);
       } else {
-        attend_chunk(queries, pages, start);
+        attend_chunk(queries, pages, start, end);
       }
     }
 
-    for (int i = 0; i < piece.count; i++) write_result(piece, i, queries.sums + i * padded, queries.softmax[i], context);
+    for (int i = 0; i < piece.count; i++) write_result(piece, i, queries.sums + i * padded, queries.softmax[i]);
   }
 
   // Copies pages into ones that hold the products' operands.
@@ -232,28 +257,18 @@ class AttentionKernel {
   }
 
   template <class T>
-  void attend_chunk(Queries& queries, const T* const* pages, int start) const {
-    const int padded = op_.padded_dim, *visible = queries.visible;
+  void attend_chunk(Queries& queries, const T* const* pages, int start, int end) const {
+    const int padded = op_.padded_dim;
     for (int i = 0; i < queries.count; i += TILE_ROWS) {
       int rows = std::min(TILE_ROWS, queries.count - i);
-      int keys = std::min(CHUNK, visible[i + rows - 1] - start);
+      int keys = std::min(end, queries.softmax[i + rows - 1].visible) - start;
       if (keys <= 0) continue;
       alignas(64) float scores[TILE_ROWS][SCORE_STRIDE];
       float rescale[TILE_ROWS];
       with_constant<TILE_ROWS>(rows, [&](auto R) {
         score<R>(queries.lanes + i * padded, pages, keys, scores, /*cold=*/i == 0);
       });
-      if (queries.skipped && !start)
-        for (int r = 0; r < rows; r++) std::fill_n(scores[r], queries.skipped, -INFINITY);
-      // Two passes, so that one row's reduction does not hold up the next row's.
-      float max[TILE_ROWS];
-      int seen[TILE_ROWS];
-      for (int r = 0; r < rows; r++) {
-        seen[r] = std::clamp(visible[i + r] - start, 0, keys);
-        max[r] = largest(scores[r], seen[r], queries.softmax[i + r].max);
-      }
-      for (int r = 0; r < rows; r++)
-        rescale[r] = update_softmax(scores[r], keys, seen[r], max[r], queries.softmax[i + r]);
+      to_weights(scores, rows, start, keys, queries.softmax + i, rescale);
       with_constant<TILE_ROWS>(rows, [&](auto R) {
         int d = 0;
         for (; d + 2 * LANES <= padded; d += 2 * LANES)
@@ -297,6 +312,27 @@ class AttentionKernel {
     }
   }
 
+  // Turns some queries' scores of a chunk into weights, and gives each query's factor for its sums
+  // of earlier chunks.
+  template <int ROWS, int STRIDE>
+  INLINE void to_weights(float (&scores)[ROWS][STRIDE], int rows, int start, int keys, Softmax* softmax,
+                         float* rescale) const {
+    if (const float cap = op_.softcap * LOG2_E)
+      for (int r = 0; r < rows; r++)
+        for (int key = 0; key < keys; key += LANES) store(scores[r] + key, soft_cap(load(scores[r] + key), cap));
+    // Two passes, so that one row's reduction does not hold up the next row's.
+    float max[ROWS];
+    int skipped[ROWS], seen[ROWS];
+    for (int r = 0; r < rows; r++) {
+      seen[r] = std::clamp(softmax[r].visible - start, 0, keys);
+      skipped[r] = std::clamp(softmax[r].skipped - start, 0, seen[r]);
+      std::fill_n(scores[r], skipped[r], -INFINITY);
+      max[r] = largest(scores[r], seen[r], softmax[r].max);
+    }
+    for (int r = 0; r < rows; r++)
+      rescale[r] = update_softmax(scores[r], keys, skipped[r], seen[r], max[r], softmax[r]);
+  }
+
   static INLINE float largest(const float* scores, int visible, float so_far) {
     vfloat most = splat(so_far);
     int key = 0;
@@ -311,7 +347,7 @@ class AttentionKernel {
 
   // Turns a chunk's scores into weights, in place and in the product's type. Returns the factor for
   // the sums of earlier chunks.
-  static INLINE float update_softmax(float* scores, int keys, int visible, float max,
+  static INLINE float update_softmax(float* scores, int keys, int skipped, int visible, float max,
                                      Softmax& softmax) {
     vfloat total{};
     int key = 0;
@@ -321,6 +357,11 @@ class AttentionKernel {
       total += weight;
       key += LANES;
     };
+    auto put_visible = [&]() __attribute__((always_inline)) {
+      const auto seen = (lane_numbers() >= skipped - key) & (lane_numbers() < visible - key);
+      put(seen ? power_of_two<NARROW>(load(scores + key) - max) : vfloat{});
+    };
+    while (key < skipped) put_visible();
 #if defined(__AVX512BF16__)
     for (; PAIR == 2 && key + 2 * LANES <= visible; key += 2 * LANES) {  // One conversion takes two vectors.
       const vfloat first = power_of_two<true>(load(scores + key) - max);
@@ -330,11 +371,10 @@ class AttentionKernel {
     }
 #endif
     while (key + LANES <= visible) put(power_of_two<NARROW>(load(scores + key) - max));
-    if (key < visible)
-      put(lane_numbers() < visible - key ? power_of_two<NARROW>(load(scores + key) - max) : vfloat{});
+    if (key < visible) put_visible();
     while (key < keys) put(vfloat{});
     float rescale = power_of_two(splat(softmax.max - max))[0];
-    softmax = {softmax.sum * rescale + total, max};
+    softmax.sum = softmax.sum * rescale + total, softmax.max = max;
     return rescale;
   }
 

@@ -16,14 +16,14 @@ struct Normalize {
   float epsilon;
 };
 
-// out = x * factor * gate + add, where a null pointer leaves its term out.
+// out = soft_cap(x * factor, softcap) * gate + add, where a null pointer or a cap of 0 does nothing.
 struct Scale {
   const float* x;
   const float* gate;  // [rows][gate_width], which is 1 or `width`.
   const float* add;
   float* out;
   int32_t width, gate_width, sigmoid;
-  float factor;
+  float factor, softcap;
 };
 
 template <class F>
@@ -46,6 +46,7 @@ inline void run(const Scale& op, Pool& pool, int rows) {
       const size_t at = row * op.width + i;
       const int left = op.width - i;
       vfloat y = load_first(op.x + at, left) * op.factor;
+      if (op.softcap) y = soft_cap(y, op.softcap);
       if (op.gate) {
         vfloat gate = op.gate_width == 1 ? splat(op.gate[row]) : load_first(op.gate + at, left);
         y = op.sigmoid ? gated(y, gate) : y * gate;

@@ -9,7 +9,9 @@
 #include "pool.h"
 #include "quantized.h"
 
-enum Activation { NONE, GELU_TANH, SWIGLU, GELU, QUICK_GELU };
+enum Activation { NONE, GELU_TANH, SWIGLU, GELU, QUICK_GELU, GEGLU_TANH, GEGLU };
+
+inline bool is_gated(int activation) { return activation == SWIGLU || activation >= GEGLU_TANH; }
 
 // A LoRA adapter's change to one weight. LowRank in ops.py must match it.
 struct LowRank {
@@ -56,8 +58,8 @@ class LinearKernel {
         rows_(rows),
         groups_(ceil_div(op.inputs, Format::GROUP)),
         tiles_(ceil_div(rows, ROWS)),
-        // For SwiGLU a panel is one vector of gates and the matching vector of values.
-        panel_outputs_(op.activation == SWIGLU ? LANES : 2 * LANES),
+        // With a gated activation, a panel is one vector of gates and the matching vector of values.
+        panel_outputs_(is_gated(op.activation) ? LANES : 2 * LANES),
         panels_(ceil_div(op.outputs, panel_outputs_)),
         tile_bytes_(size_t(groups_) * ROWS * Format::ROW_BYTES),
         panel_bytes_(size_t(groups_) * Format::PANEL_BYTES),
@@ -251,6 +253,10 @@ class LinearKernel {
       vfloat first = sums[r][0] + bias[0], second = sums[r][1] + bias[1];
       if (activation == SWIGLU) {
         put(r, 0, gated<ROUGH>(first, first) * second);
+        continue;
+      }
+      if (is_gated(activation)) {
+        put(r, 0, activate(first, activation == GEGLU ? GELU : GELU_TANH) * second);
         continue;
       }
       if (activation != NONE) first = activate(first, activation), second = activate(second, activation);

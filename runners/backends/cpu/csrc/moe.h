@@ -14,6 +14,7 @@ struct FusedMoe {
   const float* logits;  // [rows][experts]
   const Linear* halves;  // [experts][up, down], with no buffers.
   float* out;            // The experts' results are added to this.
+  const float* scales;   // [experts]; a factor for each one's results, or null.
   int32_t experts, top_k, renormalize;
 };
 
@@ -34,7 +35,8 @@ inline void run(const FusedMoe& op, Pool& pool, int rows) {
     auto odds = [&](int place) { return std::exp(logit(order[place]) - logit(order[0])); };
     float total = 0;
     for (int i = 0; i < (op.renormalize ? op.top_k : op.experts); i++) total += odds(i);
-    for (int i = 0; i < op.top_k; i++) shares[order[i]].push_back({row, odds(i) / total});
+    for (int i = 0; i < op.top_k; i++)
+      shares[order[i]].push_back({row, odds(i) / total * (op.scales ? op.scales[order[i]] : 1)});
   }
 
   static thread_local Scratch scratch;

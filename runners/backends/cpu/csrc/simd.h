@@ -153,6 +153,9 @@ INLINE vfloat gated(vfloat x, vfloat t) {
 
 INLINE vfloat silu(vfloat x) { return gated(x, x); }
 
+// cap * tanh(x / cap)
+INLINE vfloat soft_cap(vfloat x, float cap) { return gated(splat(2 * cap), x * (2 / cap)) - cap; }
+
 template <bool ROUGH = false>
 INLINE vfloat gelu_tanh(vfloat x) {
   return gated<ROUGH>(x, x * mul_add(x * x, splat(0.0713548163f), splat(1.5957691216f)));

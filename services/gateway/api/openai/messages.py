@@ -110,12 +110,18 @@ def as_data_url(data: str) -> str:
 Detail = Literal["auto", "low", "high", "original"]
 
 
-class VideoUrl(OpenModel):
+class MediaUrl(OpenModel):
     url: str
 
 
-class ImageUrl(VideoUrl):
+class ImageUrl(MediaUrl):
     detail: Detail = "auto"
+
+
+class InputAudio(OpenModel):
+    """Its `format` is not needed, since the bytes show that."""
+
+    data: str
 
 
 class File(OpenModel):
@@ -124,13 +130,15 @@ class File(OpenModel):
 
 
 class Part(OpenModel):
-    """One part of a message's content: text, an image, a video or a PDF."""
+    """One part of a message's content: text, an image, a video, a sound or a PDF."""
 
-    type: Literal["text", "refusal", "image_url", "video_url", "file"]
+    type: Literal["text", "refusal", "image_url", "video_url", "input_audio", "audio_url", "file"]
     text: str | None = None
     refusal: str | None = None
     image_url: Annotated[ImageUrl | None, widened(wrapped_in("url"), ImageUrl | str)] = None
-    video_url: Annotated[VideoUrl | None, widened(wrapped_in("url"), VideoUrl | str)] = None
+    video_url: Annotated[MediaUrl | None, widened(wrapped_in("url"), MediaUrl | str)] = None
+    input_audio: InputAudio | None = None
+    audio_url: Annotated[MediaUrl | None, widened(wrapped_in("url"), MediaUrl | str)] = None
     file: File | None = None
 
     def to_message(self, low_detail: bool = False) -> api.Part:
@@ -143,9 +151,13 @@ class Part(OpenModel):
                 return picture_part(as_data_url(given.file_data), low_detail)
             case ImageUrl():
                 return picture_part(given.url, low_detail or given.detail == "low")
-            case VideoUrl() if given.url.startswith(HANDLE_SCHEME):
+            case MediaUrl() if given.url.startswith(HANDLE_SCHEME):
                 return api.Part(handle=given.url)
-            case VideoUrl():
+            case InputAudio():
+                return api.Part(audio=api.Audio(url=as_data_url(given.data)))
+            case MediaUrl() if self.type == "audio_url":
+                return api.Part(audio=api.Audio(url=given.url))
+            case MediaUrl():
                 return api.Part(video=api.Video(url=given.url))
         return api.Part()  # Validation refuses an empty part, and names its path.
 

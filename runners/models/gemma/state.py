@@ -1,0 +1,55 @@
+"""Gemma's inputs to a step: scaled embeddings, two rotations, and each layer's own embedding."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from triptych.runners.interface.request import ScheduledSequence
+from triptych.runners.layers.decoder_config import DecoderConfig
+from triptych.runners.layers.model_state import Embeddings, ModelState
+from triptych.runners.layers.rope import RotaryEmbedding
+from triptych.runners.layers.weight_loader import WeightLoader
+from triptych.runners.layers.workspace import Workspace
+from triptych.runners.models.gemma.layers import rotation_input
+
+
+class GemmaState(ModelState):
+    def __init__(
+        self, config: DecoderConfig, layers: Sequence[DecoderConfig], weights: WeightLoader
+    ) -> None:
+        super().__init__(config, weights)
+        kinds = {rotation_input(layer): layer for layer in layers}
+        self._ropes = {name: RotaryEmbedding(layer, self.kernels) for name, layer in kinds.items()}
+        self._per_layer: Tensor | None = None
+        if width := config.raw.get("hidden_size_per_layer_input"):
+            shape = config.raw["vocab_size_per_layer_input"], config.layers * width
+            self._per_layer = weights.at(config.prefix).tensor(
+                "embed_tokens_per_layer.weight", *shape
+            )
+
+    def fill(
+        self,
+        seqs: Sequence[ScheduledSequence],
+        tokens: Tensor,
+        media: Embeddings,
+        workspace: Workspace,
+    ) -> None:
+        # Placeholders count as padding, and may lie beyond the embedding table.
+        for _, _, _, rows in self.scheduled_units(seqs):
+            tokens[rows] = self.config.raw.get("pad_token_id", 0)
+        super().fill(seqs, tokens, media, workspace)
+        if self._per_layer is not None:
+            count, inputs = len(tokens), workspace.inputs
+            inputs["embeddings"][:count] = workspace.hidden[:count]
+            parts = self._per_layer.index_select(0, tokens).chunk(self.config.layers, dim=1)
+            for index, part in enumerate(parts):
+                inputs[f"layer {index}"][:count] = part
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return super().embed(tokens).to(self.kernels.dtype).mul_(self.config.hidden**0.5)
+
+    def fill_positions(
+        self, seqs: Sequence[ScheduledSequence], rows: int, workspace: Workspace
+    ) -> None:
+        for name, rope in self._ropes.items():
+            self.fill_rotation(rope, seqs, workspace, workspace.inputs[name][:rows])

@@ -1,0 +1,1 @@
+"""Mistral 3. Of other families it may import only Llama."""

@@ -1,0 +1,1 @@
+"""Qwen2-Audio. Of other families it may import only Llama."""

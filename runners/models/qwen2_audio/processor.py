@@ -1,0 +1,45 @@
+"""Plans sound for Qwen2-Audio."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+from PIL.Image import Image
+
+from triptych.runners.interface import media
+from triptych.runners.interface.media import MediaMetadata, MediaPlan, ProcessingOptions, UnitData
+from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.runners.loading.model_config import full_config
+from triptych.runners.models import processing
+
+PLACEHOLDER = "<|AUDIO|>"
+WRAPPED = "<|audio_bos|>{}<|audio_eos|>".format
+
+
+class Qwen2AudioProcessor(media.MediaProcessor):
+    """Makes a unit of each window of sound. A token stands for two of the encoder's rows."""
+
+    version, placeholders, options = "qwen2_audio 1", (PLACEHOLDER,), ()
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.tower_config = full_config(checkpoint)["audio_config"]
+        self.features = processing.whisper_features(checkpoint)
+        self.sampling_rate = self.features["sampling_rate"]
+        self._window = self.sampling_rate * self.features["chunk_length"]
+        self.markers = {media.Modality.AUDIO: WRAPPED(PLACEHOLDER)}
+        self.typical_shape = (self._window, 2)
+
+    def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
+        return media.sound_plan(
+            metadata,
+            self._window,
+            lambda samples: self.patches((samples, 2)) // 2,
+            lambda rows: WRAPPED(PLACEHOLDER * rows),
+        )
+
+    def split_into_units(self, pictures: Iterable[Image], plan: MediaPlan) -> Iterator[UnitData]:
+        raise TypeError("this model takes no pictures")
+
+    def patches(self, shape: tuple[int, ...]) -> int:
+        if shape[1:] != (2,) or shape[0] > self._window:
+            return 0
+        return math.ceil(shape[0] / self.features["hop_length"] / 2)

@@ -1,0 +1,128 @@
+"""A transformers model's picture features: what its own forward pass hands to its decoder."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import PIL.Image
+import torch
+from torch import Tensor, nn
+
+from triptych.runners.backends.torch.eager import torch_threads
+from triptych.runners.interface.media import MediaMetadata, Modality, ProcessingOptions
+from triptych.runners.interface.request import MediaItem, Unit
+from triptych.runners.layers.mrope import mrope_positions, slice_positions
+from triptych.runners.layers.tower import EncoderPass
+from triptych.runners.layers.weight_loader import WeightLoader
+from triptych.runners.loading.layout import WeightLayout
+from triptych.runners.models.transformers_tier.architecture import refusal
+from triptych.runners.models.transformers_tier.loading import load_model, refusing
+from triptych.runners.models.transformers_tier.processor import TransformersProcessor
+
+KNOWN_INPUTS = (
+    "inputs_embeds",
+    "attention_mask",
+    "position_ids",
+    "mm_token_type_ids",
+    "cache_position",
+)
+
+
+class _DecoderReachedError(Exception):
+    """Ends a forward pass early, and carries what the decoder was given."""
+
+
+def _stop(_: nn.Module, arguments: Any, options: dict[str, Any]) -> NoReturn:
+    raise _DecoderReachedError(options)
+
+
+class _ZeroEmbedding(nn.Module):
+    """Stands for the table of token embeddings, which an encoder does not need."""
+
+    def __init__(self, width: int, weights: WeightLoader) -> None:
+        super().__init__()
+        self.weight = weights.kernels.buffer(1, width)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.weight.new_zeros(*tokens.shape, self.weight.shape[1])
+
+
+class TransformersEncoder:
+    """Raises SetupError for a model whose pictures do more than replace their placeholders."""
+
+    def __init__(
+        self,
+        layout: WeightLayout,
+        weights: WeightLoader,
+        processor: TransformersProcessor,
+        architecture: dict[str, Any],
+    ) -> None:
+        def drop_decoder(model: Any) -> None:
+            decoder, head = model.get_decoder(), model.get_output_embeddings()
+            for part in (decoder, head):
+                for module in part.modules():
+                    module._parameters = dict.fromkeys(module._parameters)
+                    module._buffers = dict.fromkeys(module._buffers)
+            for name, child in list(decoder.named_children()):
+                if isinstance(child, nn.ModuleList):
+                    setattr(decoder, name, nn.ModuleList())
+            model.set_input_embeddings(_ZeroEmbedding(architecture["width"], weights))
+            model.tie_weights = lambda *_, **__: None
+            model.all_tied_weights_keys = {}
+
+        self._processor, self._kernels = processor, weights.kernels
+        self._model = load_model(layout, weights, drop_decoder, packs_all=False)
+        self._model.get_decoder().register_forward_pre_hook(_stop, with_kwargs=True)
+        with refusing(self._model.config, "a trial picture"):
+            processor.check()
+            self._check(architecture["has_mrope"])
+
+    @torch.inference_mode()
+    def _decoder_inputs(
+        self, picture: PIL.Image.Image, around: str = ""
+    ) -> tuple[dict[str, Any], Tensor]:
+        """Returns the decoder's arguments, and which of its rows are placeholders."""
+        inputs, kernels = self._processor.inputs(picture, around), self._kernels
+        for name, x in inputs.items():
+            if isinstance(x, Tensor):
+                inputs[name] = x.to(
+                    kernels.device, kernels.dtype if x.is_floating_point() else None
+                )
+        try:
+            with torch_threads(kernels.threads):
+                self._model(**inputs, use_cache=False)
+        except _DecoderReachedError as reached:
+            return reached.args[0], inputs["input_ids"][0] == self._processor.placeholder
+        raise ValueError("it never calls its decoder")
+
+    def _check(self, has_mrope: bool) -> None:
+        size = self._processor.typical_shape[1::-1]
+        given, marks = self._decoder_inputs(PIL.Image.new("RGB", size, "teal"), around="a")
+        config, places = self._model.config, marks.nonzero().flatten().tolist()
+        for name, value in given.items():
+            if isinstance(value, Tensor | list | tuple) and name not in KNOWN_INPUTS:
+                raise refusal(config, f"its decoder takes {name} from a picture")
+        if not torch.equal(given["inputs_embeds"][0].any(1), marks):
+            raise refusal(config, "its pictures do more than replace their placeholders")
+        masks = given.get("attention_mask")
+        for mask in masks.values() if isinstance(masks, dict) else [masks]:
+            is_matrix = isinstance(mask, Tensor) and mask.ndim == 4
+            if is_matrix and (mask if mask.dtype == torch.bool else mask == 0).triu(1).any():
+                raise refusal(config, "some of its tokens attend to later ones")
+        plan = self._processor.plan(MediaMetadata(Modality.IMAGE, *size), ProcessingOptions())
+        item = MediaItem((Unit(b"", places[0], places[-1] + 1, len(places)),), plan.layout)
+        ours = slice_positions(mrope_positions([item] * has_mrope), 0, len(marks))
+        theirs = given.get("position_ids")
+        theirs = (
+            np.arange(len(marks))
+            if theirs is None
+            else theirs.view(-1, len(marks))[-3:].cpu().numpy()
+        )
+        if (ours != theirs).any():
+            raise refusal(config, "it gives a picture's tokens positions of its own")
+
+    def encode(self, units: Sequence[Tensor], run: EncoderPass) -> Sequence[Tensor]:
+        pictures = (PIL.Image.fromarray(unit.cpu().numpy()) for unit in units)
+        return [
+            given["inputs_embeds"][0, marks] for given, marks in map(self._decoder_inputs, pictures)
+        ]
