@@ -71,6 +71,11 @@ class InferenceStub:
                 request_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
                 response_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
                 _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/triptych.v1.Inference/Rerank',
+                request_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.GetModelInfo = channel.unary_unary(
                 '/triptych.v1.Inference/GetModelInfo',
                 request_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
@@ -133,6 +138,13 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Rerank(self, request, context):
+        """Orders documents by how well they answer a query.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetModelInfo(self, request, context):
         """Describes the model that is served.
         """
@@ -177,6 +189,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Embed,
                     request_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
                     response_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
             ),
             'GetModelInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetModelInfo,
@@ -375,6 +392,33 @@ class Inference:
             '/triptych.v1.Inference/Embed',
             triptych_dot_protos_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
             triptych_dot_protos_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.Inference/Rerank',
+            triptych_dot_protos_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            triptych_dot_protos_dot_v1_dot_inference__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

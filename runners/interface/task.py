@@ -8,3 +8,4 @@ class Task(StrEnum):
     TRANSCRIPTION = "transcription"
     REALTIME = "realtime"
     EMBED = "embed"
+    RERANK = "rerank"

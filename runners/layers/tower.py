@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,6 +16,8 @@ from triptych.runners.interface.request import BLOCK_TOKENS, blocks_for
 from triptych.runners.layers.weight_loader import WeightLoader, activation_named
 
 KEPT_VALUES = 1 << 24  # A buffer with more values is freed after its pass.
+# Causal blocks take this many rows at a time. That keeps a device busy, and bounds their buffers.
+CHUNK_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,18 @@ class EncoderBlock:
     factors: Sequence[float] = (1.0, 1.0)  # These scale the outputs of attention and the MLP.
     post_norms: Sequence[Norm] = ()  # The two norms, if they follow the residual sums.
     windowed: bool = False
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+    def attention(
+        self, batch: PagedBatch, pages: Tensor, rotation: Tensor | None
+    ) -> backend.Attention:
+        norms = self.query_norm, self.key_norm
+        return backend.Attention(self.heads, batch, pages, rotation, *norms)
+
+
+# Records a block's attention, from a buffer of queries, keys and values to one of results.
+RecordAttention = Callable[[backend.Program, EncoderBlock, Tensor, Tensor], None]
 
 
 @dataclass(frozen=True)
@@ -111,15 +125,38 @@ class EncoderPass:
         """Runs the blocks on `hidden` in place. All of them reuse the same KV pages."""
         if not blocks:
             return hidden
-        rows, heads, program = len(hidden), blocks[0].heads, self.kernels.program()
-        count = max(segment.table[-1] + 1 for segment in (*segments, *windows))
-        shape = heads.kv, count, 2, BLOCK_TOKENS * padded_dim(heads.dim)
-        pages = self._buffer("pages", *shape, dtype=self.kernels.kv_dtype)
-        attentions = [
-            backend.Attention(heads, _batch(rows, own), pages.transpose(0, 1), rotation)
-            for own in (segments, windows)
+        pages = self._pages(blocks[0].heads, [*segments, *windows])
+        batches = [_batch(len(hidden), own) for own in (segments, windows)]
+        return self.blocks_with(hidden, blocks, _paged(batches, pages, rotation))
+
+    def causal_blocks(
+        self,
+        hidden: Tensor,
+        blocks: Sequence[EncoderBlock],
+        lengths: Sequence[int],
+        rotation: Tensor,
+    ) -> None:
+        """Runs a decoder's blocks in place, on sequences of these lengths.
+
+        A block finishes every chunk of rows before the next block starts. So however long a
+        sequence is, only one layer's KV is held, and one chunk's activations.
+        """
+        segments = varlen_segments(lengths)
+        pages = self._pages(blocks[0].heads, segments)
+        chunks = [
+            (hidden[rows], _paged([_batch(rows.stop - rows.start, own)], pages, rotation[rows]))
+            for rows, own in _causal_chunks(segments, len(hidden))
         ]
-        qkv = self._buffer("qkv", rows, attentions[0].width)
+        for group in [blocks] if len(chunks) == 1 else [[block] for block in blocks]:
+            for part, attention in chunks:
+                self.blocks_with(part, group, attention)
+
+    def blocks_with(
+        self, hidden: Tensor, blocks: Sequence[EncoderBlock], attention: RecordAttention
+    ) -> Tensor:
+        """Runs the blocks on `hidden` in place, with the caller's own attention."""
+        rows, heads, program = len(hidden), blocks[0].heads, self.kernels.program()
+        qkv = self._buffer("qkv", rows, blocks[0].qkv.outputs)
         attended = self._buffer("attended", rows, heads.queries * heads.dim)
         inner = self._buffer("inner", rows, blocks[0].up.outputs)
 
@@ -135,12 +172,17 @@ class EncoderPass:
 
         for block in blocks:
             program.linear(hidden, block.qkv, qkv)
-            program.attention(qkv, attentions[block.windowed], attended)
+            attention(program, block, qkv, attended)
             add_residual(attended, block.out, block, 0)
             program.linear(hidden, block.up, inner)
             add_residual(inner, block.down, block, 1)
         program.run(rows, self._lora_spans(rows))
         return hidden
+
+    def _pages(self, heads: Heads, segments: Sequence[Segment]) -> Tensor:
+        count = max(segment.table[-1] + 1 for segment in segments)
+        shape = heads.kv, count, 2, BLOCK_TOKENS * padded_dim(heads.dim)
+        return self._buffer("pages", *shape, dtype=self.kernels.kv_dtype).transpose(0, 1)
 
     def _lora_spans(self, rows: int) -> backend.LoraSpans:
         return [(slice(0, rows), self._adapter)] if self._adapter else ()
@@ -160,6 +202,29 @@ def _batch(rows: int, segments: Sequence[Segment]) -> PagedBatch:
     batch = PagedBatch(rows, sum(len(segment.table) for segment in segments))
     batch.fill(segments)
     return batch
+
+
+def _paged(
+    batches: Sequence[PagedBatch], pages: Tensor, rotation: Tensor | None
+) -> RecordAttention:
+    """The kernels' own attention. A windowed block takes the second batch."""
+
+    def record(program: backend.Program, block: EncoderBlock, qkv: Tensor, out: Tensor) -> None:
+        program.attention(qkv, block.attention(batches[block.windowed], pages, rotation), out)
+
+    return record
+
+
+def _causal_chunks(whole: Sequence[Segment], rows: int) -> Iterator[tuple[slice, list[Segment]]]:
+    """Yields each chunk's rows, with a causal segment for each sequence's part of them."""
+    starts = list(itertools.accumulate((segment.end for segment in whole), initial=0))
+    for first in range(0, rows, CHUNK_ROWS):
+        last = min(first + CHUNK_ROWS, rows)
+        parts = (
+            Segment(max(0, first - start), min(segment.end, last - start), segment.table)
+            for start, segment in zip(starts, whole, strict=False)
+        )
+        yield slice(first, last), [part for part in parts if part.start < part.end]
 
 
 class PixelNormalizer:

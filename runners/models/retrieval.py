@@ -1,9 +1,32 @@
 """Finds the family of a checkpoint that embeds or reranks, whatever its `model_type` suggests."""
 
 from triptych.runners.execution.family import ModelFamily
+from triptych.runners.interface.errors import SetupError
 from triptych.runners.loading.checkpoint import Checkpoint
-from triptych.runners.models.bert.family import Bert
+from triptych.runners.models.bert.config import MODEL_TYPES as ENCODERS
+from triptych.runners.models.bert.family import BertEmbedder, CrossEncoder
+from triptych.runners.models.decoder_embedder.family import MODEL_TYPES as DECODERS
+from triptych.runners.models.decoder_embedder.family import DecoderEmbedder
+from triptych.runners.models.pooling.config import module_kinds
 
 
 def retrieval_family(checkpoint: Checkpoint) -> type[ModelFamily] | None:
-    return Bert if checkpoint.config.get("model_type") == "bert" else None
+    """Returns None for a model that generates.
+
+    Raises SetupError for an embedder or a classifier of another architecture, which would
+    otherwise be taken for a chat model.
+    """
+    kind, modules = checkpoint.config.get("model_type"), module_kinds(checkpoint)
+    classes = checkpoint.config.get("architectures") or ()
+    classifies = any(name.endswith("ForSequenceClassification") for name in classes)
+    if classifies and "Pooling" not in modules:
+        if kind in ENCODERS:
+            return CrossEncoder
+        raise SetupError(f"a {kind} cross-encoder is not supported; use {', '.join(ENCODERS)}")
+    if kind in ENCODERS:
+        return BertEmbedder
+    if not modules or "LogitScore" in modules:  # That module only reads an LM's next token.
+        return None
+    if kind in DECODERS:
+        return DecoderEmbedder
+    raise SetupError(f"a {kind} embedder is not supported; use {', '.join(ENCODERS + DECODERS)}")

@@ -14,7 +14,13 @@ from triptych.protos.v1.inference_pb2_grpc import InferenceStub
 from triptych.services.client import requests
 from triptych.services.client.errors import typed_errors
 from triptych.services.client.handles import HandleFallback, read_handles
-from triptych.services.client.options import CommonOptions, EncodeOptions, Options, SpeechOptions
+from triptych.services.client.options import (
+    EmbedOptions,
+    EncodeOptions,
+    Options,
+    RerankOptions,
+    SpeechOptions,
+)
 from triptych.services.client.requests import Content, FileSource, Handle, Prompt, generate_request
 from triptych.services.config.settings import GRPC_PORT, LOOPBACK
 from triptych.services.runtime.keys import API_KEY, bearer_metadata, client_key
@@ -109,10 +115,22 @@ class Client(_Connection):
         *,
         truncate: bool = False,
         timeout: float | None = None,
-        **options: Unpack[CommonOptions],
+        **options: Unpack[EmbedOptions],
     ) -> NDArray[np.float32]:
         """Returns a matrix with one embedding row for each text."""
         return _rows(self._call("Embed", requests.embed_request(texts, truncate, options), timeout))
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> api.RerankResponse:
+        """Returns the documents' indices and scores, best first."""
+        request = requests.rerank_request(query, documents, options)
+        return cast(api.RerankResponse, self._call("Rerank", request, timeout))
 
     def model_info(self, *, timeout: float | None = None) -> api.ModelInfo:
         return cast(api.ModelInfo, self._call("GetModelInfo", api.GetModelInfoRequest(), timeout))
@@ -183,11 +201,23 @@ class AsyncClient(_Connection):
         *,
         truncate: bool = False,
         timeout: float | None = None,
-        **options: Unpack[CommonOptions],
+        **options: Unpack[EmbedOptions],
     ) -> NDArray[np.float32]:
         """Returns a matrix with one embedding row for each text."""
         request = requests.embed_request(texts, truncate, options)
         return _rows(await self._call("Embed", request, timeout))
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> api.RerankResponse:
+        """Returns the documents' indices and scores, best first."""
+        request = requests.rerank_request(query, documents, options)
+        return cast(api.RerankResponse, await self._call("Rerank", request, timeout))
 
     async def model_info(self, *, timeout: float | None = None) -> api.ModelInfo:
         info = await self._call("GetModelInfo", api.GetModelInfoRequest(), timeout)

@@ -20,6 +20,21 @@ class EncodeOptions(CommonOptions, total=False):
     media_options: Mapping[str, float | str]
 
 
+class EmbedOptions(CommonOptions, total=False):
+    """The options of `embed`."""
+
+    dimensions: int
+    prompt_name: str
+
+
+class RerankOptions(CommonOptions, total=False):
+    """The options of `rerank`."""
+
+    top_n: int
+    truncate_tokens: int
+    max_tokens_per_doc: int
+
+
 class SpeechOptions(CommonOptions, total=False):
     """The options of `transcribe`."""
 

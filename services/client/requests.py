@@ -13,7 +13,13 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.services.client.options import CommonOptions, EncodeOptions, Options, SpeechOptions
+from triptych.services.client.options import (
+    EmbedOptions,
+    EncodeOptions,
+    Options,
+    RerankOptions,
+    SpeechOptions,
+)
 
 
 @dataclass(frozen=True)
@@ -54,11 +60,20 @@ def image(source: Picture | str, detail: Literal["auto", "low", "high"] = "auto"
 
 def video(source: FileSource) -> api.Part:
     """A video, from a path, a file's bytes, a URL or a handle's URL."""
+    return _media_part("video", source)
+
+
+def audio(source: FileSource) -> api.Part:
+    """Sound for a chat, from a path, a file's bytes, a URL or a handle's URL."""
+    return _media_part("audio", source)
+
+
+def _media_part(kind: str, source: FileSource) -> api.Part:
     if isinstance(source, str) and source.startswith(_HANDLE):
         return api.Part(handle=source)
-    if isinstance(source, str) and source.lower().startswith(_URLS):
-        return api.Part(video=api.Video(url=source))
-    return api.Part(video=api.Video(data=_read_file(source)))
+    is_url = isinstance(source, str) and source.lower().startswith(_URLS)
+    fields: dict[str, Any] = {kind: {"url": source} if is_url else {"data": _read_file(source)}}
+    return api.Part(**fields)
 
 
 def _read_file(source: FileSource) -> bytes:
@@ -131,7 +146,14 @@ def transcribe_request(audio: FileSource, options: SpeechOptions) -> api.Transcr
 
 
 def embed_request(
-    texts: str | Sequence[str], truncate: bool, options: CommonOptions
+    texts: str | Sequence[str], truncate: bool, options: EmbedOptions
 ) -> api.EmbedRequest:
     inputs = [api.Prompt(text=text) for text in ([texts] if isinstance(texts, str) else texts)]
-    return api.EmbedRequest(inputs=inputs, truncate=truncate, **_checked(options, CommonOptions))
+    return api.EmbedRequest(inputs=inputs, truncate=truncate, **_checked(options, EmbedOptions))
+
+
+def rerank_request(
+    query: str, documents: Sequence[str], options: RerankOptions
+) -> api.RerankRequest:
+    listed = [documents] if isinstance(documents, str) else documents
+    return api.RerankRequest(query=query, documents=listed, **_checked(options, RerankOptions))

@@ -94,6 +94,10 @@ class ClientCall:
         model, ctx = await self.enter(request, Task.EMBED)
         return await self.finish(model.embedder.embed(request, ctx))
 
+    async def rerank(self, request: api.RerankRequest) -> api.RerankResponse:
+        model, ctx = await self.enter(request, Task.RERANK)
+        return await self.finish(model.reranker.rerank(request, ctx))
+
     async def client_io(self, transfer: Awaitable[T]) -> T:
         """Awaits a read from or a write to the client, for at most `limits.client_seconds`."""
         seconds = self.ticket.limits.client_seconds

@@ -10,7 +10,8 @@ from triptych.connectors.ec import EcConnector
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.execution.family import DecoderFamily, ModelFamily
 from triptych.runners.interface.task import Task
-from triptych.runners.models.bert.family import Bert
+from triptych.runners.models.bert.family import CrossEncoder
+from triptych.runners.models.pooling.family import Embedder, PoolingFamily
 from triptych.runners.models.whisper.family import Whisper
 from triptych.services.config.settings import Settings
 from triptych.services.gateway.observability.metrics import Metrics
@@ -22,6 +23,7 @@ from triptych.services.gateway.request.sampling import default_sampling
 from triptych.services.gateway.routing.registry import PeerRegistry
 from triptych.services.gateway.tasks.embed import EmbedTask
 from triptych.services.gateway.tasks.generate import GenerateTask
+from triptych.services.gateway.tasks.rerank import RerankTask
 from triptych.services.gateway.tasks.transcribe import TranscribeTask
 from triptych.services.runtime.directory import ClusterDirectory
 from triptych.services.runtime.identity import MmHasher, compatibility_id, model_identity
@@ -31,7 +33,7 @@ class ServedModel:
     """The tasks, adapters and replicas of one model version.
 
     It may be built on any thread, and from `start` onwards is used on one event loop. It has one
-    of the attributes `chat`, `speech` and `embedder`, according to the model's tasks.
+    of the attributes `chat`, `speech`, `embedder` and `reranker`, according to the model's tasks.
     """
 
     def __init__(
@@ -68,14 +70,19 @@ class ServedModel:
         pipeline = Pipeline(self.peers, self.coordinator, metrics, settings.local_prefill_tokens)
         if isinstance(family, DecoderFamily):
             info.vocabulary_size = family.decoder.vocab_size
+        elif isinstance(family, PoolingFamily):
+            info.vocabulary_size = family.config["vocab_size"]
+            info.context_length = family.texts.max_length
         if isinstance(family, Whisper):
             info.modalities[:] = ["audio"]
             self.speech = TranscribeTask(family, settings.limits, info, pipeline)
         elif isinstance(family, DecoderFamily):
             self.chat = GenerateTask(family, settings, info, pipeline)
             self._closing.push_async_callback(self.chat.close)
-        elif isinstance(family, Bert):
+        elif isinstance(family, Embedder):
             self.embedder = EmbedTask(family, info, self.coordinator)
+        elif isinstance(family, CrossEncoder):
+            self.reranker = RerankTask(family, self.coordinator)
 
     def start(self) -> None:
         for loop in (self.peers.follow_directory(), self.coordinator.dispatcher.run()):

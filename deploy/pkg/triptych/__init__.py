@@ -19,6 +19,7 @@ __all__ = [
     "OverloadedError",
     "TriptychError",
     "UnavailableError",
+    "audio",
     "image",
     "message",
     "video",
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
         TriptychError,
         UnavailableError,
     )
-    from triptych.services.client.requests import Handle, image, message, video
+    from triptych.services.client.requests import Handle, audio, image, message, video
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,1 +1,1 @@
-"""BERT text embedders. It may import all of runners but other families."""
+"""BERT, RoBERTa, XLM-R and MPNet, as embedders and cross-encoders. It imports no other family."""

@@ -1,15 +1,19 @@
-"""BERT's encoder over texts of any lengths, with no padding, and its pooling."""
+"""The layers of BERT and its relatives, and the classifier of a cross-encoder."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
 from triptych.runners.layers.tower import BlockConfig, BlockNames, EncoderPass, varlen_segments
 from triptych.runners.layers.weight_loader import WeightLoader
-from triptych.runners.models.bert.processor import BertProcessor
+from triptych.runners.models.bert.config import classifier_modules, padding_token
+from triptych.runners.models.bert.relative_attention import RelativeAttention
+from triptych.runners.models.pooling.units import Text
 
 NAMES = BlockNames(
     "attention.self.query attention.self.key attention.self.value",
@@ -19,35 +23,59 @@ NAMES = BlockNames(
     ("attention.output.LayerNorm", "output.LayerNorm"),
     post_norm=True,
 )
-POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
-    "cls": lambda rows: rows[0],
-    "lasttoken": lambda rows: rows[-1],
-    "mean": lambda rows: rows.mean(0),
-    "max": lambda rows: rows.amax(0),
-}
+MPNET_NAMES = replace(
+    NAMES,
+    qkv="attention.attn.q attention.attn.k attention.attn.v",
+    out="attention.attn.o",
+    norms=("attention.LayerNorm", "output.LayerNorm"),
+)
 
 
-class BertEncoder:
-    def __init__(self, processor: BertProcessor, weights: WeightLoader) -> None:
-        self._pool, self._normalizes = POOLINGS[processor.pooling], processor.normalizes
-        config, block = processor.config, BlockConfig.read(processor.config)
+class BertBackbone:
+    """Turns texts into hidden states. MPNet has relative positions too, and no token types."""
+
+    def __init__(self, config: dict[str, Any], weights: WeightLoader) -> None:
+        block, is_mpnet = BlockConfig.read(config), config["model_type"] == "mpnet"
         tables, width = weights.at("embeddings"), block.hidden
         self._words = tables.tensor("word_embeddings.weight", config["vocab_size"], width)
-        types = tables.float32("token_type_embeddings.weight", config["type_vocab_size"], width)
-        length = config["max_position_embeddings"]
-        self._positions = tables.float32("position_embeddings.weight", length, width) + types[0]
+        length, self._padding = config["max_position_embeddings"], padding_token(config)
+        self._positions = tables.float32("position_embeddings.weight", length, width)
+        self._types: Tensor | None = None
+        if not is_mpnet:
+            count = config["type_vocab_size"]
+            self._types = tables.float32("token_type_embeddings.weight", count, width)
         self._norm = tables.norm("LayerNorm", width, block.epsilon)
+        self._relative = RelativeAttention(weights, block.heads, length) if is_mpnet else None
         layers = weights.layers("encoder.layer", config["num_hidden_layers"])
-        self._blocks = [NAMES.load(layer, block) for layer in layers]
+        self._blocks = [(MPNET_NAMES if is_mpnet else NAMES).load(w, block) for w in layers]
 
-    def encode(self, units: Sequence[Tensor], run: EncoderPass) -> Sequence[Tensor]:
-        marked = [unit.cpu().numpy().view("<i4").ravel() for unit in units]
-        texts = [np.split(own, np.flatnonzero(own[1:] < 0) + 1) for own in marked]
-        lengths, tokens = [len(text) for own in texts for text in own], np.concatenate(marked)
-        words = self._words[run.kernels.integers(np.maximum(tokens, ~tokens))]
-        positions = run.kernels.integers(np.concatenate(list(map(np.arange, lengths))))
-        hidden = run.normalize(words + self._positions[positions], self._norm)
-        hidden = run.blocks(hidden, self._blocks, varlen_segments(lengths))
-        pooled = torch.stack([self._pool(rows) for rows in torch.split(hidden.float(), lengths)])
-        pooled = functional.normalize(pooled) if self._normalizes else pooled
-        return torch.split(pooled, [len(own) for own in texts])
+    def __call__(self, texts: Sequence[Text], run: EncoderPass) -> Tensor:
+        tokens, lengths = np.concatenate(texts), [len(text) for text in texts]
+        integers = run.kernels.integers
+        added = self._positions[integers(np.concatenate(list(map(self._positions_of, texts))))]
+        if self._types is not None:
+            added += self._types[integers(tokens["type"])]
+        hidden = run.normalize(self._words[integers(tokens["id"])] + added, self._norm)
+        if self._relative:
+            return run.blocks_with(hidden, self._blocks, self._relative.within(lengths))
+        return run.blocks(hidden, self._blocks, varlen_segments(lengths))
+
+    def _positions_of(self, text: Text) -> NDArray[np.int64]:
+        if self._padding is None:
+            return np.arange(len(text), dtype=np.int64)
+        counted = text["id"] != self._padding
+        return np.array(np.cumsum(counted) * counted + self._padding, np.int64)
+
+
+class Classifier:
+    """A cross-encoder's Head. Its logit is summed in float32, so that close scores do not tie."""
+
+    def __init__(self, config: dict[str, Any], weights: WeightLoader) -> None:
+        (dense, last), width = classifier_modules(config), config["hidden_size"]
+        self._dense = weights.sensitive_linear(dense, width, width)
+        self._weight = weights.float32(f"{last}.weight", 1, width)
+        self._bias = weights.float32(f"{last}.bias", 1)
+
+    def __call__(self, _: Sequence[Text], states: Sequence[Tensor], run: EncoderPass) -> Tensor:
+        features = run.linear(torch.stack([rows[0] for rows in states]), self._dense).float().tanh()
+        return (features * self._weight).sum(1, keepdim=True) + self._bias

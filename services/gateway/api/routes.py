@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from triptych.services.gateway.api.anthropic import messages
 from triptych.services.gateway.api.anthropic.request import CountBody, MessagesBody
+from triptych.services.gateway.api.cohere.rerank import RerankBody, rerank
 from triptych.services.gateway.api.openai import completions, embeddings, responses, transcriptions
 from triptych.services.gateway.api.openai import request as bodies
 from triptych.services.gateway.api.openai.call import ErrorBody, HttpCall, HttpHandler
@@ -49,6 +50,9 @@ POST_ROUTES = {
         partial(transcriptions.transcribe, True), _FORM, "A recording's text, in English"
     ),
     "/v1/embeddings": Route(embeddings.embed, embeddings.EmbeddingsBody, "A vector for each text"),
+    **dict.fromkeys(
+        ("/v1/rerank", "/v2/rerank", "/rerank"), Route(rerank, RerankBody, "Documents, best first")
+    ),
     "/tokenize": Route(completions.tokenize, bodies.TokenizeBody, "A prompt's tokens"),
     "/detokenize": Route(completions.detokenize, bodies.DetokenizeBody, "Tokens' text"),
     "/encode": Route(completions.encode, bodies.EncodeBody, "A handle for each file"),

@@ -3,72 +3,93 @@
 import asyncio
 from collections.abc import Iterator
 
-from triptych.connectors import codec
+import numpy as np
+from numpy.typing import NDArray
+
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.runners.interface.media import UnitData
-from triptych.runners.models.bert.family import Bert
-from triptych.services.gateway.pipeline import embeddings
+from triptych.runners.models.pooling.family import Embedder
+from triptych.runners.models.pooling.units import Text, make_text
 from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.pipeline.embeddings import EncodeCoordinator
+from triptych.services.gateway.pipeline.texts import check_count, encode_texts, group_into_units
+from triptych.services.gateway.prompt.framing import TextTokenizer
 from triptych.services.gateway.request.errors import invalid, too_long
 from triptych.services.gateway.request.validation import check_token_ids
-from triptych.services.tokenizer.tokenizer import Tokenizer
-
-MAX_INPUTS = 2048
-# A unit of this many tokens fills an encoder's threads, and is small enough to spread the work.
-GROUP_TOKENS = 512
 
 
 class EmbedTask:
-    """Answers embedding requests. The vectors come straight from the encoders, unstored."""
+    """Answers embedding requests."""
 
-    def __init__(self, family: Bert, info: api.ModelInfo, coordinator: EncodeCoordinator) -> None:
-        self._texts, self._info, self._coordinator = family.texts, info, coordinator
-        self._tokenizer, config = Tokenizer(family.checkpoint), family.config
-        info.context_length, info.vocabulary_size = family.texts.max_length, config["vocab_size"]
-        info.dimensions = config["hidden_size"]
-        self._framing = self._tokenizer.encode("", add_special_tokens=True)  # Such as [CLS] [SEP].
+    def __init__(
+        self, family: Embedder, info: api.ModelInfo, coordinator: EncodeCoordinator
+    ) -> None:
+        self._family, self._info, self._coordinator = family, info, coordinator
+        self._tokenizer, info.dimensions = TextTokenizer(family), family.dimensions
+        info.prompt_names.extend(family.texts.prompts)
 
     async def embed(self, request: api.EmbedRequest, ctx: RequestContext) -> api.EmbedResponse:
-        if not 0 < len(request.inputs) <= MAX_INPUTS:
-            raise invalid("input", f"must be 1 to {MAX_INPUTS} texts, not {len(request.inputs)}")
-        if request.dimensions not in (0, self._info.dimensions):
-            raise invalid("dimensions", f"this model gives only {self._info.dimensions}")
-        units = await asyncio.to_thread(lambda: list(self._group_into_units(request)))
-        hashes, makers = embeddings.hash_units(units, ctx.mm_hasher)
-        provider = embeddings.EmbeddingProvider(self._coordinator, [(hashes, makers)], ctx)
-        entries = await provider.encode_directly(hashes)
-        usage = ctx.result.usage
-        usage.prompt_tokens = sum(unit.shape[0] for unit in units)
-        response = api.EmbedResponse(usage=usage)
-        for mm_hash in hashes:
-            for row in codec.decode_array(mm_hash, entries[mm_hash], "embedding"):
-                response.embeddings.add(values=row.tolist())
+        check_count("input", len(request.inputs))
+        if (dimensions := request.dimensions or self._info.dimensions) > self._info.dimensions:
+            cause = f"must be at most this model's {self._info.dimensions}, not {dimensions}"
+            raise invalid("dimensions", cause)
+        units = await asyncio.to_thread(group_into_units, self._read_texts(request))
+        rows = await encode_texts(units, self._coordinator, ctx)
+        response = api.EmbedResponse(usage=ctx.result.usage)
+        for row in self._shorten(rows, dimensions):
+            response.embeddings.add(values=row.tolist())
         return response
 
-    def _group_into_units(self, request: api.EmbedRequest) -> Iterator[UnitData]:
-        group: list[list[int]] = []
-        for index, given in enumerate(request.inputs):
-            group.append(self._tokenize(f"input[{index}]", given, request))
-            if sum(map(len, group)) >= GROUP_TOKENS or index + 1 == len(request.inputs):
-                yield self._texts.unit(group)
-                group = []
+    def _choose_prompt(self, request: api.EmbedRequest) -> str:
+        texts, name = self._family.texts, request.prompt_name
+        if not request.HasField("prompt_name"):
+            return texts.default_prompt
+        if name and name not in texts.prompts:
+            known = ", ".join(texts.prompts) or "none"
+            raise invalid("prompt_name", f"this model has no prompt {name[:80]!r}; it has {known}")
+        return texts.prompts.get(name, "")
 
-    def _tokenize(self, field: str, given: api.Prompt, request: api.EmbedRequest) -> list[int]:
-        limit, tokenizer, tokens = self._texts.max_length, self._tokenizer, list(given.token_ids)
-        if bool(given.text) == bool(tokens):
-            raise invalid(field, "must be text or token ids, and not empty")
-        if tokens and len(self._framing) == 2 and [tokens[0], tokens[-1]] != self._framing:
-            start, end = self._framing
-            cause = f"token ids must start with {start} and end with {end}, so these are another "
-            cause += "tokenizer's. Send text; in LangChain, set check_embedding_ctx_length=False"
+    def _read_texts(self, request: api.EmbedRequest) -> Iterator[Text]:
+        prompt, tokenizer = self._choose_prompt(request), self._tokenizer
+        unpooled = 0 if self._family.pooling.includes_prompt else tokenizer.prompt_length(prompt)
+        for index, given in enumerate(request.inputs):
+            field, tokens, whole = f"input[{index}]", list(given.token_ids), True
+            if bool(given.text) == bool(tokens):
+                raise invalid(field, "must be text or token ids, and not empty")
+            if not tokens:
+                tokens, whole = tokenizer.encode(given.text, prompt)
+                tokens, _ = tokenizer.single.around(tokens)
+            elif request.prompt_name:
+                raise invalid("prompt_name", f"is for text, and {field} is token ids")
+            else:
+                self._check_ids(field, tokens)
+            if not tokens:
+                raise invalid(field, "has no tokens")
+            fitted = self._fit(field, tokens, whole, request)
+            yield make_text(fitted, unpooled=unpooled if given.text else 0)
+
+    def _check_ids(self, field: str, tokens: list[int]) -> None:
+        start, end = self._tokenizer.single.start, self._tokenizer.single.end
+        if tokens[: len(start)] != start or tokens[len(tokens) - len(end) :] != end:
+            sides = {"start": start, "end": end}
+            needs = [f"{side} with {' '.join(map(str, ids))}" for side, ids in sides.items() if ids]
+            cause = f"token ids must {' and '.join(needs)}, so these are another tokenizer's. "
+            cause += "Send text; in LangChain, set check_embedding_ctx_length=False"
             raise invalid(field, cause)
         check_token_ids(field, tokens, self._info)
-        text, most = tokenizer.squeeze(given.text), limit * tokenizer.longest_token
-        tokens = tokens or tokenizer.encode(tokenizer.escape(text[:most]), True)
-        if not (request.truncate or request.truncate_tokens) and (
-            len(tokens) > limit or text[most:]
-        ):
-            raise too_long(f"{len(tokens)} tokens or more", limit, field)
+
+    def _fit(
+        self, field: str, tokens: list[int], whole: bool, request: api.EmbedRequest
+    ) -> list[int]:
+        limit, end = self._family.texts.max_length, self._tokenizer.single.end
+        if (len(tokens) > limit or not whole) and not (request.truncate or request.truncate_tokens):
+            why = ", more than the model's sliding window," if limit == self._family.window else ""
+            raise too_long(f"{len(tokens)} tokens or more{why}", limit, field)
         kept = min(limit, request.truncate_tokens or limit)
-        return tokens if len(tokens) <= kept else [*tokens[: kept - 1], tokens[-1]]
+        return tokens if len(tokens) <= kept else tokens[: max(0, kept - len(end))] + end
+
+    def _shorten(self, rows: NDArray[np.float32], dimensions: int) -> NDArray[np.float32]:
+        """Keeps each vector's first values. One that had unit length gets it again."""
+        kept = rows[:, :dimensions]
+        if dimensions < rows.shape[1] and self._family.pooling.normalizes:
+            kept /= np.linalg.norm(kept, axis=1, keepdims=True).clip(min=1e-12)
+        return kept

@@ -73,3 +73,12 @@ async def test_errors_are_typed(text_model, monkeypatch):
                 assert full.value.retry_after == 1
                 with pytest.raises(triptych.DeadlineError):
                     await late
+
+
+def test_sound_is_sent_as_video_is(tmp_path):
+    (path := tmp_path / "a.wav").write_bytes(b"RIFF")
+    for kind in ("audio", "video"):
+        part = getattr(triptych, kind)
+        assert [getattr(part(x), kind).data for x in (path, str(path), b"RIFF")] == [b"RIFF"] * 3
+        assert getattr(part("data:;base64,AA"), kind).url == "data:;base64,AA"
+        assert part("triptych:abc").handle == "triptych:abc"

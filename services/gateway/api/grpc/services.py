@@ -93,6 +93,7 @@ class InferenceApi:
             "Transcribe": self._unary(api.TranscribeRequest, ClientCall.transcribe),
             "TranscribeStream": streaming_handler(self._transcribe_stream),
             "Embed": self._unary(api.EmbedRequest, ClientCall.embed),
+            "Rerank": self._unary(api.RerankRequest, ClientCall.rerank),
             "GetModelInfo": unary_handler(self._model_info),
         }
         return grpc.method_handlers_generic_handler(INFERENCE, methods)

@@ -1,0 +1,1 @@
+"""Llama-like decoders that embed texts, such as Qwen3-Embedding. It imports no other family."""

@@ -1,0 +1,1 @@
+"""What the embedders and cross-encoders share. It imports no family."""
