@@ -24,7 +24,10 @@ OVERRIDES = (
 
 def module_kinds(checkpoint: Checkpoint) -> list[str]:
     """Names the modules in modules.json. One from another package keeps its whole name."""
-    paths = (str(module["type"]) for module in checkpoint.read_list("modules.json"))
+    try:
+        paths = [str(module["type"]) for module in checkpoint.read_list("modules.json")]
+    except (KeyError, TypeError):
+        raise SetupError("each entry of modules.json must be an object with a type") from None
     return [p.rpartition(".")[2] if p.startswith("sentence_transformers.") else p for p in paths]
 
 

@@ -220,6 +220,9 @@ def test_the_modules_decide_the_task(copied):
     (folder / "modules.json").write_text(json.dumps([{"type": "own.Transformer"}]))
     with pytest.raises(SetupError, match=r"has own\.Transformer"):
         open_model(str(folder))
+    (folder / "modules.json").write_text('["Transformer"]')
+    with pytest.raises(SetupError, match="an object with a type"):
+        open_model(str(folder))
     retrieval.write_modules(folder, ["Transformer", "LogitScore"])
     assert open_model(str(folder)).tasks == ("generate",)
 
