@@ -6,6 +6,8 @@ from hypothesis import settings
 pytest.register_assert_rewrite("support")
 
 from support import hardware, tiny  # noqa: F401  The first sets up Triton.
+from support.any_reference import AnyReference
+from support.architectures import ARCHITECTURES
 from support.cluster import local_cluster
 from support.families import FAMILIES
 from support.reference import Reference
@@ -36,6 +38,18 @@ def family_model(tmp_path_factory):
     @functools.cache
     def write(name):
         return (folder := FAMILIES[name](tmp_path_factory.mktemp(name))), Reference(folder)
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def architecture(tmp_path_factory):
+    """Gives an architecture's folder and its reference."""
+
+    @functools.cache
+    def write(name):
+        folder = ARCHITECTURES[name].write(tmp_path_factory.mktemp("architecture"))
+        return folder, AnyReference(folder)
 
     return write
 

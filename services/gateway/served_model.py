@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Iterator
 from functools import partial
 
@@ -28,6 +29,8 @@ from triptych.services.gateway.tasks.transcribe import TranscribeTask
 from triptych.services.runtime.directory import ClusterDirectory
 from triptych.services.runtime.identity import MmHasher, compatibility_id, model_identity
 
+log = logging.getLogger(__name__)
+
 
 class ServedModel:
     """The tasks, adapters and replicas of one model version.
@@ -46,6 +49,8 @@ class ServedModel:
         channel_config: ChannelConfig,
     ) -> None:
         self.has_encoder = family.encoder_spec is not None
+        self.tier = family.tier
+        log.info("This %s runs in the %s tier.", family.model_type, family.tier)
         self.has_lm = isinstance(family, DecoderFamily)
         model_id, wait = compatibility_id(family, settings.precision), settings.replica_wait_seconds
         self.peers = PeerRegistry(directory, model_id, wait, channel_config)

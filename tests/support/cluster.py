@@ -9,8 +9,9 @@ import time
 
 import grpc
 import httpx
+import numpy as np
 
-from support.tiny import to_bytes
+from support.tiny import to_bytes, to_wav
 from triptych.protos.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.cli.connection import credentials
@@ -31,11 +32,13 @@ HELD = (
 
 
 def chat(turns, low=False, priority=0, cache_salt="", **sampling):
-    """A part is text, a file's bytes or a PIL image. Greedy, unless told otherwise."""
+    """A part is text, a file's bytes, a PIL image or a sound's samples. Greedy by default."""
 
     def part(value):
         if isinstance(value, str):
             return api.Part(text=value)
+        if isinstance(value, np.ndarray):
+            return api.Part(audio=api.Audio(data=to_wav(value)))
         data = value if isinstance(value, bytes) else to_bytes(value)
         return api.Part(image=api.Image(data=data, detail=api.DETAIL_LOW if low else None))
 

@@ -4,6 +4,7 @@ Their weights are large enough that an answer changes with any token or pixel of
 """
 
 import io
+import wave
 
 import numpy as np
 import torch
@@ -140,6 +141,19 @@ def write_whisper(folder):
 def picture(seed, width=100, height=60):
     pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8)
     return Image.fromarray(pixels)
+
+
+def sound(seed, seconds):
+    """Noise whose loudness swells, at 16 kHz."""
+    rng, times = np.random.default_rng(seed), np.arange(int(16_000 * seconds)) / 16_000
+    return (rng.normal(0, 3000, len(times)) * np.sin(times * rng.uniform(5, 20))).astype("<i2")
+
+
+def to_wav(samples):
+    with wave.open(file := io.BytesIO(), "wb") as writer:
+        writer.setparams((1, 2, 16_000, 0, "NONE", ""))
+        writer.writeframes(samples.tobytes())
+    return file.getvalue()
 
 
 def plan(processor, image, low=False):

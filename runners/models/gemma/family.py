@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from triptych.runners.interface.errors import SetupError
+from triptych.runners.interface.media import Modality
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.loading.layout import NESTED_NAMES
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 class Gemma3Text(Llama):
     prefix, norm_offset = "model", 1.0
+    placeholders: tuple[int, ...] = ()
 
     def read_decoder_config(self) -> DecoderConfig:
         text = self.config.get("text_config", self.config)
@@ -51,7 +53,7 @@ class Gemma3Text(Llama):
     def model_state(self, weights: WeightLoader) -> ModelState:
         from triptych.runners.models.gemma.state import GemmaState
 
-        return GemmaState(self.decoder, self.layer_configs, weights)
+        return GemmaState(self.decoder, self.layer_configs, weights, self.placeholders)
 
 
 class Gemma3(Gemma3Text):
@@ -63,7 +65,8 @@ class Gemma3(Gemma3Text):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.processor = Gemma3Processor(checkpoint)
-        tokens = self.config["mm_tokens_per_image"]
+        tokens, placeholder = self.config["mm_tokens_per_image"], self.config["image_token_index"]
+        self.placeholders = (placeholder,) * (placeholder >= self.decoder.vocab_size)
         # With a tower, transformers leaves the logits uncapped.
         self.decoder = replace(self.decoder, bidirectional_tokens=tokens, logit_softcap=0.0)
 
@@ -92,6 +95,7 @@ class Gemma4(Gemma4Text):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.processor = Gemma4Processor(checkpoint)
+        self.placeholders = tuple(self.config[f"{kind}_token_id"] for kind in Modality)
         tokens = MOST_TOKENS * self.processor.bidirectional
         self.decoder = replace(
             self.decoder, bidirectional_tokens=tokens, bidirectional_in_full_layers=False

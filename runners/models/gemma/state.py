@@ -15,9 +15,15 @@ from triptych.runners.models.gemma.layers import rotation_input
 
 class GemmaState(ModelState):
     def __init__(
-        self, config: DecoderConfig, layers: Sequence[DecoderConfig], weights: WeightLoader
+        self,
+        config: DecoderConfig,
+        layers: Sequence[DecoderConfig],
+        weights: WeightLoader,
+        placeholders: Sequence[int],
     ) -> None:
+        """The `placeholders` are tokens that count as padding."""
         super().__init__(config, weights)
+        self._placeholders = placeholders
         kinds = {rotation_input(layer): layer for layer in layers}
         self._ropes = {name: RotaryEmbedding(layer, self.kernels) for name, layer in kinds.items()}
         self._per_layer: Tensor | None = None
@@ -34,9 +40,8 @@ class GemmaState(ModelState):
         media: Embeddings,
         workspace: Workspace,
     ) -> None:
-        # Placeholders count as padding, and may lie beyond the embedding table.
-        for _, _, _, rows in self.scheduled_units(seqs):
-            tokens[rows] = self.config.raw.get("pad_token_id", 0)
+        for placeholder in self._placeholders:
+            tokens.masked_fill_(tokens == placeholder, self.config.raw.get("pad_token_id", 0))
         super().fill(seqs, tokens, media, workspace)
         if self._per_layer is not None:
             count, inputs = len(tokens), workspace.inputs

@@ -104,7 +104,7 @@ def _check_config(config: Any, kind: Any) -> None:
         raise refusal(config, f"it was saved as {saved}, which does not generate")
     for layer_type in set(getattr(text, "layer_types", None) or ()).difference(LAYER_TYPES):
         raise refusal(config, f"it has layers of the type {layer_type}")
-    if kind._is_stateful:
+    if getattr(kind, "_is_stateful", False):
         raise refusal(config, "it has recurrent state")
 
 

@@ -1,0 +1,81 @@
+"""Models written from their publishers' configs, held to transformers through separate encoder,
+prefill and decode. Every prompt is longer than any window."""
+
+from importlib.util import find_spec
+
+import pytest
+
+from support.architectures import NATIVE, TIER, UNFORESEEN
+from support.cluster import chat, local_cluster
+from support.reference import assert_matches
+from support.tiny import picture, sound
+
+TOKENS, TEXT = 30, "What is in it? 12 red rockets. " * 4
+QUICK = ("gemma2", "gpt_oss", "deepseek_v3", "llava with a SigLIP tower")
+NAMES = [*NATIVE, *TIER, *QUICK]
+NAMES += [pytest.param(name, marks=pytest.mark.slow) for name in UNFORESEEN if name not in QUICK]
+
+
+def conversations(reference):
+    def files(seed, *size):
+        return [picture(seed, *size)] * reference.sees + [
+            sound(seed, seed * 0.37)
+        ] * reference.hears
+
+    return [
+        [("user", [*files(1, 100, 60), TEXT])],
+        [("user", [TEXT])],
+        [
+            ("user", ["See", *files(2, 40, 190), *files(3, 33, 33), "and"]),
+            ("assistant", ["A red rocket."]),
+            ("user", [*files(1, 100, 60), TEXT]),
+        ],
+    ]
+
+
+def checker(reference):
+    chats = conversations(reference)
+    expected = [reference.greedy(turns, TOKENS, min_new_tokens=TOKENS) for turns in chats]
+    options = {"max_tokens": TOKENS, "min_tokens": TOKENS, "logprobs": True, "top_logprobs": 3}
+
+    def check(cluster):
+        responses = cluster.together(chat(turns, **options) for turns in chats)
+        for response, answer in zip(responses, expected, strict=True):
+            assert_matches(response, answer)
+        return responses
+
+    return check
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_in_small_chunks_across_a_lost_replica_and_from_a_warm_prefix(architecture, name):
+    if name == "llama4" and not find_spec("torchvision"):
+        pytest.skip("its processor needs torchvision")
+    folder, reference = architecture(name)
+    check, pools = checker(reference), {"prefill": {}, "decode": {"replicas": 2}}
+    pools |= {"encoder": {}} if reference.sees or reference.hears else {}
+    with local_cluster(folder, pools=pools, prefill_tokens=21) as cluster:
+        assert cluster.status().tier == ("native" if name in NATIVE else "transformers")
+        with cluster.losing_a_decoder(after=10):
+            check(cluster)
+        for response in check(cluster):
+            assert response.usage.cached_tokens >= response.usage.prompt_tokens - 16
+
+
+@pytest.mark.parametrize("name", ["gemma4 with experts", "gemma4 with shared KV", "gpt_oss"])
+def test_the_torch_path_with_preemptions(architecture, name, monkeypatch):
+    monkeypatch.setenv("TRIPTYCH_KERNELS", "torch")
+    folder, reference = architecture(name)
+    with local_cluster(folder, "epd") as cluster, cluster.preempting(every=19):
+        checker(reference)(cluster)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["gemma4 with experts", "gemma4 with shared KV", "qwen3_5_moe", "mistral with a window"]
+)
+def test_two_ranks_hand_off_to_one(architecture, name):
+    folder, reference = architecture(name)
+    pools = {"prefill": {"tensor_parallel": 2, "with_encoder": reference.sees}, "decode": {}}
+    with local_cluster(folder, pools=pools) as cluster:
+        checker(reference)(cluster)
