@@ -3,19 +3,21 @@
 import contextlib
 import functools
 import json
+import re
 from collections.abc import Callable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 from blake3 import blake3
 from safetensors import safe_open
 
 from triptych.runners.interface.errors import SetupError
+from triptych.runners.loading import hub
 from triptych.runners.loading.disk_cache import disk_cached
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
-ALL_FILES = [*SMALL_FILES, "model*.safetensors"]
-SUBFOLDERS = ["[!1]*/*"]  # All but the 1_Pooling of sentence-transformers.
+# Where else small files are read: sentence-transformers' modules, and named chat templates.
+SUBFOLDER = re.compile(r"\d+_\w+|additional_chat_templates")
 WEIGHT_INDEX = "model.safetensors.index.json"
 
 T = TypeVar("T")
@@ -39,23 +41,20 @@ class Checkpoint:
 
         `check` sees a download before its weights are fetched, and may refuse it by raising.
         """
-        if Path(model).is_dir():
-            return cls(Path(model))
-        if model.startswith(("/", ".", "~")):
-            raise SetupError(f"there is no model folder {model}")
-        folder = _cached_folder(model)
-        if folder and cls(folder).has_weights():
-            # Another program may have cached only some of the small files, so the hub is asked
-            # once. Without a network, the files at hand must do.
-            with contextlib.suppress(SetupError):
-                _once_per_snapshot(folder, lambda: download(model, ALL_FILES))
-            return cls(_cached_folder(model) or folder)
-        checkpoint = cls(download(model, SMALL_FILES))
+        if folder := _own_folder(model):
+            return cls(folder)
+        if (folder := hub.cached_folder(model, "config.json")) and cls(folder).has_weights():
+            checkpoint = cls(small_files_folder(model))
+            if checkpoint.has_weights():  # An index that was not cached may name other files.
+                return checkpoint
+        repository = hub.Repository(model)
+        checkpoint = cls(_download_small_files(repository))
         if check:
             check(checkpoint)
-        folder = download(model, ALL_FILES, progress=True)
-        _once_per_snapshot(folder, lambda: None)
-        return cls(folder)
+        if missing := [name for name in checkpoint._weight_names() if name not in repository.files]:
+            raise SetupError(f"{model} lacks {missing[0]}; only safetensors are read")
+        repository.download(checkpoint._weight_names(), progress=True)
+        return checkpoint
 
     def report_missing(self, name: str) -> None:
         """Refuses a checkpoint for lacking a small file. `triptych doctor` only notes that."""
@@ -90,9 +89,12 @@ class Checkpoint:
     def small_files(self) -> list[Path]:
         return sorted(path for pattern in SMALL_FILES for path in self.folder.glob(pattern))
 
-    def weight_files(self) -> list[Path]:
+    def _weight_names(self) -> list[str]:
         shards = self.read_json(WEIGHT_INDEX).get("weight_map", {}).values()
-        paths = [self.folder / name for name in sorted(set(shards)) or ["model.safetensors"]]
+        return sorted(set(shards)) or ["model.safetensors"]
+
+    def weight_files(self) -> list[Path]:
+        paths = [self.folder / name for name in self._weight_names()]
         for path in paths:
             if not path.exists():
                 raise SetupError(f"{self.folder} lacks {path.name}; only safetensors are read")
@@ -120,56 +122,40 @@ class Checkpoint:
         return str(disk_cached("digest", paths, hash_files))
 
 
-def split_revision(model: str) -> tuple[str, str | None]:
-    """Parts a hub name from its @REVISION. A folder's name stays whole."""
-    name, _, revision = (model, "", "") if Path(model).is_dir() else model.partition("@")
-    return name, revision or None
+def small_files_folder(model: str) -> Path:
+    """Returns a folder as it is, or else a folder with a hub model's small files, from the cache
+    or downloaded. It never fetches weights."""
+    if folder := _own_folder(model):
+        return folder
+    if not (cached := hub.cached_folder(model, "config.json")):
+        return _download_small_files(hub.Repository(model))
+    # Another program may have cached only some of the small files, so the hub is asked once.
+    # Without a network, the files at hand must do.
+    with contextlib.suppress(SetupError):
+        _once_per_commit(cached, lambda: _download_small_files(hub.Repository(model, cached.name)))
+    return cached
 
 
-def _cached_folder(model: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    with contextlib.suppress(ValueError):
-        name, revision = split_revision(model)
-        if isinstance(config := try_to_load_from_cache(name, "config.json", None, revision), str):
-            return Path(config).parent
+def _own_folder(model: str) -> Path | None:
+    """Returns the folder that `model` names, or None if it is a hub name."""
+    if Path(model).is_dir():
+        return Path(model)
+    if model.startswith(("/", ".", "~")):
+        raise SetupError(f"there is no model folder {model}")
     return None
 
 
-def _once_per_snapshot(snapshot: Path, complete: Callable[[], object]) -> None:
-    # Snapshots share the files that they have in common, so the name tells them apart.
-    disk_cached(f"download {snapshot.name}", [snapshot / "config.json"], lambda: str(complete()))
+def _download_small_files(repository: hub.Repository) -> Path:
+    def is_small(path: PurePosixPath) -> bool:
+        is_read = len(path.parts) == 1 or SUBFOLDER.fullmatch(str(path.parent))
+        return bool(is_read) and any(map(path.match, SMALL_FILES))
+
+    files = [file for file in repository.files if is_small(PurePosixPath(file))]
+    folder = repository.download(["config.json", *files])
+    _once_per_commit(folder, lambda: None)
+    return folder
 
 
-def download(model: str, patterns: list[str], progress: bool = False) -> Path:
-    """Downloads the files of a hub repository that match `patterns`, and returns their folder."""
-    from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils.tqdm import (
-        are_progress_bars_disabled,
-        disable_progress_bars,
-        enable_progress_bars,
-    )
-
-    quiet = not progress and not are_progress_bars_disabled()
-    try:
-        if quiet:
-            disable_progress_bars()
-        name, revision = split_revision(model)
-        files: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": SUBFOLDERS}
-        return Path(snapshot_download(name, revision=revision, **files))
-    except errors.RevisionNotFoundError:
-        raise SetupError(f"the hub's {name} has no revision {revision!r}") from None
-    except errors.GatedRepoError:
-        raise SetupError(f"{model} is gated: accept its terms, then set HF_TOKEN") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise SetupError(f"model {model!r} is neither a folder nor on the hub") from None
-    except Exception as error:  # The hub client's transport errors share no base class.
-        root = error.__cause__ or error
-        if isinstance(root, errors.HfHubHTTPError):
-            cause = f"the hub answered {root.response.status_code}"
-        else:
-            cause = "the hub is out of reach: " + str(root).strip().partition("\n")[0]
-        raise SetupError(f"model {model!r} is not a folder, and {cause}") from None
-    finally:
-        if quiet:
-            enable_progress_bars()
+def _once_per_commit(folder: Path, complete: Callable[[], object]) -> None:
+    # Commits share the files that they have in common, so the folder's name tells them apart.
+    disk_cached(f"small files {folder.name}", [folder / "config.json"], lambda: str(complete()))

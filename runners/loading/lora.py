@@ -15,7 +15,7 @@ import msgpack
 from safetensors import SafetensorError, deserialize
 
 from triptych.runners.interface.errors import SetupError
-from triptych.runners.loading.checkpoint import download
+from triptych.runners.loading.hub import download
 from triptych.runners.loading.layout import WeightLayout
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

@@ -8,7 +8,7 @@ from triptych.runners.backends.cpu.library import resolve_precision
 from triptych.runners.backends.neuron.support import can_trace_encoder, cluster_error
 from triptych.runners.execution.family import DecoderFamily, ModelFamily
 from triptych.runners.interface.errors import SetupError
-from triptych.runners.loading.checkpoint import split_revision
+from triptych.runners.loading.hub import split_revision
 from triptych.runners.loading.lora import read_peft_adapter
 from triptych.runners.models.registry import open_model
 from triptych.services.config.schema import NO_GENERATOR, Config, ConfigError, pool_errors

@@ -11,7 +11,6 @@ import torch
 import transformers
 
 from support.cluster import local_cluster, question
-from support.hub import fetch
 from support.processes import MINILM, triptych
 from triptych import Client, InvalidRequestError
 from triptych.runners.loading.checkpoint import Checkpoint
@@ -23,11 +22,6 @@ TEXTS = [
     "word " * 254,
     *(f"Sentence {n}, " * (n % 17 + 1) for n in range(70)),
 ]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def downloads():
-    fetch(MINILM)
 
 
 def hidden_states(texts):

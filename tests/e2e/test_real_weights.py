@@ -9,7 +9,6 @@ from PIL import Image
 
 from support import tiny
 from support.cluster import chat, eventually, local_cluster, question, tokens_of
-from support.hub import fetch
 from support.processes import SMOLVLM, SMOLVLM_VIDEO, served
 from support.recordings import clip
 from support.reference import Reference, assert_matches
@@ -35,12 +34,6 @@ CASES = [
 SEEDED = [
     chat(TURNS, True, temperature=1, seed=n, logprobs=True, ignore_eos=True) for n in range(3)
 ]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def downloads():
-    fetch(SMOLVLM)
-    fetch(SMOLVLM_VIDEO)
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +95,6 @@ def test_smolvlm2_on_a_video_gives_transformers_tokens():
 
 def test_smollm():
     model, turns = "HuggingFaceTB/SmolLM2-135M-Instruct", [("user", ["Sums:\n\n12 + 30 = ? 🚀"])]
-    fetch(model)
     with local_cluster(model) as cluster:
         response = cluster.generate(chat(turns, max_tokens=TOKENS, logprobs=True))
     assert_matches(response, Reference(model).greedy(turns, TOKENS))

@@ -13,7 +13,6 @@ import torch
 import transformers
 
 from support.cluster import local_cluster, question
-from support.hub import fetch
 from support.processes import WHISPER
 from support.recordings import RATE, recording, spoken
 from triptych import Client
@@ -35,11 +34,6 @@ SENTENCES = {
     "university": "He studied history at the university for more than five years.",
     "thank": "That is all for today, so thank you very much for listening.",
 }
-
-
-@pytest.fixture(scope="module", autouse=True)
-def downloads():
-    fetch(WHISPER)
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,6 @@ import torch
 from PIL import Image
 
 from support.cluster import local_cluster, tokens_of
-from support.hub import fetch
 from support.processes import SMOLVLM_VIDEO
 from support.recordings import clip
 from support.reference import assert_matches
@@ -19,11 +18,6 @@ from triptych import Client, video
 from triptych.runners.interface.media import MediaMetadata, Modality, ProcessingOptions
 from triptych.runners.models.idefics3.processor import number_in_words
 from triptych.runners.models.registry import open_model
-
-
-@pytest.fixture(scope="module", autouse=True)
-def downloads():
-    fetch(SMOLVLM_VIDEO)
 
 
 @pytest.mark.parametrize(

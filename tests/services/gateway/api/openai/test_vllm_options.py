@@ -7,7 +7,6 @@ import torch
 
 from support import tiny
 from support.cluster import local_cluster
-from support.hub import fetch
 from support.processes import served
 from support.reference import Reference
 from triptych import Client
@@ -219,7 +218,7 @@ def test_serve_takes_vllms_flags(text_model, tmp_path):
 
 
 def test_a_hub_name_may_have_a_revision():
-    fetch(name := "sentence-transformers/all-MiniLM-L6-v2")
+    name = "sentence-transformers/all-MiniLM-L6-v2"
     assert Checkpoint.open(f"{name}@main").folder == Checkpoint.open(name).folder
     with pytest.raises(SetupError):
         Checkpoint.open(f"{name}@no-such-branch")

@@ -1,0 +1,110 @@
+"""Downloads from the Hugging Face hub, file by file, into the cache that other programs share."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from triptych.runners.interface.errors import SetupError
+
+PARALLEL_FILES = 8  # As many as the hub's own client takes.
+
+
+class Repository:
+    """One commit of a hub repository, named NAME or NAME@REVISION. Opening it asks the hub."""
+
+    def __init__(self, model: str, commit: str | None = None) -> None:
+        """A `commit` takes the place of the name's revision."""
+        from huggingface_hub import HfApi
+
+        self._model, (self._name, revision) = model, split_revision(model)
+        self._revision = commit or revision
+        # Some mirrors cannot list a tree, which `snapshot_download` needs. All can do this.
+        with _as_setup_error(model):
+            siblings = HfApi().model_info(self._name, revision=self._revision).siblings
+        self.files = [file.rfilename for file in siblings or ()]
+        self._folder: Path | None = None
+
+    def download(self, files: Sequence[str], progress: bool = False) -> Path:
+        """Returns the commit's folder in the cache, once it has these files."""
+        from huggingface_hub import hf_hub_download
+
+        def fetch(file: str) -> Path:
+            revision = self._folder.name if self._folder else self._revision
+            path = hf_hub_download(self._name, file, revision=revision)
+            return Path(path).parents[file.count("/")]
+
+        if missing := [file for file in files if file not in self.files]:
+            raise SetupError(f"the hub's {self._model} has no {missing[0]}")
+        with _as_setup_error(self._model), _progress_bars(progress):
+            # The first file is asked for by revision, so that the cache records its commit, for
+            # starts with no network. The others are of that commit, even if a branch moves on.
+            if not self._folder:
+                self._folder, files = fetch(files[0]), files[1:]
+            with ThreadPoolExecutor(PARALLEL_FILES) as pool:
+                list(pool.map(fetch, files))
+        return self._folder
+
+
+def download(model: str, files: Sequence[str]) -> Path:
+    """Downloads a repository's files as they are now. If the hub fails, cached copies will do."""
+    try:
+        return Repository(model).download(files)
+    except SetupError:
+        if (folder := cached_folder(model, files[0])) and all((folder / f).exists() for f in files):
+            return folder
+        raise
+
+
+def split_revision(model: str) -> tuple[str, str | None]:
+    """Parts a hub name from its @REVISION. A folder's name stays whole."""
+    name, _, revision = (model, "", "") if Path(model).is_dir() else model.partition("@")
+    return name, revision or None
+
+
+def cached_folder(model: str, file: str) -> Path | None:
+    """Returns the cache's folder for a model, if it has this file. Its name is the commit."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with contextlib.suppress(ValueError):
+        name, revision = split_revision(model)
+        if isinstance(path := try_to_load_from_cache(name, file, None, revision), str):
+            return Path(path).parent
+    return None
+
+
+@contextlib.contextmanager
+def _progress_bars(wanted: bool) -> Iterator[None]:
+    from huggingface_hub.utils.tqdm import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
+
+    with contextlib.ExitStack() as stack:
+        if not wanted and not are_progress_bars_disabled():
+            disable_progress_bars()
+            stack.callback(enable_progress_bars)
+        yield
+
+
+@contextlib.contextmanager
+def _as_setup_error(model: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.RevisionNotFoundError:
+        name, revision = split_revision(model)
+        raise SetupError(f"the hub's {name} has no revision {revision!r}") from None
+    except errors.GatedRepoError:
+        raise SetupError(f"{model} is gated: accept its terms, then set HF_TOKEN") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise SetupError(f"model {model!r} is neither a folder nor on the hub") from None
+    except Exception as error:  # The hub client's transport errors share no base class.
+        root = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__ or error
+        if isinstance(root, errors.HfHubHTTPError):
+            cause = f"the hub answered {root.response.status_code}"
+        else:
+            cause = "the hub is out of reach: " + str(root).strip().partition("\n")[0]
+        raise SetupError(f"model {model!r} is not a folder, and {cause}") from None
