@@ -3,6 +3,8 @@
 import torch
 import transformers
 
+from support.mllama import as_meta_trained
+
 LLAVA = {
     "patch_size": 6,
     "num_additional_image_tokens": 1,
@@ -15,6 +17,7 @@ class Reference:
         self.sees = hasattr(transformers.AutoConfig.from_pretrained(model), "vision_config")
         kind = "AutoModelForImageTextToText" if self.sees else "AutoModelForCausalLM"
         self.model = getattr(transformers, kind).from_pretrained(model, dtype=torch.float32)
+        as_meta_trained(self.model)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
         if self.sees:
             self.processor = _processor(model, self.model.config, self.tokenizer)

@@ -22,17 +22,10 @@ def cross_attention_layer(config: DecoderConfig, weights: WeightLoader) -> list[
 
 
 class MllamaState(CrossAttentionState):
-    """Stores all the pictures' real tiles first, and then their tiles of padding."""
-
-    def key_ranges(self, items: Sequence[MediaItem], index: int) -> list[range]:
-        real = [item.layout[1] for item in items]
-        padding = [item.units[0].rows - item.layout[1] for item in items]
-        first, second = sum(real[:index]), sum(real) + sum(padding[:index])
-        return [range(first, first + real[index]), range(second, second + padding[index])]
-
     def attention_spans(self, items: Sequence[MediaItem]) -> list[CrossAttentionSpan]:
-        """A token sees the last picture before it, and any that come right before that one."""
-        spans = [super().attention_spans(items)[0]._replace(sees_media=False)]
+        """A token sees the last picture before it, and any that come right before that one. With
+        no picture before it, a token passes through the cross-attention layers unchanged."""
+        spans = [CrossAttentionSpan(0, range(0), False)]
         first = end = 0
         for position, real, _ in (item.layout for item in items):
             first = first if position == spans[-1].start + 1 else end

@@ -19,8 +19,7 @@ PLACEHOLDER = "<|image|>"
 class MllamaProcessor(media.MediaProcessor):
     """Makes one unit of a picture: a canvas of up to `tiles` tiles, which attend to each other.
 
-    A layout is the position of its token, the rows of its embedding that are not padding, and its
-    height in tiles.
+    A layout is the position of its token, the rows of its embedding, and its height in tiles.
     """
 
     placeholders, options = (PLACEHOLDER,), ("max_pixels",)
@@ -36,7 +35,7 @@ class MllamaProcessor(media.MediaProcessor):
         self.ratios = [(y, x) for y in counts for x in counts if y * x <= self.tiles]
         self.markers = {media.Modality.IMAGE: PLACEHOLDER}
         self.typical_shape = (self.tile, self.tile, 3)
-        self.version = f"mllama 1 {processing.normalization_key(self.image_options)}"
+        self.version = f"mllama 2 {processing.normalization_key(self.image_options)}"
 
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
         tile, width, height = self.tile, metadata.width, metadata.height
@@ -54,15 +53,15 @@ class MllamaProcessor(media.MediaProcessor):
             high = min(math.floor(height * (wide / width)) or 1, high)
         else:
             wide = min(math.floor(width * (high / height)) or 1, wide)
-        units = [(0, 1, self.tiles * self.tile_rows)]
-        layout = math.prod(size) // tile**2 * self.tile_rows, size[1] // tile
+        rows = math.prod(size) // tile**2 * self.tile_rows
+        units, layout = [(0, 1, rows)], (rows, size[1] // tile)
         return MediaPlan(metadata.kind, size, PLACEHOLDER, units, layout, resized=(wide, high))
 
     def place(
         self, plan: MediaPlan, positions: Sequence[int]
     ) -> tuple[Sequence[tuple[int, int, int]], tuple[int, ...]]:
-        """Spans the whole sequence: in transformers, even earlier tokens attend to a picture."""
-        return [(0, NO_END, plan.units[0][2])], (positions[0], *plan.layout)
+        """Spans the sequence from the picture's token on. Earlier tokens do not depend on it."""
+        return [(positions[0], NO_END, plan.units[0][2])], (positions[0], *plan.layout)
 
     def split_into_units(self, pictures: Iterable[Image], plan: MediaPlan) -> Iterator[UnitData]:
         [picture], canvas = pictures, PIL.Image.new("RGB", plan.size)

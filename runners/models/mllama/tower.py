@@ -1,5 +1,9 @@
-"""Mllama's tower, which always has its full number of tiles, and its projector."""
+"""Mllama's tower, and its projector. docs/mllama.md says where they depart from transformers.
 
+The tower always works on its full number of tiles, but only the picture's own are returned.
+"""
+
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -50,7 +54,7 @@ class MllamaVisionTower:
         self._local = [_load_block(layer, block) for layer in layers]
         layers = vision.layers("global_transformer.layers", config["num_global_layers"])
         self._global = [_load_block(layer, block) for layer in layers]
-        self._ends = [index + 1 for index in taps]
+        self._taps = sorted(taps)  # The projector also reads these layers' inputs.
         self._project = weights.sensitive_linear("model.multi_modal_projector", outputs, features)
         if features != width * (len(taps) + 1):
             raise SetupError(f"intermediate_layers_indices {taps} do not give {features} features")
@@ -71,19 +75,19 @@ class MllamaVisionTower:
         grid += self._gate * self._by_tile[ratio].view_as(grid).float()
 
         # Each tile is padded to a multiple of 8 rows. Those go last, and take part as they do in
-        # transformers: a real row sees all rows, and any other sees the real ones.
+        # Meta's code: a real row sees all rows, and any other sees the real ones.
         padding = -length % 8
         hidden = run.normalize(grid.flatten(0, 1), self._norms[0])
         hidden = functional.pad(hidden, (0, 0, 0, tiles * padding))
         table = range(blocks_for(total := len(hidden)))
         segments = [Segment(0, real, table, range(total)), Segment(real, total, table, range(real))]
         taps = []
-        for start, end in zip([0, *self._ends], self._ends, strict=False):
+        for start, end in itertools.pairwise([0, *self._taps]):
             taps.append(run.blocks(hidden, self._local[start:end], segments).clone())
-        hidden = run.blocks(hidden, self._local[self._ends[-1] :], segments)
+        hidden = run.blocks(hidden, self._local[self._taps[-1] :], segments)
         hidden = run.normalize(hidden, self._norms[1])
         after = self._after[ratio].view(tiles, width)
         hidden += torch.cat([after.repeat_interleave(count, 0) for count in (length, padding)])
         run.blocks(hidden, self._global, segments)
         features = torch.cat([hidden, torch.stack(taps, dim=-1).flatten(1)], dim=1)
-        return run.linear(features[: tiles * length], self._project)
+        return run.linear(features[:real], self._project)
