@@ -154,7 +154,10 @@ class Program(Protocol):
     """A list of operations, which each method but `run` adds to. An `add` may be the `out`."""
 
     def linear(self, x: Tensor, weight: Any, out: Tensor, add: Tensor | None = None) -> None:
-        """out = weight(x) + add, for a weight from Kernels.pack."""
+        """out = weight(x) + add, for a weight from Kernels.pack, or a SplitLinear."""
+
+    def concat(self, parts: Sequence[Tensor], out: Tensor) -> None:
+        """Writes the parts' columns side by side."""
 
     def discard(self, buffer: Tensor) -> None:
         """Says that nothing else reads what the last operation read from this buffer."""

@@ -1,6 +1,8 @@
 """Loads a checkpoint's modules onto a back end, so that a role and a rank hold only their own."""
 
-from collections.abc import Mapping
+import itertools
+import weakref
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -8,10 +10,11 @@ from torch import Tensor
 
 from triptych.runners.backends import interface as backend
 from triptych.runners.backends.interface import Activation, Kernels, Norm, PackedLinear, Projection
+from triptych.runners.backends.split_linear import FIRST_PART_ACTIVATIONS, Scratch, SplitLinear
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.loading.layout import WeightLayout
 from triptych.runners.loading.lora import unpack_lora
-from triptych.runners.loading.quantized_weight import concat_weights
+from triptych.runners.loading.quantized_weight import concat_weights, packing_of
 from triptych.runners.loading.shard import UNSHARDED, MatrixSlice, Shard
 from triptych.runners.loading.tensor_reader import TensorReader
 
@@ -38,6 +41,7 @@ class WeightLoader(TensorReader):
     def __init__(self, family: WeightLayout, kernels: Kernels, shard: Shard = UNSHARDED) -> None:
         super().__init__(family)
         self.kernels, self.shard = kernels, shard
+        self._scratch: Scratch = weakref.WeakValueDictionary()  # Programs keep the buffers alive.
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """Copies a tensor to the device, in the checkpoint's own type."""
@@ -57,7 +61,14 @@ class WeightLoader(TensorReader):
     def linear(
         self, modules: Modules, norm: Norm | None = None, activation: Activation = Activation.NONE
     ) -> PackedLinear:
-        return self.kernels.pack(self.projection(modules, norm, activation))
+        """Loads linear modules that read the same input, fused as far as they are packed alike."""
+        each = [self._module(module, wanted) for module, wanted in modules.items()]
+        runs = [list(run) for _, run in itertools.groupby(each, lambda p: packing_of(p.weight))]
+        if len(runs) == 1 or activation not in FIRST_PART_ACTIVATIONS:
+            return self.kernels.pack(_fuse(each, norm, activation))
+        parts = [self.kernels.pack(_fuse(runs[0], norm, FIRST_PART_ACTIVATIONS[activation]))]
+        parts += [self.kernels.pack(_fuse(run, norm, Activation.NONE)) for run in runs[1:]]
+        return SplitLinear(parts, activation, self.kernels, self._scratch)
 
     def sensitive_linear(
         self, module: str, *shape: int, activation: Activation = Activation.NONE
@@ -69,17 +80,20 @@ class WeightLoader(TensorReader):
     def projection(
         self, modules: Modules, norm: Norm | None = None, activation: Activation = Activation.NONE
     ) -> Projection:
-        """Fuses linear modules that read the same input into one."""
-        matrices, biases, parts, has_bias = [], [], [], False
-        for module, wanted in modules.items():
-            part = wanted if isinstance(wanted, MatrixSlice) else MatrixSlice.whole(wanted)
-            parts.append(backend.ModuleSlice(self._prefix + module, part.rows, part.columns))
-            matrices.append(self.read_weight(module, part))
-            bias = self.read_bias(module, part)
-            biases.append(torch.zeros(len(part.rows)) if bias is None else bias)
-            has_bias |= bias is not None
-        bias = torch.cat(biases) if has_bias else None
-        return Projection(concat_weights(matrices), bias, norm, activation, parts=parts)
+        """Fuses linear modules that read the same input, even if that widens packed weights."""
+        return _fuse([self._module(*module) for module in modules.items()], norm, activation)
+
+    def _module(self, module: str, wanted: tuple[int, ...] | MatrixSlice) -> Projection:
+        part = wanted if isinstance(wanted, MatrixSlice) else MatrixSlice.whole(wanted)
+        parts = [backend.ModuleSlice(self._prefix + module, part.rows, part.columns)]
+        return Projection(self.read_weight(module, part), self.read_bias(module, part), parts=parts)
+
+
+def _fuse(each: Sequence[Projection], norm: Norm | None, activation: Activation) -> Projection:
+    biases = [torch.zeros(p.weight.shape[0]) if p.bias is None else p.bias for p in each]
+    bias = torch.cat(biases) if any(p.bias is not None for p in each) else None
+    parts = [part for projection in each for part in projection.parts]
+    return Projection(concat_weights([p.weight for p in each]), bias, norm, activation, parts=parts)
 
 
 def read_lora_weights(part: bytes) -> backend.LoraWeights:

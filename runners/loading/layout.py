@@ -4,7 +4,7 @@ import re
 
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.loading.model_config import full_config
-from triptych.runners.loading.quantization import QuantizationConfig
+from triptych.runners.loading.quantization import QuantizationConfig, Storage
 
 # Matrices that are looked up, or that belong to a mixture of experts.
 _NOT_LINEAR = re.compile(r"(embed(ding)?s?|embed_\w+)$|\.experts\.|\.mlp\.gate$")
@@ -25,7 +25,7 @@ class WeightLayout:
     encoder_prefixes: tuple[str, ...] = ()  # The encoder's tensor names start with one of these.
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint, self.quantization = checkpoint, QuantizationConfig.read(checkpoint.config)
+        self.checkpoint, self.quantization = checkpoint, QuantizationConfig.read(checkpoint)
         self.config = full_config(checkpoint)
         self.model_type: str = checkpoint.config["model_type"]
 
@@ -41,6 +41,11 @@ class WeightLayout:
             module, _, kind = self.rename(name).rpartition(".")
             if kind == "weight" and len(shape) == 2:
                 shapes[module] = shape
-            elif kind == "qweight" and self.quantization.bits:
-                shapes[module] = shape[1], shape[0] * 32 // self.quantization.bits
+            elif kind in ("qweight", "weight_packed") and len(shape) == 2:
+                scheme = self.quantization.scheme_of_packed(module)
+                # Words run along the first axis in GPTQ, and along the second in the others.
+                is_gptq = scheme.storage in (Storage.GPTQ, Storage.GPTQ_V2)
+                whole, words = shape[::-1] if is_gptq else shape
+                sizes = whole, words * 32 // scheme.bits
+                shapes[module] = sizes[::-1] if scheme.storage is Storage.AWQ else sizes
         return {name: shape for name, shape in shapes.items() if not _NOT_LINEAR.search(name)}

@@ -1,11 +1,15 @@
 """Weights that stay quantized in memory, and are dequantized only as they are used."""
 
-from collections.abc import Sequence
+import functools
+import logging
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
 import torch
 from torch import Tensor
+
+log = logging.getLogger(__name__)
 
 
 class QuantFormat(IntEnum):
@@ -18,7 +22,7 @@ class QuantFormat(IntEnum):
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """A GPTQ or FP8 matrix.
+    """A matrix of 4-bit, 8-bit or FP8 codes, with a scale for each row of a group of inputs.
 
     weight[o, i] = (value of codes[o, i] - zeros[o, groups[i]]) * scales[o, groups[i]]
     """
@@ -63,12 +67,28 @@ def dequantize(weight: Tensor | QuantizedWeight) -> Tensor:
     return weight.dense() if isinstance(weight, QuantizedWeight) else weight
 
 
+def packing_of(weight: Tensor | QuantizedWeight) -> Hashable:
+    """Returns a key that is equal for weights whose rows can be concatenated as they are."""
+    return None if isinstance(weight, Tensor) else (weight.kind, weight.groups.numpy().tobytes())
+
+
+def widen(weights: Sequence[Tensor | QuantizedWeight]) -> list[Tensor]:
+    """Dequantizes weights that one kernel must read together, and says so in the log."""
+    if any(isinstance(weight, QuantizedWeight) for weight in weights):
+        _warn_of_widening(tuple(weights[0].shape))
+    return list(map(dequantize, weights))
+
+
+@functools.cache  # A mixture has thousands of experts of one shape.
+def _warn_of_widening(shape: tuple[int, ...]) -> None:
+    log.warning("Packed weights of %s are widened, to be read with others packed unlike.", shape)
+
+
 def concat_weights(weights: Sequence[Tensor | QuantizedWeight]) -> Tensor | QuantizedWeight:
-    """Concatenates weights' rows. The result is quantized only if all are quantized alike."""
+    """Concatenates weights' rows. The result is quantized only if all are packed alike."""
     quantized = [weight for weight in weights if isinstance(weight, QuantizedWeight)]
-    layouts = {(weight.kind, weight.groups.numpy().tobytes()) for weight in quantized}
-    if len(quantized) < len(weights) or len(layouts) > 1:
-        return torch.cat(list(map(dequantize, weights)))
+    if not quantized or len(set(map(packing_of, weights))) > 1:
+        return torch.cat(widen(weights))
     codes = torch.cat([weight.codes for weight in quantized])
     scales = torch.cat([weight.scales for weight in quantized])
     zeros = torch.cat([weight.zeros for weight in quantized])

@@ -2,7 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -10,9 +11,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from triptych.runners.interface.errors import SetupError
-from triptych.runners.loading import quantized_formats
 from triptych.runners.loading.layout import WeightLayout
-from triptych.runners.loading.quantized_formats import as_index
+from triptych.runners.loading.quantized_formats import as_index, read_packed
 from triptych.runners.loading.quantized_weight import QuantizedWeight
 from triptych.runners.loading.shard import MatrixSlice
 
@@ -38,6 +38,10 @@ class TensorReader:
                 raise SetupError(f"cannot read {path}: {error}") from None
             names = file.keys()
             self._files |= {layout.rename(name): (file, name) for name in names}
+        # AWQ divides some architectures' activations by scales of their own.
+        for name in self._files if self._quantization.name else ():
+            if name.endswith(".scales") and not self.has_linear(name.removesuffix(".scales")):
+                raise SetupError(f"scaled activations are not supported, and there is {name}")
 
     def at(self, module: str) -> Self:
         """Returns a reader of the same tensors, whose names are relative to `module`."""
@@ -62,7 +66,16 @@ class TensorReader:
         return self._prefix + name in self._files
 
     def has_linear(self, module: str) -> bool:
-        return f"{module}.weight" in self or f"{module}.qweight" in self
+        return f"{module}.weight" in self or self.is_packed(module)
+
+    def is_packed(self, module: str) -> bool:
+        """Says whether a module's tensors are quantized. It also takes a stack of experts."""
+        if f"{module}.qweight" in self or f"{module}.weight_packed" in self:
+            return True
+        if (name := module if module in self else f"{module}.weight") not in self:
+            return False
+        file, saved_name = self._files[self._prefix + name]
+        return bool(file.get_slice(saved_name).get_dtype().startswith(("F8", "I8", "U8")))
 
     def _open(self, name: str) -> tuple[Tensor, str]:
         """Returns a tensor unchecked, and its name in the file."""
@@ -74,10 +87,9 @@ class TensorReader:
 
     def read(self, name: str, *shape: int) -> Tensor:
         """Returns a whole tensor on the host. Raises SetupError unless it has this shape."""
-        tensor, saved_name = self._open(name)
-        if (found := tuple(tensor.shape)) != shape:
-            raise SetupError(f"{saved_name} has the shape {found}, but the config implies {shape}")
-        return tensor
+        if name.endswith(".weight") and self.is_packed(module := name.removesuffix(".weight")):
+            raise SetupError(f"{self._prefix}{module} is packed, which only linear modules may be")
+        return _with_shape(*self._open(name), shape)
 
     def read_bias(self, module: str, part: MatrixSlice) -> Tensor | None:
         """Returns a slice's bias. Row-parallel results are summed, so only the first has one."""
@@ -86,16 +98,8 @@ class TensorReader:
         return self.read(f"{module}.bias", part.shape[0])[as_index(part.rows)].float()
 
     def read_weight(self, module: str, part: MatrixSlice) -> Weight:
-        """Returns a slice of a linear module's weight, which may be plain, GPTQ or FP8."""
-        if f"{module}.qweight" not in self:
-            return self._read_slice(f"{module}.weight", part, self.read)
-        if not self._quantization.bits:
-            raise SetupError(f"{self._prefix}{module} is packed, but the config does not say how")
-        shapes = quantized_formats.gptq_shapes(self._quantization, *part.shape)
-        if f"{module}.g_idx" not in self:
-            del shapes["g_idx"]
-        tensors = {name: self.read(f"{module}.{name}", *shape) for name, shape in shapes.items()}
-        return quantized_formats.read_gptq(self._quantization, tensors, part)
+        """Returns a slice of a linear module's weight, which stays packed if it is."""
+        return self._read_slice(module, _Module(self, f"{module}."), part)
 
     def read_fused_expert(self, name: str, part: MatrixSlice, index: int, experts: int) -> Weight:
         """Returns a slice of one expert's `gate_up_proj` or `down_proj`, which stack all experts.
@@ -104,18 +108,63 @@ class TensorReader:
         """
         up, down = (self._open(stack)[0].shape for stack in ("gate_up_proj", "down_proj"))
         transposed = up[1:2] == down[2:]  # Both are the hidden size only in Qwen's order.
+        return self._read_slice(name, _FusedExpert(self, name, index, experts, transposed), part)
 
-        def read_expert(name: str, *shape: int) -> Tensor:
-            matrix = self.read(name, experts, *(shape[::-1] if transposed else shape))[index]
-            return matrix.T if transposed else matrix
+    def _read_slice(self, module: str, tensors: "_Module", part: MatrixSlice) -> Weight:
+        if self.is_packed(module):
+            scheme = self._quantization.scheme_of_packed(self._prefix + module)
+            return read_packed(scheme, tensors, part)
+        matrix = tensors.read("weight", part.shape).flatten(1)
+        return matrix[as_index(part.rows), as_index(part.columns)]
 
-        return self._read_slice(name, part, read_expert)
 
-    def _read_slice(self, name: str, part: MatrixSlice, read: Callable[..., Tensor]) -> Weight:
-        matrix, block = read(name, *part.shape).flatten(1), self._quantization.block
-        if matrix.dtype != torch.float8_e4m3fn:
-            return matrix[as_index(part.rows), as_index(part.columns)]
-        if not block[0]:
-            raise SetupError(f"{self._prefix}{name} is FP8, but the config gives no block size")
-        blocks = (-(-size // side) for size, side in zip(matrix.shape, block, strict=True))
-        return quantized_formats.read_fp8(block, matrix, read(f"{name}_scale_inv", *blocks), part)
+@dataclass(frozen=True)
+class _Module:
+    """Implements ModuleTensors for the tensors whose names start with `stem`."""
+
+    reader: TensorReader
+    stem: str
+
+    def _name(self, name: str) -> str:
+        return self.stem + name
+
+    def __contains__(self, name: str) -> bool:
+        return self._name(name) in self.reader
+
+    def read(self, name: str, shape: tuple[int, ...], *dtypes: torch.dtype) -> Tensor:
+        tensor, saved_name = self.reader._open(self._name(name))
+        if shape == (1, 1) and tensor.numel() == 1:  # A tensor's one scale may have any axes.
+            tensor = tensor.view(shape)
+        else:
+            tensor = self._own_part(tensor, saved_name, shape)
+        if not (tensor.dtype in dtypes if dtypes else tensor.is_floating_point()):
+            implied = dtypes[0] if dtypes else "floats"
+            raise SetupError(f"{saved_name} is {tensor.dtype}, but the config implies {implied}")
+        return tensor
+
+    def _own_part(self, tensor: Tensor, saved_name: str, shape: tuple[int, ...]) -> Tensor:
+        return _with_shape(tensor, saved_name, shape)
+
+
+@dataclass(frozen=True)
+class _FusedExpert(_Module):
+    """One expert's part of the stack that is named `stem`, and of its scales."""
+
+    index: int
+    experts: int
+    transposed: bool
+
+    def _name(self, name: str) -> str:
+        modelopt = f"{self.stem}_{name}"  # Such as down_proj_weight_scale.
+        return modelopt if modelopt in self.reader else self.stem + name.removeprefix("weight")
+
+    def _own_part(self, tensor: Tensor, saved_name: str, shape: tuple[int, ...]) -> Tensor:
+        stacked = self.experts, *(shape[::-1] if self.transposed else shape)
+        matrix = _with_shape(tensor, saved_name, stacked)[self.index]
+        return matrix.T if self.transposed else matrix
+
+
+def _with_shape(tensor: Tensor, saved_name: str, shape: tuple[int, ...]) -> Tensor:
+    if (found := tuple(tensor.shape)) != shape:
+        raise SetupError(f"{saved_name} has the shape {found}, but the config implies {shape}")
+    return tensor

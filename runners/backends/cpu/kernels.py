@@ -19,6 +19,7 @@ from triptych.runners.backends.cpu.library import l2_bytes, open_library
 from triptych.runners.backends.interface import Activation, GatedDeltaRule, Norm, Projection, Scale
 from triptych.runners.backends.memory import Arena, lazy_zeros
 from triptych.runners.backends.paged_kv import PagedBatch, padded_dim
+from triptych.runners.backends.split_linear import SplitLinear
 from triptych.runners.interface.precision import Precision
 from triptych.runners.loading.quantized_weight import QuantFormat, QuantizedWeight
 
@@ -170,8 +171,14 @@ class NativeProgram:
         self._calls: list[tuple[int, Callable[[int], object]]] = []
 
     def linear(
-        self, x: Tensor, weight: PackedProjection, out: Tensor, add: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: PackedProjection | SplitLinear,
+        out: Tensor,
+        add: Tensor | None = None,
     ) -> None:
+        if isinstance(weight, SplitLinear):
+            return weight.record(self, x, out, add)
         op = weight.op(
             x=self._rows(x, weight.inputs),
             add=self._rows(add, weight.outputs),
@@ -179,6 +186,10 @@ class NativeProgram:
             **self._norm(weight.norm, weight.inputs),
         )
         self._add(op, weight)
+
+    def concat(self, parts: Sequence[Tensor], out: Tensor) -> None:
+        arrays, target = [part.numpy() for part in parts], out.numpy()  # torch would start threads.
+        self.call(lambda rows: np.concatenate([a[:rows] for a in arrays], 1, out=target[:rows]))
 
     def discard(self, buffer: Tensor) -> None:
         self._library.tp_discard(self._handle, buffer.data_ptr())

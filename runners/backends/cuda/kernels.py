@@ -15,6 +15,7 @@ from triptych.runners.backends.cuda.device import Gpu
 from triptych.runners.backends.cuda.device_batch import DeviceBatch
 from triptych.runners.backends.interface import Activation, GatedDeltaRule, Norm, Projection
 from triptych.runners.backends.paged_kv import PagedBatch
+from triptych.runners.backends.split_linear import SplitLinear
 from triptych.runners.backends.torch import eager
 from triptych.runners.loading.quantized_weight import QuantizedWeight
 
@@ -79,8 +80,14 @@ class GpuProgram(eager.EagerProgram):
         self._sizes: list[int] = []
 
     def linear(
-        self, x: Tensor, weight: eager.EagerProjection, out: Tensor, add: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: eager.EagerProjection | SplitLinear,
+        out: Tensor,
+        add: Tensor | None = None,
     ) -> None:
+        if isinstance(weight, SplitLinear):
+            return weight.record(self, x, out, add)
         assert isinstance(weight, GpuProjection)
         self._record(partial(self._linear, x, weight, out, add))
 

@@ -13,7 +13,7 @@ from triptych.runners.backends.cuda import triton_kernels as kernels
 from triptych.runners.backends.cuda.device_batch import DeviceBatch
 from triptych.runners.backends.interface import Attention, GatedDeltaRule, Heads, Norm
 from triptych.runners.backends.paged_kv import padded_dim
-from triptych.runners.loading.quantized_weight import QuantizedWeight
+from triptych.runners.loading.quantized_weight import QuantizedWeight, widen
 
 PREFILL_QUERIES = 64
 # Decoding splits each sequence's keys, until there are about this many programs.
@@ -92,9 +92,8 @@ class StackedWeights:
     ) -> "StackedWeights":
         inputs = weights[0].shape[1]
         quantized = [w for w in weights if isinstance(w, QuantizedWeight)]
-        if len(quantized) < len(weights):
-            plain = [w.dense() if isinstance(w, QuantizedWeight) else w for w in weights]
-            return cls(inputs, 0, torch.stack(plain).to(device, dtype).contiguous())
+        if len(quantized) < len(weights) or len({w.kind for w in quantized}) > 1:
+            return cls(inputs, 0, torch.stack(widen(weights)).to(device, dtype).contiguous())
         # With activation order, the shards of two experts may use different numbers of groups.
         scales = pad_sequence([w.scales.T for w in quantized], True).to(device).contiguous()
         zeros = pad_sequence([w.zeros.T for w in quantized], True).to(device).contiguous()

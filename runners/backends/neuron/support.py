@@ -19,7 +19,7 @@ TAKES_PIXELS = "mllama"
 def check_support(family: WeightLayout, precision: str, lm: bool, encoder: bool) -> None:
     """Raises SetupError if a Neuron pool cannot run the model's LM or encoder, as asked."""
     kind = family.model_type
-    if precision in ("int8", "int4") or "quantization_config" in family.checkpoint.config:
+    if precision in ("int8", "int4") or family.quantization.name:
         raise SetupError("Neuron takes neither int8, int4 nor a quantised checkpoint")
     if lm and kind not in MODELS:
         raise SetupError(f"NxD Inference has no {kind}; it has {', '.join(MODELS)}")

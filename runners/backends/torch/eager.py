@@ -14,6 +14,7 @@ from triptych.runners.backends import interface
 from triptych.runners.backends.interface import Activation, GatedDeltaRule, Norm, Projection, Scale
 from triptych.runners.backends.memory import lazy_zeros
 from triptych.runners.backends.paged_kv import PagedBatch, split_pages
+from triptych.runners.backends.split_linear import SplitLinear
 from triptych.runners.backends.torch import TORCH
 from triptych.runners.interface.request import BLOCK_TOKENS
 from triptych.runners.loading.quantized_weight import dequantize
@@ -160,9 +161,18 @@ class EagerProgram:
         self._lora_spans: interface.LoraSpans = ()
 
     def linear(
-        self, x: Tensor, weight: EagerProjection, out: Tensor, add: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: EagerProjection | SplitLinear,
+        out: Tensor,
+        add: Tensor | None = None,
     ) -> None:
+        if isinstance(weight, SplitLinear):
+            return weight.record(self, x, out, add)
         self._assign(lambda rows: project(x[:rows], weight, self._lora_spans), out, add)
+
+    def concat(self, parts: Sequence[Tensor], out: Tensor) -> None:
+        self._record(lambda rows: torch.cat([part[:rows] for part in parts], 1, out=out[:rows]))
 
     def discard(self, buffer: Tensor) -> None:
         """Nothing is fused here, so the hint has no use."""

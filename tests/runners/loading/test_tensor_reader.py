@@ -101,7 +101,7 @@ def test_each_size_is_refused_exactly_when_it_changes_a_shape(checkpoint, name):
     assert refused >= 8
 
 
-@pytest.mark.parametrize("name", [*WRITERS, *packing.FORMS])
+@pytest.mark.parametrize("name", [*WRITERS, *packing.LAYOUTS])
 def test_any_one_tensor_of_another_shape_is_named(checkpoint, tmp_path, monkeypatch, name):
     if name in packing.FORMS:
         folder = packing.write(checkpoint("qwen2"), tmp_path, name)[0]
@@ -113,7 +113,7 @@ def test_any_one_tensor_of_another_shape_is_named(checkpoint, tmp_path, monkeypa
         def widened(self, name, victim=victim):
             tensor, _ = open_tensor(self, name)
             if self._prefix + name == victim:
-                tensor = torch.zeros(len(tensor) + 1, *tensor.shape[1:])
+                tensor = torch.zeros(len(tensor) + 1, *tensor.shape[1:], dtype=tensor.dtype)
             return tensor, self._prefix + name
 
         monkeypatch.setattr(WeightLoader, "_open", widened)
@@ -121,7 +121,7 @@ def test_any_one_tensor_of_another_shape_is_named(checkpoint, tmp_path, monkeypa
             load(folder)
 
 
-@pytest.mark.parametrize("form", [None, *packing.FORMS])
+@pytest.mark.parametrize("form", [None, "int4", "int4 reordered", "int8", "fp8", "awq"])
 @pytest.mark.parametrize("shard", [UNSHARDED, Shard(0, 2), Shard(1, 2)], ids=str)
 def test_every_rank_refuses_plain_and_quantized_weights(tmp_path, form, shard):
     folder = tiny.write_text_model(tmp_path / "source", "Qwen3", intermediate_size=96, head_dim=16)
@@ -131,7 +131,7 @@ def test_every_rank_refuses_plain_and_quantized_weights(tmp_path, form, shard):
     keys = ("intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
     wrong = [{key: size} for key in keys for size in (config[key] // 2, config[key] * 2)]
     if form:
-        groups = {"group_size": 8, "weight_block_size": [16, 16]}
+        groups = {"group_size": 4, "weight_block_size": [16, 16]}
         wrong.append({"quantization_config": config["quantization_config"] | groups})
     for change in wrong:
         with pytest.raises(SetupError, match=MISMATCH):
@@ -153,6 +153,40 @@ def test_fused_fp8_experts_load_in_either_order(checkpoint, transposed):
     for size in (10, 24, 48):
         with pytest.raises(SetupError, match=r"experts\.gate_up_proj has the shape"):
             load(folder, changed(config, "text_config", moe_intermediate_size=size))
+
+
+@pytest.mark.parametrize(("suffix", "shape"), [("_weight_scale", ()), ("_scale_inv", (6, 1, 1))])
+def test_fused_fp8_experts_may_have_one_scale_or_one_each(checkpoint, suffix, shape):
+    config = read_config(folder := checkpoint("qwen3_vl_moe"))
+    tensors = load_file(path := folder / "model.safetensors")
+    experts = "model.language_model.layers.0.mlp.experts"
+    codes = tensors[f"{experts}.down_proj"].to(torch.float8_e4m3fn)
+    scales = torch.rand(shape)
+    packed = {f"{experts}.down_proj": codes, f"{experts}.down_proj{suffix}": scales}
+    save_file(tensors | packed, path)
+    load(folder, config | {"quantization_config": {"quant_method": "fp8"}})
+    weights = WeightLoader(open_model(str(folder)), EagerKernels(1)).at(experts)
+    weight = weights.read_fused_expert("down_proj", Shard(1, 2).row_parallel(48, 20), 4, 6)
+    assert weight.dense().equal((codes.float() * scales)[4].T[:, 10:])
+
+
+@pytest.mark.parametrize(
+    ("form", "name", "change", "cause"),
+    [
+        ("fp8", "model.embed_tokens.weight", torch.float8_e4m3fn, "only linear modules may be"),
+        ("fp8", "model.layers.0.mlp.up_proj.weight", torch.float8_e5m2, "is torch.float8_e5m2"),
+        ("fp8", "model.layers.0.mlp.up_proj.weight_scale_inv", torch.uint8, "implies floats"),
+        ("awq", "model.layers.0.mlp.act.scales", torch.float16, "scaled activations"),
+        (None, "model.layers.0.mlp.up_proj.weight", torch.int8, "config does not say how"),
+    ],
+)
+def test_tensors_that_would_be_misread_are_refused(checkpoint, tmp_path, form, name, change, cause):
+    folder = checkpoint("qwen2")
+    folder = packing.write(folder, tmp_path, form)[0] if form else folder
+    tensors = load_file(path := folder / "model.safetensors")
+    save_file(tensors | {name: tensors.get(name, torch.ones(100)).to(change)}, path)
+    with pytest.raises(SetupError, match=cause):
+        load(folder)
 
 
 @pytest.mark.parametrize(
