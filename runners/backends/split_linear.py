@@ -12,7 +12,12 @@ Scratch = MutableMapping[tuple[int, int, int], Tensor]
 
 # The activations that can be split, each with the one that its first part applies by itself.
 # SiLU is not among the kernels' activations, so `record` applies it.
-FIRST_PART_ACTIVATIONS = {Activation.NONE: Activation.NONE, Activation.SWIGLU: Activation.NONE}
+FIRST_PART_ACTIVATIONS = {
+    Activation.NONE: Activation.NONE,
+    Activation.SWIGLU: Activation.NONE,
+    Activation.GEGLU: Activation.GELU,
+    Activation.GEGLU_TANH: Activation.GELU_TANH,
+}
 
 
 @dataclass(frozen=True)

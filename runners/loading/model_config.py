@@ -9,6 +9,8 @@ from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.loading.disk_cache import disk_cached
 from triptych.runners.loading.inquiry import ask, cache_kind, one_line
 
+OUTER_KEYS = ("model_type", "architectures", "vision_config", "quantization_config")
+
 
 def full_config(checkpoint: Checkpoint) -> dict[str, Any]:
     kind = f"{cache_kind(_describe, 1)} {json.dumps(checkpoint.config)}"
@@ -25,7 +27,15 @@ def auto_config(folder: Path) -> Any:
         own_code = ", and a checkpoint's own code is never run" if "auto_map" in saved else ""
         raise SetupError(cause + own_code)
     try:
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if (
+            "text_config" not in saved
+            and {"text_config", "num_hidden_layers"} <= vars(config).keys()
+        ):
+            # The decoder's keys were saved at the top, as GLM-4.1V's are, and have been left there.
+            text = {key: value for key, value in saved.items() if key not in OUTER_KEYS}
+            config = type(config).from_dict(saved | {"text_config": text})
+        return config
     except Exception as error:  # Its validators share no base class.
         raise SetupError(f"transformers refuses this {kind} config: {one_line(error)}") from None
 

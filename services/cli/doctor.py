@@ -6,6 +6,9 @@ import platform
 import re
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from triptych.runners.backends.cpu import library
 from triptych.runners.backends.cpu.build import VARIANTS, library_path
@@ -14,8 +17,16 @@ from triptych.runners.interface.precision import Precision
 from triptych.services.runtime.machine import available_memory, usable_cores
 
 
-def doctor() -> None:
-    """Name this machine's hardware, the kernels in use, and any fallback."""
+def doctor(
+    model: Annotated[str | None, typer.Argument(help="A Hugging Face name or a folder.")] = None,
+) -> None:
+    """Name this machine's hardware and kernels, or say how MODEL would be served."""
+    if model:
+        from triptych.services.cli.model_report import model_report
+
+        for name, value in model_report(model):
+            print(f"{name:10} {value}")
+        return
     variant, usable = library.chosen_variant(), library.usable_variants()
     packages = ("triptych", "torch", "transformers", "ray", "grpcio", "triton")
     rows = {

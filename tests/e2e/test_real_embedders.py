@@ -5,7 +5,6 @@ import pytest
 import transformers
 
 from support.cluster import local_cluster
-from support.hub import fetch
 from support.retrieval import add_pooling, hidden_states, unit_length
 from triptych import Client
 from triptych.runners.loading.checkpoint import Checkpoint
@@ -25,7 +24,6 @@ TEXTS = ["A cat.", " Les œufs  🚀 和\n", "Вечером идёт дождь
     ],
 )
 def test_embeddings_are_transformers(tmp_path, name, length):
-    fetch(name)
     for path in Checkpoint.open(name).folder.iterdir():
         (tmp_path / path.name).symlink_to(path)
     if not (tmp_path / "modules.json").exists():

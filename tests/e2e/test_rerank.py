@@ -9,7 +9,6 @@ import pytest
 import triptych
 from support import retrieval
 from support.cluster import eventually, local_cluster, paused
-from support.hub import fetch
 from support.retrieval import pair_logits, scores_of
 from triptych import AsyncClient, Client
 
@@ -28,7 +27,6 @@ SHORT = {"query": QUERY, "documents": DOCUMENTS[:3]}
 
 @pytest.fixture(scope="module")
 def cluster():
-    fetch(MARCO)
     with local_cluster(MARCO) as cluster:
         yield cluster
 

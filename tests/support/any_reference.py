@@ -12,14 +12,14 @@ import torch
 import transformers
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from support.architectures import model_class
+from support.architectures import model_class, read_config
 from support.reference import Reference
 
 
 class AnyReference(Reference):
     def __init__(self, folder):
-        config = transformers.AutoConfig.from_pretrained(folder)
-        options = {"dtype": torch.float32, "attn_implementation": "eager"}
+        config = read_config(folder)
+        options = {"config": config, "dtype": torch.float32, "attn_implementation": "eager"}
         self.model = model_class(config).from_pretrained(folder, **options)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         self.sees = bool(getattr(config, "vision_config", None))

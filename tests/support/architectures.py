@@ -98,7 +98,8 @@ def _merged(base, changes):
 @torch.no_grad()
 def _write_weights(folder):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.from_pretrained(folder)
+    config = read_config(folder)
+    assert config.get_text_config().hidden_size <= 256, "transformers has not read the sizes"
     stored = config.dtype or torch.float32
     model = model_class(config)._from_config(config, dtype=torch.float32)
     for name, tensor in model.state_dict().items():
@@ -112,6 +113,17 @@ def _write_weights(folder):
         elif tensor.is_floating_point():
             tensor += torch.randn_like(tensor) * 0.1
     model.to(stored).save_pretrained(folder)
+
+
+def read_config(folder):
+    saved = json.loads((folder / "config.json").read_text())
+    if saved["model_type"] != "glm4v":
+        return transformers.AutoConfig.from_pretrained(folder)
+    # transformers no longer reads a decoder's keys from the top of this config.
+    text = {
+        key: value for key, value in saved.items() if key not in ("model_type", "vision_config")
+    }
+    return transformers.Glm4vConfig.from_dict(saved | {"text_config": text})
 
 
 def model_class(config):

@@ -57,16 +57,13 @@ class TransformersEncoder:
         processor: TransformersProcessor,
         architecture: dict[str, Any],
     ) -> None:
+        embedding = _ZeroEmbedding(architecture["width"], weights)
+
         def drop_decoder(model: Any) -> None:
-            decoder, head = model.get_decoder(), model.get_output_embeddings()
-            for part in (decoder, head):
-                for module in part.modules():
-                    module._parameters = dict.fromkeys(module._parameters)
-                    module._buffers = dict.fromkeys(module._buffers)
-            for name, child in list(decoder.named_children()):
-                if isinstance(child, nn.ModuleList):
-                    setattr(decoder, name, nn.ModuleList())
-            model.set_input_embeddings(_ZeroEmbedding(architecture["width"], weights))
+            for name, _ in list((decoder := model.get_decoder()).named_children()):
+                setattr(decoder, name, nn.Identity())
+            model.set_output_embeddings(nn.Identity())
+            model.set_input_embeddings(embedding)
             model.tie_weights = lambda *_, **__: None
             model.all_tied_weights_keys = {}
 

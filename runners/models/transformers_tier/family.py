@@ -12,6 +12,7 @@ from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.loading.disk_cache import disk_cached
 from triptych.runners.loading.inquiry import ask, cache_kind
+from triptych.runners.loading.layout import NESTED_NAMES
 from triptych.runners.models.transformers_tier.architecture import describe
 from triptych.runners.models.transformers_tier.processor import TransformersProcessor
 
@@ -27,7 +28,9 @@ class TransformersModel(DecoderFamily):
     # Only packed modules are read by name. These give a module the same name as transformers has it
     # and as any version of it saved it.
     renames = (
-        (r"^(model\.)?(language_model\.)?(model\.)?", ""),
+        *NESTED_NAMES,
+        (r"^model\.(?=layers\.)", "model.language_model."),
+        (r"^visual\.", "model.visual."),
         (r"\.block_sparse_moe\.", ".mlp."),
         *(
             (rf"(experts\.\d+)\.w{n}\b", rf"\1.{name}_proj")

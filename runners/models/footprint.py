@@ -1,0 +1,73 @@
+"""Estimates a model's memory from its config alone. Values that are not packed take 16 bits."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from triptych.runners.execution.family import DecoderFamily, ModelFamily
+from triptych.runners.loading.model_config import auto_config
+
+VALUE_BYTES, STATE_BYTES = 2, 4  # Recurrent state is always in float32.
+
+
+@dataclass(frozen=True)
+class WeightBytes:
+    encoder: int
+    lm: int
+
+
+def weight_bytes(family: ModelFamily) -> WeightBytes:
+    """Counts the parameters of transformers' own model, built with no memory behind it."""
+    import torch
+    import transformers
+
+    config = auto_config(family.checkpoint.folder)
+    kind = getattr(transformers, (config.architectures or [""])[0], None)
+    with torch.device("meta"):
+        model = kind(config) if kind else transformers.AutoModel.from_config(config)
+    encoder = lm = 0.0
+    # An LM head that is tied to the embeddings is packed into a copy of its own.
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        module = name.removesuffix(".weight")
+        packable = parameter.ndim == 2 or (parameter.ndim == 3 and ".experts." in name)
+        bits = packable and family.quantization.bits_for(module)
+        size = parameter.numel() * (bits / 8 if bits else VALUE_BYTES)
+        if not isinstance(family, DecoderFamily):
+            encoder += size * (module != "lm_head")
+        elif family.rename(name).startswith(family.encoder_prefixes):
+            encoder += size
+        else:
+            lm += size
+    return WeightBytes(int(encoder), int(lm))
+
+
+def sequence_bytes(family: DecoderFamily, tokens: int) -> int:
+    """Counts the KV and the recurrent state that one sequence holds, without any for its media."""
+    config, text = family.decoder, family.config.get("text_config", family.config)
+    own: dict[int, Any] = {int(i): sizes for i, sizes in text.get("per_layer_config", {}).items()}
+    slides = config.window or (family.tier != "native" and text.get("sliding_window"))
+    kinds = (
+        text.get("layer_types")
+        or ["sliding_attention" if slides else "full_attention"] * config.layers
+    )
+    windows = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+    total = 0
+    for index, kind in enumerate(kinds[: config.layers - text.get("num_kv_shared_layers", 0)]):
+        if kind == "linear_attention":
+            sizes = (
+                text[f"linear_{size}"]
+                for size in ("num_value_heads", "key_head_dim", "value_head_dim")
+            )
+            total += math.prod(sizes) * STATE_BYTES
+        elif index not in text.get("cross_attention_layers", ()):
+            layer = own.get(index, {})
+            head_dim = layer.get("head_dim") or text.get("qk_head_dim") or config.head_dim
+            kept = min(tokens, text.get(windows.get(kind)) or tokens)
+            total += (
+                2
+                * kept
+                * layer.get("num_key_value_heads", config.kv_heads)
+                * head_dim
+                * VALUE_BYTES
+            )
+    return total

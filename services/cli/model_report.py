@@ -1,0 +1,74 @@
+"""What `triptych doctor MODEL` says, from a model's small files alone."""
+
+from pathlib import Path
+
+from triptych.runners.execution.family import DecoderFamily, ModelFamily
+from triptych.runners.interface.task import Task
+from triptych.runners.loading.checkpoint import Checkpoint, small_files_folder
+from triptych.runners.models.footprint import sequence_bytes, weight_bytes
+from triptych.runners.models.pooling.family import PoolingFamily
+from triptych.runners.models.registry import create_family
+from triptych.services.gateway.prompt.summary import describe_chat
+
+TYPICAL_TOKENS = 8192
+TIER_NOTE = "which checks the weights against transformers' own attention as it starts"
+
+
+class _PartialCheckpoint(Checkpoint):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.missing: list[str] = []
+
+    def report_missing(self, name: str) -> None:
+        self.missing.append(name)
+
+
+def model_report(model: str) -> list[tuple[str, str]]:
+    """Returns each line's name and text. Raises SetupError if the model would be refused."""
+    import transformers  # The sizes need it, and once it is here no child process is asked.
+
+    transformers.logging.set_verbosity_error()
+    checkpoint = _PartialCheckpoint(small_files_folder(model))
+    family = create_family(checkpoint)
+    rows = [
+        ("model", f"{model} ({family.model_type})"),
+        ("tier", family.tier if family.tier == "native" else f"{family.tier}, {TIER_NOTE}"),
+        ("tasks", ", ".join(family.tasks)),
+        ("weights", family.quantization.name or "not packed"),
+    ]
+    if isinstance(family, PoolingFamily):
+        rows.append(("context", f"{family.texts.max_length:,} tokens"))
+    elif isinstance(family, DecoderFamily):
+        rows.append(("context", f"{family.decoder.max_positions:,} tokens"))
+    if Task.GENERATE in family.tasks:
+        chat = describe_chat(family)
+        ends = (
+            " ".join(str(part) for part in token if part is not None) for token in chat.end_tokens
+        )
+        rows += [("end tokens", ", ".join(ends) or "none"), ("tool calls", chat.tool_syntax)]
+    rows += _memory(family)
+    return rows + [
+        ("unchecked", f"{name} is not here, and serving needs it")
+        for name in dict.fromkeys(checkpoint.missing)
+    ]
+
+
+def _memory(family: ModelFamily) -> list[tuple[str, str]]:
+    weights, rows = weight_bytes(family), []
+    if family.encoder_spec:
+        rows.append(("encoder", f"{_size(weights.encoder)} of weights"))
+    if isinstance(family, DecoderFamily):
+        longest = family.decoder.max_positions
+        lengths = sorted({min(TYPICAL_TOKENS, longest), longest})
+        caches = (f"{_size(sequence_bytes(family, n))} for {n:,} tokens" for n in lengths)
+        rows.append(
+            (
+                "each LM",
+                f"{_size(weights.lm)} of weights; a sequence's cache is {', '.join(caches)}",
+            )
+        )
+    return [*rows, ("memory", "is counted at 16 bits a value, unless packed")]
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
