@@ -34,6 +34,7 @@ def ask(
         typer.Option("--image", "-i", help="A picture or a PDF, or its URL. Repeatable."),
     ] = None,
     video: Annotated[list[str] | None, typer.Option(help="As --image, for a video.")] = None,
+    audio: Annotated[list[str] | None, typer.Option(help="As --image, for sound.")] = None,
     pages: Annotated[str, typer.Option(help="Of each PDF or TIFF, such as 1-3,7.")] = "",
     dpi: Annotated[
         int | None, typer.Option(min=1, max=10_000, help="For a PDF; 144 by default.")
@@ -50,6 +51,7 @@ def ask(
     try:
         parts = [requests.image(source, detail.value) for source in image or []]
         parts += map(requests.video, video or [])
+        parts += map(requests.audio, audio or [])
     except OSError as error:
         raise SetupError(f"cannot read {error.filename}: {error.strerror}") from None
     options = Options(model=model, max_tokens=max_tokens, temperature=temperature)

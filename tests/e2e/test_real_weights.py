@@ -13,14 +13,16 @@ from support.processes import SMOLVLM, SMOLVLM_VIDEO, served
 from support.recordings import clip
 from support.reference import Reference, assert_matches
 from triptych import Client, video
+from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.backends.cpu.selection import open_cpu_kernels
 from triptych.runners.execution.encoder_runner import EncoderRunner
 from triptych.runners.interface.media import MediaMetadata, Modality, ProcessingOptions
+from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.models.registry import open_model
 from triptych.services.bench.inputs import SAMPLE_PHOTO
 from triptych.services.config.topology import Topology
 
-TOKENS = 16
+TOKENS, DISTILGPT2 = 16, "distilbert/distilgpt2"
 PHOTO = Image.open(SAMPLE_PHOTO).convert("RGB")
 PHOTO.info.clear()  # transformers would ignore its colour profile.
 STRIP = PHOTO.crop((0, 250, 640, 400))  # One row of tiles, a third of the photograph's cost.
@@ -140,3 +142,17 @@ def test_killing_each_role_leaves_a_seeded_answer_unchanged():
             assert call.result().choices == expected
             eventually(lambda: by_role().get(role) and by_role()[role].pid != victim)  # noqa: B023
         cluster.assert_idle()
+
+
+def test_distilgpt2_in_the_transformers_tier():
+    text = "The lighthouse keeper climbed the stairs every evening, and from the top he saw " * 3
+    request = api.GenerateRequest(prompt=api.Prompt(text=text))
+    request.sampling.MergeFrom(
+        api.Sampling(temperature=0, max_tokens=TOKENS, logprobs=True, top_logprobs=2)
+    )
+    with local_cluster(DISTILGPT2, "e-p-d", prefill_tokens=20) as cluster:
+        response = cluster.generate(request)
+    reference = Reference(Checkpoint.open(DISTILGPT2).folder)
+    assert_matches(
+        response, reference.greedy_from(reference.tokenizer(text, return_tensors="pt"), TOKENS)
+    )

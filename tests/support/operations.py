@@ -1,5 +1,7 @@
 """Each operation on seeded inputs, for any implementation of Kernels. Results are on the host."""
 
+from dataclasses import replace
+
 import torch
 
 from triptych.runners.backends.interface import (
@@ -52,13 +54,14 @@ def normalize_and_scale(kernels):
     program = kernels.program()
     program.normalize(x, _norm(kernels, 50), out)
     program.scale(out, Scale(0.5, gate, sigmoid=True), out, x)
-    program.scale(out, Scale(2.0, _random(kernels, 3, 1)), out)
+    program.scale(out, Scale(2.0, _random(kernels, 3, 1), softcap=1.5), out)
     program.run(3)
     return out
 
 
-def attention(kernels, heads, causal=True):
-    """A ragged prefill in scattered blocks, and then a step of decoding."""
+def attention(kernels, heads, causal=True, window=0):
+    """A ragged prefill in scattered blocks, and then a step of decoding. A window comes with a soft
+    cap, sinks and a norm of the values."""
     kv, batch = PagedKv(15, 1, heads.kv, heads.dim, kernels.buffer), PagedBatch(80, 15)
     kv.pages.fill_(torch.nan)  # What an earlier user left in a block must not matter.
     tables, lengths = torch.randperm(15).view(3, 5).tolist(), [1, 66 if heads.kv == 1 else 18, 5]
@@ -67,21 +70,26 @@ def attention(kernels, heads, causal=True):
     rotation.copy_(torch.cat([angles.cos(), angles.sin()], 1))
     norms = [_norm(kernels, heads.dim) for _ in range(2 * causal)]
     op = Attention(heads, batch, kv.pages[:, 0], rotation if causal else None, *norms)
+    if window:
+        sinks = torch.randn(heads.queries).to(kernels.device)
+        op = replace(op, softcap=1.5, sinks=sinks, value_norm=_norm(kernels, heads.dim))
     qkv, out = kernels.buffer(80, op.width), kernels.buffer(80, heads.queries * heads.dim)
     program, results = kernels.program(), []
     program.attention(qkv, op, out)
     for spans in ([(0, n) for n in lengths], [(n, n + 1) for n in lengths]):
         rows = batch.fill(Segment(*s, t, k) for s, t, k in zip(spans, tables, seen, strict=True))
+        if window:
+            batch.skipped[:rows] = (batch.positions[:rows] + 1 - window).clip(0)
         qkv.copy_(torch.randn(qkv.shape))
         program.run(rows)
         results.append(out[:rows].clone())
     return torch.cat(results)
 
 
-def fused_moe(kernels, quant_format=None):
+def fused_moe(kernels, quant_format=None, activation=Activation.SWIGLU):
     experts = [
         (
-            Projection(random_weight(40, 48, quant_format), activation=Activation.SWIGLU),
+            Projection(random_weight(40, 48, quant_format), activation=activation),
             Projection(random_weight(48, 20, quant_format)),
         )
         for _ in range(4)
@@ -89,7 +97,8 @@ def fused_moe(kernels, quant_format=None):
     x, out, logits = _random(kernels, 37, 48), _random(kernels, 37, 48), kernels.buffer(37, 4)
     logits.copy_(torch.rand(37, 4).argsort())  # No rounding makes two of them equal.
     program = kernels.program()
-    program.fused_moe(x, logits, FusedMoe(kernels.pack_experts(experts), 2, True), out)
+    scales = None if activation is Activation.SWIGLU else torch.rand(4).to(kernels.device)
+    program.fused_moe(x, logits, FusedMoe(kernels.pack_experts(experts), 2, True, scales), out)
     program.run(37)
     return out
 
@@ -122,7 +131,9 @@ CASES = {
     "scale": (normalize_and_scale,),
     "attention": (attention, Heads(3, 1, 128)),
     "attention without a mask": (attention, Heads(2, 2, 20), False),
+    "windowed attention": (attention, Heads(2, 1, 32), True, 20),
     "moe": (fused_moe,),
+    "scaled moe with geglu": (fused_moe, None, Activation.GEGLU_TANH),
     "moe fp8": (fused_moe, QuantFormat.FP8),
     "delta": (delta,),
 }

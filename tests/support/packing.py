@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 LINEAR = re.compile(
-    r"(?<!encoder)\.layers\.\d+\.(self_attn|linear_attn|mlp).*_proj(_qkv|_z)?\.weight$"
+    r"(?<!encoder)\.layers\.\d+\.(self_attn|linear_attn|mlp|feed_forward).*_proj(_qkv|_z)?\.weight$|\.w\d\.weight$"
 )
 GROUP, BLOCK = 16, (8, 16)
 GPTQ = {"quant_method": "gptq", "group_size": GROUP}

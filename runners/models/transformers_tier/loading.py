@@ -67,12 +67,15 @@ def load_model(
         kernels.device.type == "cpu",
     )
 
+    packed: dict[str, nn.Module] = {}  # The modules that transformers is kept from loading.
+
     def build(model: Any, *arguments: Any, **options: Any) -> None:
         kind.__init__(model, *arguments, **options)
         prune(model)
-        _replace(
-            model, lambda name, module: _from_checkpoint(module, weights, layout.rename(name), make)
-        )
+        for name, module in list(model.named_modules()):
+            if _is_packed(module, weights, layout.rename(name)):
+                packed[name] = module
+                model.set_submodule(name, nn.Identity())
 
     # transformers finds a class's renames by its name and its module.
     partial_kind: Any = type(
@@ -88,12 +91,14 @@ def load_model(
             output_loading_info=True,
         )
     _check_report(model, report, bool(layout.quantization.name))
-    if packs_all:
-        head = model.get_output_embeddings()
-        _replace(
-            model,
-            lambda name, m: _from_module(m, name, m is head, make) if on_cpu or m is head else None,
-        )
+    for name, module in packed.items():
+        model.set_submodule(name, _from_checkpoint(module, weights, layout.rename(name), make))
+    head = model.get_output_embeddings()
+    # By name, so that each module's weights are let go as soon as it is replaced.
+    for name in [name for name, _ in model.named_modules()][:0:-1] if packs_all else ():
+        is_head = (module := model.get_submodule(name)) is head
+        if (on_cpu or is_head) and (stand_in := _from_module(module, name, is_head, make)):
+            model.set_submodule(name, stand_in)
     model = model.float() if on_cpu else model.to(kernels.device)
     return model.eval().requires_grad_(False)
 
@@ -111,22 +116,18 @@ def _check_report(model: Any, report: dict[str, Any], quantized: bool) -> None:
             raise refusal(model.config, f"{name} belongs to a packed module that it cannot replace")
 
 
-def _replace(model: nn.Module, stand_in: Callable[[str, nn.Module], nn.Module | None]) -> None:
-    for name in [name for name, _ in model.named_modules()][
-        :0:-1
-    ]:  # Children before their parents.
-        if new := stand_in(name, model.get_submodule(name)):
-            model.set_submodule(name, new)
+def _is_packed(module: Any, weights: WeightLoader, name: str) -> bool:
+    if type(module) is nn.Linear:
+        return weights.is_packed(name)
+    return _is_plain_experts(module) and weights.is_packed(f"{name}.0.down_proj")
 
 
 def _from_checkpoint(
     module: Any, weights: WeightLoader, name: str, make: LinearFactory
-) -> nn.Module | None:
+) -> nn.Module:
     """Returns a stand-in for a module that the checkpoint has packed."""
-    if type(module) is nn.Linear and weights.is_packed(name):
+    if type(module) is nn.Linear:
         return make(weights.projection({name: (module.out_features, module.in_features)}))
-    if not (_is_plain_experts(module) and weights.is_packed(f"{name}.0.down_proj")):
-        return None
     count, (hidden, inner) = len(module.down_proj), _stacks(module)[1].shape[1:]
     up, down = (
         dict.fromkeys(("gate_proj", "up_proj"), (inner, hidden)),

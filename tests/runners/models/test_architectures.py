@@ -4,11 +4,14 @@ prefill and decode. Every prompt is longer than any window."""
 from importlib.util import find_spec
 
 import pytest
+from transformers.video_utils import VideoMetadata
 
 from support.architectures import NATIVE, TIER, UNFORESEEN
 from support.cluster import chat, local_cluster
 from support.reference import assert_matches
-from support.tiny import picture, sound
+from support.tiny import BLOCK_MB, picture, plan, sound
+from triptych.runners.interface.media import MediaMetadata, Modality, ProcessingOptions
+from triptych.runners.models.registry import open_model
 
 TOKENS, TEXT = 30, "What is in it? 12 red rockets. " * 4
 QUICK = ("gemma2", "gpt_oss", "deepseek_v3", "llava with a SigLIP tower")
@@ -79,3 +82,38 @@ def test_two_ranks_hand_off_to_one(architecture, name):
     pools = {"prefill": {"tensor_parallel": 2, "with_encoder": reference.sees}, "decode": {}}
     with local_cluster(folder, pools=pools) as cluster:
         checker(reference)(cluster)
+
+
+def test_a_window_lets_a_prompt_outgrow_the_memory_for_its_kv(architecture):
+    folder, reference = architecture("mistral with a window")
+    turns = [("user", [TEXT * 12])]
+    with local_cluster(
+        folder, "e-p-d", kv_cache_mb=16 * BLOCK_MB, prefill_tokens=32, max_sequences=2
+    ) as cluster:
+        response = cluster.generate(chat(turns, logprobs=True))
+        [transfer] = cluster.replica("decode").status().transfers
+    assert_matches(response, reference.greedy(turns, 12))
+    assert response.usage.prompt_tokens > 2 * 16 * 16 and transfer.bytes <= 3 * BLOCK_MB * 2**20
+
+
+@pytest.mark.parametrize("name", ["gemma4 with experts", "mistral3", "qwen2_vl"])
+def test_a_pictures_tokens_are_the_processors_at_any_size(architecture, name):
+    folder, reference = architecture(name)
+    processor, placeholder = (
+        open_model(str(folder)).processor,
+        reference.model.config.image_token_id,
+    )
+    for size in ((28, 28), (29, 600), (900, 7), (141, 140), (333, 517), (64, 48)):
+        tokens = reference.inputs([("user", [picture(0, *size)])])["input_ids"]
+        assert plan(processor, picture(0, *size)).tokens == (tokens == placeholder).sum(), size
+
+
+def test_gemma_4_takes_a_video_as_timed_frames(architecture):
+    folder, reference = architecture("gemma4 with experts")
+    processor, options = open_model(str(folder)).processor, ProcessingOptions(num_frames=4)
+    planned = processor.plan(MediaMetadata(Modality.VIDEO, 64, 48, 1000, 100.0), options)
+    metadata = VideoMetadata(1000, 10.0, frames_indices=planned.frames)
+    counted = reference.processor.image_processor([picture(0, 64, 48)])["num_soft_tokens_per_image"]
+    inputs = {"num_soft_tokens_per_video": counted, "video_metadata": [metadata]}
+    assert planned.frames == [0, 250, 500, 750]
+    assert planned.text == reference.processor.replace_video_token(inputs, 0)

@@ -98,8 +98,12 @@ def test_identity_follows_content_not_path(text_model, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "t5"}, "architecture 't5'"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope'"),
+        ({"model_type": "t5"}, "this t5: it is neither a decoder nor"),
+        ({"model_type": "homemade", "auto_map": {}}, "'homemade', and a checkpoint's own code"),
+        ({"model_type": "bloom"}, "does not go through AttentionInterface"),
+        ({"model_type": "qwen3_next"}, "layers of the type linear_attention"),
+        ({"model_type": "gpt2", "add_cross_attention": True}, "it has cross-attention"),
+        ({"model_type": "gpt2", "architectures": ["GPT2Model"]}, "saved as GPT2Model"),
         ({"quantization_config": {}}, "quantised"),
     ],
 )

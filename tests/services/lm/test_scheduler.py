@@ -9,16 +9,19 @@ from support.drafts import UnreliableDrafter
 from triptych.runners.interface.request import (
     BLOCK_TOKENS,
     PENDING_TOKEN,
+    AttentionWindow,
     DraftCosts,
     MediaItem,
     SampledToken,
     SamplingParams,
     Unit,
 )
+from triptych.runners.interface.runner import WindowPool
 from triptych.services.lm.cache.block_pool import BlockPool
 from triptych.services.lm.cache.encoder_cache import EncoderCache
 from triptych.services.lm.cache.manager import CacheManager
 from triptych.services.lm.cache.recurrent_state import RecurrentStatePool
+from triptych.services.lm.cache.window import WindowCache
 from triptych.services.lm.events import (
     EmbeddingsExpected,
     EmbeddingsNeeded,
@@ -49,14 +52,17 @@ def next_token(kv):
     return zlib.crc32(repr(kv).encode()) % 5 + 1
 
 
-def request(*parts, answer=5, cross=False, **options):
+def request(*parts, answer=5, cross=False, bidirectional=False, **options):
     """A part is a list of tokens, or 20 tokens that read a unit for each of so many bytes."""
     tokens, items = [], []
     for part in parts:
         if isinstance(part, bytes):
             span = (0, 1 << 30) if cross else (len(tokens), len(tokens) + 20)
             items.append(
-                MediaItem(tuple(Unit(bytes([byte]), *span, 20) for byte in part), (len(tokens),))
+                MediaItem(
+                    tuple(Unit(bytes([byte]), *span, 20, bidirectional) for byte in part),
+                    (len(tokens),),
+                )
             )
         tokens += [0] * 20 if isinstance(part, bytes) else part
     options["cross_blocks"] = cross * sum(len(item.units) for item in items)
@@ -64,9 +70,14 @@ def request(*parts, answer=5, cross=False, **options):
 
 
 class Harness:
-    def __init__(self, blocks=100, media=1000, budget=(8, 64, 16), slots=0, costs=None):
+    def __init__(
+        self, blocks=100, media=1000, budget=(8, 64, 16), slots=0, costs=None, window=None
+    ):
         states = RecurrentStatePool(slots) if slots else None
-        self.cache = CacheManager(BlockPool(blocks), EncoderCache(media), states)
+        self.cache = CacheManager(
+            BlockPool(blocks), EncoderCache(media), states, window and WindowCache(window)
+        )
+        self.window, self.window_slots = window and window.window, {}
         self.scheduler = Scheduler(
             SchedulerConfig(*budget), self.cache, costs and speculator.Speculator(costs)
         )
@@ -133,6 +144,9 @@ class Harness:
                 self.slots[self.slot(chunk.block_table, at)] = inputs[at]
             kv = [self.slots[self.slot(chunk.block_table, at)] for at in range(chunk.end)]
             assert kv == inputs[: chunk.end]
+            assert not any(u.bidirectional and u.start < chunk.end < u.end for u in sequence.units)
+            if self.window:
+                self.attend_within_window(chunk, inputs)
             if chunk.sampling_params:
                 output[sequence.id] = SampledToken(next_token(kv))
             if chunk.drafts:
@@ -146,6 +160,22 @@ class Harness:
             if sequence is failing:
                 output[sequence.id] = RuntimeError()
         return output
+
+    def attend_within_window(self, chunk, inputs):
+        pool, table = self.cache.window.blocks, chunk.window_table
+        for at in range(self.window.first_visible(chunk.start), chunk.end):
+            if at >= chunk.start:
+                assert pool.ref_count(self.slot(table, at)[0]) == 1
+                self.window_slots[self.slot(table, at)] = inputs[at]
+            assert pool.ref_count(self.slot(table, at)[0])
+            assert self.window_slots[self.slot(table, at)] == inputs[at]
+
+    def handed_off(self, tokens):
+        """For each page of a hand-off, in order: the memory that it is in, and its positions."""
+        for start in range(0, tokens, BLOCK_TOKENS):
+            yield self.slots, (positions := range(start, min(tokens, start + BLOCK_TOKENS)))
+            if self.window and start + BLOCK_TOKENS > self.window.first_visible(tokens):
+                yield self.window_slots, positions
 
     def commit(self, step, output):
         self.scheduler.commit(step, output)
@@ -173,8 +203,10 @@ class Harness:
         for sequence, pages in self.leased.items():
             if sequence.id in scheduler.sequences:
                 inputs = inputs_of(sequence, sequence.tokens[: sequence.prompt_length])
-                for at in range(min(len(inputs), len(pages) * BLOCK_TOKENS)):
-                    assert self.slots[self.slot(pages, at)] == inputs[at]
+                for page, (slots, positions) in zip(
+                    pages, self.handed_off(len(inputs)), strict=False
+                ):
+                    assert all(slots[page, at % BLOCK_TOKENS] == inputs[at] for at in positions)
         scheduler.outbox.clear()
         self.cache.audit(scheduler.sequences.values())
         assert self.cache.encoder_cache.size <= max(20, self.cache.encoder_cache.capacity) + 20
@@ -187,8 +219,9 @@ class Harness:
             self.scheduler.remove(sequence)
         elif sequence.id in self.scheduler.sequences:
             inputs, pages = inputs_of(sequence, sequence.tokens), [page for _, page in what.targets]
-            for at in range(what.start * BLOCK_TOKENS, len(inputs)):
-                self.slots[self.slot(pages, at)] = inputs[at]
+            moved = list(zip(pages, self.handed_off(len(inputs)), strict=False))[what.start :]
+            for page, (slots, positions) in moved:
+                slots |= {(page, at % BLOCK_TOKENS): inputs[at] for at in positions}
             for block, unit in zip(sequence.cross_table, sequence.units, strict=False):
                 assert (0, block) in what.targets
                 self.slots[block, 0] = unit.mm_hash
@@ -216,7 +249,7 @@ def right_tokens(sequence):
 @pytest.mark.parametrize(
     ("role", "drafts"), [("lm", 0), ("prefill", 0), ("decode", 0), ("lm", 1), ("decode", 1)]
 )
-@pytest.mark.parametrize("kind", ["spliced", "cross", "recurrent"])
+@pytest.mark.parametrize("kind", ["spliced", "cross", "recurrent", "windowed"])
 @pytest.mark.parametrize("seed", range(40))
 def test_any_interleaving_keeps_the_books_and_the_answers(seed, kind, role, drafts, monkeypatch):
     rng = random.Random(seed)
@@ -225,10 +258,17 @@ def test_any_interleaving_keeps_the_books_and_the_answers(seed, kind, role, draf
     budget = (rng.choice([1, 3, 8]), rng.choice([1, 7, 64]), 5)
     blocks = rng.choice([10, 14, 40]) + 10 * (kind == "cross")
     slots = rng.choice([1, 3, 12]) * (kind == "recurrent")
-    harness = Harness(blocks, rng.choice([10, 45, 500]), budget, slots, drafts and DraftCosts(0.01))
+    media, window = rng.choice([10, 45, 500]), None
+    if kind == "windowed":
+        size, step_tokens = rng.choice([5, 16, 35]), budget[1] + 20
+        least = min(blocks, (size + step_tokens) // BLOCK_TOKENS + 2)
+        window = AttentionWindow(size, chunked=seed % 5 == 0)
+        window = WindowPool(window, least + rng.choice([0, 3, 30]), step_tokens)
+    harness = Harness(blocks, media, budget, slots, drafts and DraftCosts(0.01), window)
     parts = [[1] * 16, [2] * 23, [3], [4] * 9, b"a", b"b", b"cd"]
     options = {
         "cross": kind == "cross",
+        "bidirectional": kind == "windowed",
         "is_kv_producer": role == "prefill",
         "is_kv_consumer": role == "decode",
     }
@@ -273,6 +313,18 @@ def test_any_interleaving_keeps_the_books_and_the_answers(seed, kind, role, draf
         assert all(inputs[at] == next_token(inputs[:at]) for at in range(prompt, len(inputs)))
         assert len(inputs) <= sequence.max_length
         assert not sequence.stop_tokens & set(inputs[prompt + sequence.is_kv_consumer : -1])
+
+
+def test_a_window_frees_old_blocks_and_a_prefix_needs_only_its_last_window():
+    harness = Harness(blocks=100, budget=(8, 32, 32), window=WindowPool(AttentionWindow(32), 6, 32))
+    first = harness.add(request([1] * 400, [2] * 400, answer=2))
+    harness.settle()
+    longer, branching = request([1] * 400, [2] * 400, [3]), request([1] * 400, [3])
+    for sequence in (longer, branching):
+        harness.add(sequence)
+        harness.settle()
+    assert harness.done == [first, longer, branching] and not harness.scheduler.preemptions
+    assert (longer.cached_tokens, branching.cached_tokens) == (800, 0)
 
 
 def test_priority_orders_admission_prefill_and_preemption():

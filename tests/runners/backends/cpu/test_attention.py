@@ -7,13 +7,14 @@ import torch
 from triptych.runners.backends.interface import Attention, Heads, Norm
 from triptych.runners.backends.paged_kv import PagedBatch, PagedKv, Segment
 from triptych.runners.backends.torch.eager import EagerKernels
+from triptych.runners.interface.request import AttentionWindow
 
 HEADS = [Heads(9, 3, 64), Heads(2, 2, 72), Heads(4, 1, 6), Heads(14, 2, 20)]
 LENGTHS = [1, 37, 301]
 SEEN = [range(0), range(37), range(21, 290)]
 
 
-def attend(kernels, heads, causal, cuts=()):
+def attend(kernels, heads, causal, cuts=(), window=None):
     """Three sequences in scattered blocks, in steps that end at the cuts."""
     torch.manual_seed(0)
     zeros = partial(torch.zeros, dtype=kernels.kv_dtype)
@@ -39,6 +40,10 @@ def attend(kernels, heads, causal, cuts=()):
         )
         qkv[:rows] = torch.cat([inputs[i][start:end] for i in live])
         rotation[:rows] = rotations[batch.positions[:rows].tolist()]
+        if window:
+            batch.skipped[:rows] = window.first_visible(batch.positions[:rows])
+            for span, entries in batch.sequences:  # These blocks have been freed.
+                batch.block_tables[entries][: batch.skipped[span.start] // 16] = tables[0][-1]
         program.run(rows)
         for i, (span, _) in zip(live, batch.sequences, strict=True):
             results[i].append(out[span].clone())
@@ -66,3 +71,19 @@ def test_a_query_has_the_same_bits_decoded_or_prefilled(open_native, heads, prec
     whole = attend(open_native(precision), heads, True)
     assert torch.equal(attend(open_native(precision, 1), heads, True, range(1, 301)), whole)
     assert torch.equal(attend(open_native(precision), heads, True, [5, 16, 127, 130, 257]), whole)
+
+
+@pytest.mark.parametrize(
+    "window", [AttentionWindow(41), AttentionWindow(96, chunked=True)], ids=str
+)
+def test_a_window_matches_torch_and_has_the_same_bits_in_any_chunks(open_native, window):
+    heads, cuts = HEADS[0], [5, 16, 127, 130, 257]
+    expected = attend(EagerKernels(1), heads, True, cuts, window)
+    assert not torch.allclose(expected, attend(EagerKernels(1), heads, True), atol=0.1)
+    for precision, tolerance in (("float32", 1e-5), ("bfloat16", 0.015)):
+        whole = attend(open_native(precision), heads, True, (), window)
+        assert (whole - expected).norm() / expected.norm() < tolerance
+        assert torch.equal(
+            attend(open_native(precision, 1), heads, True, range(1, 301), window), whole
+        )
+        assert torch.equal(attend(open_native(precision), heads, True, cuts, window), whole)

@@ -16,7 +16,7 @@ SHAPES = [(1, 1, 2), (1, 576, 960), (2, 33, 70), (5, 17, 18), (13, 100, 94), (13
 
 
 def run(kernels, projection, x, add=None):
-    outputs = projection.weight.shape[0] // (2 if projection.activation is Activation.SWIGLU else 1)
+    outputs = projection.weight.shape[0] // (2 if projection.activation.is_gated else 1)
     out = torch.full((len(x) + 1, outputs), 7.0)
     if add is not None:
         out[:-1] = add[:, :outputs]

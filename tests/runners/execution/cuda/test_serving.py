@@ -56,6 +56,16 @@ def test_other_kinds_of_state(family_model, name):
 
 
 @slow
+@pytest.mark.parametrize("name", ["gemma3", "gemma4 with experts", "gpt2", "internvl"])
+def test_windows_and_the_transformers_tier(architecture, name):
+    folder, reference = architecture(name)
+    pools = {"prefill": {}, "decode": {}} | ({"encoder": {}} if reference.sees else {})
+    own = requests(reference.sees)[: 3 if ON_GPU else 1]
+    ours = answers(folder, on_gpu(pools, () if ON_GPU else ["encoder"]), own)
+    assert ours == answers(folder, pools, own)
+
+
+@slow
 def test_an_adapter_on_a_packed_checkpoint(family_model, tmp_path):
     folder, reference = family_model("llama")
     write_adapter(reference, tmp_path / "adapter", ["q_proj", "down_proj"])
