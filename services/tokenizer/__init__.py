@@ -1,4 +1,4 @@
-"""The tokenizer and grammars, which gateway and LM share.
+"""The tokenizer, chat template, end tokens and grammars, which gateway and LM share.
 
 This package may import runtime and config.
 """

@@ -14,6 +14,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from triptych.runners.interface.errors import GrammarError
 from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.services.tokenizer.end_tokens import end_token_ids
 from triptych.services.tokenizer.tokenizer import Tokenizer
 
 LIMITS = LLParserLimits(verbose_errors=False)
@@ -77,9 +78,9 @@ class GrammarCompiler:
     @functools.cached_property
     def _tokenizer(self) -> LLTokenizer:
         tokenizer = Tokenizer(self._checkpoint)
-        if not (ends := self._checkpoint.end_tokens()):
-            raise GrammarError("the model has no end-of-text token")
         size = max(self._size, tokenizer.size)
+        if not (ends := [id_ for id_ in end_token_ids(self._checkpoint, tokenizer) if id_ < size]):
+            raise GrammarError("the model has no end-of-text token")
         try:
             return LLTokenizer(tokenizer.source, size, ends)
         except ValueError as error:

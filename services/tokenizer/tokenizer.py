@@ -30,10 +30,9 @@ class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         # transformers' classes amend tokenizer.json, so only they know the right tokenizer. The
         # disk cache spares later starts the seconds that asking them costs.
-        kind, files = cache_kind(_describe, 1), checkpoint.small_files()
+        kind, files = cache_kind(_describe, 2), checkpoint.small_files()
         saved = disk_cached(kind, files, lambda: ask(_describe, checkpoint.folder))
         self.named_tokens: dict[str, str] = saved["named_tokens"]  # A key is, say, "bos_token".
-        self.chat_template: str | None = saved["chat_template"]
         self.source: str = saved["tokenizer"]
         self._tokenizer = tokenizer = tokenizers.Tokenizer.from_str(self.source)
         tokenizer.no_truncation()
@@ -153,10 +152,8 @@ def _describe(folder: Path) -> dict[str, Any]:
         raise SetupError(f"cannot load the tokenizer in {folder}: {one_line(error)}") from None
     if backend.get_vocab_size(with_added_tokens=False) < 256:
         raise SetupError(f"{folder} has no tokenizer files")
-    template = tokenizer.chat_template
     named = tokenizer.special_tokens_map
     return {
         "tokenizer": backend.to_str(),
         "named_tokens": {name: token for name, token in named.items() if isinstance(token, str)},
-        "chat_template": template.get("default") if isinstance(template, dict) else template,
     }

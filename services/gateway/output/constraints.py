@@ -5,7 +5,8 @@ import re
 from dataclasses import replace
 
 from triptych.runners.interface.errors import GrammarError
-from triptych.services.gateway.output.grammar import arguments_grammar, build_grammar
+from triptych.services.gateway.output.argument_grammar import ArgumentGrammar, argument_grammar
+from triptych.services.gateway.output.grammar import build_grammar, lone_grammar
 from triptych.services.gateway.output.grammar_validator import GrammarValidator
 from triptych.services.gateway.output.schemas import without_patterns
 from triptych.services.gateway.request.errors import invalid
@@ -19,41 +20,48 @@ async def checked_grammar(
     output_format: OutputFormat,
     tokenizer: Tokenizer,
     validator: GrammarValidator,
-) -> str:
-    """Returns "" for an answer with no constraint and no tools. Raises RequestError."""
+) -> tuple[str, OutputFormat]:
+    """Returns the grammar, and the format with the types by which to read calls' arguments.
 
-    async def attempt(request: ChatRequest) -> str:
-        grammar = await asyncio.to_thread(build_grammar, request, output_format, tokenizer)
-        return await validator.validate(grammar)
-
+    The grammar is "" for an answer with no constraint and no tools. Raises RequestError.
+    """
     if not request.constraint and not output_format.tool_call_syntax:
-        return ""
-    chat = request.conversation
+        return "", output_format
+    schemas = request.conversation.allowed_tools
+    syntax = output_format.tool_call_syntax.arguments if output_format.tool_call_syntax else None
+
+    def as_given() -> dict[str, ArgumentGrammar]:
+        return {name: argument_grammar(name, *schemas[name], syntax, tokenizer) for name in schemas}
+
+    async def attempt(tools: dict[str, ArgumentGrammar]) -> tuple[str, OutputFormat]:
+        grammar = await asyncio.to_thread(build_grammar, request, output_format, tools, tokenizer)
+        types = {name: arguments.types for name, arguments in tools.items()}
+        return await validator.validate(grammar), replace(output_format, argument_types=types)
+
+    async def enforceable(name: str, schema: Json, strict: bool) -> ArgumentGrammar:
+        """Tries a tool as JSON too and, unless it is strict, without its patterns."""
+        for candidate in [schema] if strict else [schema, without_patterns(schema)]:
+            for form in dict.fromkeys([syntax, None]):
+                arguments = await asyncio.to_thread(
+                    argument_grammar, name, candidate, strict, form, tokenizer
+                )
+                try:
+                    await validator.validate(lone_grammar(arguments))
+                except GrammarError as error:
+                    # llguidance quotes the line of our grammar, which means nothing to the client.
+                    cause = re.sub(r"^at \d+\(\d+\): ", "", re.split(r"\n\s*\d+ \|", str(error))[0])
+                else:
+                    return arguments
+        raise invalid("tools", f"the parameters of {name} cannot be enforced: {cause}")
+
     try:
         try:
-            return await attempt(request)
+            return await attempt(await asyncio.to_thread(as_given))
         except GrammarError:
-            if not chat.allowed_tools:
+            if not schemas:
                 raise
-        tools = {
-            name: (await _enforceable(name, schema, strict, validator), strict)
-            for name, (schema, strict) in chat.allowed_tools.items()
-        }
-        return await attempt(replace(request, conversation=replace(chat, allowed_tools=tools)))
+        return await attempt({name: await enforceable(name, *schemas[name]) for name in schemas})
     except GrammarError as error:
         raise invalid(
             request.constraint.kind if request.constraint else "tools", str(error)
         ) from None
-
-
-async def _enforceable(name: str, schema: Json, strict: bool, validator: GrammarValidator) -> Json:
-    """A tool's schema or, unless the tool is strict, that schema without its patterns."""
-    for candidate in [schema] if strict else [schema, without_patterns(schema)]:
-        try:
-            await validator.validate(await asyncio.to_thread(arguments_grammar, candidate, strict))
-        except GrammarError as error:
-            # llguidance quotes the line of our grammar, which means nothing to the client.
-            cause = re.sub(r"^at \d+\(\d+\): ", "", re.split(r"\n\s*\d+ \|", str(error))[0])
-        else:
-            return candidate
-    raise invalid("tools", f"the parameters of {name} cannot be enforced: {cause}")

@@ -5,8 +5,10 @@ The grammar from grammar.py has made every call well formed, so this only finds 
 
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
+from functools import partial
 
-from triptych.services.gateway.request.output_format import THINK_END, THINK_START, OutputFormat
+from triptych.services.gateway.output.argument_reader import ArgumentReader
+from triptych.services.gateway.request.output_format import OutputFormat
 
 
 class OutputSection(Enum):
@@ -28,12 +30,10 @@ class OutputParser:
         self._state: Callable[[], bool] = (
             self._reasoning if output_format.starts_in_reasoning else self._start
         )
-        self._after_tag = (
-            output_format.starts_in_reasoning
-        )  # Line breaks that follow a tag are dropped.
+        # Line breaks that follow a tag are dropped.
+        self._after_tag = output_format.starts_in_reasoning
         syntax = output_format.tool_call_syntax
         self._headers = self._headers_after(syntax.opening if syntax else None)
-        self._depth, self._in_string, self._escaped = 0, False, False
 
     @property
     def is_reasoning(self) -> bool:
@@ -46,25 +46,31 @@ class OutputParser:
             pass
         return [(section, text) for section, text in self._found if text]
 
-    def _headers_after(self, lead: str | None) -> dict[str, str]:
-        """Maps the text that starts a call, from `lead` up to its arguments, to the tool's name."""
+    def _headers_after(self, lead: str | None) -> dict[str, tuple[str, str]]:
+        """Maps the text that starts a call to the tool's name, and to what it has read too far."""
         if lead is None or (syntax := self._output_format.tool_call_syntax) is None:
             return {}
-        return {lead + name + syntax.middle: name for name in self._output_format.tool_names}
+        # Where nothing closes a name, only the next tag or brace tells "get" from "get_all".
+        return {
+            lead + name + syntax.middle + ahead: (name, ahead)
+            for name in self._output_format.tool_names
+            for ahead in ([""] if syntax.middle else ["<", "{"])
+        }
 
     def _start(self) -> bool:
-        text = self._text.lstrip()
-        if self._output_format.may_reason and text.startswith(THINK_START):
-            self._text = text.removeprefix(THINK_START)
+        text, tags = self._text.lstrip(), self._output_format.reasoning_tags
+        if tags and text.startswith(tags.start):
+            self._text = text.removeprefix(tags.start)
             self._after_tag, self._state = True, self._reasoning
-        elif self._output_format.may_reason and THINK_START.startswith(text) and not self._last:
+        elif tags and tags.start.startswith(text) and not self._last:
             return False
         else:
             self._state = self._answer
         return True
 
     def _reasoning(self) -> bool:
-        if self._read_until([THINK_END], OutputSection.REASONING):
+        assert self._output_format.reasoning_tags
+        if self._read_until([self._output_format.reasoning_tags.end], OutputSection.REASONING):
             self._after_tag, self._state = True, self._answer
         return self._state == self._answer
 
@@ -80,26 +86,21 @@ class OutputParser:
 
     def _begin_call(self, header: str | None) -> bool:
         if header:
-            self._found.append((OutputSection.NAME, self._headers[header]))
-            self._state = self._arguments
+            name, read_ahead = self._headers[header]
+            self._found.append((OutputSection.NAME, name))
+            self._text = read_ahead + self._text
+            self._state = partial(self._arguments, ArgumentReader(self._output_format, name))
         return bool(header)
 
-    def _arguments(self) -> bool:
-        for end, character in enumerate(self._text, 1):
-            if self._in_string:
-                self._in_string = self._escaped or character != '"'
-                self._escaped = character == "\\" and not self._escaped
-                continue
-            self._in_string = character == '"'
-            self._depth += (character == "{") - (character == "}")
-            if character == "}" and not self._depth:
-                assert self._output_format.tool_call_syntax
-                self._emit(OutputSection.ARGUMENTS, end)
-                self._headers = self._headers_after(self._output_format.tool_call_syntax.between)
-                self._state = self._after_call
-                return True
-        self._emit(OutputSection.ARGUMENTS, len(self._text))
-        return False
+    def _arguments(self, reader: ArgumentReader) -> bool:
+        arguments, rest = reader.add(self._text)
+        self._found.append((OutputSection.ARGUMENTS, arguments))
+        self._text = rest or ""
+        if rest is not None:
+            assert self._output_format.tool_call_syntax
+            self._headers = self._headers_after(self._output_format.tool_call_syntax.between)
+            self._state = self._after_call
+        return rest is not None
 
     def _read_until(self, marks: Iterable[str], section: OutputSection | None) -> str | None:
         """Consumes text through the first marker, and returns that. Holds back a partial marker."""

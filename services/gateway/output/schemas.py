@@ -66,12 +66,18 @@ def _is_vacuous(key: str, value: Any) -> bool:
 
 
 def _without(schema: Json, drops: Callable[[str, Any], bool]) -> Json:
+    return rewritten(schema, lambda each: {k: v for k, v in each.items() if not drops(k, v)})
+
+
+def rewritten(schema: Json, change: Callable[[Json], Json]) -> Json:
+    """Applies `change`, which must return a new object, to a schema and all those within it."""
+
     def inner(value: Any) -> Any:
         if isinstance(value, list):
             return [inner(item) for item in value]
-        return _without(value, drops) if isinstance(value, dict) else value
+        return rewritten(value, change) if isinstance(value, dict) else value
 
-    kept = {key: value for key, value in schema.items() if not drops(key, value)}
+    kept = change(schema)
     for key, value in kept.items():
         if key in NESTED:
             kept[key] = inner(value)

@@ -1,19 +1,22 @@
 """Renders chat messages into tokens, and places media units among them."""
 
 import itertools
-import re
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from triptych.runners.execution.family import ModelFamily
-from triptych.runners.interface.media import MediaPlan, Modality
+from triptych.runners.interface.media import MediaPlan
 from triptych.runners.interface.request import MediaItem, Unit
-from triptych.services.gateway.prompt import tools
-from triptych.services.gateway.prompt.template import ChatTemplate, Json, TemplateRefusedError
+from triptych.services.gateway.prompt.chat_format import ChatFormat
+from triptych.services.gateway.prompt.content import marker_pattern
 from triptych.services.gateway.request.errors import invalid
-from triptych.services.gateway.request.output_format import THINK_END, THINK_START, OutputFormat
+from triptych.services.gateway.request.output_format import OutputFormat
 from triptych.services.gateway.request.validation import ChatMessage, Conversation, MediaPart
+from triptych.services.tokenizer.chat_template import Json, TemplateRefusedError
 from triptych.services.tokenizer.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 # Put after the text that the answer is to continue, to find its end in the rendered chat.
 CONTINUATION_MARK = "CONTINUE0FROM0HERE"
@@ -30,31 +33,16 @@ class Prompt:
 
 
 class PromptBuilder:
-    """Builds prompts with a model's chat template, which it probes once for what it supports."""
+    """Builds prompts with a model's chat template, or with the `source` that replaces it."""
 
     def __init__(
         self, family: ModelFamily, tokenizer: Tokenizer, source: str | None = None
     ) -> None:
         self._processor, self._tokenizer = family.processor, tokenizer
-        self._template = template = ChatTemplate(family, tokenizer, source)
-        self.template_source = template.source
-        self._may_reason = THINK_END in tokenizer.added_tokens or THINK_END in template.source
-        self._native_syntax = tools.native_syntax(template)
-        self.tool_call_syntax = self._native_syntax or tools.PLAIN_SYNTAX
-        # A file is a typed part if the template renders that, and else its marker as text.
-        # Some templates know only pictures.
-        markers = self._processor.markers if self._processor else {}
-        self._media_parts: dict[Modality, Json | str] = {
-            kind: {"type": kind} if self._renders("user", kind, marker) else marker
-            for kind, marker in markers.items()
-        }
-        self._marker = re.compile("|".join(map(re.escape, markers.values())) or "(?!)")
-        self._tool_media_renders = all(self._renders("tool", *pair) for pair in markers.items())
-
-    def _renders(self, role: str, kind: Modality, marker: str) -> bool:
-        earlier = [{"role": "user", "content": ["?"]}] * (role != "user")
-        message = {"role": role, "content": [{"type": kind}]}
-        return marker in self._template.probe([*earlier, message])
+        self.chat_format = ChatFormat(family, tokenizer, source)
+        if self.chat_format.is_plain:
+            log.warning('The checkpoint has no chat template; messages become "Role: text" lines.')
+        self._marker = marker_pattern(self._processor.markers if self._processor else {})
 
     def write_raw(self, text: str, add_special_tokens: bool | None, parse_special: bool) -> Prompt:
         text = text if parse_special else self._tokenizer.escape(text)
@@ -68,8 +56,10 @@ class PromptBuilder:
     ) -> Prompt:
         """Builds a chat's prompt. `files` has the plan and hashes of each media part, in order."""
         processor, tokenizer, text = self._processor, self._tokenizer, self._render(chat)
-        may_reason = self._may_reason and not text.rstrip().endswith(THINK_END)
-        output_format = OutputFormat(may_reason, may_reason and text.rstrip().endswith(THINK_START))
+        tags, ending = self.chat_format.reasoning_tags, text.rstrip()
+        output_format = OutputFormat()
+        if tags and not ending.endswith(tags.end):
+            output_format = OutputFormat(tags, starts_in_reasoning=ending.endswith(tags.start))
         if processor is None:
             return Prompt(tokenizer.encode(text, bool(add_special_tokens)), (), output_format)
 
@@ -93,23 +83,19 @@ class PromptBuilder:
 
     def _render(self, chat: Conversation) -> str:
         escape = self._tokenizer.escape_json
-        for name in chat.variables.keys() - self._template.variables:
-            known = ", ".join(sorted(self._template.variables)) or "none"
+        for name in chat.variables.keys() - self.chat_format.variables:
+            known = ", ".join(sorted(self.chat_format.variables)) or "none"
             cause = f"the template has no {name[:80]!r}; it has {known}"
             raise invalid("chat_template_kwargs", cause)
-        messages, offered = list(map(self._message, chat.messages)), escape(chat.tools) or None
+        messages, offered = list(map(self._message, chat.messages)), escape(chat.tools)
         if chat.continue_final_message:
             messages[-1]["content"][-1] += f"{CONTINUATION_MARK} "
-        if not self._native_syntax:
-            callable_ = [t for t in offered or () if t["function"]["name"] in chat.allowed_tools]
-            messages, offered = tools.tools_as_text(messages, callable_), None
-        elif not self._tool_media_renders:
-            messages = tools.move_tool_media(messages, self._media_parts.values())
         variables: Json = {"add_generation_prompt": chat.add_generation_prompt}
         if effort := chat.reasoning_effort:  # A template ignores those that it does not read.
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        variables |= escape(chat.variables)
         try:
-            text = self._template.render(messages, offered, variables | escape(chat.variables))
+            text = self.chat_format.render(messages, offered, chat.allowed_tools, variables)
         except TemplateRefusedError as error:
             raise invalid("messages", f"the model's chat template refused them: {error}") from None
         if not chat.continue_final_message:
@@ -122,7 +108,7 @@ class PromptBuilder:
     def _message(self, turn: ChatMessage) -> Json:
         escape = self._tokenizer.escape_json
         content = [
-            self._media_parts[part.kind] if isinstance(part, MediaPart) else escape(part)
+            {"type": part.kind.value} if isinstance(part, MediaPart) else escape(part)
             for part in turn.parts
         ]
         return {"role": turn.role, "content": content} | dict(escape(turn.extras))

@@ -1,8 +1,30 @@
 """The markup that an answer may hold besides text: reasoning tags and tool calls."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, field
+
+
+@dataclass(frozen=True)
+class TaggedArguments:
+    """Each argument is: key_start KEY value_start VALUE value_end, as Qwen3.5 and GLM write them.
+
+    A string stands as it is, with no quotes or escapes. Any other value is JSON.
+    """
+
+    key_start: str
+    value_start: str
+    value_end: str
+
+
+@dataclass(frozen=True)
+class BareKeyArguments:
+    """Gemma 4's form: like JSON, but keys are bare, and strings stand unescaped within `quote`."""
+
+    quote: str
+
+
+ArgumentSyntax = TaggedArguments | BareKeyArguments | None  # None is a JSON object.
 
 
 @dataclass(frozen=True)
@@ -16,6 +38,7 @@ class ToolCallSyntax:
     middle: str
     between: str | None  # None if the model makes one call at a time.
     closing: str
+    arguments: ArgumentSyntax = None
 
     @property
     def trigger(self) -> str:
@@ -24,22 +47,36 @@ class ToolCallSyntax:
         return tag[0] if tag else self.opening
 
 
-THINK_START, THINK_END = "<think>", "</think>"
+@dataclass(frozen=True)
+class ReasoningTags:
+    """The text that a model writes around its reasoning."""
+
+    start: str
+    end: str
+
+
+THINK_TAGS = ReasoningTags("<think>", "</think>")
+
+# The JSON types that each of a tool's arguments may have. The key None stands for all other keys.
+ArgumentTypes = Mapping[str | None, frozenset[str]]
 
 
 @dataclass(frozen=True)
 class OutputFormat:
     """The reasoning and tool calls that one request's answer may hold besides text."""
 
-    may_reason: bool = False  # The answer may open with reasoning.
+    reasoning_tags: ReasoningTags | None = None  # Set if the answer may open with reasoning.
     starts_in_reasoning: bool = False  # The prompt has already opened the reasoning.
     tool_call_syntax: ToolCallSyntax | None = None
     tool_names: Sequence[str] = ()  # The tools that the answer may call.
     text_or_calls: bool = False  # The answer is all text or all tool calls, as its start shows.
+    # By tool. Between tags, only this tells the string "7" from the number.
+    argument_types: Mapping[str, ArgumentTypes] = field(default_factory=dict)
 
     @property
     def markup(self) -> list[str]:
-        tags = [THINK_START, THINK_END] if self.may_reason else []
+        texts = [self.reasoning_tags.start, self.reasoning_tags.end] if self.reasoning_tags else []
         if syntax := self.tool_call_syntax:
-            return [syntax.opening, syntax.middle, syntax.between or "", syntax.closing, *tags]
-        return tags
+            texts += [syntax.opening, syntax.middle, syntax.between or "", syntax.closing]
+            texts += astuple(syntax.arguments) if syntax.arguments else ()
+        return texts

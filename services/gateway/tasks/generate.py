@@ -28,6 +28,7 @@ from triptych.services.gateway.request.output_format import OutputFormat
 from triptych.services.gateway.request.validation import ChatRequest, MediaPart
 from triptych.services.gateway.tasks.encode import encode_media
 from triptych.services.runtime.logs import fields
+from triptych.services.tokenizer.end_tokens import end_token_ids
 from triptych.services.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -54,21 +55,23 @@ class GenerateTask:
         self._prompts = PromptBuilder(family, self.tokenizer, settings.chat_template)
         self._grammar_validator = GrammarValidator(family.checkpoint, info.vocabulary_size)
         self._media = family.processor and MediaLoader(family.processor, settings, pipeline.metrics)
-        self._end_tokens = frozenset(family.checkpoint.end_tokens())
+        self._end_tokens = frozenset(end_token_ids(family.checkpoint, self.tokenizer))
         # As transformers would save it now.
         self.tokenizer_config = {"tokenizer_class": "PreTrainedTokenizerFast"} | {
             **family.checkpoint.read_json("tokenizer_config.json"),
             **self.tokenizer.named_tokens,
-            "chat_template": self._prompts.template_source,
+            "chat_template": self._prompts.chat_format.source,
         }
 
     async def begin(self, message: api.GenerateRequest, ctx: RequestContext) -> ResponseStream:
         """Starts generating, and returns the response's stream, which closes with the request."""
         request, prompts, files, context_length = await self._prepare(message, ctx)
         sampling = request.sampling
-        output_format = self._output_format(request, prompts[0])
-        grammar = await checked_grammar(
-            request, output_format, self.tokenizer, self._grammar_validator
+        grammar, output_format = await checked_grammar(
+            request,
+            self._output_format(request, prompts[0]),
+            self.tokenizer,
+            self._grammar_validator,
         )
         stop_tokens = sampling.stop_token_ids | (set() if sampling.ignore_eos else self._end_tokens)
         banned = [token for token in stop_tokens if token < self._info.vocabulary_size]
@@ -178,7 +181,7 @@ class GenerateTask:
 
     def _output_format(self, request: ChatRequest, prompt: Prompt) -> OutputFormat:
         names = list(request.conversation.allowed_tools)
-        syntax = self._prompts.tool_call_syntax if names else None
+        syntax = self._prompts.chat_format.tool_call_syntax if names else None
         either = request.must_call or request.constraint is not None
         return replace(
             prompt.output_format, tool_call_syntax=syntax, tool_names=names, text_or_calls=either

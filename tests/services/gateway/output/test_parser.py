@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from triptych.services.gateway.output.parser import OutputParser, OutputSection
-from triptych.services.gateway.prompt.tools import PLAIN_SYNTAX
-from triptych.services.gateway.request.output_format import OutputFormat
+from triptych.services.gateway.prompt.syntax import PLAIN_SYNTAX
+from triptych.services.gateway.request.output_format import THINK_TAGS, OutputFormat
 
 WORDS = st.lists(st.sampled_from(["<", "</", "think", "<tool", "}", '"', "\\", "x", "{"])).map(
     "".join
@@ -22,9 +22,7 @@ def test_sections_do_not_depend_on_how_the_text_is_split(reasoning, text, calls,
         syntax.opening + written + syntax.closing
     ) * bool(calls)
     cuts = sorted(data.draw(st.lists(st.integers(0, len(whole)))))
-    parser = OutputParser(
-        OutputFormat(may_reason=True, tool_call_syntax=syntax, tool_names=["a", "ab"])
-    )
+    parser = OutputParser(OutputFormat(THINK_TAGS, tool_call_syntax=syntax, tool_names=["a", "ab"]))
     found = [
         x for a, b in zip([0, *cuts], [*cuts, None], strict=True) for x in parser.add(whole[a:b])
     ]

@@ -13,8 +13,8 @@ from triptych.protos.internal.lm_pb2 import SampledToken
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.services.gateway.output.processor import OutputProcessor, StopStringChecker
-from triptych.services.gateway.prompt.tools import PLAIN_SYNTAX
-from triptych.services.gateway.request.output_format import OutputFormat
+from triptych.services.gateway.prompt.syntax import PLAIN_SYNTAX
+from triptych.services.gateway.request.output_format import THINK_TAGS, OutputFormat
 from triptych.services.tokenizer.tokenizer import Tokenizer
 
 
@@ -86,7 +86,7 @@ def word_tokenizer(tmp_path_factory):
 )
 def test_an_unread_answer_takes_little_memory(word_tokenizer, opening, read, logprobs):
     """A whole response and a slow reader's stream both leave the output untaken."""
-    output_format = OutputFormat(may_reason=True, tool_call_syntax=PLAIN_SYNTAX, tool_names=["f"])
+    output_format = OutputFormat(THINK_TAGS, tool_call_syntax=PLAIN_SYNTAX, tool_names=["f"])
     output = OutputProcessor(word_tokenizer, 20_000, (), (), logprobs, output_format=output_format)
     for token in word_tokenizer.encode(opening):
         output.add(SampledToken(id=token))

@@ -1,0 +1,37 @@
+"""The names of a checkpoint's special tokens, which its small files give without a vocabulary."""
+
+from typing import Protocol
+
+from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.services.tokenizer.tokenizer import Tokenizer
+
+VOCABULARY_FILES = ("tokenizer.json", "*.model", "merges.txt", "vocab.txt", "tekken.json")
+
+
+class TokenNames(Protocol):
+    """The part of a Tokenizer that templates and end tokens depend on."""
+
+    named_tokens: dict[str, str]  # A key is, say, "bos_token".
+    added_tokens: dict[str, int]
+
+
+class _StatedTokenNames:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config = checkpoint.read_json("tokenizer_config.json")
+        stated = checkpoint.read_json("special_tokens_map.json") | config
+        texts = {k: v.get("content") if isinstance(v, dict) else v for k, v in stated.items()}
+        self.named_tokens = {
+            key: text
+            for key, text in texts.items()
+            if key.endswith("_token") and isinstance(text, str)
+        }
+        added = config.get("added_tokens_decoder", {}).items()
+        self.added_tokens = checkpoint.read_json("added_tokens.json")
+        self.added_tokens |= {token["content"]: int(id_) for id_, token in added}
+
+
+def read_token_names(checkpoint: Checkpoint) -> TokenNames:
+    """The checkpoint's tokenizer or, if its vocabulary is missing, what its other files state."""
+    if any(any(checkpoint.folder.glob(pattern)) for pattern in VOCABULARY_FILES):
+        return Tokenizer(checkpoint)
+    return _StatedTokenNames(checkpoint)
