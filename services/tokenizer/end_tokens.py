@@ -35,7 +35,7 @@ def end_tokens(checkpoint: Checkpoint, names: TokenNames) -> list[EndToken]:
     ids = list(checkpoint.end_tokens())
     for config in (checkpoint.config, checkpoint.config.get("text_config") or {}):
         stated = config.get("eos_token_id")
-        ids += stated if isinstance(stated, list) else [stated] * (stated is not None)
+        ids += [stated] if isinstance(stated, int) else stated or []
     spellings = {id_: text for text, id_ in names.added_tokens.items()}
     found = [EndToken(id_, spellings.get(id_)) for id_ in ids if id_ >= 0]
     for text in (names.named_tokens.get("eos_token"), _end_of_turn(checkpoint, names)):

@@ -16,6 +16,8 @@ class TokenNames(Protocol):
 
 
 class _StatedTokenNames:
+    """The names that the tokenizer's configs state. Some leave the ids to tokenizer.json."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = checkpoint.read_json("tokenizer_config.json")
         stated = checkpoint.read_json("special_tokens_map.json") | config

@@ -98,8 +98,7 @@ class _Writer:
         rules, required = self._rules, list(dict.fromkeys(option.get("required", ())))
         named = [key for key in values if key is not None]
         keys = required + [key for key in named if values[key] and key not in required]
-        writable = all(re.fullmatch(self.key_pattern, key) and values[key] for key in keys)
-        if len(keys) > MAX_KEYS or not writable:
+        if not all(re.fullmatch(self.key_pattern, key) and values[key] for key in keys):
             raise OnlyJsonError
         before, after = map(rules.literal, around)
         items = [rules.add(f"{before} {quoted(key)} {after} {values[key]}") for key in keys]
@@ -120,8 +119,12 @@ class _Writer:
         return rules.add(" | ".join(firsts))
 
 
-def _keys(option: Json) -> list[str | None]:
-    return [*dict.fromkeys([*option.get("properties", {}), *option.get("required", ())]), None]
+def _keys(*options: Json) -> list[str | None]:
+    """The keys that these objects name, and then None, which stands for any other."""
+    named = (key for o in options for key in (*o.get("properties", ()), *o.get("required", ())))
+    if len(keys := dict.fromkeys(named)) > MAX_KEYS:
+        raise OnlyJsonError
+    return [*keys, None]
 
 
 def _schema_of(option: Json, key: str | None) -> Schema:
@@ -130,6 +133,8 @@ def _schema_of(option: Json, key: str | None) -> Schema:
 
 
 class _TaggedWriter(_Writer):
+    """Writes the rules for TaggedArguments, and finds the types by which to read them."""
+
     key_pattern = '[^\n<>"]+'
 
     def __init__(self, rules: Rules, root: Json, strict: bool, tags: TaggedArguments) -> None:
@@ -139,7 +144,7 @@ class _TaggedWriter(_Writer):
     def write(self) -> ArgumentGrammar:
         options, ways = self._schemas.options(self._root), []
         # The parser cannot know which option a call follows, so a key is read alike in all.
-        keys = dict.fromkeys(key for option in options for key in _keys(option))
+        keys = _keys(*options)
         types = {key: self._types([_schema_of(o, key) for o in options]) for key in keys}
         for option in options:
             self._check(option)
@@ -190,6 +195,8 @@ class _TaggedWriter(_Writer):
 
 
 class _BareKeyWriter(_Writer):
+    """Writes the rules for BareKeyArguments, whose syntax holds at every depth."""
+
     key_pattern = r'[^\s<>"{}:,][^\n<>{}:,]*'
 
     def __init__(self, rules: Rules, root: Json, strict: bool, quote: str) -> None:

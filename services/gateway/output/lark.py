@@ -1,8 +1,10 @@
 """Helps to write grammars in llguidance's dialect of Lark."""
 
+import functools
 import json
 from typing import Any
 
+from blake3 import blake3
 from llguidance import regex_to_lark
 
 from triptych.services.tokenizer.tokenizer import Tokenizer
@@ -28,28 +30,41 @@ def json_value(schema: dict[str, Any], strict: bool) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': options})}"
 
 
-class Rules:
-    """Collects the rules of a grammar. Those of two collections mix if their prefixes differ."""
+def lark_grammar(lines: list[str]) -> dict[str, str]:
+    return {"lark_grammar": "\n".join(dict.fromkeys(lines))}
 
-    def __init__(self, tokenizer: Tokenizer, prefix: str = "rule") -> None:
+
+def _digest(text: str) -> str:
+    return blake3(text.encode()).hexdigest(10)
+
+
+class Rules:
+    """Collects the rules of a grammar. Those of two collections mix if their prefixes differ.
+
+    A rule is named after its body, so that one which many tools share is compiled once.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prefix: str = "answer") -> None:
         self._tokenizer, self._prefix, self._count = tokenizer, prefix, 0
+        self._split = functools.cache(tokenizer.split_added)
         self.lines: list[str] = []
 
     def new_name(self) -> str:
+        """Names a rule ahead of its body, which may then refer to it."""
         self._count += 1
         return f"{self._prefix}_{self._count}"
 
     def add(self, body: str, attributes: str = "", name: str = "") -> str:
-        name = name or self.new_name()
+        name = name or f"rule_{_digest(attributes + body)}"
         self.lines.append(f"{name}{attributes}: {body}")
         return name
 
     def terminal(self, body: str) -> str:
         """Adds a regular expression, which may use & and ~, and is matched as one lexeme."""
-        return self.add(body, name=self.new_name().upper())
+        return self.add(body, name=f"TERMINAL_{_digest(body).upper()}")
 
     def literal(self, text: str) -> str:
-        runs = self._tokenizer.split_added(text)
+        runs = self._split(text)
         return " ".join(f"<[{run}]>" if isinstance(run, int) else quoted(run) for run in runs)
 
     def text_until(self, marker: str) -> str:
@@ -61,7 +76,7 @@ class Rules:
     def closed_by(self, marker: str, expression: str) -> str:
         """Matches a regular expression's texts that do not hold a marker, and then the marker."""
         body = f"({expression}) & ~({ANY_BYTES} {quoted(marker)} {ANY_BYTES})"
-        first = self._tokenizer.split_added(marker)[0]
+        first = self._split(marker)[0]
         if isinstance(first, int):
             return f"{self.terminal(body)} {self.literal(marker)}"
         # The lexer never backs up, so it must match the text and a spelled marker as one.

@@ -62,19 +62,21 @@ class SchemaOptions:
 
     def standalone(self, schema: Json) -> Json:
         """Returns a part of the schema, with a copy of whatever it refers to."""
-        references: list[str] = []
+        numbers: dict[str, int] = {}
+        unread: list[str] = []
 
         def relink(each: Json) -> Json:
             each = {key: value for key, value in each.items() if key not in NOTES}
             if "$ref" in each:
-                if each["$ref"] not in references:
-                    references.append(each["$ref"])
-                each["$ref"] = f"#/$defs/{references.index(each['$ref'])}/allOf/0"
+                if (reference := each["$ref"]) not in numbers:
+                    numbers[reference] = len(numbers)
+                    unread.append(reference)
+                each["$ref"] = f"#/$defs/{numbers[reference]}/allOf/0"
             self.spend(each)
             return each
 
         schema, definitions = rewritten(schema, relink), {}
-        for index, reference in enumerate(references):  # The list grows meanwhile.
+        for index, reference in enumerate(unread):  # The list grows meanwhile.
             definitions[str(index)] = rewritten({"allOf": [self._resolve(reference)]}, relink)
         return schema | {"$defs": definitions} if definitions else schema
 

@@ -58,6 +58,8 @@ def join_texts(parts: list[str | Json], separator: str) -> list[str | Json]:
 
 @dataclass(frozen=True)
 class ContentForm:
+    """How a role's content is handed to a template."""
+
     is_list: bool
     separator: str | None  # This joins texts that follow each other. None keeps them apart.
 
@@ -91,7 +93,8 @@ class MessageRenderer:
             "tool": probe_exchange("", texts),
         }
         for role, messages in probes.items():
-            for self._forms[role] in (*forms, forms[0]):
+            for form in (*forms, forms[0]):  # If none will do, the first stands.
+                self._forms[role] = form
                 if self.keeps(messages):
                     break
             if "probe_oneprobe_two" in self.probe(messages):
@@ -126,7 +129,7 @@ class MessageRenderer:
             marks.append(_MARK(len(marks)))
             return marks[-1]
 
-        outline = [m | {"content": list(map(marked, m["content"]))} for m in messages]
+        outline: list[Json] = [m | {"content": list(map(marked, m["content"]))} for m in messages]
         for message in (m for m in outline if "tool_calls" in m):
             message["tool_calls"] = [
                 call | {"function": {"name": marked("?"), "arguments": {"a": 1}}}

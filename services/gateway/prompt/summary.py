@@ -12,6 +12,8 @@ from triptych.services.tokenizer.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class ChatSummary:
+    """A model's end tokens, and a short name for its syntax of tool calls."""
+
     # Without a vocabulary, one token may be here twice: once by its id, and once by its text.
     end_tokens: tuple[EndToken, ...]
     tool_syntax: str

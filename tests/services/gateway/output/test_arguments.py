@@ -16,6 +16,7 @@ from support.conversations import ASKS, says
 from support.schemas import SCHEMAS, SMALL, WORD, closed
 from triptych.protos.internal.lm_pb2 import SampledToken
 from triptych.protos.v1 import inference_pb2 as api
+from triptych.services.gateway.output.argument_grammar import argument_grammar
 from triptych.services.gateway.output.constraints import checked_grammar
 from triptych.services.gateway.output.parser import OutputParser, OutputSection
 from triptych.services.gateway.output.processor import OutputProcessor
@@ -238,3 +239,29 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(model, value)
 def test_a_malformed_schema_is_the_clients_error(model, value):
     with pytest.raises(RequestError, match="the parameters of f"):
         model.prepare({"f": closed(v=value)})
+
+
+def test_the_most_keys_come_in_any_order_and_more_come_as_json(model):
+    def wide(count):
+        keys = [f"k{n}" for n in range(count)]
+        grammar, form = model.prepare({"f": closed(**dict.fromkeys(keys, SMALL))}, single=True)
+        return grammar, form, dict.fromkeys(reversed(keys), 1)
+
+    grammar, _, arguments = wide(64)
+    assert model.accepts(grammar, model.written([("f", arguments)]))
+    grammar, form, arguments = wide(65)
+    syntax = form.tool_call_syntax
+    written = json.dumps(dict(reversed(arguments.items())))
+    assert model.accepts(
+        grammar, text := f"{syntax.opening}f{syntax.middle}{written}{syntax.closing}"
+    )
+    assert model.read(form, model.tokenizer.encode(text)) == [arguments]
+
+
+def test_references_cannot_blow_a_grammar_up(model):
+    doubling = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(60)}
+    for last in (TEXT, {"$ref": "#/$defs/d0"}):
+        schema = closed(v={"$ref": "#/$defs/d0"}) | {"$defs": doubling | {"d60": last}}
+        syntax = model.chat.native_syntax.arguments
+        [line] = argument_grammar("f", schema, False, syntax, model.tokenizer).lines[-1:]
+        assert "%json" in line and len(line) < 2 * len(json.dumps(schema))
