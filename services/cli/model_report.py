@@ -42,10 +42,10 @@ def model_report(model: str) -> list[tuple[str, str]]:
         rows.append(("context", f"{family.decoder.max_positions:,} tokens"))
     if Task.GENERATE in family.tasks:
         chat = describe_chat(family)
-        ends = (
-            " ".join(str(part) for part in token if part is not None) for token in chat.end_tokens
-        )
-        rows += [("end tokens", ", ".join(ends) or "none"), ("tool calls", chat.tool_syntax)]
+        rows += [
+            ("end tokens", ", ".join(map(str, chat.end_tokens)) or "none"),
+            ("tool calls", chat.tool_syntax),
+        ]
     rows += _memory(family)
     return rows + [
         ("unchecked", f"{name} is not here, and serving needs it")

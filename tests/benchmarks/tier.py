@@ -7,11 +7,11 @@ import time
 import torch
 import transformers
 
-from benchmarks.speculation import MODEL, TOKENS, TOPICS, new_text
+from benchmarks.speculation import MODEL, TOPICS, new_text
 from support.cluster import tokens_of
 from support.processes import served
 
-TURNS = 3
+TURNS, TOKENS = 3, 48
 
 
 def main():
@@ -36,7 +36,7 @@ def main():
     def ask(cluster):
         for request in requests:  # A new salt, so that every prompt is computed as `generate` does.
             request.cache_salt = str(time.time_ns())
-            request.sampling.min_tokens = TOKENS
+            request.sampling.min_tokens = request.sampling.max_tokens = TOKENS
         return list(map(tokens_of, cluster.together(requests)))
 
     flags = MODEL, "--no-ray", "--precision", precision, "--speculate", "off"

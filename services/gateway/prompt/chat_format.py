@@ -75,8 +75,7 @@ class ChatFormat:
 def _sources(family: ModelFamily) -> tuple[str | None, str | None]:
     """The template that transformers would choose, and any other that it would use with tools."""
     checkpoint = family.checkpoint
-    default = getattr(family.processor, "default_template", None)
-    if family.processor and (source := processor_template(checkpoint) or default):
+    if family.processor and (source := processor_template(checkpoint)):
         return source, None
     source = tokenizer_template(checkpoint) or processor_template(checkpoint)
     return source, tokenizer_template(checkpoint, "tool_use")
