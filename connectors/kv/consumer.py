@@ -21,7 +21,8 @@ class KvConsumer:
     def __init__(self, pools: Sequence[PagePool], transports: Transports) -> None:
         self._pools, self._transports = pools, transports
         self._channels = ChannelPool(transports.channel_config)
-        self._memories: dict[tuple[int, str], PoolMemory] = {}  # By pool and the sender's dtype.
+        # By pool, and the sender's dtype and shape of a page.
+        self._memories: dict[tuple[int, str, tuple[int, ...]], PoolMemory] = {}
 
     async def pull(self, ticket: kv_pb2.KvTicket, targets: Sequence[Page], start: int) -> None:
         """Fills the targets, one for each of the lease's pages, from `start` on.
@@ -56,11 +57,13 @@ class KvConsumer:
     async def _read(
         self, offers: Sequence[kv_pb2.PoolOffer], pages: Sequence[int], targets: Sequence[Page]
     ) -> None:
-        if [tuple(offer.page_shape) for offer in offers] != [p.shape[1:] for p in self._pools]:
+        shapes = [tuple(offer.page_shape) for offer in offers]
+        fits = (shape in pool.page_shapes for shape, pool in zip(shapes, self._pools, strict=True))
+        if len(shapes) != len(self._pools) or not all(fits):
             raise KvLostError("the prefill replica's pages have another shape")
-        for place, offer in enumerate(offers):
-            if (key := (place, offer.dtype)) not in self._memories:
-                self._memories[key] = PoolMemory(self._pools[place], DTYPES[offer.dtype])
+        for place, (offer, shape) in enumerate(zip(offers, shapes, strict=True)):
+            if (key := (place, offer.dtype, shape)) not in self._memories:
+                self._memories[key] = PoolMemory(self._pools[place], DTYPES[offer.dtype], shape)
             memory, both = self._memories[key], zip(pages, targets, strict=False)
             pairs = ((source, target) for source, (pool, target) in both if pool == place)
             if regions := page_runs(pairs, memory.page_bytes):

@@ -1,6 +1,7 @@
 """What the KV connector needs of a runner, and how that looks to a transport."""
 
 import math
+from collections.abc import Collection
 from typing import Protocol
 
 import torch
@@ -22,6 +23,10 @@ class PagePool(Protocol):
         """The number of pages, and then the shape of one, with the heads of all ranks."""
 
     @property
+    def page_shapes(self) -> Collection[tuple[int, ...]]:
+        """The shapes of a page that `write` takes. Each back end's layout of KV has its own."""
+
+    @property
     def dtype(self) -> torch.dtype: ...
 
     @property
@@ -32,18 +37,20 @@ class PagePool(Protocol):
         """These pages, contiguous and on the host."""
 
     def write(self, first: int, pages: Tensor) -> None:
-        """Takes pages of any floating-point type from the host."""
+        """Takes pages of any floating-point type, and any of `page_shapes`, from the host."""
 
 
 class PoolMemory(Memory):
-    """A pool as the bytes that it would have in `dtype`. Only another type than its own, or pages
-    that are spread over ranks, need a pass through the pool's `read` and `write`."""
+    """A pool as the bytes that it would have in a sender's type and layout. Only others than its
+    own, or pages that are spread over ranks, need a pass through the pool's `read` and `write`."""
 
-    def __init__(self, pool: PagePool, dtype: torch.dtype) -> None:
-        self._pool, self._dtype = pool, dtype
+    def __init__(
+        self, pool: PagePool, dtype: torch.dtype, page_shape: tuple[int, ...] = ()
+    ) -> None:
+        self._pool, self._dtype, self._page_shape = pool, dtype, page_shape or pool.shape[1:]
         self.page_bytes = math.prod(pool.shape[1:]) * dtype.itemsize
         self.size, self.alignment = pool.shape[0] * self.page_bytes, self.page_bytes
-        if pool.tensor is not None and dtype == pool.dtype:
+        if pool.tensor is not None and (dtype, self._page_shape) == (pool.dtype, pool.shape[1:]):
             flat = pool.tensor.view(-1).view(torch.uint8)
             if flat.is_cpu:
                 self.host, self.alignment = flat.numpy(), 1
@@ -63,4 +70,4 @@ class PoolMemory(Memory):
             pages = torch.from_numpy(data if data.flags.writeable else data.copy()).view(
                 self._dtype
             )
-            self._pool.write(offset // self.page_bytes, pages.view(-1, *self._pool.shape[1:]))
+            self._pool.write(offset // self.page_bytes, pages.view(-1, *self._page_shape))

@@ -7,13 +7,14 @@ on the first `rows` rows of those buffers, which come from `Kernels.buffer`.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from triptych.runners.backends.paged_kv import PagedBatch
+from triptych.runners.backends.paged_kv import KvLayout, PagedBatch, PagedKv
 from triptych.runners.loading.quantized_weight import QuantizedWeight
 
 
@@ -116,7 +117,7 @@ class Attention:
 
     heads: Heads
     batch: PagedBatch
-    pages: Tensor  # [blocks, kv_heads, 2, page], one layer of PagedKv.pages
+    pages: Tensor  # [blocks, kv_heads, *page_shape], one layer of PagedKv.pages
     rotation: Tensor | None = None  # [rows, rotary_dim]: cosines, then sines
     query_norm: Norm | None = None
     key_norm: Norm | None = None
@@ -172,6 +173,20 @@ class GatedDeltaRule:
     def slot_widths(self) -> list[int]:
         """The widths of a slot's parts: the convolution's past inputs, and the recurrent state."""
         return [self.filter[1:].numel(), self.heads * self.key_dim * self.value_dim]
+
+
+@dataclass(frozen=True)
+class AllReduce:
+    """A step for `Program.call` that sums a buffer's rows over the ranks, in place.
+
+    On a GPU it only queues work. So a CUDA graph may hold it, unlike any other call.
+    """
+
+    reduce: Callable[[Tensor], object]
+    buffer: Tensor
+
+    def __call__(self, rows: int) -> None:
+        self.reduce(self.buffer[:rows])
 
 
 class Program(Protocol):
@@ -238,3 +253,14 @@ class Kernels(Protocol):
 
     def progress(self) -> int:
         """Returns a count that grows as operations end. Safe to call from any thread."""
+
+
+def kv_layout(kernels: Kernels) -> KvLayout:
+    """Returns the CPU's layout, unless a back end chooses another with a `kv_layout` attribute."""
+    return getattr(kernels, "kv_layout", KvLayout.TRANSPOSED_KEYS)
+
+
+def allocate_kv(kernels: Kernels, blocks: int, layers: int, kv_heads: int, dim: int) -> PagedKv:
+    """Returns an empty KV cache on a back end's device, in its type and layout."""
+    zeros = partial(kernels.buffer, dtype=kernels.kv_dtype)
+    return PagedKv(blocks, layers, kv_heads, dim, zeros, kv_layout(kernels))

@@ -1,6 +1,8 @@
 """The layout of paged KV, and of a batch's place in it."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -16,11 +18,39 @@ def padded_dim(head_dim: int) -> int:
     return -(-head_dim // 16) * 16
 
 
-def split_pages(pages: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:
-    """Views pages [..., 2, page] as keys and values, each [..., BLOCK_TOKENS, head_dim]."""
-    keys = torch.unflatten(pages[..., 0, :], -1, (-1, BLOCK_TOKENS)).transpose(-1, -2)
-    values = torch.unflatten(pages[..., 1, :], -1, (BLOCK_TOKENS, -1))
+class KvLayout(Enum):
+    """How a head's keys and values lie in a block. A tensor of pages shows its own by its shape."""
+
+    TRANSPOSED_KEYS = auto()  # For CPU vectors: values are [tokens, width], keys [width, tokens].
+    HND = auto()  # For GPU kernels: both are [tokens, width].
+
+    def page_shape(self, head_dim: int) -> tuple[int, ...]:
+        width = padded_dim(head_dim)
+        return (2, BLOCK_TOKENS, width) if self is KvLayout.HND else (2, BLOCK_TOKENS * width)
+
+
+def split_pages(pages: Tensor, head_dim: int | None = None) -> tuple[Tensor, Tensor]:
+    """Views pages of either layout as keys and values, each [..., BLOCK_TOKENS, head_dim]."""
+    if pages.shape[-2] == BLOCK_TOKENS:
+        keys, values = pages.unbind(-3)
+    else:
+        keys = torch.unflatten(pages[..., 0, :], -1, (-1, BLOCK_TOKENS)).transpose(-1, -2)
+        values = torch.unflatten(pages[..., 1, :], -1, (BLOCK_TOKENS, -1))
     return keys[..., :head_dim], values[..., :head_dim]
+
+
+def block_shapes(shape: tuple[int, ...]) -> set[tuple[int, ...]]:
+    """Returns the shapes that a block of [layers, kv_heads, *page_shape] has in all the layouts."""
+    width = math.prod(shape[3:]) // BLOCK_TOKENS
+    return {(*shape[:2], *layout.page_shape(width)) for layout in KvLayout}
+
+
+def convert_pages(pages: Tensor, shape: Sequence[int]) -> Tensor:
+    """Copies pages into the layout that has this shape."""
+    converted = pages.new_empty(shape)
+    for target, source in zip(split_pages(converted), split_pages(pages), strict=True):
+        target.copy_(source)
+    return converted
 
 
 class PagedKv:
@@ -33,8 +63,9 @@ class PagedKv:
         kv_heads: int,
         head_dim: int,
         zeros: Callable[..., Tensor] = lazy_zeros,
+        layout: KvLayout = KvLayout.TRANSPOSED_KEYS,
     ) -> None:
-        self.pages = zeros(blocks, layers, kv_heads, 2, BLOCK_TOKENS * padded_dim(head_dim))
+        self.pages = zeros(blocks, layers, kv_heads, *layout.page_shape(head_dim))
 
     @staticmethod
     def block_values(layers: int, kv_heads: int, head_dim: int) -> int:

@@ -5,7 +5,15 @@ import contextlib
 import torch
 from torch import Tensor
 
+from triptych.runners.backends.paged_kv import block_shapes, convert_pages
 from triptych.runners.layers.workspace import Caches
+
+STATE_DIMENSIONS = 3  # Of Caches.states. A pool with more holds KV.
+
+
+def writable_page_shapes(shape: tuple[int, ...]) -> set[tuple[int, ...]]:
+    """A pool of this shape takes KV in any back end's layout, and recurrent state as it is."""
+    return block_shapes(shape[1:]) if len(shape) > STATE_DIMENSIONS else {shape[1:]}
 
 
 class LocalPagePool:
@@ -13,12 +21,15 @@ class LocalPagePool:
 
     def __init__(self, pages: Tensor) -> None:
         self.tensor, self.shape, self.dtype = pages, tuple(pages.shape), pages.dtype
+        self.page_shapes = writable_page_shapes(self.shape)
 
     def read(self, first: int, count: int) -> Tensor:
         with self._beside_steps():
             return self.tensor[first : first + count].cpu()
 
     def write(self, first: int, pages: Tensor) -> None:
+        if pages.shape[1:] != self.shape[1:]:
+            pages = convert_pages(pages, (len(pages), *self.shape[1:]))
         with self._beside_steps():
             self.tensor[first : first + len(pages)].copy_(pages)
 

@@ -2,13 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from triptych.runners.backends.interface import Kernels, LoraSpans, Norm, PackedLinear, Scale
+from triptych.runners.backends.interface import (
+    Kernels,
+    LoraSpans,
+    Norm,
+    PackedLinear,
+    Scale,
+    allocate_kv,
+)
 from triptych.runners.backends.paged_kv import PagedBatch, PagedKv
 from triptych.runners.layers.attention import CrossAttention, KvLayer
 from triptych.runners.layers.decoder_config import DecoderConfig
@@ -88,15 +94,15 @@ class DecoderLayers:
         return heads + [None] * bool(self.delta_layers)
 
     def allocate(self, config: CacheConfig) -> Caches:
-        zeros, rows = partial(self.kernels.buffer, dtype=self.kernels.kv_dtype), config.rows
+        rows = config.rows
         # A table may be there twice, for rows that see all of it and for rows that see a part.
         cross_entries = 2 * (config.blocks * len(self.attentions) + rows)
         return Caches(
-            PagedKv(config.blocks, *self.kv_shape(False), zeros),
+            allocate_kv(self.kernels, config.blocks, *self.kv_shape(False)),
             PagedBatch(rows, config.table_entries),
             PagedBatch(rows, cross_entries if self.cross_attentions else 0),
             self.kernels.buffer(config.slots, *self.slot_shape, dtype=torch.float32),
-            PagedKv(config.window_blocks, *self.kv_shape(True), zeros),
+            allocate_kv(self.kernels, config.window_blocks, *self.kv_shape(True)),
             PagedBatch(rows, config.table_entries if self.window_attentions else 0),
         )
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from triptych.runners.backends import interface as backend
 from triptych.runners.backends.interface import Activation, Heads, Kernels, Norm, PackedLinear
-from triptych.runners.backends.paged_kv import PagedBatch, Segment, padded_dim
-from triptych.runners.interface.request import BLOCK_TOKENS, blocks_for
+from triptych.runners.backends.paged_kv import PagedBatch, Segment
+from triptych.runners.interface.request import blocks_for
 from triptych.runners.layers.weight_loader import WeightLoader, activation_named
 
 KEPT_VALUES = 1 << 24  # A buffer with more values is freed after its pass.
@@ -181,7 +181,7 @@ class EncoderPass:
 
     def _pages(self, heads: Heads, segments: Sequence[Segment]) -> Tensor:
         count = max(segment.table[-1] + 1 for segment in segments)
-        shape = heads.kv, count, 2, BLOCK_TOKENS * padded_dim(heads.dim)
+        shape = heads.kv, count, *backend.kv_layout(self.kernels).page_shape(heads.dim)
         return self._buffer("pages", *shape, dtype=self.kernels.kv_dtype).transpose(0, 1)
 
     def _lora_spans(self, rows: int) -> backend.LoraSpans:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from triptych.runners.backends.interface import Kernels, Norm, Program, Scale
+from triptych.runners.backends.interface import AllReduce, Kernels, Norm, Program, Scale
 from triptych.runners.backends.paged_kv import PagedBatch, PagedKv
 
 
@@ -79,8 +79,8 @@ class Workspace:
         program.scale(update, Scale(), self.hidden, add=self.hidden)
 
     def all_reduce(self, program: Program, buffer: Tensor) -> None:
-        if all_reduce := self._all_reduce:
-            program.call(lambda rows: all_reduce(buffer[:rows]))
+        if self._all_reduce:
+            program.call(AllReduce(self._all_reduce, buffer))
 
 
 class Sublayer(Protocol):

@@ -11,7 +11,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from triptych.runners.execution.page_pools import LocalPagePool
+from triptych.runners.execution.page_pools import LocalPagePool, writable_page_shapes
 from triptych.runners.execution.parallel.group import RankChannel
 
 HEAD_AXIS = 2  # Of PagedKv.pages.
@@ -36,6 +36,7 @@ class ShardedPagePool:
         if last := heads[-1]:
             shape[HEAD_AXIS] = last.stop
         self.shape, self.dtype = tuple(shape), local.dtype
+        self.page_shapes = writable_page_shapes(self.shape)
 
     def read(self, first: int, count: int) -> Tensor:
         own = self._local.read(first, count)

@@ -1,15 +1,14 @@
 """Gemma 4's vision tower. It clamps around each linear module, so nothing in a block is fused."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from triptych.runners.backends.interface import Attention, Heads, Norm
-from triptych.runners.backends.paged_kv import PagedBatch, PagedKv
+from triptych.runners.backends.interface import Attention, Heads, Norm, allocate_kv
+from triptych.runners.backends.paged_kv import PagedBatch
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.request import blocks_for
 from triptych.runners.layers import tower
@@ -132,9 +131,7 @@ class Gemma4VisionTower:
         rotation = kernels.upload(torch.cat([angles.cos(), angles.sin()], 1).to(kernels.dtype))
         batch = PagedBatch(len(hidden), blocks := blocks_for(len(hidden)))
         batch.fill(tower.varlen_segments([len(hidden)]))
-        kv = PagedKv(
-            blocks, 1, heads.kv, heads.dim, partial(kernels.buffer, dtype=kernels.kv_dtype)
-        )
+        kv = allocate_kv(kernels, blocks, 1, heads.kv, heads.dim)
         for block in self._blocks:
             hidden = block(hidden, Attention(heads, batch, kv.pages[:, 0], rotation), run)
 

@@ -22,11 +22,13 @@ pytestmark = pytest.mark.parametrize("choice", CHOICES)
 
 
 @contextlib.asynccontextmanager
-async def handoff(choice, sent=torch.float32, received=torch.float32, blocks_like=BLOCKS):
+async def handoff(
+    choice, sent=torch.float32, received=torch.float32, blocks_like=BLOCKS, blocks=BLOCKS
+):
     ends = SimpleNamespace(endings=[])
 
     async def serve(transports, server):
-        pools = [LocalPagePool(BLOCKS.to(sent)), LocalPagePool(STATES)]
+        pools = [LocalPagePool(blocks.to(sent)), LocalPagePool(STATES)]
         ends.producer = KvProducer(pools, transports, lease_seconds=600)
         kv_pb2_grpc.add_KvServicer_to_server(ends.producer, server)
 
@@ -75,6 +77,18 @@ async def test_pages_travel_in_the_senders_type(choice, sent, received):
     assert torch.equal(ends.blocks[[7, 8, 0, 1]], BLOCKS[PAGES[:4]].to(sent).to(received))
     moved = sum(status.bytes for status in ends.transports.status())
     assert moved == 4 * BLOCKS[0].to(sent).nbytes + STATES[0].nbytes
+
+
+@pytest.mark.parametrize("towards_gpu", [True, False])
+async def test_pages_are_converted_between_layouts(choice, towards_gpu):
+    hnd = torch.randn(12, 2, 3, 2, 16, 16)
+    sent, like = (BLOCKS, hnd) if towards_gpu else (hnd, BLOCKS)
+    async with handoff(choice, blocks_like=like, blocks=sent) as ends:
+        ends.lease.update(PAGES, complete=True)
+        await ends.pull()
+    on_cpu, on_gpu = (sent[PAGES[:4]], ends.blocks[[7, 8, 0, 1]])[:: 1 if towards_gpu else -1]
+    keys, values = on_cpu.view_as(on_gpu).unbind(3)
+    assert torch.equal(torch.stack([keys.mT, values], 3), on_gpu)
 
 
 async def test_an_ended_lease_is_never_read(choice):
