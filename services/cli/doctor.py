@@ -13,20 +13,55 @@ import typer
 from triptych.runners.backends.cpu import library
 from triptych.runners.backends.cpu.build import VARIANTS, library_path
 from triptych.runners.backends.torch import TORCH
+from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.precision import Precision
+from triptych.services.config.topology import Device
 from triptych.services.runtime.machine import available_memory, usable_cores
 
 
 def doctor(
     model: Annotated[str | None, typer.Argument(help="A Hugging Face name or a folder.")] = None,
+    device: Annotated[Device, typer.Option(help="gpu checks each of its kernels.")] = Device.CPU,
+    precision: Annotated[
+        Precision, typer.Option(help="The type to check them in.")
+    ] = Precision.AUTO,
 ) -> None:
     """Name this machine's hardware and kernels, or say how MODEL would be served."""
+    if device is Device.NEURON:
+        raise SetupError("doctor has no checks for --device neuron")
     if model:
         from triptych.services.cli.model_report import model_report
 
         for name, value in model_report(model):
             print(f"{name:10} {value}")
-        return
+    if device is Device.GPU:
+        _check_gpu(Precision.BFLOAT16 if precision is Precision.AUTO else precision)
+    elif not model:
+        _describe_machine()
+
+
+def _check_gpu(precision: Precision) -> None:
+    from triptych.runners.backends.cuda import device
+
+    if precision in (Precision.INT8, Precision.INT4):
+        raise SetupError(f"a GPU cannot compute in {precision}")
+    gpu = device.open_gpu()
+    try:
+        from triptych.runners.backends.cuda.self_check import report
+    except ImportError as error:
+        raise SetupError(f"a GPU needs Triton: {error}") from None
+    packages = ("torch", "triton", "flashinfer-python", "fla-core")
+    print(f"{gpu.name}, compute capability {'.'.join(map(str, gpu.capability))}, in {precision}")
+    print(", ".join(map(_version, packages)))
+    failed = []
+    for kernel, has_failed, verdict in report(gpu, precision):
+        print(f"{kernel:23} {verdict}", flush=True)
+        failed += [kernel] * has_failed
+    if failed:
+        raise SetupError(f"these kernels fail: {', '.join(failed)}")
+
+
+def _describe_machine() -> None:
     variant, usable = library.chosen_variant(), library.usable_variants()
     packages = ("triptych", "torch", "transformers", "ray", "grpcio", "triton")
     rows = {

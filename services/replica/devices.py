@@ -62,10 +62,10 @@ def open_kernels(settings: Settings, pool: Pool, gpu_index: int = 0) -> Kernels:
     share = min(1, pool.resources.get("GPU", 1)) * (1 - ENCODER_SHARE * pool.with_encoder)
     gpu = device.open_gpu(gpu_index, share)
     try:
-        from triptych.runners.backends.cuda.kernels import GpuKernels
+        from triptych.runners.backends.cuda.self_check import checked_kernels
     except ImportError as error:
         raise SetupError(f"a gpu pool needs Triton: {error}") from None
-    return GpuKernels(gpu, settings.precision)
+    return checked_kernels(gpu, settings.precision)
 
 
 def open_encoder(family: ModelFamily, settings: Settings, pool: Pool) -> EncoderRunner:

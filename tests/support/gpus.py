@@ -11,6 +11,7 @@ import inspect
 import threading
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from support import gpu_libraries
 from support.hardware import ON_GPU
 from triptych.runners.backends.cuda import device
 
@@ -35,6 +37,13 @@ capturing = Capturing()
 
 def refuse(what):
     raise RuntimeError(f"{what} is not permitted when stream is capturing")
+
+
+def as_one_node(work):
+    """Runs a double of a library's kernel, which a graph records whole."""
+    if capturing.graph:
+        return capturing.graph.add_node(work)
+    work()
 
 
 def place(tensor, memory):
@@ -93,6 +102,9 @@ class Graph(TorchDispatchMode):
     def replay(self):
         for node in self._nodes:
             node()
+
+    def add_node(self, node):
+        self._nodes.append(node)
 
     def add_launch(self, launch, executor, args, kwargs):
         if any(memory_of(tensor) == "pageable" for tensor in tensors_in(args, kwargs)):
@@ -189,6 +201,7 @@ class Event:
 class HostGpu(device.Gpu):
     def __init__(self, index=0, share=1.0):
         self.device, self.name = DEVICE, "the host"
+        self.capability, self.processors = (9, 0), 2
 
     def pinned(self, *shape, dtype):
         return place(torch.empty(shape, dtype=dtype, device="cpu"), "pinned")
@@ -214,8 +227,34 @@ class HostGpu(device.Gpu):
         return 1 << 20
 
 
+def mend_narrow_floats(monkeypatch):
+    """The interpreter holds bfloat16 and FP8 as integers. It multiplies matrices of them as such,
+    and rounds to them wrongly, so torch converts in its place."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    narrow = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
+
+    def convert(data, source, target, rounding, real=interpreter._convert_float):
+        if source.name in narrow and target.is_fp32():
+            values = torch.tensor(np.ascontiguousarray(data)).view(narrow[source.name][0])
+            return values.float().numpy().reshape(data.shape)
+        if source.is_fp32() and target.name in narrow:
+            dtype, bits = narrow[target.name]
+            return torch.tensor(np.ascontiguousarray(data)).to(dtype).view(bits).numpy()
+        return real(data, source, target, rounding)
+
+    def dot(builder, a, b, *others, real=interpreter.InterpreterBuilder.create_dot):
+        return real(builder, *(builder.cast_impl(x, tl.float32) for x in (a, b)), *others)
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+
+
 def stand_in(monkeypatch):
     from triton.runtime.interpreter import GridExecutor
+
+    from triptych.runners.backends.cuda import flashinfer_decode, kernels, self_check
 
     def launch(executor, *args, real=GridExecutor.__call__, **kwargs):
         if capturing.graph:
@@ -230,11 +269,17 @@ def stand_in(monkeypatch):
     monkeypatch.setattr(GridExecutor, "__call__", launch)
     monkeypatch.setattr(torch, "from_numpy", from_numpy)
     monkeypatch.setattr(device, "open_gpu", HostGpu)
+    monkeypatch.setattr(flashinfer_decode, "WORKSPACE_BYTES", 8 << 20)
+    # The interpreter takes seconds over a replica's checks, so only their own tests run them.
+    monkeypatch.setattr(self_check, "checked_kernels", kernels.GpuKernels)
+    mend_narrow_floats(monkeypatch)
 
 
 @pytest.fixture(autouse=True)
 def gpu(monkeypatch):
-    if not ON_GPU:
-        pytest.importorskip("triton", reason="Triton is for Linux")
-        stand_in(monkeypatch)
-    return device.open_gpu()
+    with contextlib.ExitStack() as stack:
+        if not ON_GPU:
+            pytest.importorskip("triton", reason="Triton is for Linux")
+            stand_in(monkeypatch)
+            stack.enter_context(gpu_libraries.torch_doubles(monkeypatch))
+        yield device.open_gpu()

@@ -1,6 +1,7 @@
 """All that the GPU runners ask of CUDA."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
@@ -8,6 +9,9 @@ import torch
 from torch import Tensor
 
 from triptych.runners.interface.errors import SetupError
+
+# Torch allows a process one capture at a time, and a replica may capture while it serves.
+_capturing = threading.Lock()
 
 
 class Event(Protocol):
@@ -31,7 +35,9 @@ class Gpu:
         self.device, self._share = torch.device("cuda", index), share
         torch.cuda.set_device(self.device)
         self.name = torch.cuda.get_device_name(self.device)
-        if torch.cuda.get_device_capability(self.device) < (8, 0):
+        self.capability: tuple[int, int] = torch.cuda.get_device_capability(self.device)
+        self.processors: int = torch.cuda.get_device_properties(self.device).multi_processor_count
+        if self.capability < (8, 0):
             raise SetupError(f"the {self.name} is too old: compute capability 8.0 is needed")
         self._copies = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
         self._graph_pool = torch.cuda.graph_pool_handle()
@@ -64,7 +70,10 @@ class Gpu:
         """Runs the work once, which compiles its kernels, and returns its CUDA graph's replay."""
         work()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._graph_pool, capture_error_mode="thread_local"):
+        with (
+            _capturing,
+            torch.cuda.graph(graph, self._graph_pool, capture_error_mode="thread_local"),
+        ):
             work()
         return graph.replay
 

@@ -1,7 +1,7 @@
-"""The operations on a GPU: cuBLAS for plain products, and Triton for the rest."""
+"""The operations on a GPU, and the CUDA graphs that replay them."""
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,10 +11,15 @@ from torch.nn import functional
 
 from triptych.runners.backends import interface
 from triptych.runners.backends.cuda import launches
+from triptych.runners.backends.cuda.attention import AttentionPlan, rope_and_cache_kv
+from triptych.runners.backends.cuda.choices import Kernel, KernelChoices
+from triptych.runners.backends.cuda.delta import DeltaPlan
 from triptych.runners.backends.cuda.device import Gpu
 from triptych.runners.backends.cuda.device_batch import DeviceBatch
-from triptych.runners.backends.interface import Activation, GatedDeltaRule, Norm, Projection
-from triptych.runners.backends.paged_kv import PagedBatch
+from triptych.runners.backends.cuda.lora import GpuAdapter, LoraBatch
+from triptych.runners.backends.cuda.weights import Weights, pack_experts, pack_weight
+from triptych.runners.backends.interface import GatedDeltaRule, Norm, Projection
+from triptych.runners.backends.paged_kv import KvLayout, PagedBatch
 from triptych.runners.backends.split_linear import SplitLinear
 from triptych.runners.backends.torch import eager
 from triptych.runners.loading.quantized_weight import QuantizedWeight
@@ -25,20 +30,20 @@ MAX_BATCH_PATCHES = 16_384
 
 @dataclass(frozen=True)
 class GpuProjection(eager.EagerProjection):
-    """A packed projection. A quantised weight is in `stack`, and `source` then has none."""
+    """A packed projection. A quantised weight is in `quantized`, and `source` then has none."""
 
-    stack: launches.StackedWeights | None = None
+    quantized: Weights | None = None
 
 
 class GpuKernels(eager.EagerKernels):
-    """Implements Kernels on one GPU."""
+    """Implements Kernels on one GPU. `self_check.checked_kernels` opens one that tests itself."""
 
-    name = "triton"
+    name, kv_layout = "triton", KvLayout.HND
 
     def __init__(self, gpu: Gpu, precision: str) -> None:
         super().__init__(threads=1)
         self.gpu, self.device, self.dtype = gpu, gpu.device, DTYPES[precision]
-        self.kv_dtype = self.dtype
+        self.kv_dtype, self.choices = self.dtype, KernelChoices(gpu, self.dtype)
 
     def buffer(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)
@@ -52,34 +57,43 @@ class GpuKernels(eager.EagerKernels):
         return self.gpu.pinned(*tensor.shape, dtype=tensor.dtype).copy_(tensor, non_blocking=True)
 
     def pack(self, projection: Projection) -> GpuProjection:
-        weight, stack = projection.weight, None
+        self.choices.use(Kernel.LINEAR)
+        self.choices.use(Kernel.LORA)  # An adapter may come at any time.
+        weight, quantized = projection.weight, None
         if isinstance(weight, QuantizedWeight):
-            stack = launches.StackedWeights.of([weight], self.device, self.dtype)
+            quantized = pack_weight(weight, self.choices)
             projection = replace(projection, weight=torch.empty(weight.shape[0], 0))
         packed = super().pack(projection)
-        return GpuProjection(packed.source, packed.lora_index, stack)
+        return GpuProjection(packed.source, packed.lora_index, quantized)
 
     def pack_experts(self, experts: Sequence[tuple[Projection, Projection]]) -> object:
         halves = ([expert[half].weight for expert in experts] for half in (0, 1))
-        stacks = [
-            launches.StackedWeights.of(weights, self.device, self.dtype) for weights in halves
-        ]
-        return *stacks, experts[0][0].activation
+        return *(pack_experts(half, self.choices) for half in halves), experts[0][0].activation
+
+    def load_lora(self, adapter: interface.LoraWeights) -> GpuAdapter:
+        return GpuAdapter(adapter, super().load_lora(adapter), len(self._lora_targets), self.device)
 
     def program(self) -> "GpuProgram":
         return GpuProgram(self)
 
 
 class GpuProgram(eager.EagerProgram):
-    """A Program that never waits for the device, and decodes by replaying CUDA graphs."""
+    """A Program that never waits for the device, and decodes by replaying CUDA graphs.
+
+    A graph is for a number of rows and a variant: the bound on the adapters' ranks, and which
+    layers use FlashInfer. One that `capture` has not made is captured by the first step to need it.
+    """
 
     _kernels: GpuKernels
 
     def __init__(self, kernels: GpuKernels) -> None:
         super().__init__(kernels)
-        self._has_python_calls = False
+        self._has_python_calls = self._has_all_reduce = False
         self._device_batches: dict[PagedBatch, DeviceBatch] = {}
-        self._graphs: dict[int, Callable[[], None]] = {}
+        self._attention_plans: dict[Hashable, AttentionPlan] = {}
+        self._delta_plans: dict[PagedBatch, DeltaPlan] = {}
+        self._lora = LoraBatch(kernels)
+        self._graphs: dict[Hashable, Callable[[], None]] = {}
         self._sizes: list[int] = []
 
     def linear(
@@ -92,6 +106,7 @@ class GpuProgram(eager.EagerProgram):
         if isinstance(weight, SplitLinear):
             return weight.record(self, x, out, add)
         assert isinstance(weight, GpuProjection)
+        self._lora.max_rows = max(self._lora.max_rows, len(out))
         self._record(partial(self._linear, x, weight, out, add))
 
     def _linear(
@@ -102,32 +117,38 @@ class GpuProgram(eager.EagerProgram):
         assert isinstance(weight, Tensor)
         if source.norm:
             x = launches.normalize(x, source.norm, torch.empty_like(x))
-        one_addend = add is None or source.bias is None
-        if one_addend and not (activation or packed.stack or self._lora_spans):
+        if (add is None or source.bias is None) and not (activation or packed.quantized):
             if (term := source.bias if add is None else add[:rows]) is None:
                 torch.mm(x, weight.T, out=target)
             elif add is out:
                 target.addmm_(x, weight.T)
             else:
                 torch.addmm(term, x, weight.T, out=target)
-            return
-        if packed.stack:
-            y = launches.grouped_matmul(x, packed.stack)
+            return self._lora.apply(x, target, packed.lora_index)
+        if packed.quantized:
+            y = packed.quantized.multiply(x)
             y = y if source.bias is None else y.add_(source.bias)
         else:
             y = functional.linear(x, weight, source.bias)
-        eager.apply_lora(x, y, packed.lora_index, self._lora_spans)
-        if activation is Activation.SWIGLU and add is None:
-            launches.swiglu(y, target)
-        elif add is None:
-            target.copy_(eager.activate(y, activation))
-        else:
-            torch.add(eager.activate(y, activation), add[:rows], out=target)
+        self._lora.apply(x, y, packed.lora_index)
+        if activation:
+            y = launches.activate(y, activation, target if add is None else None)
+        if add is not None:
+            torch.add(y, add[:rows], out=target)
+        elif y is not target:
+            target.copy_(y)
 
     def attention(self, qkv: Tensor, attention: interface.Attention, out: Tensor | None) -> None:
-        device_batch = self._device_batch(attention.batch)
-        device_batch.tile_rows = launches.tile_rows(attention.heads)
-        self._record(lambda rows: launches.attention(qkv[:rows], attention, device_batch, out))
+        batch, kernels = self._device_batch(attention.batch), self._kernels
+        self._record(lambda rows: rope_and_cache_kv(qkv[:rows], attention, batch))
+        if out is None:
+            return
+        key = attention.batch, attention.heads, attention.softcap, attention.sinks is None
+        if not (plan := self._attention_plans.get(key)):
+            plan = AttentionPlan(attention, batch, kernels, kernels.choices)
+            self._attention_plans[key] = plan
+            self._record(plan.begin)
+        self._record(lambda rows: plan.attend(qkv[:rows], attention, out[:rows]))
 
     def normalize(self, x: Tensor, norm: Norm, out: Tensor) -> None:
         self._record(lambda rows: launches.normalize(x[:rows], norm, out))
@@ -139,13 +160,9 @@ class GpuProgram(eager.EagerProgram):
         def mix(rows: int) -> None:
             weights, experts = eager.route_topk(logits[:rows], moe)
             ranked, order = experts.flatten().sort(stable=True)
-            edges = torch.searchsorted(ranked, expert_ids)
-            inner = launches.grouped_matmul(x.index_select(0, order // moe.top_k), up, edges)
-            if activation is Activation.SWIGLU:
-                inner = launches.swiglu(inner, inner.new_empty(len(inner), down.inputs))
-            else:
-                inner = eager.activate(inner, activation)
-            results = launches.grouped_matmul(inner, down, edges)
+            edges = torch.searchsorted(ranked, expert_ids, out_int32=True)
+            inner = up.multiply(x.index_select(0, order // moe.top_k), edges)
+            results = down.multiply(launches.activate(inner, activation), edges)
             in_order = torch.empty_like(results).index_copy_(0, order, results)
             out[:rows] += (in_order.view(rows, moe.top_k, -1) * weights[..., None]).sum(1)
 
@@ -154,38 +171,56 @@ class GpuProgram(eager.EagerProgram):
     def delta(
         self, x: Tensor, delta: GatedDeltaRule, batch: PagedBatch, states: Tensor, out: Tensor
     ) -> None:
-        device_batch = self._device_batch(batch)
-        self._record(lambda _: launches.gated_delta_rule(x, delta, device_batch, states, out))
+        if not (plan := self._delta_plans.get(batch)):
+            device_batch, kernels = self._device_batch(batch), self._kernels
+            plan = DeltaPlan(delta, batch, device_batch, kernels, kernels.choices)
+            self._delta_plans[batch] = plan
+        self._record(lambda _: plan.advance(x, delta, states, out))
 
     def call(self, step: Callable[[int], object]) -> None:
-        self._has_python_calls = True
+        if not isinstance(step, interface.AllReduce):
+            self._has_python_calls = True  # A replay would skip this call.
+        elif not self._has_all_reduce:
+            # All ranks must pad alike, and capture in the same step. They do, with no word from the
+            # leader, if the sizes follow from the buffer and each is captured when first needed.
+            most, self._has_all_reduce = len(step.buffer), True
+            sizes = [1, 2, 4, *range(8, 64, 8), *range(64, most, 32)]
+            self._sizes = [*(size for size in sizes if size < most), most]
         self._record(step)
 
     def _device_batch(self, batch: PagedBatch) -> DeviceBatch:
         if batch not in self._device_batches:
             self._device_batches[batch] = DeviceBatch(batch, self._kernels)
+            self._device_batches[batch].tile_rows = len(batch.positions)  # Plans cut their own.
         return self._device_batches[batch]
 
     def capture(self, sizes: Sequence[int]) -> None:
         """Records a graph for decoding each of these numbers of rows, on padding alone."""
-        if self._has_python_calls:  # A replay would skip those calls.
+        if self._has_python_calls or self._has_all_reduce:
             return
-        for size in sorted(sizes, reverse=True):  # Smaller graphs reuse the largest's memory.
-            for device_batch in self._device_batches.values():
-                device_batch.upload(0, size)
-            self._graphs[size] = self._kernels.gpu.capture(partial(super().run, size))
         self._sizes = sorted(sizes)
+        for size in reversed(self._sizes):  # Smaller graphs reuse the largest's memory.
+            self._run(0, size, ())
 
     def run(self, rows: int, lora_spans: interface.LoraSpans = ()) -> None:
         place = bisect.bisect_left(self._sizes, rows)
         decodes = all(len(batch.sequences) == rows for batch in self._device_batches)
-        size = self._sizes[place] if decodes and not lora_spans and place < len(self._sizes) else 0
-        for device_batch in self._device_batches.values():
-            device_batch.upload(rows, size or rows)
+        has_graph = decodes and place < len(self._sizes) and not self._has_python_calls
+        self._run(rows, self._sizes[place] if has_graph else 0, lora_spans)
+
+    def _run(self, rows: int, graph_size: int, lora_spans: interface.LoraSpans) -> None:
         # Triton launches on the calling thread's device.
         with torch.cuda.device(self._kernels.device if self._kernels.device.type == "cuda" else -1):
-            if size:
-                self._graphs[size]()
+            for device_batch in self._device_batches.values():
+                device_batch.upload(rows, graph_size or rows)
+            for delta_plan in self._delta_plans.values():
+                delta_plan.prepare(rows)
+            variant = [plan.prepare(rows, graph_size) for plan in self._attention_plans.values()]
+            key = graph_size, self._lora.prepare(lora_spans), *variant
+            if not graph_size:
+                super().run(rows)
+            elif replay := self._graphs.get(key):
+                replay()
                 self._kernels.completed_ops += 1
-            else:
-                super().run(rows, lora_spans)
+            else:  # The run that comes before the capture is this step's.
+                self._graphs[key] = self._kernels.gpu.capture(partial(super().run, graph_size))

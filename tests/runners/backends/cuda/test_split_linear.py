@@ -34,8 +34,9 @@ def test_a_packed_and_a_plain_part_replay_in_a_graph(gpu, activation):
 
 
 def test_experts_of_different_bits_are_widened_to_one_stack(gpu):
-    from triptych.runners.backends.cuda.launches import StackedWeights
+    from triptych.runners.backends.cuda.kernels import GpuKernels
+    from triptych.runners.backends.cuda.weights import pack_experts
 
     experts = [packed_weight(kind) for kind in (QuantFormat.INT4, QuantFormat.INT8)]
-    stack = StackedWeights.of(experts, gpu.device, torch.float32)
+    stack = pack_experts(experts, GpuKernels(gpu, "float32").choices)
     assert stack.weights.cpu().equal(torch.stack([expert.dense() for expert in experts]))
