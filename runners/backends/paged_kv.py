@@ -45,7 +45,7 @@ def block_shapes(shape: tuple[int, ...]) -> set[tuple[int, ...]]:
     return {(*shape[:2], *layout.page_shape(width)) for layout in KvLayout}
 
 
-def convert_pages(pages: Tensor, shape: Sequence[int]) -> Tensor:
+def convert_pages(pages: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Copies pages into the layout that has this shape."""
     converted = pages.new_empty(shape)
     for target, source in zip(split_pages(converted), split_pages(pages), strict=True):

@@ -53,6 +53,7 @@ def main(architecture, precision):
 if __name__ == "__main__":
     JITFunction.run = compile_instead
     HostGpu.capture = lambda gpu, work: (work(), work)[1]
-    with pytest.MonkeyPatch.context() as patch, gpu_libraries.torch_doubles(patch):
+    with pytest.MonkeyPatch.context() as patch:
+        gpu_libraries.install_torch_doubles(patch)
         gpu_libraries.install_extras(patch)
         main(*sys.argv[1:])

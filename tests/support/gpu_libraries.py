@@ -6,7 +6,6 @@ GroupedBlas.cpp in torch, decode.py and batch_prefill.cu in FlashInfer, and chun
 """
 
 import collections
-import contextlib
 import itertools
 import sys
 import types
@@ -135,18 +134,20 @@ def grouped_product(a, b, ends, real=torch._grouped_mm):
     return real(a, b, ends)
 
 
-@contextlib.contextmanager
-def torch_doubles(monkeypatch):
+registrations = None  # Torch takes them back once nothing refers to this.
+
+
+def install_torch_doubles(monkeypatch):
     calls.clear()
+    library = torch.library.Library("aten", "IMPL")
+    monkeypatch.setitem(globals(), "registrations", library)
     monkeypatch.setattr(torch, "_grouped_mm", grouped_product)
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        with warnings.catch_warnings(action="ignore"):  # Of replacing a kernel.
-            library.impl("_flash_attention_forward", flash_attention, "CPU")
-            library.impl("_convert_weight_to_int4pack", convert_to_int4, "CPU")
-            library.impl("_weight_int4pack_mm", int4_product, "CPU")
-            library.impl("_scaled_mm", scaled_product, "CPU")
-            library.impl("_scaled_grouped_mm", scaled_grouped_product, "CPU")
-        yield
+    with warnings.catch_warnings(action="ignore"):  # Of replacing a kernel.
+        library.impl("_flash_attention_forward", flash_attention, "CPU")
+        library.impl("_convert_weight_to_int4pack", convert_to_int4, "CPU")
+        library.impl("_weight_int4pack_mm", int4_product, "CPU")
+        library.impl("_scaled_mm", scaled_product, "CPU")
+        library.impl("_scaled_grouped_mm", scaled_grouped_product, "CPU")
 
 
 class BatchDecodeWithPagedKVCacheWrapper:

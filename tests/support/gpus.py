@@ -273,13 +273,12 @@ def stand_in(monkeypatch):
     # The interpreter takes seconds over a replica's checks, so only their own tests run them.
     monkeypatch.setattr(self_check, "checked_kernels", kernels.GpuKernels)
     mend_narrow_floats(monkeypatch)
+    gpu_libraries.install_torch_doubles(monkeypatch)
 
 
 @pytest.fixture(autouse=True)
 def gpu(monkeypatch):
-    with contextlib.ExitStack() as stack:
-        if not ON_GPU:
-            pytest.importorskip("triton", reason="Triton is for Linux")
-            stand_in(monkeypatch)
-            stack.enter_context(gpu_libraries.torch_doubles(monkeypatch))
-        yield device.open_gpu()
+    if not ON_GPU:
+        pytest.importorskip("triton", reason="Triton is for Linux")
+        stand_in(monkeypatch)
+    return device.open_gpu()

@@ -1,4 +1,4 @@
-"""cuBLAS and Triton kernels. Only device.py calls CUDA, so the rest also runs on CPU tensors.
+"""Libraries' GPU kernels where they apply, and our own in Triton where they do not.
 
-It may import the torch back end.
+Only device.py calls CUDA itself. It may import the torch back end.
 """

@@ -41,6 +41,9 @@ class Gpu:
             raise SetupError(f"the {self.name} is too old: compute capability 8.0 is needed")
         self._copies = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
         self._graph_pool = torch.cuda.graph_pool_handle()
+        # No graph is freed. That is not allowed during another's capture, when the garbage
+        # collector might do it, and torch cannot reuse a pool that has lost its last graph.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
         self._held_by_others = torch.cuda.memory_reserved(self.device)  # Replicas in this process.
 
     def pinned(self, *shape: int, dtype: torch.dtype) -> Tensor:
@@ -69,7 +72,7 @@ class Gpu:
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Runs the work once, which compiles its kernels, and returns its CUDA graph's replay."""
         work()
-        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
         with (
             _capturing,
             torch.cuda.graph(graph, self._graph_pool, capture_error_mode="thread_local"),

@@ -95,7 +95,7 @@ def paged_attention(
         at = (page + key % 16 * PADDED)[:, None] + d[None, :]
         k = tl.load(at, stored[:, None] & inside[None, :], 0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        if SOFTCAP:
+        if SOFTCAP > 0:
             scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
         seen = (key[None, :] < stops[:, None]) & (key[None, :] >= skips[:, None])
         scores = tl.where(seen, scores, -float("inf"))

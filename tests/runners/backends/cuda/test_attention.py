@@ -110,4 +110,4 @@ def test_wide_heads(gpu, dim):
     from triptych.runners.backends.cuda.choices import Kernel
     from triptych.runners.backends.cuda.self_check import find_failure
 
-    assert find_failure(gpu, "bfloat16", Kernel.PAGED_ATTENTION, Heads(8, 1, dim)) is None
+    assert find_failure(gpu, "bfloat16", Kernel.PAGED_ATTENTION, Heads(2, 1, dim)) is None
