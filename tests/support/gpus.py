@@ -9,6 +9,7 @@ tensors alive, so it does not show the use of freed memory.
 import contextlib
 import inspect
 import threading
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -201,7 +202,7 @@ class Event:
 class HostGpu(device.Gpu):
     def __init__(self, index=0, share=1.0):
         self.device, self.name = DEVICE, "the host"
-        self.capability, self.processors = (9, 0), 2
+        self.capability, self.processors = (9, 0), 1
 
     def pinned(self, *shape, dtype):
         return place(torch.empty(shape, dtype=dtype, device="cpu"), "pinned")
@@ -252,6 +253,7 @@ def mend_narrow_floats(monkeypatch):
 
 
 def stand_in(monkeypatch):
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import GridExecutor
 
     from triptych.runners.backends.cuda import flashinfer_decode, kernels, self_check
@@ -260,18 +262,29 @@ def stand_in(monkeypatch):
         if capturing.graph:
             return capturing.graph.add_launch(launch, executor, args, kwargs)
         with lock:  # The interpreter keeps a launch's state in globals.
+            patched.clear()
             return real(executor, *args, **kwargs)
+
+    def patch_language(fn, real=interpreter._patch_lang):
+        """Every call of the likes of tl.sum would patch all of Triton anew. Once a launch does."""
+        if fn.__module__ not in patched:
+            patched.add(fn.__module__)
+            return real(fn)
 
     def from_numpy(array, real=torch.from_numpy):
         return place(real(array), "pageable")
 
-    lock = threading.Lock()
+    lock, patched = threading.Lock(), set()
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_language)
     monkeypatch.setattr(GridExecutor, "__call__", launch)
     monkeypatch.setattr(torch, "from_numpy", from_numpy)
     monkeypatch.setattr(device, "open_gpu", HostGpu)
     monkeypatch.setattr(flashinfer_decode, "WORKSPACE_BYTES", 8 << 20)
     # The interpreter takes seconds over a replica's checks, so only their own tests run them.
     monkeypatch.setattr(self_check, "checked_kernels", kernels.GpuKernels)
+    # Outside debug mode, the interpreter works out every sum's overflow and then ignores it.
+    options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+    monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
     mend_narrow_floats(monkeypatch)
     gpu_libraries.install_torch_doubles(monkeypatch)
 

@@ -14,11 +14,13 @@ PRECISIONS = [
     "float32",
     *(pytest.param(p, marks=pytest.mark.slow) for p in ("float16", "bfloat16")),
 ]
+SLOW = "chunked attention", "attention without a mask", "scaled moe with geglu"
+NAMES = [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in operations.CASES]
 SHARED_BYTES = 99 << 10  # The least that any GPU of capability 8.0 or later gives a block.
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("name", operations.CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_matches_torch(gpu, name, precision):
     from triptych.runners.backends.cuda.kernels import GpuKernels
     from triptych.runners.backends.cuda.self_check import capture_graph

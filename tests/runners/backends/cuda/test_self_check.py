@@ -60,7 +60,7 @@ def raises(*arguments):
     [
         (raises, "RuntimeError: no kernel image is available"),
         (lambda a, b, ends: a @ b[0], "a result is off by"),
-        (lambda a, b, ends: a @ b[0] * torch.nan, "a result is off by nan"),
+        pytest.param(lambda a, b, ends: a @ b[0] * torch.nan, "by nan", marks=pytest.mark.slow),
     ],
 )
 def test_a_library_that_fails_gives_way_to_its_fall_back(gpu, monkeypatch, caplog, fault, cause):
