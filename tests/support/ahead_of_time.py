@@ -4,6 +4,8 @@ Prints a line for each: the kernel, the bytes of its binary, and its bytes of sh
 Arguments are specialised as a launch does it, since alignment changes how loads are pipelined.
 """
 
+# ruff: noqa: E402
+
 import sys
 
 import pytest
@@ -11,6 +13,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
+
+# Before any kernel is defined. Importing support.hardware would otherwise choose the interpreter.
+triton.knobs.runtime.interpret = False
 
 from support import gpu_libraries
 from support.gpus import HostGpu
