@@ -105,11 +105,11 @@ def test_the_template_is_the_one_that_transformers_reads(family, tokenizer):
     }
     chosen = []
     for name, content in files.items():
-        seeing = family({name: content}, default_template="default")
+        seeing = family({name: content})
         read, _ = transformers.ProcessorMixin.get_processor_dict(seeing.checkpoint.folder)
         chosen.append(PromptBuilder(seeing, tokenizer).chat_format.source)
-        assert chosen[-1] == read.get("chat_template", "default")
-    assert chosen == ["default", "jinja", "json", "processor"]
+        assert chosen[-1] == read.get("chat_template", "tokenizer")
+    assert chosen == ["tokenizer", "jinja", "json", "processor"]
     assert PromptBuilder(family({}, None), tokenizer).chat_format.source == "jinja"
 
 

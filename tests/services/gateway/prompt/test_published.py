@@ -71,14 +71,8 @@ UNSTATED = {
     "llava_next": {"<s>": 1, "</s>": 2},
     "qwen3_5_moe": {"<|endoftext|>": 248044, "<|im_start|>": 248045, "<|im_end|>": 248046},
 }
-QWEN_MARKERS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
 STAND_IN_MARKERS = {
-    "gemma3": {"image": "<start_of_image>"},
-    "gemma4": {"image": "<|image|>"},
-    "glm4v": {"image": "<|image|>"},
-    "mistral3": {"image": "[IMG]"},
-    "qwen2_vl": QWEN_MARKERS,
-    "qwen3_5_moe": QWEN_MARKERS,
+    "glm4v": {"image": "<|image|>"},  # Its processor would need the real vocabulary.
     "llava_next": {"image": "<image>"},  # Its folder has no preprocessor's config.
     "ultravox": None,  # It is not served, but its template is Llama's.
 }
