@@ -114,7 +114,7 @@ class MediaProcessor(EncoderSpec, Protocol):
     markers: Mapping[Modality, str]
     placeholders: tuple[str, ...]  # The special tokens that stand for embeddings.
     options: tuple[str, ...]  # The fields of ProcessingOptions that a request may set.
-    sampling_rate = 16_000  # Of sound, whose units are mono samples as little-endian int16.
+    sampling_rate: int = 16_000  # Of sound, whose units are mono little-endian int16.
 
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan: ...
 

@@ -41,6 +41,16 @@ class AttentionWindow:
 
 
 @dataclass(frozen=True)
+class WindowPool:
+    """The KV blocks of a model's windowed layers, which are a pool of their own."""
+
+    window: AttentionWindow
+    blocks: int
+    step_tokens: int  # The most tokens that one step computes of a prompt.
+    has_all_layers: bool = False  # The other blocks are then empty, and only count tokens.
+
+
+@dataclass(frozen=True)
 class MediaItem:
     """One media file in a prompt. Only the model's own code reads the layout."""
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from triptych.runners.interface.request import (
-    AttentionWindow,
     DraftCosts,
     MediaItem,
     ModelOutput,
     SamplingParams,
     ScheduledSequence,
     Unit,
+    WindowPool,
 )
 
 if TYPE_CHECKING:
@@ -32,16 +32,6 @@ class RunnerConfig:
     # Returns the host memory that KV may take. It is called once the weights are loaded.
     host_bytes: Callable[[], int] = lambda: 1 << 30
     speculate: bool = False
-
-
-@dataclass(frozen=True)
-class WindowPool:
-    """The KV blocks of a model's windowed layers, which are a pool of their own."""
-
-    window: AttentionWindow
-    blocks: int
-    step_tokens: int  # The most tokens that one step computes of a prompt.
-    has_all_layers: bool = False  # The other blocks are then empty, and only count tokens.
 
 
 class RequestStates(Protocol):

@@ -63,6 +63,7 @@ class DecoderLayers:
         self.window_attentions = [layer for layer in of_kind(KvLayer) if layer.windowed]
         self.cross_attentions, self.delta_layers = of_kind(CrossAttention), of_kind(GatedDeltaNet)
         kinds = self.attentions, self.window_attentions, self.cross_attentions, self.delta_layers
+        layers: Sequence[KvLayer | CrossAttention | GatedDeltaNet]
         for layers in kinds:
             for index, layer in enumerate(layers):
                 layer.index = index

@@ -18,6 +18,7 @@ from triptych.runners.loading.disk_cache import disk_cached
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 # Where else small files are read: sentence-transformers' modules, and named chat templates.
 SUBFOLDER = re.compile(r"\d+_\w+|additional_chat_templates")
+VOCABULARY_FILES = ("tokenizer.json", "*.model", "merges.txt", "vocab.txt", "tekken.json")
 WEIGHT_INDEX = "model.safetensors.index.json"
 
 T = TypeVar("T")
@@ -59,6 +60,9 @@ class Checkpoint:
     def report_missing(self, name: str) -> None:
         """Refuses a checkpoint for lacking a small file. `triptych doctor` only notes that."""
         raise SetupError(f"{self.folder} has no {name}")
+
+    def has_vocabulary(self) -> bool:
+        return any(any(self.folder.glob(pattern)) for pattern in VOCABULARY_FILES)
 
     def has_weights(self) -> bool:
         with contextlib.suppress(SetupError):

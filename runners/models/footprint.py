@@ -8,6 +8,7 @@ from triptych.runners.execution.family import DecoderFamily, ModelFamily
 from triptych.runners.loading.model_config import auto_config
 
 VALUE_BYTES, STATE_BYTES = 2, 4  # Recurrent state is always in float32.
+GENERATING = ("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "CAUSAL_LM")
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,15 @@ def weight_bytes(family: ModelFamily) -> WeightBytes:
     import transformers
 
     config = auto_config(family.checkpoint.folder)
-    kind = getattr(transformers, (config.architectures or [""])[0], None)
+    uses = GENERATING if isinstance(family, DecoderFamily) else ()
+    mappings = [
+        *(getattr(transformers, f"MODEL_FOR_{use}_MAPPING") for use in uses),
+        transformers.MODEL_MAPPING,
+    ]
     with torch.device("meta"):
-        model = kind(config) if kind else transformers.AutoModel.from_config(config)
+        model = next(mapping[type(config)] for mapping in mappings if type(config) in mapping)(
+            config
+        )
     encoder = lm = 0.0
     # An LM head that is tied to the embeddings is packed into a copy of its own.
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -32,9 +39,9 @@ def weight_bytes(family: ModelFamily) -> WeightBytes:
         packable = parameter.ndim == 2 or (parameter.ndim == 3 and ".experts." in name)
         bits = packable and family.quantization.bits_for(module)
         size = parameter.numel() * (bits / 8 if bits else VALUE_BYTES)
-        if not isinstance(family, DecoderFamily):
-            encoder += size * (module != "lm_head")
-        elif family.rename(name).startswith(family.encoder_prefixes):
+        if not isinstance(family, DecoderFamily) or family.rename(name).startswith(
+            family.encoder_prefixes
+        ):
             encoder += size
         else:
             lm += size

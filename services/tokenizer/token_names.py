@@ -5,8 +5,6 @@ from typing import Protocol
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.services.tokenizer.tokenizer import Tokenizer
 
-VOCABULARY_FILES = ("tokenizer.json", "*.model", "merges.txt", "vocab.txt", "tekken.json")
-
 
 class TokenNames(Protocol):
     """The part of a Tokenizer that templates and end tokens depend on."""
@@ -34,6 +32,6 @@ class _StatedTokenNames:
 
 def read_token_names(checkpoint: Checkpoint) -> TokenNames:
     """The checkpoint's tokenizer or, if its vocabulary is missing, what its other files state."""
-    if any(any(checkpoint.folder.glob(pattern)) for pattern in VOCABULARY_FILES):
+    if checkpoint.has_vocabulary():
         return Tokenizer(checkpoint)
     return _StatedTokenNames(checkpoint)

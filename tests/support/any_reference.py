@@ -65,7 +65,8 @@ class AnyReference(Reference):
             ],
         }
         media = {name: files for name, files in media.items() if files}
-        return self.processor(text=[text], add_special_tokens=False, return_tensors="pt", **media)
+        inputs = self.processor(text=[text], add_special_tokens=False, return_tensors="pt", **media)
+        return inputs.to(torch.float32)
 
 
 def _part(part):

@@ -5,7 +5,7 @@ calls, and a first pass with a Survey finds what each one is like.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -28,7 +28,7 @@ KNOWN_TENSORS = ("s_aux", "position_ids", "cache_position")
 class Pass(Protocol):
     """Answers the model's calls during one forward pass. Tensors are [1, heads, rows, head_dim]."""
 
-    def mask(self, **arguments: Any) -> object: ...
+    def mask(self, arguments: dict[str, Any]) -> object: ...
 
     def attend(
         self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
@@ -55,9 +55,7 @@ def _attend(
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)
-AttentionMaskInterface.register(
-    IMPLEMENTATION, lambda **arguments: _current.get().mask(**arguments)
-)
+AttentionMaskInterface.register(IMPLEMENTATION, lambda **arguments: _current.get().mask(arguments))
 
 
 class PagedLayer(KvLayer):
@@ -116,16 +114,14 @@ class Survey:
     def __init__(self) -> None:
         self.layers: list[PagedLayer] = []
 
-    def mask(
-        self, mask_function: Callable[..., Any], local_size: int | None = None, **others: Any
-    ) -> object:
+    def mask(self, arguments: dict[str, Any]) -> object:
         def sees(query: int, key: int) -> bool:
-            indices = torch.tensor([0, 0, query, key], device=others.get("device"))
-            return bool(mask_function(*indices))
+            indices = torch.tensor([0, 0, query, key], device=arguments.get("device"))
+            return bool(arguments["mask_function"](*indices))
 
-        if others.get("use_vmap") or sees(0, 1):
+        if arguments.get("use_vmap") or sees(0, 1):
             raise ValueError("its attention mask is not causal")
-        if not local_size:
+        if not (local_size := arguments.get("local_size")):
             return _Mask(None)
         return _Mask(AttentionWindow(local_size, chunked=not sees(local_size, local_size - 1)))
 
@@ -153,7 +149,7 @@ class PagedPass:
     def __init__(self, layers: list[PagedLayer], positions: Tensor) -> None:
         self._layers, self._positions = iter(layers), positions
 
-    def mask(self, **arguments: Any) -> None:
+    def mask(self, arguments: dict[str, Any]) -> None:
         return None
 
     def attend(

@@ -36,6 +36,10 @@ def _stop(_: nn.Module, arguments: Any, options: dict[str, Any]) -> NoReturn:
     raise _DecoderReachedError(options)
 
 
+def _sees_ahead(mask: Tensor) -> bool:
+    return bool((mask if mask.dtype == torch.bool else mask == 0).triu(1).any())
+
+
 class _ZeroEmbedding(nn.Module):
     """Stands for the table of token embeddings, which an encoder does not need."""
 
@@ -60,10 +64,13 @@ class TransformersEncoder:
         embedding = _ZeroEmbedding(architecture["width"], weights)
 
         def drop_decoder(model: Any) -> None:
-            for name, _ in list((decoder := model.get_decoder()).named_children()):
-                setattr(decoder, name, nn.Identity())
-            model.set_output_embeddings(nn.Identity())
-            model.set_input_embeddings(embedding)
+            dropped = [*model.get_decoder().children(), model.get_output_embeddings()]
+            stand_ins = {part: nn.Identity() for part in dropped} | {
+                model.get_input_embeddings(): embedding
+            }
+            for name, module in list(model.named_modules()):
+                if module in stand_ins:
+                    model.set_submodule(name, stand_ins[module])
             model.tie_weights = lambda *_, **__: None
             model.all_tied_weights_keys = {}
 
@@ -103,8 +110,7 @@ class TransformersEncoder:
             raise refusal(config, "its pictures do more than replace their placeholders")
         masks = given.get("attention_mask")
         for mask in masks.values() if isinstance(masks, dict) else [masks]:
-            is_matrix = isinstance(mask, Tensor) and mask.ndim == 4
-            if is_matrix and (mask if mask.dtype == torch.bool else mask == 0).triu(1).any():
+            if isinstance(mask, Tensor) and mask.ndim == 4 and _sees_ahead(mask):
                 raise refusal(config, "some of its tokens attend to later ones")
         plan = self._processor.plan(MediaMetadata(Modality.IMAGE, *size), ProcessingOptions())
         item = MediaItem((Unit(b"", places[0], places[-1] + 1, len(places)),), plan.layout)

@@ -36,6 +36,9 @@ class TransformersProcessor(media.MediaProcessor):
         saved = processing.saved_options(checkpoint, "image_processor", "preprocessor_config.json")
         if not saved:
             checkpoint.report_missing("preprocessor_config.json")
+        if not checkpoint.has_vocabulary():
+            checkpoint.report_missing("tokenizer.json")
+        self._can_load = saved and checkpoint.has_vocabulary()
         self.version = f"transformers 1 {saved} {checkpoint.read_json('processor_config.json')}"
         self._expansion = functools.lru_cache(PLANNED_SIZES)(self._expand)
         self._tokenizer_lock = threading.Lock()
@@ -76,7 +79,7 @@ class TransformersProcessor(media.MediaProcessor):
 
     @property
     def markers(self) -> Mapping[media.Modality, str]:  # type: ignore[override]
-        return {media.Modality.IMAGE: self._own.image_token}
+        return {media.Modality.IMAGE: self._own.image_token} if self._can_load else {}
 
     @property
     def placeholders(self) -> tuple[str, ...]:  # type: ignore[override]

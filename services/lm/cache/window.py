@@ -4,8 +4,7 @@ A block that has left the window stays in the prefix cache until it is evicted. 
 of use only if the blocks of its last window are still there.
 """
 
-from triptych.runners.interface.request import BLOCK_TOKENS, blocks_for
-from triptych.runners.interface.runner import WindowPool
+from triptych.runners.interface.request import BLOCK_TOKENS, WindowPool, blocks_for
 from triptych.services.lm.cache.block_pool import BlockPool
 from triptych.services.lm.sequence import Sequence
 

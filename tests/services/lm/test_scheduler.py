@@ -15,8 +15,8 @@ from triptych.runners.interface.request import (
     SampledToken,
     SamplingParams,
     Unit,
+    WindowPool,
 )
-from triptych.runners.interface.runner import WindowPool
 from triptych.services.lm.cache.block_pool import BlockPool
 from triptych.services.lm.cache.encoder_cache import EncoderCache
 from triptych.services.lm.cache.manager import CacheManager

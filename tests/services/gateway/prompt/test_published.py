@@ -73,7 +73,9 @@ UNSTATED = {
 }
 STAND_IN_MARKERS = {
     "glm4v": {"image": "<|image|>"},  # Its processor would need the real vocabulary.
-    "llava_next": {"image": "<image>"},  # Its folder has no preprocessor's config.
+    # These two folders have no preprocessor's config.
+    "llava_next": {"image": "<image>"},
+    "qwen3_5_moe": {"image": "<|image_pad|>", "video": "<|video_pad|>"},
     "ultravox": None,  # It is not served, but its template is Llama's.
 }
 
