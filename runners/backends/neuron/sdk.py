@@ -1,10 +1,11 @@
-"""All that we ask of NxD Inference 0.9 and torch-neuronx: to compile, cache, load and call."""
+"""All that we ask of NxD Inference and torch-neuronx: to compile, cache, load and call."""
 
 import fcntl
 import importlib
+import logging
+import os
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -14,36 +15,47 @@ import torch
 from blake3 import blake3
 from torch import Tensor
 
-from triptych.runners.backends.neuron.support import MODELS, TAKES_PIXELS
+from triptych.runners.backends.neuron.compile_options import CompileShape, neuron_configs
+from triptych.runners.backends.neuron.support import MODELS, TAKES_EMBEDDINGS
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.loading.disk_cache import cache_home
 from triptych.runners.loading.layout import WeightLayout
 
+log = logging.getLogger(__name__)
+
 PACKAGE = "neuronx_distributed_inference"
-GLOBAL_TOP_K = 256
-SMALLEST_BUCKET = 128
-
-
-@dataclass(frozen=True)
-class CompileShape:
-    """The sizes and the type that are fixed when a model is compiled."""
-
-    slots: int
-    length: int
-    degree: int
-    dtype: torch.dtype
-
-    @property
-    def buckets(self) -> list[int]:
-        doubling = (SMALLEST_BUCKET << step for step in range(self.length.bit_length()))
-        return [*(size for size in doubling if size < self.length), self.length]
+# The release whose source our calls are checked against, and the chips that AWS supports it on.
+NXD_VERSION, SDK_VERSION, PLATFORMS = "0.9", "2.29", ("trn2", "trn3")
+COMPILER_VARIABLES = ("NEURON_CC_FLAGS", "NEURON_LOGICAL_NC_CONFIG")
 
 
 def _import(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise SetupError(f"a neuron pool needs AWS's Neuron SDK on its node: {error}") from None
+        cause = f"a neuron pool needs AWS's Neuron SDK {SDK_VERSION} on its node: {error}"
+        raise SetupError(cause) from None
+
+
+def _platform() -> str:
+    return str(_import("torch_neuronx.utils").get_platform_target())
+
+
+def _nxd_version() -> str:
+    try:
+        return str(importlib.import_module(f"{PACKAGE}._version").__version__)
+    except ImportError:  # An encoder can do without it.
+        return "none"
+
+
+def _warn_of_other_sdk(lm: bool) -> None:
+    platform, found = _platform(), _nxd_version()
+    if not found.startswith(f"{NXD_VERSION}."):
+        message = "Triptych is written for NxD Inference %s (Neuron SDK %s), and this node has %s."
+        log.warning(message, NXD_VERSION, SDK_VERSION, found)
+    elif lm and platform not in PLATFORMS:
+        message = "AWS supports NxD Inference %s only on %s, and this node is %s."
+        log.warning(message, NXD_VERSION, " and ".join(PLATFORMS), platform)
 
 
 def _compiled(family: WeightLayout, settings: object, compile_into: Callable[[Path], None]) -> Path:
@@ -52,7 +64,8 @@ def _compiled(family: WeightLayout, settings: object, compile_into: Callable[[Pa
     Replicas that share a cache compile once between them. Only a whole result is ever found.
     """
     compiler = getattr(_import("neuronxcc"), "__version__", "")
-    key = blake3(repr((family.checkpoint.digest, compiler, settings)).encode()).hexdigest(12)
+    target = compiler, _platform(), *map(os.environ.get, COMPILER_VARIABLES)
+    key = blake3(repr((family.checkpoint.digest, target, settings)).encode()).hexdigest(12)
     folder = cache_home() / "triptych" / "neuron" / key
     folder.parent.mkdir(parents=True, exist_ok=True)
     with folder.with_suffix(".lock").open("w") as lock:
@@ -65,42 +78,50 @@ def _compiled(family: WeightLayout, settings: object, compile_into: Callable[[Pa
     return folder
 
 
-def load_model(family: WeightLayout, shape: CompileShape) -> Callable[..., Any]:
-    """Compiles and loads an LM, and returns its `forward`, which takes keywords."""
-    kind, path = family.model_type, str(family.checkpoint.folder)
-    model_class = getattr(_import(f"{PACKAGE}.models.{kind}.modeling_{kind}"), MODELS[kind])
-    config_class = model_class.get_config_cls()
-    common = {"tp_degree": shape.degree, "torch_dtype": shape.dtype, "enable_bucketing": True}
-    sampling = {}
-    if kind != TAKES_PIXELS:  # That model's forward can return tokens or logits, but not both.
-        sampler = _import(f"{PACKAGE}.models.config").OnDeviceSamplingConfig
-        on_device = sampler(do_sample=True, dynamic=True, global_topk=GLOBAL_TOP_K)
-        sampling = {"on_device_sampling_config": on_device, "output_logits": True}
-    neuron_config = partial(config_class.get_neuron_config_cls(), ctx_batch_size=1, **common)
-    configs = [
-        neuron_config(
-            batch_size=shape.slots,
-            tkg_batch_size=shape.slots,
-            is_continuous_batching=True,
-            seq_len=shape.length,
-            max_context_length=shape.length,
-            buckets=shape.buckets,
-            context_encoding_buckets=shape.buckets,
-            token_generation_buckets=shape.buckets,
-            **sampling,
-        )
-    ]
-    if takes_embeddings := family.encoder_prefixes and kind != TAKES_PIXELS:
-        # The SDK always compiles its own tower. We never call it, so it is as small as it can be.
-        tower = neuron_config(batch_size=1, seq_len=SMALLEST_BUCKET, buckets=[SMALLEST_BUCKET])
-        configs.append(tower)
-    reader = _import(f"{PACKAGE}.utils.hf_adapter").load_pretrained_config(path)
-    model = model_class(path, config_class(*configs, load_config=reader))
-    settings = _import(f"{PACKAGE}._version").__version__, shape
-    model.load(f"{_compiled(family, settings, lambda folder: model.compile(f'{folder}/'))}/")
-    if takes_embeddings:  # The model's own forward takes pixels; its base class takes embeddings.
-        base = _import(f"{PACKAGE}.models.image_to_text_model_base").NeuronBaseForImageToText
-        return partial(base.forward, model)
+def _tie_head(weights: dict[str, Tensor]) -> None:
+    weights["lm_head.weight"] = weights["embed_tokens.weight"].clone()
+
+
+def _model_class(model_type: str) -> Any:
+    package, name = MODELS[model_type]
+    model_class = getattr(_import(f"{PACKAGE}.models.{package}.modeling_{package}"), name)
+    if model_type != TAKES_EMBEDDINGS:
+        return model_class
+    base = _import(f"{PACKAGE}.models.image_to_text_model_base").NeuronBaseForImageToText
+    methods = {
+        "forward": base.forward,  # The model's own takes pixels; its base class takes embeddings.
+        "update_state_dict_for_tied_weights": staticmethod(_tie_head),  # The SDK leaves it out.
+    }
+    return type(name, (model_class,), methods)
+
+
+def load_model(
+    family: WeightLayout, shape: CompileShape, decoder_keys: Mapping[str, object]
+) -> Callable[..., Any]:
+    """Compiles and loads an LM, and returns its `forward`, which takes keywords.
+
+    `decoder_keys` replace what the SDK itself reads from the decoder's config.
+    """
+    _warn_of_other_sdk(lm=True)
+    path, model_class = str(family.checkpoint.folder), _model_class(family.model_type)
+    read_config = _import(f"{PACKAGE}.utils.hf_adapter").load_pretrained_config(path)
+
+    def load_config(config: Any) -> None:
+        read_config(config)
+        vars(getattr(config, "text_config", config)).update(decoder_keys)
+        config.tie_word_embeddings = decoder_keys["tie_word_embeddings"]
+
+    config_class, options = model_class.get_config_cls(), neuron_configs(family.model_type, shape)
+    parts = [config_class.get_neuron_config_cls()(**keywords) for keywords in options]
+    model = model_class(path, config_class(*parts, load_config=load_config))
+
+    def compile_into(folder: Path) -> None:
+        # The SDK first empties its working folder, which by default all on a host would share.
+        os.environ["BASE_COMPILE_WORK_DIR"] = f"{folder}/work/"
+        model.compile(f"{folder}/")
+        shutil.rmtree(folder / "work", ignore_errors=True)
+
+    model.load(f"{_compiled(family, (_nxd_version(), options, decoder_keys), compile_into)}/")
     return partial(model_class.forward, model)
 
 
@@ -108,6 +129,7 @@ def load_traced(
     family: WeightLayout, settings: object, make: Callable[[], torch.nn.Module], example: Tensor
 ) -> Callable[[Tensor], Tensor]:
     """Returns the module from `make`, compiled for inputs of the example's shape."""
+    _warn_of_other_sdk(lm=False)
     trace = _import("torch_neuronx").trace
 
     def compile_into(folder: Path) -> None:

@@ -3,17 +3,18 @@
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.loading.layout import WeightLayout
 
-# The SDK's class for each model type, which is also the name of the SDK's package for it.
+# The SDK's package and class for each model type. Its own class for Mistral ignores head_dim and
+# RoPE scaling, and the one for Llama has the same layers.
 MODELS = {
-    "llama": "NeuronLlamaForCausalLM",
-    "mistral": "NeuronMistralForCausalLM",
-    "qwen2": "NeuronQwen2ForCausalLM",
-    "qwen3": "NeuronQwen3ForCausalLM",
-    "qwen3_vl": "NeuronQwen3VLForCausalLM",
-    "mllama": "NeuronMllamaForCausalLM",
+    "llama": ("llama", "NeuronLlamaForCausalLM"),
+    "mistral": ("llama", "NeuronLlamaForCausalLM"),
+    "qwen2": ("qwen2", "NeuronQwen2ForCausalLM"),
+    "qwen3": ("qwen3", "NeuronQwen3ForCausalLM"),
+    "qwen3_vl": ("qwen3_vl", "NeuronQwen3VLForCausalLM"),
+    "mllama": ("mllama", "NeuronMllamaForCausalLM"),
 }
 TRACED = ("idefics3", "smolvlm", "llava", "llava_next")  # All their units have one shape.
-TAKES_PIXELS = "mllama"
+TAKES_EMBEDDINGS, TAKES_PIXELS = "qwen3_vl", "mllama"
 
 
 def check_support(family: WeightLayout, precision: str, lm: bool, encoder: bool) -> None:
@@ -23,10 +24,23 @@ def check_support(family: WeightLayout, precision: str, lm: bool, encoder: bool)
         raise SetupError("Neuron takes neither int8, int4 nor a quantised checkpoint")
     if lm and kind not in MODELS:
         raise SetupError(f"NxD Inference has no {kind}; it has {', '.join(MODELS)}")
+    if lm and (setting := _ignored_setting(family)):
+        raise SetupError(f"NxD Inference cannot compute a {kind} with {setting}")
     if kind == TAKES_PIXELS and not (lm and encoder):
         raise SetupError("Neuron's mllama takes pixels, so it needs the topology epd")
     if encoder and kind not in (*TRACED, TAKES_PIXELS):
         raise SetupError(f"a Neuron encoder needs units of one shape, which {kind} lacks")
+
+
+def _ignored_setting(family: WeightLayout) -> str | None:
+    """Names a setting that the SDK's Qwen classes lack. Most would answer wrongly, and not fail."""
+    if not family.model_type.startswith("qwen"):
+        return None
+    text = family.config.get("text_config", family.config)
+    rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
+    if (scaling := rope.get("rope_type", rope.get("type"))) not in (None, "default", "mrope"):
+        return f"RoPE scaling of type {scaling!r}"
+    return "attention_bias" if family.model_type != "qwen2" and text["attention_bias"] else None
 
 
 def can_trace_encoder(family: WeightLayout) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from triptych.runners.backends.neuron.sdk import CompileShape
+from triptych.runners.backends.neuron.compile_options import CompileShape
 from triptych.runners.execution.family import DecoderFamily
 from triptych.runners.execution.neuron.mllama import TileCanvas
 from triptych.runners.interface.request import MediaItem, Unit
@@ -48,8 +48,8 @@ class TextInputs:
     def unsupported_reason(self, items: Sequence[MediaItem]) -> str | None:
         return None
 
-    def for_prefill(self, request: RequestState, width: int) -> Arguments:
-        """Returns the further arguments for one prompt that is padded to `width` tokens."""
+    def for_prefill(self, request: RequestState, length: int) -> Arguments:
+        """Returns the further arguments for one prompt of `length` tokens."""
         return {}
 
     def for_decode(self, requests: Sequence[RequestState]) -> Arguments:
@@ -67,23 +67,23 @@ class EmbeddingInputs(TextInputs):
     def embedding_shape(self, unit: Unit) -> tuple[int, ...]:
         return unit.rows, self.family.decoder.hidden * (1 + self._levels)
 
-    def for_prefill(self, request: RequestState, width: int) -> Arguments:
+    def for_prefill(self, request: RequestState, length: int) -> Arguments:
         units = [unit for item in request.items for unit in item.units]
         hidden = self.family.decoder.hidden
         places = [place for unit in units for place in range(unit.start, unit.end)]
-        # Rows without an embedding overwrite the bucket's last column, which must be padding.
-        bucket = next(size for size in self.shape.buckets if size >= width)
+        # Rows without an embedding overwrite the bucket's last column, which is always padding.
+        bucket = self.shape.bucket_for(length)
         mask = torch.tensor(places + [bucket - 1] * (bucket - len(places)), dtype=torch.int32)
         rows = torch.zeros(self.shape.length, (1 + self._levels) * hidden, dtype=self.shape.dtype)
         if units:
             rows[: len(places)] = torch.cat([request.media[unit.mm_hash] for unit in units])
         levels = rows.view(1, len(rows), -1, hidden).permute(2, 0, 1, 3).contiguous()
-        positions = slice_positions(mrope_positions(request.items), 0, width)
+        positions = slice_positions(mrope_positions(request.items), 0, length)
         return {
             "vision_embeddings": levels[0],
             "vision_mask": mask.view(1, bucket, 1),
             "deepstack_vision_embeds": levels[1:],
-            "rotary_position_ids": torch.from_numpy(positions)[:, None],
+            "rotary_position_ids": torch.from_numpy(positions)[:, None].contiguous(),
         }
 
     def for_decode(self, requests: Sequence[RequestState]) -> Arguments:
@@ -95,7 +95,7 @@ class EmbeddingInputs(TextInputs):
             "vision_embeddings": nothing,
             "vision_mask": nothing.bool(),
             "deepstack_vision_embeds": nothing,
-            "rotary_position_ids": torch.from_numpy(np.stack(positions, axis=1)),
+            "rotary_position_ids": torch.from_numpy(np.stack(positions, axis=1)).contiguous(),
         }
 
 
@@ -118,7 +118,7 @@ class PixelInputs(TextInputs):
     def unsupported_reason(self, items: Sequence[MediaItem]) -> str | None:
         return "on Neuron, this model takes one picture a request" if len(items) > 1 else None
 
-    def for_prefill(self, request: RequestState, width: int) -> Arguments:
+    def for_prefill(self, request: RequestState, length: int) -> Arguments:
         pixels = next(iter(request.media.values()), torch.zeros(self._tiles)).to(self.shape.dtype)
         return self.for_decode([request]) | {"pixel_values": pixels[None, None]}
 

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from triptych.runners.backends.neuron import sdk
+from triptych.runners.backends.neuron.compile_options import GLOBAL_TOP_K, CompileShape
 from triptych.runners.execution.family import DecoderFamily
 from triptych.runners.execution.neuron.inputs import INPUTS, Arguments, RequestState, TextInputs
+from triptych.runners.execution.neuron.model_config import context_length, decoder_keys
 from triptych.runners.execution.sampling import GREEDY_BELOW, sample_next
 from triptych.runners.interface.request import (
     MediaItem,
@@ -22,8 +24,9 @@ from triptych.runners.interface.request import (
 )
 from triptych.runners.interface.runner import Runner, RunnerConfig
 
-CONTEXT_LENGTH = 4096  # The default. Every slot has KV of this length.
 GREEDY = (1.0, 1.0, 1.0)  # The SDK's top_k, top_p and temperature for greedy sampling.
+# The SDK gives a logit of -3000 to tokens past top_k, so a higher temperature would let them in.
+MAX_TEMPERATURE = 100
 
 
 class NeuronRunner(Runner):
@@ -36,13 +39,13 @@ class NeuronRunner(Runner):
         self, family: DecoderFamily, precision: str, config: RunnerConfig, degree: int
     ) -> None:
         self.max_sequences = self.state_slots = config.max_sequences
-        length = config.context_length or min(CONTEXT_LENGTH, family.decoder.max_positions)
+        length = context_length(family, config.context_length)
         self.context_length = self.prefill_tokens = self.prefill_tokens_beside_decodes = length
         # There are enough blocks that the slots always run out first.
         self.num_blocks = self.state_slots * (blocks_for(length) + 2)
-        self._shape = sdk.CompileShape(self.state_slots, length, degree, getattr(torch, precision))
+        self._shape = CompileShape(self.state_slots, length, degree, getattr(torch, precision))
         self.state = INPUTS.get(family.model_type, TextInputs)(family, self._shape)
-        self._forward, self._calls = sdk.load_model(family, self._shape), 0
+        self._forward, self._calls = sdk.load_model(family, self._shape, decoder_keys(family)), 0
         self._owners: dict[int, int] = {}  # The sequence in each slot.
 
     def progress(self) -> int:
@@ -75,16 +78,13 @@ class NeuronRunner(Runner):
 
     def _prefill(self, seq: ScheduledSequence) -> dict[int, SampledToken | Exception]:
         request, length = self.state.requests[seq.sequence_id], seq.end
-        # The SDK pads to a bucket. One that would be full gets a column of padding from us, and so
-        # becomes the next. It takes the logits at the largest position, so padding's is small.
-        padding = int(length in self._shape.buckets)
         results = self._call(
             {0: seq},
             [seq.state_slot],
-            tokens=[[*seq.history[:length], *[0] * padding]],
-            positions=[[*range(length), *[1] * padding]],
-            mask=torch.arange(length + padding)[None] < length,
-            extra_inputs=self.state.for_prefill(request, length + padding),
+            tokens=[list(seq.history[:length])],
+            positions=[list(range(length))],
+            mask=torch.ones(1, length),
+            extra_inputs=self.state.for_prefill(request, length),
         )
         request.media, request.length, self._owners[seq.state_slot] = {}, length, seq.sequence_id
         return results
@@ -124,7 +124,7 @@ class NeuronRunner(Runner):
             attention_mask=mask.int(),
             position_ids=torch.tensor(positions, dtype=torch.int32),
             seq_ids=torch.tensor(slots, dtype=torch.int32),
-            sampling_params=torch.tensor(sampling_params),
+            sampling_params=torch.tensor(sampling_params, dtype=torch.float32),
             **extra_inputs,
         )
         self._calls += 1
@@ -147,7 +147,10 @@ def _device_sampling_params(seq: ScheduledSequence) -> tuple[float, float, float
         return None
     if params.temperature < GREEDY_BELOW:
         return GREEDY
-    # To the SDK, a top_k of 0 means a token sampled uniformly.
-    if params.seeded or params.min_p or not 0 < params.top_k <= sdk.GLOBAL_TOP_K:
+    if params.seeded or params.min_p or params.temperature > MAX_TEMPERATURE:
         return None
-    return params.top_k, params.top_p, params.temperature
+    # To the SDK, a top_k of 0 means a token sampled uniformly. Its top_p drops the token that
+    # crosses the limit, which everyone else keeps.
+    if params.top_p < 1 or not 0 < params.top_k <= GLOBAL_TOP_K:
+        return None
+    return params.top_k, 1.0, params.temperature

@@ -3,15 +3,15 @@
 import grpc
 import pytest
 
-from support import nxd
-from support.cluster import local_cluster, question, tokens_of
+from support import neuron_cases, nxd, tiny
+from support.cluster import local_cluster, tokens_of
 from support.hardware import ON_NEURON
-from support.tiny import picture
-from triptych.protos.v1 import inference_pb2 as api
+from support.neuron_cases import CASES, NEURON, SMALL, TEXT_ONLY, WINDOW, YARN, answers, of_length
 from triptych.runners.backends.neuron import sdk
 from triptych.services.config.schema import ConfigError
 
-NEURON, SMALL = {"device": "neuron"}, {"max_sequences": 3, "context_length": 400}
+NUCLEUS = {"temperature": 1, "top_p": 0.5}
+only_on_the_double = pytest.mark.skipif(ON_NEURON, reason="it changes what the SDK reports")
 
 
 @pytest.fixture(autouse=True)
@@ -19,18 +19,6 @@ def log(monkeypatch, tmp_path):
     if not ON_NEURON:
         monkeypatch.setattr(sdk, "cache_home", lambda: tmp_path)
         return nxd.install(monkeypatch)
-
-
-def answers(folder, pools, requests):
-    with local_cluster(folder, pools=pools, **SMALL) as cluster:
-        return list(map(tokens_of, cluster.together(requests)))
-
-
-def of_length(tokens, **options):
-    request = question(**options)
-    return api.GenerateRequest(
-        prompt={"token_ids": range(50, 50 + tokens)}, sampling=request.sampling
-    )
 
 
 def test_more_requests_than_slots_in_each_bucket_and_with_host_sampling(text_model, log):
@@ -47,28 +35,59 @@ def test_more_requests_than_slots_in_each_bucket_and_with_host_sampling(text_mod
     assert ON_NEURON or set(log) == {"compile", 128, 256, 400}
 
 
-def test_it_compiles_once_and_samples_on_the_device(text_model, log):
-    pools = {"lm": NEURON | {"replicas": 2}}
-    sampled = answers(text_model, pools, [of_length(9, temperature=5, top_k=50)] * 2)
+def test_it_compiles_once_and_samples_on_the_device_what_that_samples_rightly(text_model, log):
+    requests = [of_length(9, temperature=5, top_k=50)] * 2
+    requests += [of_length(9, top_k=50, **own) for own in ({"temperature": 1e4}, NUCLEUS)]
+    sampled = answers(text_model, {"lm": NEURON | {"replicas": 2}}, requests)
     assert sampled[0] != sampled[1]
     assert ON_NEURON or (log.count("compile"), log.count("sampled")) == (1, 24)
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_each_kind_of_model_gives_the_tokens_of_the_cpu(name, tmp_path):
+    folder, requests = neuron_cases.write(name, tmp_path / name), neuron_cases.requests_for(name)
+    on_cpu = {"lm": {}} if name in TEXT_ONLY else {"encoder": {}, "lm": {}}
+    expected, given = (answers(folder, pools, requests) for pools in (on_cpu, CASES[name][1]))
+    if name == "mllama":  # After the first token, the SDK sees the tiles that pad these pictures.
+        for index in (-3, -2):
+            del expected[index][1:], given[index][1:]
+    assert given == expected
+
+
+def test_the_context_ends_with_a_sliding_window(tmp_path, caplog):
+    folder = neuron_cases.write("mistral", tmp_path / "mistral")
+    with local_cluster(folder, pools={"lm": NEURON}, **SMALL) as cluster:
+        assert f"sliding window: {WINDOW} tokens, not 400" in caplog.text
+        assert len(tokens_of(cluster.generate(of_length(WINDOW - 2, max_tokens=2)))) == 2
+        error = cluster.generate.future(of_length(WINDOW - 2, max_tokens=3)).exception()
+        assert f"context length of {WINDOW}" in error.details()
+
+
+@only_on_the_double
+def test_another_sdk_or_chip_gets_a_warning_and_its_own_compilation(
+    text_model, monkeypatch, caplog
+):
+    for version, platform, warning in [
+        ("0.9.0", "trn2", None),
+        ("0.10.0", "trn2", "(Neuron SDK 2.29), and this node has 0.10.0"),
+        ("0.9.0", "inf2", "only on trn2 and trn3, and this node is inf2"),
+    ]:
+        caplog.clear()
+        log = nxd.install(monkeypatch, version, platform)
+        answers(text_model, {"lm": NEURON}, [])
+        warnings = [r.getMessage() for r in caplog.records if r.name == sdk.__name__]
+        assert [warning in text for text in warnings] == [True] * bool(warning)
+        assert log == ["compile"]
+
+
 @pytest.mark.parametrize(
-    ("name", "pools"),
-    [
-        ("qwen3_vl", {"encoder": {}, "lm": NEURON}),
-        ("mllama", {"lm": NEURON | {"with_encoder": True}}),
-        ("idefics3", {"encoder": NEURON, "lm": {}}),
-        ("llava_next", {"encoder": NEURON, "lm": {}}),
-    ],
+    ("changes", "cause"),
+    [({"rope_parameters": YARN}, "type 'yarn'"), ({"attention_bias": True}, "attention_bias")],
 )
-def test_pictures(family_model, name, pools):
-    folder, requests = family_model(name)[0], [question("A red rocket.", max_tokens=9)]
-    for seed, size in enumerate([(40, 20), (20, 55), (30, 9)]):
-        requests.append(question("See", picture(seed, *size), "What?", max_tokens=4 + seed))
-    expected = answers(folder, {"encoder": {}, "lm": {}}, requests)
-    assert answers(folder, pools, requests) == expected
+def test_a_setting_that_the_sdk_would_ignore_is_refused_at_start(tmp_path, changes, cause):
+    folder = tiny.write_text_model(tmp_path / "model", "Qwen3", **changes)
+    with pytest.raises(ConfigError, match=f"cannot compute a qwen3 with .*{cause}"):
+        answers(folder, {"lm": NEURON}, [])
 
 
 def test_a_request_that_the_sdk_cannot_take_fails_alone(text_model):
