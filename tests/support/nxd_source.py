@@ -31,6 +31,9 @@ class Linear(nn.Linear):
     def __init__(self, inputs, outputs, bias=True, dtype=torch.float32, **_):
         super().__init__(inputs, outputs, bias, dtype=dtype)
 
+    def forward(self, x):
+        return super().forward(x.to(self.weight.dtype))  # Unlike the CPU, XLA takes mixed types.
+
 
 class Embedding(nn.Embedding):
     def __init__(self, rows, width, padding=None, dtype=torch.float32, **_):
@@ -159,6 +162,9 @@ class Unused(type):
 
     def __getattr__(cls, name):
         return _member(name)
+
+    def __getitem__(cls, key):
+        return cls
 
 
 class AbsentModule(ModuleType):
