@@ -144,7 +144,7 @@ STAND_INS = {
     "gather_from_sequence_parallel_region": _same,
     "RmsNorm": SimpleNamespace(apply=_rms_norm),
     "topk": lambda tensor, k, dim, **_: tensor.topk(k, dim),
-    "cumsum": lambda x, axis: x.cumsum(axis),
+    "cumsum": lambda x, out=None, *, axis: torch.cumsum(x, axis, out=out),
     "xla_hlo_call": lambda function: getattr(torch, function.__name__, function),  # rand_like
 }
 
