@@ -105,3 +105,8 @@ class Gemma4(Gemma4Text):
         from triptych.runners.models.gemma.gemma4_towers import Gemma4Towers
 
         return Gemma4Towers(self.processor, weights, self.decoder.hidden)
+
+    def linear_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The audio tower is not on our kernels, so no adapter can change it."""
+        shapes = super().linear_shapes()
+        return {name: shape for name, shape in shapes.items() if ".audio_tower." not in name}

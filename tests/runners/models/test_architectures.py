@@ -4,8 +4,10 @@ prefill and decode. Every prompt is longer than any window."""
 from importlib.util import find_spec
 
 import pytest
+import torch
 from transformers.video_utils import VideoMetadata
 
+from support.adapters import write_adapter
 from support.architectures import NATIVE, TIER, UNFORESEEN
 from support.cluster import chat, local_cluster
 from support.reference import assert_matches
@@ -117,3 +119,19 @@ def test_gemma_4_takes_a_video_as_timed_frames(architecture):
     inputs = {"num_soft_tokens_per_video": counted, "video_metadata": [metadata]}
     assert planned.frames == [0, 250, 500, 750]
     assert planned.text == reference.processor.replace_video_token(inputs, 0)
+
+
+@pytest.mark.parametrize(
+    "name", ["gemma4 with shared KV", pytest.param("gemma4 with experts", marks=pytest.mark.slow)]
+)
+def test_an_adapter_on_every_linear_module_of_ours_matches_peft(architecture, name, tmp_path):
+    folder, reference = architecture(name)
+    modules = reference.model.named_modules()
+    linear = [name for name, module in modules if type(module) is torch.nn.Linear]
+    targets = "|".join(name for name in linear if "audio_tower" not in name and name != "lm_head")
+    turns = conversations(reference)[0]
+    expected = write_adapter(reference, tmp_path, targets, lora_alpha=1).greedy(turns, 4)
+    request = chat(turns, max_tokens=4, logprobs=True)
+    request.model = "all"
+    with local_cluster(folder, "epd", adapters={"all": str(tmp_path)}) as cluster:
+        assert_matches(cluster.generate(request), expected)
