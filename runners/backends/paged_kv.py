@@ -1,14 +1,14 @@
 """The layout of paged KV, and of a batch's place in it."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from triptych.runners.backends.memory import lazy_zeros
-from triptych.runners.interface.request import BLOCK_TOKENS, blocks_for
+from triptych.runners.backends.paged_batch import PagedBatch as PagedBatch
+from triptych.runners.backends.paged_batch import Segment as Segment
+from triptych.runners.interface.request import BLOCK_TOKENS
 
 
 def padded_dim(head_dim: int) -> int:
@@ -47,48 +47,3 @@ class PagedKv:
         a table counts pages, not blocks: those of the first such layer.
         """
         return self.pages.flatten(0, 1)[layer:]
-
-
-class Segment(NamedTuple):
-    """Adjacent rows that see the same keys, or that see their own sequence causally."""
-
-    start: int  # The position of the first row, where its key is stored.
-    end: int
-    table: Sequence[int]
-    sees: range | None = None  # Positions in the table; None for causal attention.
-
-
-class PagedBatch:
-    """Each row's position and block table, in buffers whose addresses never change."""
-
-    def __init__(self, max_rows: int, max_table_entries: int) -> None:
-        self.by_row = np.zeros((5, max_rows), np.int32)
-        # A row attends to its table's keys from `skipped` up to `visible`. Its recurrent state is
-        # in the slot that `slots` names.
-        self.positions, self.table_starts, self.visible, self.skipped, self.slots = self.by_row
-        self.block_tables = np.zeros(max_table_entries, np.int32)
-        self.sequences: list[tuple[slice, slice]] = []  # Each segment's rows and table entries.
-
-    def fill(self, segments: Iterable[Segment]) -> int:
-        """Lays the segments out as consecutive rows, and returns the number of rows."""
-        self.sequences.clear()
-        # Lists first, since writing a slice of an array costs as much as a whole decoding row.
-        positions, table_starts, visible, skipped, tables = (list[int]() for _ in range(5))
-        for start, end, table, sees in segments:
-            row, entry, count = len(positions), len(tables), end - start
-            positions += range(start, end)
-            table_starts += [entry] * count
-            if sees is None:
-                tables += table[: blocks_for(end)]
-                visible += range(start + 1, end + 1)
-                skipped += [0] * count
-            else:
-                first, offset = divmod(sees.start, BLOCK_TOKENS)
-                # At least one entry, since segments are told apart by their tables' starts.
-                tables += table[first:] or [0]
-                visible += [sees.stop - first * BLOCK_TOKENS] * count
-                skipped += [offset] * count
-            self.sequences.append((slice(row, row + count), slice(entry, len(tables))))
-        self.by_row[:4, : len(positions)] = positions, table_starts, visible, skipped
-        self.block_tables[: len(tables)] = tables
-        return len(positions)

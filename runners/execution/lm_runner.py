@@ -5,12 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from triptych.runners.backends.cpu.kernels import NativeKernels
 from triptych.runners.backends.interface import Kernels
-from triptych.runners.backends.paged_kv import Segment
 from triptych.runners.execution import speculation
+from triptych.runners.execution.block_tables import BlockTables
 from triptych.runners.execution.cache_plan import longest_sequence, plan_cache
 from triptych.runners.execution.family import DecoderFamily
 from triptych.runners.execution.mtp_drafter import MtpDrafter
@@ -83,6 +84,9 @@ class LmRunner(Runner):
             message = "The context length is %d, not %d: KV memory holds no more (--kv-cache-mb)."
             log.warning(message, self.context_length, wanted)
         self.decoder = LeaderDecoder(weights, cache, group) if group else Decoder(weights, cache)
+        caches = self.decoder.caches
+        self._tables = BlockTables(caches.batch, config.max_sequences)
+        self._window_tables = BlockTables(caches.window_batch, config.max_sequences, windowed=True)
         drafts = config.speculate and weights.mtp_head
         self._mtp = MtpDrafter(self.decoder, self.state) if drafts else None
         self._warm_up()
@@ -147,24 +151,24 @@ class LmRunner(Runner):
             if seq.cross_attention_inputs:
                 self.state.write_cross_kv(seq, media, self.decoder)
         # Decodes first: attention hands out its last rows first, and short pieces are best last.
-        seqs = sorted((seq for seq in seqs if seq.tokens), key=lambda seq: len(seq.tokens) > 1)
+        decodes = [seq for seq in seqs if len(seq.tokens) == 1]
+        seqs = decodes + [seq for seq in seqs if len(seq.tokens) > 1]
         if not seqs:
             return [], self.decoder.logits[:0]
         batch, rows = self.decoder.caches.batch, self._fill_batches(seqs)
-        spans = list(zip(seqs, (span for span, _ in batch.sequences), strict=True))
-        for seq, span in spans if self.state_slots else ():
-            batch.slots[span] = seq.state_slot
+        spans = [(seq, span) for seq, (span, _) in zip(seqs, batch.sequences, strict=True)]
+        if self.state_slots:
+            lengths = [len(seq.tokens) for seq in seqs]
+            batch.slots[:rows] = np.repeat([seq.state_slot for seq in seqs], lengths)
         self.state.fill(seqs, self._tokens(seqs), media, self.decoder.workspace)
         lora_spans = [(span, seq.adapter) for seq, span in spans if seq.adapter]
-        wanted = [
-            row
-            for seq, span in spans
-            if seq.sampling_params
-            for row in range(span.stop - 1 - seq.drafts, span.stop)
-        ]
+        wanted = [row for row, seq in enumerate(decodes) if seq.sampling_params]
+        for seq, span in spans[len(decodes) :]:
+            if seq.sampling_params:
+                wanted += range(span.stop - 1 - seq.drafts, span.stop)
         if self._mtp:
             self._mtp.before_step(spans)
-        if any(seq.prompt_outputs for seq in seqs):
+        if [seq for seq in seqs if seq.prompt_outputs]:
             self.decoder.forward(rows, [], lora_spans)
             logits_of = partial(self.decoder.logits_of, lora_spans=lora_spans)
             for seq, span in spans:
@@ -177,10 +181,10 @@ class LmRunner(Runner):
     def _fill_batches(self, seqs: Sequence[ScheduledSequence]) -> int:
         """Says where each row's KV goes and which keys it sees. Returns the number of rows."""
         caches, config = self.decoder.caches, self._config
-        rows = caches.batch.fill(Segment(seq.start, seq.end, seq.block_table) for seq in seqs)
+        rows = self._tables.fill(seqs)
         if config.window:
             windowed = caches.window_batch
-            windowed.fill(Segment(seq.start, seq.end, seq.window_table) for seq in seqs)
+            self._window_tables.fill(seqs)
             windowed.skipped[:rows] = config.window.first_visible(windowed.positions[:rows])
         for _, unit, _, span in (
             self.state.scheduled_units(seqs) if config.bidirectional_tokens else ()

@@ -28,6 +28,8 @@ BANNED_LOGIT = -3e32  # A score that stays finite, even at the least temperature
 # it returns new scores. Such a family's logprobs are taken from those, and not from the logits.
 LogitsProcessor = Callable[[NDArray[np.float32], Sequence[int], int], NDArray[np.float32]]
 
+_draw_key = struct.Struct("<qII").pack  # Takes a seed, a choice and a position.
+
 
 class BadLogitsError(ArithmeticError):
     """The model gave a sequence logits that are not finite."""
@@ -38,8 +40,18 @@ class BadLogitsError(ArithmeticError):
 
 def seeded_uniform(seed: int, choice: int, position: int) -> float:
     """Returns the random number in [0, 1) that samples the token at this position."""
-    digest = blake3(struct.pack("<qII", seed, choice, position)).digest(8)
+    digest = blake3(_draw_key(seed, choice, position)).digest(8)
     return (int.from_bytes(digest, "little") >> 11) / (1 << 53)
+
+
+def seeded_bits(seqs: Sequence[ScheduledSequence]) -> NDArray[np.uint64]:
+    """Returns each sequence's next random number, like `seeded_uniform` but in units of 2**-64."""
+    digests = [
+        blake3(_draw_key(params.seed, params.choice, seq.start + len(seq.tokens))).digest(8)
+        for seq in seqs
+        if (params := seq.sampling_params)
+    ]
+    return np.frombuffer(b"".join(digests), "<u8")
 
 
 def top_token_ids(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 BLOCK_TOKENS = 16
 PENDING_TOKEN = -1  # Stands for a token that the last step is still sampling.
 MAX_DRAFTS = 64  # In one step, over all of its sequences.
 NO_END = 2**31 - 1  # The end of a unit that is read through cross-attention.
+NO_INPUTS = range(0)  # For a step that writes no cross-attention KV.
 
 
 def blocks_for(tokens: int) -> int:
@@ -117,6 +118,20 @@ class GrammarMatcher(Protocol):
     def forced_tokens(self, history: Sequence[int]) -> list[int]:
         """Returns the next tokens, as far as the grammar leaves no choice."""
 
+    def token_bitmasks(
+        self, cursors: Sequence["GrammarCursor"]
+    ) -> tuple[Any, dict[int, Exception]]:
+        """Works out the masks of several of this model's matchers at once. Returns a NumPy array
+        with a row of int32 words for each, and the GrammarError of each row that failed."""
+
+
+class GrammarCursor(NamedTuple):
+    """A place in a grammar: after a sequence's history, and then tokens that it still lacks."""
+
+    matcher: GrammarMatcher
+    history: Sequence[int]
+    following: Sequence[int]
+
 
 @dataclass(slots=True)
 class ScheduledSequence:
@@ -133,16 +148,29 @@ class ScheduledSequence:
     state_slot: int = 0  # The slot of the sequence's recurrent state, if the model has any.
     cross_table: Sequence[int] = ()  # The blocks that hold its media for cross-attention.
     # The units that this step writes to those blocks, counted over all the sequence's items.
-    cross_attention_inputs: range = range(0)
+    cross_attention_inputs: range = NO_INPUTS
     prompt_outputs: PromptOutputs | None = None
     drafts: int = 0  # So many of the last tokens are guesses, which `history` lacks.
     wants_draft: bool = False  # Whether to fill in SampledToken.next_draft.
     # Like block_table, for windowed layers. Its entries before the window stand for nothing.
     window_table: Sequence[int] = ()
+    # So many leading entries of both tables are as they were in the sequence's last step with
+    # tokens. A runner that has kept those need not read them again.
+    unchanged_blocks: int = 0
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    def next_decode(self) -> "ScheduledSequence":
+        """The sequence's share of the next step, which reads the token that this one samples."""
+        end = self.start + len(self.tokens)
+        # Positional, since keywords and `dataclasses.replace` cost several times as much.
+        return ScheduledSequence(
+            self.sequence_id, end, [PENDING_TOKEN], self.block_table, self.sampling_params,
+            self.history, self.grammar_matcher, self.adapter, self.state_slot, self.cross_table,
+            NO_INPUTS, None, 0, False, self.window_table, -(-end // BLOCK_TOKENS),
+        )  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from triptych.runners.backends.paged_kv import Segment
+from triptych.runners.backends.paged_batch import Segment
 from triptych.runners.interface.request import NO_END, MediaItem, ScheduledSequence, blocks_for
 from triptych.runners.layers.decoder import Decoder
 from triptych.runners.layers.decoder_config import DecoderConfig
@@ -22,6 +22,14 @@ class CrossAttentionSpan(NamedTuple):
     sees_media: bool  # These tokens' value of the workspace input "sees_media".
 
 
+class _Layout(NamedTuple):
+    """What follows from a sequence's items and its blocks for them, kept from step to step."""
+
+    cross_table: Sequence[int]
+    pages: tuple[int, ...]  # A tuple, which PagedBatch does not write again.
+    spans: list[tuple[CrossAttentionSpan, int]]  # Each with its end.
+
+
 class CrossAttentionState(ModelState):
     """Stores each item's one unit as cross-attention KV, in order. Every token sees all of it."""
 
@@ -31,6 +39,11 @@ class CrossAttentionState(ModelState):
         """`layers` counts the self-attention layers, and `cross_attentions` the others."""
         super().__init__(config, weights)
         self._layers, self._pages = layers, np.arange(layers // cross_attentions) * cross_attentions
+        self._layouts: dict[int, _Layout] = {}
+
+    def remove_request(self, sequence_id: int) -> None:
+        super().remove_request(sequence_id)
+        self._layouts.pop(sequence_id, None)
 
     def key_ranges(self, items: Sequence[MediaItem], index: int) -> list[range]:
         """Returns the positions in the cross-attention KV at which one item's rows are stored."""
@@ -67,9 +80,8 @@ class CrossAttentionState(ModelState):
     ) -> None:
         segments, gates = [], list[bool]()
         for seq in seqs:
-            spans, table = self.attention_spans(self.items[seq.sequence_id]), self.page_table(seq)
-            ends = [*(span.start for span in spans[1:]), NO_END]
-            for span, span_end in zip(spans, ends, strict=True):
+            _, table, spans = self._layout(seq)
+            for span, span_end in spans:
                 start, end = max(seq.start, span.start), min(seq.end, span_end)
                 if start < end:
                     segments.append(Segment(start, end, table, span.keys))
@@ -77,6 +89,16 @@ class CrossAttentionState(ModelState):
         workspace.caches.cross_batch.fill(segments)
         if "sees_media" in workspace.inputs:
             workspace.inputs["sees_media"][: len(gates), 0] = self.kernels.integers(gates)
+
+    def _layout(self, seq: ScheduledSequence) -> _Layout:
+        layout = self._layouts.get(seq.sequence_id)
+        if layout is None or layout.cross_table is not seq.cross_table:  # Preemption replaces it.
+            spans = self.attention_spans(self.items[seq.sequence_id])
+            ends = [*(span.start for span in spans[1:]), NO_END]
+            layout = self._layouts[seq.sequence_id] = _Layout(
+                seq.cross_table, tuple(self.page_table(seq)), list(zip(spans, ends, strict=True))
+            )
+        return layout
 
 
 def _rows(items: Sequence[MediaItem]) -> int:

@@ -58,7 +58,8 @@ class ModelState:
         media: Embeddings,
         workspace: Workspace,
     ) -> None:
-        """Writes a row of each input for each token. `media` has every unit that they read."""
+        """Writes a row of each input for each token, and leaves `tokens` as it is. `media` has
+        every unit that they read."""
         workspace.hidden[: len(tokens)] = self.embed(tokens)
         self.fill_media(seqs, media, workspace)
         self.fill_positions(seqs, len(tokens), workspace)
@@ -75,17 +76,12 @@ class ModelState:
     def fill_positions(
         self, seqs: Sequence[ScheduledSequence], rows: int, workspace: Workspace
     ) -> None:
-        self.fill_rotation(self.rope, seqs, workspace, workspace.inputs["rotation"][:rows])
+        self.fill_rotation(self.rope, workspace, workspace.inputs["rotation"][:rows])
 
-    def fill_rotation(
-        self,
-        rope: RotaryEmbedding,
-        seqs: Sequence[ScheduledSequence],
-        workspace: Workspace,
-        out: Tensor,
-    ) -> None:
-        positions = self.kernels.integers(workspace.caches.batch.positions[: len(out)])
-        torch.index_select(rope.up_to(max(seq.end for seq in seqs)), 0, positions, out=out)
+    def fill_rotation(self, rope: RotaryEmbedding, workspace: Workspace, out: Tensor) -> None:
+        positions = workspace.caches.batch.positions[: len(out)]
+        table = rope.up_to(int(positions.max()) + 1)
+        torch.index_select(table, 0, self.kernels.integers(positions), out=out)
 
     def scatter_media(
         self, seqs: Sequence[ScheduledSequence], media: Embeddings, placeholder: int, hidden: Tensor
@@ -110,8 +106,8 @@ class ModelState:
         """Yields each unit that the step reads, the part of its span, and the step's rows."""
         row = 0
         for seq in seqs:
-            shift = row - seq.start
             for item in self.items[seq.sequence_id]:
+                shift = row - seq.start
                 for unit in item.units if item.units[-1].end > seq.start else ():
                     start, end = max(unit.start, seq.start), min(unit.end, seq.end)
                     if start < end:

@@ -1,11 +1,11 @@
 """M-RoPE, in which a token has a time, a row and a column."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from triptych.runners.interface.request import MediaItem
+from triptych.runners.interface.request import MediaItem, ScheduledSequence
 
 Positions = NDArray[np.int64]  # [3, tokens]
 
@@ -15,6 +15,18 @@ def slice_positions(known: Positions, start: int, end: int) -> Positions:
     tokens, last = np.arange(start, end), known.shape[1] - 1
     positions: Positions = known[:, np.minimum(tokens, last)] + np.maximum(tokens - last, 0)
     return positions
+
+
+def step_positions(known: Mapping[int, Positions], seqs: Sequence[ScheduledSequence]) -> Positions:
+    """Returns the positions of a step's rows. `known` has `mrope_positions` by sequence id."""
+    decodes = []  # The leading rows that are each one token after all media, with axes alike.
+    for seq in seqs:
+        own = known[seq.sequence_id]
+        if len(seq.tokens) > 1 or (beyond := seq.start + 1 - own.shape[1]) < 0:
+            break
+        decodes.append(own.item(-1) + beyond)
+    rest = [slice_positions(known[s.sequence_id], s.start, s.end) for s in seqs[len(decodes) :]]
+    return np.concatenate([np.array([decodes], np.int64).repeat(3, 0), *rest], axis=1)
 
 
 def mrope_positions(items: Sequence[MediaItem]) -> Positions:

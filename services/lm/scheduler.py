@@ -2,13 +2,12 @@
 
 import bisect
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from operator import attrgetter
 
 from triptych.runners.interface.errors import GrammarError
 from triptych.runners.interface.request import (
     BLOCK_TOKENS,
-    PENDING_TOKEN,
     ModelOutput,
     SampledToken,
     ScheduledSequence,
@@ -98,25 +97,25 @@ class Scheduler:
     def schedule_ahead(self, in_flight: list[ScheduledSequence]) -> list[ScheduledSequence]:
         """Async scheduling: the step after one that is not yet committed, if that step is sure to
         decode the same sequences and needs nothing of the host."""
-        own = [self.sequences.get(scheduled.sequence_id) for scheduled in in_flight]
-        if not all(own) or any(map(self._runnable, set(self.running).difference(own))):
+        own = [self.sequences[s.sequence_id] for s in in_flight if s.sequence_id in self.sequences]
+        if len(own) < len(in_flight):
             return []
-        if self.speculator and self.speculator.choose(list(filter(None, own)), len(own)):
+        if any(map(self._runnable, set(self.running).difference(own))):
+            return []
+        if self.speculator and self.speculator.choose(own, len(own)):
             return []  # Drafts need the last token on the host.
-        ahead = []
-        for sequence, scheduled in zip(filter(None, own), in_flight, strict=True):
-            end = scheduled.end
+        ahead = [scheduled.next_decode() for scheduled in in_flight]
+        for sequence, scheduled, following in zip(own, in_flight, ahead, strict=True):
+            end = following.start
             ends = sequence.is_kv_producer or end + 1 >= sequence.max_length
-            needs_host = (
-                sequence.grammar_matcher
-                or scheduled.prompt_outputs
-                or self.cache.states.is_snapshot_due(sequence, end)
-            )
-            if not scheduled.sampling_params or ends or needs_host:
+            if not scheduled.sampling_params or ends or scheduled.prompt_outputs:
                 return []
-            if not self.cache.allocate(sequence, end + 1):
+            # Snapshots fall due, and blocks run out, only at a block's end.
+            if not end % BLOCK_TOKENS and (
+                self.cache.states.is_snapshot_due(sequence, end)
+                or not self.cache.allocate(sequence, end + 1)
+            ):
                 return []
-            ahead.append(replace(scheduled, start=end, tokens=[PENDING_TOKEN]))
         return ahead
 
     def commit(self, step: list[ScheduledSequence], output: ModelOutput) -> None:

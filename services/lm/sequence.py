@@ -39,6 +39,7 @@ class Sequence:
     # The blocks of windowed layers. Those before the index `window_start` have been freed.
     window_table: list[int] = field(default_factory=list)
     window_start: int = 0
+    unchanged_blocks: int = 0  # So many entries of both tables are as its last step had them.
     state_slot: int | None = None
     rollback_slot: int | None = None  # Holds its recurrent state while a step verifies drafts.
     mtp_draft: int | None = None  # The MTP head's guess at its next token.
@@ -115,12 +116,13 @@ class Sequence:
 
     def to_scheduled(self, count: int, cross_inputs: range = range(0)) -> ScheduledSequence:
         """The sequence's share of a step, if that computes its next `count` tokens."""
+        start = self.num_computed_tokens
         return ScheduledSequence(
             self.id,
-            self.num_computed_tokens,
-            self.tokens[self.num_computed_tokens : self.num_computed_tokens + count],
+            start,
+            self.tokens[start : start + count],
             self.block_table,
-            self.sampling_params if count == self.remaining else None,
+            self.sampling_params if start + count == len(self.tokens) else None,
             self.tokens,
             self.grammar_matcher,
             self.adapter,
@@ -129,6 +131,7 @@ class Sequence:
             cross_inputs,
             self.prompt_outputs,
             window_table=self.window_table,
+            unchanged_blocks=self.unchanged_blocks,
         )
 
     @property

@@ -6,11 +6,16 @@ reading its tokens, and nothing more is handed on.
 
 import asyncio
 import functools
+import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+import numpy as np
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.numpy import fill_next_token_bitmask_par
+from numpy.typing import NDArray
 
 from triptych.runners.interface.errors import GrammarError
 from triptych.runners.loading.checkpoint import Checkpoint
@@ -18,6 +23,12 @@ from triptych.services.tokenizer.end_tokens import end_token_ids
 from triptych.services.tokenizer.tokenizer import Tokenizer
 
 LIMITS = LLParserLimits(verbose_errors=False)
+MASK_THREADS = 8  # The most that share the masks of one step on a GPU.
+
+
+@functools.cache
+def _mask_threads() -> LLExecutor:
+    return LLExecutor(min(MASK_THREADS, os.cpu_count() or 1))
 
 
 class LlguidanceMatcher:
@@ -25,26 +36,44 @@ class LlguidanceMatcher:
 
     def __init__(self, matcher: LLMatcher, start: int) -> None:
         self._matcher, self._consumed, self._mask = matcher, start, b""
+        self._words = 0  # The length of a mask in words of 32 bits, once there has been one.
 
     def token_bitmask(self, history: Sequence[int]) -> bytes:
         self._follow(history)
         self._mask = self._mask or self._matcher.compute_bitmask()
+        self._words = len(self._mask) // 4
         if self._matcher.is_error():
-            raise GrammarError(self._matcher.get_error().strip()[:500])
+            raise self._error()
         return self._mask
+
+    def token_bitmasks(
+        self, cursors: Sequence[tuple[Any, Sequence[int], Sequence[int]]]
+    ) -> tuple[NDArray[np.int32], dict[int, Exception]]:
+        """Takes GrammarCursors. llguidance's own threads do the work, without Python's lock."""
+        for own, history, following in cursors:
+            own._follow(history, following)
+        words = np.empty((len(cursors), self._words), np.int32)
+        rows = [(own._matcher, row) for row, (own, _, _) in enumerate(cursors)]
+        fill_next_token_bitmask_par(_mask_threads(), rows, words)
+        return words, {row: cursors[row][0]._error() for each, row in rows if each.is_error()}
+
+    def _error(self) -> GrammarError:
+        return GrammarError(self._matcher.get_error().strip()[:500])
 
     def forced_tokens(self, history: Sequence[int]) -> list[int]:
         self._follow(history)
         return self._matcher.compute_ff_tokens()
 
-    def _follow(self, history: Sequence[int]) -> None:
-        if len(history) > self._consumed:
-            self._matcher.consume_tokens(list(history[self._consumed :]))
-        elif len(history) < self._consumed:  # A step failed after accepting drafts, and is retried.
-            self._matcher.rollback(self._consumed - len(history))
+    def _follow(self, history: Sequence[int], following: Sequence[int] = ()) -> None:
+        length = len(history) + len(following)
+        if length > self._consumed:
+            unread = following[max(0, self._consumed - len(history)) :]
+            self._matcher.consume_tokens([*history[self._consumed :], *unread])
+        elif length < self._consumed:  # A step failed after accepting drafts, and is retried.
+            self._matcher.rollback(self._consumed - length)
         else:
             return
-        self._consumed, self._mask = len(history), b""
+        self._consumed, self._mask = length, b""
 
 
 class GrammarCompiler:

@@ -1,13 +1,14 @@
 """The LM runner for GPUs. A step only queues work, so the next can be prepared while it runs."""
 
+import logging
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from triptych.runners.backends.cuda.kernels import GpuKernels, GpuProgram
-from triptych.runners.backends.paged_kv import Segment
-from triptych.runners.execution.cuda.sampler import AsyncModelOutput, Sampler
+from triptych.runners.backends.paged_batch import Segment
+from triptych.runners.execution.cuda.sampler import Sampler, check_sampler
 from triptych.runners.execution.family import DecoderFamily
 from triptych.runners.execution.lm_runner import LmRunner
 from triptych.runners.execution.parallel.group import TensorParallelGroup
@@ -21,6 +22,8 @@ from triptych.runners.interface.request import (
 )
 from triptych.runners.interface.runner import RunnerConfig
 from triptych.runners.layers.decoder import CacheConfig, Decoder, DecoderLayers
+
+log = logging.getLogger(__name__)
 
 PREFILL_TOKENS = 2048
 # KV takes this much of what a profiling run leaves. Graphs, embeddings and adapters get the rest.
@@ -45,7 +48,12 @@ class GpuRunner(LmRunner):
         group: TensorParallelGroup | None = None,
     ) -> None:
         self._sampler = Sampler(kernels, config.max_sequences, family.decoder.vocab_size)
-        self._last_output: AsyncModelOutput | None = None
+        self._sampler_fault = check_sampler(kernels, family.decoder.vocab_size)
+        if self._sampler_fault:
+            message = (
+                "Sampling on the host, which is slow: the GPU's sampler failed its check (%s)."
+            )
+            log.warning(message, self._sampler_fault)
         super().__init__(family, kernels, config, group)
         for program in (self.decoder.body, self.decoder.tail):
             assert isinstance(program, GpuProgram)
@@ -69,7 +77,9 @@ class GpuRunner(LmRunner):
                 decoder.caches.cross_batch.fill([Segment(0, rows, [], range(0))])
             params = SamplingParams(1.0, 0, 0.9, 0, 20, repetition_penalty=1.1)
             seqs = [ScheduledSequence(-2 - i, 0, [0], [0], params, [0]) for i in range(count)]
-            dict(self._sampler.sample(seqs, decoder.forward(rows, range(count))))
+            logits = decoder.forward(rows, range(count))
+            if not self._sampler_fault:
+                dict(self._sampler.sample(seqs, logits))
 
         return int(self.kernels.gpu.free_memory_during(profile) * KV_MEMORY_FRACTION)
 
@@ -80,21 +90,18 @@ class GpuRunner(LmRunner):
             raise DeviceLostError(str(error)) from error
 
     def sample(self, seqs: Sequence[ScheduledSequence], logits: Tensor) -> ModelOutput:
-        restricted = any(s.sampling_params and s.sampling_params.restricts_tokens for s in seqs)
-        if not seqs or self._logits_processor or restricted:
+        on_host = not seqs or self._logits_processor or self._sampler_fault
+        if on_host or self._sampler.settings(seqs).restricts_tokens:
             return super().sample(seqs, logits.float().cpu())
-        self._last_output = self._sampler.sample(seqs, logits)
-        return self._last_output
+        return self._sampler.sample(seqs, logits)
 
     def is_pending(self, output: ModelOutput) -> bool:
-        return output is self._last_output and not self._mtp  # An MTP head has waited for them.
+        return output is self._sampler.last_output and not self._mtp  # An MTP head has waited.
 
     def _tokens(self, seqs: Sequence[ScheduledSequence]) -> Tensor:
         if seqs[0].tokens[0] != PENDING_TOKEN:
             return super()._tokens(seqs)
-        assert self._last_output is not None
-        rows = self.kernels.integers([self._last_output.rows[seq.sequence_id] for seq in seqs])
-        return self._last_output.tokens.index_select(0, rows)
+        return self._sampler.pending_tokens(seqs)
 
     def take_embedding(self, embedding: Tensor) -> Tensor:
         return self.kernels.upload(embedding.to(self.kernels.dtype))

@@ -1,6 +1,6 @@
 """Samples on the device, with the same random numbers and tokens as execution/sampling.py."""
 
-from collections import OrderedDict
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
@@ -10,185 +10,234 @@ from torch import Tensor
 
 from triptych.runners.backends.cuda.kernels import GpuKernels
 from triptych.runners.execution import sampling
-from triptych.runners.interface.errors import GrammarError
-from triptych.runners.interface.request import SampledToken, SamplingParams, ScheduledSequence
+from triptych.runners.execution.cuda import sampling_kernels
+from triptych.runners.execution.cuda.token_counts import TokenCounts
+from triptych.runners.interface.request import (
+    PENDING_TOKEN,
+    GrammarCursor,
+    SampledToken,
+    SamplingParams,
+    ScheduledSequence,
+)
 
 Outcome = SampledToken | Exception
 Outcomes = dict[int, Outcome]  # The keys are sequence ids.
+
+FRACTION_BITS: int = sampling_kernels.FRACTION_BITS.value
+MAX_BLOCK = 4096  # The most scores that a kernel's program holds at once.
+
+
+class BatchSettings:
+    """The sampling settings of a batch. They stay on the device while the batch is the same."""
+
+    def __init__(
+        self, kernels: GpuKernels, seqs: Sequence[ScheduledSequence], vocab_size: int
+    ) -> None:
+        self._kernels, self._vocab_size = kernels, vocab_size
+        self.ids = [seq.sequence_id for seq in seqs]
+        self.params = params = [seq.sampling_params for seq in seqs if seq.sampling_params]
+        # The rows that have each thing.
+        self.random = [i for i, p in enumerate(params) if p.temperature >= sampling.GREEDY_BELOW]
+        self.penalized = [i for i, p in enumerate(params) if p.has_penalties]
+        self.constrained = [i for i, seq in enumerate(seqs) if seq.grammar_matcher]
+        self.banning = [i for i, p in enumerate(params) if p.banned_token_ids and p.banned_until]
+        self.top_logprobs = {
+            i: p.top_logprobs for i, p in enumerate(params) if p.top_logprobs is not None
+        }
+        self.restricts_tokens = any(p.restricts_tokens for p in params)
+        self.bias: tuple[Tensor, Tensor] | None = None  # Places in the flat scores, and amounts.
+        if cells := [i * vocab_size + id_ for i, p in enumerate(params) for id_ in p.logit_bias]:
+            amounts = [amount for p in params for amount in p.logit_bias.values()]
+            self.bias = kernels.integers(cells), self._upload_floats(amounts)
+        self._tables: tuple[Tensor, Tensor] | None = None
+
+    def describes(self, seqs: Sequence[ScheduledSequence]) -> bool:
+        same_ids = self.ids == [seq.sequence_id for seq in seqs]
+        return same_ids and self.params == [seq.sampling_params for seq in seqs]
+
+    def tables(self, counts_rows: list[int]) -> tuple[Tensor, Tensor]:
+        """The `floats` and `integers` of sampling_kernels.py, given the penalized rows' counts."""
+        if self._tables is None:
+            floats = [
+                (
+                    p.temperature * (p.temperature >= sampling.GREEDY_BELOW),
+                    p.min_p,
+                    p.repetition_penalty,
+                    p.presence_penalty,
+                    p.frequency_penalty,
+                )
+                for p in self.params
+            ]
+            integers = np.full((len(floats), 4), -1)
+            integers[:, 0] = [min(p.top_k, self._vocab_size) for p in self.params]
+            integers[:, 1] = [int(p.top_p * 2**FRACTION_BITS) for p in self.params]
+            integers[self.penalized, 2] = counts_rows
+            integers[self.constrained, 3] = range(len(self.constrained))
+            self._tables = self._upload_floats(floats), self._kernels.integers(integers)
+        return self._tables
+
+    def _upload_floats(self, values: Sequence[object]) -> Tensor:
+        return self._kernels.upload(torch.from_numpy(np.array(values, np.float32)))
 
 
 class AsyncModelOutput(Mapping[int, Outcome]):
     """A step's results by sequence id. The first look at them waits for the device."""
 
     def __init__(
-        self,
-        kernels: GpuKernels,
-        seqs: Sequence[ScheduledSequence],
-        tensors: list[Tensor],
-        failed: Outcomes,
+        self, kernels: GpuKernels, batch: BatchSettings, tensors: list[Tensor], failed: Outcomes
     ) -> None:
-        self.tokens, self.rows = tensors[0], {seq.sequence_id: i for i, seq in enumerate(seqs)}
-        self._seqs, self._failed = seqs, failed
+        """`tensors` has the tokens, each row's largest logit, and then any logprobs."""
+        self.tokens, self.ids = tensors[0], batch.ids
+        self._top_logprobs, self._failed = batch.top_logprobs, failed
         self._copies, self._done = list(map(kernels.download, tensors)), kernels.gpu.event()
 
     @cached_property
     def _results(self) -> Outcomes:
         self._done.synchronize()
-        results: Outcomes = {}
-        rows = zip(self._seqs, *(copy.tolist() for copy in self._copies), strict=True)
-        for seq, token, finite, *logprobs in rows:
-            outcome: Outcome = SampledToken(token)
-            if not finite:
-                outcome = sampling.BadLogitsError()
-            elif seq.sampling_params and (count := seq.sampling_params.top_logprobs) is not None:
-                outcome = SampledToken(token, logprobs[0], logprobs[1][:count], logprobs[2][:count])
-            results[seq.sequence_id] = outcome
+        tokens, peaks, *logprobs = (copy.tolist() for copy in self._copies)
+        results: Outcomes = dict(zip(self.ids, map(SampledToken, tokens), strict=True))
+        for (row, count), own, ids, top in zip(self._top_logprobs.items(), *logprobs, strict=True):
+            results[self.ids[row]] = SampledToken(tokens[row], own, ids[:count], top[:count])
+        for sequence_id, peak in zip(self.ids, peaks, strict=True):
+            if not math.isfinite(peak):
+                results[sequence_id] = sampling.BadLogitsError()
         return results | self._failed
 
     def __getitem__(self, sequence_id: int) -> Outcome:
         return self._results[sequence_id]
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self.rows)
+        return iter(self.ids)
 
     def __len__(self) -> int:
-        return len(self.rows)
-
-
-class TokenCounts:
-    """A table on the device, with a row for each sequence that has penalties.
-
-    A cell is twice the token's count in the answer, plus 1 if the prompt has it. The device adds
-    each sampled token itself, since the host may not know it yet.
-    """
-
-    def __init__(self, kernels: GpuKernels, sequences: int, vocab_size: int) -> None:
-        self._kernels, self._free = kernels, list(range(sequences))
-        self.table = kernels.buffer(sequences, vocab_size, dtype=torch.int32)
-        # Each sequence's row and its number of counted tokens, least recently used first. Every
-        # step touches every entry, so jinja2's LRUCache, whose hit is O(n), would be slower.
-        self._rows: OrderedDict[int, tuple[int, int]] = OrderedDict()
-
-    def rows_for(self, seqs: Sequence[ScheduledSequence]) -> list[int]:
-        """Returns the sequences' rows, to which the caller must add the tokens that it samples."""
-        for seq in (seq for seq in seqs if seq.sequence_id in self._rows):
-            self._rows.move_to_end(seq.sequence_id)
-        return list(map(self._row_for, seqs))
-
-    def _row_for(self, seq: ScheduledSequence) -> int:
-        row, counted = self._rows.get(seq.sequence_id, (None, -1))
-        if row is None:
-            row = self._free.pop() if self._free else self._rows.popitem(last=False)[1][0]
-        if counted != seq.end:
-            assert seq.sampling_params
-            size, history = self.table.shape[1], np.array(seq.history, np.intp)
-            prompt, answer = (
-                np.bincount(part, minlength=size)[:size]
-                for part in np.split(history, [seq.sampling_params.answer_start])
-            )
-            self.table[row] = self._kernels.upload(torch.from_numpy(2 * answer + (prompt > 0)))
-        self._rows[seq.sequence_id] = row, seq.end + 1
-        return row
+        return len(self.ids)
 
 
 class Sampler:
-    """Samples a step's tokens without making the host wait for the device."""
+    """Queues a step's sampling behind its forward pass, which the host never waits for."""
 
     def __init__(self, kernels: GpuKernels, sequences: int, vocab_size: int) -> None:
         self._kernels, self._counts = kernels, TokenCounts(kernels, sequences, vocab_size)
+        self._size, self._block = vocab_size, min(MAX_BLOCK, 1 << (vocab_size - 1).bit_length())
+        self._blocks = -(-vocab_size // self._block)
+        self._batch = BatchSettings(kernels, [], vocab_size)
+        self._no_masks = kernels.buffer(1, dtype=torch.int32)
+        self.last_output: AsyncModelOutput | None = None
+
+    def settings(self, seqs: Sequence[ScheduledSequence]) -> BatchSettings:
+        if not self._batch.describes(seqs):
+            self._batch = BatchSettings(self._kernels, seqs, self._size)
+        return self._batch
+
+    def pending_tokens(self, seqs: Sequence[ScheduledSequence]) -> Tensor:
+        """The tokens that the last step is sampling for these sequences. Do not change them."""
+        last, ids = self.last_output, [seq.sequence_id for seq in seqs]
+        assert last is not None
+        if ids == last.ids:
+            return last.tokens
+        return last.tokens.index_select(0, self._kernels.integers(list(map(last.ids.index, ids))))
 
     def sample(self, seqs: Sequence[ScheduledSequence], logits: Tensor) -> AsyncModelOutput:
-        params = [seq.sampling_params for seq in seqs if seq.sampling_params]
-        logits = logits.float()
-        scores = logits.clone()
-        self._add_logit_bias(params, scores)
-        if penalized := [i for i, p in enumerate(params) if p.has_penalties]:
-            places = self._kernels.integers(penalized)
-            rows = self._kernels.integers(self._counts.rows_for([seqs[i] for i in penalized]))
-            scores[places] = self._penalize(scores[places], rows, [params[i] for i in penalized])
-        self._ban_tokens(seqs, params, scores)
-        failed = self._apply_grammars(seqs, scores)
-        tokens = scores.argmax(1)
-        if random := [i for i, p in enumerate(params) if p.temperature >= sampling.GREEDY_BELOW]:
-            own, positions = self._kernels.integers(random), [seqs[i].end for i in random]
-            tokens[own] = self._sample_random(scores[own], [params[i] for i in random], positions)
-        if penalized:
-            self._counts.table[rows, tokens[places]] += 2
+        batch, failed = self.settings(seqs), Outcomes()
+        peaks, tokens = logits.max(1)
+        if batch.random or batch.penalized or batch.constrained or batch.banning or batch.bias:
+            device = self._kernels.device  # Triton launches on the calling thread's device.
+            with torch.cuda.device(device if device.type == "cuda" else -1):
+                tokens = self._draw(seqs, logits, peaks, tokens, failed)
+        tensors = [tokens, peaks]
+        if batch.top_logprobs:
+            rows = self._kernels.integers(list(batch.top_logprobs))
+            logprobs = logits.index_select(0, rows).log_softmax(1, dtype=torch.float32)
+            top = logprobs.topk(min(max(batch.top_logprobs.values()), self._size))
+            own = logprobs.gather(1, tokens.index_select(0, rows)[:, None])[:, 0]
+            tensors += [own, top.indices, top.values]
+        self.last_output = AsyncModelOutput(self._kernels, batch, tensors, failed)
+        return self.last_output
 
-        tensors = [tokens, logits.amax(1).isfinite()]
-        if counts := [p.top_logprobs for p in params if p.top_logprobs is not None]:
-            logprobs = logits.log_softmax(1)
-            top = logprobs.topk(min(max(counts), logits.shape[1]))
-            tensors += [logprobs.gather(1, tokens[:, None])[:, 0], top.indices, top.values]
-        return AsyncModelOutput(self._kernels, seqs, tensors, failed)
-
-    def _columns(
-        self, rows: Sequence[Sequence[float]], dtype: torch.dtype = torch.float32
-    ) -> tuple[Tensor, ...]:
-        """Uploads a table in one copy, and returns its columns, each as [rows, 1]."""
-        return self._kernels.upload(torch.tensor(rows, dtype=dtype))[:, :, None].unbind(1)
-
-    def _add_logit_bias(self, params: list[SamplingParams], scores: Tensor) -> None:
-        if biases := [(i, *pair) for i, p in enumerate(params) for pair in p.logit_bias.items()]:
-            rows, ids, amounts = self._columns(biases, torch.float64)
-            scores[rows.long(), ids.long()] += amounts.float()
-
-    def _penalize(self, scores: Tensor, rows: Tensor, params: list[SamplingParams]) -> Tensor:
-        repetition, presence, frequency = self._columns(
-            [(p.repetition_penalty, p.presence_penalty, p.frequency_penalty) for p in params]
-        )
-        counts = self._counts.table[rows]
-        repeated = torch.where(scores > 0, scores / repetition, scores * repetition)
-        scores = torch.where(counts > 0, repeated, scores)
-        return scores - presence * (counts > 1) - frequency * (counts // 2)
-
-    def _ban_tokens(
-        self, seqs: Sequence[ScheduledSequence], params: list[SamplingParams], scores: Tensor
-    ) -> None:
-        early = [(i, p) for i, p in enumerate(params) if seqs[i].end < p.banned_until]
-        if cells := [i * scores.shape[1] + token for i, p in early for token in p.banned_token_ids]:
-            scores.view(-1).index_fill_(0, self._kernels.integers(cells), sampling.BANNED_LOGIT)
-
-    def _apply_grammars(self, seqs: Sequence[ScheduledSequence], scores: Tensor) -> Outcomes:
-        """Masks the scores, and returns the errors of the grammars that failed.
-
-        The host works out the masks while the device computes the logits.
-        """
-        masks, failed = {}, Outcomes()
-        for place, seq in enumerate(seqs):
-            try:
-                if matcher := seq.grammar_matcher:
-                    masks[place] = np.frombuffer(matcher.token_bitmask(seq.history), np.uint8)
-            except GrammarError as error:
-                failed[seq.sequence_id] = error
-        if masks:
-            rows, bits = self._kernels.integers(list(masks)), np.stack(list(masks.values()))
-            allowed = np.unpackbits(bits, 1, scores.shape[1], "little")
-            banned = self._kernels.upload(torch.from_numpy(allowed == 0))
-            scores[rows] = scores[rows].masked_fill(banned, -torch.inf)
-        return failed
-
-    def _sample_random(
-        self, scores: Tensor, params: list[SamplingParams], positions: list[int]
+    def _draw(
+        self,
+        seqs: Sequence[ScheduledSequence],
+        logits: Tensor,
+        peaks: Tensor,
+        tokens: Tensor,
+        failed: Outcomes,
     ) -> Tensor:
-        size = scores.shape[1]
-        settings = [
-            (p.temperature, p.top_k, p.top_p, p.min_p, sampling.seeded_uniform(p.seed, p.choice, n))
-            for p, n in zip(params, positions, strict=True)
-        ]
-        temperature, top_k, top_p, min_p, uniform = self._columns(settings, torch.float64)
-        ids = torch.arange(size, device=scores.device).expand_as(scores)
-        weights = ((scores - scores.amax(1, keepdim=True)) / temperature.float()).exp()
-        min_weight = min_p.float()
-        if any(p.top_k or p.top_p < 1 for p in params):
-            order = scores.argsort(dim=1, descending=True, stable=True)
-            ranked = weights.gather(1, order).masked_fill((top_k > 0) & (ids >= top_k), 0)
-            totals = ranked.cumsum(1, dtype=torch.float64)
-            edge = torch.searchsorted(totals, top_p * totals[:, -1:]).clamp(max=size - 1)
-            min_weight = torch.maximum(min_weight, ranked.gather(1, edge) * (top_p < 1))
-            # With top_k, the random number counts along the ranking, and otherwise along the ids.
-            weights = torch.where(top_k > 0, ranked, weights)
-            ids = torch.where(top_k > 0, order, ids)
-        totals = (weights * (weights >= min_weight)).cumsum(1, dtype=torch.float64)
-        found = torch.searchsorted(totals, uniform * totals[:, -1:], right=True)
-        return ids.gather(1, found.clamp(max=size - 1))[:, 0]
+        """Returns the batch's tokens, given the largest logits and their ids."""
+        batch, counts, block, blocks = self._batch, self._counts, self._block, self._blocks
+        counts_rows = counts.rows_for([seqs[i] for i in batch.penalized])
+        settings = batch.tables(counts_rows)
+        scores = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        if batch.bias:
+            scores.view(-1).index_add_(0, *batch.bias)
+        if batch.penalized or batch.constrained:
+            masks = self._grammar_masks(seqs, failed) if batch.constrained else self._no_masks
+            sampling_kernels.penalize_and_mask[len(seqs), blocks](
+                scores, *settings, counts.table, masks, self._size, block, num_warps=8
+            )
+        if batch.banning:
+            self._ban_tokens(seqs, scores)
+        if batch.bias or batch.penalized or batch.constrained or batch.banning:
+            peaks, tokens = scores.max(1)
+        if batch.random or batch.penalized:
+            uniforms = np.zeros(len(seqs), np.uint64)
+            uniforms[batch.random] = sampling.seeded_bits([seqs[i] for i in batch.random])
+            keys = scores.new_empty(len(seqs), blocks * block, dtype=torch.int32)
+            sampling_kernels.draw[(len(seqs),)](
+                scores, peaks.float(), tokens, self._kernels.integers(uniforms >> 64 - FRACTION_BITS),
+                *settings, counts.table, keys, self._size, blocks * block, block, num_warps=16,
+            )  # fmt: skip
+            counts.advance(counts_rows)
+        return tokens
+
+    def _ban_tokens(self, seqs: Sequence[ScheduledSequence], scores: Tensor) -> None:
+        params = self._batch.params
+        early = [i for i in self._batch.banning if seqs[i].end < params[i].banned_until]
+        if cells := [i * self._size + token for i in early for token in params[i].banned_token_ids]:
+            flat, places = scores.view(-1), self._kernels.integers(cells)
+            # What a grammar has ruled out stays below what is merely banned.
+            flat[places] = flat[places].clamp(max=sampling.BANNED_LOGIT)
+
+    def _grammar_masks(self, seqs: Sequence[ScheduledSequence], failed: Outcomes) -> Tensor:
+        """Uploads a bit for each token of each constrained row, and adds any errors to `failed`.
+
+        The device is computing this step's logits meanwhile. In a step that runs ahead, the host
+        first waits for the tokens of the step before.
+        """
+        cursors, own = [], [seqs[i] for i in self._batch.constrained]
+        for seq in own:
+            following = []
+            if seq.tokens[0] == PENDING_TOKEN and self.last_output is not None:
+                last = self.last_output[seq.sequence_id]
+                following = [last.id] if isinstance(last, SampledToken) else []
+            assert seq.grammar_matcher
+            cursors.append(GrammarCursor(seq.grammar_matcher, seq.history, following))
+        words, errors = cursors[0].matcher.token_bitmasks(cursors)
+        failed |= {own[place].sequence_id: error for place, error in errors.items()}
+        return self._kernels.upload(torch.from_numpy(words[:, : -(-self._size // 32)]))
+
+
+def check_sampler(kernels: GpuKernels, vocab_size: int) -> str | None:
+    """Samples a few rows on the device and on the host, and returns what went wrong, if anything.
+    It also compiles the kernels for this size of vocabulary."""
+    history = list(range(0, vocab_size, 3))
+    all_params = [
+        SamplingParams(1.5, top_p=0.9, seed=1),
+        SamplingParams(2.0, top_k=20, min_p=0.01, seed=2),
+        SamplingParams(1.0, repetition_penalty=3, frequency_penalty=1, seed=3),
+    ]
+    seqs = [
+        ScheduledSequence(n, len(history) - 1, [0], [], params, history)
+        for n, params in enumerate(all_params)
+    ]
+    # Few tokens are likely, so that no draw is close enough to an edge for rounding to matter.
+    numbers, logits = np.random.default_rng(0), np.full((len(seqs), vocab_size), -99, np.float32)
+    logits[:, numbers.integers(vocab_size, size=40)] = numbers.normal(0, 2, (len(seqs), 40))
+    try:
+        sampler = Sampler(kernels, len(seqs), vocab_size)
+        ours = list(sampler.sample(seqs, kernels.upload(torch.from_numpy(logits))).values())
+    except torch.AcceleratorError:
+        raise
+    except Exception as error:  # Triton's compiler raises many kinds.
+        return f"{type(error).__name__}: {error}"
+    expected = list(map(sampling.sample_next, seqs, logits))
+    return None if ours == expected else "its tokens differ from the host's"

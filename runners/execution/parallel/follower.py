@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from triptych.runners.backends.interface import Kernels
-from triptych.runners.backends.paged_kv import PagedBatch
+from triptych.runners.backends.paged_batch import PagedBatch
 from triptych.runners.execution.family import DecoderFamily
 from triptych.runners.execution.page_pools import local_page_pools
 from triptych.runners.execution.parallel.group import TensorParallelGroup
@@ -71,8 +71,9 @@ class Follower:
 
 
 def _load_batch(
-    batch: PagedBatch, rows: int, by_row: bytes, tables: bytes, spans: list[Any]
+    batch: PagedBatch, rows: int, by_row: bytes, tables: list[Any], spans: list[Any]
 ) -> None:
     batch.by_row[:, :rows] = np.frombuffer(by_row, np.int32).reshape(-1, rows)
-    batch.block_tables[: len(tables) // 4] = np.frombuffer(tables, np.int32)
+    for first, entries in tables:
+        batch.write_table(first, np.frombuffer(entries, np.int32))
     batch.sequences = [(slice(*span[:2]), slice(*span[2:])) for span in spans]

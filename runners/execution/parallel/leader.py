@@ -11,7 +11,7 @@ from dataclasses import astuple, dataclass
 from torch import Tensor
 
 from triptych.runners.backends.interface import LoraSpans
-from triptych.runners.backends.paged_kv import PagedBatch
+from triptych.runners.backends.paged_batch import PagedBatch
 from triptych.runners.execution.page_pools import local_page_pools
 from triptych.runners.execution.parallel.group import TensorParallelGroup
 from triptych.runners.execution.parallel.page_pools import ShardedPagePool
@@ -29,10 +29,12 @@ class SharedAdapter:
     number: int = -1  # The adapter's id in commands.
 
 
-def serialize_batch(batch: PagedBatch, rows: int) -> list[object]:
+def serialize_batch(batch: PagedBatch, rows: int, table_changes: list[slice]) -> list[object]:
+    """Of the block tables it takes only the changes, and empties that list."""
     spans = [(a.start, a.stop, b.start, b.stop) for a, b in batch.sequences]
-    tables = batch.block_tables[: spans[-1][3] if spans else 0]
-    return [batch.by_row[:, :rows].tobytes(), tables.tobytes(), spans]
+    tables = [(span.start, batch.block_tables[span].tobytes()) for span in table_changes]
+    table_changes.clear()
+    return [batch.by_row[:, :rows].tobytes(), tables, spans]
 
 
 class LeaderDecoder(Decoder):
@@ -43,6 +45,7 @@ class LeaderDecoder(Decoder):
     ) -> None:
         super().__init__(weights, cache_config, group.all_reduce)
         self._group, self._numbers, self._dropped = group, itertools.count(), deque[int]()
+        self._watched = [(batch, batch.watch()) for batch in self.caches.batches]
         shards = (Shard(rank, group.shard.size) for rank in range(group.shard.size))
         self._heads = list(zip(*map(weights.pool_heads, shards), strict=True))  # By pool and rank.
         with self._in_lockstep():
@@ -70,7 +73,7 @@ class LeaderDecoder(Decoder):
                 adapter.part = b""
                 weakref.finalize(adapter, self._dropped.append, adapter.number)
         spans = [(span.start, span.stop, adapter.number) for span, adapter in lora_spans]
-        batches = [serialize_batch(b, rows) for b in self.caches.batches]
+        batches = [serialize_batch(batch, rows, changes) for batch, changes in self._watched]
         send(name, rows, list(wanted), spans, batches)
         for tensor in self.workspace.inputs.values():
             self._group.broadcast(tensor[:rows])

@@ -41,7 +41,9 @@ class GemmaState(ModelState):
         workspace: Workspace,
     ) -> None:
         for placeholder in self._placeholders:
-            tokens.masked_fill_(tokens == placeholder, self.config.raw.get("pad_token_id", 0))
+            tokens = tokens.masked_fill(
+                tokens == placeholder, self.config.raw.get("pad_token_id", 0)
+            )
         super().fill(seqs, tokens, media, workspace)
         if self._per_layer is not None:
             count, inputs = len(tokens), workspace.inputs
@@ -57,4 +59,4 @@ class GemmaState(ModelState):
         self, seqs: Sequence[ScheduledSequence], rows: int, workspace: Workspace
     ) -> None:
         for name, rope in self._ropes.items():
-            self.fill_rotation(rope, seqs, workspace, workspace.inputs[name][:rows])
+            self.fill_rotation(rope, workspace, workspace.inputs[name][:rows])

@@ -9,7 +9,7 @@ from triptych.runners.backends.interface import Program, Scale
 from triptych.runners.interface.request import MediaItem, ScheduledSequence, Unit
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.layers.model_state import Embeddings, ModelState
-from triptych.runners.layers.mrope import Positions, mrope_positions, slice_positions
+from triptych.runners.layers.mrope import Positions, mrope_positions, step_positions
 from triptych.runners.layers.weight_loader import WeightLoader
 from triptych.runners.layers.workspace import Workspace
 
@@ -57,8 +57,9 @@ class MropeState(ModelState):
         self, seqs: Sequence[ScheduledSequence], media: Embeddings, workspace: Workspace
     ) -> None:
         levels = [workspace.inputs[f"level {index}"] for index in range(self._levels)]
+        count = workspace.caches.batch.sequences[-1][0].stop
         for level in levels:
-            level[: sum(len(seq.tokens) for seq in seqs)] = 0
+            level[:count].zero_()
         for _, unit, span, rows in self.scheduled_units(seqs):
             parts = media[unit.mm_hash][span].chunk(1 + self._levels, dim=1)
             for target, part in zip([workspace.hidden, *levels], parts, strict=True):
@@ -67,8 +68,7 @@ class MropeState(ModelState):
     def fill_positions(
         self, seqs: Sequence[ScheduledSequence], rows: int, workspace: Workspace
     ) -> None:
-        parts = [slice_positions(self._positions[s.sequence_id], s.start, s.end) for s in seqs]
-        positions = np.concatenate(parts, axis=1)
+        positions = step_positions(self._positions, seqs)
         table = self.rope.up_to(int(positions.max()) + 1)
         index = self.kernels.integers(positions.T).index_select(1, self._axes)
         torch.gather(table, 0, index, out=workspace.inputs["rotation"][:rows])

@@ -88,6 +88,7 @@ class CacheManager:
             self.blocks.touch(block)
         self.blocks.free(sequence.block_table[first:])
         sequence.block_table[first:] = found
+        sequence.unchanged_blocks = min(sequence.unchanged_blocks, first)
         end = (first + len(found)) * BLOCK_TOKENS
         if self.window:
             self.window.skip_to(sequence, end)
@@ -98,11 +99,12 @@ class CacheManager:
 
     def allocate(self, sequence: Sequence, tokens: int) -> bool:
         """Extends a block table to hold this many tokens. False if too few blocks are left."""
-        if (count := blocks_for(tokens) - len(sequence.block_table)) <= 0:
+        if tokens <= len(sequence.block_table) * BLOCK_TOKENS:
             return True
         if blocks_for(tokens) > self._room(sequence):
             return False
         # In ascending order, so that a hand-off finds long runs of blocks.
+        count = blocks_for(tokens) - len(sequence.block_table)
         sequence.block_table += sorted(self.blocks.allocate() for _ in range(count))
         if self.window:
             self.window.allocate(sequence, blocks_for(tokens))
@@ -124,7 +126,9 @@ class CacheManager:
         """Records that a step has computed its share of a sequence, less its `rejected` drafts."""
         for _ in scheduled.cross_attention_inputs:
             self.encoder_cache.unpin(sequence.pinned.popleft())
-        end = scheduled.end - rejected
+        end = scheduled.start + len(scheduled.tokens) - rejected
+        if scheduled.tokens:
+            sequence.unchanged_blocks = blocks_for(end)
         if scheduled.drafts:
             self.blocks.free(sequence.block_table[blocks_for(end) :])
             del sequence.block_table[blocks_for(end) :]
@@ -169,6 +173,7 @@ class CacheManager:
         if self.window:
             self.window.truncate(sequence, 0)
         sequence.block_table, sequence.cross_table, sequence.num_computed_tokens = [], [], 0
+        sequence.unchanged_blocks = 0
         while sequence.pinned:
             self.encoder_cache.unpin(sequence.pinned.pop())
 

@@ -15,6 +15,7 @@ from triptych.runners.interface.request import (
     SampledToken,
     SamplingParams,
     Unit,
+    blocks_for,
 )
 from triptych.runners.interface.runner import WindowPool
 from triptych.services.lm.cache.block_pool import BlockPool
@@ -83,6 +84,7 @@ class Harness:
         )
         self.steps_ahead = self.accepted = self.rejected = 0
         self.slots, self.asked, self.pending, self.done = {}, [], [], []
+        self.kept_tables = {}
         self.leased = {}  # For each producer, the pages that decode may be reading.
         self.states = {}  # Recurrent state, as the list of inputs that it has taken in.
 
@@ -121,7 +123,6 @@ class Harness:
             sequence = self.scheduler.sequences[chunk.sequence_id]
             inputs = inputs_of(sequence, sequence.tokens)
             if chunk.tokens == [PENDING_TOKEN]:
-                assert not chunk.grammar_matcher, "a mask needs the last token on the host"
                 inputs.append(on_device[sequence.id].id)
             inputs += chunk.tokens[len(chunk.tokens) - chunk.drafts :]
             assert chunk.end < sequence.max_length
@@ -131,6 +132,7 @@ class Harness:
                 self.slots[chunk.cross_table[index], 0] = mm_hash
             if not chunk.tokens:
                 continue
+            self.check_unchanged_blocks(chunk)
             if sequence.cross_blocks:
                 written = [self.slots[block, 0] for block in chunk.cross_table]
                 assert written == [unit.mm_hash for unit in sequence.units]
@@ -160,6 +162,16 @@ class Harness:
             if sequence is failing:
                 output[sequence.id] = RuntimeError()
         return output
+
+    def check_unchanged_blocks(self, chunk):
+        """A runner that keeps the tables, and reads only what may have changed, has them right."""
+        known, end = chunk.unchanged_blocks, blocks_for(chunk.end)
+        kept = self.kept_tables.setdefault(chunk.sequence_id, ([], []))
+        for own, table in zip(kept, (chunk.block_table, chunk.window_table), strict=True):
+            own[known:] = table[known:end]
+            assert own == table[:end]
+        if chunk.tokens == [PENDING_TOKEN]:
+            assert end - known == (chunk.start % BLOCK_TOKENS == 0), "only a new block is read"
 
     def attend_within_window(self, chunk, inputs):
         pool, table = self.cache.window.blocks, chunk.window_table

@@ -1,8 +1,14 @@
+import os
 import random
+import subprocess
+import sys
 
+import numpy as np
 import pytest
 import torch
 
+from support.hardware import ON_GPU
+from support.processes import ROOT
 from triptych.runners.execution.sampling import BadLogitsError, sample_next
 from triptych.runners.interface.request import SamplingParams, ScheduledSequence
 
@@ -25,6 +31,9 @@ class EvenTokens:
     def token_bitmask(self, history):
         return b"\x55" * (SIZE // 8)
 
+    def token_bitmasks(self, cursors):
+        return np.full((len(cursors), SIZE // 32), 0x55555555, np.int32), {}
+
 
 @pytest.fixture
 def sampler(gpu):
@@ -34,7 +43,8 @@ def sampler(gpu):
     return Sampler(GpuKernels(gpu, "float32"), 8, SIZE)
 
 
-def test_it_samples_what_the_host_samples_as_sequences_come_and_go(gpu, sampler):
+@pytest.mark.parametrize("steps", [4, pytest.param(100, marks=pytest.mark.slow)])
+def test_it_samples_what_the_host_samples_as_sequences_come_and_go(gpu, sampler, steps):
     chance, generator = random.Random(0), torch.Generator().manual_seed(0)
     histories = [chance.choices(range(SIZE), k=6) for _ in range(40)]
     all_params = [
@@ -46,9 +56,11 @@ def test_it_samples_what_the_host_samples_as_sequences_come_and_go(gpu, sampler)
         )
         for n in range(40)
     ]
-    for step in range(100):
+    for step in range(steps):
+        if step % 2 == 0:  # A batch's second step finds its settings on the device.
+            members = chance.sample(range(step // 4, step // 4 + 12), 8)
         seqs = []
-        for n in chance.sample(range(step // 4, step // 4 + 12), 8):
+        for n in members:
             own, matcher = histories[n], None if n % 5 else EvenTokens()
             seqs.append(
                 ScheduledSequence(n, len(own) - 1, own[-1:], [], all_params[n], own, matcher)
@@ -69,3 +81,57 @@ def test_logits_that_are_not_finite_fail_their_row_alone(gpu, sampler):
     results = sampler.sample(seqs, logits.to(gpu.device))
     assert isinstance(results[0], BadLogitsError)
     assert results[1].id == 1
+
+
+@pytest.mark.parametrize("rows", [5, pytest.param(150, marks=pytest.mark.slow)])
+def test_ties_and_extremes_over_several_blocks(gpu, monkeypatch, rows):
+    from triptych.runners.backends.cuda.kernels import GpuKernels
+    from triptych.runners.execution.cuda import sampler
+
+    size = 152_064 if ON_GPU else 701
+    if not ON_GPU:
+        monkeypatch.setattr(sampler, "MAX_BLOCK", 512)
+    chance, numbers = random.Random(rows), np.random.default_rng(rows)
+    # A flat row of a real vocabulary's size has edges closer than two devices' exponentials agree.
+    spreads = numbers.choice([5, 9] if ON_GPU else [0.3, 2, 9], (rows, 1))
+    logits = numbers.normal(0, spreads, (rows, size)).astype(np.float32)
+    logits[::2] = logits[::2].round()  # Equal logits, as narrow types give.
+    all_params = [
+        SamplingParams(
+            temperature=chance.choice([1e-5, 0.3, 0.7, 1] + [50] * (not ON_GPU)),
+            top_k=chance.choice([0, 0, 1, 40, 600, 2**32 - 1]),
+            top_p=chance.choice([1, 1e-30, 0.5, 0.9, 0.999999]),
+            min_p=chance.choice([0, 0, 0, 0.05, 1]),
+            seed=n,
+        )
+        for n in range(rows)
+    ]
+    seqs = [ScheduledSequence(n, 0, [0], [], params) for n, params in enumerate(all_params)]
+    ours = sampler.Sampler(GpuKernels(gpu, "float32"), rows, size)
+    results = ours.sample(seqs, torch.from_numpy(logits).to(gpu.device))
+    assert list(results.values()) == list(map(sample_next, seqs, logits))
+
+
+COMPILE = """
+from triton.runtime.jit import JITFunction
+from support import ahead_of_time
+from support.gpus import HostGpu
+from triptych.runners.backends.cuda.kernels import GpuKernels
+from triptych.runners.execution.cuda.sampler import check_sampler
+
+JITFunction.run = ahead_of_time.compile_instead
+print(check_sampler(GpuKernels(HostGpu(), "bfloat16"), 152_064))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["80", "90"])
+def test_the_kernels_compile_ahead_of_time(architecture, tmp_path):
+    paths = [str(ROOT / "tests"), str(ROOT / "deploy/pkg"), os.environ.get("PYTHONPATH", "")]
+    own = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "TEST_DEVICE": "gpu"}
+    own["PYTHONPATH"] = os.pathsep.join(paths)
+    command = [sys.executable, "-c", COMPILE, architecture]
+    printed = subprocess.check_output(command, env=os.environ | own, text=True)
+    *compiled, verdict = printed.splitlines()
+    assert verdict == "its tokens differ from the host's", "nothing ran, but nothing raised"
+    assert [line.split()[0] for line in compiled] == ["penalize_and_mask", "draw"]

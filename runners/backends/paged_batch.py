@@ -1,0 +1,96 @@
+"""A batch's place in paged KV: each row's position, block table and visible keys."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from triptych.runners.interface.request import BLOCK_TOKENS, blocks_for
+
+
+class Segment(NamedTuple):
+    """Adjacent rows that see the same keys, or that see their own sequence causally."""
+
+    start: int  # The position of the first row, where its key is stored.
+    end: int
+    table: Sequence[int]
+    sees: range | None = None  # Positions in the table; None for causal attention.
+
+
+class PagedBatch:
+    """Each row's position and block table, in buffers whose addresses never change.
+
+    `block_tables` outlasts a step. Whoever keeps a copy of it learns of changes through `watch`.
+    """
+
+    def __init__(self, max_rows: int, max_table_entries: int) -> None:
+        self.by_row = np.zeros((5, max_rows), np.int32)
+        # A row attends to its table's keys from `skipped` up to `visible`. Its recurrent state is
+        # in the slot that `slots` names.
+        self.positions, self.table_starts, self.visible, self.skipped, self.slots = self.by_row
+        self.block_tables = np.zeros(max_table_entries, np.int32)
+        self.sequences: list[tuple[slice, slice]] = []  # Each segment's rows and table entries.
+        self._watchers: list[list[slice]] = []
+        self._written = 0  # No entry from this one on has ever been written.
+        # The tuples that the last `fill` wrote, by their place and by the part that it took.
+        self._tuples: dict[tuple[int, int, int], Sequence[int]] = {}
+
+    def watch(self) -> list[slice]:
+        """Returns a list that gets each span of `block_tables` that has been or will be written.
+        The caller empties it as it catches up."""
+        self._watchers.append(changes := [slice(0, self._written)])
+        return changes
+
+    def write_table(
+        self, first: int, entries: "Sequence[int] | np.typing.NDArray[np.int32]"
+    ) -> None:
+        span = slice(first, first + len(entries))
+        self.block_tables[span] = entries
+        self._written = max(self._written, span.stop)
+        for changes in self._watchers:
+            changes.append(span)
+
+    def fill(self, segments: Iterable[Segment]) -> int:
+        """Lays the segments out as consecutive rows, and their tables end to end. Returns the
+        number of rows. A table that is a tuple is not written again while it keeps its place."""
+        self.sequences.clear()
+        before, self._tuples, entry = self._tuples, {}, 0
+        # Lists first, since writing a slice of an array costs as much as a whole decoding row.
+        positions, table_starts, visible, skipped = (list[int]() for _ in range(4))
+        for start, end, table, sees in segments:
+            row, count = len(positions), end - start
+            positions += range(start, end)
+            table_starts += [entry] * count
+            if sees is None:
+                first, last = 0, min(len(table), blocks_for(end))
+                visible += range(start + 1, end + 1)
+                skipped += [0] * count
+            else:
+                (first, offset), last = divmod(sees.start, BLOCK_TOKENS), len(table)
+                visible += [sees.stop - first * BLOCK_TOKENS] * count
+                skipped += [offset] * count
+            # At least one entry, since segments are told apart by their tables' starts.
+            if before.get((entry, first, last)) is not table:
+                self.write_table(entry, table[first:last] or [0])
+            if isinstance(table, tuple):
+                self._tuples[entry, first, last] = table
+            entries = slice(entry, entry := entry + max(1, last - first))
+            self.sequences.append((slice(row, row + count), entries))
+        self.by_row[:4, : len(positions)] = positions, table_starts, visible, skipped
+        return len(positions)
+
+    def fill_causal(self, starts: list[int], ends: list[int], table_starts: list[int]) -> int:
+        """Like `fill`, for causal segments whose tables `write_table` has already put in place."""
+        self.sequences, rows = [], 0
+        self._tuples.clear()
+        for start, end, first in zip(starts, ends, table_starts, strict=True):
+            entries = slice(first, first - (-end // BLOCK_TOKENS))
+            self.sequences.append((slice(rows, rows := rows + end - start), entries))
+        if rows == len(starts):
+            self.positions[:rows], self.table_starts[:rows] = starts, table_starts
+        else:
+            for start, (span, entries) in zip(starts, self.sequences, strict=True):
+                self.positions[span] = np.arange(start, start + span.stop - span.start)
+                self.table_starts[span] = entries.start
+        self.visible[:rows], self.skipped[:rows] = self.positions[:rows] + 1, 0
+        return rows

@@ -1,0 +1,155 @@
+"""The sampler's Triton kernels, which follow execution/sampling.py without sorting anything.
+
+A token's weight is exp((score - peak) / temperature), a float from 0 to 1. Its key is that float's
+bits, which rank as it does. Its mass is the weight in fixed point, so sums are exact in any order.
+Cut-offs are found by searching the range of keys.
+"""
+
+import triton
+import triton.language as tl
+
+FRACTION_BITS = tl.constexpr(31)  # top_p and the random number come as multiples of 2**-31.
+UNIT_MASS = tl.constexpr(2.0**40)  # Of a weight of 1. Sums fit int64 for up to 2**22 tokens.
+TOP_KEY = tl.constexpr(0x3F800000)  # Of a weight of 1.
+WAYS = tl.constexpr(4)  # The parts that a pass of the search cuts its range into.
+
+# The columns of the two tables that hold each row's settings.
+TEMPERATURE, MIN_P, REPETITION, PRESENCE, FREQUENCY, FLOATS = map(tl.constexpr, range(6))
+TOP_K, TOP_P, COUNTS_ROW, MASK_ROW, INTEGERS = map(tl.constexpr, range(5))
+
+
+@triton.jit
+def penalize_and_mask(
+    scores, floats, integers, counts, masks, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Changes the scores in place. A row whose row of `counts` or of `masks` is -1 has none."""
+    row, ids = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    floats, integers, inside = floats + row * FLOATS, integers + row * INTEGERS, ids < VOCAB
+    counts_row, mask_row = tl.load(integers + COUNTS_ROW), tl.load(integers + MASK_ROW)
+    values = tl.load(scores + row * VOCAB + ids, inside, 0)
+    if counts_row >= 0:
+        cells = tl.load(counts + counts_row * VOCAB + ids, inside, 0)
+        repetition = tl.where(cells > 0, tl.load(floats + REPETITION), 1.0)
+        values = tl.where(values > 0, values / repetition, values * repetition)
+        penalty = tl.load(floats + PRESENCE) + tl.load(floats + FREQUENCY) * (cells >> 1)
+        values -= tl.where(cells > 1, penalty, 0.0)
+    if mask_row >= 0:
+        words = tl.load(masks + mask_row * ((VOCAB + 31) // 32) + (ids >> 5), inside, 0)
+        values = tl.where(((words >> (ids & 31)) & 1) != 0, values, -float("inf"))
+    tl.store(scores + row * VOCAB + ids, values, inside)
+
+
+@triton.jit
+def _amount(key, COUNT: tl.constexpr):
+    """What a token adds to a sum: its mass, or with COUNT, 1. A weight of 0 adds nothing."""
+    if COUNT:
+        amount = (key > 0).to(tl.int64)
+    else:
+        amount = (key.to(tl.float32, bitcast=True) * UNIT_MASS).to(tl.int64)
+    return amount
+
+
+@triton.jit
+def _share(total, fraction):
+    """A fraction of a mass, rounded down. It takes two products, since one would overflow."""
+    upper = total >> FRACTION_BITS
+    return upper * fraction + (((total - (upper << FRACTION_BITS)) * fraction) >> FRACTION_BITS)
+
+
+@triton.jit
+def _sum_from(keys, floor, COUNT: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr):
+    """The sum over the tokens whose keys reach the floor."""
+    sums = tl.zeros([BLOCK], tl.int64)
+    for first in range(0, PADDED, BLOCK):
+        key = tl.load(keys + first + tl.arange(0, BLOCK))
+        sums += tl.where(key >= floor, _amount(key, COUNT), 0)
+    return tl.sum(sums)
+
+
+@triton.jit
+def _cut_off(keys, target, COUNT: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr):
+    """The largest floor for which `_sum_from` reaches a positive target, or 0 if none does."""
+    low, high = tl.full([], 0, tl.int32), tl.full([], TOP_KEY, tl.int32)
+    while low < high:
+        step = (high - low) // WAYS + 1
+        pivots = low + step * tl.arange(0, WAYS)
+        sums = tl.zeros([WAYS, BLOCK], tl.int64)
+        least, most = tl.zeros([1, BLOCK], tl.int32) + high, tl.zeros([1, BLOCK], tl.int32) + low
+        for first in range(0, PADDED, BLOCK):
+            key = tl.load(keys + first + tl.arange(0, BLOCK)[None, :])
+            sums += tl.where(key >= pivots[:, None], _amount(key, COUNT), 0)
+            least = tl.minimum(least, tl.where(key >= low, key, high))
+            most = tl.maximum(most, tl.where(key <= high, key, low))
+        reached = tl.max(tl.where(tl.sum(sums, 1) >= target, pivots, low))
+        # The answer is some token's key. Closing in on those ends the search many passes sooner.
+        high = tl.minimum(reached + step - 1, tl.max(most))
+        low = tl.maximum(reached, tl.min(least))
+    return tl.minimum(low, high)
+
+
+@triton.jit
+def _passing(keys, low, high, target, PADDED: tl.constexpr, BLOCK: tl.constexpr):
+    """The id at which the running mass of the keys from `low` to `high` passes the target, or
+    PADDED if it never does."""
+    first, found = tl.full([], 0, tl.int32), tl.full([], PADDED, tl.int32)
+    while (first < PADDED) & (found == PADDED):
+        ids = first + tl.arange(0, BLOCK)
+        key = tl.load(keys + ids)
+        mass = tl.where((key >= low) & (key <= high), _amount(key, False), 0)
+        total = tl.sum(mass)
+        if total > target:
+            found = tl.min(tl.where(tl.cumsum(mass, 0) > target, ids, PADDED))
+        target -= total
+        first += BLOCK
+    return found
+
+
+@triton.jit
+def draw(
+    scores, peaks, tokens, uniforms, floats, integers, counts, keys,
+    VOCAB: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Replaces a row's greedy token with a random one if it has a temperature, and adds its token
+    to its counts. It has a program for each row. `keys` is scratch memory of [rows, PADDED]."""
+    row = tl.program_id(0).to(tl.int64)
+    floats, integers, keys = floats + row * FLOATS, integers + row * INTEGERS, keys + row * PADDED
+    token, temperature = tl.load(tokens + row), tl.load(floats + TEMPERATURE)
+    if temperature > 0:
+        peak, top_k, top_p = (
+            tl.load(peaks + row),
+            tl.load(integers + TOP_K),
+            tl.load(integers + TOP_P),
+        )
+        masses = tl.zeros([BLOCK], tl.int64)
+        for first in range(0, PADDED, BLOCK):
+            ids = first + tl.arange(0, BLOCK)
+            score = tl.load(scores + row * VOCAB + ids, ids < VOCAB, -float("inf"))
+            weight = tl.exp((score - peak) / temperature)
+            key = tl.where(weight > 0, tl.minimum(weight, 1.0), 0.0).to(tl.int32, bitcast=True)
+            tl.store(keys + ids, key)
+            masses += _amount(key, False)
+        tl.debug_barrier()  # Threads go on to read each other's keys.
+
+        total, floor = tl.sum(masses), tl.load(floats + MIN_P).to(tl.int32, bitcast=True)
+        if top_k > 0:
+            last = _cut_off(keys, top_k, True, PADDED, BLOCK)
+            ties = top_k - _sum_from(keys, last + 1, True, PADDED, BLOCK)
+            total = _sum_from(keys, last + 1, False, PADDED, BLOCK) + ties * _amount(last, False)
+        if (top_p >> FRACTION_BITS) == 0:
+            nucleus = tl.maximum(_share(total, top_p), 1)
+            floor = tl.maximum(floor, _cut_off(keys, nucleus, False, PADDED, BLOCK))
+        if floor > 0:
+            total = tl.minimum(total, _sum_from(keys, floor, False, PADDED, BLOCK))
+
+        # With top_k, the random number counts along the ranking, and otherwise along the ids.
+        target, ceiling = _share(total, tl.load(uniforms + row)), tl.full([], TOP_KEY, tl.int32)
+        if top_k > 0:
+            floor = _cut_off(keys, target + 1, False, PADDED, BLOCK)
+            ceiling = floor
+            target -= _sum_from(keys, floor + 1, False, PADDED, BLOCK)
+        found = _passing(keys, floor, ceiling, target, PADDED, BLOCK)
+        token = tl.where(found < VOCAB, found.to(tl.int64), token)  # Scores of NaN find none.
+        tl.store(tokens + row, token)
+    counts_row = tl.load(integers + COUNTS_ROW)
+    if counts_row >= 0:
+        tl.atomic_add(counts + counts_row * VOCAB + token, 2)
