@@ -46,7 +46,8 @@ class PagedBatch:
     ) -> None:
         span = slice(first, first + len(entries))
         self.block_tables[span] = entries
-        self._written = max(self._written, span.stop)
+        if span.stop > self._written:
+            self._written = span.stop
         for changes in self._watchers:
             changes.append(span)
 
@@ -94,3 +95,16 @@ class PagedBatch:
                 self.table_starts[span] = entries.start
         self.visible[:rows], self.skipped[:rows] = self.positions[:rows] + 1, 0
         return rows
+
+    def advance(self) -> list[int]:
+        """Moves each row on by one position, in a batch of one causal row a sequence. Returns the
+        rows that enter a new block, which the caller must put in their tables' last entries."""
+        rows = len(self.sequences)
+        positions = self.positions[:rows]
+        positions += 1
+        self.visible[:rows] = positions + 1
+        growing: list[int] = (positions % BLOCK_TOKENS == 0).nonzero()[0].tolist()
+        for row in growing:
+            span, entries = self.sequences[row]
+            self.sequences[row] = span, slice(entries.start, entries.stop + 1)
+        return growing

@@ -183,9 +183,8 @@ class LmRunner(Runner):
         caches, config = self.decoder.caches, self._config
         rows = self._tables.fill(seqs)
         if config.window:
-            windowed = caches.window_batch
             self._window_tables.fill(seqs)
-            windowed.skipped[:rows] = config.window.first_visible(windowed.positions[:rows])
+            self._skip_to_windows(rows)
         for _, unit, _, span in (
             self.state.scheduled_units(seqs) if config.bidirectional_tokens else ()
         ):
@@ -194,6 +193,11 @@ class LmRunner(Runner):
                 if config.bidirectional_in_full_layers:
                     caches.batch.visible[span] = unit.end
         return rows
+
+    def _skip_to_windows(self, rows: int) -> None:
+        assert self._config.window
+        batch = self.decoder.caches.window_batch
+        batch.skipped[:rows] = self._config.window.first_visible(batch.positions[:rows])
 
     def _write_prompt_outputs(
         self, seq: ScheduledSequence, span: slice, logits_of: Callable[[Sequence[int]], Tensor]

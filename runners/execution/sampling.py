@@ -44,14 +44,14 @@ def seeded_uniform(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / (1 << 53)
 
 
-def seeded_bits(seqs: Sequence[ScheduledSequence]) -> NDArray[np.uint64]:
-    """Returns each sequence's next random number, like `seeded_uniform` but in units of 2**-64."""
+def seeded_bits(seqs: Sequence[ScheduledSequence]) -> NDArray[np.int64]:
+    """Returns the 64 bits of each sequence's next random number, which `seeded_uniform` scales."""
     digests = [
         blake3(_draw_key(params.seed, params.choice, seq.start + len(seq.tokens))).digest(8)
         for seq in seqs
         if (params := seq.sampling_params)
     ]
-    return np.frombuffer(b"".join(digests), "<u8")
+    return np.frombuffer(b"".join(digests), "<i8")
 
 
 def top_token_ids(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:

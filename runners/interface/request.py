@@ -162,6 +162,11 @@ class ScheduledSequence:
     def end(self) -> int:
         return self.start + len(self.tokens)
 
+    @property
+    def is_ahead(self) -> bool:
+        """Whether its step runs ahead. Such a step has the last one's sequences, in their order."""
+        return len(self.tokens) == 1 and self.tokens[0] == PENDING_TOKEN
+
     def next_decode(self) -> "ScheduledSequence":
         """The sequence's share of the next step, which reads the token that this one samples."""
         end = self.start + len(self.tokens)

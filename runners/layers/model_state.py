@@ -60,9 +60,10 @@ class ModelState:
     ) -> None:
         """Writes a row of each input for each token, and leaves `tokens` as it is. `media` has
         every unit that they read."""
-        workspace.hidden[: len(tokens)] = self.embed(tokens)
+        rows = tokens.shape[0]
+        workspace.hidden[:rows] = self.embed(tokens)
         self.fill_media(seqs, media, workspace)
-        self.fill_positions(seqs, len(tokens), workspace)
+        self.fill_positions(seqs, rows, workspace)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self._embedding.index_select(0, tokens)
@@ -79,7 +80,7 @@ class ModelState:
         self.fill_rotation(self.rope, workspace, workspace.inputs["rotation"][:rows])
 
     def fill_rotation(self, rope: RotaryEmbedding, workspace: Workspace, out: Tensor) -> None:
-        positions = workspace.caches.batch.positions[: len(out)]
+        positions = workspace.caches.batch.positions[: out.shape[0]]
         table = rope.up_to(int(positions.max()) + 1)
         torch.index_select(table, 0, self.kernels.integers(positions), out=out)
 
@@ -105,7 +106,7 @@ class ModelState:
     ) -> Iterator[tuple[MediaItem, Unit, slice, slice]]:
         """Yields each unit that the step reads, the part of its span, and the step's rows."""
         row = 0
-        for seq in seqs:
+        for seq in seqs if any(self.items.values()) else ():
             for item in self.items[seq.sequence_id]:
                 shift = row - seq.start
                 for unit in item.units if item.units[-1].end > seq.start else ():

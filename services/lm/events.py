@@ -20,7 +20,8 @@ class EmbeddingsNeeded:
     units: list[Unit]
 
 
-class NewToken(NamedTuple):
+@dataclass(slots=True)  # The quickest kind to make, as there is one for each token.
+class NewToken:
     sampled: SampledToken
     first: bool
     last: bool

@@ -14,6 +14,7 @@ from triptych.runners.interface.request import (
 )
 from triptych.services.lm import events
 from triptych.services.lm.cache.manager import CacheManager
+from triptych.services.lm.decode_run import DecodeRun
 from triptych.services.lm.sequence import Sequence
 from triptych.services.lm.speculation.drafters import Draft
 from triptych.services.lm.speculation.speculator import MAX_SEQUENCES, Speculator
@@ -40,6 +41,7 @@ class Scheduler:
     ) -> None:
         self._config, self.cache, self.speculator = config, cache, speculator
         self._drafts: dict[Sequence, Draft] = {}  # Those of the last step that was scheduled.
+        self._decode_run: DecodeRun | None = None
         self.sequences: dict[int, Sequence] = {}
         self.waiting: list[Sequence] = []  # Both by rank.
         self.running: list[Sequence] = []
@@ -63,6 +65,7 @@ class Scheduler:
         """Frees a sequence that has finished, been cancelled or failed. May be called again."""
         if self.sequences.pop(sequence.id, None) is None:
             return
+        self._decode_run = None
         for queue in (self.running, self.waiting):
             if sequence in queue:
                 queue.remove(sequence)
@@ -96,41 +99,62 @@ class Scheduler:
 
     def schedule_ahead(self, in_flight: list[ScheduledSequence]) -> list[ScheduledSequence]:
         """Async scheduling: the step after one that is not yet committed, if that step is sure to
-        decode the same sequences and needs nothing of the host."""
-        own = [self.sequences[s.sequence_id] for s in in_flight if s.sequence_id in self.sequences]
-        if len(own) < len(in_flight):
+        decode the same sequences and needs nothing of the host.
+
+        Only `commit` may come between two calls for consecutive steps. A step that this returned
+        is not valid after the call that follows its commit.
+        """
+        run = self._decode_run
+        if run is None or run.latest is not in_flight:
+            run = self._start_decode_run(in_flight)
+        self._decode_run = None
+        if run is None or run.steps_left < 1:
             return []
-        if any(map(self._runnable, set(self.running).difference(own))):
-            return []
-        if self.speculator and self.speculator.choose(own, len(own)):
+        if self.speculator and self.speculator.choose(run.sequences, len(in_flight)):
             return []  # Drafts need the last token on the host.
-        ahead = [scheduled.next_decode() for scheduled in in_flight]
-        for sequence, scheduled, following in zip(own, in_flight, ahead, strict=True):
-            end = following.start
-            ends = sequence.is_kv_producer or end + 1 >= sequence.max_length
-            if not scheduled.sampling_params or ends or scheduled.prompt_outputs:
+        # Snapshots fall due, and blocks run out, only at a block's end.
+        for sequence, end in run.at_block_ends():
+            if self.cache.states.is_snapshot_due(sequence, end):
                 return []
-            # Snapshots fall due, and blocks run out, only at a block's end.
-            if not end % BLOCK_TOKENS and (
-                self.cache.states.is_snapshot_due(sequence, end)
-                or not self.cache.allocate(sequence, end + 1)
-            ):
+            if not self.cache.allocate(sequence, end + 1):
                 return []
-        return ahead
+        self._decode_run = run
+        return run.next_step()
+
+    def _start_decode_run(self, step: list[ScheduledSequence]) -> DecodeRun | None:
+        own = [self.sequences[s.sequence_id] for s in step if s.sequence_id in self.sequences]
+        if len(own) < len(step) or any(sequence.is_kv_producer for sequence in own):
+            return None
+        if any(not scheduled.sampling_params or scheduled.prompt_outputs for scheduled in step):
+            return None
+        others = set(self.running).difference(own)
+        if any(map(self._runnable, others)):
+            return None
+        return DecodeRun(own, step)
 
     def commit(self, step: list[ScheduledSequence], output: ModelOutput) -> None:
         """Takes in a step's tokens and failures."""
+        results, commit_decode = dict(output.items()), self.cache.commit_decode
         for scheduled in step:
             sequence = self.sequences.get(scheduled.sequence_id)
-            result = output.get(scheduled.sequence_id)
+            result = results.get(scheduled.sequence_id)
             if sequence is None:  # It ended in the step before, after this one had begun.
                 continue
+            if type(result) is SampledToken and len(scheduled.tokens) == 1:
+                # Nearly every token is in the midst of an answer, where there is little to do.
+                tokens, token = sequence.tokens, result.id
+                in_midst = sequence.prompt_length < len(tokens) < sequence.max_length - 1
+                if in_midst and token not in sequence.stop_tokens and not sequence.is_kv_producer:
+                    tokens.append(token)
+                    sequence.mtp_draft = result.next_draft
+                    self.outbox.append((sequence, events.NewToken(result, False, False, None)))
+                    commit_decode(sequence, scheduled)
+                    continue
             if isinstance(result, Exception):
                 self.remove(
                     sequence, events.SequenceFailed(str(result), isinstance(result, GrammarError))
                 )
-                continue
-            if result is None:
+            elif result is None:
                 self.cache.commit(sequence, scheduled)
             else:
                 self._take_tokens(
@@ -325,7 +349,7 @@ class Scheduler:
         return next(filter(self._lacks_media, last), holders[0])
 
     def _preempt(self, sequence: Sequence) -> None:
-        self.preemptions += 1
+        self.preemptions, self._decode_run = self.preemptions + 1, None
         if sequence.is_kv_consumer or sequence.max_local_prefill is not None:
             self.remove(sequence, events.SequenceLost("preempted"))
             return

@@ -11,7 +11,7 @@ from triptych.services.lm.block_hashes import BlockHasher
 _ids = itertools.count()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     """A request on an LM replica. Only the engine's thread touches it, from its submission until
     its removal."""
@@ -48,6 +48,12 @@ class Sequence:
     # The units still to be read: first those pinned in the encoder cache, then the rest.
     pinned: deque[Unit] = field(default_factory=deque)
     unpinned: deque[Unit] = field(default_factory=deque)
+
+    _hasher: BlockHasher = field(init=False)
+    units: list[Unit] = field(init=False)
+    waiting_for_remote_kv: bool = field(init=False)
+    prompt_length: int = field(init=False)
+    prompt_outputs: request.PromptOutputs | None = field(init=False)
 
     def __post_init__(self) -> None:
         self._hasher = BlockHasher(self.items, self.salt)

@@ -15,6 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
 from support import gpus, tiny
 from support.families import FAMILIES
@@ -42,6 +43,9 @@ MODELS = {"llama": tiny.write_text_model, "qwen3_vl": FAMILIES["qwen3_vl"]}
 class GpuWithoutGraphs(gpus.HostGpu):
     def capture(self, work):
         return lambda: None
+
+    def pinned(self, *shape, dtype):  # Without the stand-in's own bookkeeping.
+        return torch.empty(shape, dtype=dtype)
 
 
 def open_runner(folder, streams, context):
@@ -92,7 +96,6 @@ def measure(model="llama", streams=STREAMS, contexts=CONTEXTS, steps=STEPS):
 
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         MODELS[model](Path(folder))
-        gpus.stand_in(patch)
         runner = open_runner(folder, streams, max(contexts) + steps + BLOCK_TOKENS)
         patch.setattr(GridExecutor, "__call__", lambda *_, **__: None)
         patch.setattr(EagerProgram, "run", lambda *_: None)

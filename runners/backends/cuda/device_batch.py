@@ -24,11 +24,12 @@ class _DeviceCopy:
         self.capacity = rows = -(-batch.by_row.shape[1] // 4) * 4  # Triton likes 16-byte alignment.
         size = TABLES * rows + max(1, len(batch.block_tables))
         self.memory = kernels.buffer(size, dtype=torch.int32)
-        self.places = np.arange(TABLES * rows, dtype=np.int32)
+        self.places = np.arange(TABLES * rows, dtype=np.int32).reshape(TABLES, rows)
         self.table_changes = batch.watch()
         self.by_row = b""
         self.layout: object = None  # All that the tiles and runs were worked out from.
         self.counts = 0, 0  # Of tiles and of runs.
+        self.row_places = self.places[0, :0]  # The places of `by_row`, as padded.
 
 
 _copies: WeakKeyDictionary[PagedBatch, _DeviceCopy] = WeakKeyDictionary()
@@ -59,29 +60,40 @@ class DeviceBatch:
         batch, copy = self._batch, self._copy
         ends = [span.stop for span, _ in batch.sequences if span.stop <= rows]
         self.decode_only, layout = len(ends) == rows, (ends, rows, padded, self.tile_rows)
-        by_row = np.empty((5, padded), np.int32)
-        by_row[:, :rows], by_row[:, rows:] = batch.by_row[:, :rows], PADDING
+        by_row = batch.by_row[:, :rows]
+        if padded > rows:
+            by_row = np.concatenate([by_row, PADDING.repeat(padded - rows, 1)], 1)
 
-        changes: list[tuple[Integers, Integers]] = []
-        if (row_bytes := by_row.tobytes()) != copy.by_row:
-            places = copy.places.reshape(TABLES, -1)[:5, :padded]
-            changes.append((places.ravel(), by_row.ravel()))
-        counts = copy.counts
+        places: list[Integers] = []
+        values: list[Integers] = []
+        counts, row_places = copy.counts, copy.row_places
         if layout != copy.layout:
             tiles, runs = self._tiles_and_runs(ends, range(rows, padded))
             counts = len(tiles) // 2, len(runs) // 2
-            for first, values in ((TILES, tiles), (RUNS, runs)):
-                changes.append((copy.places[first * copy.capacity :][: len(values)], values))
-        tables = TABLES * copy.capacity
+            row_places = copy.places[:TILES, :padded].ravel()
+            places += (
+                copy.places[TILES:].ravel()[: len(tiles)],
+                copy.places[RUNS:].ravel()[: len(runs)],
+            )
+            values += tiles, runs
+        if (row_bytes := by_row.tobytes()) != copy.by_row:
+            places.append(row_places)
+            values.append(np.frombuffer(row_bytes, np.int32))
+        tables = copy.places.size
         for span in copy.table_changes:
-            entries = np.arange(tables + span.start, tables + span.stop, dtype=np.int32)
-            changes.append((entries, batch.block_tables[span]))
-        if changes:
-            pairs = np.concatenate([change[half] for half in (0, 1) for change in changes])
-            where, what = self._kernels.upload(torch.from_numpy(pairs.reshape(2, -1))).unbind()
+            places.append(np.arange(tables + span.start, tables + span.stop, dtype=np.int32))
+            values.append(batch.block_tables[span])
+        if places:
+            pairs = torch.from_numpy(np.concatenate(places + values).reshape(2, -1))
+            where, what = self._kernels.upload(pairs).unbind()
             copy.memory.index_put_((where,), what)
         # Last, so that an upload which fails is made again in full.
-        copy.by_row, copy.layout, copy.counts = row_bytes, layout, counts
+        copy.by_row, copy.layout, copy.counts, copy.row_places = (
+            row_bytes,
+            layout,
+            counts,
+            row_places,
+        )
         copy.table_changes.clear()
         self.tile_count, self.run_count = counts
 

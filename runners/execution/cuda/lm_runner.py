@@ -8,13 +8,13 @@ from torch import Tensor
 
 from triptych.runners.backends.cuda.kernels import GpuKernels, GpuProgram
 from triptych.runners.backends.paged_batch import Segment
-from triptych.runners.execution.cuda.sampler import Sampler, check_sampler
+from triptych.runners.execution.cuda.sampler import Sampler
+from triptych.runners.execution.cuda.sampler_check import check_sampler
 from triptych.runners.execution.family import DecoderFamily
 from triptych.runners.execution.lm_runner import LmRunner
 from triptych.runners.execution.parallel.group import TensorParallelGroup
 from triptych.runners.interface.errors import DeviceLostError
 from triptych.runners.interface.request import (
-    PENDING_TOKEN,
     ModelOutput,
     SamplingParams,
     ScheduledSequence,
@@ -48,6 +48,7 @@ class GpuRunner(LmRunner):
         group: TensorParallelGroup | None = None,
     ) -> None:
         self._sampler = Sampler(kernels, config.max_sequences, family.decoder.vocab_size)
+        self._only_decoded = False  # Whether the last step had one row for each sequence.
         self._sampler_fault = check_sampler(kernels, family.decoder.vocab_size)
         if self._sampler_fault:
             message = (
@@ -79,7 +80,7 @@ class GpuRunner(LmRunner):
             seqs = [ScheduledSequence(-2 - i, 0, [0], [0], params, [0]) for i in range(count)]
             logits = decoder.forward(rows, range(count))
             if not self._sampler_fault:
-                dict(self._sampler.sample(seqs, logits))
+                dict(self._sampler.sample(seqs, logits) or {})
 
         return int(self.kernels.gpu.free_memory_during(profile) * KV_MEMORY_FRACTION)
 
@@ -89,17 +90,35 @@ class GpuRunner(LmRunner):
         except torch.AcceleratorError as error:  # Unlike a lack of memory, these do not clear.
             raise DeviceLostError(str(error)) from error
 
+    def compute(
+        self, seqs: Sequence[ScheduledSequence], media: Mapping[bytes, Tensor]
+    ) -> tuple[list[ScheduledSequence], Tensor]:
+        only_decoded, self._only_decoded, rows = self._only_decoded, False, len(seqs)
+        if not only_decoded or not seqs[0].is_ahead:
+            result = super().compute(seqs, media)
+            self._only_decoded = all(len(seq.tokens) == 1 for seq in seqs)
+            return result
+        # Most steps are the last one again, a position further on.
+        self._tables.advance(seqs)
+        if self._config.window:
+            self._window_tables.advance(seqs)
+            self._skip_to_windows(rows)
+        self.state.fill(seqs, self._tokens(seqs), media, self.decoder.workspace)
+        lora_spans = [(slice(i, i + 1), seq.adapter) for i, seq in enumerate(seqs) if seq.adapter]
+        logits = self.decoder.forward(rows, range(rows), lora_spans)
+        self._only_decoded = True
+        return list(seqs), logits
+
     def sample(self, seqs: Sequence[ScheduledSequence], logits: Tensor) -> ModelOutput:
         on_host = not seqs or self._logits_processor or self._sampler_fault
-        if on_host or self._sampler.settings(seqs).restricts_tokens:
-            return super().sample(seqs, logits.float().cpu())
-        return self._sampler.sample(seqs, logits)
+        output = None if on_host else self._sampler.sample(seqs, logits)
+        return output or super().sample(seqs, logits.float().cpu())
 
     def is_pending(self, output: ModelOutput) -> bool:
         return output is self._sampler.last_output and not self._mtp  # An MTP head has waited.
 
     def _tokens(self, seqs: Sequence[ScheduledSequence]) -> Tensor:
-        if seqs[0].tokens[0] != PENDING_TOKEN:
+        if not seqs[0].is_ahead:
             return super()._tokens(seqs)
         return self._sampler.pending_tokens(seqs)
 

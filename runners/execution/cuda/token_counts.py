@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from triptych.runners.backends.interface import Kernels
 from triptych.runners.execution.sequence_slots import SequenceSlots
@@ -20,23 +21,23 @@ class TokenCounts:
     def __init__(self, kernels: Kernels, sequences: int, vocab_size: int) -> None:
         self._kernels, self._slots = kernels, SequenceSlots(range(sequences))
         self.table = kernels.buffer(sequences, vocab_size, dtype=torch.int32)
-        self._counted = [-1] * sequences  # How many of its sequence's tokens each row has.
+        self._counted = np.full(sequences, -1)  # How many of its sequence's tokens each row has.
 
-    def rows_for(self, seqs: Sequence[ScheduledSequence]) -> list[int]:
+    def rows_for(self, seqs: Sequence[ScheduledSequence]) -> NDArray[np.int64]:
         """Returns the sequences' rows, which hold all their tokens so far. The caller adds those
         that it samples, and then calls `advance`."""
         rows, newcomers = self._slots.assign([seq.sequence_id for seq in seqs])
         for seq, row in zip(seqs, rows, strict=True) if newcomers else ():
             if seq.sequence_id in newcomers:
                 self._counted[row] = -1
+        counted = self._counted.tolist()
         for seq, row in zip(seqs, rows, strict=True):
-            if self._counted[row] != seq.start + len(seq.tokens):
+            if counted[row] != seq.start + len(seq.tokens):
                 self._count(seq, row)
-        return rows
+        return np.array(rows, np.int64)
 
-    def advance(self, rows: Sequence[int]) -> None:
-        for row in rows:
-            self._counted[row] += 1
+    def advance(self, rows: NDArray[np.int64]) -> None:
+        self._counted[rows] += 1
 
     def _count(self, seq: ScheduledSequence, row: int) -> None:
         assert seq.sampling_params

@@ -139,6 +139,15 @@ class CacheManager:
         self.advance(sequence, end)
         self.states.keep_snapshot(sequence)
 
+    def commit_decode(self, sequence: Sequence, scheduled: ScheduledSequence) -> None:
+        """A quicker `commit`, for a step that has computed one token of a sequence's answer."""
+        end = scheduled.start + 1
+        if not end % BLOCK_TOKENS or sequence.pinned or sequence.unpinned:
+            return self.commit(sequence, scheduled)
+        if self.window:
+            self.window.advance(sequence, end)
+        sequence.num_computed_tokens, sequence.unchanged_blocks = end, end // BLOCK_TOKENS + 1
+
     def advance(self, sequence: Sequence, tokens: int) -> None:
         """Records that this many tokens have KV. Their full blocks enter the prefix cache."""
         for index in range(sequence.num_computed_tokens // BLOCK_TOKENS, tokens // BLOCK_TOKENS):

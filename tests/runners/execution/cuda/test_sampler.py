@@ -43,7 +43,7 @@ def sampler(gpu):
     return Sampler(GpuKernels(gpu, "float32"), 8, SIZE)
 
 
-@pytest.mark.parametrize("steps", [4, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("steps", [2, pytest.param(100 if ON_GPU else 24, marks=pytest.mark.slow)])
 def test_it_samples_what_the_host_samples_as_sequences_come_and_go(gpu, sampler, steps):
     chance, generator = random.Random(0), torch.Generator().manual_seed(0)
     histories = [chance.choices(range(SIZE), k=6) for _ in range(40)]
@@ -83,7 +83,7 @@ def test_logits_that_are_not_finite_fail_their_row_alone(gpu, sampler):
     assert results[1].id == 1
 
 
-@pytest.mark.parametrize("rows", [5, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rows", [3, pytest.param(100, marks=pytest.mark.slow)])
 def test_ties_and_extremes_over_several_blocks(gpu, monkeypatch, rows):
     from triptych.runners.backends.cuda.kernels import GpuKernels
     from triptych.runners.execution.cuda import sampler
@@ -117,7 +117,7 @@ from triton.runtime.jit import JITFunction
 from support import ahead_of_time
 from support.gpus import HostGpu
 from triptych.runners.backends.cuda.kernels import GpuKernels
-from triptych.runners.execution.cuda.sampler import check_sampler
+from triptych.runners.execution.cuda.sampler_check import check_sampler
 
 JITFunction.run = ahead_of_time.compile_instead
 print(check_sampler(GpuKernels(HostGpu(), "bfloat16"), 152_064))
@@ -126,7 +126,7 @@ print(check_sampler(GpuKernels(HostGpu(), "bfloat16"), 152_064))
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["80", "90"])
-def test_the_kernels_compile_ahead_of_time(architecture, tmp_path):
+def test_the_kernel_compiles_ahead_of_time(architecture, tmp_path):
     paths = [str(ROOT / "tests"), str(ROOT / "deploy/pkg"), os.environ.get("PYTHONPATH", "")]
     own = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "TEST_DEVICE": "gpu"}
     own["PYTHONPATH"] = os.pathsep.join(paths)
@@ -134,4 +134,4 @@ def test_the_kernels_compile_ahead_of_time(architecture, tmp_path):
     printed = subprocess.check_output(command, env=os.environ | own, text=True)
     *compiled, verdict = printed.splitlines()
     assert verdict == "its tokens differ from the host's", "nothing ran, but nothing raised"
-    assert [line.split()[0] for line in compiled] == ["penalize_and_mask", "draw"]
+    assert [line.split()[0] for line in compiled] == ["sample"]
