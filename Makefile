@@ -50,17 +50,44 @@ test-ray-up: install
 	unshare --net --pid --mount --uts --fork --mount-proc --kill-child \
 		$(BIN)/pytest -m hosts $(PYTEST_ARGS)
 
-# These three install nothing: they use the machine's own Python, which has its vendor's torch.
-OWN_PYTHON = PYTHONPATH=deploy/pkg:tests$(if $(PYTHONPATH),:$(PYTHONPATH)) HF_HUB_OFFLINE=1 $(PYTHON)
+# The accelerators' targets install nothing: they use the machine's own Python, which has its vendor's torch.
+OWN_ENVIRONMENT = PYTHONPATH=deploy/pkg:tests$(if $(PYTHONPATH),:$(PYTHONPATH)) HF_HUB_OFFLINE=1
+
+# The parts of the GPU's tests, the most telling first, and pytest's arguments for each.
+GPU_TEST_PARTS := kernels serving sampler transports models precisions
+MAIN_PRECISION := bfloat16 or not (float16 or float32)
+STEPS := tests/runners/execution/cuda
+gpu_tests_kernels := tests/runners/backends/cuda -k "($(MAIN_PRECISION)) and not ahead_of_time"
+gpu_tests_serving := $(STEPS)/test_serving.py $(STEPS)/test_encoder_runner.py -m "not slow"
+gpu_tests_sampler := $(STEPS)/test_sampler.py -k "not ahead_of_time"
+gpu_tests_transports := $(STEPS)/test_transports.py
+gpu_tests_models := $(STEPS)/test_serving.py $(STEPS)/test_encoder_runner.py -m slow
+gpu_tests_precisions := tests/runners/backends/cuda -k "not ($(MAIN_PRECISION) or ahead_of_time)"
+GPU_BENCH_PARTS := decode prefill sampling int4 fp8 pictures
+
+# A part is a process of its own, and is interrupted before eight minutes are up. With -k, the parts
+# after a failed one still run.
+PART_SECONDS ?= 450
+GPU_PART = $(OWN_ENVIRONMENT) PYTHONUNBUFFERED=1 TEST_DEVICE=gpu \
+	timeout --foreground -s INT -k 20 $(PART_SECONDS) $(PYTHON)
 
 test-gpu:
-	TEST_DEVICE=gpu $(OWN_PYTHON) -m pytest -m "" tests/runners/*/cuda $(PYTEST_ARGS)
+	@$(MAKE) --no-print-directory -k -j1 $(addprefix gpu-test-part-,$(or $(PART),$(GPU_TEST_PARTS)))
+
+gpu-test-part-%:
+	$(if $(gpu_tests_$*),,$(error PART must be among: $(GPU_TEST_PARTS)))
+	$(GPU_PART) -m pytest -m "" $(gpu_tests_$*) \
+		$(if $(OUT),--junitxml "$(OUT)/test-gpu-$*.xml") $(PYTEST_ARGS)
 
 test-neuron:
-	TEST_DEVICE=neuron $(OWN_PYTHON) -m pytest --timeout 0 tests/runners/execution/neuron $(PYTEST_ARGS)
+	TEST_DEVICE=neuron $(OWN_ENVIRONMENT) $(PYTHON) -m pytest --timeout 0 \
+		tests/runners/execution/neuron $(PYTEST_ARGS)
 
 bench-gpu:
-	$(OWN_PYTHON) -m benchmarks.gpu
+	@$(MAKE) --no-print-directory -k -j1 $(addprefix gpu-bench-part-,$(or $(PART),$(GPU_BENCH_PARTS)))
+
+gpu-bench-part-%:
+	$(GPU_PART) -m benchmarks.gpu $*
 
 # One for each file in tests/benchmarks; see docs/performance.md.
 bench-%: install

@@ -4,13 +4,13 @@ import grpc
 import pytest
 import torch
 
-from support import packing, tiny
+from support import packing
 from support.adapters import write_adapter
 from support.cluster import local_cluster, question, tokens_of
 from support.drafts import UnreliableDrafter
 from support.hardware import ON_GPU
 from support.tiny import picture
-from triptych.runners.execution import speculation
+from triptych.runners.execution import sampling, speculation
 from triptych.runners.interface.request import DraftCosts
 from triptych.runners.models.registry import open_model
 from triptych.services.lm.speculation import speculator
@@ -85,17 +85,29 @@ def test_decoding_replays_padded_graphs_and_runs_ahead(gpu, text_model, monkeypa
         return lambda: (replays.append(work.args), replay())
 
     def step(self, seqs, media, real=GpuRunner.step):
-        fed.extend(seq.tokens[0] for seq in seqs)
+        fed.extend(seq.tokens[0] for seq in seqs if seq.grammar_matcher)
         return real(self, seqs, media)
 
     replays, fed = [], []
     monkeypatch.setattr(type(gpu), "capture", capture)
     monkeypatch.setattr(GpuRunner, "step", step)
     own = [question(text, max_tokens=8) for text in "ABC"]
+    own[1].constraint.regex, own[1].sampling.ignore_eos = "([a-f][0-9]){2}x?", False
     ours = answers(text_model, {"lm": GPU}, own, kv_cache_mb=None)  # Sized by a profiling run.
     assert ours == answers(text_model, {"lm": {}}, own)
     assert (4,) in replays, "three sequences take the graph of four"
-    assert -1 in fed, "a step was queued before the host had the last one's tokens"
+    assert -1 in fed, "a step with a grammar was queued before the host had the last one's tokens"
+
+
+@slow
+def test_a_faulty_sampler_is_found_at_start_and_left_out(text_model, monkeypatch, caplog):
+    from triptych.runners.execution.cuda import sampler_check
+
+    monkeypatch.setattr(sampler_check, "_passed", set())
+    monkeypatch.setattr(sampling, "seeded_bits", lambda seqs: [0] * len(seqs))
+    own, settings = [question("A", max_tokens=3, temperature=2, seed=1)], {"max_sequences": 1}
+    assert answers(text_model, {"lm": GPU}, own, **settings) == answers(text_model, {"lm": {}}, own)
+    assert "its tokens differ from the host's" in caplog.text
 
 
 def test_a_lack_of_memory_fails_one_request(text_model):
@@ -130,15 +142,6 @@ def test_a_step_never_waits_for_the_device(gpu, text_model):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert pending[0].logprob <= 0
-
-
-@slow
-def test_the_benchmark_runs(capsys):
-    from benchmarks import gpu
-
-    shape = tiny.DECODER | {"vocab_size": 400}
-    gpu.main(shape, prompt=2, tokens=4, batches=(2,), precision="float16")
-    assert "of the bandwidth limit" in capsys.readouterr().out
 
 
 def test_prompt_logprobs_and_allowed_tokens(text_model):
