@@ -123,7 +123,7 @@ class Scheduler:
 
     def _start_decode_run(self, step: list[ScheduledSequence]) -> DecodeRun | None:
         own = [self.sequences[s.sequence_id] for s in step if s.sequence_id in self.sequences]
-        if len(own) < len(step) or any(sequence.is_kv_producer for sequence in own):
+        if not own or len(own) < len(step) or any(sequence.is_kv_producer for sequence in own):
             return None
         if any(not scheduled.sampling_params or scheduled.prompt_outputs for scheduled in step):
             return None
