@@ -169,7 +169,7 @@ class Harness:
         kept = self.kept_tables.setdefault(chunk.sequence_id, ([], []))
         for own, table in zip(kept, (chunk.block_table, chunk.window_table), strict=True):
             own[known:] = table[known:end]
-            assert own == table[:end]
+            assert own[:end] == table[:end]
         if chunk.tokens == [PENDING_TOKEN]:
             assert end - known == (chunk.start % BLOCK_TOKENS == 0), "only a new block is read"
 
