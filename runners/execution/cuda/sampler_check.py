@@ -33,8 +33,8 @@ def check_sampler(kernels: GpuKernels, vocab_size: int) -> str | None:
     ]
     try:
         on_device = kernels.upload(torch.from_numpy(logits)).to(kernels.dtype)
-        output = Sampler(kernels, len(seqs), vocab_size).sample(seqs, on_device) or {}
-        ours = list(output.values())
+        output = Sampler(kernels, len(seqs), vocab_size).sample(seqs, on_device)
+        ours = list(output.values()) if output else []
     except torch.AcceleratorError:
         raise
     except Exception as error:  # Triton's compiler raises many kinds.

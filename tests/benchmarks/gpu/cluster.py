@@ -11,7 +11,13 @@ from support.cluster import Client, eventually
 from support.processes import ROOT, background, free_ports
 
 MAIN = "from triptych.services.cli.main import main; main()"
-STAND_IN = "import pytest, support.gpus; support.gpus.stand_in(pytest.MonkeyPatch()); "
+# An encoder's trial run is left out, since its picture would take the interpreter many minutes.
+STAND_IN = """
+import pytest, support.gpus
+from triptych.runners.execution.encoder_runner import EncoderRunner
+support.gpus.stand_in(pytest.MonkeyPatch())
+EncoderRunner.measure = lambda _: 1.0
+"""
 START_SECONDS = 400
 
 

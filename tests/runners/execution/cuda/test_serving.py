@@ -10,6 +10,7 @@ from support.cluster import local_cluster, question, tokens_of
 from support.drafts import UnreliableDrafter
 from support.hardware import ON_GPU
 from support.tiny import picture
+from triptych.runners.backends.torch.eager import EagerProgram
 from triptych.runners.execution import sampling, speculation
 from triptych.runners.interface.request import DraftCosts
 from triptych.runners.models.registry import open_model
@@ -171,3 +172,22 @@ def test_drafts_are_verified_on_the_device(text_model, monkeypatch):
     with local_cluster(text_model, pools={"lm": GPU}, max_sequences=4) as cluster:
         assert list(map(tokens_of, cluster.together(own))) == expected
         assert cluster.metric('draft_tokens_total{drafter="test",outcome="accepted"}')
+
+
+@slow
+@pytest.mark.parametrize("name", ["gemma3", "mllama", "qwen3_5"])
+def test_running_ahead_over_several_blocks(name, family_model, architecture, monkeypatch):
+    """With a window, cross-attention, and recurrent state with M-RoPE."""
+    from triptych.runners.backends.cuda.kernels import GpuProgram
+
+    if not ON_GPU:  # The interpreter is too slow for so many steps.
+        for operation in ("linear", "attention", "normalize", "delta", "run"):
+            monkeypatch.setattr(GpuProgram, operation, getattr(EagerProgram, operation))
+        monkeypatch.setattr(GpuProgram, "capture", lambda *_: None)
+    folder = (architecture if name == "gemma3" else family_model)(name)[0]
+    own = [
+        question(picture(1, 16, 16), "What", max_tokens=36),
+        question("A red", max_tokens=25, repetition_penalty=1.5),
+    ]
+    ours = answers(folder, {"encoder": {}, "lm": GPU}, own)
+    assert ours == answers(folder, {"encoder": {}, "lm": {}}, own)
