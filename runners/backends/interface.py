@@ -14,7 +14,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from triptych.runners.backends.paged_kv import KvLayout, PagedBatch, PagedKv
+from triptych.runners.backends.paged_batch import PagedBatch
+from triptych.runners.backends.paged_kv import KvLayout, PagedKv
 from triptych.runners.loading.quantized_weight import QuantizedWeight
 
 
@@ -230,6 +231,7 @@ class Kernels(Protocol):
     device: torch.device
     dtype: torch.dtype  # The type of buffers.
     kv_dtype: torch.dtype
+    kv_layout: KvLayout
 
     def buffer(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Returns contiguous zeros on the device."""
@@ -255,12 +257,7 @@ class Kernels(Protocol):
         """Returns a count that grows as operations end. Safe to call from any thread."""
 
 
-def kv_layout(kernels: Kernels) -> KvLayout:
-    """Returns the CPU's layout, unless a back end chooses another with a `kv_layout` attribute."""
-    return getattr(kernels, "kv_layout", KvLayout.TRANSPOSED_KEYS)
-
-
 def allocate_kv(kernels: Kernels, blocks: int, layers: int, kv_heads: int, dim: int) -> PagedKv:
     """Returns an empty KV cache on a back end's device, in its type and layout."""
     zeros = partial(kernels.buffer, dtype=kernels.kv_dtype)
-    return PagedKv(blocks, layers, kv_heads, dim, zeros, kv_layout(kernels))
+    return PagedKv(blocks, layers, kv_heads, dim, zeros, kernels.kv_layout)

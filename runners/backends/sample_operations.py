@@ -8,7 +8,8 @@ from torch import Tensor
 
 from triptych.runners.backends import interface
 from triptych.runners.backends.interface import Activation, Heads, Norm, Program, Projection, Scale
-from triptych.runners.backends.paged_kv import PagedBatch, Segment, split_pages
+from triptych.runners.backends.paged_batch import PagedBatch, Segment
+from triptych.runners.backends.paged_kv import split_pages
 from triptych.runners.interface.request import BLOCK_TOKENS, AttentionWindow, blocks_for
 from triptych.runners.loading.quantized_weight import QuantFormat, QuantizedWeight
 

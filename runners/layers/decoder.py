@@ -15,7 +15,8 @@ from triptych.runners.backends.interface import (
     Scale,
     allocate_kv,
 )
-from triptych.runners.backends.paged_kv import PagedBatch, PagedKv
+from triptych.runners.backends.paged_batch import PagedBatch
+from triptych.runners.backends.paged_kv import PagedKv
 from triptych.runners.layers.attention import CrossAttention, KvLayer
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.layers.gated_delta import GatedDeltaNet

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from triptych.runners.backends import interface as backend
 from triptych.runners.backends.interface import Activation, Heads, Kernels, Norm, PackedLinear
-from triptych.runners.backends.paged_kv import PagedBatch, Segment
+from triptych.runners.backends.paged_batch import PagedBatch, Segment
 from triptych.runners.interface.request import blocks_for
 from triptych.runners.layers.weight_loader import WeightLoader, activation_named
 
@@ -181,7 +181,7 @@ class EncoderPass:
 
     def _pages(self, heads: Heads, segments: Sequence[Segment]) -> Tensor:
         count = max(segment.table[-1] + 1 for segment in segments)
-        shape = heads.kv, count, *backend.kv_layout(self.kernels).page_shape(heads.dim)
+        shape = heads.kv, count, *self.kernels.kv_layout.page_shape(heads.dim)
         return self._buffer("pages", *shape, dtype=self.kernels.kv_dtype).transpose(0, 1)
 
     def _lora_spans(self, rows: int) -> backend.LoraSpans:

@@ -7,7 +7,8 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from triptych.runners.backends.interface import AllReduce, Kernels, Norm, Program, Scale
-from triptych.runners.backends.paged_kv import PagedBatch, PagedKv
+from triptych.runners.backends.paged_batch import PagedBatch
+from triptych.runners.backends.paged_kv import PagedKv
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from triptych.services.lm.block_hashes import BlockHasher
 _ids = itertools.count()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     """A request on an LM replica. Only the engine's thread touches it, from its submission until
     its removal."""
@@ -39,6 +39,7 @@ class Sequence:
     # The blocks of windowed layers. Those before the index `window_start` have been freed.
     window_table: list[int] = field(default_factory=list)
     window_start: int = 0
+    unchanged_blocks: int = 0  # So many entries of both tables are as its last step had them.
     state_slot: int | None = None
     rollback_slot: int | None = None  # Holds its recurrent state while a step verifies drafts.
     mtp_draft: int | None = None  # The MTP head's guess at its next token.
@@ -47,6 +48,12 @@ class Sequence:
     # The units still to be read: first those pinned in the encoder cache, then the rest.
     pinned: deque[Unit] = field(default_factory=deque)
     unpinned: deque[Unit] = field(default_factory=deque)
+
+    _hasher: BlockHasher = field(init=False)
+    units: list[Unit] = field(init=False)
+    waiting_for_remote_kv: bool = field(init=False)
+    prompt_length: int = field(init=False)
+    prompt_outputs: request.PromptOutputs | None = field(init=False)
 
     def __post_init__(self) -> None:
         self._hasher = BlockHasher(self.items, self.salt)
@@ -115,12 +122,13 @@ class Sequence:
 
     def to_scheduled(self, count: int, cross_inputs: range = range(0)) -> ScheduledSequence:
         """The sequence's share of a step, if that computes its next `count` tokens."""
+        start = self.num_computed_tokens
         return ScheduledSequence(
             self.id,
-            self.num_computed_tokens,
-            self.tokens[self.num_computed_tokens : self.num_computed_tokens + count],
+            start,
+            self.tokens[start : start + count],
             self.block_table,
-            self.sampling_params if count == self.remaining else None,
+            self.sampling_params if start + count == len(self.tokens) else None,
             self.tokens,
             self.grammar_matcher,
             self.adapter,
@@ -129,6 +137,7 @@ class Sequence:
             cross_inputs,
             self.prompt_outputs,
             window_table=self.window_table,
+            unchanged_blocks=self.unchanged_blocks,
         )
 
     @property

@@ -7,7 +7,8 @@ import torch
 
 from triptych.runners.backends.cpu.selection import open_cpu_kernels
 from triptych.runners.backends.interface import Attention, Heads, Projection
-from triptych.runners.backends.paged_kv import PagedBatch, PagedKv, Segment
+from triptych.runners.backends.paged_batch import PagedBatch, Segment
+from triptych.runners.backends.paged_kv import PagedKv
 from triptych.runners.loading.quantized_weight import QuantFormat, QuantizedWeight
 from triptych.services.runtime.machine import usable_cores
 

@@ -18,7 +18,8 @@ from triptych.runners.backends.cpu import ops, packing
 from triptych.runners.backends.cpu.library import l2_bytes, open_library
 from triptych.runners.backends.interface import Activation, GatedDeltaRule, Norm, Projection, Scale
 from triptych.runners.backends.memory import Arena, lazy_zeros
-from triptych.runners.backends.paged_kv import PagedBatch, padded_dim
+from triptych.runners.backends.paged_batch import PagedBatch
+from triptych.runners.backends.paged_kv import KvLayout, padded_dim
 from triptych.runners.backends.split_linear import SplitLinear
 from triptych.runners.interface.precision import Precision
 from triptych.runners.loading.quantized_weight import QuantFormat, QuantizedWeight
@@ -70,6 +71,7 @@ class NativeKernels:
     """Implements Kernels with one variant of the C++ library, and a pool of threads."""
 
     device, dtype = torch.device("cpu"), torch.float32
+    kv_layout = KvLayout.TRANSPOSED_KEYS
 
     def __init__(self, name: str, path: Path, threads: int, precision: str) -> None:
         self.name, self.threads, self._precision = name, threads, precision

@@ -10,7 +10,7 @@ from triptych.runners.backends.cuda.device_batch import DeviceBatch
 from triptych.runners.backends.cuda.launches import block_size
 from triptych.runners.backends.cuda.triton_kernels import delta as triton_kernels
 from triptych.runners.backends.interface import GatedDeltaRule, Kernels
-from triptych.runners.backends.paged_kv import PagedBatch
+from triptych.runners.backends.paged_batch import PagedBatch
 
 # The chunked form takes dozens of launches for each sequence, and the other two for all of them.
 MIN_CHUNKED_ROWS = 256

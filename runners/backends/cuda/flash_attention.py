@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from triptych.runners.backends.interface import Attention, Kernels
-from triptych.runners.backends.paged_kv import PagedBatch, split_pages
+from triptych.runners.backends.paged_batch import PagedBatch
+from triptych.runners.backends.paged_kv import split_pages
 from triptych.runners.interface.request import BLOCK_TOKENS
 
 # Gathering keys pays only if enough rows read them. The second also bounds the copy's memory.

@@ -19,7 +19,8 @@ from triptych.runners.backends.cuda.device_batch import DeviceBatch
 from triptych.runners.backends.cuda.lora import GpuAdapter, LoraBatch
 from triptych.runners.backends.cuda.weights import Weights, pack_experts, pack_weight
 from triptych.runners.backends.interface import GatedDeltaRule, Norm, Projection
-from triptych.runners.backends.paged_kv import KvLayout, PagedBatch
+from triptych.runners.backends.paged_batch import PagedBatch
+from triptych.runners.backends.paged_kv import KvLayout
 from triptych.runners.backends.split_linear import SplitLinear
 from triptych.runners.backends.torch import eager
 from triptych.runners.loading.quantized_weight import QuantizedWeight
@@ -191,7 +192,6 @@ class GpuProgram(eager.EagerProgram):
     def _device_batch(self, batch: PagedBatch) -> DeviceBatch:
         if batch not in self._device_batches:
             self._device_batches[batch] = DeviceBatch(batch, self._kernels)
-            self._device_batches[batch].tile_rows = len(batch.positions)  # Plans cut their own.
         return self._device_batches[batch]
 
     def capture(self, sizes: Sequence[int]) -> None:

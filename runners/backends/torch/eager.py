@@ -14,7 +14,8 @@ from torch.nn import functional
 from triptych.runners.backends import interface
 from triptych.runners.backends.interface import Activation, GatedDeltaRule, Norm, Projection, Scale
 from triptych.runners.backends.memory import lazy_zeros
-from triptych.runners.backends.paged_kv import PagedBatch, split_pages
+from triptych.runners.backends.paged_batch import PagedBatch
+from triptych.runners.backends.paged_kv import KvLayout, split_pages
 from triptych.runners.backends.split_linear import SplitLinear
 from triptych.runners.backends.torch import TORCH
 from triptych.runners.interface.request import BLOCK_TOKENS
@@ -255,6 +256,7 @@ class EagerKernels:
     """Implements Kernels in plain torch."""
 
     name, device, dtype = TORCH, torch.device("cpu"), torch.float32
+    kv_layout = KvLayout.TRANSPOSED_KEYS
 
     def __init__(self, threads: int) -> None:
         self.threads, self.completed_ops, self.kv_dtype = threads, 0, self.dtype

@@ -1,194 +1,156 @@
 """Samples on the device, with the same random numbers and tokens as execution/sampling.py."""
 
-from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import ItemsView, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from triptych.runners.backends.cuda.kernels import GpuKernels
 from triptych.runners.execution import sampling
-from triptych.runners.interface.errors import GrammarError
-from triptych.runners.interface.request import SampledToken, SamplingParams, ScheduledSequence
+from triptych.runners.execution.cuda import sampling_kernels
+from triptych.runners.execution.cuda.sampling_settings import SamplingSettings
+from triptych.runners.execution.cuda.token_counts import TokenCounts
+from triptych.runners.interface.request import (
+    GrammarCursor,
+    SampledToken,
+    ScheduledSequence,
+)
 
 Outcome = SampledToken | Exception
 Outcomes = dict[int, Outcome]  # The keys are sequence ids.
+
+MAX_BLOCK = 4096  # The most scores that the kernel holds at once.
 
 
 class AsyncModelOutput(Mapping[int, Outcome]):
     """A step's results by sequence id. The first look at them waits for the device."""
 
     def __init__(
-        self,
-        kernels: GpuKernels,
-        seqs: Sequence[ScheduledSequence],
-        tensors: list[Tensor],
-        failed: Outcomes,
+        self, kernels: GpuKernels, batch: SamplingSettings, logprobs: list[Tensor], failed: Outcomes
     ) -> None:
-        self.tokens, self.rows = tensors[0], {seq.sequence_id: i for i, seq in enumerate(seqs)}
-        self._seqs, self._failed = seqs, failed
-        self._copies, self._done = list(map(kernels.download, tensors)), kernels.gpu.event()
+        self.tokens, self.ids = batch.tokens, batch.ids
+        self._top_logprobs, self._failed = batch.top_logprobs, failed
+        self._copies = [kernels.download(tensor) for tensor in (batch.results, *logprobs)]
+        self._done = kernels.gpu.event()
 
     @cached_property
     def _results(self) -> Outcomes:
         self._done.synchronize()
-        results: Outcomes = {}
-        rows = zip(self._seqs, *(copy.tolist() for copy in self._copies), strict=True)
-        for seq, token, finite, *logprobs in rows:
-            outcome: Outcome = SampledToken(token)
-            if not finite:
-                outcome = sampling.BadLogitsError()
-            elif seq.sampling_params and (count := seq.sampling_params.top_logprobs) is not None:
-                outcome = SampledToken(token, logprobs[0], logprobs[1][:count], logprobs[2][:count])
-            results[seq.sequence_id] = outcome
-        return results | self._failed
+        (tokens, bad), *logprobs = (copy.tolist() for copy in self._copies)
+        results: Outcomes = dict(zip(self.ids, map(SampledToken, tokens), strict=True))
+        for (row, count), own, ids, top in zip(self._top_logprobs.items(), *logprobs, strict=True):
+            results[self.ids[row]] = SampledToken(tokens[row], own, ids[:count], top[:count])
+        for sequence_id in itertools.compress(self.ids, bad):
+            results[sequence_id] = sampling.BadLogitsError()
+        results |= self._failed
+        return results
 
     def __getitem__(self, sequence_id: int) -> Outcome:
         return self._results[sequence_id]
 
+    def items(self) -> ItemsView[int, Outcome]:
+        return self._results.items()
+
     def __iter__(self) -> Iterator[int]:
-        return iter(self.rows)
+        return iter(self.ids)
 
     def __len__(self) -> int:
-        return len(self.rows)
-
-
-class TokenCounts:
-    """A table on the device, with a row for each sequence that has penalties.
-
-    A cell is twice the token's count in the answer, plus 1 if the prompt has it. The device adds
-    each sampled token itself, since the host may not know it yet.
-    """
-
-    def __init__(self, kernels: GpuKernels, sequences: int, vocab_size: int) -> None:
-        self._kernels, self._free = kernels, list(range(sequences))
-        self.table = kernels.buffer(sequences, vocab_size, dtype=torch.int32)
-        # Each sequence's row and its number of counted tokens, least recently used first. Every
-        # step touches every entry, so jinja2's LRUCache, whose hit is O(n), would be slower.
-        self._rows: OrderedDict[int, tuple[int, int]] = OrderedDict()
-
-    def rows_for(self, seqs: Sequence[ScheduledSequence]) -> list[int]:
-        """Returns the sequences' rows, to which the caller must add the tokens that it samples."""
-        for seq in (seq for seq in seqs if seq.sequence_id in self._rows):
-            self._rows.move_to_end(seq.sequence_id)
-        return list(map(self._row_for, seqs))
-
-    def _row_for(self, seq: ScheduledSequence) -> int:
-        row, counted = self._rows.get(seq.sequence_id, (None, -1))
-        if row is None:
-            row = self._free.pop() if self._free else self._rows.popitem(last=False)[1][0]
-        if counted != seq.end:
-            assert seq.sampling_params
-            size, history = self.table.shape[1], np.array(seq.history, np.intp)
-            prompt, answer = (
-                np.bincount(part, minlength=size)[:size]
-                for part in np.split(history, [seq.sampling_params.answer_start])
-            )
-            self.table[row] = self._kernels.upload(torch.from_numpy(2 * answer + (prompt > 0)))
-        self._rows[seq.sequence_id] = row, seq.end + 1
-        return row
+        return len(self.ids)
 
 
 class Sampler:
-    """Samples a step's tokens without making the host wait for the device."""
+    """Queues a step's sampling behind its forward pass, which the host never waits for."""
 
     def __init__(self, kernels: GpuKernels, sequences: int, vocab_size: int) -> None:
         self._kernels, self._counts = kernels, TokenCounts(kernels, sequences, vocab_size)
+        self._size, self._block = vocab_size, min(MAX_BLOCK, 1 << (vocab_size - 1).bit_length())
+        self._padded = -(-vocab_size // self._block) * self._block
+        self._scores = kernels.buffer(sequences, self._padded, dtype=torch.float32)
+        self._no_masks = kernels.buffer(1, dtype=torch.int32)
+        self._no_randoms = kernels.buffer(1, dtype=torch.int64)
+        self._batch: SamplingSettings | None = None
+        self.last_output: AsyncModelOutput | None = None
 
-    def sample(self, seqs: Sequence[ScheduledSequence], logits: Tensor) -> AsyncModelOutput:
-        params = [seq.sampling_params for seq in seqs if seq.sampling_params]
-        logits = logits.float()
-        scores = logits.clone()
-        self._add_logit_bias(params, scores)
-        if penalized := [i for i, p in enumerate(params) if p.has_penalties]:
-            places = self._kernels.integers(penalized)
-            rows = self._kernels.integers(self._counts.rows_for([seqs[i] for i in penalized]))
-            scores[places] = self._penalize(scores[places], rows, [params[i] for i in penalized])
-        self._ban_tokens(seqs, params, scores)
-        failed = self._apply_grammars(seqs, scores)
-        tokens = scores.argmax(1)
-        if random := [i for i, p in enumerate(params) if p.temperature >= sampling.GREEDY_BELOW]:
-            own, positions = self._kernels.integers(random), [seqs[i].end for i in random]
-            tokens[own] = self._sample_random(scores[own], [params[i] for i in random], positions)
-        if penalized:
-            self._counts.table[rows, tokens[places]] += 2
+    def pending_tokens(self, seqs: Sequence[ScheduledSequence]) -> Tensor:
+        """The tokens that the last step is sampling for these sequences. Do not change them."""
+        last, ids = self.last_output, [seq.sequence_id for seq in seqs]
+        assert last is not None
+        if ids == last.ids:
+            return last.tokens
+        return last.tokens.index_select(0, self._kernels.integers(list(map(last.ids.index, ids))))
 
-        tensors = [tokens, logits.amax(1).isfinite()]
-        if counts := [p.top_logprobs for p in params if p.top_logprobs is not None]:
-            logprobs = logits.log_softmax(1)
-            top = logprobs.topk(min(max(counts), logits.shape[1]))
-            tensors += [logprobs.gather(1, tokens[:, None])[:, 0], top.indices, top.values]
-        return AsyncModelOutput(self._kernels, seqs, tensors, failed)
+    def sample(self, seqs: Sequence[ScheduledSequence], logits: Tensor) -> AsyncModelOutput | None:
+        """Returns None, and does nothing, for a batch that only the host can sample."""
+        batch, kernels, failed = self._settings(seqs), self._kernels, Outcomes()
+        if batch.restricts_tokens:
+            return None
+        masks, randoms = self._no_masks, self._no_randoms
+        if batch.constrained:
+            masks = self._grammar_masks([seqs[i] for i in batch.constrained], failed)
+        if batch.random:
+            randoms = kernels.integers(sampling.seeded_bits([seqs[i] for i in batch.random]))
+        biased = float(self._write_biases(seqs, batch))  # Triton would compile anew for an int.
+        # Triton launches on the calling thread's device, which is the first unless it is told.
+        with torch.cuda.device(kernels.device) if kernels.device.index else nullcontext():
+            sampling_kernels.sample[(len(seqs),)](
+                logits.contiguous(), self._scores, biased, batch.floats, batch.integers,
+                self._counts.table, masks, randoms, batch.results,
+                self._size, self._padded, self._block, num_warps=16,
+            )  # fmt: skip
+        if batch.penalized:
+            self._counts.advance(batch.counts_rows)
+        logprobs = self._logprobs(batch, logits) if batch.top_logprobs else []
+        self.last_output = AsyncModelOutput(kernels, batch, logprobs, failed)
+        return self.last_output
 
-    def _columns(
-        self, rows: Sequence[Sequence[float]], dtype: torch.dtype = torch.float32
-    ) -> tuple[Tensor, ...]:
-        """Uploads a table in one copy, and returns its columns, each as [rows, 1]."""
-        return self._kernels.upload(torch.tensor(rows, dtype=dtype))[:, :, None].unbind(1)
+    def _settings(self, seqs: Sequence[ScheduledSequence]) -> SamplingSettings:
+        """Returns the batch's settings, and sees that its token counts are up to date."""
+        batch, self._batch = self._batch, None
+        if not batch or not batch.describes(seqs):
+            batch = SamplingSettings(self._kernels, seqs, self._counts)
+        elif batch.penalized and not seqs[0].is_ahead:
+            self._counts.rows_for([seqs[i] for i in batch.penalized])
+        self._batch = batch
+        return batch
 
-    def _add_logit_bias(self, params: list[SamplingParams], scores: Tensor) -> None:
-        if biases := [(i, *pair) for i, p in enumerate(params) for pair in p.logit_bias.items()]:
-            rows, ids, amounts = self._columns(biases, torch.float64)
-            scores[rows.long(), ids.long()] += amounts.float()
+    def _write_biases(self, seqs: Sequence[ScheduledSequence], batch: SamplingSettings) -> bool:
+        """Leaves biases and bans in the scores' memory, if there are any, and says whether."""
+        early = [i for i in batch.banning if seqs[i].end < batch.params[i].banned_until]
+        banned = [i * self._padded + id_ for i in early for id_ in batch.params[i].banned_token_ids]
+        if not banned and not batch.bias:
+            return False
+        biases = self._scores[: len(seqs)].zero_()
+        if batch.bias:
+            biases.index_put_(*batch.bias)
+        if banned:
+            biases.view(-1).index_fill_(0, self._kernels.integers(banned), sampling.BANNED_LOGIT)
+        return True
 
-    def _penalize(self, scores: Tensor, rows: Tensor, params: list[SamplingParams]) -> Tensor:
-        repetition, presence, frequency = self._columns(
-            [(p.repetition_penalty, p.presence_penalty, p.frequency_penalty) for p in params]
-        )
-        counts = self._counts.table[rows]
-        repeated = torch.where(scores > 0, scores / repetition, scores * repetition)
-        scores = torch.where(counts > 0, repeated, scores)
-        return scores - presence * (counts > 1) - frequency * (counts // 2)
+    def _logprobs(self, batch: SamplingSettings, logits: Tensor) -> list[Tensor]:
+        """For the rows that ask: the token's own logprob, and the top ids and their logprobs."""
+        rows = self._kernels.integers(list(batch.top_logprobs))
+        logprobs = logits.index_select(0, rows).log_softmax(1, dtype=torch.float32)
+        top = logprobs.topk(min(max(batch.top_logprobs.values()), self._size))
+        own = logprobs.gather(1, batch.tokens.index_select(0, rows)[:, None])[:, 0]
+        return [own, top.indices, top.values]
 
-    def _ban_tokens(
-        self, seqs: Sequence[ScheduledSequence], params: list[SamplingParams], scores: Tensor
-    ) -> None:
-        early = [(i, p) for i, p in enumerate(params) if seqs[i].end < p.banned_until]
-        if cells := [i * scores.shape[1] + token for i, p in early for token in p.banned_token_ids]:
-            scores.view(-1).index_fill_(0, self._kernels.integers(cells), sampling.BANNED_LOGIT)
+    def _grammar_masks(self, seqs: Sequence[ScheduledSequence], failed: Outcomes) -> Tensor:
+        """Uploads a bit for each token of each sequence, and adds any errors to `failed`.
 
-    def _apply_grammars(self, seqs: Sequence[ScheduledSequence], scores: Tensor) -> Outcomes:
-        """Masks the scores, and returns the errors of the grammars that failed.
-
-        The host works out the masks while the device computes the logits.
+        The device is computing this step's logits meanwhile. In a step that runs ahead, the host
+        first waits for the tokens of the step before.
         """
-        masks, failed = {}, Outcomes()
-        for place, seq in enumerate(seqs):
-            try:
-                if matcher := seq.grammar_matcher:
-                    masks[place] = np.frombuffer(matcher.token_bitmask(seq.history), np.uint8)
-            except GrammarError as error:
-                failed[seq.sequence_id] = error
-        if masks:
-            rows, bits = self._kernels.integers(list(masks)), np.stack(list(masks.values()))
-            allowed = np.unpackbits(bits, 1, scores.shape[1], "little")
-            banned = self._kernels.upload(torch.from_numpy(allowed == 0))
-            scores[rows] = scores[rows].masked_fill(banned, -torch.inf)
-        return failed
-
-    def _sample_random(
-        self, scores: Tensor, params: list[SamplingParams], positions: list[int]
-    ) -> Tensor:
-        size = scores.shape[1]
-        settings = [
-            (p.temperature, p.top_k, p.top_p, p.min_p, sampling.seeded_uniform(p.seed, p.choice, n))
-            for p, n in zip(params, positions, strict=True)
-        ]
-        temperature, top_k, top_p, min_p, uniform = self._columns(settings, torch.float64)
-        ids = torch.arange(size, device=scores.device).expand_as(scores)
-        weights = ((scores - scores.amax(1, keepdim=True)) / temperature.float()).exp()
-        min_weight = min_p.float()
-        if any(p.top_k or p.top_p < 1 for p in params):
-            order = scores.argsort(dim=1, descending=True, stable=True)
-            ranked = weights.gather(1, order).masked_fill((top_k > 0) & (ids >= top_k), 0)
-            totals = ranked.cumsum(1, dtype=torch.float64)
-            edge = torch.searchsorted(totals, top_p * totals[:, -1:]).clamp(max=size - 1)
-            min_weight = torch.maximum(min_weight, ranked.gather(1, edge) * (top_p < 1))
-            # With top_k, the random number counts along the ranking, and otherwise along the ids.
-            weights = torch.where(top_k > 0, ranked, weights)
-            ids = torch.where(top_k > 0, order, ids)
-        totals = (weights * (weights >= min_weight)).cumsum(1, dtype=torch.float64)
-        found = torch.searchsorted(totals, uniform * totals[:, -1:], right=True)
-        return ids.gather(1, found.clamp(max=size - 1))[:, 0]
+        cursors = []
+        for seq in seqs:
+            following = []
+            if seq.is_ahead and self.last_output is not None:
+                last = self.last_output[seq.sequence_id]
+                following = [last.id] if isinstance(last, SampledToken) else []
+            assert seq.grammar_matcher
+            cursors.append(GrammarCursor(seq.grammar_matcher, seq.history, following))
+        words, errors = cursors[0].matcher.token_bitmasks(cursors)
+        failed |= {seqs[place].sequence_id: error for place, error in errors.items()}
+        return self._kernels.upload(torch.from_numpy(words[:, : -(-self._size // 32)]))

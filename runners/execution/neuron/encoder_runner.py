@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from triptych.runners.backends.interface import Norm, PackedLinear
 from triptych.runners.backends.neuron import sdk
-from triptych.runners.backends.paged_kv import Segment
+from triptych.runners.backends.paged_batch import Segment
 from triptych.runners.backends.torch import eager
 from triptych.runners.execution.encoder_runner import EncoderRunner
 from triptych.runners.execution.family import ModelFamily

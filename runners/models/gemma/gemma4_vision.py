@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from triptych.runners.backends.interface import Attention, Heads, Norm, allocate_kv
-from triptych.runners.backends.paged_kv import PagedBatch
+from triptych.runners.backends.paged_batch import PagedBatch
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.request import blocks_for
 from triptych.runners.layers import tower

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from triptych.runners.backends.paged_kv import Segment
+from triptych.runners.backends.paged_batch import Segment
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.request import blocks_for
 from triptych.runners.layers import tower

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from triptych.runners.backends.interface import Kernels, Program
-from triptych.runners.backends.paged_kv import Segment
+from triptych.runners.backends.paged_batch import Segment
 from triptych.runners.backends.torch.eager import soft_cap
 from triptych.runners.interface.request import MediaItem, ScheduledSequence, Unit
 from triptych.runners.layers.decoder import CacheConfig, Decoder, DecoderLayers

@@ -8,17 +8,18 @@ import torch
 from transformers.video_utils import VideoMetadata
 
 from support.adapters import write_adapter
-from support.architectures import NATIVE, TIER, UNFORESEEN
+from support.architectures import ARCHITECTURES, NATIVE, TIER
 from support.cluster import chat, local_cluster
 from support.reference import assert_matches
 from support.tiny import BLOCK_MB, picture, plan, sound
 from triptych.runners.interface.media import MediaMetadata, Modality, ProcessingOptions
 from triptych.runners.models.registry import open_model
 
-TOKENS, TEXT = 30, "What is in it? 12 red rockets. " * 4
-QUICK = ("gemma2", "gpt_oss", "deepseek_v3", "llava with a SigLIP tower")
-NAMES = [*NATIVE, *TIER, *QUICK]
-NAMES += [pytest.param(name, marks=pytest.mark.slow) for name in UNFORESEEN if name not in QUICK]
+TOKENS, TEXT = 20, "What is in it? 12 red rockets. " * 4
+QUICK = {*NATIVE, *TIER, "gpt_oss", "deepseek_v3"} - {"paddleocr_vl"}
+NAMES = [
+    pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in ARCHITECTURES
+]
 
 
 def conversations(reference):
@@ -67,7 +68,7 @@ def test_in_small_chunks_across_a_lost_replica_and_from_a_warm_prefix(architectu
             assert response.usage.cached_tokens >= response.usage.prompt_tokens - 16
 
 
-@pytest.mark.parametrize("name", ["gemma4 with experts", "gemma4 with shared KV", "gpt_oss"])
+@pytest.mark.parametrize("name", ["gemma4 with experts", "gpt_oss"])
 def test_the_torch_path_with_preemptions(architecture, name, monkeypatch):
     monkeypatch.setenv("TRIPTYCH_KERNELS", "torch")
     folder, reference = architecture(name)

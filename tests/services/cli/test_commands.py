@@ -27,7 +27,7 @@ def assert_one_line(result, cause):
     [
         (["serve", "not a name"], "neither a folder nor on the hub"),
         (["serve", "./missing"], "no model folder"),
-        (["serve", "{t5}"], "architecture 't5' is not supported"),
+        (["serve", "{t5}"], "cannot serve this t5"),
         (["serve", "{text}", "--encoders", "2"], "text-only"),
         (["serve", "{text}", "--ec", "ftp://x"], "'ftp' is unknown"),
         (["serve", "{text}", "--context-length", "9999"], "exceeds the model's 2048"),

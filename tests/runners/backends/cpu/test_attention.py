@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from triptych.runners.backends.interface import Attention, Heads, Norm
-from triptych.runners.backends.paged_kv import PagedBatch, PagedKv, Segment
+from triptych.runners.backends.paged_batch import PagedBatch, Segment
+from triptych.runners.backends.paged_kv import PagedKv
 from triptych.runners.backends.torch.eager import EagerKernels
 from triptych.runners.interface.request import AttentionWindow
 

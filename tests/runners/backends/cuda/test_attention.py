@@ -15,7 +15,8 @@ from triptych.runners.backends.cuda.attention import MIN_SPLIT_KEYS, KeySplits
 from triptych.runners.backends.cuda.flash_attention import Mask
 from triptych.runners.backends.cuda.kernels import GpuKernels
 from triptych.runners.backends.interface import Attention, Heads, allocate_kv
-from triptych.runners.backends.paged_kv import PagedBatch, Segment, split_pages
+from triptych.runners.backends.paged_batch import PagedBatch, Segment
+from triptych.runners.backends.paged_kv import split_pages
 from triptych.runners.backends.torch.eager import EagerKernels
 from triptych.runners.interface.request import AttentionWindow, blocks_for
 from triptych.runners.layers.tower import varlen_segments

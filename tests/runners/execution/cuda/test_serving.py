@@ -4,13 +4,14 @@ import grpc
 import pytest
 import torch
 
-from support import packing, tiny
+from support import packing
 from support.adapters import write_adapter
 from support.cluster import local_cluster, question, tokens_of
 from support.drafts import UnreliableDrafter
 from support.hardware import ON_GPU
 from support.tiny import picture
-from triptych.runners.execution import speculation
+from triptych.runners.backends.torch.eager import EagerProgram
+from triptych.runners.execution import sampling, speculation
 from triptych.runners.interface.request import DraftCosts
 from triptych.runners.models.registry import open_model
 from triptych.services.lm.speculation import speculator
@@ -85,17 +86,29 @@ def test_decoding_replays_padded_graphs_and_runs_ahead(gpu, text_model, monkeypa
         return lambda: (replays.append(work.args), replay())
 
     def step(self, seqs, media, real=GpuRunner.step):
-        fed.extend(seq.tokens[0] for seq in seqs)
+        fed.extend(seq.tokens[0] for seq in seqs if seq.grammar_matcher)
         return real(self, seqs, media)
 
     replays, fed = [], []
     monkeypatch.setattr(type(gpu), "capture", capture)
     monkeypatch.setattr(GpuRunner, "step", step)
     own = [question(text, max_tokens=8) for text in "ABC"]
+    own[1].constraint.regex, own[1].sampling.ignore_eos = "([a-f][0-9]){2}x?", False
     ours = answers(text_model, {"lm": GPU}, own, kv_cache_mb=None)  # Sized by a profiling run.
     assert ours == answers(text_model, {"lm": {}}, own)
     assert (4,) in replays, "three sequences take the graph of four"
-    assert -1 in fed, "a step was queued before the host had the last one's tokens"
+    assert -1 in fed, "a step with a grammar was queued before the host had the last one's tokens"
+
+
+@slow
+def test_a_faulty_sampler_is_found_at_start_and_left_out(text_model, monkeypatch, caplog):
+    from triptych.runners.execution.cuda import sampler_check
+
+    monkeypatch.setattr(sampler_check, "_passed", set())
+    monkeypatch.setattr(sampling, "seeded_bits", lambda seqs: [0] * len(seqs))
+    own, settings = [question("A", max_tokens=3, temperature=2, seed=1)], {"max_sequences": 1}
+    assert answers(text_model, {"lm": GPU}, own, **settings) == answers(text_model, {"lm": {}}, own)
+    assert "its tokens differ from the host's" in caplog.text
 
 
 def test_a_lack_of_memory_fails_one_request(text_model):
@@ -132,15 +145,6 @@ def test_a_step_never_waits_for_the_device(gpu, text_model):
     assert pending[0].logprob <= 0
 
 
-@slow
-def test_the_benchmark_runs(capsys):
-    from benchmarks import gpu
-
-    shape = tiny.DECODER | {"vocab_size": 400}
-    gpu.main(shape, prompt=2, tokens=4, batches=(2,), precision="float16")
-    assert "of the bandwidth limit" in capsys.readouterr().out
-
-
 def test_prompt_logprobs_and_allowed_tokens(text_model):
     request = question("A red", max_tokens=3, prompt_logprobs=1, allowed_token_ids=[50, 60, 70])
 
@@ -168,3 +172,22 @@ def test_drafts_are_verified_on_the_device(text_model, monkeypatch):
     with local_cluster(text_model, pools={"lm": GPU}, max_sequences=4) as cluster:
         assert list(map(tokens_of, cluster.together(own))) == expected
         assert cluster.metric('draft_tokens_total{drafter="test",outcome="accepted"}')
+
+
+@slow
+@pytest.mark.parametrize("name", ["gemma3", "mllama", "qwen3_5"])
+def test_running_ahead_over_several_blocks(name, family_model, architecture, monkeypatch):
+    """With a window, cross-attention, and recurrent state with M-RoPE."""
+    from triptych.runners.backends.cuda.kernels import GpuProgram
+
+    if not ON_GPU:  # The interpreter is too slow for so many steps.
+        for operation in ("linear", "attention", "normalize", "delta", "run"):
+            monkeypatch.setattr(GpuProgram, operation, getattr(EagerProgram, operation))
+        monkeypatch.setattr(GpuProgram, "capture", lambda *_: None)
+    folder = (architecture if name == "gemma3" else family_model)(name)[0]
+    own = [
+        question(picture(1, 16, 16), "What", max_tokens=36),
+        question("A red", max_tokens=25, repetition_penalty=1.5),
+    ]
+    ours = answers(folder, {"encoder": {}, "lm": GPU}, own)
+    assert ours == answers(folder, {"encoder": {}, "lm": {}}, own)
