@@ -69,11 +69,13 @@ class DecoderLayers:
         self.attentions = [layer for layer in of_kind(KvLayer) if not layer.windowed]
         self.window_attentions = [layer for layer in of_kind(KvLayer) if layer.windowed]
         self.cross_attentions, self.delta_layers = of_kind(CrossAttention), of_kind(GatedDeltaNet)
-        kinds = self.attentions, self.window_attentions, self.cross_attentions, self.delta_layers
-        layers: Sequence[KvLayer | CrossAttention | GatedDeltaNet]
-        for layers in kinds:
-            for index, layer in enumerate(layers):
-                layer.index = index
+        for layers in (
+            self.attentions,
+            self.window_attentions,
+            self.cross_attentions,
+            self.delta_layers,
+        ):
+            _number(layers)
 
     def kv_shape(self, windowed: bool) -> tuple[int, int, int]:
         layers = self.window_attentions if windowed else self.attentions
@@ -215,6 +217,11 @@ class Decoder:
         """Copies a recurrent-state slot. With no source, resets the target to an empty sequence."""
         states = self.caches.states
         states[target] = 0 if source is None else states[source]
+
+
+def _number(layers: Sequence[KvLayer | CrossAttention | GatedDeltaNet]) -> None:
+    for index, layer in enumerate(layers):
+        layer.index = index
 
 
 def _adapters_of(rows: Sequence[int], lora_spans: LoraSpans) -> list[tuple[int, object]]:
