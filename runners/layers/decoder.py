@@ -203,7 +203,10 @@ class Decoder:
 
     def _pick(self, rows: Sequence[int]) -> None:
         picked = self._last.hidden[: len(rows)]
-        torch.index_select(self.workspace.hidden, 0, self._kernels.integers(rows), out=picked)
+        if rows == range(len(rows)):  # As in decoding, which then uploads no indices.
+            picked.copy_(self.workspace.hidden[: len(rows)])
+        else:
+            torch.index_select(self.workspace.hidden, 0, self._kernels.integers(rows), out=picked)
 
     def write_cross_kv(self, rows: int, lora_spans: LoraSpans) -> None:
         """Turns the embeddings in `hidden` into the keys and values of cross-attention."""
@@ -225,5 +228,7 @@ def _number(layers: Sequence[KvLayer | CrossAttention | GatedDeltaNet]) -> None:
 
 
 def _adapters_of(rows: Sequence[int], lora_spans: LoraSpans) -> list[tuple[int, object]]:
+    if not lora_spans:
+        return []
     by_row = {row: adapter for span, adapter in lora_spans for row in range(span.start, span.stop)}
     return [(place, by_row[row]) for place, row in enumerate(rows) if row in by_row]

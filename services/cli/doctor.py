@@ -18,6 +18,8 @@ from triptych.runners.interface.precision import Precision
 from triptych.services.config.topology import Device
 from triptych.services.runtime.machine import available_memory, usable_cores
 
+SAMPLER_CHECK_VOCAB = 10_000  # More tokens than the GPU's sampler holds at once.
+
 
 def doctor(
     model: Annotated[str | None, typer.Argument(help="A Hugging Face name or a folder.")] = None,
@@ -47,16 +49,22 @@ def _check_gpu(precision: Precision) -> None:
         raise SetupError(f"a GPU cannot compute in {precision}")
     gpu = device.open_gpu()
     try:
+        from triptych.runners.backends.cuda.kernels import GpuKernels
         from triptych.runners.backends.cuda.self_check import report
+        from triptych.runners.execution.cuda.sampler_check import check_sampler
     except ImportError as error:
         raise SetupError(f"a GPU needs Triton: {error}") from None
     packages = ("torch", "triton", "flashinfer-python", "fla-core")
     print(f"{gpu.name}, compute capability {'.'.join(map(str, gpu.capability))}, in {precision}")
     print(", ".join(map(_version, packages)))
-    failed = []
+    failed: list[str] = []
     for kernel, has_failed, verdict in report(gpu, precision):
         print(f"{kernel:23} {verdict}", flush=True)
         failed += [kernel] * has_failed
+    failure = check_sampler(GpuKernels(gpu, precision), SAMPLER_CHECK_VOCAB)
+    verdict = f"FAILED, so a replica samples on the host: {failure}" if failure else "ok"
+    print(f"{'sampler':23} {verdict}")
+    failed += ["sampler"] * bool(failure)
     if failed:
         raise SetupError(f"these kernels fail: {', '.join(failed)}")
 

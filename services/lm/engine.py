@@ -25,7 +25,8 @@ Step = list[ScheduledSequence]
 Events = list[tuple[Sequence, Event]]
 
 QUICK_STEP_SECONDS = 0.01  # A pause that no reader of a stream notices.
-PAGE_EVENTS = PagesComputed, PagesReserved  # These let a transport at pages that a device may use.
+# These let a transport at pages that a device may still use.
+PAGE_EVENTS = {PagesComputed, PagesReserved}
 
 
 class StepStats:
@@ -145,6 +146,6 @@ class Engine:
             self._runner.copy_state(source, target)
         if events := self._scheduler.outbox:
             self._scheduler.outbox = []
-            if any(isinstance(event, PAGE_EVENTS) for _, event in events):
+            if PAGE_EVENTS & {type(event) for _, event in events}:
                 self._runner.synchronize()
             self._deliver(events)

@@ -92,12 +92,12 @@ def step_ms(runner, context, options, steps, runs_ahead):
 
 def measure(model="llama", streams=STREAMS, contexts=CONTEXTS, steps=STEPS):
     """Yields a workload, whether steps run ahead, and the milliseconds at each context."""
-    from triton.runtime.interpreter import GridExecutor
+    from triton.runtime.interpreter import InterpretedFunction
 
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         MODELS[model](Path(folder))
         runner = open_runner(folder, streams, max(contexts) + steps + BLOCK_TOKENS)
-        patch.setattr(GridExecutor, "__call__", lambda *_, **__: None)
+        patch.setattr(InterpretedFunction, "run", lambda *_, **__: None)
         patch.setattr(EagerProgram, "run", lambda *_: None)
         for ahead, (name, options) in itertools.product((True, False), WORKLOADS.items()):
             yield name, ahead, [step_ms(runner, each, options, steps, ahead) for each in contexts]

@@ -12,6 +12,7 @@ from triptych.runners.backends.cuda.self_check import checked_kernels, find_fail
 from triptych.runners.backends.interface import Heads
 from triptych.runners.backends.sample_operations import SampleOperations
 from triptych.runners.backends.torch.eager import EagerKernels
+from triptych.runners.execution.cuda import sampler_check
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.precision import Precision
 from triptych.services.cli.doctor import doctor
@@ -106,3 +107,12 @@ def test_doctor_names_what_fails(monkeypatch, capsys):
     verdicts = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
     assert (verdicts["linear"], verdicts["torch-int4"]) == ("ok", "not used: it needs bfloat16")
     assert "will not start" in verdicts["triton-lora"] and "fall-back" in verdicts["torch-delta"]
+    assert verdicts["sampler"] == "ok"
+
+
+def test_doctor_names_a_failing_sampler(monkeypatch, capsys):
+    monkeypatch.setattr(self_check, "find_failure", lambda *_: None)
+    monkeypatch.setattr(sampler_check, "check_sampler", lambda *_: "it is wrong")
+    with pytest.raises(SetupError, match=r"these kernels fail: sampler$"):
+        doctor(device=Device.GPU, precision=Precision.FLOAT32)
+    assert "samples on the host: it is wrong" in capsys.readouterr().out
