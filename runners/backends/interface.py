@@ -100,6 +100,12 @@ def fuse_lora(parts: Sequence[ModuleSlice], adapter: LoraWeights) -> tuple[Tenso
     return torch.cat(downs), torch.block_diag(*ups)  # type: ignore[no-untyped-call]
 
 
+def fused_lora_size(parts: Sequence[ModuleSlice], ranks: Mapping[str, int]) -> int:
+    """The number of values that `fuse_lora` returns, given each adapted module's rank."""
+    rank = sum(ranks.get(part.module, 0) for part in parts)
+    return rank and rank * (len(parts[0].columns) + sum(len(part.rows) for part in parts))
+
+
 @dataclass(frozen=True)
 class Heads:
     """An attention layer's numbers of query and KV heads, and the size of a head."""
@@ -247,6 +253,9 @@ class Kernels(Protocol):
 
     def pack_experts(self, experts: Sequence[tuple[Projection, Projection]]) -> Any:
         """Packs each expert's up and down projections, for FusedMoe.experts."""
+
+    def lora_bytes(self, ranks: Mapping[str, int]) -> int:
+        """The memory that `load_lora` would keep for an adapter with these ranks, by module."""
 
     def load_lora(self, adapter: LoraWeights) -> object:
         """Fits an adapter to all that has been packed. Safe to call from any thread."""

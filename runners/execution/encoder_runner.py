@@ -13,6 +13,7 @@ from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.media import UnitData
 from triptych.runners.layers.tower import EncoderPass
 from triptych.runners.layers.weight_loader import WeightLoader, read_lora_weights
+from triptych.runners.loading.lora import lora_ranks
 
 # This many patches keep a thread busy. A larger batch only delays its first unit.
 PATCHES_PER_THREAD = 128
@@ -50,6 +51,9 @@ class EncoderRunner:
         if not patches or len(unit.data) != math.prod(unit.shape):
             raise ValueError(f"this model has no unit of {len(unit.data)} bytes as {unit.shape}")
         return patches
+
+    def lora_bytes(self, part: bytes) -> int:
+        return self.kernels.lora_bytes(lora_ranks(part))
 
     def load_lora(self, part: bytes) -> object:
         """Loads an adapter for `encode`. Safe to call from any thread."""

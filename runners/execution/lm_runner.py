@@ -35,6 +35,7 @@ from triptych.runners.interface.runner import Runner, RunnerConfig
 from triptych.runners.layers.decoder import Decoder, DecoderLayers
 from triptych.runners.layers.model_state import ModelState
 from triptych.runners.layers.weight_loader import WeightLoader, read_lora_weights
+from triptych.runners.loading.lora import lora_ranks
 from triptych.runners.loading.shard import UNSHARDED
 
 log = logging.getLogger(__name__)
@@ -215,6 +216,9 @@ class LmRunner(Runner):
 
     def _tokens(self, seqs: Sequence[ScheduledSequence]) -> Tensor:
         return self.kernels.integers([token for seq in seqs for token in seq.tokens])
+
+    def lora_bytes(self, part: bytes) -> int:
+        return self.kernels.lora_bytes(lora_ranks(part))
 
     def load_lora(self, part: bytes) -> object:
         local = self.kernels.load_lora(read_lora_weights(part))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
+from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.request import (
     DraftCosts,
     MediaItem,
@@ -91,6 +92,10 @@ class Runner(ABC):
         return embedding.float()
 
     # A runner may lack the methods below if it has no adapters, snapshots or KV transfer.
+
+    def lora_bytes(self, part: bytes) -> int:
+        """The memory that `load_lora` would keep. Safe to call from any thread."""
+        raise SetupError("this replica cannot apply an adapter")
 
     def load_lora(self, part: bytes) -> object:
         """Loads an adapter for ScheduledSequence.adapter. Safe to call from any thread."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import msgpack
+import numpy as np
 from safetensors import SafetensorError, deserialize
 
 from triptych.runners.interface.errors import SetupError
@@ -31,6 +32,8 @@ UNSUPPORTED_OPTIONS = (
     "use_bdlora",
 )
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+# For each type of weight: an integer of its size, and the bits that NaN and infinity have set.
+_EXPONENTS = {"F32": ("<u4", 0x7F80_0000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}
 
 LoraModules = dict[str, dict[str, Any]]
 
@@ -62,6 +65,10 @@ def unpack_lora(part: bytes) -> LoraModules:
     return dict(msgpack.unpackb(part))
 
 
+def lora_ranks(part: bytes) -> dict[str, int]:
+    return {name: module["down"]["shape"][0] for name, module in unpack_lora(part).items()}
+
+
 def _modules(config: dict[str, Any], tensors: dict[str, Any], family: WeightLayout) -> LoraModules:
     if (kind := config.get("peft_type")) != "LORA":
         raise SetupError(f"only LoRA adapters are supported, not {kind!r:.40}")
@@ -70,8 +77,11 @@ def _modules(config: dict[str, Any], tensors: dict[str, Any], family: WeightLayo
     modules: LoraModules = defaultdict(dict)
     for name, tensor in sorted(tensors.items()):
         match = _TENSOR.fullmatch(name)
-        if not match or len(tensor["shape"]) != 2 or tensor["dtype"] not in ("F32", "F16", "BF16"):
+        if not match or len(tensor["shape"]) != 2 or tensor["dtype"] not in _EXPONENTS:
             raise SetupError(f"only linear modules can be adapted, and it has {name:.200}")
+        integer, exponent = _EXPONENTS[tensor["dtype"]]
+        if (np.frombuffer(tensor["data"], integer) & exponent == exponent).any():
+            raise SetupError(f"{name:.200} has NaN or infinite weights")
         module = modules[family.rename(match[1])]
         module["down" if match[2] == "A" else "up"] = dict(sorted(tensor.items()))
         if match[2] == "A":
@@ -80,6 +90,8 @@ def _modules(config: dict[str, Any], tensors: dict[str, Any], family: WeightLayo
             rank = max(1, tensor["shape"][0])
             divisor = math.sqrt(rank) if config.get("use_rslora") else rank
             module["scale"] = next(own, config["lora_alpha"]) / divisor
+            if not math.isfinite(module["scale"]):
+                raise SetupError(f"the alpha of {match[1]:.200} is not a finite number")
     if not modules:
         raise SetupError("the adapter has no weights")
     return modules

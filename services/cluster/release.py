@@ -29,6 +29,7 @@ ROLES_BY_SETTING: dict[str, tuple[Role, ...]] = {
     **dict.fromkeys(("kv_cache_mb", "context_length", "encoder_cache_tokens"), LM_ROLES),
     **dict.fromkeys(("max_sequences", "prefill_tokens", "lease_seconds"), LM_ROLES),
     **dict.fromkeys(("threads", "stall_seconds", "max_adapters"), (Role.ENCODER, *LM_ROLES)),
+    "adapter_cache_mb": (Role.ENCODER, *LM_ROLES),
     "store_mb": (Role.STORE,),
     "kv_transport": (Role.STORE, Role.ENCODER, *LM_ROLES),
     **dict.fromkeys(("local_prefill_tokens", "chat_template"), (Role.GATEWAY,)),

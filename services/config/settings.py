@@ -41,6 +41,7 @@ class Limits(Section):
     frames: Count = 256
     media_seconds: Amount = 14_400
     adapter_mb: Annotated[float, Field(gt=0, le=500)] = 500
+    loaded_adapters_mb: Amount | None = None  # None means fitted to the gateway's memory.
     json_depth: Annotated[int, Field(ge=1, le=200)] = 64
     values: Count = 100_000
     request_seconds: Amount = 3600
@@ -105,6 +106,7 @@ class Settings(Section):
     store_mb: Count = 1024
     encoder_cache_tokens: Count = 8192
     max_adapters: Count = 16
+    adapter_cache_mb: Amount | None = None  # None means fitted to the memory that is left.
 
     kv_transport: Literal["auto", "shm", "nixl", "tcp"] = "auto"
     # A decode replica that lacks at most so many text tokens of a prompt prefills them itself.

@@ -45,7 +45,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         self, runner: EncoderRunner, ec: EcConnector, compatibility_id: str, adapters: AdapterCache
     ) -> None:
         self.runner, self._adapters = runner, adapters
-        adapters.loaders["encoder"] = self.runner.load_lora
+        adapters.loaders["encoder"] = runner
         self._ec, self._compatibility_id = ec, compatibility_id
         # Gateways bound this queue: each sends an encoder at most two batches at a time.
         self._queue: deque[QueuedUnit] = deque()
@@ -91,14 +91,15 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
             patches = self.runner.patches(unit)
         except ValueError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        if (adapter := self._adapters.get(request.adapter)) is None and request.adapter:
+        if self._adapters.lacks(request.adapter):
             await context.abort(grpc.StatusCode.NOT_FOUND, "it lacks the adapter")
         result: asyncio.Future[Encoded] = asyncio.get_running_loop().create_future()
-        self._queue.append(QueuedUnit(unit, patches, adapter, result))
-        self._arrival.set()
         self._calls += 1
         try:
-            encoded = await result
+            with self._adapters.using(request.adapter) as adapter:
+                self._queue.append(QueuedUnit(unit, patches, adapter, result))
+                self._arrival.set()
+                encoded = await result
             pushing = time.monotonic()
             tensors = {"embedding": encoded.embedding}
             entry = await asyncio.to_thread(codec.encode, request.mm_hash, tensors)

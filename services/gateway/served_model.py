@@ -55,7 +55,7 @@ class ServedModel:
         model_id, wait = compatibility_id(family, settings.precision), settings.replica_wait_seconds
         self.peers = PeerRegistry(directory, model_id, wait, channel_config)
         self.coordinator = EncodeCoordinator(self.peers, ec, metrics, stores=self.has_lm)
-        self.adapters = LoraRegistry(family, settings, directory.cluster_store)
+        self.adapters = LoraRegistry(family, settings, directory.cluster_store, self.peers)
         self.mm_hasher = partial(MmHasher, model_identity(family, settings.precision))
         self.requests = 0
         self._idle = asyncio.Event()  # Set while `requests` is 0.

@@ -1,6 +1,7 @@
 """The LM service: puts the engine behind gRPC."""
 
 import asyncio
+import contextlib
 import logging
 
 import grpc
@@ -69,8 +70,9 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         self._logs = settings.log_requests
         self._grammars = GrammarCompiler(family.checkpoint, family.decoder.vocab_size)
         self.adapters = adapters
-        adapters.loaders["lm"] = self.runner.load_lora
+        adapters.loaders["lm"] = runner
         self._streams: dict[Sequence, LmStream] = {}
+        self._adapter_uses: dict[Sequence, contextlib.ExitStack] = {}
         self._sessions: set[GatewaySession] = set()
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
@@ -154,7 +156,6 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
             max_local_prefill=start.max_local_prefill if decodes and not has_ticket else None,
             priority=start.priority,
             salt=start.salt,
-            adapter=self.adapters.get(start.adapter),
             cross_blocks=self.runner.state.cross_blocks(items),
             prediction=list(start.prediction),
         )
@@ -162,12 +163,17 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
             reason := self.runner.unsupported_output(sequence.sampling_params)
         ):
             return send_error(session, call, StatusCode.OUT_OF_RANGE, reason)
+        if start.adapter:
+            use = self._adapter_uses[sequence] = contextlib.ExitStack()
+            sequence.adapter = use.enter_context(self.adapters.using(start.adapter))
         stream = LmStream(self._shared, session, call, sequence, start)
         session.calls[call] = self._streams[sequence] = stream
         stream.submit(start.grammar)
 
     def _forget(self, stream: LmStream) -> None:
         del self._streams[sequence := stream.sequence]
+        if use := self._adapter_uses.pop(sequence, None):
+            use.close()
         if self._logs:
             counts = {"tokens": sequence.prompt_length, "generated": sequence.num_generated_tokens}
             log.info("Stream ended.", extra=fields(request_id=stream.request_id, **counts))
@@ -188,6 +194,6 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
             return StatusCode.INVALID_ARGUMENT, "only a decode replica takes a ticket"
         if reason := self.runner.unsupported_reason(length, items, bool(start.adapter)):
             return StatusCode.OUT_OF_RANGE, reason
-        if start.adapter and self.adapters.get(start.adapter) is None:
+        if self.adapters.lacks(start.adapter):
             return StatusCode.NOT_FOUND, "it lacks the adapter"
         return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from triptych.runners.backends.cpu.library import chosen_variant
 from triptych.runners.backends.neuron.support import check_support
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 KV_MEMORY_FRACTION = 0.3
 # The defaults of max_sequences. On Neuron each sequence has KV of the full length, used or not.
 SEQUENCES, NEURON_SEQUENCES = 256, 8
+# Adapters' share of what is free once KV is allocated. A GPU's replica has that to itself.
+ADAPTER_MEMORY_FRACTION, GPU_ADAPTER_MEMORY_FRACTION = 0.1, 0.5
 ENCODER_SHARE = 0.15  # The share of a GPU's memory left to an encoder in an LM's replica.
 
 
@@ -116,3 +118,13 @@ def open_lm(
     from triptych.runners.execution.lm_runner import LmRunner
 
     return LmRunner(family, kernels, config, group)
+
+
+def adapter_cache_bytes(settings: Settings, pool: Pool, runner: Any) -> int:
+    """The memory that a replica gives to adapters. `runner` is the last that it has opened."""
+    if settings.adapter_cache_mb:
+        return int(settings.adapter_cache_mb * 2**20)
+    if pool.device is Device.GPU:
+        free = runner.kernels.gpu.free_memory_during(lambda: None)
+        return int(free * GPU_ADAPTER_MEMORY_FRACTION)
+    return int(available_memory() * ADAPTER_MEMORY_FRACTION / pool.tensor_parallel)

@@ -156,6 +156,8 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             encoder = devices.open_encoder(family, settings, pool)
             services.insert(0, EncoderService(encoder, ec, status.compatibility_id, adapters))
             status.parts.insert(0, "encoder")
+        last_runner = [*adapters.loaders.values()][-1]
+        adapters.max_bytes = devices.adapter_cache_bytes(settings, pool, last_runner)
         return services
 
     async def switch_model(self, settings: Settings, expected_id: str) -> None:

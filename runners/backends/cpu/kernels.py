@@ -3,7 +3,7 @@
 import ctypes
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -136,6 +136,9 @@ class NativeKernels:
         self, experts: Sequence[tuple[Projection, Projection]]
     ) -> list[PackedProjection]:
         return [self.pack(half) for expert in experts for half in expert]
+
+    def lora_bytes(self, ranks: Mapping[str, int]) -> int:
+        return 4 * sum(interface.fused_lora_size(parts, ranks) for parts, _ in self._lora_targets)
 
     def load_lora(self, adapter: interface.LoraWeights) -> NativeLora:
         lora = NativeLora((ops.LowRank * len(self._lora_targets))(), [])

@@ -1,7 +1,7 @@
 """The kernel interface in plain torch. It serves where no native library was built."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -282,6 +282,10 @@ class EagerKernels:
 
     def pack_experts(self, experts: Sequence[tuple[Projection, Projection]]) -> object:
         return [(self.pack(up), self.pack(down)) for up, down in experts]
+
+    def lora_bytes(self, ranks: Mapping[str, int]) -> int:
+        values = sum(interface.fused_lora_size(parts, ranks) for parts in self._lora_targets)
+        return values * self.dtype.itemsize
 
     def load_lora(self, adapter: interface.LoraWeights) -> dict[int, list[Tensor]]:
         changes = (interface.fuse_lora(parts, adapter) for parts in self._lora_targets)

@@ -74,7 +74,7 @@ class NeuronEncoderRunner(EncoderRunner):
         traced = sdk.load_traced(family, (self._spec.version, self.kernels.dtype), make, example)
         self._encode = lambda unit: traced(unit.float())
 
-    def load_lora(self, part: bytes) -> object:
+    def lora_bytes(self, part: bytes) -> int:
         raise SetupError("a Neuron encoder cannot apply an adapter")
 
     def run_tower(self, units: Sequence[Tensor], adapter: object) -> list[Tensor]:

@@ -20,14 +20,23 @@ from triptych.runners.execution.family import ModelFamily
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.loading.lora import check_lora_shapes, read_peft_adapter, unpack_lora
 from triptych.services.config.settings import Settings
-from triptych.services.gateway.request.errors import invalid, model_not_found, unavailable
-from triptych.services.gateway.routing.peer import PeerError
+from triptych.services.config.topology import State
+from triptych.services.gateway.request.errors import (
+    RequestError,
+    invalid,
+    model_not_found,
+    unavailable,
+)
+from triptych.services.gateway.routing.peer import FINAL_CODES, PeerError
+from triptych.services.gateway.routing.registry import PeerRegistry
+from triptych.services.runtime.machine import available_memory
 
 # These prefixes of keys in the cluster store include the format's version.
 DIGEST_PREFIX, DATA_PREFIX = "adapter-digest-1/", "adapter-1/"
 NAME = re.compile(r"\w[\w./:@-]{0,127}", re.ASCII)
 # A look-up in the cluster store that takes longer uses its last result: Ray's head may be down.
 LOOKUP_SECONDS = 2
+MEMORY_FRACTION = 0.25  # The default share of a gateway's memory for adapters loaded as it runs.
 
 T = TypeVar("T")
 
@@ -39,6 +48,7 @@ class LoraAdapter:
         self.parts = parts
         self._digests = {part: blake3(data).digest() for part, data in sorted(parts.items())}
         self.digest = blake3(b"".join(self._digests.values())).digest() if parts else b""
+        self.size = sum(map(len, parts.values()))
 
     def digest_of(self, part: str) -> bytes:
         """Returns the digest of a part's weights, or b"" if the adapter leaves that part alone."""
@@ -61,13 +71,22 @@ NO_ADAPTER = LoraAdapter({})
 class LoraRegistry:
     """Finds, loads and unloads adapters by name: those in the config and in the cluster store."""
 
-    def __init__(self, family: ModelFamily, settings: Settings, store: MutableMapping[str, bytes]):
-        self._family, self._store = family, store
+    def __init__(
+        self,
+        family: ModelFamily,
+        settings: Settings,
+        store: MutableMapping[str, bytes],
+        peers: PeerRegistry,
+    ) -> None:
+        self._family, self._store, self._peers = family, store, peers
+        total_mb = settings.limits.loaded_adapters_mb
+        self._max_total = total_mb * 2**20 if total_mb else available_memory() * MEMORY_FRACTION
         self._max_bytes = int(settings.limits.adapter_mb * 2**20)
         self._model = settings.served_model_name or settings.model
         self._configured = {name: self._read(source) for name, source in settings.adapters.items()}
         self._cache: dict[str, LoraAdapter] = {}
         self._threads, self._fetching = ThreadPoolExecutor(4, "adapters"), asyncio.Lock()
+        self._loading = asyncio.Lock()
 
     def _read(self, source: str) -> LoraAdapter:
         return LoraAdapter(read_peft_adapter(source, self._family, self._max_bytes))
@@ -77,20 +96,48 @@ class LoraRegistry:
         return await asyncio.wait_for(running, seconds)
 
     async def load(self, name: str, source: str) -> AdapterInfo:
-        def read_and_store() -> LoraAdapter:
-            adapter = self._read(source)
+        def store() -> None:
             self._store[DATA_PREFIX + name] = msgpack.packb(adapter.parts)
             self._store[DIGEST_PREFIX + name] = adapter.digest
-            return adapter
 
         if not NAME.fullmatch(name):
             raise invalid("name", "must be up to 128 letters, digits and any of _./:@-")
         self._check_not_reserved(name)
-        try:
-            adapter = self._cache[name] = await self._in_thread(read_and_store)
-        except SetupError as error:
-            raise invalid("source", str(error)) from None
+        async with self._loading:
+            try:
+                adapter = await self._in_thread(lambda: self._read(source))
+            except SetupError as error:
+                raise invalid("source", str(error)) from None
+            await self._check_total(name, adapter)
+            await self._try_on_each_pool(adapter)
+            await self._in_thread(store)
+            self._cache[name] = adapter
         return AdapterInfo(name=name, digest=adapter.digest.hex(), parts=sorted(adapter.parts))
+
+    async def _check_total(self, name: str, adapter: LoraAdapter) -> None:
+        """Every gateway, and Ray's head, may hold all the adapters that have been loaded."""
+        total = adapter.size
+        for other in set(await self.names()) - self._configured.keys() - {name}:
+            with contextlib.suppress(RequestError):  # It is for an earlier model.
+                total += (await self._find_stored(other) or NO_ADAPTER).size
+        if total > self._max_total:
+            cause = f"with it, adapters would take {total / 2**20:.4g} MiB of "
+            cause += f"{self._max_total / 2**20:.4g} (limits.loaded_adapters_mb); unload another"
+            raise invalid("source", cause)
+
+    async def _try_on_each_pool(self, adapter: LoraAdapter) -> None:
+        """Sends the adapter to one replica of each pool, which alone knows whether it fits."""
+        ready = {p.status.pool: p for p in self._peers.all() if p.status.state == State.READY}
+        for peer in ready.values():
+            if peer.status.compatibility_id != self._peers.compatibility_id:
+                continue
+            for part in adapter.parts.keys() & set(peer.status.parts):
+                try:
+                    await peer.send_adapter(part, adapter.parts[part])
+                except PeerError as error:
+                    if error.code in FINAL_CODES:
+                        raise invalid("source", str(error.cause)) from None
+                    raise unavailable(f"a replica was lost as it took it: {error}") from None
 
     async def unload(self, name: str) -> None:
         def remove() -> None:

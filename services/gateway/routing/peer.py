@@ -54,6 +54,7 @@ class Peer:
         self.encoder = encoder_pb2_grpc.EncoderStub(self.channel)
         self.lm = lm_pb2_grpc.LmStub(self.channel)
         self._adapter_uploads: dict[bytes, asyncio.Task[None]] = {}
+        self._uploading = asyncio.Lock()  # One at a time, since the replica buffers each whole.
         self.calls: set[TrackedCall] = set()
         # These count this gateway's work in flight on the replica, and are fresher than any poll.
         self.units = self.streams = self.prefill_tokens = self.kv_blocks = 0
@@ -117,11 +118,16 @@ class Peer:
         """Sends an adapter's part, once for all that wait. Raises PeerError."""
 
         async def put() -> None:
-            request = replica_pb2.PutAdapterRequest(part=part, data=data)
-            call = replica_pb2_grpc.AdaptersStub(self.channel).Put(request, metadata=self.metadata)
+            stub = replica_pb2_grpc.AdaptersStub(self.channel)
             try:
-                with contextlib.closing(self.track(call)) as tracked:
-                    await tracked.wait(call)
+                async with self._uploading:
+                    request = replica_pb2.PutAdapterRequest(part=part, data=data)
+                    call = stub.Put(request, metadata=self.metadata)
+                    with contextlib.closing(self.track(call)) as tracked:
+                        await tracked.wait(call)
+            except PeerError as error:
+                error.accepted = True  # Receiving it may be what has ended the replica.
+                raise
             finally:
                 del self._adapter_uploads[data]
 

@@ -6,6 +6,8 @@ import time
 import grpc
 import httpx
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from support.adapters import write_adapter
 from support.cluster import chat, eventually, local_cluster, paused, tokens_of
@@ -13,6 +15,8 @@ from support.processes import triptych
 from support.reference import Reference, assert_matches
 from support.tiny import picture
 from triptych.protos.v1 import admin_pb2
+from triptych.runners.loading.lora import WEIGHTS
+from triptych.services.gateway.pipeline import retries
 
 TURNS = [("user", [picture(7), "What is in it?"])]
 KINDS = {
@@ -118,3 +122,62 @@ def test_what_cannot_be_honored_is_refused_at_load(cluster, reference, text_mode
             load(cluster, "bad", tmp_path / folder)
     with pytest.raises(grpc.RpcError, match="set in the config"):
         load(cluster, "tiny", tmp_path / "other")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_weights_that_are_no_numbers_are_refused_at_load(cluster, adapters, tmp_path, dtype, value):
+    shutil.copytree(adapters["both"][0], folder := tmp_path / "adapter")
+    tensors = {name: t.to(dtype) for name, t in load_file(folder / WEIGHTS).items()}
+    tensors[max(tensors)][-1, -1] = value
+    save_file(tensors, folder / WEIGHTS)
+    with pytest.raises(grpc.RpcError, match=f"{max(tensors)} has NaN"):
+        load(cluster, "bad", folder)
+
+
+def test_adapters_are_budgeted_in_bytes(vision_model, reference, adapters, tmp_path):
+    write_adapter(reference, tmp_path / "large", KINDS["lm"][0], r=64)
+    sources = {name: adapters[name][0] for name in ("lm", "both")}
+    with local_cluster(vision_model, "e-p-d", adapter_cache_mb=0.25) as own:
+        with pytest.raises(grpc.RpcError, match=r"has 0.25 MiB for adapters \(adapter_cache_mb"):
+            load(own, "large", tmp_path / "large")
+        for name, folder in sources.items():
+            load(own, name, folder)
+        caches = [own.service(pool).adapters for pool in ("prefill", "decode")]
+        for cache in caches:  # The count is what the kernels hold, but for their padding.
+            for entry in cache._entries.values():
+                assert 1 <= sum(m.nbytes for m in entry.adapter.matrices) / entry.size < 1.1
+            cache.max_bytes = cache.used_bytes - 1  # Either adapter fits, and both do not.
+            cache._entries.clear()
+        names = [*sources] * 3
+        for name, response in zip(names, own.together(map(request_for, names)), strict=True):
+            assert tokens_of(response) == adapters[name][1][1]
+        assert all(0 < cache.used_bytes <= cache.max_bytes for cache in caches)
+
+
+def test_a_gateway_holds_only_so_many_bytes_of_adapters(vision_model, adapters):
+    folder = adapters["lm"][0]
+    limits = {"loaded_adapters_mb": 1.5 * (folder / WEIGHTS).stat().st_size / 2**20}
+    with local_cluster(vision_model, "epd", limits=limits) as own:
+        load(own, "first", folder)
+        load(own, "first", folder)
+        with pytest.raises(grpc.RpcError, match="loaded_adapters_mb"):
+            load(own, "second", folder)
+        own.admin.UnloadAdapter(admin_pb2.UnloadAdapterRequest(name="first"))
+        assert load(own, "second", folder).parts == ["lm"]
+
+
+def test_an_adapter_that_fells_replicas_is_sent_only_four_times(
+    vision_model, adapters, monkeypatch
+):
+    def die(part):
+        sent.append(part)
+        raise OSError("the gateway sees a call fail, as when the replica is killed")
+
+    monkeypatch.setattr(retries, "RECOVERY_SECONDS", 0)
+    sent, sources = [], {"lm": str(adapters["lm"][0])}
+    with local_cluster(vision_model, "epd", adapters=sources) as own:
+        own.service("lm").runner.load_lora = die
+        with pytest.raises(grpc.RpcError, match="4 replicas in a row"):
+            own.generate(request_for("lm"), timeout=60)
+        assert len(sent) == 4
