@@ -63,6 +63,7 @@ class FileConnector:
     def _write(self, path: Path, entry: bytes) -> None:
         partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
         try:
+            self._folder.mkdir(parents=True, exist_ok=True)  # Cleaners of /tmp delete folders.
             self._make_headroom(len(entry))
             partial.write_bytes(entry)
             partial.replace(path)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import shutil
 
 import pytest
 import valkey
@@ -177,6 +178,15 @@ async def test_eviction_spares_other_files(tmp_path):
     for number in range(3):
         await connector.push(key(number), bytes(MB))
     assert {path.name for path in tmp_path.iterdir()} == {"notes.entry", f"{key(2).hex()}.entry"}
+
+
+async def test_a_folder_that_is_deleted_is_made_again(tmp_path):
+    connector = open_connector(f"file://{tmp_path}/a/store", list)
+    await connector.push(key(0), b"old")
+    shutil.rmtree(tmp_path / "a")
+    assert await connector.has([key(0)]) == [False]
+    await connector.push(key(1), b"new")
+    assert await connector.pull(key(1)) == b"new"
 
 
 async def test_valkey_is_bounded_by_the_server_and_by_a_lifetime(valkey_url):
