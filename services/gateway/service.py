@@ -9,6 +9,7 @@ import uvicorn
 
 from triptych.protos.v1 import admin_pb2_grpc
 from triptych.services.config.settings import Settings
+from triptych.services.gateway.api import idle_connections
 from triptych.services.gateway.api.grpc.reader import GrpcReader
 from triptych.services.gateway.api.grpc.services import ADMIN, INFERENCE, AdminApi, InferenceApi
 from triptych.services.gateway.api.http_app import build_app
@@ -34,13 +35,14 @@ class GatewayService(Service):
         reader = GrpcReader(settings.limits)
         self._apis = InferenceApi(gateway, reader), KserveApi(gateway, reader, settings.limits)
         self._address = settings.host, settings.http_port
+        self._client_seconds = settings.limits.client_seconds
         config = uvicorn.Config(
             build_app(self.gateway, settings),
             lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,
-            timeout_keep_alive=75,  # Longer than clients' pools keep a connection, to avoid races.
+            timeout_keep_alive=idle_connections.KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=1,
             ssl_certfile=settings.tls.cert if settings.tls else None,
             ssl_keyfile=settings.tls.key if settings.tls else None,
@@ -50,9 +52,14 @@ class GatewayService(Service):
     async def start(self, server: grpc.aio.Server) -> list[str]:
         server.add_generic_rpc_handlers([api.handler() for api in self._apis])
         admin_pb2_grpc.add_AdminServicer_to_server(AdminApi(self.gateway), server)
+        idle_connections.raise_file_limit()
         socket = listen(*self._address, shared=self._shares_ports)
         self.http_port: int = socket.getsockname()[1]
         self._serving = asyncio.create_task(self._http.serve([socket]))
+        connections = self._http.server_state.connections
+        self._closing_idle = asyncio.create_task(
+            idle_connections.close_idle_connections(connections, self._client_seconds)
+        )
         self.gateway.model.start()
         return [INFERENCE, ADMIN]
 
@@ -76,6 +83,7 @@ class GatewayService(Service):
         return self.gateway.busy()
 
     async def close(self) -> None:
+        self._closing_idle.cancel()
         self._http.should_exit = True
         await self._serving
         await self.gateway.close()

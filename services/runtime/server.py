@@ -62,8 +62,15 @@ def public_server(settings: Settings, shared: bool) -> grpc.aio.Server:
         # Calls are refused by the gateway's own count, with a cause.
         ("grpc.server.max_pending_requests", 100_000),
         ("grpc.server.max_pending_requests_hard_limit", 100_000),
+        # Connections that send nothing are closed. A client's next call opens another by itself.
+        ("grpc.server_handshake_timeout_ms", _milliseconds(settings.limits.client_seconds)),
+        ("grpc.max_connection_idle_ms", _milliseconds(5 * settings.limits.client_seconds)),
     ]
     return grpc.aio.server(options=[*_COMMON, *options])
+
+
+def _milliseconds(seconds: float) -> int:
+    return min(int(1000 * seconds), 2**31 - 1)  # gRPC takes 32 bits.
 
 
 def service_names(*stubs: ModuleType) -> list[str]:

@@ -20,7 +20,7 @@ from triptych.services.gateway.api.openapi import describe
 from triptych.services.gateway.api.page.routes import add_status_page
 from triptych.services.gateway.api.routes import POST_ROUTES, error_body_for
 from triptych.services.gateway.gateway import Gateway
-from triptych.services.gateway.request.errors import RequestError
+from triptych.services.gateway.request.errors import RequestError, internal
 
 
 def build_app(gateway: Gateway, settings: Settings) -> ASGIApp:
@@ -97,6 +97,11 @@ def _other_routes(gateway: Gateway) -> FastAPI:
     @app.exception_handler(RequestError)
     async def refused(_: Request, error: RequestError) -> Response:
         return error_response(error)
+
+    @app.exception_handler(Exception)
+    async def failed(_: Request, error: Exception) -> Response:
+        """Starlette raises the error again once this is sent, and so uvicorn logs it."""
+        return error_response(internal("the gateway failed; its log has the cause"))
 
     @app.exception_handler(HTTPException)
     async def no_route(_: Request, error: HTTPException) -> Response:

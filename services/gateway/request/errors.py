@@ -34,6 +34,8 @@ class RequestError(Exception):
     """An error for the client, with its gRPC code, HTTP status and response headers."""
 
     def __init__(self, reason: "ErrorDetail.Reason.ValueType", cause: str, field: str = "") -> None:
+        # Both may quote the request, whose JSON can spell half a surrogate pair. UTF-8 cannot.
+        cause, field = (text.encode(errors="backslashreplace").decode() for text in (cause, field))
         super().__init__(f"{field}: {cause}" if field else cause)
         self.reason, self.field = reason, field
         self.missing_media: list[int] = []

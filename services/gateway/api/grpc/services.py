@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeAlias
 
@@ -18,10 +19,12 @@ from triptych.services.config.topology import AUTO
 from triptych.services.gateway.api.grpc.reader import CANCELLATION_SECONDS, GrpcReader, M
 from triptych.services.gateway.call import ClientCall
 from triptych.services.gateway.gateway import Gateway
-from triptych.services.gateway.request.errors import RequestError, check_key, invalid
+from triptych.services.gateway.request.errors import RequestError, check_key, internal, invalid
 from triptych.services.gateway.tasks.realtime import RealtimeTranscriber
 from triptych.services.gateway.tasks.transcribe import Transcriber
 from triptych.services.runtime.server import GrpcContext
+
+log = logging.getLogger(__name__)
 
 INFERENCE = api.DESCRIPTOR.services_by_name["Inference"].full_name
 ADMIN = admin.DESCRIPTOR.services_by_name["Admin"].full_name
@@ -40,7 +43,13 @@ async def authorized(
     headers = {k: v for k, v in context.invocation_metadata() or () if isinstance(v, str)}
     try:
         check_key(gateway.keys, headers.get("authorization", ""), as_admin)
-        yield headers
+        try:
+            yield headers
+        except (RequestError, grpc.aio.BaseError):
+            raise
+        except Exception:  # gRPC itself would send the exception's text to the client.
+            log.exception("A call failed.")
+            raise internal("the gateway failed; its log has the cause") from None
     except RequestError as error:
         status = status_pb2.Status(code=error.grpc_code.value[0], message=str(error))
         detail = api.ErrorDetail(
