@@ -15,14 +15,15 @@ class Repository:
 
     def __init__(self, model: str, commit: str | None = None) -> None:
         """A `commit` takes the place of the name's revision."""
-        from huggingface_hub import HfApi
+        from huggingface_hub import HfApi, constants
 
         self._model, (self._name, revision) = model, split_revision(model)
         self._revision = commit or revision
         # Some mirrors cannot list a tree, which `snapshot_download` needs. All can do this.
         with _as_setup_error(model):
-            siblings = HfApi().model_info(self._name, revision=self._revision).siblings
-        self.files = [file.rfilename for file in siblings or ()]
+            seconds = constants.HF_HUB_ETAG_TIMEOUT  # Without one, this call waits for ever.
+            info = HfApi().model_info(self._name, revision=self._revision, timeout=seconds)
+        self.files = [file.rfilename for file in info.siblings or ()]
         self._folder: Path | None = None
 
     def download(self, files: Sequence[str], progress: bool = False) -> Path:
