@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import re
+import time
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
@@ -13,13 +14,14 @@ from safetensors import safe_open
 
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.loading import hub
-from triptych.runners.loading.disk_cache import disk_cached
+from triptych.runners.loading.disk_cache import cache_home, disk_cached
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 # Where else small files are read: sentence-transformers' modules, and named chat templates.
 SUBFOLDER = re.compile(r"\d+_\w+|additional_chat_templates")
 VOCABULARY_FILES = ("tokenizer.json", "*.model", "merges.txt", "vocab.txt", "tekken.json")
 WEIGHT_INDEX = "model.safetensors.index.json"
+HUB_RETRY_SECONDS = 3600  # After the hub has failed, a cached model is used for this long unasked.
 
 T = TypeVar("T")
 
@@ -133,11 +135,27 @@ def small_files_folder(model: str) -> Path:
         return folder
     if not (cached := hub.cached_folder(model, "config.json")):
         return _download_small_files(hub.Repository(model))
-    # Another program may have cached only some of the small files, so the hub is asked once.
-    # Without a network, the files at hand must do.
-    with contextlib.suppress(SetupError):
-        _once_per_commit(cached, lambda: _download_small_files(hub.Repository(model, cached.name)))
+    _complete_small_files(model, cached)
     return cached
+
+
+def _complete_small_files(model: str, folder: Path) -> None:
+    """Asks the hub once for small files that another program may have left out of the cache.
+
+    Without a network, the files at hand must do. A failure is noted on disk, so that the other
+    processes do not each wait for theirs, unless the model is useless as it is.
+    """
+    failure = cache_home() / "triptych" / f"hub-failed-{folder.name}"
+    with contextlib.suppress(OSError):
+        is_recent = time.time() - failure.stat().st_mtime < HUB_RETRY_SECONDS
+        if is_recent and Checkpoint(folder).has_vocabulary():
+            return
+    try:
+        _once_per_commit(folder, lambda: _download_small_files(hub.Repository(model, folder.name)))
+    except SetupError:
+        with contextlib.suppress(OSError):
+            failure.parent.mkdir(parents=True, exist_ok=True)
+            failure.touch()
 
 
 def _own_folder(model: str) -> Path | None:

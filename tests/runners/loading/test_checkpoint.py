@@ -1,15 +1,13 @@
 """Downloads, from a hub on loopback that cannot list a tree, as some mirrors cannot."""
 
-import hashlib
 import json
-import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import socket
 
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
+from support.hub import mock_hub
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.loading import hub
 from triptych.runners.loading.checkpoint import WEIGHT_INDEX, Checkpoint, small_files_folder
@@ -26,51 +24,13 @@ def files(*names):
     return {name: json.dumps({"name": name}) for name in names}
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def do_HEAD(self):
-        site = self.server
-        site.requests.append(self.path)
-        info = re.fullmatch(r"/api/models/a/b(?:/revision/(\w+))?", self.path)
-        if not (match := info or re.fullmatch(r"/a/b/resolve/(\w+)/(.+)", self.path)):
-            return self.answer(404, {"X-Error-Code": "RepoNotFound"})
-        if site.status != 200:
-            return self.answer(site.status)
-        if (commit := site.refs.get(match[1] or "main", match[1])) not in site.commits:
-            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
-        if info:
-            siblings = [{"rfilename": name} for name in site.commits[commit]]
-            return self.answer(
-                200, {}, json.dumps({"id": "a/b", "sha": commit, "siblings": siblings})
-            )
-        if site.gated:
-            return self.answer(401, {"X-Error-Code": "GatedRepo"})
-        body = site.commits[commit][match[2]]
-        site.sent += [match[2]] if self.command == "GET" else []
-        etag = hashlib.sha1(body.encode()).hexdigest()
-        return self.answer(200, {"X-Repo-Commit": commit, "ETag": etag}, body)
-
-    def answer(self, status, headers=None, body=""):
-        self.send_response(status)
-        for header in (*(headers or {}).items(), ("Content-Length", len(body))):
-            self.send_header(*header)
-        self.end_headers()
-        return body.encode()
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def site(tmp_path, monkeypatch):
     """Serves the model a/b, whose main branch is at OLD."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.commits = {OLD: files(*SMALL, *UNREAD, "model.safetensors")}
-        server.commits[NEW] = server.commits[OLD] | {"model.safetensors": "newer"}
-        server.refs, server.status, server.gated = {"main": OLD, "next": NEW}, 200, False
-        server.requests, server.sent, url = [], [], f"http://127.0.0.1:{server.server_port}"
+    commits = {OLD: files(*SMALL, *UNREAD, "model.safetensors")}
+    commits[NEW] = commits[OLD] | {"model.safetensors": "newer"}
+    with mock_hub(commits, {"main": OLD, "next": NEW}) as server:
+        url = server.url
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
         for name, value in {
             "ENDPOINT": url,
@@ -81,9 +41,7 @@ def site(tmp_path, monkeypatch):
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
         }.items():
             monkeypatch.setattr(constants, name, value)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
-        server.shutdown()
 
 
 def test_only_what_is_read_is_fetched_and_only_once(site):
@@ -130,6 +88,27 @@ def test_each_partly_cached_revision_is_completed_once(site):
         folder = Checkpoint.open(name).folder
         assert folder.name == commit and (folder / "merges.txt").exists()
     assert sum(path.startswith("/api/") for path in site.requests) == 2
+
+
+def test_a_hub_that_fails_is_asked_once_for_a_cached_model_and_again_later(site, monkeypatch):
+    for name in ("config.json", "merges.txt", "model.safetensors"):
+        huggingface_hub.hf_hub_download("a/b", name)
+    site.status = 503
+    site.requests.clear()
+    folders = {Checkpoint.open("a/b").folder for _ in range(3)}
+    assert (len(folders), len(site.requests)) == (1, 1)
+    site.status = 200
+    monkeypatch.setattr("triptych.runners.loading.checkpoint.HUB_RETRY_SECONDS", -1)
+    assert (Checkpoint.open("a/b").folder / "chat_template.jinja").exists()
+
+
+def test_a_hub_that_never_answers_does_not_hold_up_a_cached_model(site, monkeypatch):
+    for name in ("config.json", "merges.txt", "model.safetensors"):
+        huggingface_hub.hf_hub_download("a/b", name)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
+        assert Checkpoint.open("a/b").has_weights()
 
 
 def test_offline_the_cache_must_do(site, monkeypatch):
