@@ -1,21 +1,24 @@
 """The sizes that `triptych scale` chose. Ray's key-value store keeps them beyond our processes."""
 
+import contextlib
 import json
 import secrets
 from collections.abc import Mapping
 
-import ray
-from ray.experimental import internal_kv
-
+from triptych.services.cluster.ray.cluster_store import ClusterStore, Section
 from triptych.services.cluster.release import SIZE_KEYS
 from triptych.services.config.topology import Pool, Size
+
+# Then comes the pool's name. The value is JSON: `size`, and in `over` the config's keys of size.
+PREFIX = "pin-1/"
 
 
 class PinnedSizes:
     """Pool sizes that overrule the config's. Every method blocks on Ray's head."""
 
     def __init__(self) -> None:
-        self._namespace = ray.get_runtime_context().namespace.encode()
+        self._store, self._shared = ClusterStore(Section.SUPERVISOR), ClusterStore(Section.SHARED)
+        self._foreign_keys: set[str] = set()
 
     def put(self, pools: Mapping[str, Pool], name: str, size: Size) -> None:
         if name not in pools:
@@ -23,26 +26,41 @@ class PinnedSizes:
         if cause := pools[name].size_error(size):
             raise ValueError(f"cannot scale {name}: {cause}")
         pin = {"size": size, "over": pools[name].model_dump(include=SIZE_KEYS)}
-        internal_kv._internal_kv_put(name, json.dumps(pin), namespace=self._namespace)
+        self._store[PREFIX + name] = json.dumps(pin).encode()
 
     def read(self, pools: Mapping[str, Pool]) -> dict[str, Size]:
         """Forgets the pins of pools that have gone, or whose size in the config has changed."""
+        self._move_bare_pins()
         pins = {}
-        for key in internal_kv._internal_kv_list("", namespace=self._namespace):
-            name, value = key.decode(), internal_kv._internal_kv_get(key, namespace=self._namespace)
-            pin = json.loads(value or "{}")
-            if name in pools and pin.get("over") == pools[name].model_dump(include=SIZE_KEYS):
+        for name, value in self._store.under(PREFIX).items():
+            pin = json.loads(value)
+            if name in pools and pin["over"] == pools[name].model_dump(include=SIZE_KEYS):
                 pins[name] = pin["size"]
             else:
-                internal_kv._internal_kv_del(key, namespace=self._namespace)
+                self._store.pop(PREFIX + name, None)
         return pins
+
+    def _move_bare_pins(self) -> None:
+        """Takes over the pins of 0.1.0, whose gateways can still write one during an upgrade."""
+        for key in set(self._shared) - self._foreign_keys:
+            if _is_pin(value := self._shared.get(key, b"")):
+                self._store[PREFIX + key] = value
+                self._shared.pop(key, None)
+            else:
+                self._foreign_keys.add(key)
 
     def clear(self) -> None:
         self.read({})
 
 
+def _is_pin(value: bytes) -> bool:
+    with contextlib.suppress(ValueError, TypeError):
+        pin = json.loads(value)
+        return set(pin) == {"size", "over"} and set(pin["over"]) == SIZE_KEYS
+    return False
+
+
 def cluster_token() -> str:
     """The token that replicas show each other. Ray keeps it, so every supervisor gives the same."""
-    namespace = f"{ray.get_runtime_context().namespace}/secrets".encode()
-    internal_kv._internal_kv_put("token", secrets.token_hex(32), False, namespace=namespace)
-    return str(internal_kv._internal_kv_get("token", namespace=namespace).decode())
+    fresh = secrets.token_hex(32).encode()
+    return ClusterStore(Section.SECRETS).setdefault("token", fresh).decode()
