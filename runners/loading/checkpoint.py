@@ -5,12 +5,13 @@ import functools
 import json
 import re
 import time
+import zlib
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from blake3 import blake3
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.loading import hub
@@ -26,11 +27,21 @@ HUB_RETRY_SECONDS = 3600  # After the hub has failed, a cached model is used for
 T = TypeVar("T")
 
 
+class WeightsSummary(NamedTuple):
+    """All that a process which computes nothing needs to know of a checkpoint's weights."""
+
+    digest: str
+    # The tensors' shapes, as compressed JSON, for checking adapters. Those of experts, which no
+    # adapter changes, are left out, so this is some kilobytes for any model.
+    shapes: bytes
+
+
 class Checkpoint:
     """A local folder with a model's config, tokenizer and safetensors weights."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, summary: WeightsSummary | None = None) -> None:
+        """With a `summary`, the folder needs no weights for `digest` and `tensor_shapes`."""
+        self.folder, self._summary = folder, summary
         self.config = self.read_json("config.json")
         if not self.config:
             raise SetupError(f"{folder} is not a checkpoint: it has no config.json")
@@ -107,6 +118,9 @@ class Checkpoint:
         return paths
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        if self._summary:
+            stated = json.loads(zlib.decompress(self._summary.shapes))
+            return {name: tuple(shape) for name, shape in stated.items()}
         shapes: dict[str, tuple[int, ...]] = {}
         for path in self.weight_files():
             with safe_open(path, framework="numpy") as file:
@@ -117,6 +131,8 @@ class Checkpoint:
     @functools.cached_property
     def digest(self) -> str:
         """A hash of the contents of the weights and their config, independent of their path."""
+        if self._summary:
+            return self._summary.digest
         paths = [self.folder / "config.json", *self.weight_files()]
 
         def hash_files() -> str:
@@ -126,6 +142,37 @@ class Checkpoint:
             return hasher.hexdigest()
 
         return str(disk_cached("digest", paths, hash_files))
+
+    def summarize(self) -> WeightsSummary:
+        try:
+            shapes = {n: s for n, s in self.tensor_shapes().items() if ".experts." not in n}
+        except SafetensorError as error:
+            raise SetupError(f"cannot read the weights in {self.folder}: {error}") from None
+        return WeightsSummary(self.digest, zlib.compress(json.dumps(shapes).encode()))
+
+
+def is_local(model: str) -> bool:
+    """Whether a model can be opened without downloading its weights."""
+    return bool(_own_folder(model)) or Checkpoint(small_files_folder(model)).has_weights()
+
+
+def at_commit(model: str) -> str:
+    """Returns NAME@COMMIT for a hub model, which means the same on every node. A folder stays."""
+    if _own_folder(model):
+        return model
+    return f"{hub.split_revision(model)[0]}@{small_files_folder(model).name}"
+
+
+def small_file_digests(model: str) -> dict[str, str]:
+    """Hashes a folder's small files, by name. A hub model gets none: its commit says it all."""
+    if not (folder := _own_folder(model)):
+        return {}
+    paths = {str(p.relative_to(folder)): p for p in (*folder.glob("*"), *folder.glob("*/*"))}
+    try:
+        small = {name: path for name, path in paths.items() if _is_small(name) and path.is_file()}
+        return {name: blake3(path.read_bytes()).hexdigest(8) for name, path in small.items()}
+    except OSError as error:
+        raise SetupError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
 def small_files_folder(model: str) -> Path:
@@ -167,13 +214,14 @@ def _own_folder(model: str) -> Path | None:
     return None
 
 
-def _download_small_files(repository: hub.Repository) -> Path:
-    def is_small(path: PurePosixPath) -> bool:
-        is_read = len(path.parts) == 1 or SUBFOLDER.fullmatch(str(path.parent))
-        return bool(is_read) and any(map(path.match, SMALL_FILES))
+def _is_small(name: str) -> bool:
+    path = PurePosixPath(name)
+    is_read = len(path.parts) == 1 or SUBFOLDER.fullmatch(str(path.parent))
+    return bool(is_read) and any(map(path.match, SMALL_FILES))
 
-    files = [file for file in repository.files if is_small(PurePosixPath(file))]
-    folder = repository.download(["config.json", *files])
+
+def _download_small_files(repository: hub.Repository) -> Path:
+    folder = repository.download(["config.json", *filter(_is_small, repository.files)])
     _once_per_commit(folder, lambda: None)
     return folder
 

@@ -5,7 +5,7 @@ from functools import partial
 from triptych.runners.execution.family import ModelFamily
 from triptych.runners.interface.errors import SetupError, UnsupportedVariantError
 from triptych.runners.interface.task import Task
-from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.runners.loading.checkpoint import Checkpoint, WeightsSummary, small_files_folder
 from triptych.runners.models.gemma.family import Gemma3, Gemma3Text, Gemma4, Gemma4Text
 from triptych.runners.models.idefics3.family import Idefics3
 from triptych.runners.models.llama.family import Llama
@@ -66,7 +66,14 @@ def create_family(checkpoint: Checkpoint, model_impl: str = "auto") -> ModelFami
             raise SetupError(f"{error}, and {second}") from None
 
 
-def open_model(model: str, model_impl: str = "auto") -> ModelFamily:
-    """Opens a hub model or a folder. An unsupported one is refused before its weights download."""
+def open_model(
+    model: str, model_impl: str = "auto", summary: WeightsSummary | None = None
+) -> ModelFamily:
+    """Opens a hub model or a folder. An unsupported one is refused before its weights download.
+
+    With a `summary` of the weights, they are neither downloaded nor read.
+    """
     create = partial(create_family, model_impl=model_impl)
+    if summary:
+        return create(Checkpoint(small_files_folder(model), summary))
     return create(Checkpoint.open(model, check=create))

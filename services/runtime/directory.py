@@ -4,6 +4,7 @@ from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 
 from triptych.protos.v1.admin_pb2 import PoolStatus, ReplicaStatus
+from triptych.runners.loading.checkpoint import WeightsSummary
 from triptych.services.config.topology import Size
 
 
@@ -21,3 +22,5 @@ class ClusterDirectory:
     scale: Callable[[str, Size], None] | None = None
     # What a cluster's gateways share, and keep across their restarts. It blocks.
     cluster_store: MutableMapping[str, bytes] = field(default_factory=dict)
+    # Of the model that a gateway opens next. Without it, the gateway reads the weights itself.
+    weights: WeightsSummary | None = None
