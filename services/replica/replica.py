@@ -130,7 +130,7 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
         from triptych.runners.models.registry import open_model
         from triptych.services.runtime.identity import compatibility_id
 
-        family = open_model(settings.model, settings.model_impl)
+        family = open_model(settings.model, settings.model_impl, self._directory.weights)
         status.compatibility_id = compatibility_id(family, settings.precision)
         if role is Role.GATEWAY:
             from triptych.services.gateway.gateway import Gateway
@@ -162,7 +162,8 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
         """Makes a running gateway give new requests to another model. Raises SetupError."""
         from triptych.runners.models.registry import open_model
 
-        family = await asyncio.to_thread(open_model, settings.model, settings.model_impl)
+        weights = self._directory.weights
+        family = await asyncio.to_thread(open_model, settings.model, settings.model_impl, weights)
         model = await asyncio.to_thread(self._gateway.open_model, settings, family)
         if model.peers.compatibility_id != expected_id:
             raise SetupError(f"{settings.model} has other content on {self._status.node}")
