@@ -33,20 +33,28 @@ def deploy(
     """Start a cluster on a running Ray and leave it there, or upgrade the one that is there."""
     from triptych.services.cluster.preflight import check_ports, complete_config
     from triptych.services.cluster.ray.deployment import Deployment
-    from triptych.services.cluster.release import Release
+    from triptych.services.cluster.ray.pending_release import PendingRelease
+    from triptych.services.cluster.release import code_digest
 
-    config = complete_config(flags.config_from(context, file))
+    config = complete_config(flags.config_from(context, file), download=False)
     deployment = Deployment(ray_address)
     if not deployment.exists():
         check_ports(config)
-    release, deadline = Release.of(config), time.monotonic() + timeout
+    code, deadline = code_digest(), time.monotonic() + timeout
     # `ray up` updates the workers after the head, and nothing may be replaced until it has.
-    if behind := deployment.nodes_behind(release) if deployment.exists() else []:
+    if behind := deployment.nodes_behind(code) if deployment.exists() else []:
         console.print(f"Waiting for {', '.join(behind)} to get the same Triptych")
-    while behind and (behind := deployment.nodes_behind(release, behind)):
+    while behind and (behind := deployment.nodes_behind(code, behind)):
         if time.monotonic() > deadline:
             raise SetupError(f"nothing was changed: {', '.join(behind)} has another Triptych")
         time.sleep(3)
+    pending, said = PendingRelease(config), ""
+    while not (release := pending.poll()):
+        if (reason := pending.waits_for()) != said:
+            console.print(f"Not starting yet: {(said := reason)}")
+        if time.monotonic() > deadline:
+            raise SetupError(f"nothing was changed in {timeout:g} s: {reason}")
+        time.sleep(0.2)
     announce(config, "on Ray")
     deployment.apply(release)
     try:

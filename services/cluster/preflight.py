@@ -8,9 +8,10 @@ from triptych.runners.backends.cpu.library import resolve_precision
 from triptych.runners.backends.neuron.support import can_trace_encoder, cluster_error
 from triptych.runners.execution.family import DecoderFamily, ModelFamily
 from triptych.runners.interface.errors import SetupError
+from triptych.runners.loading.checkpoint import Checkpoint, is_local, small_files_folder
 from triptych.runners.loading.hub import split_revision
 from triptych.runners.loading.lora import read_peft_adapter
-from triptych.runners.models.registry import open_model
+from triptych.runners.models.registry import create_family, open_model
 from triptych.services.config.schema import NO_GENERATOR, Config, ConfigError, pool_errors
 from triptych.services.config.topology import LM_ROLES, Device, Pool, Role, Topology
 from triptych.services.gateway.media.options import read_options
@@ -26,14 +27,16 @@ def complete_config(
     encoders: int = 1,
     device: Device = Device.CPU,
     tensor_parallel: int = 1,
+    download: bool = True,
 ) -> Config:
     """Downloads the model, and adds the gateway and store pools that the config leaves out.
 
-    The other arguments give the pools of a config that has none.
+    Without `download`, a hub model's weights stay there. The other arguments give the pools of a
+    config that has none.
     """
     require_key(config)
     config = resolve_config(config, device)
-    has_media = (family := check_model(config)).encoder_spec is not None
+    has_media = (family := check_model(config, download)).encoder_spec is not None
     if not (pools := config.pools):
         pools = topology.pools(has_media, encoders)
         if not isinstance(family, DecoderFamily):
@@ -139,23 +142,32 @@ def check_ports(config: Config) -> None:
         pass
 
 
-def check_model(config: Config) -> ModelFamily:
-    family = open_model(config.model, config.model_impl)
+def check_model(config: Config, download: bool = True) -> ModelFamily:
+    """Without the weights, it leaves `check_adapters` to the caller."""
+    if has_weights := download or is_local(config.model):
+        family = open_model(config.model, config.model_impl)
+    else:
+        family = create_family(Checkpoint(small_files_folder(config.model)), config.model_impl)
     supported = family.processor.options if family.processor else ()
     try:
         read_options(MediaOptions(), supported, config)
     except RequestError as error:
         raise ConfigError(("media", error.field), str(error).partition(": ")[2]) from None
-    for name, source in config.adapters.items():
-        try:
-            read_peft_adapter(source, family, int(config.limits.adapter_mb * 2**20))
-        except SetupError as error:
-            raise ConfigError(("adapters", name), str(error)) from None
     most = family.decoder.max_positions if isinstance(family, DecoderFamily) else 0
     if config.context_length and not most:
         raise ConfigError(("context_length",), "a model that only embeds has its own")
     if (config.context_length or 0) > most:
         cause = f"{config.context_length} exceeds the model's {most}"
         raise ConfigError(("context_length",), cause)
-    family.checkpoint.digest  # noqa: B018  Cached here, so that replicas do not all hash it.
+    if has_weights:
+        check_adapters(config, family)
+        family.checkpoint.digest  # noqa: B018  Cached here, so that replicas do not all hash it.
     return family
+
+
+def check_adapters(config: Config, family: ModelFamily) -> None:
+    for name, source in config.adapters.items():
+        try:
+            read_peft_adapter(source, family, int(config.limits.adapter_mb * 2**20))
+        except SetupError as error:
+            raise ConfigError(("adapters", name), str(error)) from None

@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from blake3 import blake3
 
+from triptych.runners.loading.checkpoint import WeightsSummary, at_commit, small_file_digests
 from triptych.services.config.schema import Config
 from triptych.services.config.topology import LM_ROLES, Pool, Role
 from triptych.services.runtime.keys import ADMIN_KEY, API_KEY
@@ -35,6 +37,8 @@ ROLES_BY_SETTING: dict[str, tuple[Role, ...]] = {
     "parse_special_tokens": (Role.GATEWAY,),
 }
 SIZE_KEYS = {"replicas", "min_replicas", "max_replicas"}
+# The checkpoint's files that no encoder reads. An LM replica takes its end tokens from them.
+CHAT_FILES = re.compile(r"chat_template|generation_config")
 
 
 @dataclass(frozen=True)
@@ -45,15 +49,20 @@ class Release:
     compatibility_id: str
     code: str
     environment: dict[str, str] = field(repr=False)
+    weights: WeightsSummary = field(repr=False)
+    small_files: dict[str, str]  # The digests of the checkpoint's other files, by name.
 
     @classmethod
-    def of(cls, config: Config) -> "Release":
+    def of(cls, config: Config, weights: WeightsSummary | None = None) -> "Release":
+        """Without `weights`, it reads them on this machine."""
         from triptych.runners.models.registry import open_model
         from triptych.services.runtime.identity import compatibility_id
 
-        environment = {name: os.environ[name] for name in FORWARDED_ENV if name in os.environ}
-        model = compatibility_id(open_model(config.model, config.model_impl), config.precision)
-        return cls(config, model, code_digest(), environment)
+        config = config.model_copy(update={"model": at_commit(config.model)})
+        family = open_model(config.model, config.model_impl, weights)
+        model, files = compatibility_id(family, config.precision), small_file_digests(config.model)
+        weights = weights or family.checkpoint.summarize()
+        return cls(config, model, code_digest(), forwarded_environment(), weights, files)
 
     def environment_for(self, role: Role) -> dict[str, str]:
         return {k: value for k, value in self.environment.items() if role in FORWARDED_ENV[k]}
@@ -65,14 +74,21 @@ class Release:
 
     def _revision(self, pool: Pool) -> str:
         settings = self.config.settings_for(pool).model_dump(mode="json")
+        files = self.small_files
+        if pool.role is Role.ENCODER:
+            files = {name: digest for name, digest in files.items() if not CHAT_FILES.search(name)}
         inputs = [
             {k: v for k, v in settings.items() if pool.role in ROLES_BY_SETTING.get(k, Role)},
             pool.model_dump(mode="json", exclude={*SIZE_KEYS, "scaling"}),
             self.environment_for(pool.role),
             self.code,
-            pool.role.runs_model and (self.compatibility_id, self.config.model),
+            pool.role.runs_model and (self.compatibility_id, self.config.model, files),
         ]
         return blake3(json.dumps(inputs, sort_keys=True).encode()).hexdigest(6)
+
+
+def forwarded_environment() -> dict[str, str]:
+    return {name: os.environ[name] for name in FORWARDED_ENV if name in os.environ}
 
 
 def code_digest() -> str:

@@ -4,6 +4,7 @@ New weights come in three steps: replicas with the new compatibility id start, g
 requests to them, and the old replicas go once the last old request has ended.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -33,6 +34,7 @@ class RolloutStep:
     switch: bool  # Gateways may serve the wanted model.
     start: list[str] = field(default_factory=list)  # A pool's name for each replica.
     retire: list[str] = field(default_factory=list)
+    revive: list[str] = field(default_factory=list)  # Earlier models that get an encoder.
 
 
 def next_step(
@@ -41,8 +43,13 @@ def next_step(
     sizes: Mapping[str, int],
     model: str,
     in_place: bool,
+    earlier_encoders: Mapping[str, str] | None = None,
 ) -> RolloutStep:
-    """With `in_place`, a pool that runs the model never has more replicas than its size."""
+    """With `in_place`, a pool that runs the model never has more replicas than its size, or one.
+
+    `earlier_encoders` names the encoder pool of each earlier model that may still get work. Such
+    a model keeps an encoder even if that pool is at zero, since the pool grows with new weights.
+    """
     gateways = [r for r in replicas if r.role is Role.GATEWAY]
     served = {gateway.model for gateway in gateways if gateway.model}
     old_requests = any(gateway.old_requests for gateway in gateways)
@@ -57,6 +64,14 @@ def next_step(
 
     workers_ready = all(can_take_over(n) for n, p in pools.items() if p.role is not Role.GATEWAY)
     step = RolloutStep(switch=workers_ready or not served or model in served)
+
+    revived: Counter[str] = Counter()
+    for earlier, name in (earlier_encoders or {}).items():
+        has_one = any(r.role is Role.ENCODER and r.model == earlier for r in staying)
+        held = sum(r.pool == name for r in replicas) + revived[name]
+        if not has_one and not (is_in_place(name) and held):
+            step.revive.append(earlier)
+            revived[name] += 1
 
     def can_retire(old: ReplicaView) -> bool:
         if old.role.runs_model and old.model != model:
@@ -76,6 +91,7 @@ def next_step(
 
         if name in pools and (step.switch or pools[name].role is not Role.GATEWAY):
             # A retiring replica holds its accelerator until it has gone.
-            taken = sum(r.pool == name for r in replicas) if is_in_place(name) else len(current)
+            held = sum(r.pool == name for r in replicas) + revived[name]
+            taken = held if is_in_place(name) else len(current)
             step.start += [name] * (size - taken)
     return step

@@ -11,6 +11,7 @@ import ray
 
 from triptych.protos.v1.admin_pb2 import ClusterStatus
 from triptych.runners.interface.errors import SetupError
+from triptych.runners.loading.checkpoint import WeightsSummary, small_file_digests
 from triptych.services.cluster.ray.cluster_store import ClusterStore
 from triptych.services.cluster.ray.pins import PinnedSizes
 from triptych.services.cluster.ray.ranks import RankActor
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 RESTART_SECONDS = 15  # The pause after a failed start.
 NOTICE_SECONDS = 1  # The time for gateways to learn that a replica is leaving.
+SWITCHING = "switching"  # A gauge, for the supervisor alone, of a gateway that is opening a model.
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class ReplicaSpec:
     config_json: str = ""
     code: str = ""  # The digest of the code that wrote `config_json`.
     switch_to: str = ""  # The config's compatibility id, once gateways may serve its model.
+    weights: tuple[str, bytes] = ("", b"")  # That model's WeightsSummary.
+    small_files: dict[str, str] = field(default_factory=dict)  # The digests of its other files.
 
     def to_wire(self) -> SimpleNamespace:
         # Replicas of 0.1.0 read `pools` and `model`. These values make them keep their model.
@@ -58,18 +62,28 @@ class ReplicaActor:
     """
 
     def __init__(
-        self, settings: Settings, name: str, pool: Pool, env: dict[str, str], code: str | None
+        self,
+        settings: Settings,
+        name: str,
+        pool: Pool,
+        env: dict[str, str],
+        code: str | None,
+        weights: tuple[str, bytes] | None,
     ) -> None:
-        """`code` is the digest that this node's installation must have, if any."""
+        """`code` is the digest that this node's installation must have, if any. `weights` is a
+        gateway's WeightsSummary."""
         os.environ.update(env)
         self._code, self._has_other_code = code, code is not None and code != code_digest()
         self._directory = ClusterDirectory(cluster_store=ClusterStore())
+        self._directory.weights = WeightsSummary(*weights) if weights else None
+        self._small_files: dict[str, str] = {}  # The digests of those that a gateway has read.
         start_rank = partial(RankActor, ray.util.get_current_placement_group())
         self._host: str = ray.util.get_node_ip_address()
         self._replica = Replica(settings, name, pool, self._directory, True, self._host, start_rank)
         configure_logging(settings.log_format, self._replica.status().id)
         self._starting: asyncio.Task[None] | None = None
         self._switching: asyncio.Task[None] | None = None
+        self._switching_to: object = None
         self._stopping: asyncio.Task[None] | None = None
         self._message = ""
 
@@ -82,6 +96,8 @@ class ReplicaActor:
         if briefing:
             self._apply_spec(briefing)
         status = self._replica.status()
+        if self._switching:
+            status.gauges[SWITCHING] = 1
         if self._stopping:
             status.state = State.DRAINING
         elif self._message and status.state == State.STARTING:
@@ -94,21 +110,26 @@ class ReplicaActor:
         directory.pools, directory.others = list(cluster.pools), list(cluster.replicas)
         # A later release's config may have unknown keys, and its supervisor replaces this replica.
         if spec.config_json and self._code in (None, spec.code):
-            self._apply_config(Config.model_validate_json(spec.config_json), spec.switch_to)
+            self._apply_config(Config.model_validate_json(spec.config_json), spec)
         self._starting = self._starting or asyncio.create_task(self._start())
 
-    def _apply_config(self, config: Config, switch_to: str) -> None:
+    def _apply_config(self, config: Config, spec: SimpleNamespace) -> None:
         self._directory.scale = partial(PinnedSizes().put, config.pools)
         settings = config.settings_for(self._replica.pool)
-        if switch_to and not self._starting:
+        wanted = spec.switch_to, settings.model, settings.served_model_name, spec.small_files
+        if self._switching and self._message and wanted != self._switching_to:
+            self._switching.cancel()  # It has failed, and is only waiting to try again.
+            self._switching, self._message = None, ""
+        if spec.switch_to and not self._starting:
             self._replica.settings = settings
-        elif switch_to and not self._switching and self._is_behind(settings, switch_to):
-            self._switching = asyncio.create_task(self._switch_model(settings, switch_to))
+            self._directory.weights = WeightsSummary(*spec.weights)
+        elif spec.switch_to and not self._switching and self._is_behind(wanted):
+            self._switching_to = wanted
+            self._switching = asyncio.create_task(self._switch_model(settings, spec))
 
-    def _is_behind(self, settings: Settings, compatibility_id: str) -> bool:
-        status = self._replica.status()
-        serving = status.compatibility_id, self._replica.settings.served_model_name
-        wanted = compatibility_id, settings.served_model_name
+    def _is_behind(self, wanted: object) -> bool:
+        status, own = self._replica.status(), self._replica.settings
+        serving = status.compatibility_id, own.model, own.served_model_name, self._small_files
         return status.state == State.READY and serving != wanted
 
     async def _start(self) -> None:
@@ -120,6 +141,7 @@ class ReplicaActor:
         try:
             with freezing_gc():
                 if self._replica.pool.role is Role.GATEWAY:
+                    self._small_files = await asyncio.to_thread(small_file_digests, settings.model)
                     await self._replica.start(settings.host, settings.grpc_port)
                 else:
                     await self._replica.start(self._host)
@@ -127,9 +149,15 @@ class ReplicaActor:
             await self._fail(error)
             os._exit(1)
 
-    async def _switch_model(self, settings: Settings, compatibility_id: str) -> None:
+    async def _switch_model(self, settings: Settings, spec: SimpleNamespace) -> None:
         try:
-            await self._replica.switch_model(settings, compatibility_id)
+            files = await asyncio.to_thread(small_file_digests, settings.model)
+            if other := min(files.items() ^ spec.small_files.items(), default=None):
+                path, node = f"{settings.model}/{other[0]}", self._replica.status().node
+                raise SetupError(f"{path} on {node} is not as it was deployed")
+            self._directory.weights = WeightsSummary(*spec.weights)
+            await self._replica.switch_model(settings, spec.switch_to)
+            self._small_files = files
         except Exception as error:
             await self._fail(error)
         self._switching, self._message = None, ""

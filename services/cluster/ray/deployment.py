@@ -45,7 +45,7 @@ class Deployment:
     def exists(self) -> bool:
         return bool(replica_names())
 
-    def nodes_behind(self, release: Release, among: Sequence[str] | None = None) -> list[str]:
+    def nodes_behind(self, code: str, among: Sequence[str] | None = None) -> list[str]:
         """The addresses of nodes with other code. One with no code counts only if in `among`."""
 
         def installed_code() -> str:
@@ -61,7 +61,7 @@ class Deployment:
         behind = []
         for call, address in calls.items():
             try:
-                is_behind = ray.get(call, timeout=PROBE_SECONDS) != release.code
+                is_behind = ray.get(call, timeout=PROBE_SECONDS) != code
             except ray.exceptions.RayError:
                 is_behind = among is not None
             behind += [address] * is_behind

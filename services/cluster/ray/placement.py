@@ -37,6 +37,18 @@ def actor_options(pool: Pool) -> dict[str, Any]:
     }
 
 
+def nodes_for(pool: Pool) -> list[dict[str, Any]]:
+    """The nodes that could run a rank of this pool, if they ran nothing else."""
+    demand = resource_demand(pool).items()
+    return [
+        node
+        for node in ray.nodes()
+        if node["Alive"]
+        and pool.labels.items() <= node["Labels"].items()
+        and all(node["Resources"].get(name, 0) >= amount for name, amount in demand)
+    ]
+
+
 def pending_reason(pool: Pool, seconds: float) -> str | None:
     """Why a replica has not answered for this long. Ray leaves it pending, and says nothing."""
     nodes = [node for node in ray.nodes() if node["Alive"]]

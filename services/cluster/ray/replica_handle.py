@@ -8,7 +8,7 @@ from typing import Any
 import ray
 
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
-from triptych.services.cluster.ray.actor import ReplicaActor, ReplicaSpec
+from triptych.services.cluster.ray.actor import SWITCHING, ReplicaActor, ReplicaSpec
 from triptych.services.cluster.ray.pins import cluster_token
 from triptych.services.cluster.ray.ranks import placement_options, remove_placement_group
 from triptych.services.cluster.release import Release
@@ -44,6 +44,8 @@ class ReplicaHandle:
         self.role = Role(role)
         self.message = ""  # Why the replica waits or has failed, as of its last report.
         self.failed = False
+        self.switching = False  # Whether a gateway is opening the model that it should serve.
+        self._has_spec = False  # Whether `call` has one.
         self.call: Any = None  # The report that is under way.
         self.requested_at = self.retired_at = 0.0
         self.informed_at = 0.0  # When the last spec that the replica has applied was sent.
@@ -61,7 +63,8 @@ class ReplicaHandle:
         settings, code = release.config.settings_for(pool), release.code if detached else None
         env = release.environment_for(pool.role) | {CLUSTER_TOKEN: cluster_token()}
         actor = ray.remote(ReplicaActor).options(**options)
-        return cls(name, actor.remote(settings, pool_name, pool, env, code))
+        weights = tuple(release.weights) if pool.role is Role.GATEWAY else None
+        return cls(name, actor.remote(settings, pool_name, pool, env, code, weights))
 
     def _reset_status(self) -> None:
         id_ = f"{self.pool}-{self._serial}"
@@ -89,7 +92,7 @@ class ReplicaHandle:
 
     def request_report(self, spec: ReplicaSpec | None) -> None:
         if self.call is None:
-            self.requested_at = time.monotonic()
+            self.requested_at, self._has_spec = time.monotonic(), spec is not None
             self.call = self._actor.report.remote(briefing=spec and spec.to_wire())
 
     def read_report(self) -> None:
@@ -102,6 +105,9 @@ class ReplicaHandle:
             self._reset_status()
             return
         self.status, self.informed_at = ReplicaStatus.FromString(status), self.requested_at
+        self.switching = bool(self.status.gauges.pop(SWITCHING, 0))
+        if self.switching and not self._has_spec:
+            self.message = ""  # It is about the model that an earlier supervisor wanted.
         if self.status.state == State.READY:
             self._deaths = 0
         elif self._deaths >= 2 and not self.message:

@@ -8,16 +8,18 @@ import logging
 import threading
 import time
 from collections import Counter
+from dataclasses import replace
 
 import ray
 
 from triptych.protos.v1.admin_pb2 import ClusterStatus, PoolStatus
 from triptych.services.cluster.autoscaler import Autoscaler
 from triptych.services.cluster.ray.actor import ReplicaSpec
-from triptych.services.cluster.ray.cluster_store import ClusterStore
+from triptych.services.cluster.ray.cluster_store import ClusterStore, Section
 from triptych.services.cluster.ray.pins import PinnedSizes
 from triptych.services.cluster.ray.placement import pending_reason
 from triptych.services.cluster.ray.replica_handle import ReplicaHandle, find_actor, replica_names
+from triptych.services.cluster.ray.served_configs import ServedConfigs
 from triptych.services.cluster.release import Release
 from triptych.services.cluster.rollout import next_step
 from triptych.services.config.schema import Config
@@ -43,7 +45,7 @@ class Supervisor:
     def __init__(self, release: Release, detached: bool) -> None:
         self.release, self._detached = release, detached
         self.progress = ClusterProgress(dict.fromkeys(release.config.pools, UPDATING))
-        self._pins = PinnedSizes()
+        self._pins, self._served_configs = PinnedSizes(), ServedConfigs()
         self._autoscaler = Autoscaler()
         self._replicas: dict[str, ReplicaHandle] = {}
         self._ended: set[str] = set()
@@ -97,15 +99,24 @@ class Supervisor:
         pins = self._pins.read(pools)
         sizes, in_place = self._sizes(release, pins), config.upgrade == "in-place"
         views = [replica.view(release) for replica in self._replicas.values()]
-        step = next_step(views, pools, sizes, release.compatibility_id, in_place)
+        served = {view.model for view in views if view.role is Role.GATEWAY}
+        earlier = self._served_configs.earlier(release, served, any(v.old_requests for v in views))
+        encoders = {m: name for m, old in earlier.items() if (name := _encoder_pool(old, pins))}
+        step = next_step(views, pools, sizes, release.compatibility_id, in_place, encoders)
         for name in step.retire:
             self._replicas[name].retire()
+        for model in step.revive:
+            old = replace(release, config=earlier[model], compatibility_id=model)
+            self._start(old, encoders[model])
         for pool in step.start:
-            replica = ReplicaHandle.start(release, pool, self._detached)
-            self._replicas[replica.name] = replica
+            self._start(release, pool)
         statuses = [self._pool_status(release, n, sizes[n], pins.get(n)) for n in pools]
         self._publish_progress(release, statuses)
         return self._gateway_spec(release, statuses, step.switch)
+
+    def _start(self, release: Release, pool: str) -> None:
+        replica = ReplicaHandle.start(release, pool, self._detached)
+        self._replicas[replica.name] = replica
 
     def _reap(self, config: Config) -> None:
         overdue = time.monotonic() - config.drain_seconds - DRAIN_MARGIN_SECONDS
@@ -156,7 +167,7 @@ class Supervisor:
         gateways = [r for r in self._replicas.values() if r.role is Role.GATEWAY]
         for replica in self._replicas.values():
             behind = replica in gateways and replica.model != release.compatibility_id
-            if behind or replica.pool not in release.config.pools:
+            if behind or replica.switching or replica.pool not in release.config.pools:
                 unsettled.setdefault(replica.pool, UPDATING)
         if unsettled or self.progress.unsettled:
             self._settled_at = time.monotonic()
@@ -174,7 +185,14 @@ class Supervisor:
         cluster = ClusterStatus(pools=pools, replicas=others).SerializeToString()
         config_json = release.config.model_dump_json()
         switch_to = release.compatibility_id if switch else ""
-        return ReplicaSpec(stores, peers, cluster, config_json, release.code, switch_to)
+        model = switch_to, (release.weights.digest, release.weights.shapes), release.small_files
+        return ReplicaSpec(stores, peers, cluster, config_json, release.code, *model)
+
+
+def _encoder_pool(config: Config, pins: dict[str, Size]) -> str | None:
+    """The name of an encoder pool that the operator has not set to zero, if there is one."""
+    encoders = {name: pool for name, pool in config.pools.items() if pool.role is Role.ENCODER}
+    return next((name for name, pool in encoders.items() if pins.get(name, pool.size) != 0), None)
 
 
 def take_down(drain_seconds: float) -> None:
@@ -187,4 +205,5 @@ def take_down(drain_seconds: float) -> None:
     for replica in replicas:
         replica.end()
     PinnedSizes().clear()
-    ClusterStore().clear()
+    for section in (Section.GATEWAYS, Section.SUPERVISOR):
+        ClusterStore(section).clear()

@@ -23,6 +23,10 @@ class World:
     def revision(self, pool, model, code):
         return (code, model) if pool in WORKERS else code
 
+    def models_in_use(self):
+        gateways = [m for m in self.members.values() if m.role is Role.GATEWAY]
+        return {model for g in gateways for model in (g.model, *self.running.get(g.name, ()))}
+
     def tick(self, model, code, broken=False):
         seen = [
             replace(
@@ -32,7 +36,13 @@ class World:
             )
             for m in self.members.values()
         ]
-        step = next_step(seen, POOLS, self.sizes, model, self.in_place)
+        earlier = dict.fromkeys(self.models_in_use() - {model}, "encoder")
+        step = next_step(seen, POOLS, self.sizes, model, self.in_place, earlier)
+        for old in step.revive:
+            name = next(self.names)
+            self.members[name] = ReplicaView(name, "encoder", Role.ENCODER, False, old, False)
+            self.revisions[name] = None
+            self.started.append("old encoder")
         for name in step.retire:
             self.members[name] = replace(self.members[name], retiring=True, ready=False)
         for pool in step.start:
@@ -76,10 +86,7 @@ class World:
             if self.in_place:
                 assert len(here) <= self.sizes[pool]
             if not self.in_place or self.sizes[pool] > 1:
-                needed = {
-                    model for g in gateways for model in (g.model, *self.running.get(g.name, ()))
-                }
-                assert needed <= {m.model for m in here if m.ready}
+                assert self.models_in_use() <= {m.model for m in here if m.ready}
 
 
 def worlds():
@@ -95,6 +102,24 @@ def test_an_upgrade_and_its_rollback_always_leave_a_way_to_serve(world, upgrade)
     if upgrade[1] == 1:
         assert sorted(world.started) == [p for p in WORKERS for _ in range(world.sizes[p])]
     world.settle("old", 1, world.check)
+
+
+@given(worlds(), st.integers(0, 3), st.integers(0, 3))
+def test_old_requests_have_an_encoder_though_its_pool_was_at_zero(world, grown, ticks):
+    def check():
+        encoders = [m for m in world.members.values() if m.pool == "encoder"]
+        if "old" in world.models_in_use():
+            assert any(m.model == "old" and not m.retiring for m in encoders)
+        assert not world.in_place or len(encoders) <= max(1, world.sizes["encoder"])
+
+    world.sizes["encoder"] = 0
+    world.settle("old", 1)
+    for _ in range(ticks):
+        world.tick("new", 1)
+        check()
+    world.sizes["encoder"] = grown  # Pictures have come.
+    world.settle("new", 1, check)
+    assert world.started.count("old encoder") == 1
 
 
 @given(worlds())

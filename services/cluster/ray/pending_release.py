@@ -1,0 +1,77 @@
+"""Makes a release on a machine that need not hold the model's weights.
+
+A model's identity is a hash of its weights' bytes. So a hub model that is not cached here is
+downloaded and hashed on a node that will need it anyway, whose replicas then find it cached.
+"""
+
+import os
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from triptych.runners.interface.errors import SetupError
+from triptych.runners.loading.checkpoint import Checkpoint, WeightsSummary, at_commit, is_local
+from triptych.runners.models.registry import open_model
+from triptych.services.cluster.preflight import check_adapters
+from triptych.services.cluster.ray.placement import actor_options, nodes_for, pending_reason
+from triptych.services.cluster.release import Release
+from triptych.services.config.schema import Config
+
+
+def _summarize(model: str, token: str | None) -> WeightsSummary | SetupError:
+    os.environ.update({"HF_TOKEN": token} if token else {})
+    try:
+        return Checkpoint.open(model).summarize()
+    except SetupError as error:
+        return error  # Ray would wrap a raised one in its traceback.
+
+
+class PendingRelease:
+    """A completed config, on its way to being a release. No method waits for another node."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config.model_copy(update={"model": at_commit(config.model)})
+        self._call: Any = None
+        if is_local(self._config.model):
+            return
+        pools = {name: pool for name, pool in config.pools.items() if pool.role.runs_model}
+        self._pool = min(pools, key=lambda name: pools[name].minimum == 0)
+        here = ray.get_runtime_context().get_node_id()
+        if nodes := [node["NodeID"] for pool in pools.values() for node in nodes_for(pool)]:
+            # The task reserves nothing, since running replicas may hold all that the node has.
+            node = min(nodes, key=lambda node: node == here)
+            strategy = NodeAffinitySchedulingStrategy(node, soft=False)
+            options = {"num_cpus": 0, "scheduling_strategy": strategy}
+        else:  # It asks for what a replica would, so that Ray's autoscaler adds such a node.
+            options = actor_options(pools[self._pool])
+        task = ray.remote(max_calls=1)(_summarize).options(**options)
+        self._call = task.remote(self._config.model, os.environ.get("HF_TOKEN"))
+        self._has_node = bool(nodes)
+
+    def poll(self) -> Release | None:
+        """Returns the release once it is known. Raises SetupError."""
+        config = self._config
+        if self._call is None:
+            return Release.of(config)
+        if not ray.wait([self._call], timeout=0)[0]:
+            return None
+        try:
+            weights = ray.get(self._call)
+        except ray.exceptions.RayError as error:
+            cause = str(error).strip().rpartition("\n")[2]
+            raise SetupError(f"no node could download {config.model}: {cause}") from None
+        if isinstance(weights, SetupError):
+            raise weights
+        check_adapters(config, open_model(config.model, config.model_impl, weights))
+        return Release.of(config, weights)
+
+    def waits_for(self) -> str:
+        """Says why `poll` has returned None."""
+        if not self._has_node and (reason := pending_reason(self._config.pools[self._pool], 0)):
+            return f"{self._pool} {reason}"
+        return f"a node that will run {self._config.served_model_name} is downloading it"
+
+    def cancel(self) -> None:
+        if self._call is not None:
+            ray.cancel(self._call, force=True)

@@ -1,0 +1,48 @@
+"""What a release knows of a checkpoint, and which pools a change to its files replaces."""
+
+import shutil
+
+import pytest
+
+from triptych.runners.interface.precision import Precision
+from triptych.runners.models.registry import open_model
+from triptych.services.cluster.preflight import complete_config
+from triptych.services.cluster.release import Release
+from triptych.services.config.schema import parse_config
+from triptych.services.runtime.identity import compatibility_id, model_identity
+
+
+def release_of(folder):
+    return Release.of(complete_config(parse_config({"model": str(folder), "precision": "float32"})))
+
+
+@pytest.mark.parametrize(
+    ("file", "replaced"),
+    [
+        ("chat_template.jinja", ["lm"]),
+        ("generation_config.json", ["lm"]),
+        ("additional_chat_templates/tool_use.jinja", ["lm"]),
+        ("tokenizer_config.json", ["encoder", "lm"]),
+        ("README.md", []),
+    ],
+)
+def test_a_changed_file_replaces_the_pools_that_read_it(vision_model, tmp_path, file, replaced):
+    old = release_of(folder := shutil.copytree(vision_model, tmp_path / "model"))
+    (folder / file).parent.mkdir(exist_ok=True)
+    with (folder / file).open("a") as opened:
+        opened.write("\n")
+    new = release_of(folder)
+    assert [
+        name for name in old.revisions if old.revisions[name] != new.revisions[name]
+    ] == replaced
+    assert old.compatibility_id == new.compatibility_id
+
+
+def test_a_summary_stands_for_the_weights(vision_model, tmp_path):
+    bare = tmp_path / "bare"
+    shutil.copytree(vision_model, bare, ignore=shutil.ignore_patterns("*.safetensors"))
+    whole = open_model(str(vision_model))
+    summarized = open_model(str(bare), summary=release_of(vision_model).weights)
+    for identity in (model_identity, compatibility_id):
+        assert identity(summarized, Precision.FLOAT32) == identity(whole, Precision.FLOAT32)
+    assert summarized.linear_shapes() == whole.linear_shapes()
