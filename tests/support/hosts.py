@@ -57,9 +57,8 @@ def environment():
     return switches | {"PYTHONPATH": f"{FOLDER}/site", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
 
 
-@contextlib.contextmanager
-def host(name, address, resources):
-    """Its Python has this checkout's dependencies, as a package index would give them."""
+def make_host(name, address, resources):
+    """Returns its home. Its Python has this checkout's dependencies, as an index would give."""
     home = FOLDER / name
     venv.create(home / "triptych/env", symlinks=True)
     [packages] = home.glob("triptych/env/lib/*/site-packages")
@@ -85,6 +84,13 @@ def host(name, address, resources):
         ip -n {name} address add {address}/24 dev eth0
         ip -n {name} link set eth0 up; ip -n {name} link set lo up
     """)
+    return home
+
+
+@contextlib.contextmanager
+def powered(name, address):
+    """Runs a host. Leaving kills all its processes and loses its /tmp/ray, like a power cut."""
+    home = FOLDER / name
     start = f"""
         hostname {name}; mount -t tmpfs none /tmp/ray; mount -t tmpfs none /dev/shm
         mount --bind {home}/passwd /etc/passwd; mount --bind {home}/hosts /etc/hosts
@@ -101,6 +107,13 @@ def host(name, address, resources):
     with background("netns", "exec", name, *apart, "sh", "-ec", start, command="ip") as process:
         try:
             eventually(listens)
-            yield home
+            yield
         finally:
             process.kill()
+    eventually(lambda: not listens())
+
+
+def kill(address, pid):
+    """Kills a process of a host, by the id that it has there."""
+    options = "-F /dev/null -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null"
+    sh(f"ssh -q {options} -i {FOLDER}/key root@{address} kill -9 {pid}")
