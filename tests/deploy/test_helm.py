@@ -5,14 +5,15 @@ import contextlib
 import gzip
 import json
 import os
-import subprocess
+import shlex
+import sys
 from pathlib import Path
 
 import grpc
 import httpx
 import pytest
-import yaml
 
+from support.chart import CHART, groups, helm, render, run, serve_config, user_config
 from support.cluster import eventually, question, tokens_of
 from support.processes import ROOT, background, free_ports, program
 from support.rays import ray_cluster
@@ -20,7 +21,6 @@ from support.tiny import picture
 from triptych.services.config.schema import parse_config
 from triptych.services.config.settings import Settings
 
-CHART = ROOT / "deploy/helm/triptych"
 EVERYTHING = {
     "model": "/models/smol",
     "config": {"precision": "int8", "upgrade": "in-place", "http_port": 9000},
@@ -41,31 +41,9 @@ EVERYTHING = {
 }
 
 
-def run(*command, stdin=None):
-    result = subprocess.run([*map(str, command)], input=stdin, capture_output=True, text=True)
-    if result.returncode:
-        raise RuntimeError(result.stderr)
-    return result.stdout
-
-
-def helm(*arguments, values=None):
-    return run(program("helm"), *arguments, CHART, "-f", "-", stdin=json.dumps(values or {}))
-
-
-def render(values=None):
-    return {o["kind"]: o for o in yaml.safe_load_all(helm("template", "demo", values=values))}
-
-
-def serve_config(service):
-    return yaml.safe_load(service["spec"]["serveConfigV2"])
-
-
-def user_config(service):
-    return serve_config(service)["applications"][0]["deployments"][0]["user_config"]
-
-
-def groups(service):
-    return {g["groupName"]: g for g in service["spec"]["rayClusterConfig"]["workerGroupSpecs"]}
+def custom_resources(group):
+    """As KubeRay reads them: it trims the quotes, and undoes no escapes."""
+    return json.loads(group["rayStartParams"]["resources"].strip("'\"` "))
 
 
 @pytest.mark.parametrize("values", [{}, EVERYTHING, {"config": {"ec": "valkey://cache"}}])
@@ -76,8 +54,7 @@ def test_each_pool_has_a_group_of_locked_down_pods(values):
     assert config.pools.keys() == groups(service).keys()
     selected = []
     for name, group in groups(service).items():
-        resources = json.loads(json.loads(group["rayStartParams"]["resources"]))
-        assert (resources, group["replicas"]) == (
+        assert (custom_resources(group), group["replicas"]) == (
             config.pools[name].resources,
             config.pools[name].minimum,
         )
@@ -99,8 +76,87 @@ def test_a_pod_holds_all_the_ranks_of_a_replica(device, limit, ranks):
     service = render({"pools": {"lm": {"device": device, "tensorParallel": 4}}})["RayService"]
     group = groups(service)["lm"]
     assert parse_config(user_config(service)).pools["lm"].ranks == ranks
-    assert json.loads(json.loads(group["rayStartParams"]["resources"])) == {"pool-lm": ranks}
+    assert custom_resources(group)["pool-lm"] == ranks
     assert group["template"]["spec"]["containers"][0]["resources"]["limits"][limit] == 4
+
+
+def test_rays_autoscaler_finds_a_group_for_each_pools_replica():
+    """Ray's own parser reads the groups, and its own scheduler chooses among them."""
+    pools = {
+        "lm": None,
+        "bare": {"role": "encoder"},
+        "lm-gpu": {"role": "lm", "device": "gpu", "tensorParallel": 2},
+        "trainium": {"role": "lm", "device": "neuron", "tensorParallel": 4},
+    }
+    service = render({"pools": pools})["RayService"]
+    code = """
+import json, sys
+from ray.autoscaler._private.kuberay import autoscaling_config
+from ray.autoscaler._private.resource_demand_scheduler import get_bin_pack_residual
+from triptych.services.cluster.ray.placement import resource_demand
+from triptych.services.config.schema import parse_config
+
+cluster, config = json.load(sys.stdin)
+types = autoscaling_config._derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]
+fits = {}
+for name, pool in parse_config(config).pools.items():
+    demand = [resource_demand(pool)] * pool.ranks
+    fits[name] = [n for n in types if not get_bin_pack_residual([types[n]["resources"]], demand)[0]]
+print(json.dumps(fits))
+"""
+    spec = service["spec"]["rayClusterConfig"]
+    cluster = {"metadata": {"name": "demo", "namespace": "default"}, "spec": spec}
+    fits = run(sys.executable, "-c", code, stdin=json.dumps([cluster, user_config(service)]))
+    assert json.loads(fits) == {name: [name] for name in groups(service)}
+    assert spec["autoscalerOptions"]["version"] == "v2"
+
+
+def test_kuberay_and_the_shell_read_the_same_resources():
+    limits = {"aws.amazon.com/neuroncore": "8"}
+    pool = {"device": "neuron", "tensorParallel": 2, "resources": {"limits": limits}}
+    group = groups(render({"pools": {"lm": pool}})["RayService"])["lm"]
+    [word] = shlex.split(group["rayStartParams"]["resources"])
+    assert custom_resources(group) == json.loads(word) == {"pool-lm": 1, "neuron_cores": 8}
+
+
+@pytest.mark.parametrize("place", ["head", "pool"])
+def test_kuberay_sees_a_change_to_tolerations_alone(place):
+    def compared(*keys):
+        """KubeRay drops the tolerations before it hashes a cluster's spec."""
+        pod = {"tolerations": [{"key": key, "operator": "Exists"} for key in keys]}
+        values = {"head": pod} if place == "head" else {"pools": {"lm": pod}}
+        spec = render(values)["RayService"]["spec"]["rayClusterConfig"]
+        for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"]):
+            group["template"]["spec"].pop("tolerations", None)
+        return json.dumps(spec)
+
+    assert len({compared(), compared("spot"), compared("gpu")}) == 3
+
+
+def test_every_pod_has_the_files_that_cluster_tls_names():
+    service = render({"clusterTls": {"existingSecret": "mutual"}})["RayService"]
+    files = user_config(service)["cluster_tls"]
+    for group in (service["spec"]["rayClusterConfig"]["headGroupSpec"], *groups(service).values()):
+        pod = group["template"]["spec"]
+        [volume] = [
+            v["name"] for v in pod["volumes"] if v.get("secret") == {"secretName": "mutual"}
+        ]
+        [at] = [m["mountPath"] for m in pod["containers"][0]["volumeMounts"] if m["name"] == volume]
+        assert files == {"ca": f"{at}/ca.crt", "cert": f"{at}/tls.crt", "key": f"{at}/tls.key"}
+    assert "cluster_tls" not in user_config(render({"clusterTls": None})["RayService"])
+
+
+def test_the_notes_say_how_to_keep_pins_and_adapters_over_a_swap():
+    notes = helm("install", "demo", "--dry-run=client").partition("NOTES:")[2]
+    assert all(word in notes for word in ("swap", "pools.POOL.replicas", "config.adapters.NAME"))
+    values = {"pools": {"lm": {"replicas": 3}}, "config": {"adapters": {"sql": "/models/sql"}}}
+    config = parse_config(user_config(render(values)["RayService"]))
+    assert (config.pools["lm"].minimum, config.adapters) == (3, {"sql": "/models/sql"})
+
+
+def test_the_chart_names_the_locked_ray():
+    version = render()["RayService"]["spec"]["rayClusterConfig"]["rayVersion"]
+    assert f"ray=={version}" in (ROOT / "requirements.lock").read_text().split()
 
 
 @pytest.mark.parametrize(
@@ -207,7 +263,7 @@ def test_an_upgrade_of_one_pools_size_changes_only_that_pool(kubectl):
     # Every optional part is admitted too, and each pod passes the restricted security standard.
     kubectl("label", "namespace/default", "pod-security.kubernetes.io/enforce=restricted")
     kubectl("create", "serviceaccount", "default")
-    helm("upgrade", "demo", values=EVERYTHING)
+    helm("upgrade", "demo", values=EVERYTHING | {"clusterTls": {"existingSecret": "mutual"}})
     cluster = installed()[service]["spec"]["rayClusterConfig"]
     for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
         pod = {"apiVersion": "v1", "kind": "Pod"} | group["template"]

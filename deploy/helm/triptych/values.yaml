@@ -48,7 +48,8 @@ head:
     limits: {memory: 4Gi}
   nodeSelector: {}
   tolerations: []
-  # With a Redis or Valkey address, replicas and pins outlive the head's pod.
+  # With a Redis or Valkey address, replicas, pins and adapters outlive the head's pod. They do not
+  # outlive a swap of Ray clusters.
   faultTolerance:
     address: ""
     passwordSecret: ""  # A Secret with the key "password".
@@ -62,6 +63,10 @@ secrets:
 
 # A kubernetes.io/tls Secret. With it, the gateways speak only TLS.
 tls:
+  existingSecret: ""
+# A Secret with ca.crt, tls.crt and tls.key, which every pod mounts. With it, Triptych's services
+# speak mutual TLS to each other; see cluster_tls in docs/config.md for what the certificate needs.
+clusterTls:
   existingSecret: ""
 
 # Where downloaded models are kept: in each pod, or on a claim that all pods can write to.

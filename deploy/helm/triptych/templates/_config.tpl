@@ -67,5 +67,9 @@ triptych/release: {{ .Release.Name | quote }}
 {{- if .Values.tls.existingSecret -}}
   {{- $_ := set $ours "tls" (dict "cert" "/tls/tls.crt" "key" "/tls/tls.key") -}}
 {{- end -}}
+{{- /* The parentheses allow for `--reuse-values` from a chart that had no such value. */ -}}
+{{- if (.Values.clusterTls).existingSecret -}}
+  {{- $_ := set $ours "cluster_tls" (dict "ca" "/cluster-tls/ca.crt" "cert" "/cluster-tls/tls.crt" "key" "/cluster-tls/tls.key") -}}
+{{- end -}}
 {{- toYaml (mergeOverwrite $defaults (deepCopy .Values.config) $ours) -}}
 {{- end -}}

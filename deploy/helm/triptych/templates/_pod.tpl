@@ -5,22 +5,44 @@ runAsNonRoot: true
 seccompProfile: {type: RuntimeDefault}
 {{- end -}}
 
+{{/* A pool's container resources, with its accelerators. */}}
+{{- define "triptych.resources" -}}
+{{- $resources := deepCopy (.resources | default dict) -}}
+{{- with get (dict "gpu" "nvidia.com/gpu" "neuron" "aws.amazon.com/neuroncore") (.device | default "cpu") -}}
+  {{- $resources = merge $resources (dict "limits" (dict . (int ($.tensorParallel | default 1)))) -}}
+{{- end -}}
+{{- toJson $resources -}}
+{{- end -}}
+
+{{/* A group's custom Ray resources. Takes name and pool.
+     JSON in single quotes is the one form that KubeRay, Ray's autoscaler and the shell all read.
+     The group's own `resources` field would not do: KubeRay takes a name that ends in "gpu" there,
+     such as pool-lm-gpu, for a count of GPUs. */}}
+{{- define "triptych.rayResources" -}}
+{{- $resources := dict (printf "pool-%s" .name) (int .pool.ranks) -}}
+{{- /* The autoscaler finds GPUs in a container's limits, but not Neuron cores. */ -}}
+{{- with dig "limits" "aws.amazon.com/neuroncore" 0 (include "triptych.resources" .pool | fromJson) -}}
+  {{- $_ := set $resources "neuron_cores" (int .) -}}
+{{- end -}}
+{{- toJson $resources | squote -}}
+{{- end -}}
+
 {{/* A pod template. Takes root, name and pool; the head's role is "head". */}}
 {{- define "triptych.pod" -}}
 {{- $values := .root.Values -}}
 {{- $config := include "triptych.config" .root | fromYaml -}}
 {{- $image := mergeOverwrite (deepCopy $values.image) (.pool.image | default dict) -}}
-{{- $resources := deepCopy (.pool.resources | default dict) -}}
-{{- $device := get (dict "gpu" "nvidia.com/gpu" "neuron" "aws.amazon.com/neuroncore") (.pool.device | default "cpu") -}}
 {{- $certificate := and (eq .pool.role "gateway") $values.tls.existingSecret -}}
-{{- if $device -}}
-  {{- $resources = merge $resources (dict "limits" (dict $device (int (.pool.tensorParallel | default 1)))) -}}
-{{- end -}}
 metadata:
   labels:
     {{- include "triptych.labels" .root | nindent 4 }}
     triptych/pool: {{ .name | quote }}
     triptych/role: {{ .pool.role }}
+  {{- with .pool.tolerations }}
+  {{- /* KubeRay leaves tolerations out when it looks for a change, but not annotations. */}}
+  annotations:
+    triptych/tolerations: {{ toJson . | sha256sum | quote }}
+  {{- end }}
 spec:
   enableServiceLinks: false  # A Service named triptych would set TRIPTYCH_* variables.
   {{- if ne .pool.role "head" }}
@@ -43,7 +65,7 @@ spec:
     - name: ray
       image: "{{ $image.repository }}:{{ $image.tag | default .root.Chart.AppVersion }}"
       imagePullPolicy: {{ $image.pullPolicy }}
-      resources: {{ toJson $resources }}
+      resources: {{ include "triptych.resources" .pool }}
       securityContext:
         {{- include "triptych.securityContext" . | nindent 8 }}
       env:
@@ -104,7 +126,14 @@ spec:
         {{- if $certificate }}
         - {name: tls, mountPath: /tls, readOnly: true}
         {{- end }}
+        {{- if ($values.clusterTls).existingSecret }}
+        - {name: cluster-tls, mountPath: /cluster-tls, readOnly: true}
+        {{- end }}
   volumes:
+    {{- with ($values.clusterTls).existingSecret }}
+    - name: cluster-tls
+      secret: {secretName: {{ . | quote }}}
+    {{- end }}
     {{- if $certificate }}
     - name: tls
       secret: {secretName: {{ $certificate | quote }}}

@@ -26,6 +26,7 @@ spec:
     # A replica that has no pod makes Ray's autoscaler add one.
     enableInTreeAutoscaling: true
     autoscalerOptions:
+      version: v2  # Ray's default here. The operator prepares pods for it only when told.
       idleTimeoutSeconds: 60
       securityContext:
         {{- include "triptych.securityContext" . | nindent 8 }}
@@ -53,7 +54,10 @@ spec:
         maxReplicas: {{ $.Values.maxPodsPerPool }}
         rayStartParams:
           object-store-memory: "100000000"
-          resources: {{ printf "{\"pool-%s\": %d}" $name (int $pool.ranks) | toJson | squote }}
+          {{- /* Ray's autoscaler needs a count even for a pod that requests no CPU. A replica
+                 reserves only a token amount, and uses all of its pod's cores. */}}
+          num-cpus: "1"
+          resources: {{ include "triptych.rayResources" (dict "name" $name "pool" $pool) | quote }}
         template:
           {{- include "triptych.pod" (dict "root" $ "name" $name "pool" $pool) | nindent 10 }}
       {{- end }}
