@@ -1,6 +1,7 @@
 # Triptych on machines of your own. Fill in the addresses and the user, and from the checkout's root:
 #   ray up deploy/ray/on-premise.yaml
 # Each machine needs SSH, rsync, Python 3.11 or later with venv, and a C++17 compiler.
+# One with a GPU also needs Python's headers (python3-dev), for Triton.
 cluster_name: triptych
 
 provider:
@@ -16,6 +17,8 @@ file_mounts:
   ~/triptych/source: .  # Or a folder that holds a wheel, such as dist.
   ~/triptych/triptych.yaml: deploy/ray/triptych.yaml
   ~/triptych/setup.sh: deploy/ray/setup.sh
+  ~/triptych/neuron_constraints.py: deploy/ray/neuron_constraints.py
+  ~/triptych/requirements.lock: requirements.lock
 rsync_exclude: [.git, .venv, .tools, "*.so", __pycache__, ".*_cache"]
 cluster_synced_files: [~/triptych/cluster]
 
@@ -24,7 +27,7 @@ setup_commands:
 head_setup_commands:
   - bash ~/triptych/setup.sh head
 
-# Ray's second autoscaler starts only some of an on-premise cluster's workers.
+# Ray's v2 autoscaler starts only some of these workers, and never gives a running one new code.
 head_start_ray_commands:
   - >-
     ray status >/dev/null 2>&1 ||

@@ -3,11 +3,26 @@
 set -euo pipefail
 cd ~/triptych
 
+# The environment in which AWS's image for Neuron SDK 2.29 has NxD Inference.
+NEURON_SDK=${NEURON_SDK:-/opt/aws_neuronx_venv_pytorch_2_9_nxd_inference}
+
+# Lets env/ import the SDK's packages. pip leaves them as they are, and puts newer ones in env/.
+link_neuron_sdk() {
+  local site='import sysconfig; print(sysconfig.get_path("purelib"))' theirs
+  theirs=$("$NEURON_SDK/bin/python" -c "$site")
+  echo "import site; site.addsitedir('$theirs')" > "$(env/bin/python -c "$site")/neuron-sdk.pth"
+}
+
 install() {
   [ -x env/bin/python ] || "${PYTHON:-python3}" -m venv env
-  local package
+  local package constraints=requirements.lock
+  if [ -d "$NEURON_SDK" ]; then
+    link_neuron_sdk
+    constraints=neuron.lock
+    "$NEURON_SDK/bin/python" neuron_constraints.py requirements.lock > "$constraints"
+  fi
   package=$(ls -t source/triptych-*.whl 2>/dev/null | head -n 1 || true)
-  env/bin/python -m pip install --quiet "./${package:-source}" "$@"
+  env/bin/python -m pip install --quiet --constraint "$constraints" "./${package:-source}" "$@"
   # pip would otherwise keep an earlier wheel of the same version.
   [ -z "$package" ] || env/bin/python -m pip install --quiet --no-deps --force-reinstall "./$package"
 
@@ -15,8 +30,11 @@ install() {
 export PATH="$HOME/triptych/env/bin:$PATH"
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN_PATH="$HOME/triptych/cluster/ray-token"
 export RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0
+export RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL=minor
 if [ -f ~/triptych/keys ]; then . ~/triptych/keys; fi
 ACTIVATE
+  # The SDK runs its compiler and its tools by name.
+  [ ! -d "$NEURON_SDK" ] || echo "export PATH=\"\$PATH:$NEURON_SDK/bin:/opt/aws/neuron/bin\"" >> activate
   # Ray runs its own commands, such as `ray down`, after reading this file.
   grep -qs triptych/activate ~/.bashrc || echo '. ~/triptych/activate' >> ~/.bashrc
 }
@@ -35,12 +53,13 @@ keys() {
 # A running autoscaler sets its workers up again only when their commands change, not their files.
 stamp() {
   env/bin/python - <<'STAMP'
-import json, pathlib, yaml
+import hashlib, json, pathlib, yaml
 from triptych.services.cluster.release import code_digest
 
 file = pathlib.Path.home() / "ray_bootstrap_config.yaml"
 config = yaml.safe_load(file.read_text())
-config["worker_setup_commands"].append(f"true {code_digest()}")
+lock = hashlib.sha256(pathlib.Path("requirements.lock").read_bytes()).hexdigest()
+config["worker_setup_commands"].append(f"true {code_digest()} {lock}")
 file.with_suffix(".new").write_text(json.dumps(config))
 file.with_suffix(".new").replace(file)
 STAMP
