@@ -177,7 +177,8 @@ def test_a_mistake_names_its_place(values, place):
 def test_the_schema_has_every_setting():
     schema = json.loads((CHART / "values.schema.json").read_text())
     keys = schema["properties"]["config"]["properties"].keys()
-    assert keys == Settings.model_fields.keys() - {"model"} | {"upgrade"}
+    with_values_of_their_own = {"model", "cluster_tls"}
+    assert keys == Settings.model_fields.keys() - with_values_of_their_own | {"upgrade"}
 
 
 @pytest.fixture

@@ -65,7 +65,7 @@ secrets:
 tls:
   existingSecret: ""
 # A Secret with ca.crt, tls.crt and tls.key, which every pod mounts. With it, Triptych's services
-# speak mutual TLS to each other; see cluster_tls in docs/config.md for what the certificate needs.
+# speak mutual TLS to each other. The certificate needs the DNS name triptych; see docs/config.md.
 clusterTls:
   existingSecret: ""
 
