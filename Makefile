@@ -5,7 +5,7 @@ MODEL ?= HuggingFaceTB/SmolVLM-256M-Instruct
 PROTOS := $(patsubst %,deploy/pkg/triptych/%,$(wildcard protos/*/*.proto))
 STUBS ?= deploy/pkg
 
-.PHONY: install demo test test-slow test-clients test-ray-up test-gpu test-neuron bench-gpu chaos lint protos check-protos lock
+.PHONY: install demo test test-slow test-clients test-ray-up test-image test-gpu test-neuron bench-gpu chaos lint protos check-protos lock
 
 install: .venv/project.stamp
 
@@ -46,9 +46,17 @@ chaos: install
 	$(BIN)/pytest -m slow tests/e2e/test_chaos.py
 
 # As root. The tests get a network, mounts and processes of their own, which end with them.
+ISOLATED := unshare --net --pid --mount --uts --fork --mount-proc --kill-child
+
 test-ray-up: install
-	unshare --net --pid --mount --uts --fork --mount-proc --kill-child \
-		$(BIN)/pytest -m hosts $(PYTEST_ARGS)
+	$(ISOLATED) $(BIN)/pytest -m hosts $(PYTEST_ARGS)
+
+# As root. Only the build reaches the network. Its images are deleted afterwards.
+test-image: install
+	IMAGE_STORE=$$(mktemp -d) && export IMAGE_STORE && \
+		trap 'rm -rf --one-file-system "$$IMAGE_STORE"' EXIT && trap exit INT TERM && \
+		PYTHONPATH=tests$(if $(PYTHONPATH),:$(PYTHONPATH)) $(BIN)/python -m support.images && \
+		$(ISOLATED) $(BIN)/pytest -m image tests/deploy $(PYTEST_ARGS)
 
 # The accelerators' targets install nothing: they use the machine's own Python, which has its vendor's torch.
 OWN_ENVIRONMENT = PYTHONPATH=deploy/pkg:tests$(if $(PYTHONPATH),:$(PYTHONPATH)) HF_HUB_OFFLINE=1

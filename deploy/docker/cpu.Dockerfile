@@ -9,14 +9,18 @@ RUN apt-get update && apt-get install -y --no-install-recommends g++
 RUN python -m venv /opt/triptych
 ENV PATH=/opt/triptych/bin:$PATH PIP_NO_CACHE_DIR=1
 ARG TORCH_INDEX=""
-RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch==2.13.0
+COPY requirements.lock /
+# torch's dependencies come in the next step, since PyTorch's index lacks their locked versions.
+RUN pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} --no-deps -c /requirements.lock torch
 COPY . /source
-RUN pip install /source
+RUN pip install -c /requirements.lock /source
 
 FROM python:${PYTHON}-slim-bookworm
 RUN useradd --uid 1000 --create-home triptych
 COPY --from=build /opt/triptych /opt/triptych
 ENV PATH=/opt/triptych/bin:$PATH RAY_USAGE_STATS_ENABLED=0
+# Ray would otherwise refuse a node whose image was built on another patch release of Python.
+ENV RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL=minor
 USER 1000
 WORKDIR /home/triptych
 EXPOSE 8000 50051

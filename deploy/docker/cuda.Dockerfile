@@ -7,9 +7,10 @@ FROM python:${PYTHON}-slim-bookworm AS build
 RUN apt-get update && apt-get install -y --no-install-recommends g++
 RUN python -m venv /opt/triptych
 ENV PATH=/opt/triptych/bin:$PATH PIP_NO_CACHE_DIR=1
-RUN pip install torch==2.13.0 && python -c "import torch; assert torch.version.cuda"
+COPY requirements.lock /
+RUN pip install -c /requirements.lock torch && python -c "import torch; assert torch.version.cuda"
 COPY . /source
-RUN pip install /source
+RUN pip install -c /requirements.lock /source
 
 FROM python:${PYTHON}-slim-bookworm
 # Triton compiles its launchers as it runs.
@@ -19,6 +20,10 @@ RUN useradd --uid 1000 --create-home triptych
 COPY --from=build /opt/triptych /opt/triptych
 ENV PATH=/opt/triptych/bin:$PATH RAY_USAGE_STATS_ENABLED=0
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
+# Ray would otherwise refuse a node whose image was built on another patch release of Python.
+ENV RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL=minor
 USER 1000
 WORKDIR /home/triptych
 EXPOSE 8000 50051

@@ -11,12 +11,14 @@ RUN pip wheel --no-deps --wheel-dir /wheels /source
 
 FROM ${BASE}
 COPY --from=build /wheels /wheels
-# The SDK works only with the torch and transformers that it came with.
-RUN pip freeze | grep -E '^(torch|transformers)==' > /wheels/pins \
+COPY requirements.lock deploy/ray/neuron_constraints.py /wheels/
+RUN python /wheels/neuron_constraints.py /wheels/requirements.lock > /wheels/pins \
     && pip install --no-cache-dir --constraint /wheels/pins /wheels/*.whl
 RUN getent passwd 1000 || useradd --uid 1000 triptych
 RUN install --directory --owner 1000 /home/triptych
 ENV HOME=/home/triptych RAY_USAGE_STATS_ENABLED=0
+# Ray would otherwise refuse a node whose image was built on another patch release of Python.
+ENV RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL=minor
 USER 1000
 WORKDIR /home/triptych
 EXPOSE 8000 50051
