@@ -144,7 +144,7 @@ class Gateway:
         deadline = asyncio.timeout(limits.request_seconds)
         try:
             if not self._admits_requests():
-                raise errors.unavailable("this gateway is shutting down")
+                raise errors.draining()
             with self._admission.enter() as ticket, contextlib.ExitStack() as held:
                 call = ClientCall(ticket, timeline, result, tenant, lambda: self.model, held)
                 async with deadline:

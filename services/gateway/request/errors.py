@@ -37,6 +37,7 @@ class RequestError(Exception):
         super().__init__(f"{field}: {cause}" if field else cause)
         self.reason, self.field = reason, field
         self.missing_media: list[int] = []
+        self.draining = False
         self.grpc_code, self.http_status = _CODES[reason]
         self.headers = _HEADERS.get(reason, {})
         self.code = ErrorDetail.Reason.Name(reason).removeprefix("REASON_").lower()
@@ -92,6 +93,12 @@ def past_deadline(seconds: float) -> RequestError:
 
 def unavailable(cause: str) -> RequestError:
     return RequestError(ErrorDetail.REASON_UNAVAILABLE, cause)
+
+
+def draining() -> RequestError:
+    error = unavailable("this gateway is shutting down")
+    error.draining = True
+    return error
 
 
 def internal(cause: str) -> RequestError:
