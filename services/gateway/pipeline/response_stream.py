@@ -1,7 +1,7 @@
 """Runs a request's choices, and hands their output to the API as it comes or all at once."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
@@ -27,8 +27,11 @@ class ResponseStream:
         outputs: Sequence[OutputProcessor],
         media: Sequence[api.MediaInfo] = (),
         warning: str = "",
+        resume_token: Callable[[], bytes] = bytes,
     ) -> None:
-        """There is a job for each prompt, and each has an equal run of the outputs."""
+        """There is a job for each prompt, and each has an equal run of the outputs. Those of a
+        resumed stream have tokens already, and may have finished."""
+        self.resume_token = resume_token
         self._pipeline, self._ctx, self._jobs = pipeline, ctx, jobs
         self.id, self._outputs, self._media = ctx.timeline.request_id, outputs, media
         self.warning, self._choices = warning, len(outputs) // len(jobs)
@@ -40,8 +43,11 @@ class ResponseStream:
         for index, job in enumerate(jobs):
             self.usage.prompt_tokens += len(job.prompt.tokens)
             self.usage.media_units += sum(len(item.units) for item in job.prompt.items)
-            first = index * self._choices
-            self._start_choice(first, iter(range(first + 1, first + self._choices)))
+            choices = range(index * self._choices, (index + 1) * self._choices)
+            if unfinished := [choice for choice in choices if not outputs[choice].finished]:
+                self._start_choice(unfinished[0], iter(unfinished[1:]))
+        if not self._tasks:
+            self._notify(())
 
     def _start_choice(self, index: int, later: Iterable[int] = ()) -> None:
         job, output = self._jobs[index // self._choices], self._outputs[index]
