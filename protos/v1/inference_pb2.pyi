@@ -97,6 +97,7 @@ class GenerateRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     RETURN_PROMPT_FIELD_NUMBER: _builtins.int
     PREDICTION_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model's name, or an adapter's. Empty means whichever model is served."""
     priority: _builtins.int
@@ -155,6 +156,10 @@ class GenerateRequest(_message.Message):
         from i * n on.
         """
 
+    @_builtins.property
+    def resume(self) -> Global___Resume:
+        """Continues a stream that broke. All other fields must be as they were."""
+
     def __init__(
         self,
         *,
@@ -179,10 +184,11 @@ class GenerateRequest(_message.Message):
         request_id: _builtins.str = ...,
         return_prompt: _builtins.bool = ...,
         prediction: _builtins.str = ...,
+        resume: Global___Resume | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_parse_special_tokens", b"_parse_special_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "constraint", b"constraint", "media_options", b"media_options", "parse_special_tokens", b"parse_special_tokens", "prompt", b"prompt", "sampling", b"sampling", "tool_choice", b"tool_choice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_parse_special_tokens", b"_parse_special_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "constraint", b"constraint", "media_options", b"media_options", "parse_special_tokens", b"parse_special_tokens", "prompt", b"prompt", "resume", b"resume", "sampling", b"sampling", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_parse_special_tokens", b"_parse_special_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "constraint", b"constraint", "continue_final_message", b"continue_final_message", "media_options", b"media_options", "messages", b"messages", "model", b"model", "parse_special_tokens", b"parse_special_tokens", "prediction", b"prediction", "priority", b"priority", "prompt", b"prompt", "prompts", b"prompts", "reasoning_effort", b"reasoning_effort", "request_id", b"request_id", "return_prompt", b"return_prompt", "sampling", b"sampling", "tool_choice", b"tool_choice", "tools", b"tools", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_parse_special_tokens", b"_parse_special_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "constraint", b"constraint", "continue_final_message", b"continue_final_message", "media_options", b"media_options", "messages", b"messages", "model", b"model", "parse_special_tokens", b"parse_special_tokens", "prediction", b"prediction", "priority", b"priority", "prompt", b"prompt", "prompts", b"prompts", "reasoning_effort", b"reasoning_effort", "request_id", b"request_id", "resume", b"resume", "return_prompt", b"return_prompt", "sampling", b"sampling", "tool_choice", b"tool_choice", "tools", b"tools", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
     _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015
@@ -198,6 +204,65 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__parse_special_tokens) -> _WhichOneofReturnType__parse_special_tokens | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
+
+@_typing.final
+class Resume(_message.Message):
+    """What a client has received of a stream. With it, any gateway sends the rest: the pieces that
+    follow join the earlier ones as if nothing had happened, and the usage is the whole answer's.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: _builtins.int
+    CHOICES_FIELD_NUMBER: _builtins.int
+    token: _builtins.bytes
+    """The latest GenerateResponse.resume_token."""
+    @_builtins.property
+    def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReceivedChoice]:
+        """A choice of which nothing has come may be left out."""
+
+    def __init__(
+        self,
+        *,
+        token: _builtins.bytes = ...,
+        choices: _abc.Iterable[Global___ReceivedChoice] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Resume: _TypeAlias = Resume  # noqa: Y015
+
+@_typing.final
+class ReceivedChoice(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    FINISHED_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    finished: _builtins.bool
+    """Whether one of them had a finish_reason."""
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The token_ids of all its pieces, joined."""
+
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        finished: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finished", b"finished", "index", b"index", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReceivedChoice: _TypeAlias = ReceivedChoice  # noqa: Y015
 
 @_typing.final
 class Constraint(_message.Message):
@@ -986,9 +1051,14 @@ class GenerateResponse(_message.Message):
     STAGES_FIELD_NUMBER: _builtins.int
     MEDIA_FIELD_NUMBER: _builtins.int
     WARNING_FIELD_NUMBER: _builtins.int
+    RESUME_TOKEN_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     warning: _builtins.str
     """Says that the request was probably not read as its sender meant. It comes with the usage."""
+    resume_token: _builtins.bytes
+    """For Resume.token, in the first piece of every stream. If a resumed stream lacks it, the gateway
+    is too old to know Resume and has begun the answer again: drop that stream.
+    """
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]:
         """One entry for each answer that has something new."""
@@ -1012,10 +1082,11 @@ class GenerateResponse(_message.Message):
         stages: _abc.Iterable[Global___Stage] | None = ...,
         media: _abc.Iterable[Global___MediaInfo] | None = ...,
         warning: _builtins.str = ...,
+        resume_token: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "media", b"media", "request_id", b"request_id", "stages", b"stages", "usage", b"usage", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "media", b"media", "request_id", b"request_id", "resume_token", b"resume_token", "stages", b"stages", "usage", b"usage", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1845,9 +1916,12 @@ class ErrorDetail(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     FIELD_FIELD_NUMBER: _builtins.int
     MISSING_MEDIA_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
     reason: Global___ErrorDetail.Reason.ValueType
     field: _builtins.str
     """The field at fault, if one is, such as "top_p" or "messages[0].content[1]"."""
+    draining: _builtins.bool
+    """For REASON_UNAVAILABLE: this gateway is shutting down, and another can take the call."""
     @_builtins.property
     def missing_media(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """For REASON_MEDIA_NOT_FOUND: their places among the request's media parts, from 0."""
@@ -1858,10 +1932,11 @@ class ErrorDetail(_message.Message):
         reason: Global___ErrorDetail.Reason.ValueType = ...,
         field: _builtins.str = ...,
         missing_media: _abc.Iterable[_builtins.int] | None = ...,
+        draining: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["field", b"field", "missing_media", b"missing_media", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "field", b"field", "missing_media", b"missing_media", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -97,7 +97,7 @@ class InferenceServicer:
 
     def GenerateStream(self, request, context):
         """Returns the answer in pieces. A piece may hold several tokens. The last one has the
-        finish reason, the usage and the stages.
+        finish reason, the usage and the stages. If the stream breaks, see Resume.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -41,7 +41,7 @@ class InferenceStub:
     """Returns the whole answer at once."""
     GenerateStream: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]
     """Returns the answer in pieces. A piece may hold several tokens. The last one has the
-    finish reason, the usage and the stages.
+    finish reason, the usage and the stages. If the stream breaks, see Resume.
     """
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.TokenizeResponse]
     """Returns the tokens that Generate would give the model for this request."""
@@ -69,7 +69,7 @@ class InferenceAsyncStub(InferenceStub):
     """Returns the whole answer at once."""
     GenerateStream: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
     """Returns the answer in pieces. A piece may hold several tokens. The last one has the
-    finish reason, the usage and the stages.
+    finish reason, the usage and the stages. If the stream breaks, see Resume.
     """
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Returns the tokens that Generate would give the model for this request."""
@@ -106,7 +106,7 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.GenerateResponse], _abc.AsyncIterator[_inference_pb2.GenerateResponse]]:
         """Returns the answer in pieces. A piece may hold several tokens. The last one has the
-        finish reason, the usage and the stages.
+        finish reason, the usage and the stages. If the stream breaks, see Resume.
         """
 
     @_abc_1.abstractmethod

@@ -120,6 +120,14 @@ class OutputProcessor:
             else:
                 self._delta.finish_reason = api.FINISH_REASON_LENGTH
 
+    def replay(self, token_ids: Sequence[int]) -> None:
+        """Adds tokens whose output the client already has. What they hold back comes later."""
+        logprobs, self._logprobs = self._logprobs, False
+        for token_id in token_ids:
+            self.add(SampledToken(token_id))
+        self._logprobs = logprobs
+        self.take_delta(api.Choice())
+
     def _write(self, section: OutputSection, text: str) -> None:
         """Appends to a section of the delta. Stop strings count only in the text section."""
         if section is OutputSection.TEXT:

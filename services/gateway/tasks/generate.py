@@ -27,6 +27,7 @@ from triptych.services.gateway.request.errors import invalid, too_long
 from triptych.services.gateway.request.output_format import OutputFormat
 from triptych.services.gateway.request.validation import ChatRequest, MediaPart
 from triptych.services.gateway.tasks.encode import encode_media
+from triptych.services.gateway.tasks.resume import Resumer
 from triptych.services.runtime.logs import fields
 from triptych.services.tokenizer.end_tokens import end_token_ids
 from triptych.services.tokenizer.tokenizer import Tokenizer
@@ -56,6 +57,7 @@ class GenerateTask:
         self._grammar_validator = GrammarValidator(family.checkpoint, info.vocabulary_size)
         self._media = family.processor and MediaLoader(family.processor, settings, pipeline.metrics)
         self._end_tokens = frozenset(end_token_ids(family.checkpoint, self.tokenizer))
+        self._resumer = Resumer(info, self._end_tokens)
         # As transformers would save it now.
         self.tokenizer_config = {"tokenizer_class": "PreTrainedTokenizerFast"} | {
             **family.checkpoint.read_json("tokenizer_config.json"),
@@ -65,8 +67,12 @@ class GenerateTask:
 
     async def begin(self, message: api.GenerateRequest, ctx: RequestContext) -> ResponseStream:
         """Starts generating, and returns the response's stream, which closes with the request."""
+        resumed = self._resumer.read(message.resume, ctx) if message.HasField("resume") else None
+        if resumed:
+            ctx.timeline.request_id = resumed.request_id
         request, prompts, files, context_length = await self._prepare(message, ctx)
         sampling = request.sampling
+        seed = resumed.seed if resumed else sampling.sampling_params.seed
         grammar, output_format = await checked_grammar(
             request,
             self._output_format(request, prompts[0]),
@@ -103,6 +109,7 @@ class GenerateTask:
             )
             params = replace(
                 sampling.sampling_params,
+                seed=seed,
                 answer_start=length,
                 banned_token_ids=banned,
                 banned_until=length + sampling.min_tokens,
@@ -115,11 +122,15 @@ class GenerateTask:
                 on_prefill = partial(self._return_prompt, request, len(jobs), prompt, own_outputs)
             units = list(map(_units, files))
             jobs.append(GenerationJob(prompt, units, params, grammar, on_prefill, prediction))
+        if resumed:
+            await self._resumer.restore(message.resume, resumed, prompts, outputs, ctx.result.usage)
+            self._pipeline.metrics.resumes.inc()
         tokens = sum(len(prompt.tokens) for prompt in prompts)
         ctx.timeline.add("prepare", ctx.timeline.gateway, ctx.timeline.arrived, tokens)
         media = [page.info for file in files for page in file]
         warning = self._warning(message, request, ctx)
-        stream = ResponseStream(self._pipeline, ctx, jobs, outputs, media, warning)
+        resume_token = partial(self._resumer.token, ctx, prompts, seed)
+        stream = ResponseStream(self._pipeline, ctx, jobs, outputs, media, warning, resume_token)
         return ctx.held.enter_context(contextlib.closing(stream))
 
     async def _prepare(

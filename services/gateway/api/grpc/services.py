@@ -44,7 +44,10 @@ async def authorized(
     except RequestError as error:
         status = status_pb2.Status(code=error.grpc_code.value[0], message=str(error))
         detail = api.ErrorDetail(
-            reason=error.reason, field=error.field, missing_media=error.missing_media
+            reason=error.reason,
+            field=error.field,
+            missing_media=error.missing_media,
+            draining=error.draining,
         )
         status.details.add().Pack(detail)
         metadata = [*rpc_status.to_status(status).trailing_metadata, *error.headers.items()]
@@ -109,6 +112,9 @@ class InferenceApi:
         async with admitted(self._gateway, context) as call:
             request = await self._reader.read(context, call.ticket, api.GenerateRequest)
             stream = await call.generate(request)
+            first = await stream.next_delta()
+            first.resume_token = stream.resume_token()
+            await call.client_io(context.write(first))
             while not stream.delivered:
                 await call.client_io(context.write(await stream.next_delta()))
 
