@@ -1,7 +1,8 @@
 """The blocking and the asyncio client. Neither imports torch or Ray."""
 
+import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from collections.abc import AsyncGenerator, Generator, Sequence
 from types import ModuleType
 from typing import Any, Self, Unpack, cast
 
@@ -9,11 +10,12 @@ import grpc
 import numpy as np
 from numpy.typing import NDArray
 
+from triptych.connectors.channels import ChannelConfig
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.protos.v1.inference_pb2_grpc import InferenceStub
 from triptych.services.client import requests
-from triptych.services.client.errors import typed_errors
-from triptych.services.client.handles import HandleFallback, read_handles
+from triptych.services.client.failover import Attempts, Gateways
+from triptych.services.client.handles import read_handles
 from triptych.services.client.options import (
     EmbedOptions,
     EncodeOptions,
@@ -27,10 +29,16 @@ from triptych.services.runtime.keys import API_KEY, bearer_metadata, client_key
 
 LOCAL_GATEWAY = f"{LOOPBACK}:{GRPC_PORT}"
 TLS_SCHEME = "grpcs://"
+SILENCE_SECONDS, RESUME_SECONDS = 10.0, 60.0
 
 
-def open_channel(address: str, module: ModuleType = grpc, ca: bytes | None = None) -> Any:
-    options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
+def open_channel(
+    address: str,
+    module: ModuleType = grpc,
+    ca: bytes | None = None,
+    silence_seconds: float = SILENCE_SECONDS,
+) -> Any:
+    options = ChannelConfig(silence_seconds=silence_seconds).options()
     if not address.startswith(TLS_SCHEME):
         return module.insecure_channel(address, options)
     credentials = grpc.ssl_channel_credentials(ca)
@@ -45,22 +53,34 @@ class _Connection:
     _grpc: ModuleType
 
     def __init__(
-        self, address: str = LOCAL_GATEWAY, api_key: str | None = None, ca: bytes | None = None
+        self,
+        address: str | Sequence[str] = LOCAL_GATEWAY,
+        api_key: str | None = None,
+        ca: bytes | None = None,
+        *,
+        silence_seconds: float = SILENCE_SECONDS,
+        resume_seconds: float = RESUME_SECONDS,
     ) -> None:
         """`address` is HOST:PORT, with grpcs:// first for TLS; `ca` is then a private CA, in PEM.
-        The key defaults to TRIPTYCH_API_KEY."""
-        self._channel = open_channel(address, self._grpc, ca)
-        self._stub: Any = InferenceStub(self._channel)
-        self._metadata = bearer_metadata(api_key or client_key(API_KEY))
+        The key defaults to TRIPTYCH_API_KEY.
 
-    def _call_args(self, timeout: float | None) -> Callable[[], dict[str, Any]]:
-        """A call's keyword arguments, with what is left of the time at each attempt."""
-        end = None if timeout is None else time.monotonic() + timeout
-        return lambda: {"timeout": end and end - time.monotonic(), "metadata": self._metadata}
+        Given several addresses of one cluster, it uses the first until that is lost, and then the
+        next. A gateway that answers no ping for `silence_seconds` is lost. A stream that has lost
+        its gateway looks for another for `resume_seconds`.
+        """
+        addresses = [address] if isinstance(address, str) else list(address)
+        if not addresses:
+            raise ValueError("address must name at least one gateway")
+        if not 1 <= silence_seconds <= 86_400:
+            raise ValueError(f"silence_seconds must be from 1 to 86400, not {silence_seconds}")
+        self._channels = [open_channel(each, self._grpc, ca, silence_seconds) for each in addresses]
+        stubs = [InferenceStub(channel) for channel in self._channels]
+        metadata = bearer_metadata(api_key or client_key(API_KEY))
+        self._gateways = Gateways(stubs, metadata, resume_seconds)
 
 
 class Client(_Connection):
-    """A blocking client of a gateway, which is safe to share between threads.
+    """A blocking client of a cluster's gateways, which is safe to share between threads.
 
     A `timeout` is in seconds, and covers the whole answer.
     """
@@ -70,26 +90,25 @@ class Client(_Connection):
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> api.GenerateResponse:
-        fallback, args = HandleFallback(generate_request(prompt, options)), self._call_args(timeout)
-        while True:
-            with fallback.recovering():
-                return cast(api.GenerateResponse, self._stub.Generate(fallback.request, **args()))
+        request = generate_request(prompt, options)
+        return cast(api.GenerateResponse, self._call("Generate", request, timeout))
 
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[api.GenerateResponse, None, None]:
         """Yields the answer in pieces. Closing the generator stops the request."""
-        fallback, args = HandleFallback(generate_request(prompt, options)), self._call_args(timeout)
-        while not fallback.begun:
-            call = self._stub.GenerateStream(fallback.request, **args())
+        request = generate_request(prompt, options)
+        attempts = Attempts(self._gateways, "GenerateStream", request, timeout)
+        while not attempts.complete:
+            call = attempts.start()
             try:
-                with fallback.recovering():
+                with attempts.recovering():
                     for piece in call:
-                        fallback.begun = True
-                        yield piece
+                        yield attempts.receive(piece)
                     return
             finally:
                 call.cancel()
+            time.sleep(attempts.pause)
 
     def encode(
         self,
@@ -136,11 +155,16 @@ class Client(_Connection):
         return cast(api.ModelInfo, self._call("GetModelInfo", api.GetModelInfoRequest(), timeout))
 
     def _call(self, method: str, request: object, timeout: float | None) -> Any:
-        with typed_errors():
-            return getattr(self._stub, method)(request, **self._call_args(timeout)())
+        attempts = Attempts(self._gateways, method, request, timeout)
+        while True:
+            with attempts.recovering():
+                return attempts.start()
+            time.sleep(attempts.pause)
 
     def close(self) -> None:
-        self._channel.close()
+        self._gateways.closed = True
+        for channel in self._channels:
+            channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -157,26 +181,24 @@ class AsyncClient(_Connection):
     async def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> api.GenerateResponse:
-        fallback, args = HandleFallback(generate_request(prompt, options)), self._call_args(timeout)
-        while True:
-            with fallback.recovering():
-                response = await self._stub.Generate(fallback.request, **args())
-                return cast(api.GenerateResponse, response)
+        request = generate_request(prompt, options)
+        return cast(api.GenerateResponse, await self._call("Generate", request, timeout))
 
     async def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[api.GenerateResponse, None]:
-        fallback, args = HandleFallback(generate_request(prompt, options)), self._call_args(timeout)
-        while not fallback.begun:
-            call = self._stub.GenerateStream(fallback.request, **args())
+        request = generate_request(prompt, options)
+        attempts = Attempts(self._gateways, "GenerateStream", request, timeout)
+        while not attempts.complete:
+            call = attempts.start()
             try:
-                with fallback.recovering():
+                with attempts.recovering():
                     async for piece in call:
-                        fallback.begun = True
-                        yield piece
+                        yield attempts.receive(piece)
                     return
             finally:
                 call.cancel()
+            await asyncio.sleep(attempts.pause)
 
     async def encode(
         self,
@@ -224,11 +246,16 @@ class AsyncClient(_Connection):
         return cast(api.ModelInfo, info)
 
     async def _call(self, method: str, request: object, timeout: float | None) -> Any:
-        with typed_errors():
-            return await getattr(self._stub, method)(request, **self._call_args(timeout)())
+        attempts = Attempts(self._gateways, method, request, timeout)
+        while True:
+            with attempts.recovering():
+                return await attempts.start()
+            await asyncio.sleep(attempts.pause)
 
     async def close(self) -> None:
-        await self._channel.close()
+        self._gateways.closed = True
+        for channel in self._channels:
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self

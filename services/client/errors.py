@@ -43,7 +43,7 @@ class OverloadedError(TriptychError):
 
 
 class UnavailableError(TriptychError):
-    """No gateway answers, or it has no replica for a stage."""
+    """No gateway answers, it has no replica for a stage, or a lost stream cannot be resumed."""
 
 
 class DeadlineError(TriptychError):
@@ -63,22 +63,35 @@ _BY_GRPC_STATUS = {
 }
 
 
+def _trailers(failure: grpc.RpcError) -> dict[str, Any]:
+    pairs: Any = failure.trailing_metadata() or ()
+    return dict(tuple(pairs))
+
+
+def error_detail(failure: grpc.RpcError) -> ErrorDetail:
+    """What the gateway said of a failure. It is empty if the failure did not come from one."""
+    detail, status = ErrorDetail(), _trailers(failure).get("grpc-status-details-bin", b"")
+    for packed in status_pb2.Status.FromString(status).details:
+        packed.Unpack(detail)
+    return detail
+
+
+def typed_error(failure: grpc.RpcError) -> TriptychError:
+    detail = error_detail(failure)
+    reason = _REASONS.get(detail.reason) if detail.reason else None
+    code = reason.name.removeprefix("REASON_").lower() if reason else ""
+    kind = _BY_CODE.get(code) or _BY_GRPC_STATUS.get(failure.code(), TriptychError)
+    error = kind(failure.details() or "", code, detail.field)
+    if isinstance(error, OverloadedError):
+        error.retry_after = float(_trailers(failure).get("retry-after", 1))
+    if isinstance(error, MediaNotFoundError):
+        error.missing = list(detail.missing_media)
+    return error
+
+
 @contextlib.contextmanager
 def typed_errors() -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as failure:
-        pairs: Any = failure.trailing_metadata() or ()
-        trailers, detail = dict(tuple(pairs)), ErrorDetail()
-        status = status_pb2.Status.FromString(trailers.get("grpc-status-details-bin", b""))
-        for packed in status.details:
-            packed.Unpack(detail)
-        reason = _REASONS.get(detail.reason) if detail.reason else None
-        code = reason.name.removeprefix("REASON_").lower() if reason else ""
-        kind = _BY_CODE.get(code) or _BY_GRPC_STATUS.get(failure.code(), TriptychError)
-        error = kind(failure.details() or "", code, detail.field)
-        if isinstance(error, OverloadedError):
-            error.retry_after = float(trailers.get("retry-after", 1))
-        if isinstance(error, MediaNotFoundError):
-            error.missing = list(detail.missing_media)
-        raise error from None
+        raise typed_error(failure) from None

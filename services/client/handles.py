@@ -1,12 +1,10 @@
 """Makes handles, and sends their files again when the cluster has lost their embeddings."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import numpy as np
 
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.services.client.errors import MediaNotFoundError, typed_errors
 from triptych.services.client.requests import Handle
 
 
@@ -22,7 +20,6 @@ class HandleFallback:
     """Takes out of a request the files that have handles, and puts them back as they are missed."""
 
     def __init__(self, request: api.GenerateRequest) -> None:
-        self.request, self.begun = request, False
         self._parts = [p for m in request.messages for p in m.content if not p.HasField("text")]
         self._held: dict[int, api.Part] = {}
         for index, part in enumerate(self._parts):
@@ -31,14 +28,10 @@ class HandleFallback:
                 self._held[index].CopyFrom(part)
                 part.ClearField(kind)
 
-    @contextlib.contextmanager
-    def recovering(self) -> Iterator[None]:
-        """Types the block's errors, and swallows one after which the request can be sent again."""
-        try:
-            with typed_errors():
-                yield
-        except MediaNotFoundError as error:
-            if self.begun or not error.missing or not self._held.keys() >= set(error.missing):
-                raise
-            for index in error.missing:
-                self._parts[index].CopyFrom(self._held.pop(index))
+    def restore_files(self, missing: Sequence[int]) -> bool:
+        """Puts these files back in the request, if it has them all. Returns whether it has."""
+        if not missing or not self._held.keys() >= set(missing):
+            return False
+        for index in missing:
+            self._parts[index].CopyFrom(self._held.pop(index))
+        return True

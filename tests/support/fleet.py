@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import threading
 
 import psutil
@@ -23,7 +24,7 @@ class Relay:
         self.address = f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
 
     async def _serve(self, reader, writer):
-        with contextlib.suppress(OSError), contextlib.closing(writer):
+        with contextlib.suppress(OSError, asyncio.CancelledError), contextlib.closing(writer):
             await self._passing.wait()
             back, onward = await asyncio.open_connection("127.0.0.1", self._target)
             await asyncio.gather(self._copy(reader, onward), self._copy(back, writer))
@@ -45,6 +46,24 @@ class Relay:
         self._loop.call_soon_threadsafe(self._passing.set)
 
 
+@contextlib.contextmanager
+def relays():
+    """Yields a function that opens a relay to a port."""
+    runner, done = asyncio.Runner(loop_factory=asyncio.new_event_loop), asyncio.Event()
+    loop = runner.get_loop()
+
+    def run():
+        with runner:  # On leaving, it cancels the relays' tasks.
+            runner.run(done.wait())
+
+    (thread := threading.Thread(target=run, daemon=True)).start()
+    try:
+        yield functools.partial(Relay, loop)
+    finally:
+        loop.call_soon_threadsafe(done.set)
+        thread.join()
+
+
 class Node:
     def __init__(self, stack, role, port, relay):
         self._stack, self.role, self.port, self.relay = stack, role, port, relay
@@ -63,33 +82,35 @@ class Node:
 
 
 @contextlib.contextmanager
-def fleet(model, folder, roles, relayed=False, **settings):
-    """Yields a client, whose `nodes` end with the gateway."""
+def fleet(model, folder, roles, relayed=False, gateways=1, **settings):
+    """Yields a client of the last gateway. Its `nodes` end with the gateways, which each have a
+    `client` that goes past any relay."""
     own = {"version": 1, "model": str(model), "precision": "float32", "log_requests": False}
     (config := folder / "fleet.yaml").write_text(
         yaml.safe_dump(own | {"drain_seconds": 5} | settings)
     )
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    with contextlib.ExitStack() as stack:
-        stack.callback(loop.call_soon_threadsafe, loop.stop)
-        *ports, grpc_port, http_port = free_ports(len(roles) + 2)
+    with relays() as relay_to, contextlib.ExitStack() as stack:
+        roles = [*roles, *["gateway"] * gateways]
+        ports = free_ports(len(roles) + gateways)
         nodes = [
-            Node(stack, role, port, Relay(loop, port) if relayed else None)
-            for role, port in zip(roles, ports, strict=True)
+            Node(stack, role, port, relay_to(port) if relayed else None)
+            for role, port in zip(roles, ports, strict=False)
         ]
         common = ["--config", config, *(f"--store={n.address}" for n in nodes if n.role == "store")]
-        for node in nodes:
+        workers = nodes[:-gateways]
+        for node in workers:
             node.start(*common)
-        peers = [f"--peer={node.address}" for node in nodes if node.role != "store"]
-        nodes.append(gateway := Node(stack, "gateway", grpc_port, None))
-        gateway.start(*common, *peers, "--http-port", http_port)
-        wait_until_ready(gateway.process, http_port)
-        client = Client(gateway.address, http_port)
+        peers = [f"--peer={node.address}" for node in workers if node.role != "store"]
+        for node, http_port in zip(nodes[-gateways:], ports[-gateways:], strict=True):
+            node.start(*common, *peers, "--http-port", http_port)
+            node.client = Client(f"127.0.0.1:{node.port}", http_port)
+            stack.enter_context(node.client.channel)
+        for node, http_port in zip(nodes[-gateways:], ports[-gateways:], strict=True):
+            wait_until_ready(node.process, http_port)
+        client = nodes[-1].client
         client.nodes = nodes
-        with client.channel:
-            eventually(lambda: all(r.state == "ready" for r in client.status().replicas), 120)
-            yield client
+        eventually(lambda: all(r.state == "ready" for r in client.status().replicas), 120)
+        yield client
 
 
 def cap_memory(cluster, extra_mb):
