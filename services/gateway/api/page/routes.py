@@ -2,24 +2,56 @@
 
 from pathlib import Path
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 from google.protobuf.json_format import MessageToDict
+from starlette.requests import ClientDisconnect
+from starlette.types import Scope
 
+from triptych.runners.interface.media import Modality
+from triptych.services.config.settings import Limits
+from triptych.services.gateway.api.page.preview import Previewer
 from triptych.services.gateway.gateway import Gateway
+from triptych.services.gateway.request.errors import invalid
 
 STATIC_DIR = Path(__file__).with_name("static")
-CONTENT_SECURITY_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"
+CONTENT_SECURITY_POLICY = (
+    "default-src 'self'; img-src 'self' data: blob:; media-src blob:; frame-ancestors 'none'"
+)
 
 
-def add_status_page(app: FastAPI, gateway: Gateway) -> None:
-    html = (STATIC_DIR / "index.html").read_text()
-    app.mount("/page", StaticFiles(directory=STATIC_DIR))
+class _RevalidatedFiles(StaticFiles):
+    """Static files that a browser checks at each load, so that an upgrade mixes no versions."""
+
+    async def get_response(self, path: str, scope: Scope) -> Response:
+        response = await super().get_response(path, scope)
+        response.headers["cache-control"] = "no-cache"
+        return response
+
+
+def add_status_page(app: FastAPI, gateway: Gateway, limits: Limits) -> None:
+    html, previewer = (STATIC_DIR / "index.html").read_text(), Previewer(limits)
 
     @app.get("/")
     async def page() -> Response:
         return HTMLResponse(html, headers={"content-security-policy": CONTENT_SECURITY_POLICY})
+
+    @app.get("/page/model", include_in_schema=False)
+    async def model() -> Response:
+        """Like all under /page, this needs no key, so the page can lay out its box at once."""
+        info = gateway.model.info()
+        return JSONResponse({"tasks": list(info.tasks), "modalities": list(info.modalities)})
+
+    @app.post("/preview", include_in_schema=False)
+    async def preview(request: Request) -> Response:
+        """This decodes a user's file, so it is outside /page, where it needs the API key."""
+        if Modality.IMAGE not in gateway.model.info().modalities:
+            raise invalid("", "this model takes no pictures")
+        try:
+            return JSONResponse(await previewer.preview(request.stream()))
+        except ClientDisconnect:
+            return Response(status_code=400)
 
     @app.get("/admin/status", include_in_schema=False)
     async def status() -> Response:
@@ -32,3 +64,5 @@ def add_status_page(app: FastAPI, gateway: Gateway) -> None:
         totals = {name: metrics.total(getattr(metrics, name)) for name in names}
         extras = {"totals": totals, "recent": list(gateway.request_log.recent)}
         return JSONResponse(cluster | extras | {"has_media": gateway.model.has_encoder})
+
+    app.mount("/page", _RevalidatedFiles(directory=STATIC_DIR))  # Last, or it would hide a route.

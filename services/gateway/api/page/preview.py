@@ -1,0 +1,55 @@
+"""Makes a small JPEG of a picture that a browser cannot show, such as a HEIC, a TIFF or a PDF."""
+
+import asyncio
+import base64
+import io
+from collections.abc import AsyncIterator
+from typing import TypedDict
+
+from triptych.services.config.settings import Limits
+from triptych.services.gateway.media.documents import PageOptions, list_pages, read_page
+from triptych.services.gateway.request import errors
+
+LONGEST_EDGE = 512
+
+
+class Preview(TypedDict):
+    url: str  # A data URL of the file's first page.
+    pages: int
+
+
+class Previewer:
+    """Reads and decodes one file at a time, since previews are outside admission control."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits, self._lock = limits, asyncio.Lock()
+
+    async def preview(self, body: AsyncIterator[bytes]) -> Preview:
+        """Raises RequestError."""
+        async with self._lock:
+            file = await self._read(body)
+            try:
+                return await asyncio.to_thread(self._render, file)
+            except errors.MediaError as error:
+                raise errors.bad_media("", error) from None
+
+    async def _read(self, body: AsyncIterator[bytes]) -> bytes:
+        limits, file = self._limits, bytearray()
+        try:
+            async with asyncio.timeout(limits.client_seconds):
+                async for chunk in body:
+                    file += chunk
+                    if len(file) > limits.request_bytes:
+                        cause = f"the file is larger than {limits.request_mb:g} MiB"
+                        raise errors.too_large(f"{cause} (limits.request_mb)")
+        except TimeoutError:
+            raise errors.too_slow(limits.client_seconds) from None
+        return bytes(file)
+
+    def _render(self, file: bytes) -> Preview:
+        pages = list_pages(file, PageOptions(), self._limits)
+        picture = read_page(file, *pages[0], self._limits)
+        picture.thumbnail((LONGEST_EDGE, LONGEST_EDGE))
+        picture.save(jpeg := io.BytesIO(), "JPEG", quality=85)
+        data = base64.b64encode(jpeg.getvalue()).decode()
+        return Preview(url=f"data:image/jpeg;base64,{data}", pages=len(pages))

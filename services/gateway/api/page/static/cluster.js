@@ -1,0 +1,102 @@
+// Draws the cluster's figures, its pools, and the waterfall of recent requests.
+import { $, count, div, element, fill, span } from "./dom.js";
+
+const STAGES = ["prepare", "encode", "prefill", "transfer", "decode"];
+const share = (part, whole) => (whole ? `${Math.round((100 * part) / whole)}%` : "–");
+const duration = (seconds) => (seconds < 1 ? `${Math.round(1000 * seconds)} ms` : `${seconds.toFixed(2)} s`);
+
+function figures({ replicas, pools, totals, has_media: hasEncoder }) {
+  const sum = (gauge, role) =>
+    replicas.filter((r) => !role || r.role === role).reduce((n, r) => n + (r.gauges[gauge] ?? 0), 0);
+  const hasLm = [...replicas, ...pools].some((r) => ["lm", "prefill", "decode"].includes(r.role));
+  return [
+    ["Requests running", sum("requests_running", "gateway")],
+    hasEncoder && ["Units to encode", sum("units_queued")],
+    hasLm && ["Tokens to prefill", sum("prefill_tokens_queued")],
+    hasLm && ["KV in use", share(sum("kv_blocks_used"), sum("kv_blocks"))],
+    hasLm && hasEncoder && ["Units reused", share(totals.reused_units, totals.reused_units + totals.encoded_units)],
+    hasLm && ["Prompt tokens cached", share(totals.cached_tokens, totals.prompt_tokens)],
+  ]
+    .filter(Boolean)
+    .map(([name, value]) => div("card", div("faint", name), div("figure", value)));
+}
+
+function load({ role, gauges: g }) {
+  const parts = [];
+  if ("unit_seconds" in g) parts.push(`${count(g.units_pending, "unit")}, ${duration(g.unit_seconds)} each`);
+  if ("kv_blocks" in g)
+    parts.push(`${g.requests_running} running, ${g.requests_waiting} waiting, KV ${share(g.kv_blocks_used, g.kv_blocks)}`);
+  if ("entries" in g) parts.push(`${g.entries} stored, ${(g.bytes / 2 ** 20).toFixed(1)} MB`);
+  if (role === "gateway" && "requests_running" in g) parts.push(count(g.requests_running, "request"));
+  return parts.join("; ");
+}
+
+function replicaRow(replica) {
+  const tone = { ready: "good", failed: "bad", unreachable: "bad" }[replica.state] ?? "wait";
+  const row = div(
+    "replica",
+    div("spread", span("", replica.id || replica.address), span(tone, replica.state)),
+    div("faint", load(replica)),
+  );
+  row.title = `${replica.node} ${replica.address} ${replica.device} ${replica.kernels}`;
+  return row;
+}
+
+function poolCards({ pools, replicas }) {
+  return [...new Set([...pools.map((p) => p.name), ...replicas.map((r) => r.pool)])].map((name) => {
+    const pool = pools.find((p) => p.name === name);
+    const members = replicas.filter((r) => r.pool === name);
+    const ready = members.filter((r) => r.state === "ready").length;
+    const size = pool ? `${ready} of ${pool.target}${pool.autoscaling ? ", auto" : ""}` : `${ready}`;
+    return div(
+      "card pool",
+      div("spread", element("strong", "", name || "unknown"), span("faint", size)),
+      div("bad", pool?.message ?? ""),
+      ...members.map(replicaRow),
+    );
+  });
+}
+
+// Each stage's time from its first start to its last end. A touch screen shows no bar's tooltip.
+function stageTimes(stages) {
+  return STAGES.flatMap((name) => {
+    const own = stages.filter((stage) => stage[0] === name);
+    const start = Math.min(...own.map(([, , start]) => start));
+    const end = Math.max(...own.map(([, , start, seconds]) => start + seconds));
+    return own.length ? [span("", element("i", name), `${name} ${duration(end - start)}`)] : [];
+  });
+}
+
+function requestRow(request) {
+  // The request's own time is rounded, so a stage may end after it.
+  const whole = Math.max(request.seconds, ...request.stages.map(([, , start, seconds]) => start + seconds));
+  const bars = request.stages.map(([name, replica, start, seconds]) => {
+    const bar = div(`bar ${name}`);
+    bar.style.marginLeft = `${(100 * start) / whole}%`;
+    bar.style.width = `${(100 * seconds) / whole}%`;
+    bar.title = `${name} on ${replica}: ${duration(seconds)}`;
+    return bar;
+  });
+  const units = request.media_units ? `, ${request.encoded_units}/${request.media_units} encoded` : "";
+  const summary = `${request.prompt_tokens} in, ${request.completion_tokens} out${units}`;
+  const outcome = span({ ok: "good", cancelled: "wait" }[request.outcome] ?? "bad", request.outcome);
+  const name = div("", `${request.request_id.slice(0, 8)} `, outcome);
+  name.title = request.request_id;
+  return div(
+    "request",
+    div("", name, div("faint", summary)),
+    div("bars", ...bars),
+    div("total", duration(request.seconds)),
+    div("times faint", ...stageTimes(request.stages)),
+  );
+}
+
+export function showCluster(status) {
+  fill($("model"), status.model);
+  fill($("figures"), ...figures(status));
+  fill($("pools"), ...poolCards(status));
+  const seen = new Set(status.recent.flatMap((request) => request.stages.map(([name]) => name)));
+  fill($("legend"), ...STAGES.filter((name) => seen.has(name)).map((name) => span("", element("i", name), name)));
+  const rows = status.recent.map(requestRow);
+  fill($("recent"), ...(rows.length ? rows : [div("faint", "None yet.")]));
+}
