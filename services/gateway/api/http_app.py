@@ -25,6 +25,7 @@ from triptych.services.gateway.request.errors import RequestError
 
 def build_app(gateway: Gateway, settings: Settings) -> ASGIApp:
     others = _other_routes(gateway)
+    add_status_page(others, gateway, settings.limits)
 
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
         """Inference bypasses FastAPI, whose layers each wrap the sending of every token."""
@@ -42,7 +43,6 @@ def build_app(gateway: Gateway, settings: Settings) -> ASGIApp:
 
 def _other_routes(gateway: Gateway) -> FastAPI:
     app = FastAPI(openapi_url=None)  # FastAPI's documentation pages load scripts from a CDN.
-    add_status_page(app, gateway)
     started, description = int(time.time()), functools.cache(lambda: describe(app))
 
     def model_card(name: str) -> shapes.Json:
