@@ -16,7 +16,7 @@ from support import documents, recordings, retrieval
 from support.cluster import local_cluster, paused, question
 from support.heic import heic
 from support.processes import WHISPER, free_ports, program
-from support.tiny import picture, sound, to_bytes, to_wav
+from support.tiny import TEXT_TEMPLATE, picture, sound, to_bytes, to_wav
 from triptych.protos.v1 import inference_pb2 as api
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -138,7 +138,7 @@ def test_a_frozen_gateway_makes_the_figures_stale_until_it_thaws(page, text_clus
     expect(page.locator("#figures")).to_have_css("filter", "none")
 
 
-def test_an_answer_runs_to_the_contexts_end_and_says_so(page, text_cluster):
+def test_a_text_only_model_is_offered_no_picture(page, text_cluster):
     page.goto(text_cluster.url)
     expect(page.locator("#state")).to_have_text("ready")
     expect(page.locator("input[type=file]")).to_be_hidden()
@@ -146,6 +146,9 @@ def test_an_answer_runs_to_the_contexts_end_and_says_so(page, text_cluster):
     assert "picture" not in page.get_by_label("Question").input_value()
     assert httpx.post(f"{text_cluster.url}/preview", content=to_bytes(picture(1))).is_client_error
 
+
+def test_an_answer_runs_to_the_contexts_end_and_says_so(page, text_cluster):
+    page.goto(text_cluster.url)
     whole = text_cluster.generate(question("Go on.", max_tokens=None, ignore_eos=False))
     tokens = whole.usage.completion_tokens
     assert tokens > 128
@@ -257,3 +260,14 @@ def test_a_chat_takes_the_sound_and_video_that_its_model_does(page, architecture
             same.messages[0].content.insert(0, api.Part(**{kind: {"data": data}}))
             assert press(page, "Ask") == cluster.generate(same).choices[0].text.strip()
         expect(page.locator("#preview")).to_contain_text("This browser cannot play the file")
+
+
+@pytest.mark.slow
+def test_reasoning_is_shown_apart_from_the_answer(page, text_model):
+    template = TEXT_TEMPLATE.replace("assistant:", "assistant:<think>") + "{# </think> #}"
+    with local_cluster(text_model, "epd", context_length=100, chat_template=template) as cluster:
+        [choice] = cluster.generate(question("Why?", max_tokens=None, ignore_eos=False)).choices
+        page.goto(cluster.url)
+        page.get_by_label("Question").fill("Why?")
+        assert press(page, "Ask") == choice.text.strip()
+        assert page.locator("#reasoning").text_content().strip() == choice.reasoning.strip() != ""
