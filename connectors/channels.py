@@ -2,8 +2,12 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
 
 import grpc
+
+from triptych.connectors.tls import SERVICE_NAME, Credentials, MutualTls
 
 # Large data goes in chunks of about this size, so that it never holds an event loop for long.
 CHUNK_BYTES = 1 << 20
@@ -20,11 +24,16 @@ def is_own_cancellation() -> bool:
 
 @dataclass(frozen=True)
 class ChannelConfig:
-    """The token and the keepalive time for every call within a cluster."""
+    """The token, the keepalive time and the TLS for every call within a cluster."""
 
     token: str = field(default="", repr=False)
     # A peer that is frozen or cut off for this long fails its calls.
     silence_seconds: float = 10
+    tls: MutualTls | None = None
+
+    def credentials(self) -> Credentials | None:
+        """What a channel would use if it were opened now. It keeps them, also to reconnect."""
+        return self.tls.current() if self.tls else None
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
@@ -51,7 +60,24 @@ class ChannelConfig:
         ]
 
     def open(self, address: str) -> grpc.aio.Channel:
-        return grpc.aio.insecure_channel(address, self.options())
+        channel: grpc.aio.Channel = self._open(grpc.aio, address)
+        return channel
+
+    def open_blocking(self, address: str) -> grpc.Channel:
+        channel: grpc.Channel = self._open(grpc, address)
+        return channel
+
+    def _open(self, module: ModuleType, address: str) -> Any:
+        if not (credentials := self.credentials()):
+            return module.insecure_channel(address, self.options())
+        options = [*self.options(), ("grpc.ssl_target_name_override", SERVICE_NAME)]
+        return module.secure_channel(address, credentials.grpc_channel, options)
+
+    def add_port(self, server: grpc.aio.Server, address: str) -> int:
+        """Makes a server listen for such channels, and returns the port."""
+        if self.tls:
+            return server.add_secure_port(address, self.tls.server_credentials())
+        return server.add_insecure_port(address)
 
 
 class ChannelPool:
@@ -61,11 +87,12 @@ class ChannelPool:
 
     def __init__(self, channel_config: ChannelConfig) -> None:
         self.channel_config = channel_config
-        self._open: dict[str, grpc.aio.Channel] = {}
+        self._open: dict[tuple[str, Credentials | None], grpc.aio.Channel] = {}
 
     async def get(self, address: str) -> grpc.aio.Channel:
-        channel = self._open.pop(address, None) or self.channel_config.open(address)
-        self._open[address] = channel
+        key = address, self.channel_config.credentials()  # A renewed certificate needs a new one.
+        channel = self._open.pop(key, None) or self.channel_config.open(address)
+        self._open[key] = channel
         if len(self._open) > self.LIMIT:
             await self._open.pop(next(iter(self._open))).close()
         return channel

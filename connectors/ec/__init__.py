@@ -34,7 +34,7 @@ def open_connector(
     if scheme in ("valkey", "valkeys"):
         from triptych.connectors.ec.valkey import ValkeyConnector
 
-        return ValkeyConnector(url)
+        return ValkeyConnector(url, channel_config.tls if channel_config else None)
     plug_ins = entry_points(group=PLUG_INS)
     if scheme not in plug_ins.names:  # The rest of the URL may hold a password.
         known = [STORE_URL, "file:///FOLDER", "valkey://HOST", *(f"{n}://" for n in plug_ins.names)]

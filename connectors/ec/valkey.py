@@ -1,13 +1,15 @@
 """Entries in a Valkey or Redis server. Its `maxmemory` bounds them, and so does their lifetime."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 from valkey import ValkeyError
-from valkey.asyncio import BlockingConnectionPool, Valkey
+from valkey.asyncio import BlockingConnectionPool, SSLConnection, Valkey
 
 from triptych.connectors.ec.interface import EcError
+from triptych.connectors.tls import MutualTls, TlsError
 
 PASSWORD = "TRIPTYCH_VALKEY_PASSWORD"
 DEFAULT_TTL_SECONDS = 24 * 3600
@@ -19,8 +21,23 @@ def _key(mm_hash: bytes) -> str:
     return f"triptych:ec:{mm_hash.hex()}"
 
 
+class _MutualTlsConnection(SSLConnection):
+    """Shows the cluster's current certificate, and checks the server's against its host name."""
+
+    def __init__(self, tls: MutualTls, **options: Any) -> None:
+        super().__init__(**options)
+        self._tls = tls
+
+    def _connection_arguments(self) -> Mapping[str, Any]:
+        try:
+            context = self._tls.current().external_context
+        except TlsError as error:
+            raise OSError(str(error)) from None
+        return {"host": self.host, "port": self.port, "ssl": context}
+
+
 class ValkeyConnector:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, tls: MutualTls | None = None) -> None:
         try:
             parts = urlsplit(url)
             options = dict(parse_qsl(parts.query, keep_blank_values=True))
@@ -37,6 +54,8 @@ class ValkeyConnector:
             socket_connect_timeout=TIMEOUT_SECONDS,
             timeout=TIMEOUT_SECONDS,
         )
+        if tls:
+            pool.connection_class, pool.connection_kwargs["tls"] = _MutualTlsConnection, tls
         self._client = Valkey.from_pool(pool)
 
     async def has(self, mm_hashes: Sequence[bytes]) -> list[bool]:

@@ -75,8 +75,10 @@ class Transports:
         best_first: dict[str, list[Transport]] = {
             "shm": [CudaIpcTransport(), ShmTransport(self._exports, timeout)],
             "nixl": [nixl.NixlTransport(host, timeout, forced=choice == "nixl")],
-            "tcp": [TcpTransport(self._exports, host, timeout)],
+            "tcp": [TcpTransport(self._exports, host, timeout, config.tls)],
         }
+        if config.tls:  # NIXL cannot encrypt. What `shm` moves never leaves the host.
+            del best_first["nixl"]
         # Even under a forced choice gRPC comes last, so that no choice can lose a request.
         chosen = (t for name, own in best_first.items() if choice in (AUTO, name) for t in own)
         self._transports: list[Transport] = [*chosen, self._grpc]

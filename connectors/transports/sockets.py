@@ -6,6 +6,7 @@ A reader sends an export's key. Then it sends a REQUEST for each piece, a few ah
 import contextlib
 import logging
 import socket
+import ssl
 import struct
 import threading
 from abc import ABC, abstractmethod
@@ -23,6 +24,9 @@ SERVER_IDLE_SECONDS = 60  # Readers close an idle connection far sooner, unless 
 
 def set_timeout(connection: socket.socket, seconds: float) -> None:
     """Leaves the waiting to the kernel. With Python's own timeout, each packet takes the GIL."""
+    if isinstance(connection, ssl.SSLSocket):  # It would retry for ever after the kernel's timeout.
+        connection.settimeout(seconds)
+        return
     connection.settimeout(None)
     timeval = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
     for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
@@ -31,8 +35,9 @@ def set_timeout(connection: socket.socket, seconds: float) -> None:
 
 def receive_into(connection: socket.socket, buffer: Bytes | bytearray) -> None:
     rest = memoryview(buffer)  # type: ignore[arg-type]
+    flags = 0 if isinstance(connection, ssl.SSLSocket) else socket.MSG_WAITALL
     while rest:
-        if not (count := connection.recv_into(rest, len(rest), socket.MSG_WAITALL)):
+        if not (count := connection.recv_into(rest, len(rest), flags)):
             raise TransportError("the other end has closed the connection")
         rest = rest[count:]
 
@@ -98,7 +103,8 @@ class SocketConnection(ABC):
 
     def abort(self) -> None:
         with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
+            # An SSLSocket's own method would first switch the reading thread to clear text.
+            socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
 
     def close(self) -> None:
         self.socket.close()

@@ -1,9 +1,10 @@
-"""The portable transport: plain TCP, straight from one replica's memory into the other's."""
+"""The portable transport: TCP, straight from one replica's memory into the other's."""
 
 import socket
 
 import numpy as np
 
+from triptych.connectors.tls import SERVICE_NAME, MutualTls
 from triptych.connectors.transports import sockets
 from triptych.connectors.transports.exports import KEY_BYTES, Exports, read_checked
 from triptych.connectors.transports.interface import Memory, Region, piece_bytes
@@ -18,8 +19,8 @@ class TcpTransport:
 
     name = "tcp"
 
-    def __init__(self, exports: Exports, host: str, timeout: float) -> None:
-        self._exports, self._host, self._timeout = exports, host, timeout
+    def __init__(self, exports: Exports, host: str, timeout: float, tls: MutualTls | None) -> None:
+        self._exports, self._host, self._timeout, self._tls = exports, host, timeout, tls
         self._server: sockets.SocketServer | None = None
 
     def export(self, memory: Memory) -> bytes:
@@ -31,6 +32,16 @@ class TcpTransport:
 
     def _serve(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if not self._tls:
+            return self._send_regions(connection)
+        # Wrapping takes a socket over, and the server needs its own to shut the connection down.
+        with connection.dup() as duplicate:
+            duplicate.settimeout(sockets.KEY_SECONDS)
+            context = self._tls.current().server_context
+            with context.wrap_socket(duplicate, server_side=True) as secured:
+                self._send_regions(secured)
+
+    def _send_regions(self, connection: socket.socket) -> None:
         sockets.receive_into(connection, key := bytearray(KEY_BYTES))
         memory = self._exports.find(bytes(key))
         for offset, size, _ in sockets.requests(connection):
@@ -40,6 +51,10 @@ class TcpTransport:
         address = offer.address.rpartition(":")[0].strip("[]"), int(offer.descriptors[self.name])
         connection = socket.create_connection(address, CONNECT_SECONDS)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if self._tls:
+            connection.settimeout(self._timeout)
+            context = self._tls.current().client_context
+            connection = context.wrap_socket(connection, server_hostname=SERVICE_NAME)
         sockets.set_timeout(connection, self._timeout)
         connection.sendall(offer.key)
         return TcpConnection(connection, piece_bytes(offer, target, PIECE_BYTES), target)

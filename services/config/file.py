@@ -37,6 +37,10 @@ def read_config(path: Path, overrides: Mapping[str, object] | None = None) -> Co
             for name, source in adapters.items() if isinstance(adapters, dict) else ():
                 if isinstance(source, str) and source.startswith("."):
                     fields["adapters"][name] = str((path.parent / source).resolve())
+            tls = fields.get("cluster_tls")
+            for name, file in tls.items() if isinstance(tls, dict) else ():
+                if isinstance(file, str) and file.startswith("."):
+                    fields["cluster_tls"][name] = str(path.parent / file)
             fields |= overrides or {}
         return parse_config(fields)
     except ConfigError as error:

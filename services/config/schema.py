@@ -8,7 +8,14 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError, field_validator
 
 from triptych.runners.interface.errors import SetupError
-from triptych.services.config.settings import Limits, MediaDefaults, Section, Settings, Tls
+from triptych.services.config.settings import (
+    ClusterTls,
+    Limits,
+    MediaDefaults,
+    Section,
+    Settings,
+    Tls,
+)
 from triptych.services.config.topology import LM_ROLES, Device, Pool, Role, Scaling
 
 VERSION = 1
@@ -59,6 +66,7 @@ SECTIONS: dict[KeyPath, type[Section]] = {
     (): Config,
     ("limits", 2): Limits,
     ("tls", 2): Tls,
+    ("cluster_tls", 2): ClusterTls,
     ("media", 2): MediaDefaults,
     ("pools", 3): Pool,
     ("pools", 4): Scaling,
@@ -82,6 +90,8 @@ def parse_config(fields: object) -> Config:
             raise ConfigError(("pools", name, *key), cause)
     if config.pools:
         _check_stages(config)
+    if config.cluster_tls:
+        _check_encrypted(config)
     return config
 
 
@@ -127,6 +137,17 @@ def pool_errors(name: str, pool: Pool) -> Iterator[tuple[KeyPath, str]]:
         yield ("min_replicas",), cause
     if cause := pool.size_error(pool.size):
         yield ("replicas",), cause
+
+
+def _check_encrypted(config: Config) -> None:
+    """Refuses what would carry KV or embeddings past cluster_tls."""
+    if config.kv_transport == "nixl":
+        cause = "nixl cannot be used with cluster_tls, since it does not encrypt; use auto"
+        raise ConfigError(("kv_transport",), cause)
+    # The rest of the URL may hold a password.
+    if (scheme := config.ec.partition(":")[0][:20]) not in ("store", "valkeys"):
+        cause = f"{scheme}:// cannot be used with cluster_tls, which would not protect its entries"
+        raise ConfigError(("ec",), f"{cause}; use store:// or valkeys://")
 
 
 def _check_stages(config: Config) -> None:

@@ -1,8 +1,9 @@
 """What the operator chose for every replica of a cluster. schema.py adds the pools."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, Strict
 
 from triptych.runners.interface.precision import Precision
 
@@ -70,6 +71,22 @@ class Tls(Section):
     key: str
 
 
+def _absolute(path: str) -> str:
+    """Links are not followed, since Kubernetes renews a mounted secret by changing one."""
+    return str(Path(path).absolute())
+
+
+PemFile = Annotated[str, Field(pattern=r"^[^\x00]+$"), AfterValidator(_absolute)]
+
+
+class ClusterTls(Section):
+    """The files for mutual TLS between services. Every node has them at these paths."""
+
+    ca: PemFile
+    cert: PemFile
+    key: PemFile
+
+
 class Settings(Section):
     """The keys of the config that a replica reads. docs/config.md explains each."""
 
@@ -87,6 +104,7 @@ class Settings(Section):
     allow_public_media: bool = True
     media_folder: str | None = None
     tls: Tls | None = None
+    cluster_tls: ClusterTls | None = None
     cache_per_key: bool = False
     limits: Limits = Limits()
     media: MediaDefaults = MediaDefaults()

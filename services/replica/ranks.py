@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.loading.shard import Shard
-from triptych.services.config.settings import Settings
+from triptych.services.config.settings import LOOPBACK, Settings
 from triptych.services.config.topology import Pool
 
 if TYPE_CHECKING:
@@ -45,6 +45,15 @@ class RankProcess(Protocol):
 StartRank = Callable[[RankSpec], RankProcess]
 
 
+def _rank_host(settings: Settings, node_host: str) -> str:
+    """Where a rank listens. Neither gloo nor NCCL has our TLS, so under cluster_tls a replica's
+    ranks share a node and stay off its network."""
+    if not settings.cluster_tls:
+        return node_host
+    os.environ.update(NCCL_SOCKET_IFNAME="=lo", NCCL_NET="Socket")
+    return LOOPBACK
+
+
 def run_follower(spec: RankSpec, own_host: str, gpu_index: int) -> NoReturn:
     from triptych.runners.execution.family import DecoderFamily
     from triptych.runners.execution.parallel.follower import Follower
@@ -52,6 +61,7 @@ def run_follower(spec: RankSpec, own_host: str, gpu_index: int) -> NoReturn:
     from triptych.runners.models.registry import open_model
     from triptych.services.replica.devices import open_kernels
 
+    own_host = _rank_host(spec.settings, own_host)
     family = open_model(spec.settings.model, spec.settings.model_impl)
     kernels = open_kernels(spec.settings, spec.pool, gpu_index)
     assert isinstance(family, DecoderFamily)
@@ -85,6 +95,7 @@ class FollowerRanks:
 
             if (count := gpu_count()) < self._pool.ranks:
                 raise SetupError(f"{self._pool.ranks} ranks need a GPU each, and there are {count}")
+        host = _rank_host(self._settings, host)
         rendezvous, ranks = Rendezvous(host), self._pool.ranks
         spec = partial(RankSpec, settings=self._settings, pool=self._pool, host=host)
         self._running = [self._start(spec(rank=n, port=rendezvous.port)) for n in range(1, ranks)]

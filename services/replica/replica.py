@@ -26,7 +26,7 @@ from triptych.services.runtime.keys import CLUSTER_TOKEN, client_key
 from triptych.services.runtime.load import Load
 from triptych.services.runtime.server import GrpcContext, internal_server, listen, public_server
 from triptych.services.runtime.service import Service
-from triptych.services.runtime.tls import server_credentials
+from triptych.services.runtime.tls import open_cluster_tls, server_credentials
 
 HEALTH_SECONDS = 0.25
 
@@ -48,8 +48,6 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
         self.settings, self.pool, self._directory = settings, pool, directory
         self.shares_ports = shares_ports and pool.role is Role.GATEWAY
         self._own_host = own_host
-        token = client_key(CLUSTER_TOKEN) or ""
-        self.channel_config = ChannelConfig(token, settings.silence_seconds)
         self._status = ReplicaStatus(
             id=f"{name}-{secrets.token_hex(3)}",
             pool=name,
@@ -67,6 +65,8 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
     async def start(self, host: str, port: int = 0, advertise: str | None = None) -> None:
         """Returns once the replica is warm and serving. Raises SetupError."""
         listen(host, port, self.shares_ports).close()  # gRPC's own error does not name the cause.
+        token, tls = client_key(CLUSTER_TOKEN) or "", open_cluster_tls(self.settings)
+        self.channel_config = ChannelConfig(token, self.settings.silence_seconds, tls)
         is_gateway, address = self.pool.role is Role.GATEWAY, join_address(host, port)
         if is_gateway:
             self._server = public_server(self.settings, self.shares_ports)
@@ -74,7 +74,9 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             self._server = internal_server(self.channel_config)
             replica_pb2_grpc.add_ReplicaServicer_to_server(self, self._server)
             replica_pb2_grpc.add_AdaptersServicer_to_server(self._adapters, self._server)
-        if is_gateway and self.settings.tls:
+        if not is_gateway:
+            port = self.channel_config.add_port(self._server, address)
+        elif self.settings.tls:
             port = self._server.add_secure_port(address, server_credentials(self.settings.tls))
         else:
             port = self._server.add_insecure_port(address)

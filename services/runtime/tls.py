@@ -1,12 +1,14 @@
-"""The gateway's certificate."""
+"""Opens the certificates that a config names: the gateway's, and the cluster's own."""
 
+import socket
 import ssl
 from pathlib import Path
 
 import grpc
 
+from triptych.connectors.tls import MutualTls, TlsError, TlsFiles
 from triptych.runners.interface.errors import SetupError
-from triptych.services.config.settings import Tls
+from triptych.services.config.settings import Settings, Tls
 
 
 def server_credentials(tls: Tls) -> grpc.ServerCredentials:
@@ -19,3 +21,12 @@ def server_credentials(tls: Tls) -> grpc.ServerCredentials:
         cause = cause if isinstance(error, ssl.SSLError) else str(error.strerror)
         raise SetupError(f"tls: cannot use {tls.cert} and {tls.key}: {cause}") from None
     return grpc.ssl_server_credentials([pair])
+
+
+def open_cluster_tls(settings: Settings) -> MutualTls | None:
+    if not (files := settings.cluster_tls):
+        return None
+    try:
+        return MutualTls(TlsFiles(files.ca, files.cert, files.key))
+    except TlsError as error:
+        raise SetupError(f"cluster_tls: {error} (on {socket.gethostname()})") from None

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import multiprocessing
 
 import numpy as np
 import pytest
 
 from triptych.connectors.channels import ChannelConfig
+from triptych.connectors.tls import MutualTls
 from triptych.connectors.transports import nixl
 from triptych.connectors.transports.interface import HostMemory
 from triptych.connectors.transports.selection import Transports
@@ -19,6 +21,11 @@ NEEDS_NIXL = pytest.mark.skipif(not nixl.is_installed(), reason="NIXL is not ins
 CHOICES = ["shm", "tcp", pytest.param("nixl", marks=NEEDS_NIXL)]
 
 
+def config_with(tls):
+    """`tls` is TlsFiles, or None for clear text."""
+    return dataclasses.replace(CONFIG, tls=tls and MutualTls(tls))
+
+
 def random_bytes(size):
     return np.random.default_rng(size).integers(1, 256, size, np.uint8)
 
@@ -27,7 +34,7 @@ def random_bytes(size):
 async def endpoint(choice="auto", config=CONFIG, add_services=None):
     """A replica's transports. `add_services` is awaited with them and the server."""
     server = internal_server(config)
-    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    address = f"127.0.0.1:{config.add_port(server, '127.0.0.1:0')}"
     transports = Transports(choice, "127.0.0.1", address, config)
     transports.add_to_server(server)
     if add_services:
@@ -59,9 +66,9 @@ def gpu_memory(size):
     return PoolMemory(LocalPagePool(pages), pages.dtype)
 
 
-def _export(choice, size, make_memory, pipe):
+def _export(choice, size, make_memory, tls, pipe):
     async def serve():
-        async with endpoint(choice) as transports:
+        async with endpoint(choice, config_with(tls)) as transports:
             pipe.send_bytes(transports.export(make_memory(size)).SerializeToString())
             await asyncio.to_thread(pipe.poll, None)
 
@@ -69,11 +76,12 @@ def _export(choice, size, make_memory, pipe):
 
 
 @contextlib.contextmanager
-def exporter_process(choice, size, make_memory=host_memory):
+def exporter_process(choice, size, make_memory=host_memory, tls=None):
     """Yields the process, and its offer of `random_bytes(size)`."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    (process := context.Process(target=_export, args=[choice, size, make_memory, theirs])).start()
+    process = context.Process(target=_export, args=[choice, size, make_memory, tls, theirs])
+    process.start()
     theirs.close()
     try:
         yield process, MemoryOffer.FromString(ours.recv_bytes())

@@ -11,7 +11,8 @@ import numpy as np
 import psutil
 import pytest
 
-from support.transports import CHOICES, endpoint, exporter_process, random_bytes, used
+from support.certificates import Authority
+from support.transports import CHOICES, config_with, endpoint, exporter_process, random_bytes, used
 from triptych.connectors.transports import selection
 from triptych.connectors.transports.interface import HostMemory, Region, TransportError
 
@@ -21,28 +22,41 @@ WHOLE = [Region(0, 0, SIZE)]
 
 
 @contextlib.contextmanager
-def exporter_of(name):
+def exporter_of(name, tls):
     """Its offer names this transport alone, so that nothing can fall back."""
-    with exporter_process("tcp" if name == "grpc" else name, SIZE) as (process, offer):
+    with exporter_process("tcp" if name == "grpc" else name, SIZE, tls=tls) as (process, offer):
         for other in set(offer.descriptors) - {name}:
             del offer.descriptors[other]
         yield process, offer
 
 
-@pytest.fixture(scope="module", params=[*CHOICES, "grpc"])
-def name(request):
+@pytest.fixture(
+    scope="module",
+    params=[*CHOICES, "grpc", "tcp+tls", pytest.param("grpc+tls", marks=pytest.mark.slow)],
+)
+def variant(request):
     return request.param
 
 
 @pytest.fixture(scope="module")
-def exporter(name):
-    with exporter_of(name) as exporter:
+def name(variant):
+    return variant.removesuffix("+tls")
+
+
+@pytest.fixture(scope="module")
+def tls(variant, tmp_path_factory):
+    return Authority(tmp_path_factory.mktemp("tls")).issue() if "+tls" in variant else None
+
+
+@pytest.fixture(scope="module")
+def exporter(name, tls):
+    with exporter_of(name, tls) as exporter:
         yield exporter
 
 
 @pytest.fixture
-async def reader(name):
-    async with endpoint("tcp" if name == "grpc" else name) as transports:
+async def reader(name, tls):
+    async with endpoint("tcp" if name == "grpc" else name, config_with(tls)) as transports:
         yield transports
 
 
@@ -115,14 +129,14 @@ async def test_nothing_is_written_after_a_read_has_ended(exporter, reader, targe
 
 
 async def test_a_killed_exporter_fails_the_read_and_leaves_nothing(
-    name, reader, target, monkeypatch
+    name, tls, reader, target, monkeypatch
 ):
     def windows():
         return Path("/proc/self/maps").read_text().count("triptych-window")
 
     monkeypatch.setattr(selection, "IDLE_SECONDS", 0.2)
     segments, mapped = set(Path("/dev/shm").iterdir()), windows()
-    with exporter_of(name) as (process, offer):
+    with exporter_of(name, tls) as (process, offer):
 
         async def keep_reading():
             while True:
