@@ -18,6 +18,7 @@ from triptych.services.gateway.request.errors import RequestError
 from triptych.services.replica.devices import check_pool
 from triptych.services.runtime.keys import require_key
 from triptych.services.runtime.server import listen
+from triptych.services.runtime.tls import open_cluster_tls
 
 
 def complete_config(
@@ -114,6 +115,7 @@ def _encoders_only(config: Config, pools: dict[str, Pool]) -> Config:
 
 def resolve_config(config: Config, device: Device = Device.CPU) -> Config:
     """Decides, once for all replicas, what depends on this machine or its working folder."""
+    open_cluster_tls(config)
     try:
         open_connector(config.ec, list)
     except EcError as error:

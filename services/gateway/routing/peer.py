@@ -49,6 +49,7 @@ class Peer:
         self.status, self._changed = ReplicaStatus(address=address, state=State.STARTING), changed
         self.load = Load()
         self.listed = True  # A peer that the directory no longer lists gets no new work.
+        self.credentials = channel_config.credentials()  # Those of its channel.
         self.channel, self.metadata = channel_config.open(address), channel_config.metadata
         self.replica = replica_pb2_grpc.ReplicaStub(self.channel)
         self.encoder = encoder_pb2_grpc.EncoderStub(self.channel)

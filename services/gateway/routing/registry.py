@@ -110,9 +110,15 @@ class PeerRegistry:
             if peer.listed != (address in listed):
                 peer.listed = not peer.listed
                 self._on_peer_change()
-            if not peer.listed and not peer.units and not peer.streams:
+            unwanted = not peer.listed or self._needs_new_channel(peer)
+            if unwanted and not peer.units and not peer.streams:
                 del self._peers[address]
                 self._pollers.pop(address).cancel()
+
+    def _needs_new_channel(self, peer: Peer) -> bool:
+        """Whether the peer's channel is trying to connect with a certificate since renewed."""
+        connecting = peer.status.state in (State.STARTING, State.UNREACHABLE)
+        return connecting and peer.credentials is not self._channel_config.credentials()
 
     async def poll_all(self) -> None:
         """Returns once every listed peer has answered or failed to."""
@@ -135,6 +141,7 @@ class PeerRegistry:
             status = await peer.replica.Describe(request, timeout=timeout, metadata=peer.metadata)
         except grpc.aio.AioRpcError as error:
             refused = error.code() is grpc.StatusCode.UNAUTHENTICATED
+            refused |= "handshake" in (error.details() or "").lower()  # TLS has no code of its own.
             if refused and peer.status.state != State.UNREACHABLE:
                 log.warning("%s refuses this gateway: %s.", peer.status.address, error.details())
             if refused or peer.status.state != State.STARTING:
