@@ -141,7 +141,7 @@ class PeerRegistry:
             status = await peer.replica.Describe(request, timeout=timeout, metadata=peer.metadata)
         except grpc.aio.AioRpcError as error:
             refused = error.code() is grpc.StatusCode.UNAUTHENTICATED
-            refused |= "handshake" in (error.details() or "").lower()  # TLS has no code of its own.
+            refused |= "TSI_PROTOCOL_FAILURE" in (error.details() or "")  # TLS has no status code.
             if refused and peer.status.state != State.UNREACHABLE:
                 log.warning("%s refuses this gateway: %s.", peer.status.address, error.details())
             if refused or peer.status.state != State.STARTING:
