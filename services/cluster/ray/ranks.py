@@ -17,13 +17,13 @@ def _in_bundle(pool: Pool, group: Any, rank: int) -> dict[str, Any]:
     return actor_options(pool) | {"scheduling_strategy": strategy, "label_selector": None}
 
 
-def placement_options(name: str, pool: Pool, detached: bool) -> dict[str, Any]:
+def placement_options(name: str, pool: Pool, detached: bool, one_node: bool) -> dict[str, Any]:
     """The options for a replica's actor. Ray finds room for all of its ranks, or for none."""
     if pool.ranks == 1:
         return actor_options(pool)
     group = ray.util.placement_group(
         [resource_demand(pool)] * pool.ranks,
-        strategy="PACK",
+        strategy="STRICT_PACK" if one_node else "PACK",
         name=name,
         lifetime="detached" if detached else None,
         bundle_label_selector=[pool.labels] * pool.ranks if pool.labels else None,

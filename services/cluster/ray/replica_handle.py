@@ -57,7 +57,8 @@ class ReplicaHandle:
         parts = (pool_name, pool.role, release.revisions[pool_name], release.compatibility_id)
         name = PREFIX + "/".join((*parts, secrets.token_hex(3)))
         options = {"name": name, "max_restarts": -1, "lifetime": "detached" if detached else None}
-        options |= placement_options(name, pool, detached)
+        # Ranks have no TLS, so under cluster_tls they talk over loopback.
+        options |= placement_options(name, pool, detached, bool(release.config.cluster_tls))
         settings, code = release.config.settings_for(pool), release.code if detached else None
         env = release.environment_for(pool.role) | {CLUSTER_TOKEN: cluster_token()}
         actor = ray.remote(ReplicaActor).options(**options)

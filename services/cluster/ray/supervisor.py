@@ -138,6 +138,8 @@ class Supervisor:
             state, message = PoolState.FAILED if stuck.failed else PoolState.WAITING, stuck.message
         elif seconds > PENDING_SECONDS and (reason := pending_reason(pool, seconds)):
             state, message = PoolState.WAITING, reason
+            if pool.ranks > 1 and release.config.cluster_tls:
+                message += "; with cluster_tls, tensor_parallel ranks cannot span nodes"
         return PoolStatus(
             name=name,
             role=pool.role,
