@@ -61,7 +61,8 @@ class Release:
     @cached_property
     def revisions(self) -> dict[str, str]:
         """A digest for each pool, which changes when the pool's replicas must be replaced."""
-        return {name: self._revision(pool) for name, pool in self.config.pools.items()}
+        ending = f"-{trust_id(self.config)}" if self.config.cluster_tls else ""
+        return {name: self._revision(pool) + ending for name, pool in self.config.pools.items()}
 
     def _revision(self, pool: Pool) -> str:
         settings = self.config.settings_for(pool).model_dump(mode="json")
@@ -83,3 +84,8 @@ def code_digest() -> str:
             if path.suffix in (".py", ".h", ".cpp", ".html", ".js", ".css"):
                 hasher.update(path.read_bytes())
     return hasher.hexdigest(8)
+
+
+def trust_id(config: Config) -> str:
+    """Names the CA file of cluster_tls, if any. A revision ends with it, after a hyphen."""
+    return blake3(config.cluster_tls.ca.encode()).hexdigest(4) if config.cluster_tls else ""

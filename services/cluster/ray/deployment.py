@@ -11,6 +11,7 @@ from triptych.services.cluster.ray.launcher import connect
 from triptych.services.cluster.ray.placement import this_node
 from triptych.services.cluster.ray.replica_handle import find_actor, replica_names
 from triptych.services.cluster.ray.supervisor import Supervisor, take_down
+from triptych.services.cluster.ray.trust import check_same_trust
 from triptych.services.cluster.release import Release
 from triptych.services.replica.launcher import UPDATING, ClusterProgress
 from triptych.services.runtime.logs import configure_logging
@@ -69,6 +70,7 @@ class Deployment:
 
     def apply(self, release: Release) -> None:
         """Starts a supervisor of the release in place of any other, so that it runs this code."""
+        check_same_trust(release.config)
         self._end_supervisor()
         options = {"num_cpus": 0, "resources": this_node(), "max_restarts": -1}
         actor = ray.remote(SupervisorActor).options(name=SUPERVISOR, lifetime="detached", **options)

@@ -10,6 +10,7 @@ from ray import serve
 
 from triptych.services.cluster.preflight import complete_config
 from triptych.services.cluster.ray.supervisor import Supervisor
+from triptych.services.cluster.ray.trust import check_same_trust
 from triptych.services.cluster.release import Release
 from triptych.services.config.schema import parse_config
 from triptych.services.runtime.logs import configure_logging
@@ -23,6 +24,7 @@ class ServedSupervisor:
 
     async def reconfigure(self, fields: dict[str, Any]) -> None:
         release = await asyncio.to_thread(lambda: Release.of(complete_config(parse_config(fields))))
+        await asyncio.to_thread(check_same_trust, release.config)
         if self._supervisor:
             self._supervisor.release = release
             return
