@@ -26,9 +26,10 @@ import torch
 import transformers
 import yaml
 
+from support.certificates import Authority
 from support.cluster import eventually
 from support.processes import background, free_ports, served
-from support.transports import endpoint, exporter_process
+from support.transports import config_with, endpoint, exporter_process
 from triptych.connectors.transports import nixl
 from triptych.connectors.transports.interface import HostMemory, Region
 
@@ -188,11 +189,17 @@ async def copy_rates():
         sender.start()
         rates = {"socket": await rate(over_socket)}
     sender.join()
-    for choice in ("tcp", "shm", *["nixl"] * nixl.is_installed()):
-        with exporter_process(choice, COPY_BYTES) as (_, offer):
-            async with endpoint(choice) as reader:
+
+    async def transport_rate(choice, tls=None):
+        with exporter_process(choice, COPY_BYTES, tls=tls) as (_, offer):
+            async with endpoint(choice, config_with(tls)) as reader:
                 whole = [Region(0, 0, COPY_BYTES)]
-                rates[choice] = await rate(lambda: reader.read(offer, target, whole, "kv"))  # noqa: B023
+                return await rate(lambda: reader.read(offer, target, whole, "kv"))
+
+    for choice in ("tcp", "shm", *["nixl"] * nixl.is_installed()):
+        rates[choice] = await transport_rate(choice)
+    with tempfile.TemporaryDirectory() as folder:
+        rates["tcp with TLS"] = await transport_rate("tcp", Authority(Path(folder)).issue())
     print("GB/s:", ", ".join(f"{name} {value:.2f}" for name, value in rates.items()))
     return rates
 

@@ -16,6 +16,7 @@ from triptych.services.config.schema import SECTIONS, Config, parse_config
 from triptych.services.config.settings import Settings
 
 SAMPLE = Path(__file__).with_name("version-1.yaml")
+TLS = "cluster_tls: {ca: /ca, cert: /cert, key: /key}\n"
 
 
 def test_the_first_versions_sample_opens_whole():
@@ -81,6 +82,12 @@ def test_a_file_saved_on_windows(tmp_path, encoding):
         ("pools:\n  gateway:", ":3: pools: no pool generates"),
         ("pools:\n  prefill: {device: neuron}\n  decode:", "Neuron cannot hand KV over"),
         ("ec: file:///x\npools:\n  lm:\n  store:", ":6: pools.store: a store is used only with"),
+        ("cluster_tls: {ca: a, cert: b}", ":3: cluster_tls.key: this key is required"),
+        ("cluster_tls: {ca: a, crt: b}", "cluster_tls.crt: unknown key; did you mean cert?"),
+        (TLS + "kv_transport: nixl", ":4: kv_transport: nixl cannot be used with cluster_tls"),
+        (TLS + "ec: valkey://:pw@host", ":4: ec: valkey:// cannot be used with cluster_tls"),
+        (TLS + "ec: file:///x", ":4: ec: file:// cannot be used with cluster_tls"),
+        (TLS + "ec: s3://bucket", ":4: ec: s3:// cannot be used with cluster_tls"),
         ("a: &a [*a]", "too large or too deep"),
     ],
 )
@@ -112,6 +119,14 @@ def test_a_damaged_file_is_read_or_refused(tmp_path_factory, edits):
     (file := tmp_path_factory.getbasetemp() / "damaged.yaml").write_bytes(data)
     with contextlib.suppress(SetupError):
         assert isinstance(read_config(file), Config)
+
+
+def test_the_paths_of_cluster_tls_become_absolute_and_stay_links(tmp_path):
+    (tmp_path / "ca").symlink_to("this-month")
+    text = "version: 1\nmodel: x\nec: valkeys://host\ncluster_tls: {ca: ./ca, cert: c, key: /k}"
+    (file := tmp_path / "c.yaml").write_text(text)
+    expected = {"ca": str(tmp_path / "ca"), "cert": str(Path.cwd() / "c"), "key": "/k"}
+    assert dict(read_config(file).cluster_tls) == expected
 
 
 def test_pools_must_suit_the_model(text_model, vision_model):
