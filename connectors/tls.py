@@ -8,7 +8,7 @@ import threading
 import time
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -133,7 +133,8 @@ class MutualTls:
     def server_credentials(self) -> grpc.ServerCredentials:
         in_use = self.current()
 
-        def changed() -> grpc.ServerCertificateConfiguration | None:
+        def changed() -> Any:
+            """gRPC asks before each handshake. None keeps what the server has."""
             nonlocal in_use
             before, in_use = in_use, self.current()
             return None if in_use is before else in_use.grpc_server
