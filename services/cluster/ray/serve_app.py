@@ -20,6 +20,7 @@ from triptych.services.cluster.ray.cluster_store import ClusterStore, Section
 from triptych.services.cluster.ray.pending_release import PendingRelease
 from triptych.services.cluster.ray.placement import NOMINAL_AMOUNT
 from triptych.services.cluster.ray.supervisor import Supervisor
+from triptych.services.cluster.ray.trust import check_same_trust
 from triptych.services.cluster.release import Release, code_digest, forwarded_environment
 from triptych.services.config.schema import Config, parse_config
 from triptych.services.runtime.logs import configure_logging
@@ -40,6 +41,7 @@ class ConfigReceiver:
     def reconfigure(self, fields: dict[str, Any]) -> None:
         try:
             config = complete_config(parse_config(fields), download=False)
+            check_same_trust(config)
         except SetupError as error:
             raise SetupError(f"the config is refused, and nothing has changed: {error}") from None
         ClusterStore(Section.SUPERVISOR)[WANTED_CONFIG] = config.model_dump_json().encode()
