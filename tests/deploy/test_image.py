@@ -93,7 +93,7 @@ def pod_process(container, name, address, group, claims):
     flags = " ".join(f"--{key}={value}" for key, value in group["rayStartParams"].items())
     start = f"ray start {role} --block --node-ip-address={address} {flags}"
     # buildah's chroot makes no PID namespace, and the chart logs through process 1. So this does as
-    # a container runtime would: it makes one, gives the user the log's pipe, and drops to that user.
+    # a container runtime would: it makes one, gives the user the log's pipe, and becomes that user.
     user, user_group = (pod["securityContext"][key] for key in ("runAsUser", "runAsGroup"))
     script = f"""
         export HOME=$(getent passwd {user} | cut -d: -f6)
