@@ -19,7 +19,7 @@ from support.processes import ROOT, background, free_ports, program
 from support.rays import ray_cluster
 from support.tiny import picture
 from triptych.services.config.schema import parse_config
-from triptych.services.config.settings import Settings
+from triptych.services.config.settings import Limits, Settings
 
 EVERYTHING = {
     "model": "/models/smol",
@@ -179,6 +179,8 @@ def test_the_schema_has_every_setting():
     keys = schema["properties"]["config"]["properties"].keys()
     with_values_of_their_own = {"model", "cluster_tls"}
     assert keys == Settings.model_fields.keys() - with_values_of_their_own | {"upgrade"}
+    limits = schema["properties"]["config"]["properties"]["limits"]["properties"]
+    assert limits.keys() == Limits.model_fields.keys()
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The chart's released values, and the application that installed charts name."""
 
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -57,6 +58,9 @@ def render(values):
     spec = objects["RayService/demo-triptych"].pop("spec")
     cluster, serve = spec["rayClusterConfig"], keyed(yaml.safe_load(spec["serveConfigV2"]))
     groups = {"head": cluster.pop("headGroupSpec")} | keyed(cluster.pop("workerGroupSpecs"))
+    for parameters in (group["rayStartParams"] for group in groups.values()):
+        if "resources" in parameters:  # What Ray gets from the shell counts, not how it is quoted.
+            parameters["resources"] = json.loads(*shlex.split(parameters["resources"]))
     application = serve["applications"]["triptych"]
     config = application["deployments"]["supervisor"].pop("user_config")
     return keyed(objects | {"ray": cluster, "serve": application, "config": config} | groups)

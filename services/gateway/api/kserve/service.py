@@ -88,12 +88,16 @@ class KserveApi:
     async def _stream_infer(self, _: object, context: GrpcContext) -> None:
         """Serves a stream of any number of concurrent requests, each of which fails alone."""
         send = partial(_send, context, asyncio.Lock())
-        async with rpc.authorized(self._gateway, context) as headers, asyncio.TaskGroup() as tasks:
-            while (data := await context.read()) is not grpc.aio.EOF:
-                parsed = asyncio.Event()
-                tasks.create_task(self._infer_in_stream(data, headers, parsed, send))
-                # Waiting keeps all but one of a stream's messages within the budget of bytes.
-                await parsed.wait()
+        async with rpc.authorized(self._gateway, context) as headers:
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    while (data := await context.read()) is not grpc.aio.EOF:
+                        parsed = asyncio.Event()
+                        tasks.create_task(self._infer_in_stream(data, headers, parsed, send))
+                        # Waiting keeps all but one of its messages within the budget of bytes.
+                        await parsed.wait()
+            except* rpc.DISCONNECT:
+                pass  # The client has gone, which is no failure of the gateway's.
 
     async def _infer_in_stream(
         self, data: bytes, headers: Mapping[str, str], parsed: asyncio.Event, send: Send

@@ -21,6 +21,9 @@ def samples(cluster):
 
 def test_the_dashboard_and_the_manual_name_only_real_metrics(cluster):
     cluster.generate(question(picture(40)))
+    forced = question("Say it", ignore_eos=False, max_tokens=100)  # A grammar's tokens are drafts.
+    forced.constraint.regex = "one two three four five six seven"
+    cluster.generate(forced)
     cluster.assert_idle()
     served = {sample.name for sample in samples(cluster)}
     dashboard = (ROOT / "deploy/grafana/triptych.json").read_text()
@@ -85,7 +88,8 @@ def test_one_trace_and_one_request_id_cover_every_stage(
     assert {(s.name, s.attributes[0].value.string_value) for s in children} == {
         (stage.name, stage.replica) for stage in response.stages
     }
-    lines = [json.loads(line) for line in log.read_text().splitlines()]
+    started, *lines = map(json.loads, log.read_text().splitlines())
+    assert "native tier" in started["message"]
     assert [line["request_id"] for line in lines] == [response.request_id] * 3
     assert [line["trace_id"] for line in lines if "outcome" in line] == [trace_id]
     assert "Private" not in log.read_text() + str(spans)
