@@ -20,6 +20,7 @@ from support.cluster import question
 from support.processes import served
 from support.reference import Reference
 from triptych.protos.v1 import admin_pb2
+from triptych.services.gateway.media.loader import CACHED_HANDLES
 
 # Small caches fill within minutes, so that what grows after that is a leak.
 CONFIG = {"version": 1, "precision": "float32", "threads": 1, "kv_cache_mb": 32, "store_mb": 4}
@@ -75,6 +76,16 @@ def mix(cluster, adapter):
     ]
 
 
+def fill_handle_cache(cluster, threads):
+    """The gateway's cache of handles has no setting, and the mix alone fills it slowly."""
+
+    def send(first):
+        pictures = [tiny.picture(10**9 + first + n) for n in range(32)]
+        cluster.generate(question(*pictures, low=True, max_tokens=1))
+
+    list(threads.map(send, range(0, CACHED_HANDLES, 32)))
+
+
 def sample(cluster):
     """Each process's anonymous memory in MB, and its open files."""
     names = {replica.pid: replica.pool for replica in cluster.status().replicas}
@@ -106,6 +117,7 @@ def main():
                     done[kind.__name__] += 1
                     time.sleep(max(0, started + 8 / options.rate - time.monotonic()))
 
+            fill_handle_cache(cluster, threads)
             samples = []
             for minute in range(1, options.minutes + 1):
                 list(threads.map(keep_asking, [time.monotonic() + 60] * 8))
