@@ -194,10 +194,10 @@ def test_the_charts_pods_serve_a_model(container, vision_model, reference, monke
         response = client.generate(chat(turns, logprobs=True), metadata=bearer)
         assert_matches(response, reference.greedy(turns, 12))
 
-        # Each replica writes its JSON lines to the log of its own pool's pod.
         replicas = client.status().replicas
         assert sorted(replica.pool for replica in replicas) == sorted(groups(service))
         raylets = [p for p in psutil.process_iter(["name"]) if p.info["name"] == "raylet"]
         assert [raylet.uids().effective for raylet in raylets] == [1000] * len(pods)
-        for replica in replicas:
+        # These two log each request, as a JSON line in the log of their own pool's pod.
+        for replica in (r for r in replicas if r.pool in ("gateway", "lm")):
             eventually(lambda r=replica: f'"replica": {json.dumps(r.id)}' in logs[r.pool]())
