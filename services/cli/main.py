@@ -7,7 +7,18 @@ import typer
 
 from triptych import __version__
 from triptych.runners.interface.errors import SetupError
-from triptych.services.cli import ask, batch, bench, demo, deploy, doctor, scale, serve, status
+from triptych.services.cli import (
+    ask,
+    batch,
+    bench,
+    demo,
+    deploy,
+    doctor,
+    plan,
+    scale,
+    serve,
+    status,
+)
 from triptych.services.cli.adapter import app as adapter_commands
 
 app = typer.Typer(
@@ -18,7 +29,7 @@ app = typer.Typer(
 )
 LAUNCH_COMMANDS = (serve.serve, serve.run, deploy.check, deploy.deploy, deploy.undeploy)
 CLIENT_COMMANDS = (ask.ask, batch.batch, status.status, scale.scale, bench.bench)
-for command in (*LAUNCH_COMMANDS, *CLIENT_COMMANDS, doctor.doctor, demo.demo):
+for command in (*LAUNCH_COMMANDS, *CLIENT_COMMANDS, plan.plan, doctor.doctor, demo.demo):
     app.command()(command)
 app.add_typer(adapter_commands, name="adapter")
 

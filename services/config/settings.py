@@ -1,5 +1,6 @@
 """What the operator chose for every replica of a cluster. schema.py adds the pools."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -65,6 +66,22 @@ class MediaDefaults(Section):
     fps: Amount | None = None
 
 
+class Slo(Section):
+    """The latencies that a share of all requests should keep to. None is no limit."""
+
+    ttft_seconds: Amount | None = None
+    token_seconds: Amount | None = None  # The mean over an answer's later tokens.
+    attainment: Annotated[float, Field(gt=0, lt=1)] = 0.9
+
+    @property
+    def ttft(self) -> float:
+        return self.ttft_seconds or math.inf
+
+    @property
+    def token(self) -> float:
+        return self.token_seconds or math.inf
+
+
 class Tls(Section):
     """The paths of the gateway's certificate and key, as PEM files on its node."""
 
@@ -119,6 +136,7 @@ class Settings(Section):
     context_length: Annotated[int, Field(ge=2)] | None = None
     max_sequences: Count | None = None
     prefill_tokens: Count | None = None  # The most in one step.
+    slo: Slo | None = None
     speculate: Annotated[Literal["auto", "off"], BeforeValidator(_off_in_yaml)] = "auto"
 
     store_mb: Count = 1024

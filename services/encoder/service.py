@@ -21,6 +21,7 @@ from triptych.services.runtime.adapter_cache import AdapterCache
 from triptych.services.runtime.load import Load
 from triptych.services.runtime.server import GrpcContext, accept_call, service_names
 from triptych.services.runtime.service import Service, StallClock, exit_fatally
+from triptych.services.runtime.step_times import StepTimes
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         self._store_works, self._idle_since = True, 0.0
         self._clocks = [StallClock(runner.kernels.progress) for _ in range(runner.depth)]
         self._unit_seconds, self._busy_seconds = self.runner.measure(), 0.0
+        self.step_times = StepTimes()
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
         self._batchers = [asyncio.create_task(self._run_batches(clock)) for clock in self._clocks]
@@ -173,6 +175,8 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         self._unit_seconds = 0.7 * self._unit_seconds + 0.3 * seconds if self._encoded else seconds
         self._busy_seconds += seconds * len(batch)
         self._encoded += len(batch)
+        rows = [len(embedding) for embedding in embeddings]
+        self.step_times.add((len(rows), sum(rows), sum(n * n for n in rows)), seconds * len(batch))
         for queued, embedding in zip(batch, embeddings, strict=True):
             if not queued.result.cancelled():
                 queued.result.set_result(Encoded(embedding, started, seconds))

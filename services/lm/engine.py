@@ -12,11 +12,12 @@ from functools import partial
 from torch import Tensor
 
 from triptych.runners.interface.errors import DeviceLostError
-from triptych.runners.interface.request import BLOCK_TOKENS, ModelOutput, ScheduledSequence
+from triptych.runners.interface.request import ModelOutput, ScheduledSequence
 from triptych.runners.interface.runner import Runner
 from triptych.services.lm.events import Event, PagesComputed, PagesReserved
 from triptych.services.lm.scheduler import Scheduler
 from triptych.services.lm.sequence import Sequence
+from triptych.services.lm.step_stats import StepStats
 from triptych.services.runtime.service import StallClock, exit_fatally
 
 log = logging.getLogger(__name__)
@@ -24,26 +25,8 @@ log = logging.getLogger(__name__)
 Step = list[ScheduledSequence]
 Events = list[tuple[Sequence, Event]]
 
-QUICK_STEP_SECONDS = 0.01  # A pause that no reader of a stream notices.
 # These let a transport at pages that a device may still use.
 PAGE_EVENTS = {PagesComputed, PagesReserved}
-
-
-class StepStats:
-    """Timings of the engine's steps, for the load report and the prefill budget."""
-
-    def __init__(self) -> None:
-        self.token_seconds = 0.0  # A moving average of the steps that decode.
-        self.prefill_seconds = 0.0  # In all. Decoding fills any time there is, so it is left out.
-        self.quick_prefill_tokens = 0  # What fits QUICK_STEP_SECONDS, at the last prefill's pace.
-
-    def add(self, step: Step, seconds: float) -> None:
-        rows = [len(each.tokens) - each.drafts or BLOCK_TOKENS for each in step]
-        self.prefill_seconds += seconds * (1 - rows.count(1) / sum(rows))
-        if max(rows) > 1:
-            self.quick_prefill_tokens = int(sum(rows) * QUICK_STEP_SECONDS / max(seconds, 1e-6))
-        if 1 in rows:
-            self.token_seconds += 0.1 * (seconds - self.token_seconds)
 
 
 class Engine:

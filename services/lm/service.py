@@ -78,6 +78,7 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
     async def start(self, server: grpc.aio.Server) -> list[str]:
         call_soon = asyncio.get_running_loop().call_soon_threadsafe
         engine = Engine(self.runner, self.scheduler, lambda news: call_soon(self._deliver, news))
+        self.engine = engine
         self._shared = StreamShared(
             engine,
             self.runner.state,
@@ -94,7 +95,7 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
 
     def load(self) -> Load:
         """The figures are read off the engine's thread, so they may be a step apart."""
-        scheduler, stats = self.scheduler, self._shared.engine.stats
+        scheduler, stats = self.scheduler, self.engine.stats
         return Load(
             requests_running=len(scheduler.running),
             requests_waiting=len(scheduler.waiting),
@@ -113,7 +114,7 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         )
 
     def step_seconds(self) -> float:
-        return self._shared.engine.clock.seconds
+        return self.engine.clock.seconds
 
     def begin_drain(self) -> None:
         for session in self._sessions:
@@ -123,7 +124,7 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         return bool(self._streams)
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._shared.engine.close)
+        await asyncio.to_thread(self.engine.close)
         if self._consumer:
             await self._consumer.close()
         self._grammars.close()

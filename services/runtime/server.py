@@ -81,7 +81,10 @@ def service_names(*stubs: ModuleType) -> list[str]:
 def listen(host: str, port: int, shared: bool = False) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=2048, reuse_port=shared)
+        server = socket.create_server((host, port), family=family, backlog=2048, reuse_port=shared)
+        # Connections inherit this. Without it, a first token can wait 40 ms for a delayed ACK.
+        server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return server
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise SetupError(f"cannot listen on {join_address(host, port)}: {cause}") from None

@@ -37,6 +37,7 @@ class RequestLog:
             self._metrics.stage_seconds.labels(stage.name).observe(stage.duration_seconds)
         entry: dict[str, Any] = {"request_id": timeline.request_id, "outcome": outcome}
         entry |= {field.name: getattr(usage, field.name) for field in usage.DESCRIPTOR.fields}
+        entry["media_rows"] = result.media_rows
         if self._tracer:
             entry["trace_id"] = self._tracer.emit(headers, seconds, entry, stages)
         entry["seconds"] = round(seconds, 3)

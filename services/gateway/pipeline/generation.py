@@ -12,7 +12,6 @@ import grpc
 
 from triptych.protos.internal import kv_pb2, lm_pb2
 from triptych.runners.interface.request import (
-    BLOCK_TOKENS,
     SampledToken,
     SamplingParams,
     blocks_for,
@@ -28,7 +27,7 @@ from triptych.services.gateway.pipeline.lm_session import LmSession
 from triptych.services.gateway.pipeline.retries import RetryPolicy
 from triptych.services.gateway.prompt.builder import Prompt
 from triptych.services.gateway.routing.peer import Peer, PeerError
-from triptych.services.gateway.routing.policy import TRANSFER_COST, pick_lm
+from triptych.services.gateway.routing.policy import TRANSFER_COST, pick_for_local_prefill, pick_lm
 from triptych.services.gateway.routing.registry import PeerRegistry
 from triptych.services.lm.block_hashes import BlockHasher
 from triptych.services.lm.wire import item_message, sampling_params_message
@@ -127,10 +126,8 @@ class Generation:
         peers, most = self._pipeline.peers, self._pipeline.local_prefill_tokens
         if not most or not (decoders := peers.ready(Role.DECODE)):
             return False
-        peer = pick_lm(decoders + peers.ready(Role.LM), hashes, 1)
-        cached = peer.cached_blocks(hashes) * BLOCK_TOKENS
-        lacks_media = any(item.units[-1].end > cached for item in self._job.prompt.items)
-        if lacks_media or len(start.tokens) - cached > most:
+        candidates, items = decoders + peers.ready(Role.LM), self._job.prompt.items
+        if not (peer := pick_for_local_prefill(candidates, hashes, len(start.tokens), items, most)):
             return False
         start.max_local_prefill = most
         call = self._open_call(peer, start, hashes)
@@ -214,13 +211,15 @@ class Generation:
         if output.finished:  # By a stop string, of which the replica knows nothing.
             return
         output.add(token)
+        result = self._ctx.result
         if output.max_tokens:
             self._usage.completion_tokens += 1
             metrics.generated_tokens.inc()
         if self._attempt_tokens:
             metrics.token_seconds.observe(now - self._last_token_time)
             self._timeline.add("decode", call.replica, self._last_token_time, 1, now)
-        self._last_token_time = now
+        self._last_token_time = result.last_token_at = now
+        result.first_token_at = result.first_token_at or now
         self._attempt_tokens += 1
         self._retries.note_progress()
         if self._attempt_tokens == PROBATION_TOKENS:

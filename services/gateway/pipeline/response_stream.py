@@ -40,9 +40,12 @@ class ResponseStream:
         self._error: RequestError | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self.delivered = False  # This is set once the reader has had the last delta.
+        ctx.result.max_tokens += sum(output.max_tokens for output in outputs)
         for index, job in enumerate(jobs):
             self.usage.prompt_tokens += len(job.prompt.tokens)
-            self.usage.media_units += sum(len(item.units) for item in job.prompt.items)
+            units = [unit for item in job.prompt.items for unit in item.units]
+            self.usage.media_units += len(units)
+            ctx.result.media_rows += sum(unit.rows for unit in units)
             choices = range(index * self._choices, (index + 1) * self._choices)
             if unfinished := [choice for choice in choices if not outputs[choice].finished]:
                 self._start_choice(unfinished[0], iter(unfinished[1:]))

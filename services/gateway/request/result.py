@@ -11,3 +11,8 @@ class RequestResult:
 
     usage: Usage = field(default_factory=Usage)
     outcome: str = "cancelled"  # It becomes "ok", or an error's code, unless the client leaves.
+    media_rows: int = 0  # In the embeddings of all its units.
+    max_tokens: int = 0  # The most that its answers may have together.
+    # By time.monotonic. The first is 0 until there is a token.
+    first_token_at: float = 0.0
+    last_token_at: float = 0.0

@@ -1,10 +1,8 @@
 """One replica, as a gateway sees it."""
 
 import asyncio
-import bisect
 import contextlib
-from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from grpc import StatusCode, aio
@@ -14,6 +12,7 @@ from triptych.protos.internal import encoder_pb2_grpc, lm_pb2_grpc, replica_pb2,
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.services.config.topology import Role, State
 from triptych.services.gateway.request.errors import internal, invalid
+from triptych.services.gateway.routing.peer_load import PeerLoad
 from triptych.services.runtime.load import Load
 from triptych.services.runtime.server import ACCEPTED
 
@@ -39,15 +38,15 @@ class PeerError(Exception):
             raise internal(str(self)) from None
 
 
-class Peer:
+class Peer(PeerLoad):
     """A replica's channel and last status, and the work that this gateway has there."""
 
     def __init__(
         self, address: str, channel_config: ChannelConfig, changed: Callable[[], None]
     ) -> None:
         """`changed` is called when the peer's identity or state changes, and not at every poll."""
+        super().__init__()
         self.status, self._changed = ReplicaStatus(address=address, state=State.STARTING), changed
-        self.load = Load()
         self.listed = True  # A peer that the directory no longer lists gets no new work.
         self.credentials = channel_config.credentials()  # Those of its channel.
         self.channel, self.metadata = channel_config.open(address), channel_config.metadata
@@ -57,46 +56,19 @@ class Peer:
         self._adapter_uploads: dict[bytes, asyncio.Task[None]] = {}
         self._uploading = asyncio.Lock()  # One at a time, since the replica buffers each whole.
         self.calls: set[TrackedCall] = set()
-        # These count this gateway's work in flight on the replica, and are fresher than any poll.
-        self.units = self.streams = self.prefill_tokens = self.kv_blocks = 0
-        # The last poll gives other gateways' work there, and an encoder's capacity and speed.
-        self.others_units = self.others_streams = self.others_kv_blocks = self.max_units = 0
-        self.unit_seconds = 1.0
-        # The block hashes sent to the replica, least recent first, are a guess at its prefix cache.
-        self.prefixes: OrderedDict[bytes, None] = OrderedDict()
 
     def update(
         self, status: ReplicaStatus, units: int = 0, streams: int = 0, kv_blocks: int = 0
     ) -> None:
         """Applies a poll's result. The counts were this gateway's own when it polled."""
-        before, self.status, self.load = self.status, status, Load.of(status)
+        before, self.status = self.status, status
         if status.id != before.id:
             self.prefixes.clear()
-        running = self.load.requests_running + self.load.requests_waiting
-        self.others_streams = max(0, running - max(streams, self.streams))
-        self.others_units = max(0, self.load.units_pending - max(units, self.units))
-        # This includes the blocks that this gateway's answers have grown by.
-        self.others_kv_blocks = max(0, self.load.kv_blocks_used - max(kv_blocks, self.kv_blocks))
-        self.max_units = 2 * self.load.batch_units  # An encoder never idles between two batches.
-        self.unit_seconds = self.load.unit_seconds or 1.0
+        self.take_report(Load.of(status), units, streams, kv_blocks)
         if (status.id, status.state) != (before.id, before.state):
             self._changed()
         if status.state == State.STALLED:
             self.fail_calls("it has stalled")
-
-    def remember_prefix(self, hashes: Sequence[bytes]) -> None:
-        """Notes that the replica's prefix cache will have these blocks."""
-        for block_hash in reversed(hashes):  # As there, a prefix's tail is evicted before its head.
-            self.prefixes[block_hash] = None
-            self.prefixes.move_to_end(block_hash)
-        for _ in range(len(self.prefixes) - self.load.kv_blocks):
-            self.prefixes.popitem(last=False)
-
-    def cached_blocks(self, hashes: Sequence[bytes]) -> int:
-        """A guess at how many of a prompt's leading blocks the replica has."""
-        if not hashes or hashes[0] not in self.prefixes:
-            return 0
-        return bisect.bisect_left(hashes, True, key=lambda key: key not in self.prefixes)
 
     def serves(self, stage: Role) -> bool:
         if stage is Role.ENCODER:

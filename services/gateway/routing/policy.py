@@ -4,9 +4,12 @@ import heapq
 import math
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
+from typing import TypeVar
 
-from triptych.runners.interface.request import BLOCK_TOKENS
-from triptych.services.gateway.routing.peer import Peer
+from triptych.runners.interface.request import BLOCK_TOKENS, MediaItem
+from triptych.services.gateway.routing.peer_load import PeerLoad
+
+P = TypeVar("P", bound=PeerLoad)
 
 # Costs are in tokens of prefill. Sharing a replica with one more stream costs about this many.
 STREAM_COST = 64
@@ -19,7 +22,7 @@ SHORTAGE_COST = 64
 USABLE_KV = 0.9  # The rest of a replica's blocks are left for running answers to grow into.
 
 
-def assign_units(encoders: Sequence[Peer], waiting: int) -> Iterator[tuple[Peer, int]]:
+def assign_units(encoders: Sequence[P], waiting: int) -> Iterator[tuple[P, int]]:
     """Yields free encoders, soonest finish first, each with an index in the shrinking queue.
 
     An encoder skips the units that full ones will finish sooner, and may get none. So a slow
@@ -43,17 +46,17 @@ def assign_units(encoders: Sequence[Peer], waiting: int) -> Iterator[tuple[Peer,
             heapq.heappush(free, (_finish_time(peer), index, peer))
 
 
-def _finish_time(peer: Peer) -> float:
+def _finish_time(peer: PeerLoad) -> float:
     return (peer.units + peer.others_units + 1) * peer.unit_seconds
 
 
-def _finished_by(encoders: Sequence[Peer], seconds: float) -> int:
+def _finished_by(encoders: Sequence[PeerLoad], seconds: float) -> int:
     """Returns how many more units the encoders that are full will finish within `seconds`."""
     full = (peer for peer in encoders if peer.units >= peer.max_units)
     return sum(max(0, int(seconds / p.unit_seconds) - p.units - p.others_units) for p in full)
 
 
-def pick_lm(peers: Sequence[Peer], hashes: Sequence[bytes], miss_cost: float) -> Peer:
+def pick_lm(peers: Sequence[P], hashes: Sequence[bytes], miss_cost: float) -> P:
     """Picks an LM replica by its queue, its streams, its free KV, and the prompt's blocks that it
     lacks. Each token in those blocks costs `miss_cost`."""
     best, least, block_cost = peers[0], math.inf, BLOCK_TOKENS * miss_cost
@@ -71,3 +74,13 @@ def pick_lm(peers: Sequence[Peer], hashes: Sequence[bytes], miss_cost: float) ->
             ) < least:
                 best, least = peer, total
     return best
+
+
+def pick_for_local_prefill(
+    peers: Sequence[P], hashes: Sequence[bytes], tokens: int, items: Sequence[MediaItem], most: int
+) -> P | None:
+    """Picks a replica to decode on, if it seems to lack no media and at most `most` tokens."""
+    peer = pick_lm(peers, hashes, 1)
+    cached = peer.cached_blocks(hashes) * BLOCK_TOKENS
+    lacks_media = any(item.units[-1].end > cached for item in items)
+    return None if lacks_media or tokens - cached > most else peer

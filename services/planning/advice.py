@@ -1,0 +1,54 @@
+"""What a reader should know beside the table of plans."""
+
+from collections.abc import Iterator, Sequence
+
+from triptych.services.config.topology import Role, Topology
+from triptych.services.planning.search import Plan, Planner, Question
+
+MARGIN = 1.25  # Beyond this many times what was measured, a price is a guess.
+
+
+def verdict(question: Question, plans: Sequence[Plan], planner: Planner) -> Iterator[str]:
+    best, slo = plans[0], question.slo
+    prediction = best.prediction
+    if best.meets:
+        if best.layout.topology is Topology.EPD and len(plans) > 1:
+            yield "Not splitting wins: replicas that each do everything are at least as good."
+        if question.budget and question.rate and not question.prices:
+            yield f"The best plan takes {best.cost:g} of the devices. Without --rate, it takes all."
+        return
+    yield "No plan meets the SLO."
+    hopeless = min(planner.demand(plan.layout).hopeless_share for plan in plans)
+    step = min(profile.lm.costs.seconds(1, 1, 0, 0) for profile in question.profiles)
+    if hopeless > 1 - slo.attainment:
+        yield f"Even on idle pools, {hopeless:.0%} of first tokens take over {slo.ttft:g} s."
+    elif step > slo.token:
+        yield f"Even alone, a stream takes {step:.3g} s a token."
+    elif prediction.attainment >= slo.attainment:
+        yield f"These devices keep it up to {prediction.rate:.3g} requests a second."
+    else:
+        yield f"The best keeps it for {prediction.attainment:.0%} of requests, not {slo.attainment:.0%}."
+
+
+def extrapolations(question: Question, plan: Plan) -> Iterator[str]:
+    """Where a plan rests on prices that no profile measured."""
+    layout, shapes = plan.layout, question.shapes
+    longest = max(shape.prompt_tokens + shape.answer_tokens for shape in shapes)
+    for node in {
+        node.name: node for r, node in layout.nodes.items() if r is not Role.ENCODER
+    }.values():
+        if longest > MARGIN * (measured := node.lm.longest_context):
+            yield f"requests have up to {longest} tokens, and {node.name} was timed to {measured:.0f}"
+    node, answer = layout.nodes[layout.decodes], sum(s.answer_tokens for s in shapes) / len(shapes)
+    streams = (
+        plan.prediction.rate * answer * plan.prediction.token[0] / layout.sizes[layout.decodes]
+    )
+    if (streams := min(streams, node.lm.max_sequences)) > MARGIN * (most := node.lm.most_decodes):
+        yield f"a replica decodes {streams:.0f} streams, and {node.name} was timed with {most:.0f}"
+    node, rows = layout.nodes[layout.encodes], max(s.unit_rows for s in shapes)
+    if node.encoder and rows > MARGIN * (
+        most := max(r / u for (u, r, _), _, _ in node.encoder.steps)
+    ):
+        yield f"units have up to {rows} rows, and {node.name} was timed to {most:.0f}"
+    if Role.PREFILL in layout.nodes and not layout.one_machine:
+        yield f"KV is taken to cross the network at {layout.link_gbps:g} Gbit/s (--link-gbps)"

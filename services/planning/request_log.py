@@ -1,0 +1,101 @@
+"""Reads traffic from a gateway's log, as text or JSON, among whatever else a collector has kept."""
+
+import json
+import re
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, NonNegativeInt, ValidationError
+
+from triptych.runners.interface.errors import SetupError
+from triptych.services.config.settings import Seconds
+from triptych.services.planning.profile import SampleFile
+from triptych.services.planning.traffic import RequestShape, Traffic
+
+MESSAGE = "Request ended."
+TEXT_LINE = re.compile(r"(\d\d):(\d\d):(\d\d) INFO (?:\S+: )?Request ended\.(.*)")
+DAY_SECONDS = 86_400
+
+
+class _Entry(BaseModel):
+    time: datetime
+    seconds: Seconds
+    outcome: str
+    prompt_tokens: NonNegativeInt
+    completion_tokens: NonNegativeInt
+    cached_tokens: NonNegativeInt
+    media_units: NonNegativeInt
+    encoded_units: NonNegativeInt
+    media_rows: NonNegativeInt = 0  # Release 0.1.0 did not log it.
+    model: str = ""  # The key under `models`, if it has one.
+
+
+def read_request_log(path: Path, model: str | None, file: SampleFile | None) -> Traffic:
+    """The mean rate of a log's requests, and the shapes of those that were answered.
+
+    `model` is a key under `models`, for a log of several. `file` prices the gateway's work.
+    """
+    entries = _read_entries(path)
+    keys = sorted({entry.model for entry in entries if entry.outcome == "ok"})
+    if (model is None and len(keys) > 1) or (model is not None and keys and model not in keys):
+        listed = ", ".join(map(repr, keys))
+        raise SetupError(f"{path} has the requests of {listed}; choose one with --log-model")
+    model = "".join(keys) if model is None else model
+    # Bad requests cost the pools nothing. Those that found them full or slow are traffic too.
+    counted = ("ok", "cancelled", "overloaded", "unavailable", "timeout")
+    entries = [entry for entry in entries if entry.model == model and entry.outcome in counted]
+    shapes = [_shape(e, file) for e in entries if e.outcome == "ok" and e.completion_tokens]
+    if not shapes:
+        raise SetupError(f"{path} has no line {MESSAGE!r} of a gateway for an answered request")
+    arrivals = [entry.time.timestamp() - entry.seconds for entry in entries]
+    return Traffic((len(arrivals) - 1) / max(1.0, max(arrivals) - min(arrivals)), shapes)
+
+
+def _read_entries(path: Path) -> list[_Entry]:
+    entries: list[_Entry] = []
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as lines:
+            for number, line in enumerate(lines, 1):
+                if number == 1 and "\0" in line:
+                    raise SetupError(f"{path} is not UTF-8 text; unpack it, or save it as that")
+                if MESSAGE not in line:
+                    continue
+                try:
+                    before = entries[-1].time.timestamp() if entries else DAY_SECONDS
+                    entries.append(_Entry.model_validate(_fields(line, before)))
+                except ValidationError as error:
+                    first = error.errors()[0]
+                    raise SetupError(
+                        f"{path}:{number}: {first['loc'][0]}: {first['msg']}"
+                    ) from None
+                except ValueError as error:
+                    raise SetupError(f"{path}:{number}: the line is damaged: {error}") from None
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    return entries
+
+
+def _fields(line: str, before: float) -> Any:
+    """`before` is the time of the last line. Anything may stand ahead of the gateway's own text."""
+    if match := TEXT_LINE.search(line):
+        # A text line has no date, so it gets the one that puts it nearest to the last line.
+        clock = 3600 * int(match[1]) + 60 * int(match[2]) + int(match[3])
+        time = clock + DAY_SECONDS * round((before - clock) / DAY_SECONDS)
+        return dict(re.findall(r"(\w+)=([\w.-]*)", match[4])) | {"time": time}
+    fields = json.JSONDecoder().raw_decode(line, line.index("{") if "{" in line else 0)[0]
+    if not isinstance(fields, dict):
+        raise ValueError("it is neither of a gateway's two formats")
+    return fields
+
+
+def _shape(entry: _Entry, file: SampleFile | None) -> RequestShape:
+    prompt = max(1, entry.prompt_tokens)
+    return RequestShape(
+        prompt,
+        entry.completion_tokens,
+        min(entry.cached_tokens, prompt - 1),
+        entry.encoded_units,
+        round(entry.media_rows / max(1, entry.media_units)),
+        entry.encoded_units / file.units * file.prepare_seconds if file else 0.0,
+    )

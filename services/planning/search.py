@@ -1,0 +1,265 @@
+"""Finds the best clusters for some traffic. Formulas propose each size, and simulation decides."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from triptych.services.config.settings import Slo
+from triptych.services.config.topology import MAX_REPLICAS, Device, Role, Topology
+from triptych.services.planning.demand import Demand
+from triptych.services.planning.layout import LINK_GBPS, LOCAL_PREFILL_TOKENS, Layout
+from triptych.services.planning.profile import Profile
+from triptych.services.planning.simulation.prediction import REQUESTS, Prediction, predict
+from triptych.services.planning.traffic import RequestShape, Traffic
+
+EXTRA_CANDIDATES = 2  # Simulated beside the best choice of nodes for each topology.
+SIZE_STEP = 0.08  # A pool grows or shrinks by this share at a time, or by one.
+# The most simulations for one candidate; and for one that the formulas put this far behind.
+TRIES, FEW_TRIES, FAR_BEHIND = 5, 3, 1.15
+ONE_MACHINE_REQUESTS = 3 * REQUESTS  # There are few runs, so each can be longer.
+ALL_NODES = ""  # As a key of the budget.
+
+
+@dataclass(frozen=True)
+class Question:
+    profiles: Sequence[Profile]
+    shapes: Sequence[RequestShape]
+    slo: Slo
+    rate: float | None  # None asks for the highest that the budget allows.
+    # Both are by the profiles' names, and for devices. With neither, all pools share one machine.
+    budget: Mapping[str, int] = field(default_factory=dict)
+    prices: Mapping[str, float] = field(default_factory=dict)
+    link_gbps: float = LINK_GBPS
+
+    @property
+    def one_machine(self) -> bool:
+        return not self.budget and not self.prices
+
+
+@dataclass(frozen=True)
+class Plan:
+    layout: Layout
+    prediction: Prediction
+    cost: float  # An hour's price, or without prices the number of devices.
+    meets: bool  # Whether it keeps the SLO at the rate that was asked for.
+    bottleneck: Role
+
+
+class Planner:
+    def __init__(self, question: Question, report: Callable[[str, float], None]) -> None:
+        """`report` gets what is being simulated, and the share that is done."""
+        self._question, self._report = question, report
+        self._tries = TRIES
+
+    def best_plans(self) -> list[Plan]:
+        """The best for each candidate, best first. Empty if the budget holds no cluster at all."""
+        candidates, plans = self._candidates(), []
+        for index, (layout, behind) in enumerate(candidates):
+            self._report(f"Simulating {layout.topology}", index / len(candidates))
+            self._tries = FEW_TRIES if behind > FAR_BEHIND else TRIES
+            plans.append(self._best_for(layout))
+        return sorted(plans, key=self._rank)
+
+    def _layouts(self) -> Iterator[Layout]:
+        """Each topology with each choice of nodes, with one replica in each pool."""
+        question = self._question
+        has_media = any(profile.encoder for profile in question.profiles)
+        for topology in Topology if has_media else (Topology.EPD, Topology.EP_D):
+            pools = topology.pools(has_media).values()
+            choices = (
+                [
+                    p
+                    for p in question.profiles
+                    if (p.encoder or not (pool.with_encoder or pool.role is Role.ENCODER))
+                    and (p.device is not Device.NEURON or pool.role in (Role.ENCODER, Role.LM))
+                ]
+                for pool in pools
+            )
+            for chosen in itertools.product(*choices):
+                nodes = {pool.role: node for pool, node in zip(pools, chosen, strict=True)}
+                sizes = dict.fromkeys(nodes, 1)
+                layout = Layout(topology, nodes, sizes, question.one_machine, question.link_gbps)
+                if self._fits(layout):
+                    yield layout
+
+    def _candidates(self) -> list[tuple[Layout, float]]:
+        """Those that promise most, each with how many times worse it seems than the first."""
+
+        def promise(layout: Layout) -> tuple[bool, bool, float]:
+            rate, hopeless = self._question.rate, self._is_hopeless(layout)
+            if rate and not layout.one_machine and self._fits(sized := self._sized(layout, rate)):
+                return hopeless, False, self.cost(sized)
+            return hopeless, True, 1 / self._fullest_rate(layout)
+
+        ranked = sorted(((promise(x), x) for x in self._layouts()), key=lambda pair: pair[0])
+        firsts = {x.topology: place for place, (_, x) in reversed(list(enumerate(ranked)))}.values()
+        others = [place for place in range(len(ranked)) if place not in firsts]
+        chosen = [ranked[place] for place in sorted([*firsts, *others[:EXTRA_CANDIDATES]])]
+        return [
+            (layout, own[2] / chosen[0][0][2] if own[:2] == chosen[0][0][:2] else math.inf)
+            for own, layout in chosen
+        ]
+
+    def _best_for(self, layout: Layout) -> Plan:
+        rate = self._question.rate
+        if layout.one_machine:
+            if rate:
+                return self._simulate(layout, rate)
+            return self._highest_rate(layout, self._fullest_rate(layout))
+        if rate and self._fits(sized := self._sized(layout, rate)):
+            plan = self._cheapest(sized, rate)
+            if plan.meets or not self._question.budget or self._is_hopeless(layout):
+                return plan
+        most = self._fullest_rate(layout)
+        plan = self._highest_rate(self._filled(self._sized(layout, most), most), most)
+        # The formulas may have been too wary.
+        return self._simulate(plan.layout, rate) if rate and plan.prediction.rate > rate else plan
+
+    def _is_hopeless(self, layout: Layout) -> bool:
+        slo, costs = self._question.slo, layout.nodes[layout.decodes].lm.costs
+        too_slow = costs.seconds(1, 1, 0, 0) > slo.token
+        return bool(too_slow) or self.demand(layout).hopeless_share > 1 - slo.attainment
+
+    def _cheapest(self, layout: Layout, rate: float) -> Plan:
+        plan, grown = self._simulate(layout, rate), set[Role]()
+        for attempt in range(0 if self._is_hopeless(layout) else self._tries):
+            larger = _resized(plan.layout, plan.bottleneck, 2**attempt)
+            if plan.meets or not self._fits(larger):
+                break
+            grown.add(plan.bottleneck)
+            plan = self._simulate(larger, rate)
+        # The pool that costs most goes first, and again for as long as that works.
+        spare = sorted(layout.sizes.keys() - grown, key=lambda r: -self._pool_cost(layout, r))
+        for _ in range(self._tries if plan.meets else 0):
+            smaller = ((role, _resized(plan.layout, role, -1)) for role in spare)
+            if not (found := next(((r, x) for r, x in smaller if self._keeps_up(x, rate)), None)):
+                break
+            if (tried := self._simulate(found[1], rate)).meets:
+                plan = tried
+            else:
+                spare.remove(found[0])
+        return plan
+
+    def _keeps_up(self, layout: Layout, rate: float) -> bool:
+        """A short simulation can miss a queue that grows slowly, so this rules one out."""
+        patient = self._question.slo.model_copy(update={"ttft_seconds": None, "attainment": 0.01})
+        needs = self.needs(layout, rate, patient)
+        return all(size >= max(1, needs[role]) for role, size in layout.sizes.items())
+
+    def _highest_rate(self, layout: Layout, guess: float) -> Plan:
+        good: Plan | None = None
+        rate, too_high, attainment = guess, math.inf, self._question.slo.attainment
+        for _ in range(1 if self._is_hopeless(layout) else self._tries):
+            plan = self._simulate(layout, rate)
+            if plan.prediction.attainment >= attainment and self._keeps_up(layout, rate):
+                good = plan
+            else:
+                too_high = rate
+            low = good.prediction.rate if good else 0
+            if too_high < 1.04 * low:
+                break
+            rate = (
+                1.15 * low if too_high == math.inf else (low or 0.5 * too_high) / 2 + too_high / 2
+            )
+        return good or plan
+
+    def _simulate(self, layout: Layout, rate: float) -> Plan:
+        question, slo = self._question, self._question.slo
+        requests = ONE_MACHINE_REQUESTS if layout.one_machine else REQUESTS
+        prediction = predict(layout, Traffic(rate, question.shapes), slo, requests)
+        on_time = prediction.attainment >= slo.attainment
+        if on_time:
+            needs = self.needs(layout, rate)
+            bottleneck = max(needs, key=lambda role: needs[role] / layout.sizes[role])
+        else:
+            [(bottleneck, _)] = prediction.misses.most_common(1)
+        meets = on_time and rate >= (question.rate or 0)
+        self._tries -= 1
+        return Plan(layout, prediction, self.cost(layout), meets, bottleneck)
+
+    def demand(self, layout: Layout, slo: Slo | None = None) -> Demand:
+        encoder, lm = layout.nodes[layout.encodes].encoder, layout.nodes[layout.prefills].lm
+        shapes, slo = self._question.shapes, slo or self._question.slo
+        return Demand(shapes, slo, encoder and encoder.costs, lm.costs, LOCAL_PREFILL_TOKENS)
+
+    def needs(self, layout: Layout, rate: float, slo: Slo | None = None) -> dict[Role, float]:
+        demand, needs = self.demand(layout, slo), {}
+        for role, node in layout.nodes.items():
+            encoder = node.encoder.costs if node.encoder and role is layout.encodes else None
+            if role is Role.ENCODER and encoder:
+                needs[role] = demand.encoders(rate, encoder)
+            else:
+                needs[role] = demand.lm_replicas(rate, role, node.lm.costs, encoder)
+        return needs
+
+    def _sized(self, layout: Layout, rate: float) -> Layout:
+        needs = self.needs(layout, rate).items()
+        return replace(layout, sizes={role: max(1, math.ceil(need)) for role, need in needs})
+
+    def curve(self, plan: Plan) -> list[tuple[float, float]]:
+        """Costs and goodputs of a plan's kind of cluster at other sizes. They come from the
+        formulas, scaled to pass through the plan itself."""
+        layout, prediction, shares = plan.layout, plan.prediction, [n / 16 for n in range(1, 21)]
+        scale = plan.cost / self.cost(self._sized(layout, prediction.rate))
+        costs = (scale * self.cost(self._sized(layout, prediction.rate * x)) for x in shares)
+        return [(cost, prediction.goodput * x) for cost, x in zip(costs, shares, strict=True)]
+
+    def _fullest_rate(self, layout: Layout) -> float:
+        """The highest rate, by the formulas, whose cluster is within the budget."""
+
+        def fits(rate: float) -> bool:
+            if layout.one_machine:
+                return sum(self.needs(layout, rate).values()) <= 1
+            return self._fits(self._sized(layout, rate))
+
+        low, high = 1e-3, 1e6
+        while high > 1.02 * low:
+            middle = math.sqrt(low * high)
+            low, high = (middle, high) if fits(middle) else (low, middle)
+        return low
+
+    def _filled(self, layout: Layout, rate: float) -> Layout:
+        """Gives what is left of the budget to the pools that are fullest."""
+        if not self._fits(layout):  # Not even the lowest rate fits.
+            layout = replace(layout, sizes=dict.fromkeys(layout.sizes, 1))
+        needs = self.needs(layout, rate)
+        while True:
+            sizes = layout.sizes
+            fullest = sorted(needs, key=lambda role: -needs[role] / sizes[role])
+            larger = (
+                replace(layout, sizes={**sizes, r: sizes[r] + 1}) for r in fullest if needs[r]
+            )
+            if not (found := next(filter(self._fits, larger), None)):
+                return layout
+            layout = found
+
+    def _fits(self, layout: Layout) -> bool:
+        def used(name: str) -> int:
+            roles = (role for role, node in layout.nodes.items() if name in (ALL_NODES, node.name))
+            return sum(layout.sizes[role] * layout.replica_devices(role) for role in roles)
+
+        within = all(used(name) <= most for name, most in self._question.budget.items())
+        return within and max(layout.sizes.values()) <= MAX_REPLICAS
+
+    def _pool_cost(self, layout: Layout, role: Role) -> float:
+        price = self._question.prices.get(layout.nodes[role].name, 1)
+        return layout.sizes[role] * layout.replica_devices(role) * price
+
+    def cost(self, layout: Layout) -> float:
+        return 1 if layout.one_machine else sum(self._pool_cost(layout, r) for r in layout.sizes)
+
+    def _rank(self, plan: Plan) -> tuple[float, ...]:
+        """Lower is better. Between near equals, fewer pools win."""
+        prediction, pools = plan.prediction, len(plan.layout.sizes)
+        if plan.meets and self._question.rate:
+            return 0, plan.cost, pools
+        # In steps of 4%, which is as fine as the search for a rate goes.
+        return 1 - plan.meets, -round(math.log(prediction.goodput + 1e-9, 1.04)), plan.cost, pools
+
+
+def _resized(layout: Layout, role: Role, steps: int) -> Layout:
+    size = layout.sizes[role]
+    return replace(
+        layout, sizes={**layout.sizes, role: size + steps * max(1, round(size * SIZE_STEP))}
+    )

@@ -1,0 +1,115 @@
+"""Runs steady traffic through a simulated cluster, and reports what its clients would see."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from triptych.services.config.settings import Slo
+from triptych.services.config.topology import Role
+from triptych.services.planning.layout import Layout
+from triptych.services.planning.simulation.cluster import SimulatedCluster, SimulatedRequest
+from triptych.services.planning.traffic import Traffic
+
+REQUESTS = 400  # The fewest that are scored.
+# Before those, the pools fill for this many lifetimes of a request. Scoring lasts at least twice
+# as long.
+WARM_UP = 1.2
+# If that would take more requests than this, only a share of each pool's replicas is simulated,
+# with that share of the requests. So a run's time does not grow with the cluster.
+MOST_REQUESTS = 800
+# A request's units spread over all encoders, so a share of those keeps at least so many for each.
+ENCODERS_PER_UNIT = 6
+
+
+@dataclass(frozen=True)
+class Prediction:
+    rate: float
+    attainment: float
+    ttft: tuple[float, float]  # The median and the 90th percentile, in seconds.
+    token: tuple[float, float]
+    misses: Counter[Role]  # By the pool that is to blame.
+
+    @property
+    def goodput(self) -> float:
+        return self.rate * self.attainment
+
+
+def predict(layout: Layout, traffic: Traffic, slo: Slo, requests: int = REQUESTS) -> Prediction:
+    lifetime = _lifetime(layout, traffic, slo)
+    share = min(1, MOST_REQUESTS / (traffic.rate * 4 * WARM_UP * lifetime))
+    least = {layout.encodes: ENCODERS_PER_UNIT * max(shape.new_units for shape in traffic.shapes)}
+    sizes = {
+        role: min(size, max(least.get(role, 1), math.ceil(size * share)))
+        for role, size in layout.sizes.items()
+    }
+    shares = {role: sizes[role] / size for role, size in layout.sizes.items()}
+    widest, narrowest = max(shares.values()), min(shares.values())
+
+    cluster, rng = SimulatedCluster(replace(layout, sizes=sizes)), random.Random(0)
+    # Far beyond a pool's capacity, more requests would only say the same more slowly.
+    seconds_each = 1 / (traffic.rate * narrowest)
+    begin = min(WARM_UP * lifetime, 2 * requests * seconds_each)
+    end = begin + max(2 * begin, requests * seconds_each)
+    scored = list[SimulatedRequest]()
+    for time, shape in replace(traffic, rate=traffic.rate * widest).arrivals():
+        cluster.clock.run_until(time)
+        # The load goes on while the last scored requests run.
+        if time > end + begin:
+            break
+        draw = rng.random() * widest
+        request = cluster.submit(shape, [role for role, share in shares.items() if draw >= share])
+        if begin <= time < end and not request.skips:
+            scored.append(request)
+    cluster.clock.run_until(time + 10 * lifetime)
+    return score(scored, layout, traffic.rate, slo)
+
+
+def _lifetime(layout: Layout, traffic: Traffic, slo: Slo) -> float:
+    """A guess at how long a request lasts on a busy cluster."""
+    costs = layout.nodes[layout.decodes].lm.costs
+    batch = min(64, costs.max_sequences)
+    token = min(slo.token, float(costs.seconds(batch, batch, 0, 0)))
+    answer = sum(shape.answer_tokens for shape in traffic.shapes) / len(traffic.shapes)
+    return min(slo.ttft, 60) + answer * token
+
+
+def latencies(request: SimulatedRequest) -> tuple[float, float]:
+    """Its time to the first token, and for each later one. Infinite if it has not come so far."""
+    first, later = request.first_token_at, max(1, request.shape.answer_tokens - 1)
+    token = (request.ended_at - first) / later if request.ended_at else math.inf
+    return (first - request.arrived if first else math.inf), token
+
+
+def score(
+    requests: Sequence[SimulatedRequest], layout: Layout, rate: float, slo: Slo
+) -> Prediction:
+    times, misses = list(map(latencies, requests)), Counter[Role]()
+    for request, (ttft, token) in zip(requests, times, strict=True):
+        if ttft > slo.ttft or ttft == math.inf:
+            misses[_late_stage(request, layout, ttft)] += 1
+        elif token > slo.token or token == math.inf:
+            misses[layout.decodes] += 1
+    ttfts, tokens = (
+        (float(median), float(tail))
+        for median, tail in np.percentile(times, (50, 90), axis=0, method="nearest").T
+    )
+    return Prediction(rate, 1 - misses.total() / len(requests), ttfts, tokens, misses)
+
+
+def _late_stage(request: SimulatedRequest, layout: Layout, ttft: float) -> Role:
+    """The pool that has added most to a first token's time, beyond what it takes when idle."""
+    if request.is_local:
+        return Role.DECODE
+    if not (encoder := layout.nodes[layout.encodes].encoder) or not request.is_encoded:
+        return layout.prefills
+    if not all(request.is_encoded.values()):
+        return layout.encodes
+    shape, encoding = request.shape, request.encoded_at - request.arrived
+    unit = encoder.costs.unit_seconds(shape.unit_rows or encoder.costs.typical_rows)
+    new, lm = shape.prompt_tokens - shape.cached_tokens, layout.nodes[layout.prefills].lm
+    prefill = lm.costs.prefill_seconds(new, shape.cached_tokens)
+    return layout.encodes if encoding - unit >= ttft - encoding - prefill else layout.prefills

@@ -1,0 +1,67 @@
+"""What `triptych plan` predicts for this machine, beside what `triptych bench --only open` measures.
+
+The profile times steps of fixed sizes on a cluster of its own. It sees none of these loads.
+"""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+from support.processes import SMOLVLM, served, triptych
+from triptych.services.config.settings import Slo
+from triptych.services.planning.profile import read_profile
+from triptych.services.planning.search import Planner, Question
+from triptych.services.planning.traffic import shapes_for
+
+PROMPT_TOKENS = 28  # About those of the open loop's text, with the template's.
+SLO = Slo(ttft_seconds=5, token_seconds=0.1)
+# Requests a second, the share with a new picture, and an answer's tokens.
+LOADS = {"long answers": (0.6, 0, 200), "mixed": (0.7, 0.25, 48), "pictures": (0.28, 1, 16)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scale", type=float, default=1, help="Multiplies the rates.")
+    parser.add_argument("--seconds", type=float, default=240, help="For each load.")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--save-profile", type=Path)
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        file, report = given.save_profile or Path(folder, "profile.json"), Path(folder, "report")
+        triptych("plan", SMOLVLM, "--precision", "float32", "--save-profile", file, check=True)
+        profile = read_profile(file)
+        with served(SMOLVLM) as cluster:
+            for index, (name, (rate, share, answer)) in enumerate(LOADS.items()):
+                rate *= given.scale
+                shapes = shapes_for(PROMPT_TOKENS, answer, share, 0, profile.files["low"])
+                plans = Planner(
+                    Question([profile], shapes, SLO, rate), lambda *_: None
+                ).best_plans()
+                [predicted] = [p.prediction for p in plans if p.layout.topology == "e-pd"]
+                load = ("--rate", rate, "--picture-share", share, "--answer-tokens", answer)
+                size = (
+                    "--requests",
+                    round(rate * given.seconds),
+                    "--seed",
+                    10 * given.seed + index,
+                )
+                target = ("--only", "open", "--url", cluster.url, "--json", report)
+                triptych("bench", *target, *load, *size, check=True)
+                figures = json.loads(report.read_text())["figures"]
+                for what, ours, theirs in (
+                    ("goodput", predicted.goodput, figures["open_goodput_req_s"]),
+                    ("median first token", predicted.ttft[0], figures["open_ttft_p50_s"]),
+                    (
+                        "share within the SLO",
+                        predicted.attainment,
+                        figures["open_within_slo_share"],
+                    ),
+                ):
+                    error = f"{ours / theirs - 1:+.0%}"
+                    line = f"{name}, {what}: predicted {ours:.3g}, measured {theirs:.3g} ({error})"
+                    print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
