@@ -56,7 +56,8 @@ def architecture(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared_cluster(vision_model):
-    with local_cluster(vision_model, "e-p-d", allow_media_hosts=("127.0.0.1",)) as cluster:
+    settings = {"allow_media_hosts": ("127.0.0.1",), "slo": {"ttft_seconds": 60}}
+    with local_cluster(vision_model, "e-p-d", **settings) as cluster:
         yield cluster
 
 

@@ -57,19 +57,25 @@ class KvProducer(kv_pb2_grpc.KvServicer):
     ) -> None:
         self.address, self.lease_seconds = transports.address, lease_seconds
         self.leases: dict[str, Lease] = {}
-        self._offers = [
+        self._pools, self._transports = pools, transports
+        self._offers: list[kv_pb2.PoolOffer] = []
+
+    def export(self) -> list[kv_pb2.PoolOffer]:
+        """Opens the pools to transports, once. Some pin their memory, so it waits to be asked."""
+        self._offers = self._offers or [
             kv_pb2.PoolOffer(
-                memory=transports.export(PoolMemory(pool, pool.dtype)),
+                memory=self._transports.export(PoolMemory(pool, pool.dtype)),
                 dtype=str(pool.dtype).removeprefix("torch."),
                 page_shape=pool.shape[1:],
             )
-            for pool in pools
+            for pool in self._pools
         ]
+        return self._offers
 
     async def Watch(
         self, request: kv_pb2.WatchRequest, context: "grpc.aio.ServicerContext[Any, Any]"
     ) -> AsyncIterator[kv_pb2.KvProgress]:
-        named, offers = request.start, self._offers
+        named, offers = request.start, self.export()
         while lease := self.leases.get(request.lease_id):
             if pages := lease.pages[named:]:
                 yield kv_pb2.KvProgress(pools=offers, pages=pages)

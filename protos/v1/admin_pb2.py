@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1etriptych/protos/v1/admin.proto\x12\x0btriptych.v1\"2\n\x12LoadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\":\n\x0b\x41\x64\x61pterInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\r\n\x05parts\x18\x03 \x03(\t\"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x14\n\x12UnloadAdapterReply\"\x0f\n\rStatusRequest\"\x91\x01\n\rClusterStatus\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05ready\x18\x02 \x01(\x08\x12,\n\x08replicas\x18\x03 \x03(\x0b\x32\x1a.triptych.v1.ReplicaStatus\x12&\n\x05pools\x18\x04 \x03(\x0b\x32\x17.triptych.v1.PoolStatus\x12\x0c\n\x04tier\x18\x05 \x01(\t\"H\n\x0cScaleRequest\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x12\n\x08replicas\x18\x02 \x01(\rH\x00\x12\x0e\n\x04\x61uto\x18\x03 \x01(\x08H\x00\x42\x06\n\x04size\"\x0c\n\nScaleReply\"\xae\x01\n\nPoolStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x0e\n\x06target\x18\x04 \x01(\r\x12\x0f\n\x07minimum\x18\x05 \x01(\r\x12\r\n\x05ready\x18\x06 \x01(\r\x12\x0f\n\x07leaving\x18\x07 \x01(\r\x12\x13\n\x0b\x61utoscaling\x18\x08 \x01(\x08\x12\x0f\n\x07message\x18\t \x01(\t\x12\r\n\x05state\x18\n \x01(\t\"\xd3\x02\n\rReplicaStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\r\n\x05state\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x0c\n\x04node\x18\x06 \x01(\t\x12\x0b\n\x03pid\x18\x07 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x08 \x01(\t\x12\x18\n\x10\x63ompatibility_id\x18\t \x01(\t\x12\x0f\n\x07kernels\x18\n \x01(\t\x12\r\n\x05parts\x18\x0b \x03(\t\x12\x36\n\x06gauges\x18\x0c \x03(\x0b\x32&.triptych.v1.ReplicaStatus.GaugesEntry\x12.\n\ttransfers\x18\r \x03(\x0b\x32\x1b.triptych.v1.TransferStatus\x1a-\n\x0bGaugesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"T\n\x0eTransferStatus\x12\x0f\n\x07payload\x18\x01 \x01(\t\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\r\n\x05\x62ytes\x18\x03 \x01(\x04\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x32\xa5\x02\n\x05\x41\x64min\x12@\n\x06Status\x12\x1a.triptych.v1.StatusRequest\x1a\x1a.triptych.v1.ClusterStatus\x12;\n\x05Scale\x12\x19.triptych.v1.ScaleRequest\x1a\x17.triptych.v1.ScaleReply\x12H\n\x0bLoadAdapter\x12\x1f.triptych.v1.LoadAdapterRequest\x1a\x18.triptych.v1.AdapterInfo\x12S\n\rUnloadAdapter\x12!.triptych.v1.UnloadAdapterRequest\x1a\x1f.triptych.v1.UnloadAdapterReplyB\x1aP\x01Z\x16triptych/v1;triptychv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1etriptych/protos/v1/admin.proto\x12\x0btriptych.v1\"A\n\x12LoadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\":\n\x0b\x41\x64\x61pterInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\r\n\x05parts\x18\x03 \x03(\t\"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x14\n\x12UnloadAdapterReply\"\x0f\n\rStatusRequest\"\xe5\x01\n\rClusterStatus\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05ready\x18\x02 \x01(\x08\x12,\n\x08replicas\x18\x03 \x03(\x0b\x32\x1a.triptych.v1.ReplicaStatus\x12&\n\x05pools\x18\x04 \x03(\x0b\x32\x17.triptych.v1.PoolStatus\x12\x0c\n\x04tier\x18\x05 \x01(\t\x12(\n\x06models\x18\x06 \x03(\x0b\x32\x18.triptych.v1.ModelStatus\x12(\n\x07\x63hanges\x18\x07 \x03(\x0b\x32\x17.triptych.v1.PoolChange\"\xd3\x01\n\x0bModelStatus\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04tier\x18\x03 \x01(\t\x12\r\n\x05ready\x18\x04 \x01(\x08\x12\x0f\n\x07message\x18\x05 \x01(\t\x12#\n\x03slo\x18\x06 \x01(\x0b\x32\x16.triptych.v1.SloStatus\x12\x18\n\x10\x63ompatibility_id\x18\x07 \x01(\t\x12\x10\n\x08updating\x18\x08 \x01(\x08\x12\x14\n\x0cold_requests\x18\t \x01(\r\x12\x14\n\x0cunits_queued\x18\n \x01(\r\"k\n\tSloStatus\x12\x14\n\x0cttft_seconds\x18\x01 \x01(\x01\x12\x15\n\rtoken_seconds\x18\x02 \x01(\x01\x12\x12\n\nattainment\x18\x03 \x01(\x01\x12\x10\n\x08requests\x18\x04 \x01(\r\x12\x0b\n\x03met\x18\x05 \x01(\r\"f\n\nPoolChange\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12\x0e\n\x06\x62\x65\x66ore\x18\x03 \x01(\r\x12\r\n\x05\x61\x66ter\x18\x04 \x01(\r\x12\r\n\x05\x63\x61use\x18\x05 \x01(\t\x12\x0e\n\x06reason\x18\x06 \x01(\t\"X\n\x0cScaleRequest\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x12\n\x08replicas\x18\x02 \x01(\rH\x00\x12\x0e\n\x04\x61uto\x18\x03 \x01(\x08H\x00\x12\x0e\n\x06source\x18\x04 \x01(\tB\x06\n\x04size\"\x0c\n\nScaleReply\"\x95\x02\n\nPoolStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x0e\n\x06target\x18\x04 \x01(\r\x12\x0f\n\x07minimum\x18\x05 \x01(\r\x12\r\n\x05ready\x18\x06 \x01(\r\x12\x0f\n\x07leaving\x18\x07 \x01(\r\x12\x13\n\x0b\x61utoscaling\x18\x08 \x01(\x08\x12\x0f\n\x07message\x18\t \x01(\t\x12\r\n\x05state\x18\n \x01(\t\x12\x35\n\x07\x63hanges\x18\x0b \x03(\x0b\x32$.triptych.v1.PoolStatus.ChangesEntry\x1a.\n\x0c\x43hangesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\xfd\x02\n\rReplicaStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\r\n\x05state\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x0c\n\x04node\x18\x06 \x01(\t\x12\x0b\n\x03pid\x18\x07 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x08 \x01(\t\x12\x18\n\x10\x63ompatibility_id\x18\t \x01(\t\x12\x0f\n\x07kernels\x18\n \x01(\t\x12\r\n\x05parts\x18\x0b \x03(\t\x12\x36\n\x06gauges\x18\x0c \x03(\x0b\x32&.triptych.v1.ReplicaStatus.GaugesEntry\x12.\n\ttransfers\x18\r \x03(\x0b\x32\x1b.triptych.v1.TransferStatus\x12(\n\x06models\x18\x0e \x03(\x0b\x32\x18.triptych.v1.ModelStatus\x1a-\n\x0bGaugesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"T\n\x0eTransferStatus\x12\x0f\n\x07payload\x18\x01 \x01(\t\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\r\n\x05\x62ytes\x18\x03 \x01(\x04\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x32\xa5\x02\n\x05\x41\x64min\x12@\n\x06Status\x12\x1a.triptych.v1.StatusRequest\x1a\x1a.triptych.v1.ClusterStatus\x12;\n\x05Scale\x12\x19.triptych.v1.ScaleRequest\x1a\x17.triptych.v1.ScaleReply\x12H\n\x0bLoadAdapter\x12\x1f.triptych.v1.LoadAdapterRequest\x1a\x18.triptych.v1.AdapterInfo\x12S\n\rUnloadAdapter\x12!.triptych.v1.UnloadAdapterRequest\x1a\x1f.triptych.v1.UnloadAdapterReplyB\x1aP\x01Z\x16triptych/v1;triptychv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,32 +32,42 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'triptych.protos.v1.admin_pb
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z\026triptych/v1;triptychv1'
+  _globals['_POOLSTATUS_CHANGESENTRY']._loaded_options = None
+  _globals['_POOLSTATUS_CHANGESENTRY']._serialized_options = b'8\001'
   _globals['_REPLICASTATUS_GAUGESENTRY']._loaded_options = None
   _globals['_REPLICASTATUS_GAUGESENTRY']._serialized_options = b'8\001'
   _globals['_LOADADAPTERREQUEST']._serialized_start=47
-  _globals['_LOADADAPTERREQUEST']._serialized_end=97
-  _globals['_ADAPTERINFO']._serialized_start=99
-  _globals['_ADAPTERINFO']._serialized_end=157
-  _globals['_UNLOADADAPTERREQUEST']._serialized_start=159
-  _globals['_UNLOADADAPTERREQUEST']._serialized_end=195
-  _globals['_UNLOADADAPTERREPLY']._serialized_start=197
-  _globals['_UNLOADADAPTERREPLY']._serialized_end=217
-  _globals['_STATUSREQUEST']._serialized_start=219
-  _globals['_STATUSREQUEST']._serialized_end=234
-  _globals['_CLUSTERSTATUS']._serialized_start=237
-  _globals['_CLUSTERSTATUS']._serialized_end=382
-  _globals['_SCALEREQUEST']._serialized_start=384
-  _globals['_SCALEREQUEST']._serialized_end=456
-  _globals['_SCALEREPLY']._serialized_start=458
-  _globals['_SCALEREPLY']._serialized_end=470
-  _globals['_POOLSTATUS']._serialized_start=473
-  _globals['_POOLSTATUS']._serialized_end=647
-  _globals['_REPLICASTATUS']._serialized_start=650
-  _globals['_REPLICASTATUS']._serialized_end=989
-  _globals['_REPLICASTATUS_GAUGESENTRY']._serialized_start=944
-  _globals['_REPLICASTATUS_GAUGESENTRY']._serialized_end=989
-  _globals['_TRANSFERSTATUS']._serialized_start=991
-  _globals['_TRANSFERSTATUS']._serialized_end=1075
-  _globals['_ADMIN']._serialized_start=1078
-  _globals['_ADMIN']._serialized_end=1371
+  _globals['_LOADADAPTERREQUEST']._serialized_end=112
+  _globals['_ADAPTERINFO']._serialized_start=114
+  _globals['_ADAPTERINFO']._serialized_end=172
+  _globals['_UNLOADADAPTERREQUEST']._serialized_start=174
+  _globals['_UNLOADADAPTERREQUEST']._serialized_end=210
+  _globals['_UNLOADADAPTERREPLY']._serialized_start=212
+  _globals['_UNLOADADAPTERREPLY']._serialized_end=232
+  _globals['_STATUSREQUEST']._serialized_start=234
+  _globals['_STATUSREQUEST']._serialized_end=249
+  _globals['_CLUSTERSTATUS']._serialized_start=252
+  _globals['_CLUSTERSTATUS']._serialized_end=481
+  _globals['_MODELSTATUS']._serialized_start=484
+  _globals['_MODELSTATUS']._serialized_end=695
+  _globals['_SLOSTATUS']._serialized_start=697
+  _globals['_SLOSTATUS']._serialized_end=804
+  _globals['_POOLCHANGE']._serialized_start=806
+  _globals['_POOLCHANGE']._serialized_end=908
+  _globals['_SCALEREQUEST']._serialized_start=910
+  _globals['_SCALEREQUEST']._serialized_end=998
+  _globals['_SCALEREPLY']._serialized_start=1000
+  _globals['_SCALEREPLY']._serialized_end=1012
+  _globals['_POOLSTATUS']._serialized_start=1015
+  _globals['_POOLSTATUS']._serialized_end=1292
+  _globals['_POOLSTATUS_CHANGESENTRY']._serialized_start=1246
+  _globals['_POOLSTATUS_CHANGESENTRY']._serialized_end=1292
+  _globals['_REPLICASTATUS']._serialized_start=1295
+  _globals['_REPLICASTATUS']._serialized_end=1676
+  _globals['_REPLICASTATUS_GAUGESENTRY']._serialized_start=1631
+  _globals['_REPLICASTATUS_GAUGESENTRY']._serialized_end=1676
+  _globals['_TRANSFERSTATUS']._serialized_start=1678
+  _globals['_TRANSFERSTATUS']._serialized_end=1762
+  _globals['_ADMIN']._serialized_start=1765
+  _globals['_ADMIN']._serialized_end=2058
 # @@protoc_insertion_point(module_scope)

@@ -26,18 +26,22 @@ class LoadAdapterRequest(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     source: _builtins.str
     """A folder on the gateway's node, or a Hugging Face name."""
+    model: _builtins.str
+    """The model that it adapts. Empty means as for a request to generate."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         source: _builtins.str = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "name", b"name", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -130,9 +134,12 @@ class ClusterStatus(_message.Message):
     REPLICAS_FIELD_NUMBER: _builtins.int
     POOLS_FIELD_NUMBER: _builtins.int
     TIER_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
+    CHANGES_FIELD_NUMBER: _builtins.int
     model: _builtins.str
+    """This and `tier` are of the first among `models`."""
     ready: _builtins.bool
-    """Whether every stage that the model needs has a ready replica."""
+    """Whether every stage of every model has a ready replica."""
     tier: _builtins.str
     """Whose code computes the model: "native" or "transformers"."""
     @_builtins.property
@@ -140,6 +147,12 @@ class ClusterStatus(_message.Message):
     @_builtins.property
     def pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___PoolStatus]:
         """Empty for a gateway with static peers."""
+
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelStatus]: ...
+    @_builtins.property
+    def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___PoolChange]:
+        """The latest changes of pools' sizes, newest first. A new supervisor starts with none."""
 
     def __init__(
         self,
@@ -149,14 +162,142 @@ class ClusterStatus(_message.Message):
         replicas: _abc.Iterable[Global___ReplicaStatus] | None = ...,
         pools: _abc.Iterable[Global___PoolStatus] | None = ...,
         tier: _builtins.str = ...,
+        models: _abc.Iterable[Global___ModelStatus] | None = ...,
+        changes: _abc.Iterable[Global___PoolChange] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "pools", b"pools", "ready", b"ready", "replicas", b"replicas", "tier", b"tier"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "model", b"model", "models", b"models", "pools", b"pools", "ready", b"ready", "replicas", b"replicas", "tier", b"tier"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ClusterStatus: _TypeAlias = ClusterStatus  # noqa: Y015
+
+@_typing.final
+class ModelStatus(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    TIER_FIELD_NUMBER: _builtins.int
+    READY_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    SLO_FIELD_NUMBER: _builtins.int
+    COMPATIBILITY_ID_FIELD_NUMBER: _builtins.int
+    UPDATING_FIELD_NUMBER: _builtins.int
+    OLD_REQUESTS_FIELD_NUMBER: _builtins.int
+    UNITS_QUEUED_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    """Its key under `models` in the config; empty for the top level's model."""
+    name: _builtins.str
+    """The name that clients use."""
+    tier: _builtins.str
+    ready: _builtins.bool
+    """Whether every stage that it needs has a ready replica."""
+    message: _builtins.str
+    """Why it does not work, or why its upgrade does not."""
+    compatibility_id: _builtins.str
+    """The rest are one gateway's. This is of the version that it gives new requests to."""
+    updating: _builtins.bool
+    """Whether it is opening another version."""
+    old_requests: _builtins.int
+    """Those that are running on a version that it has replaced or removed."""
+    units_queued: _builtins.int
+    @_builtins.property
+    def slo(self) -> Global___SloStatus:
+        """Unset if the config gives it no SLO."""
+
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        name: _builtins.str = ...,
+        tier: _builtins.str = ...,
+        ready: _builtins.bool = ...,
+        message: _builtins.str = ...,
+        slo: Global___SloStatus | None = ...,
+        compatibility_id: _builtins.str = ...,
+        updating: _builtins.bool = ...,
+        old_requests: _builtins.int = ...,
+        units_queued: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["slo", b"slo"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compatibility_id", b"compatibility_id", "key", b"key", "message", b"message", "name", b"name", "old_requests", b"old_requests", "ready", b"ready", "slo", b"slo", "tier", b"tier", "units_queued", b"units_queued", "updating", b"updating"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ModelStatus: _TypeAlias = ModelStatus  # noqa: Y015
+
+@_typing.final
+class SloStatus(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TTFT_SECONDS_FIELD_NUMBER: _builtins.int
+    TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    ATTAINMENT_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    MET_FIELD_NUMBER: _builtins.int
+    ttft_seconds: _builtins.float
+    """The config's. A limit of 0 is none."""
+    token_seconds: _builtins.float
+    attainment: _builtins.float
+    requests: _builtins.int
+    """The requests that have ended lately, and those among them that kept the SLO."""
+    met: _builtins.int
+    def __init__(
+        self,
+        *,
+        ttft_seconds: _builtins.float = ...,
+        token_seconds: _builtins.float = ...,
+        attainment: _builtins.float = ...,
+        requests: _builtins.int = ...,
+        met: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attainment", b"attainment", "met", b"met", "requests", b"requests", "token_seconds", b"token_seconds", "ttft_seconds", b"ttft_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SloStatus: _TypeAlias = SloStatus  # noqa: Y015
+
+@_typing.final
+class PoolChange(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
+    BEFORE_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    time: _builtins.float
+    """In seconds since 1970."""
+    pool: _builtins.str
+    before: _builtins.int
+    after: _builtins.int
+    cause: _builtins.str
+    """"config", "pin", "load" (a threshold), "slo" or "devices" (a move within the budget)."""
+    reason: _builtins.str
+    """For people to read."""
+    def __init__(
+        self,
+        *,
+        time: _builtins.float = ...,
+        pool: _builtins.str = ...,
+        before: _builtins.int = ...,
+        after: _builtins.int = ...,
+        cause: _builtins.str = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "cause", b"cause", "pool", b"pool", "reason", b"reason", "time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PoolChange: _TypeAlias = PoolChange  # noqa: Y015
 
 @_typing.final
 class ScaleRequest(_message.Message):
@@ -165,19 +306,23 @@ class ScaleRequest(_message.Message):
     POOL_FIELD_NUMBER: _builtins.int
     REPLICAS_FIELD_NUMBER: _builtins.int
     AUTO_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
     replicas: _builtins.int
     auto: _builtins.bool
+    source: _builtins.str
+    """With `replicas`: another pool, which is pinned to give or take the difference."""
     def __init__(
         self,
         *,
         pool: _builtins.str = ...,
         replicas: _builtins.int = ...,
         auto: _builtins.bool = ...,
+        source: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["auto", b"auto", "replicas", b"replicas", "size", b"size"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto", b"auto", "pool", b"pool", "replicas", b"replicas", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto", b"auto", "pool", b"pool", "replicas", b"replicas", "size", b"size", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_size: _TypeAlias = _typing.Literal["replicas", "auto"]  # noqa: Y015
     _WhichOneofArgType_size: _TypeAlias = _typing.Literal["size", b"size"]  # noqa: Y015
@@ -204,6 +349,26 @@ Global___ScaleReply: _TypeAlias = ScaleReply  # noqa: Y015
 class PoolStatus(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ChangesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
@@ -214,7 +379,9 @@ class PoolStatus(_message.Message):
     AUTOSCALING_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
+    CHANGES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    """The pools of a model under `models` have its key and a dot first."""
     role: _builtins.str
     device: _builtins.str
     """The kind of node that the config asks for: "cpu", "gpu" or "neuron"."""
@@ -236,6 +403,10 @@ class PoolStatus(_message.Message):
     leaving), "waiting" (for a node, a resource, or a node to get the same code) or "failed" (a
     replica could not load; it is tried again).
     """
+    @_builtins.property
+    def changes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """How often its size has changed, by PoolChange.cause."""
+
     def __init__(
         self,
         *,
@@ -249,10 +420,11 @@ class PoolStatus(_message.Message):
         autoscaling: _builtins.bool = ...,
         message: _builtins.str = ...,
         state: _builtins.str = ...,
+        changes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["autoscaling", b"autoscaling", "device", b"device", "leaving", b"leaving", "message", b"message", "minimum", b"minimum", "name", b"name", "ready", b"ready", "role", b"role", "state", b"state", "target", b"target"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["autoscaling", b"autoscaling", "changes", b"changes", "device", b"device", "leaving", b"leaving", "message", b"message", "minimum", b"minimum", "name", b"name", "ready", b"ready", "role", b"role", "state", b"state", "target", b"target"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -295,6 +467,7 @@ class ReplicaStatus(_message.Message):
     PARTS_FIELD_NUMBER: _builtins.int
     GAUGES_FIELD_NUMBER: _builtins.int
     TRANSFERS_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique across restarts."""
     pool: _builtins.str
@@ -327,6 +500,10 @@ class ReplicaStatus(_message.Message):
     def transfers(self) -> _containers.RepeatedCompositeFieldContainer[Global___TransferStatus]:
         """What it has read from other replicas since it started."""
 
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelStatus]:
+        """A gateway's."""
+
     def __init__(
         self,
         *,
@@ -343,10 +520,11 @@ class ReplicaStatus(_message.Message):
         parts: _abc.Iterable[_builtins.str] | None = ...,
         gauges: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         transfers: _abc.Iterable[Global___TransferStatus] | None = ...,
+        models: _abc.Iterable[Global___ModelStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "compatibility_id", b"compatibility_id", "device", b"device", "gauges", b"gauges", "id", b"id", "kernels", b"kernels", "node", b"node", "parts", b"parts", "pid", b"pid", "pool", b"pool", "role", b"role", "state", b"state", "transfers", b"transfers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "compatibility_id", b"compatibility_id", "device", b"device", "gauges", b"gauges", "id", b"id", "kernels", b"kernels", "models", b"models", "node", b"node", "parts", b"parts", "pid", b"pid", "pool", b"pool", "role", b"role", "state", b"state", "transfers", b"transfers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -99,7 +99,9 @@ class GenerateRequest(_message.Message):
     PREDICTION_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """The served model's name, or an adapter's. Empty means whichever model is served."""
+    """A served model's name, or an adapter's. Empty means the config's top-level model if that has
+    the task, or else the only one that has it.
+    """
     priority: _builtins.int
     """Lower goes first, in admission, encoding and prefill, and is preempted last. The default is 0."""
     cache_salt: _builtins.str
@@ -1763,12 +1765,17 @@ Global___RerankResult: _TypeAlias = RerankResult  # noqa: Y015
 class GetModelInfoRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    MODEL_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """Empty means the first that is served."""
     def __init__(
         self,
+        *,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1790,6 +1797,7 @@ class ModelInfo(_message.Message):
     TASKS_FIELD_NUMBER: _builtins.int
     DIMENSIONS_FIELD_NUMBER: _builtins.int
     PROMPT_NAMES_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     architecture: _builtins.str
     """The checkpoint's model type, such as "idefics3"."""
@@ -1824,6 +1832,10 @@ class ModelInfo(_message.Message):
     def prompt_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """For EmbedRequest.prompt_name."""
 
+    @_builtins.property
+    def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of all the models that the cluster serves, this one among them."""
+
     def __init__(
         self,
         *,
@@ -1839,10 +1851,11 @@ class ModelInfo(_message.Message):
         tasks: _abc.Iterable[_builtins.str] | None = ...,
         dimensions: _builtins.int = ...,
         prompt_names: _abc.Iterable[_builtins.str] | None = ...,
+        models: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["default_sampling", b"default_sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "context_length", b"context_length", "default_sampling", b"default_sampling", "dimensions", b"dimensions", "media_options", b"media_options", "modalities", b"modalities", "name", b"name", "precision", b"precision", "prompt_names", b"prompt_names", "tasks", b"tasks", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "architecture", b"architecture", "context_length", b"context_length", "default_sampling", b"default_sampling", "dimensions", b"dimensions", "media_options", b"media_options", "modalities", b"modalities", "models", b"models", "name", b"name", "precision", b"precision", "prompt_names", b"prompt_names", "tasks", b"tasks", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

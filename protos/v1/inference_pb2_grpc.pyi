@@ -56,7 +56,7 @@ class InferenceStub:
     Rerank: _grpc.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankResponse]
     """Orders documents by how well they answer a query."""
     GetModelInfo: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.ModelInfo]
-    """Describes the model that is served."""
+    """Describes a model that is served."""
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
@@ -84,7 +84,7 @@ class InferenceAsyncStub(InferenceStub):
     Rerank: _aio.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankResponse]  # type: ignore[assignment]
     """Orders documents by how well they answer a query."""
     GetModelInfo: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.ModelInfo]  # type: ignore[assignment]
-    """Describes the model that is served."""
+    """Describes a model that is served."""
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
     """The model's tasks. A failed call's google.rpc.Status holds one ErrorDetail.
@@ -163,6 +163,6 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.GetModelInfoRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.ModelInfo, _abc.Awaitable[_inference_pb2.ModelInfo]]:
-        """Describes the model that is served."""
+        """Describes a model that is served."""
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

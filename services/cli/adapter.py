@@ -17,11 +17,12 @@ app = typer.Typer(help="Load and unload LoRA adapters.", no_args_is_help=True)
 def load(
     name: str,
     source: Annotated[str, typer.Argument(help="A folder on the gateway's node, or a hub name.")],
+    model: Annotated[str, typer.Option(help="The model that it adapts, among several.")] = "",
     address: Address = LOCAL_GATEWAY,
 ) -> None:
     """Make a PEFT adapter available to requests whose model is NAME."""
     source = str(Path(source).resolve()) if Path(source).is_dir() else source
-    request = admin_pb2.LoadAdapterRequest(name=name, source=source)
+    request = admin_pb2.LoadAdapterRequest(name=name, source=source, model=model)
     with admin_stub(address) as admin:
         info = admin.LoadAdapter(request, metadata=credentials(ADMIN_KEY))
     print(f"{name} changes the {' and the '.join(info.parts)}; its digest is {info.digest[:16]}")
@@ -39,5 +40,6 @@ def unload(name: str, address: Address = LOCAL_GATEWAY) -> None:
 def list_adapters(address: Address = LOCAL_GATEWAY) -> None:
     """Print the names of the loaded adapters."""
     with open_client(address) as client:
-        for name in client.model_info(timeout=20).adapters:
-            print(name)
+        for model in client.model_info(timeout=20).models or [""]:
+            for name in client.model_info(model=model, timeout=20).adapters:
+                print(name)

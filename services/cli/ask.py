@@ -39,7 +39,7 @@ def ask(
     dpi: Annotated[
         int | None, typer.Option(min=1, max=10_000, help="For a PDF; 144 by default.")
     ] = None,
-    model: Annotated[str, typer.Option(help="An adapter's name.")] = "",
+    model: Annotated[str, typer.Option(help="A model's or an adapter's name.")] = "",
     detail: Annotated[Detail, typer.Option(help="`low` is the quickest.")] = Detail.AUTO,
     max_tokens: Annotated[int, typer.Option(min=1, max=2**31 - 1)] = 256,
     temperature: float = 0.0,

@@ -57,12 +57,14 @@ def deploy(
         time.sleep(0.2)
     announce(config, "on Ray")
     deployment.apply(release)
+    advice = "The cluster keeps trying. To go back, deploy the earlier config."
     try:
         progress = follow(deployment.progress, timeout)
     except SetupError as error:
-        advice = "The cluster keeps trying. To go back, deploy the earlier config."
         raise SetupError(f"{error}\n{advice}") from None
     say_ready(config, progress)
+    if progress.failed_models:
+        raise SetupError(f"{', '.join(progress.failed_models)} did not load.\n{advice}")
 
 
 def undeploy(ray_address: flags.RayAddress = "auto") -> None:

@@ -1,6 +1,8 @@
 """The flags that several commands share. Each one that is given overrides a key of the config."""
 
 import os
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -95,6 +97,8 @@ def config_from(context: typer.Context, file: Path | None) -> Config:
     }
     if not file and "model" not in given:
         raise SetupError("name a MODEL, or a config with --config FILE")
+    if more := context.params.get("more_models"):
+        given["models"] = _by_key(more)
     if dtype := context.params.get("dtype"):
         given.setdefault("precision", DTYPES.get(dtype, dtype))
     if "chat_template" in given:
@@ -108,6 +112,16 @@ def config_from(context: typer.Context, file: Path | None) -> Config:
         config = config.model_copy(update={"model": f"{config.model.partition('@')[0]}@{revision}"})
     configure_logging(config.log_format)
     return config
+
+
+def _by_key(models: Sequence[str]) -> dict[str, str]:
+    """Gives each model a key, from the last part of its name."""
+    keyed: dict[str, str] = {}
+    for model in models:
+        words = re.findall(r"[a-z0-9]+", Path(model.partition("@")[0]).name.lower())
+        key = "-".join(words).lstrip("0123456789-")[:26].rstrip("-") or "model"
+        keyed[f"{key}-{len(keyed) + 1}" if key in keyed else key] = model
+    return keyed
 
 
 def _read_template(given: str) -> str:

@@ -83,8 +83,11 @@ def follow(
     with console.status("Starting", refresh_per_second=4) as spinner:
         while True:
             progress, seconds = poll(), time.monotonic() - began
+            if progress.all_failed:
+                raise SetupError(failures(progress))
             for name in before.keys() - progress.unsettled.keys():
-                console.print(f"  {name} is up ({seconds:.0f} s)")
+                if f"the {name} pool " not in failures(progress):
+                    console.print(f"  {name} is up ({seconds:.0f} s)")
             for name, pool in progress.unsettled.items():
                 if pool.state == PoolState.FAILED:
                     raise SetupError(f"the {name} pool {pool.message}")
@@ -100,13 +103,17 @@ def follow(
             time.sleep(0.1)
 
 
+def failures(progress: "ClusterProgress") -> str:
+    return "; ".join(f"{name}: {cause}" for name, cause in progress.failed_models.items())
+
+
 def gateway_address(config: Config) -> str:
     host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(config.host, config.host)
     return join_address(host, config.grpc_port)
 
 
 def announce(config: Config, where: str) -> None:
-    console.print(f"Starting {', '.join(config.pools)} {where}")
+    console.print(f"Starting {', '.join(config.all_pools())} {where}")
     for name, pool in config.pools.items():
         may_move = pool.role is Role.GATEWAY and (pool.labels or pool.resources)
         if may_move and config.host == LOOPBACK:
@@ -115,7 +122,10 @@ def announce(config: Config, where: str) -> None:
 
 
 def say_ready(config: Config, progress: "ClusterProgress") -> None:
-    console.print(f"Ready: {config.served_model_name}")
+    names = (model.name for model in config.by_model().values())
+    if progress.failed_models:
+        console.print(f"warning: {failures(progress)}")
+    console.print(f"Ready: {', '.join(n for n in names if n not in progress.failed_models)}")
     for address in progress.gateways or [gateway_address(config)]:
         secure = "s" if config.tls else ""
         http = f"http{secure}://{address.rpartition(':')[0]}:{config.http_port}"

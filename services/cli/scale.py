@@ -15,8 +15,11 @@ from triptych.services.runtime.keys import ADMIN_KEY
 
 
 def scale(
-    pool: Annotated[str, typer.Argument(help="A pool's name, such as encoder.")],
+    pool: Annotated[str, typer.Argument(help="A pool's name, such as encoder, or KEY.encoder.")],
     size: Annotated[str, typer.Argument(metavar="N|auto", help="`auto` follows the load.")],
+    source: Annotated[
+        str, typer.Option("--from", metavar="POOL", help="Pin that pool to give up the difference.")
+    ] = "",
     timeout: Annotated[
         float, typer.Option(min=0, help="Seconds to wait for that size; 0 returns at once.")
     ] = 600,
@@ -29,6 +32,7 @@ def scale(
         request = admin_pb2.ScaleRequest(pool=pool, replicas=int(size))
     else:
         raise SetupError(f"the size should be a number up to {MAX_REPLICAS}, or auto; not {size!r}")
+    request.source = source
     with admin_stub(address) as admin:
         admin.Scale(request, timeout=20, metadata=credentials(ADMIN_KEY))
     if timeout:

@@ -23,6 +23,10 @@ _address_option = partial(typer.Option, metavar="HOST:PORT")
 def serve(
     context: typer.Context,
     model: Annotated[str | None, typer.Argument(help="A Hugging Face name or a folder.")] = None,
+    more_models: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[MODEL]...", help="Others, behind the same ports."),
+    ] = None,
     config: flags.ConfigFile = None,
     topology: Annotated[
         Topology | None,
@@ -57,13 +61,14 @@ def serve(
     chat_template: flags.ChatTemplate = None,
     api_key: flags.ApiKeys = None,
 ) -> None:
-    """Serve a model on a whole cluster, until Ctrl-C."""
+    """Serve models on a whole cluster, until Ctrl-C."""
     from triptych.services.cluster.preflight import check_ports, complete_config
 
     chosen = flags.config_from(context, config)
     if no_ray and ray_address:
         raise SetupError("--no-ray and --ray-address exclude each other")
-    if chosen.pools and (topology or encoders or device is not Device.CPU or tensor_parallel > 1):
+    has_pools = all(model.pools for model in chosen.by_model().values())
+    if has_pools and (topology or encoders or device is not Device.CPU or tensor_parallel > 1):
         pool_flags = "--topology, --encoders, --device and --tensor-parallel"
         raise SetupError(f"{pool_flags} would overrule the pools in {config}")
     check_ports(chosen)
@@ -121,7 +126,10 @@ def run(
 
     if config and not model:
         del context.params["model"]
-    chosen = resolve_config(flags.config_from(context, config), device)
+    chosen = flags.config_from(context, config)
+    if chosen.models:
+        raise SetupError(f"{config}: `models` needs `triptych serve` or `triptych deploy`")
+    chosen = resolve_config(chosen, device)
     if with_encoder and role not in (Role.PREFILL, Role.LM):
         raise SetupError("--with-encoder is for the prefill and lm roles")
     if bool(peer) != (role is Role.GATEWAY):

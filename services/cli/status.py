@@ -1,5 +1,6 @@
 """`triptych status`"""
 
+import time
 from typing import Annotated
 
 import typer
@@ -7,11 +8,13 @@ from google.protobuf.json_format import MessageToJson
 from rich.console import Console
 from rich.table import Table
 
-from triptych.protos.v1.admin_pb2 import ClusterStatus, ReplicaStatus
+from triptych.protos.v1.admin_pb2 import ClusterStatus, ModelStatus, ReplicaStatus, SloStatus
 from triptych.services.cli.connection import Address, cluster_status
 from triptych.services.client.clients import LOCAL_GATEWAY
 from triptych.services.config.topology import Role
 from triptych.services.runtime.load import Load
+
+SHOWN_CHANGES = 5
 
 
 def status(
@@ -35,9 +38,15 @@ def _show_status(cluster: ClusterStatus) -> None:
         device = f"{r.device} ({r.kernels})" if r.kernels else r.device
         table.add_row(r.id or r.address, r.state, device, r.node, str(r.pid or ""), _load(r))
     console = Console(markup=False, highlight=False)
-    console.print(f"{cluster.model}: {'ready' if cluster.ready else 'not ready'}")
-    if cluster.tier:
-        console.print(f"It runs in the {cluster.tier} tier.")
+    # A gateway of an earlier release lists no models.
+    lone = ModelStatus(name=cluster.model, tier=cluster.tier, ready=cluster.ready)
+    for model in cluster.models or [lone]:
+        state = "ready" if model.ready else "not ready"
+        console.print(f"{model.name}: {'; '.join(filter(None, [state, model.message]))}")
+        if model.tier:
+            console.print(f"It runs in the {model.tier} tier.")
+        if model.HasField("slo"):
+            console.print(_attainment(model.slo))
     console.print(table)
     for r in cluster.replicas:
         for t in r.transfers:
@@ -49,6 +58,20 @@ def _show_status(cluster: ClusterStatus) -> None:
             notes = ["scaling with its load" * pool.autoscaling, pool.message]
             size = f"{pool.name}: {pool.ready} of {pool.target} ready"
             console.print("; ".join(filter(None, [size, *notes])))
+    for change in cluster.changes[:SHOWN_CHANGES]:
+        when = time.strftime("%b %d %H:%M:%S", time.localtime(change.time))
+        console.print(f"{when} {change.pool} {change.before} -> {change.after}: {change.reason}")
+
+
+def _attainment(slo: SloStatus) -> str:
+    limits = {"to the first token": slo.ttft_seconds, "a token": slo.token_seconds}
+    goal = " and ".join(f"{seconds:g} s {what}" for what, seconds in limits.items() if seconds)
+    kept = (
+        f"{slo.met / slo.requests:.0%} of the last {slo.requests} kept it"
+        if slo.requests
+        else "none came lately"
+    )
+    return f"Its SLO is {goal} for {slo.attainment * 100:g}% of requests; {kept}."
 
 
 def _load(replica: ReplicaStatus) -> str:

@@ -151,8 +151,10 @@ class Client(_Connection):
         request = requests.rerank_request(query, documents, options)
         return cast(api.RerankResponse, self._call("Rerank", request, timeout))
 
-    def model_info(self, *, timeout: float | None = None) -> api.ModelInfo:
-        return cast(api.ModelInfo, self._call("GetModelInfo", api.GetModelInfoRequest(), timeout))
+    def model_info(self, *, model: str = "", timeout: float | None = None) -> api.ModelInfo:
+        return cast(
+            api.ModelInfo, self._call("GetModelInfo", api.GetModelInfoRequest(model=model), timeout)
+        )
 
     def _call(self, method: str, request: object, timeout: float | None) -> Any:
         attempts = Attempts(self._gateways, method, request, timeout)
@@ -241,8 +243,8 @@ class AsyncClient(_Connection):
         request = requests.rerank_request(query, documents, options)
         return cast(api.RerankResponse, await self._call("Rerank", request, timeout))
 
-    async def model_info(self, *, timeout: float | None = None) -> api.ModelInfo:
-        info = await self._call("GetModelInfo", api.GetModelInfoRequest(), timeout)
+    async def model_info(self, *, model: str = "", timeout: float | None = None) -> api.ModelInfo:
+        info = await self._call("GetModelInfo", api.GetModelInfoRequest(model=model), timeout)
         return cast(api.ModelInfo, info)
 
     async def _call(self, method: str, request: object, timeout: float | None) -> Any:

@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
+from triptych.services.cluster.rebalancer import Rebalancer
+from triptych.services.cluster.slo_needs import Need
 from triptych.services.config.topology import AUTO, Pool, Role, Size
 from triptych.services.runtime.load import Load
 
@@ -19,6 +21,7 @@ BUSY_WINDOW_SECONDS = 30
 # keeps a steady load from flapping.
 SHRINK_TO = 0.85
 UNMEASURED_UNIT_SECONDS = 1.0
+BY_CONFIG = "the config gives that size"
 
 
 class PoolScaler:
@@ -63,10 +66,13 @@ class PoolScaler:
 
 
 class Autoscaler:
-    """Chooses every pool's size from its config, its pin and its replicas' loads."""
+    """Chooses the sizes of one model's pools, or of the shared ones, from their config, their pins
+    and their loads."""
 
     def __init__(self) -> None:
         self._scalers: dict[str, PoolScaler] = {}
+        self._rebalancer = Rebalancer()
+        self.reasons: dict[str, tuple[str, str]] = {}  # A PoolChange's cause and reason, by pool.
 
     def sizes(
         self,
@@ -75,36 +81,74 @@ class Autoscaler:
         replicas: Mapping[str, Sequence[ReplicaStatus]],
         existing: Mapping[str, int],
         now: float,
+        units: float = 0,
+        needs: Mapping[str, Need] | None = None,
+        devices: int | None = None,
     ) -> dict[str, int]:
-        """`replicas` are the ready ones. A pool not seen before keeps its `existing` size."""
-        wanted = {name: pins.get(name, pool.size) for name, pool in pools.items()}
-        gateways = [r for n, p in pools.items() if p.role is Role.GATEWAY for r in replicas[n]]
-        units: float = sum(Load.of(r).units_queued for r in gateways)
+        """`replicas` are the ready ones, and `units` those that gateways have queued. A pool not
+        seen before keeps its `existing` size. One with a need follows that, and no threshold."""
+        wanted, loads = {name: pins.get(name, pool.size) for name, pool in pools.items()}, {}
         # Pools of a fixed size take their part of the queue first, and the rest go in order.
         for name in sorted(pools, key=lambda name: wanted[name] == AUTO):
             pool, size, ready = pools[name], wanted[name], replicas[name]
             scaler = self._scalers.setdefault(name, PoolScaler(existing.get(name, 0), now))
             reports = list(map(Load.of, ready))
-            load = max(scaler.busy_load(ready, now), _load(pool, reports))
+            signals = {"busy time": scaler.busy_load(ready, now)} | _loads(pool, reports)
             if pool.role is Role.ENCODER:
                 if measured := sum(report.unit_seconds for report in reports):
                     scaler.unit_seconds = measured / len(ready)
                 units_each = pool.scaling.queue_seconds / scaler.unit_seconds
-                load = max(load, units / units_each)
+                signals["queue_seconds"] = units / units_each
                 most = size if isinstance(size, int) else pool.bounds[1]
                 units = max(0.0, units - most * units_each)
+            signal, load = max(signals.items(), key=lambda item: item[1])
+            self.reasons[name] = "load", f"by {signal}, its load is {load:.1f} replicas"
+            if needs and (need := needs.get(name)):
+                # An empty pool must not wait for the next need to be worked out.
+                load = need.replicas or (0 if scaler.size else min(1, load))
+                self.reasons[name] = "slo", need.reason
             if isinstance(size, int):
                 scaler.hold(size, now)
+                is_pin = name in pins
+                self.reasons[name] = ("pin", "it was pinned") if is_pin else ("config", BY_CONFIG)
+            elif devices:
+                loads[name] = load
             else:
                 scaler.follow(pool, load, now)
+        if devices and loads:
+            fixed = sum(s * pools[n].tensor_parallel for n, s in wanted.items() if s != AUTO)
+            self._rebalance(
+                {name: pools[name] for name in loads}, loads, replicas, devices - fixed, now
+            )
         return {name: self._scalers[name].size for name in pools}
 
+    def present_sizes(
+        self, pools: Mapping[str, Pool], existing: Mapping[str, int]
+    ) -> dict[str, int]:
+        found = {name: max(existing[name], pool.bounds[0]) for name, pool in pools.items()}
+        return found | {name: scaler.size for name, scaler in self._scalers.items()}
 
-def _load(pool: Pool, reports: Sequence[Load]) -> float:
-    """The number of replicas that the work reported by a pool's own replicas would fill."""
+    def _rebalance(
+        self,
+        pools: Mapping[str, Pool],
+        loads: Mapping[str, float],
+        replicas: Mapping[str, Sequence[ReplicaStatus]],
+        devices: int,
+        now: float,
+    ) -> None:
+        sizes = {name: self._scalers[name].size for name in pools}
+        ready = {name: len(replicas[name]) for name in pools}
+        listed = ", ".join(f"{name} {load:.1f}" for name, load in loads.items())
+        for name, size in self._rebalancer.sizes(pools, loads, sizes, ready, devices, now).items():
+            self._scalers[name].hold(size, now)
+            self.reasons[name] = "devices", f"of {devices} devices, the pools need: {listed}"
+
+
+def _loads(pool: Pool, reports: Sequence[Load]) -> dict[str, float]:
+    """The replicas that the work reported by a pool's own replicas would fill, by threshold."""
     targets = pool.scaling
     if pool.role is Role.GATEWAY:
-        return sum(report.requests_running for report in reports) / targets.requests
+        return {"requests": sum(report.requests_running for report in reports) / targets.requests}
     kv = latency = 0.0
     for report in (report for report in reports if report.kv_blocks):
         # A request cannot be split, so one replica's load is at most its number of requests.
@@ -112,4 +156,4 @@ def _load(pool: Pool, reports: Sequence[Load]) -> float:
         kv += min(requests, report.kv_blocks_used / report.kv_blocks / targets.kv_use)
         latency += min(report.requests_decoding, report.token_seconds / targets.token_seconds)
     queued = sum(report.prefill_tokens_queued for report in reports)
-    return max(kv, latency, queued / targets.queue_tokens)
+    return {"kv_use": kv, "token_seconds": latency, "queue_tokens": queued / targets.queue_tokens}

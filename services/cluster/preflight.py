@@ -1,4 +1,4 @@
-"""Fits a config to its model, and finds what can be found wrong before any replica starts."""
+"""Fits a config to its models, and finds what can be found wrong before any replica starts."""
 
 from pathlib import Path
 
@@ -12,8 +12,26 @@ from triptych.runners.loading.checkpoint import Checkpoint, is_local, small_file
 from triptych.runners.loading.hub import split_revision
 from triptych.runners.loading.lora import read_peft_adapter
 from triptych.runners.models.registry import create_family, open_model
-from triptych.services.config.schema import NO_GENERATOR, Config, ConfigError, pool_errors
-from triptych.services.config.topology import LM_ROLES, Device, Pool, Role, Topology
+from triptych.services.config.schema import (
+    NO_GENERATOR,
+    Config,
+    ConfigError,
+    ModelConfig,
+    about_model,
+    pool_errors,
+)
+from triptych.services.config.topology import (
+    AUTO,
+    LM_ROLES,
+    MAX_REPLICAS,
+    TOP_LEVEL,
+    Device,
+    Pool,
+    Role,
+    Topology,
+    model_of,
+    qualified,
+)
 from triptych.services.gateway.media.options import read_options
 from triptych.services.gateway.request.errors import RequestError
 from triptych.services.replica.devices import check_pool
@@ -30,45 +48,53 @@ def complete_config(
     tensor_parallel: int = 1,
     download: bool = True,
 ) -> Config:
-    """Downloads the model, and adds the gateway and store pools that the config leaves out.
+    """Downloads the models, and adds the gateway and store pools that the config leaves out.
 
     Without `download`, a hub model's weights stay there. The other arguments give the pools of a
-    config that has none.
+    model that has none.
     """
     require_key(config)
-    config = resolve_config(config, device)
-    has_media = (family := check_model(config, download)).encoder_spec is not None
-    if not (pools := config.pools):
-        pools = topology.pools(has_media, encoders)
-        if not isinstance(family, DecoderFamily):
-            pools = {"encoder": Pool(role=Role.ENCODER, replicas=encoders)}
-        pools = _on_device(pools, family, device, tensor_parallel)
-    check_pools(config, family, pools)
-    if not isinstance(family, DecoderFamily):
-        return _encoders_only(config, pools)
-    roles = {pool.role for pool in pools.values()}
-    if roles.isdisjoint(LM_ROLES):
-        raise ConfigError(("pools",), NO_GENERATOR)
-    if encoders != 1 and Role.ENCODER not in roles:
-        cause = f"{topology} has no encoder pool" if has_media else "this model is text-only"
-        raise SetupError(f"--encoders {encoders} cannot be honoured: {cause}")
-    for name, pool in pools.items():
-        if not has_media and (pool.with_encoder or pool.role in (Role.ENCODER, Role.STORE)):
-            raise ConfigError(("pools", name), "this model is text-only, so it encodes nothing")
-    if has_media and Role.ENCODER not in roles and not any(p.with_encoder for p in pools.values()):
-        cause = "this model takes media; add an encoder pool, or with_encoder to another"
-        raise ConfigError(("pools",), cause)
-    implied = [Role.GATEWAY, Role.STORE] if has_media and config.ec == STORE_URL else [Role.GATEWAY]
+    _check_connections(config)
+    completed, defaults, needs_store = dict[str, Config](), dict[str, Pool](), False
+    for key, own in config.by_model().items():
+        given = {name.rpartition(".")[2]: pool for name, pool in own.pools.items()}
+        with about_model(key):
+            own = _resolve_model(own, device)
+            family = check_model(own, download)
+            pools = given or _default_pools(family, topology, encoders, device, tensor_parallel)
+            check_pools(own, family, pools)
+            _check_stages(family, pools if config.models else config.shared_pools | pools)
+        if encoders != 1 and not config.models and Role.ENCODER not in pools:
+            cause = f"{topology} has no encoder pool"
+            cause = cause if family.encoder_spec else "this model is text-only"
+            raise SetupError(f"--encoders {encoders} cannot be honoured: {cause}")
+        needs_store |= bool(family.encoder_spec) and isinstance(family, DecoderFamily)
+        defaults |= {} if given else {qualified(key, name): pool for name, pool in pools.items()}
+        completed[key] = own.model_copy(update={"pools": _up_to_budget(pools, own.devices)})
+    for name, pool in _sharing_gpus(defaults).items() if device is Device.GPU else ():
+        completed[model_of(name)].pools[name.rpartition(".")[2]] = pool
+
+    implied = (
+        [Role.GATEWAY, Role.STORE] if needs_store and config.ec == STORE_URL else [Role.GATEWAY]
+    )
+    roles = {pool.role for pool in config.pools.values()}
     added = {role.value: Pool(role=role) for role in implied if role not in roles}
-    return config.model_copy(update={"pools": added | pools})
+    top = completed.pop(TOP_LEVEL, config)
+    models = {
+        key: ModelConfig(**{name: getattr(own, name) for name in ModelConfig.model_fields})
+        for key, own in completed.items()
+    }
+    return top.model_copy(update={"pools": added | config.pools | top.pools, "models": models})
 
 
-def _on_device(
-    pools: dict[str, Pool], family: ModelFamily, device: Device, degree: int
+def _default_pools(
+    family: ModelFamily, topology: Topology, encoders: int, device: Device, degree: int
 ) -> dict[str, Pool]:
-    """Puts pools on the device. If this machine has too few GPUs, replicas share one."""
-    if degree > 1 and not isinstance(family, DecoderFamily):
-        raise SetupError("--tensor-parallel cannot be honoured: this model has only encoders")
+    pools = topology.pools(family.encoder_spec is not None, encoders)
+    if not isinstance(family, DecoderFamily):
+        if degree > 1:
+            raise SetupError("--tensor-parallel cannot be honoured: this model has only encoders")
+        pools = {"encoder": Pool(role=Role.ENCODER, replicas=encoders)}
     placed = {}
     for name, pool in pools.items():
         own: dict[str, object] = {"device": device, "tensor_parallel": degree}
@@ -77,20 +103,51 @@ def _on_device(
             if device is Device.NEURON and not can_trace_encoder(family):
                 own["device"] = Device.CPU
         placed[name] = pool.model_copy(update=own)
-    if device is not Device.GPU:
-        return placed
+    return placed
+
+
+def _sharing_gpus(pools: dict[str, Pool]) -> dict[str, Pool]:
+    """If this machine has too few GPUs for the pools, their replicas share one."""
     from triptych.runners.backends.cuda.device import gpu_count
 
-    wanted = sum(pool.minimum * pool.ranks for pool in placed.values())
+    wanted = sum(pool.minimum * pool.ranks for pool in pools.values())
     if not 0 < (count := gpu_count()) < wanted:
-        return placed
-    if degree > 1:
+        return pools
+    if any(pool.ranks > 1 for pool in pools.values()):
         cause = f"these pools need {wanted} GPUs, and there are {count}"
         raise SetupError(f"{cause}; try --topology epd")
-    weight = {name: 1 if pool.role is Role.ENCODER else 4 for name, pool in placed.items()}
-    total = sum(weight[name] * pool.minimum for name, pool in placed.items())
-    shares = {name: {"GPU": int(100 * weight[name] / total) / 100} for name in placed}
-    return {name: p.model_copy(update={"resources": shares[name]}) for name, p in placed.items()}
+    weight = {name: 1 if pool.role is Role.ENCODER else 4 for name, pool in pools.items()}
+    total = sum(weight[name] * pool.minimum for name, pool in pools.items())
+    shares = {name: {"GPU": int(100 * weight[name] / total) / 100} for name in pools}
+    return {name: p.model_copy(update={"resources": shares[name]}) for name, p in pools.items()}
+
+
+def _up_to_budget(pools: dict[str, Pool], devices: int | None) -> dict[str, Pool]:
+    """Under a budget, a pool on `auto` may grow as far as that allows, unless it says otherwise."""
+    most = {"max_replicas": min(devices or 0, MAX_REPLICAS)}
+    return {
+        name: p.model_copy(update=most) if devices and p.size == AUTO and not p.max_replicas else p
+        for name, p in pools.items()
+    }
+
+
+def _check_stages(family: ModelFamily, pools: dict[str, Pool]) -> None:
+    """Checks that the pools are those that the model needs."""
+    roles, has_media = {pool.role for pool in pools.values()}, family.encoder_spec is not None
+    if not isinstance(family, DecoderFamily):
+        for name, pool in pools.items():
+            if pool.role not in (Role.GATEWAY, Role.ENCODER):
+                cause = "this model only embeds, which takes only encoders"
+                raise ConfigError(("pools", name), cause)
+        return
+    if roles.isdisjoint(LM_ROLES):
+        raise ConfigError(("pools",), NO_GENERATOR)
+    for name, pool in pools.items():
+        if not has_media and (pool.with_encoder or pool.role in (Role.ENCODER, Role.STORE)):
+            raise ConfigError(("pools", name), "this model is text-only, so it encodes nothing")
+    if has_media and Role.ENCODER not in roles and not any(p.with_encoder for p in pools.values()):
+        cause = "this model takes media; add an encoder pool, or with_encoder to another"
+        raise ConfigError(("pools",), cause)
 
 
 def check_pools(config: Config, family: ModelFamily, pools: dict[str, Pool]) -> None:
@@ -107,22 +164,21 @@ def check_pools(config: Config, family: ModelFamily, pools: dict[str, Pool]) -> 
         raise ConfigError(fault[:1], fault[1])
 
 
-def _encoders_only(config: Config, pools: dict[str, Pool]) -> Config:
-    for name, pool in pools.items():
-        if pool.role not in (Role.GATEWAY, Role.ENCODER):
-            raise ConfigError(("pools", name), "this model only embeds, which takes only encoders")
-    if all(pool.role is Role.ENCODER for pool in pools.values()):
-        pools = {"gateway": Pool(role=Role.GATEWAY)} | pools
-    return config.model_copy(update={"pools": pools})
-
-
 def resolve_config(config: Config, device: Device = Device.CPU) -> Config:
     """Decides, once for all replicas, what depends on this machine or its working folder."""
+    _check_connections(config)
+    return _resolve_model(config, device)
+
+
+def _check_connections(config: Config) -> None:
     open_cluster_tls(config)
     try:
         open_connector(config.ec, list)
     except EcError as error:
         raise ConfigError(("ec",), str(error)) from None
+
+
+def _resolve_model(config: Config, device: Device) -> Config:
     devices = {device, *(pool.device for pool in config.pools.values())}
     decided = {
         "model": _absolute(config.model),

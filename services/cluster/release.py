@@ -10,8 +10,9 @@ from pathlib import Path
 from blake3 import blake3
 
 from triptych.runners.loading.checkpoint import WeightsSummary, at_commit, small_file_digests
-from triptych.services.config.schema import Config
-from triptych.services.config.topology import LM_ROLES, Pool, Role
+from triptych.services.config.schema import Config, about_model
+from triptych.services.config.settings import Settings
+from triptych.services.config.topology import LM_ROLES, SIZE_KEYS, Pool, Role, model_of
 from triptych.services.runtime.keys import ADMIN_KEY, API_KEY
 
 # What replicas take from the environment of whoever deploys them.
@@ -29,7 +30,7 @@ ROLES_BY_SETTING: dict[str, tuple[Role, ...]] = {
     **dict.fromkeys(("allow_public_media", "media_folder", "cache_per_key"), (Role.GATEWAY,)),
     **dict.fromkeys(("allow_media_hosts", "media", "adapters"), (Role.GATEWAY,)),
     **dict.fromkeys(("kv_cache_mb", "context_length", "encoder_cache_tokens"), LM_ROLES),
-    **dict.fromkeys(("max_sequences", "prefill_tokens", "lease_seconds"), LM_ROLES),
+    **dict.fromkeys(("max_sequences", "prefill_tokens", "lease_seconds", "speculate"), LM_ROLES),
     **dict.fromkeys(("threads", "stall_seconds", "max_adapters"), (Role.ENCODER, *LM_ROLES)),
     "adapter_cache_mb": (Role.ENCODER, *LM_ROLES),
     "store_mb": (Role.STORE,),
@@ -37,24 +38,21 @@ ROLES_BY_SETTING: dict[str, tuple[Role, ...]] = {
     **dict.fromkeys(("local_prefill_tokens", "chat_template"), (Role.GATEWAY,)),
     "parse_special_tokens": (Role.GATEWAY,),
 }
-SIZE_KEYS = {"replicas", "min_replicas", "max_replicas"}
 # The checkpoint's files that no encoder reads. An LM replica takes its end tokens from them.
 CHAT_FILES = re.compile(r"chat_template|generation_config")
 
 
 @dataclass(frozen=True)
-class Release:
-    """What should run: a completed config, its model's compatibility id and the code's digest."""
+class ModelRelease:
+    """One model as it should run."""
 
-    config: Config
+    config: Config  # As from Config.by_model.
     compatibility_id: str
-    code: str
-    environment: dict[str, str] = field(repr=False)
     weights: WeightsSummary = field(repr=False)
     small_files: dict[str, str]  # The digests of the checkpoint's other files, by name.
 
     @classmethod
-    def of(cls, config: Config, weights: WeightsSummary | None = None) -> "Release":
+    def of(cls, config: Config, weights: WeightsSummary | None = None) -> "ModelRelease":
         """Without `weights`, it reads them on this machine."""
         from triptych.runners.models.registry import open_model
         from triptych.services.runtime.identity import compatibility_id
@@ -62,8 +60,38 @@ class Release:
         config = config.model_copy(update={"model": at_commit(config.model)})
         family = open_model(config.model, config.model_impl, weights)
         model, files = compatibility_id(family, config.precision), small_file_digests(config.model)
-        weights = weights or family.checkpoint.summarize()
-        return cls(config, model, code_digest(), forwarded_environment(), weights, files)
+        return cls(config, model, weights or family.checkpoint.summarize(), files)
+
+
+@dataclass(frozen=True)
+class Release:
+    """What should run: a completed config, its models by their keys, and the code's digest."""
+
+    config: Config
+    models: dict[str, ModelRelease]
+    code: str
+    environment: dict[str, str] = field(repr=False)
+
+    @classmethod
+    def of(cls, config: Config, models: dict[str, ModelRelease] | None = None) -> "Release":
+        """Without `models`, it reads their weights on this machine."""
+        if models is None:
+            models = {}
+            for key, own in config.by_model().items():
+                with about_model(key):
+                    models[key] = ModelRelease.of(own)
+        return cls(config, models, code_digest(), forwarded_environment())
+
+    @cached_property
+    def pools(self) -> dict[str, Pool]:
+        """By their qualified names."""
+        own = (item for model in self.models.values() for item in model.config.pools.items())
+        return self.config.shared_pools | {name: p for name, p in own if p.role.runs_model}
+
+    def settings_for(self, name: str) -> Settings:
+        pool = self.pools[name]
+        config = self.models[model_of(name)].config if pool.role.runs_model else self.config
+        return config.settings_for(pool)
 
     def environment_for(self, role: Role) -> dict[str, str]:
         return {k: value for k, value in self.environment.items() if role in FORWARDED_ENV[k]}
@@ -72,20 +100,21 @@ class Release:
     def revisions(self) -> dict[str, str]:
         """A digest for each pool, which changes when the pool's replicas must be replaced."""
         ending = f"-{trust_id(self.config)}" if self.config.cluster_tls else ""
-        return {name: self._revision(pool) + ending for name, pool in self.config.pools.items()}
+        return {name: self._revision(name, pool) + ending for name, pool in self.pools.items()}
 
-    def _revision(self, pool: Pool) -> str:
-        settings = self.config.settings_for(pool).model_dump(mode="json")
-        files = self.small_files
-        if pool.role is Role.ENCODER:
-            files = {name: digest for name, digest in files.items() if not CHAT_FILES.search(name)}
-        inputs = [
+    def _revision(self, name: str, pool: Pool) -> str:
+        settings = self.settings_for(name).model_dump(mode="json")
+        inputs: list[object] = [
             {k: v for k, v in settings.items() if pool.role in ROLES_BY_SETTING.get(k, Role)},
             pool.model_dump(mode="json", exclude={*SIZE_KEYS, "scaling"}),
             self.environment_for(pool.role),
             self.code,
-            pool.role.runs_model and (self.compatibility_id, self.config.model, files),
         ]
+        if pool.role.runs_model:
+            model = self.models[model_of(name)]
+            files = model.small_files.items()
+            read = {f: x for f, x in files if pool.role in LM_ROLES or not CHAT_FILES.search(f)}
+            inputs += [model.compatibility_id, model.config.model, read]
         return blake3(json.dumps(inputs, sort_keys=True).encode()).hexdigest(6)
 
 

@@ -95,3 +95,37 @@ def next_step(
             taken = held if is_in_place(name) else len(current)
             step.start += [name] * (size - taken)
     return step
+
+
+def role_switches(
+    replicas: Sequence[ReplicaView], pools: Mapping[str, Pool], sizes: Mapping[str, int]
+) -> dict[str, str]:
+    """The pool that each replica should switch to, where one has too many and another that it can
+    swap with too few. Give the least busy replicas first."""
+    staying = [r for r in replicas if r.current and not r.retiring]
+    spare = Counter(r.pool for r in staying)
+    spare.subtract(sizes)
+    switches = {}
+    for replica in (r for r in staying if r.ready):
+        own = pools[replica.pool]
+        short = (
+            name for name, pool in pools.items() if spare[name] < 0 and pool.can_swap_with(own)
+        )
+        if spare[replica.pool] > 0 and (target := next(short, None)):
+            switches[replica.name] = target
+            spare.update({replica.pool: -1, target: 1})
+    return switches
+
+
+def within_budget(
+    starts: Sequence[str],
+    replicas: Sequence[ReplicaView],
+    pools: Mapping[str, Pool],
+    sizes: Mapping[str, int],
+    devices: int,
+) -> list[str]:
+    """The starts that fit the budget now. A retiring replica holds its devices until it has gone.
+    Those that an upgrade is replacing do not count, since it needs room for both."""
+    free = max(devices, sum(size * pools[name].tensor_parallel for name, size in sizes.items()))
+    free -= sum(pools[r.pool].tensor_parallel for r in replicas if r.current)
+    return [name for name in starts if (free := free - pools[name].tensor_parallel) >= 0]

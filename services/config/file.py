@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -31,12 +32,10 @@ def read_config(path: Path, overrides: Mapping[str, object] | None = None) -> Co
         if isinstance(fields, dict):
             if "version" not in fields:
                 raise ConfigError((), f"the file needs the line `version: {VERSION}`")
-            if isinstance(model := fields.get("model"), str) and model.startswith("."):
-                fields["model"] = str((path.parent / model).resolve())
-            adapters = fields.get("adapters")
-            for name, source in adapters.items() if isinstance(adapters, dict) else ():
-                if isinstance(source, str) and source.startswith("."):
-                    fields["adapters"][name] = str((path.parent / source).resolve())
+            models = fields.get("models")
+            for key, own in models.items() if isinstance(models, dict) else ():
+                fields["models"][key] = _with_folders_from(path.parent, own)
+            fields = _with_folders_from(path.parent, fields)
             tls = fields.get("cluster_tls")
             for name, file in tls.items() if isinstance(tls, dict) else ():
                 if isinstance(file, str) and file.startswith("."):
@@ -47,6 +46,20 @@ def read_config(path: Path, overrides: Mapping[str, object] | None = None) -> Co
         parents = (error.key_path[:length] for length in range(len(error.key_path), 0, -1))
         line = next((f":{lines[keys]}" for keys in parents if keys in lines), "")
         raise SetupError(f"{path}{line}: {error}") from None
+
+
+def _with_folders_from(folder: Path, model: Any) -> Any:
+    """Resolves a model's and its adapters' sources that start with a dot."""
+    if isinstance(model, str):
+        return str((folder / model).resolve()) if model.startswith(".") else model
+    if not isinstance(model, dict):
+        return model
+    resolved = dict(model)
+    if isinstance(source := model.get("model"), str):
+        resolved["model"] = _with_folders_from(folder, source)
+    if isinstance(adapters := model.get("adapters"), dict):
+        resolved["adapters"] = {k: _with_folders_from(folder, v) for k, v in adapters.items()}
+    return resolved
 
 
 def _index_lines(node: yaml.Node | None, key_path: KeyPath, lines: dict[KeyPath, int]) -> None:

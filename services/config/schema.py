@@ -1,22 +1,35 @@
 """The one description of a cluster, which files, flags and the Helm chart all produce."""
 
+import contextlib
 import difflib
 import re
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from triptych.runners.interface.errors import SetupError
 from triptych.services.config.settings import (
     ClusterTls,
     Limits,
     MediaDefaults,
+    ModelSettings,
     Section,
     Settings,
+    Slo,
     Tls,
 )
-from triptych.services.config.topology import LM_ROLES, Device, Pool, Role, Scaling
+from triptych.services.config.topology import (
+    AUTO,
+    LM_ROLES,
+    MAX_REPLICAS,
+    TOP_LEVEL,
+    Device,
+    Pool,
+    Role,
+    Scaling,
+    qualified,
+)
 
 VERSION = 1
 
@@ -24,20 +37,42 @@ KeyPath = tuple[object, ...]
 
 NO_GENERATOR = "no pool generates; add an lm pool, or prefill and decode"
 
+NAME = re.compile(r"[a-z]([a-z0-9-]{0,28}[a-z0-9])?")  # Of a pool, and a model's key.
+# At the top level, these are about its own model alone.
+NOT_INHERITED = {
+    *("model", "served_model_name", "model_impl", "media", "chat_template", "adapters"),
+    *("context_length", "slo", "devices", "pools"),
+}
+# A gateway applies these before it knows a request's model.
+GATEWAY_LIMITS = ("request_mb", "json_depth", "values", "request_seconds", "client_seconds")
+
 
 class ConfigError(SetupError):
     """A mistake in a config, with the path of the key at fault."""
 
     def __init__(self, key_path: KeyPath, cause: str) -> None:
         super().__init__(f"{'.'.join(map(str, key_path))}: {cause}" if key_path else cause)
-        self.key_path = key_path
+        self.key_path, self.cause = key_path, cause
 
 
-class Config(Settings):
-    """A cluster's settings and its pools."""
+@contextlib.contextmanager
+def about_model(key: str) -> Iterator[None]:
+    """Makes an error say which of `models` it is about."""
+    try:
+        yield
+    except SetupError as error:
+        if key == TOP_LEVEL:
+            raise
+        if isinstance(error, ConfigError):
+            raise ConfigError(("models", key, *error.key_path), error.cause) from None
+        raise ConfigError(("models", key), str(error)) from None
 
-    version: Literal[1] = 1
+
+class ModelConfig(ModelSettings):
+    """One model's settings and its pools."""
+
     upgrade: Literal["surge", "in-place"] = "surge"
+    devices: Annotated[int, Field(ge=1, le=64 * MAX_REPLICAS)] | None = None
     pools: dict[str, Pool] = Field(default_factory=dict)
 
     @field_validator("pools", mode="before")
@@ -53,6 +88,54 @@ class Config(Settings):
             for name, pool in pools.items()
         }
 
+
+class Config(Settings, ModelConfig):
+    """A cluster: its settings, its gateways and stores, the model at its top level if `model` is
+    not empty, and further models."""
+
+    version: Literal[1] = 1
+    models: dict[str, ModelConfig] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _inherit(cls, fields: Any) -> Any:
+        """Gives each of `models` the top level's value for a key that it leaves out."""
+        if not isinstance(fields, dict) or not isinstance(models := fields.get("models"), dict):
+            return fields
+        inherited = ModelConfig.model_fields.keys() - NOT_INHERITED
+        defaults = {key: value for key, value in fields.items() if key in inherited}
+
+        def complete(own: object) -> object:
+            if not isinstance(own := {"model": own} if isinstance(own, str) else own, dict):
+                return own
+            if isinstance(own.get("limits"), dict) and isinstance(fields.get("limits"), dict):
+                own = own | {"limits": fields["limits"] | own["limits"]}
+            return defaults | own
+
+        completed = {key: complete(own) for key, own in models.items()}
+        return ({"model": ""} if models else {}) | fields | {"models": completed}
+
+    @property
+    def shared_pools(self) -> dict[str, Pool]:
+        return {name: pool for name, pool in self.pools.items() if not pool.role.runs_model}
+
+    def by_model(self) -> dict[str, "Config"]:
+        """For each model's key, a config with that model alone, and only its own pools."""
+        sections: dict[str, ModelConfig] = (
+            {TOP_LEVEL: self} if self.model or not self.models else {}
+        )
+        configs = {}
+        for key, section in (sections | self.models).items():
+            own = {name: getattr(section, name) for name in ModelConfig.model_fields}
+            pools = {qualified(key, n): p for n, p in section.pools.items() if p.role.runs_model}
+            configs[key] = self.model_copy(update=own | {"pools": pools, "models": {}})
+        return configs
+
+    def all_pools(self) -> dict[str, Pool]:
+        """The pools of all models and the shared ones, by their qualified names."""
+        models = self.models.items()
+        return self.pools | {qualified(k, n): p for k, m in models for n, p in m.pools.items()}
+
     def settings_for(self, pool: Pool) -> Settings:
         fields = {name: getattr(self, name) for name in Settings.model_fields}
         reserved = int(pool.resources.get("CPU", 0))
@@ -63,8 +146,8 @@ class Config(Settings):
 
 # The section that holds a key, by the top-level key above it and the key's own depth.
 SECTIONS: dict[KeyPath, type[Section]] = {
-    (): Config,
     ("limits", 2): Limits,
+    ("slo", 2): Slo,
     ("tls", 2): Tls,
     ("cluster_tls", 2): ClusterTls,
     ("media", 2): MediaDefaults,
@@ -85,11 +168,12 @@ def parse_config(fields: object) -> Config:
     except ValidationError as error:
         # A misspelt key is also a missing one, and the misspelling is the better clue.
         raise _explain(min(error.errors(), key=lambda e: e["type"] == "missing")) from None
-    for name, pool in config.pools.items():
-        for key, cause in pool_errors(name, pool):
-            raise ConfigError(("pools", name, *key), cause)
-    if config.pools:
-        _check_stages(config)
+    _check_model(config, shares_pools=bool(config.models))
+    if config.models:
+        _check_models(config)
+    stores = (name for name, pool in config.pools.items() if pool.role is Role.STORE)
+    if config.ec != "store://" and (name := next(stores, None)):
+        raise ConfigError(("pools", name), "a store is used only with ec: store://")
     if config.cluster_tls:
         _check_encrypted(config)
     return config
@@ -100,7 +184,11 @@ def _explain(error: Any) -> ConfigError:
     if error["type"] == "missing":
         return ConfigError(key_path, "this key is required")
     if error["type"] == "extra_forbidden":
-        keys = list(SECTIONS[(key_path[0], len(key_path)) if key_path[1:] else ()].model_fields)
+        inner = key_path[2:] if key_path[0] == "models" else key_path
+        if inner != key_path and len(inner) == 1 and inner[0] in Config.model_fields:
+            return ConfigError(key_path, "all models share this key, so set it at the top level")
+        outermost = Config if inner == key_path else ModelConfig
+        keys = list((SECTIONS[inner[0], len(inner)] if inner[1:] else outermost).model_fields)
         close = difflib.get_close_matches(str(key_path[-1]).lower(), keys, 1)
         hint = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(keys)}"
         return ConfigError(key_path, f"unknown key; {hint}")
@@ -109,7 +197,7 @@ def _explain(error: Any) -> ConfigError:
 
 
 def pool_errors(name: str, pool: Pool) -> Iterator[tuple[KeyPath, str]]:
-    if not re.fullmatch(r"[a-z]([a-z0-9-]{0,28}[a-z0-9])?", name):
+    if not NAME.fullmatch(name):
         yield (), "a pool's name is up to 30 small letters, digits and hyphens"
     if name in (Role.GATEWAY, Role.STORE) and pool.role != name:
         yield ("role",), f"the name {name} is kept for that role"
@@ -150,13 +238,58 @@ def _check_encrypted(config: Config) -> None:
         raise ConfigError(("ec",), f"{cause}; use store:// or valkeys://")
 
 
-def _check_stages(config: Config) -> None:
+def _check_model(config: ModelConfig, shares_pools: bool) -> None:
+    """With `shares_pools`, it may list gateways and stores alone."""
+    for name, pool in config.pools.items():
+        for key, cause in pool_errors(name, pool):
+            raise ConfigError(("pools", name, *key), cause)
     names = {pool.role: name for name, pool in config.pools.items()}
     for role, partner in ((Role.PREFILL, Role.DECODE), (Role.DECODE, Role.PREFILL)):
         if role in names and partner not in names:
             cause = f"a {role} pool needs a {partner} pool; the lm role does both"
             raise ConfigError(("pools", names[role]), cause)
-    if not names.keys() & {Role.ENCODER, *LM_ROLES}:
+    if names and not shares_pools and not any(role.runs_model for role in names):
         raise ConfigError(("pools",), NO_GENERATOR)
-    if Role.STORE in names and config.ec != "store://":
-        raise ConfigError(("pools", names[Role.STORE]), "a store is used only with ec: store://")
+    if config.slo and not (config.slo.ttft_seconds or config.slo.token_seconds):
+        raise ConfigError(("slo",), "set ttft_seconds, token_seconds or both")
+    if config.devices:
+        own = [pool for pool in config.pools.values() if pool.role.runs_model]
+        if not config.slo:
+            raise ConfigError(("devices",), "sharing devices between pools needs an `slo`")
+        if all(pool.size != AUTO for pool in own):
+            raise ConfigError(("devices",), "no pool has `replicas: auto`, so none can get them")
+        if (least := sum(pool.minimum * pool.tensor_parallel for pool in own)) > config.devices:
+            raise ConfigError(("devices",), f"the pools take at least {least}")
+
+
+def _check_models(config: Config) -> None:
+    for key in () if config.model else sorted(NOT_INHERITED - {"model", "pools"}):
+        if getattr(config, key) != Config.model_fields[key].default:
+            raise ConfigError((key,), "the top level has no `model`, so set this under `models`")
+    for name in () if config.model else config.pools.keys() - config.shared_pools.keys():
+        raise ConfigError(("pools", name), "the top level has no `model`, so put it under `models`")
+    for key, model in config.models.items():
+        if not NAME.fullmatch(key):
+            cause = "a model's key is up to 30 small letters, digits and hyphens"
+            raise ConfigError(
+                ("models", key), f"{cause}; its name for clients is served_model_name"
+            )
+        with about_model(key):
+            if not model.model:
+                raise ConfigError(("model",), "this key is required")
+            for name in (name for name, pool in model.pools.items() if not pool.role.runs_model):
+                raise ConfigError(
+                    ("pools", name), "all models share it, so list it at the top level"
+                )
+            for limit in GATEWAY_LIMITS:
+                if getattr(model.limits, limit) != getattr(config.limits, limit):
+                    raise ConfigError(("limits", limit), "all models share the top level's")
+            _check_model(model, shares_pools=False)
+    owners: dict[str, str] = {}
+    for key, own in config.by_model().items():
+        served = own.served_model_name or own.model.partition("@")[0]
+        for name in filter(None, {key, served, *own.adapters}):
+            if (owner := owners.setdefault(name, key)) != key:
+                other = f"models.{owner}" if owner else "the top level's model"
+                cause = f"{other} has the name {name!r} too; set another served_model_name"
+                raise ConfigError(("models", key), cause)

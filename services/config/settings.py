@@ -105,26 +105,16 @@ class ClusterTls(Section):
     key: PemFile
 
 
-class Settings(Section):
-    """The keys of the config that a replica reads. docs/config.md explains each."""
+class ModelSettings(Section):
+    """The keys that each of a cluster's models has for itself. docs/config.md explains each."""
 
     model: str  # A hub name, perhaps with @REVISION, or a folder.
     served_model_name: str | None = None
     precision: Annotated[Precision, Lax] = Precision.AUTO  # Resolved before any replica starts.
     model_impl: Literal["auto", "transformers"] = "auto"
-    ec: str = "store://"
 
-    host: str = LOOPBACK
-    grpc_port: Port = GRPC_PORT
-    http_port: Port = HTTP_PORT
-    allow_no_key: bool = False
-    allow_media_hosts: Annotated[tuple[str, ...], Lax] = ()
-    allow_public_media: bool = True
-    media_folder: str | None = None
-    tls: Tls | None = None
-    cluster_tls: ClusterTls | None = None
-    cache_per_key: bool = False
     limits: Limits = Limits()
+    slo: Slo | None = None
     media: MediaDefaults = MediaDefaults()
     chat_template: str | None = None  # Jinja, in place of the checkpoint's.
     parse_special_tokens: bool = False
@@ -136,23 +126,45 @@ class Settings(Section):
     context_length: Annotated[int, Field(ge=2)] | None = None
     max_sequences: Count | None = None
     prefill_tokens: Count | None = None  # The most in one step.
-    slo: Slo | None = None
     speculate: Annotated[Literal["auto", "off"], BeforeValidator(_off_in_yaml)] = "auto"
 
-    store_mb: Count = 1024
     encoder_cache_tokens: Count = 8192
     max_adapters: Count = 16
     adapter_cache_mb: Amount | None = None  # None means fitted to the memory that is left.
 
-    kv_transport: Literal["auto", "shm", "nixl", "tcp"] = "auto"
     # A decode replica that lacks at most so many text tokens of a prompt prefills them itself.
     local_prefill_tokens: Annotated[int, Field(ge=0, lt=2**32)] = 128
-    lease_seconds: Amount = 30
     # How long a request waits for a pool that has no ready replica: enough to add a node.
     replica_wait_seconds: Seconds = 300
+    stall_seconds: Amount = 120
+
+    @property
+    def name(self) -> str:
+        """The name that clients use."""
+        return self.served_model_name or self.model
+
+
+class Settings(ModelSettings):
+    """The keys of the config that a replica reads: its model's, and the whole cluster's."""
+
+    ec: str = "store://"
+    store_mb: Count = 1024
+
+    host: str = LOOPBACK
+    grpc_port: Port = GRPC_PORT
+    http_port: Port = HTTP_PORT
+    allow_no_key: bool = False
+    allow_media_hosts: Annotated[tuple[str, ...], Lax] = ()
+    allow_public_media: bool = True
+    media_folder: str | None = None
+    tls: Tls | None = None
+    cluster_tls: ClusterTls | None = None
+    cache_per_key: bool = False
+
+    kv_transport: Literal["auto", "shm", "nixl", "tcp"] = "auto"
+    lease_seconds: Amount = 30
     drain_seconds: Seconds = 30
     silence_seconds: Annotated[float, Field(ge=1, le=3600)] = 10
-    stall_seconds: Amount = 120
 
     log_format: Literal["text", "json"] = "text"
     log_requests: bool = True

@@ -12,6 +12,19 @@ MAX_REPLICAS = 1000
 DEFAULT_MAX_REPLICAS = 4
 
 Size = int | Literal["auto"]
+SIZE_KEYS = {"replicas", "min_replicas", "max_replicas"}
+
+TOP_LEVEL = ""  # The key of the model that a config names at its top level.
+
+
+def qualified(model: str, name: str) -> str:
+    """The name that a model's pool has in the whole cluster."""
+    return f"{model}.{name}" if model else name
+
+
+def model_of(pool: str) -> str:
+    """The key of the model that a pool serves, from its qualified name."""
+    return pool.rpartition(".")[0]
 
 
 class Role(StrEnum):
@@ -118,10 +131,16 @@ class Pool(Section):
         """The number of replicas that the pool starts with, and that readiness asks for."""
         return self.size if isinstance(self.size, int) else self.bounds[0]
 
+    def can_swap_with(self, other: "Pool") -> bool:
+        """Whether replicas can switch between the two pools as they run."""
+        apart = {"role", "scaling", *SIZE_KEYS}
+        alike = self.model_dump(exclude=apart) == other.model_dump(exclude=apart)
+        return alike and {self.role, other.role} == {Role.PREFILL, Role.DECODE}
+
     def size_error(self, size: Size) -> str | None:
         if not isinstance(size, int):
             return "a store has no signal to scale by" if self.role is Role.STORE else None
-        if size == 0 and self.role is not Role.ENCODER:
+        if size < 1 and self.role is not Role.ENCODER:
             return "only an encoder pool can have no replicas"
         if size < (self.min_replicas or 0):
             return f"{size} is below its min_replicas, {self.min_replicas}"

@@ -19,6 +19,7 @@ from triptych.runners.interface.errors import DeviceLostError
 from triptych.runners.interface.media import UnitData
 from triptych.services.runtime.adapter_cache import AdapterCache
 from triptych.services.runtime.load import Load
+from triptych.services.runtime.measurements import Measurements
 from triptych.services.runtime.server import GrpcContext, accept_call, service_names
 from triptych.services.runtime.service import Service, StallClock, exit_fatally
 from triptych.services.runtime.step_times import StepTimes
@@ -72,6 +73,10 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
             batch_units=self.runner.typical_batch_units,
             threads=self.runner.kernels.threads,
         )
+
+    def measure(self, into: Measurements) -> None:
+        into.encoder_steps = self.step_times.samples()
+        into.batch_units = self.runner.typical_batch_units
 
     def step_seconds(self) -> float:
         return max(clock.seconds for clock in self._clocks)

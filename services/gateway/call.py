@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Protocol, TypeVar
 
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.interface.task import Task
+from triptych.services.gateway.catalog import ModelCatalog
+from triptych.services.gateway.model_slot import ModelSlot
 from triptych.services.gateway.observability.timeline import Timeline
 from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.pipeline.response_stream import ResponseStream
@@ -30,7 +32,7 @@ class TaskRequest(Protocol):
 
 
 class ClientCall:
-    """An admitted call, through which a protocol's handler runs a task on the served model."""
+    """An admitted call, through which a protocol's handler runs a task on a served model."""
 
     def __init__(
         self,
@@ -38,23 +40,28 @@ class ClientCall:
         timeline: Timeline,
         result: RequestResult,
         tenant: str,
-        current_model: Callable[[], ServedModel],
+        models: ModelCatalog,
         held: contextlib.ExitStack,
     ) -> None:
         self.ticket, self._timeline, self._result, self._tenant = ticket, timeline, result, tenant
-        self._current_model, self._held = current_model, held
+        self._models, self._held = models, held
+        self.slot: ModelSlot | None = None  # Once the request's model is known.
         self._stream: ResponseStream | None = None
         self._finished = False
 
     async def enter(
         self, request: TaskRequest, task: Task, choices: int = 1
     ) -> tuple[ServedModel, RequestContext]:
-        """Binds the call to the current model until it ends, and counts it as running."""
-        model = self._current_model()
+        """Binds the call to its model's current version until it ends, and counts it as running."""
+        self.slot = slot = await self._models.find(request.model, task)
+        self.model = model = slot.serving()
         self._held.enter_context(model.in_use())
-        adapter = await model.adapters.find(request.model)
+        adapter = await self._models.adapter(slot, request.model)
         model.check_task(task)
         check_salt(request.cache_salt)
+        self._result.choices = choices
+        slot.recent.add(self._timeline.arrived, self._result)
+        self.ticket.move_to(slot.admission)
         self.ticket.start(request.priority, choices)
         salt = cache_salt(self._tenant, request.cache_salt)
         mm_hasher = model.mm_hasher(salt, adapter.digest_of("encoder"))

@@ -1,4 +1,4 @@
-"""One version of the model that a gateway serves. During an upgrade a gateway has two."""
+"""One version of a model that a gateway serves. During an upgrade it has two."""
 
 import asyncio
 import contextlib
@@ -47,15 +47,17 @@ class ServedModel:
         directory: ClusterDirectory,
         metrics: Metrics,
         channel_config: ChannelConfig,
+        key: str,
     ) -> None:
+        self.settings = settings
         self.has_encoder = family.encoder_spec is not None
         self.tier = family.tier
         log.info("This %s runs in the %s tier.", family.model_type, family.tier)
         self.has_lm = isinstance(family, DecoderFamily)
         model_id, wait = compatibility_id(family, settings.precision), settings.replica_wait_seconds
-        self.peers = PeerRegistry(directory, model_id, wait, channel_config)
+        self.peers = PeerRegistry(directory, model_id, wait, channel_config, key)
         self.coordinator = EncodeCoordinator(self.peers, ec, metrics, stores=self.has_lm)
-        self.adapters = LoraRegistry(family, settings, directory.cluster_store, self.peers)
+        self.adapters = LoraRegistry(family, settings, directory.cluster_store, self.peers, key)
         self.mm_hasher = partial(MmHasher, model_identity(family, settings.precision))
         self.requests = 0
         self._idle = asyncio.Event()  # Set while `requests` is 0.
@@ -64,7 +66,7 @@ class ServedModel:
         self._closing.callback(self.adapters.close)
         generation_config = family.checkpoint.read_json("generation_config.json")
         self._info = info = api.ModelInfo(
-            name=settings.served_model_name or settings.model,
+            name=settings.name,
             architecture=family.model_type,
             tasks=family.tasks,
             modalities=["text", *(family.processor.markers if family.processor else ())],

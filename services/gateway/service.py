@@ -16,6 +16,7 @@ from triptych.services.gateway.api.http_app import build_app
 from triptych.services.gateway.api.kserve.service import KserveApi
 from triptych.services.gateway.gateway import LATE_ARRIVAL_SECONDS, Gateway
 from triptych.services.runtime.load import Load
+from triptych.services.runtime.measurements import Measurements
 from triptych.services.runtime.server import listen
 from triptych.services.runtime.service import Service
 
@@ -60,11 +61,15 @@ class GatewayService(Service):
         self._closing_idle = asyncio.create_task(
             idle_connections.close_idle_connections(connections, self._client_seconds)
         )
-        self.gateway.model.start()
+        self.gateway.start()
         return [INFERENCE, ADMIN]
 
     def load(self) -> Load:
         return self.gateway.load()
+
+    def measure(self, into: Measurements) -> None:
+        slots = self.gateway.models.slots.items()
+        into.requests = {key: slot.recent.records() for key, slot in slots if slot.settings.slo}
 
     def begin_drain(self) -> None:
         """Sends new connections and clients' next requests to any gateway that shares the port."""

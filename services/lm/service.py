@@ -33,6 +33,7 @@ from triptych.services.lm.wire import read_item, read_sampling_params
 from triptych.services.runtime.adapter_cache import AdapterCache
 from triptych.services.runtime.load import Load
 from triptych.services.runtime.logs import fields
+from triptych.services.runtime.measurements import Measurements
 from triptych.services.runtime.server import GrpcContext, service_names
 from triptych.services.runtime.service import Service
 from triptych.services.tokenizer.grammars import GrammarCompiler
@@ -41,6 +42,9 @@ log = logging.getLogger(__name__)
 
 
 class LmService(lm_pb2_grpc.LmServicer, Service):
+    """On a prefill or a decode replica it plays both roles, as each call asks. The role only tells
+    gateways what to send, so it can switch at any time, whatever they believe and have there."""
+
     def __init__(
         self,
         settings: Settings,
@@ -58,15 +62,16 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         window = WindowCache(runner.window_pool) if runner.window_pool else None
         cache = CacheManager(BlockPool(runner.num_blocks), encoder_cache, states, window)
         budgets = runner.prefill_tokens, runner.prefill_tokens_beside_decodes
-        costs = None if replica.role == Role.PREFILL else runner.measure_draft_costs()
+        costs = runner.measure_draft_costs()
         config = SchedulerConfig(runner.max_sequences, *budgets)
         self.scheduler = Scheduler(config, cache, Speculator(costs) if costs else None)
         self._producer = self._consumer = None
-        if replica.role == Role.PREFILL:
+        if replica.role != Role.LM:
             self._producer = KvProducer(runner.page_pools(), transports, settings.lease_seconds)
-        elif replica.role == Role.DECODE:
             self._consumer = KvConsumer(runner.page_pools(), transports)
-        self._ec, self._role, self._compatibility_id = ec, replica.role, replica.compatibility_id
+            if replica.role == Role.PREFILL:
+                self._producer.export()
+        self._ec, self._compatibility_id = ec, replica.compatibility_id
         self._logs = settings.log_requests
         self._grammars = GrammarCompiler(family.checkpoint, family.decoder.vocab_size)
         self.adapters = adapters
@@ -113,6 +118,11 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
             threads=self.runner.threads,
         )
 
+    def measure(self, into: Measurements) -> None:
+        runner, into.lm_steps = self.runner, self.engine.stats.times.samples()
+        chunks = runner.prefill_tokens, runner.prefill_tokens_beside_decodes
+        into.lm_limits = runner.num_blocks, runner.max_sequences, *chunks
+
     def step_seconds(self) -> float:
         return self.engine.clock.seconds
 
@@ -145,16 +155,17 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         items = tuple(map(read_item, start.items))
         if refusal := self._refusal(start, items):
             return send_error(session, call, *refusal)
-        decodes, has_ticket = self._role == Role.DECODE, start.HasField("ticket")
+        has_ticket = start.HasField("ticket")
+        is_local = self._consumer and start.max_local_prefill and not has_ticket
         sequence = Sequence(
             list(start.tokens),
             items,
             read_sampling_params(start.sampling_params),
             start.max_length,
             frozenset(start.stop_tokens),
-            is_kv_producer=self._role == Role.PREFILL,
+            is_kv_producer=bool(self._producer) and not has_ticket and not is_local,
             is_kv_consumer=has_ticket,
-            max_local_prefill=start.max_local_prefill if decodes and not has_ticket else None,
+            max_local_prefill=start.max_local_prefill if is_local else None,
             priority=start.priority,
             salt=start.salt,
             cross_blocks=self.runner.state.cross_blocks(items),
@@ -191,8 +202,8 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
             return StatusCode.INVALID_ARGUMENT, cause
         if any(not u.start < min(u.end, length) for item in items for u in item.units):
             return StatusCode.INVALID_ARGUMENT, "a unit lies outside the prompt"
-        if start.HasField("ticket") and self._role != Role.DECODE:
-            return StatusCode.INVALID_ARGUMENT, "only a decode replica takes a ticket"
+        if start.HasField("ticket") and not self._consumer:
+            return StatusCode.INVALID_ARGUMENT, "an lm replica takes no ticket"
         if reason := self.runner.unsupported_reason(length, items, bool(start.adapter)):
             return StatusCode.OUT_OF_RANGE, reason
         if self.adapters.lacks(start.adapter):

@@ -38,8 +38,9 @@ class StreamShared:
     state: RequestStates
     ec: EcConnector
     grammars: GrammarCompiler
-    producer: KvProducer | None  # On a prefill replica.
-    consumer: KvConsumer | None  # On a decode replica.
+    # Prefill and decode replicas have both, and an lm replica has neither.
+    producer: KvProducer | None
+    consumer: KvConsumer | None
     on_freed: Callable[["LmStream"], None]
 
 

@@ -1,6 +1,7 @@
 """What a reader should know beside the table of plans."""
 
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 
 from triptych.services.config.topology import Role, Topology
 from triptych.services.planning.search import Plan, Planner, Question
@@ -27,28 +28,28 @@ def verdict(question: Question, plans: Sequence[Plan], planner: Planner) -> Iter
     elif prediction.attainment >= slo.attainment:
         yield f"These devices keep it up to {prediction.rate:.3g} requests a second."
     else:
-        yield f"The best keeps it for {prediction.attainment:.0%} of requests, not {slo.attainment:.0%}."
+        kept = f"{prediction.attainment:.0%} of requests"
+        yield f"The best keeps it for {kept}, and not for {slo.attainment:.0%}."
 
 
 def extrapolations(question: Question, plan: Plan) -> Iterator[str]:
     """Where a plan rests on prices that no profile measured."""
-    layout, shapes = plan.layout, question.shapes
+    layout, shapes, prediction = plan.layout, question.shapes, plan.prediction
     longest = max(shape.prompt_tokens + shape.answer_tokens for shape in shapes)
-    for node in {
-        node.name: node for r, node in layout.nodes.items() if r is not Role.ENCODER
-    }.values():
-        if longest > MARGIN * (measured := node.lm.longest_context):
-            yield f"requests have up to {longest} tokens, and {node.name} was timed to {measured:.0f}"
-    node, answer = layout.nodes[layout.decodes], sum(s.answer_tokens for s in shapes) / len(shapes)
-    streams = (
-        plan.prediction.rate * answer * plan.prediction.token[0] / layout.sizes[layout.decodes]
-    )
-    if (streams := min(streams, node.lm.max_sequences)) > MARGIN * (most := node.lm.most_decodes):
+    lm_nodes = (layout.nodes[role] for role in (layout.prefills, layout.decodes))
+    node = min(lm_nodes, key=lambda node: node.lm.longest_context)
+    if longest > MARGIN * (most := node.lm.longest_context):
+        yield f"requests have up to {longest} tokens, and {node.name} was timed to {most:.0f}"
+
+    node, replicas = layout.nodes[layout.decodes], layout.sizes[layout.decodes]
+    seconds = prediction.token[0] * fmean(shape.answer_tokens for shape in shapes)
+    streams = min(prediction.rate * seconds / replicas, node.lm.max_sequences)
+    if streams > MARGIN * (most := node.lm.most_decodes):
         yield f"a replica decodes {streams:.0f} streams, and {node.name} was timed with {most:.0f}"
-    node, rows = layout.nodes[layout.encodes], max(s.unit_rows for s in shapes)
-    if node.encoder and rows > MARGIN * (
-        most := max(r / u for (u, r, _), _, _ in node.encoder.steps)
-    ):
+
+    node, rows = layout.nodes[layout.encodes], max(shape.unit_rows for shape in shapes)
+    if node.encoder and rows > MARGIN * (most := node.encoder.most_rows):
         yield f"units have up to {rows} rows, and {node.name} was timed to {most:.0f}"
+
     if Role.PREFILL in layout.nodes and not layout.one_machine:
         yield f"KV is taken to cross the network at {layout.link_gbps:g} Gbit/s (--link-gbps)"

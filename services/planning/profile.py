@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Final, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -13,7 +13,7 @@ from triptych.services.config.topology import Device
 from triptych.services.planning.costs import EncoderCosts, LmCosts
 from triptych.services.runtime.step_times import StepSample
 
-VERSION = 1
+VERSION: Final = 1
 NODE_NAME = r"^[a-z]([a-z0-9.-]{0,61}[a-z0-9])?$"  # It must do as the value of a label.
 
 Size = Annotated[float, Field(ge=0, le=1e18)]
@@ -61,6 +61,10 @@ class EncoderProfile(Measured):
     @cached_property
     def costs(self) -> EncoderCosts:
         return EncoderCosts.fit([StepSample(*step) for step in self.steps], self.batch_units)
+
+    @property
+    def most_rows(self) -> float:
+        return max(rows / units for (units, rows, _), _, _ in self.steps)
 
 
 class SampleFile(Measured):

@@ -180,7 +180,7 @@ class _Profiler:
 
     async def _measure_encoder(self) -> dict[str, Any]:
         assert self._encoder
-        text_tokens, files = self._entry["prompt_tokens"], {}
+        text_tokens, files = self._entry["prompt_tokens"], dict[str, SampleFile]()
         for done, detail in ((0.7, "low"), (0.8, "high")):
             self._report(f"Timing a file in {detail} detail", done)
             overheads, began = list[float](), time.monotonic()

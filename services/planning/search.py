@@ -181,10 +181,11 @@ class Planner:
     def demand(self, layout: Layout, slo: Slo | None = None) -> Demand:
         encoder, lm = layout.nodes[layout.encodes].encoder, layout.nodes[layout.prefills].lm
         shapes, slo = self._question.shapes, slo or self._question.slo
-        return Demand(shapes, slo, encoder and encoder.costs, lm.costs, LOCAL_PREFILL_TOKENS)
+        encoding = encoder.costs if encoder else None
+        return Demand(shapes, slo, encoding, lm.costs, LOCAL_PREFILL_TOKENS)
 
     def needs(self, layout: Layout, rate: float, slo: Slo | None = None) -> dict[Role, float]:
-        demand, needs = self.demand(layout, slo), {}
+        demand, needs = self.demand(layout, slo), dict[Role, float]()
         for role, node in layout.nodes.items():
             encoder = node.encoder.costs if node.encoder and role is layout.encodes else None
             if role is Role.ENCODER and encoder:

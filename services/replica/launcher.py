@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from triptych.protos.v1.admin_pb2 import PoolStatus
+from triptych.runners.interface.errors import SetupError
 from triptych.services.config.schema import Config
 from triptych.services.config.settings import LOOPBACK
-from triptych.services.config.topology import PoolState, Role, State
+from triptych.services.config.topology import Pool, PoolState, Role, State, model_of
 from triptych.services.replica.replica import Replica
-from triptych.services.runtime.directory import ClusterDirectory
-from triptych.services.runtime.load import Load
+from triptych.services.runtime.directory import ClusterDirectory, WantedModel
 
 # Stands for an unsettled pool of which no more is known.
 UPDATING = PoolStatus(state=PoolState.UPDATING)
@@ -25,6 +25,9 @@ class ClusterProgress:
     unsettled: dict[str, PoolStatus]  # The pools that are not yet as they should be, by name.
     gateways: list[str] = field(default_factory=list)  # The gRPC addresses of ready gateways.
     serving: bool = False  # Whether a gateway has reached every pool, and reports that.
+    # Among several models: why each has failed, by its name. The fields above leave these out.
+    failed_models: dict[str, str] = field(default_factory=dict)
+    all_failed: bool = False
 
     @property
     def settled(self) -> bool:
@@ -57,13 +60,22 @@ class LocalLauncher:
         self._config, self._advertise, self._static = config, advertise, directory is not None
         self.directory = directory or ClusterDirectory()
         # Pools cannot grow here, so none starts empty. Gateways cannot share a port here.
-        pools = config.pools.items()
+        pools, self._models = config.all_pools().items(), config.by_model()
         sizes = {name: 1 if p.role is Role.GATEWAY else max(1, p.minimum) for name, p in pools}
         self.replicas = [
-            Replica(config.settings_for(pool), name, pool, self.directory)
+            Replica(
+                self._models.get(model_of(name), config).settings_for(pool),
+                name,
+                pool,
+                self.directory,
+            )
             for name, pool in pools
             for _ in range(sizes[name])
         ]
+        gateway = Pool(role=Role.GATEWAY)
+        for key, model in self._models.items():
+            self.directory.models[key] = WantedModel(model.settings_for(gateway))
+        self._failures: dict[str, str] = {}  # By the models' keys.
         if not self._static:
             for name, pool in pools:
                 status = PoolStatus(name=name, role=pool.role, device=pool.device)
@@ -83,19 +95,40 @@ class LocalLauncher:
             if self._static or replica.pool.role is Role.GATEWAY:
                 await replica.start(self._config.host, self._config.grpc_port, self._advertise)
                 continue
-            await replica.start(LOOPBACK)
-            is_store = replica.pool.role is Role.STORE
-            known = self.directory.stores if is_store else self.directory.peers
-            known.append(replica.status().address)
+            try:
+                await replica.start(LOOPBACK)
+            except SetupError as error:
+                self._note_failure(replica, error)
+                continue
+            status, is_store = replica.status(), replica.pool.role is Role.STORE
+            self.directory.peer_pools[status.address] = status.pool
+            (self.directory.stores if is_store else self.directory.peers).append(status.address)
+
+    def _note_failure(self, replica: Replica, error: SetupError) -> None:
+        """Raises the error unless another model may still work."""
+        name = replica.status().pool
+        self._failures[model_of(name)] = f"the {name} pool failed: {error}"
+        if not replica.pool.role.runs_model or self._failures.keys() == self._models.keys():
+            raise error
+        for pool in self.directory.pools:
+            if pool.name == name:
+                pool.state, pool.message, pool.ready = PoolState.FAILED, f"failed: {error}", 0
 
     def progress(self) -> ClusterProgress:
-        if self._started and self._started.done():
+        done = bool(self._started and self._started.done())
+        if self._started and done:
             self._started.result()
         statuses = [replica.status() for replica in self.replicas]
-        unsettled = {s.pool: UPDATING for s in statuses if s.state == State.STARTING}
-        gateways = (s for s in statuses if s.role == Role.GATEWAY and s.state == State.READY)
-        serving = self._static or any(Load.of(status).ready for status in gateways)
-        return ClusterProgress(unsettled, serving=serving)
+        unsettled = {s.pool: UPDATING for s in statuses if s.state == State.STARTING and not done}
+        models = [model for status in statuses for model in status.models]
+        failures = {model.key: model.message for model in models if model.message} | self._failures
+        ready = [model.ready for model in models if model.key not in failures]
+        failed = {self._models[key].name: cause for key, cause in failures.items()}
+        serving, all_failed = (
+            self._static or (bool(ready) and all(ready)),
+            bool(models) and not ready,
+        )
+        return ClusterProgress(unsettled, [], serving, failed, all_failed)
 
     def stop(self, drain: bool = True) -> None:
         if self._started:

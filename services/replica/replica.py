@@ -6,6 +6,7 @@ import secrets
 import socket
 import time
 from functools import partial
+from typing import TYPE_CHECKING
 
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -18,15 +19,19 @@ from triptych.protos.internal import replica_pb2, replica_pb2_grpc
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.runners.interface.errors import SetupError
 from triptych.services.config.settings import Settings, join_address
-from triptych.services.config.topology import Pool, Role, State
+from triptych.services.config.topology import TOP_LEVEL, Pool, Role, State
 from triptych.services.replica.ranks import FollowerRanks, StartRank, start_process
 from triptych.services.runtime.adapter_cache import AdapterCache
 from triptych.services.runtime.directory import ClusterDirectory
 from triptych.services.runtime.keys import CLUSTER_TOKEN, client_key
 from triptych.services.runtime.load import Load
+from triptych.services.runtime.measurements import Measurements
 from triptych.services.runtime.server import GrpcContext, internal_server, listen, public_server
 from triptych.services.runtime.service import Service
 from triptych.services.runtime.tls import open_cluster_tls, server_credentials
+
+if TYPE_CHECKING:
+    from triptych.services.gateway.gateway import Gateway
 
 HEALTH_SECONDS = 0.25
 
@@ -60,6 +65,7 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
         self._ranks = FollowerRanks(settings, pool, start_rank)
         self._adapters = AdapterCache(settings.max_adapters)
         self.services: list[Service] = []
+        self.gateway: Gateway | None = None
         self.transports: Transports | None = None  # A gateway has none.
 
     async def start(self, host: str, port: int = 0, advertise: str | None = None) -> None:
@@ -129,23 +135,22 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             assert transports
             return [StoreService(settings.store_mb << 20, transports)]
 
-        from triptych.runners.models.registry import open_model
-        from triptych.services.runtime.identity import compatibility_id
-
-        family = open_model(settings.model, settings.model_impl, self._directory.weights)
-        status.compatibility_id = compatibility_id(family, settings.precision)
         if role is Role.GATEWAY:
             from triptych.services.gateway.gateway import Gateway
             from triptych.services.gateway.service import GatewayService
 
-            self._gateway = Gateway(settings, family, ec, self._directory, channels, self.status)
-            return [GatewayService(settings, self._gateway, self.shares_ports)]
+            self.gateway = Gateway(settings, ec, self._directory, channels, self.status)
+            return [GatewayService(settings, self.gateway, self.shares_ports)]
 
         from triptych.runners.execution.family import DecoderFamily
+        from triptych.runners.models.registry import open_model
         from triptych.services.encoder.service import EncoderService
         from triptych.services.lm.service import LmService
         from triptych.services.replica import devices
+        from triptych.services.runtime.identity import compatibility_id
 
+        family = open_model(settings.model, settings.model_impl)
+        status.compatibility_id = compatibility_id(family, settings.precision)
         pool, adapters, services = self.pool, self._adapters, list[Service]()
         devices.check_pool(family, pool, settings.precision)
         status.kernels = devices.kernel_name(pool)
@@ -162,22 +167,25 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
         adapters.max_bytes = devices.adapter_cache_bytes(settings, pool, last_runner)
         return services
 
-    async def switch_model(self, settings: Settings, expected_id: str) -> None:
-        """Makes a running gateway give new requests to another model. Raises SetupError."""
-        from triptych.runners.models.registry import open_model
+    def switch_role(self, pool: str, role: Role) -> None:
+        """Moves a replica between a prefill and a decode pool. All that it runs goes on."""
+        self.pool = self.pool.model_copy(update={"role": role})
+        self._status.pool, self._status.role = pool, role
 
-        weights = self._directory.weights
-        family = await asyncio.to_thread(open_model, settings.model, settings.model_impl, weights)
-        model = await asyncio.to_thread(self._gateway.open_model, settings, family)
-        if model.peers.compatibility_id != expected_id:
-            raise SetupError(f"{settings.model} has other content on {self._status.node}")
-        await self._gateway.switch_to(model)
-        self.settings, self._status.compatibility_id = settings, expected_id
+    def measurements(self) -> Measurements:
+        measurements = Measurements()
+        for service in self.services:
+            service.measure(measurements)
+        return measurements
 
     def status(self) -> ReplicaStatus:
         status = ReplicaStatus()
         status.CopyFrom(self._status)
         status.transfers.extend(self.transports.status() if self.transports else ())
+        for slot in self.gateway.models.all_slots() if self.gateway else ():
+            status.models.append(slot.status())
+            if slot.key == TOP_LEVEL:
+                status.compatibility_id = slot.compatibility_id
         for service in self.services:
             status.gauges.update(service.load().gauges())
             if status.state == State.READY and service.step_seconds() > self.settings.stall_seconds:

@@ -1,11 +1,22 @@
 """What a replica knows of its cluster."""
 
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 
-from triptych.protos.v1.admin_pb2 import PoolStatus, ReplicaStatus
+from triptych.protos.v1.admin_pb2 import PoolChange, PoolStatus, ReplicaStatus
 from triptych.runners.loading.checkpoint import WeightsSummary
+from triptych.services.config.settings import Settings
 from triptych.services.config.topology import Size
+
+
+@dataclass(frozen=True)
+class WantedModel:
+    """A version of a model that a gateway should serve. What is not given, it works out itself."""
+
+    settings: Settings
+    compatibility_id: str = ""
+    weights: WeightsSummary | None = None
+    small_files: dict[str, str] | None = None  # The digests of the checkpoint's other files.
 
 
 @dataclass
@@ -15,12 +26,15 @@ class ClusterDirectory:
 
     peers: list[str] = field(default_factory=list)
     stores: list[str] = field(default_factory=list)
+    # By address. A peer that is not here serves the top level's model.
+    peer_pools: dict[str, str] = field(default_factory=dict)
+    changes: list[PoolChange] = field(default_factory=list)
     pools: list[PoolStatus] = field(default_factory=list)
     # Replicas that take no work from a gateway: other gateways, and those that come or go.
     others: list[ReplicaStatus] = field(default_factory=list)
-    # Pins a pool's size. It blocks, and raises ValueError for a size that the pool cannot have.
-    scale: Callable[[str, Size], None] | None = None
+    # Pins pools' sizes. It blocks, and raises ValueError for a size that a pool cannot have.
+    scale: Callable[[Mapping[str, Size]], None] | None = None
     # What a cluster's gateways share, and keep across their restarts. It blocks.
     cluster_store: MutableMapping[str, bytes] = field(default_factory=dict)
-    # Of the model that a gateway opens next. Without it, the gateway reads the weights itself.
-    weights: WeightsSummary | None = None
+    # By their keys. With none, a gateway serves the model in its own settings.
+    models: dict[str, WantedModel] = field(default_factory=dict)

@@ -9,6 +9,7 @@ from typing import NoReturn, Protocol
 import grpc
 
 from triptych.services.runtime.load import Load
+from triptych.services.runtime.measurements import Measurements
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,10 @@ class Service(Protocol):
         """Adds its handlers to a server that is not yet running, and returns their names."""
 
     def load(self) -> Load: ...
+
+    def measure(self, into: Measurements) -> None:
+        """Fills in the service's own fields."""
+        return
 
     def step_seconds(self) -> float:
         """How long the service's present step has made no progress."""

@@ -1,4 +1,4 @@
-"""What `triptych plan` predicts for this machine, beside what `triptych bench --only open` measures.
+"""What `triptych plan` predicts for this machine, beside `triptych bench --only open`.
 
 The profile times steps of fixed sizes on a cluster of its own. It sees none of these loads.
 """
@@ -31,7 +31,8 @@ def main():
         file, report = given.save_profile or Path(folder, "profile.json"), Path(folder, "report")
         triptych("plan", SMOLVLM, "--precision", "float32", "--save-profile", file, check=True)
         profile = read_profile(file)
-        with served(SMOLVLM) as cluster:
+        (config := Path(folder, "quiet.yaml")).write_text("{version: 1, log_requests: false}")
+        with served(SMOLVLM, "--config", config, "--precision", "float32") as cluster:
             for index, (name, (rate, share, answer)) in enumerate(LOADS.items()):
                 rate *= given.scale
                 shapes = shapes_for(PROMPT_TOKENS, answer, share, 0, profile.files["low"])

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import gzip
+import itertools
 import json
 import os
 import shlex
@@ -174,11 +175,69 @@ def test_a_mistake_names_its_place(values, place):
         render(values)
 
 
+EMBEDDER = {"key": "embedder", "model": "a/b", "pools": {"encoder": {"replicas": 2}}}
+SPEECH = {
+    "key": "audio",
+    "model": "c/d",
+    "config": {"limits": {"requests": 9}, "slo": {"ttft_seconds": 2}, "devices": 4},
+    "pools": {"encoder": {}, "prefill": {"replicas": "auto"}, "decode": {"podsOf": "prefill"}},
+}
+
+
+def test_each_of_several_models_has_its_own_groups_and_keys():
+    service = render({"model": "", "models": [EMBEDDER, SPEECH]})["RayService"]
+    config = parse_config(user_config(service))
+    assert list(groups(service)) == [
+        "gateway",
+        "store",
+        "embedder-encoder",
+        "audio-encoder",
+        "audio-prefill",
+    ]
+    asked = {resource for pool in config.all_pools().values() for resource in pool.resources}
+    assert asked == {f"pool-{name}" for name in groups(service)}
+    audio = config.models["audio"]
+    assert (set(config.by_model()), audio.limits.requests, audio.devices) == (
+        {"audio", "embedder"},
+        9,
+        4,
+    )
+    assert audio.pools["prefill"].can_swap_with(audio.pools["decode"])
+
+
+def test_adding_changing_and_disabling_a_model_leave_the_other_groups_as_they_are():
+    """KubeRay then keeps the Ray cluster. It looks at no group's `replicas`."""
+
+    def specs(*models):
+        service = render({"models": list(models)})["RayService"]
+        return [group | {"replicas": 0} for group in groups(service).values()], user_config(service)
+
+    steps = [specs()[0], specs(EMBEDDER)[0], specs(EMBEDDER, SPEECH)[0]]
+    assert all(after[: len(before)] == before for before, after in itertools.pairwise(steps))
+    assert specs(EMBEDDER | {"model": "a/newer"}, SPEECH)[0] == steps[-1]
+    kept, config = specs(EMBEDDER | {"enabled": False}, SPEECH)
+    assert (kept, list(config["models"])) == (steps[-1], ["audio"])
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"model": ""}, "model: name a model"),
+        ({"models": [EMBEDDER, EMBEDDER]}, "the worker group embedder-encoder"),
+        ({"models": [EMBEDDER | {"pools": {"decode": {}}}]}, "models.embedder.pools: prefill and"),
+        ({"pools": {"lm": {"podsOf": "nowhere"}}}, "pools.lm.podsOf"),
+    ],
+)
+def test_a_mistake_among_models_names_its_place(values, message):
+    with pytest.raises(RuntimeError, match=message):
+        render(values)
+
+
 def test_the_schema_has_every_setting():
     schema = json.loads((CHART / "values.schema.json").read_text())
     keys = schema["properties"]["config"]["properties"].keys()
     with_values_of_their_own = {"model", "cluster_tls"}
-    assert keys == Settings.model_fields.keys() - with_values_of_their_own | {"upgrade"}
+    assert keys == Settings.model_fields.keys() - with_values_of_their_own | {"upgrade", "devices"}
     limits = schema["properties"]["config"]["properties"]["limits"]["properties"]
     assert limits.keys() == Limits.model_fields.keys()
 

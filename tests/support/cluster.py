@@ -183,7 +183,7 @@ class LocalCluster(Client):
 
 
 @contextlib.contextmanager
-def local_cluster(model, topology="e-pd", pools=None, encoders=1, **settings):
+def local_cluster(model, topology="e-pd", pools=None, encoders=1, all_ready=True, **settings):
     """Checks, on leaving, that every block and lease has come back."""
     fields = {"model": str(model), "served_model_name": "tiny", "precision": "float32"}
     fields |= {
@@ -202,7 +202,7 @@ def local_cluster(model, topology="e-pd", pools=None, encoders=1, **settings):
         eventually(lambda: launcher.progress().settled, 300)
         cluster = LocalCluster(launcher)
         with cluster.channel:
-            eventually(lambda: cluster.status().ready)
+            eventually(lambda: cluster.status().ready or not all_ready)
             yield cluster
             cluster.assert_idle()
     finally:

@@ -74,10 +74,10 @@ class Simulation:
             heapq.heappush(self.in_hand, (encoder.free_at, id(encoder), encoder))
 
     def _scale(self):
-        gateway = ReplicaStatus(gauges={"units_queued": self.waiting + len(self.in_hand)})
+        units = self.waiting + len(self.in_hand)
         replicas = {name: [e.status for e in self.ready(name)] for name in self.encoders}
-        replicas |= {"gateway": [gateway], "lm": []}
-        sizes = self.autoscaler.sizes(self.pools, {}, replicas, {}, self.now)
+        replicas |= {"gateway": [], "lm": []}
+        sizes = self.autoscaler.sizes(self.pools, {}, replicas, {}, self.now, units)
         for name, encoders in self.encoders.items():
             del encoders[sizes[name] :]
             while len(encoders) < sizes[name]:

@@ -1,7 +1,7 @@
-# A Hugging Face name, or a folder under /models (see modelFolder).
+# A Hugging Face name, or a folder under /models (see modelFolder). With "", only `models` run.
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 
-# Any other top-level key of Triptych's config, such as precision, ec or upgrade.
+# Any other top-level key of Triptych's config, such as precision, ec, slo or upgrade.
 config:
   log_format: json
 
@@ -18,6 +18,7 @@ rayVersion: 2.61.0
 #   threads, kvCacheMb, scaling                               likewise
 #   replicas, minReplicas, maxReplicas                        a number, or auto between the bounds
 #   image, resources, nodeSelector, tolerations, affinity     for its pods
+#   podsOf      another pool, whose pods it uses; so prefill and decode replicas can switch roles
 # A gpu or neuron pool asks for tensorParallel such devices a pod, unless its resources say otherwise.
 pools:
   gateway:
@@ -38,6 +39,14 @@ pools:
     replicas: 1
     resources:
       limits: {cpu: 4, memory: 8Gi}
+
+# Further models, behind the same gateways. Add one at the end, and remove one with `enabled: false`:
+# any other change to the list makes KubeRay swap the Ray cluster.
+#   - key: embedder
+#     model: sentence-transformers/all-MiniLM-L6-v2
+#     config: {limits: {requests: 64}}    Its own keys; see docs/config.md.
+#     pools: {encoder: {replicas: 1}}     As above, without gateways and stores.
+models: []
 
 # The most pods in any one pool. KubeRay applies a change only to a new Ray cluster.
 maxPodsPerPool: 100

@@ -15,8 +15,8 @@ from triptych.runners.loading.checkpoint import Checkpoint, WeightsSummary, at_c
 from triptych.runners.models.registry import open_model
 from triptych.services.cluster.preflight import check_adapters
 from triptych.services.cluster.ray.placement import actor_options, nodes_for, pending_reason
-from triptych.services.cluster.release import Release
-from triptych.services.config.schema import Config
+from triptych.services.cluster.release import ModelRelease, Release
+from triptych.services.config.schema import Config, about_model
 
 
 def _summarize(model: str, token: str | None) -> WeightsSummary | SetupError:
@@ -31,11 +31,34 @@ class PendingRelease:
     """A completed config, on its way to being a release. No method waits for another node."""
 
     def __init__(self, config: Config) -> None:
+        self._config, self._models = config, dict[str, ModelRelease]()
+        self._pending = {key: _PendingModel(own) for key, own in config.by_model().items()}
+
+    def poll(self) -> Release | None:
+        """Returns the release once it is known. Raises SetupError."""
+        for key, pending in self._pending.items():
+            with about_model(key):
+                if not (model := self._models.get(key) or pending.poll()):
+                    return None
+            self._models[key] = model
+        return Release.of(self._config, self._models)
+
+    def waits_for(self) -> str:
+        """Says why `poll` has returned None."""
+        return next(p for key, p in self._pending.items() if key not in self._models).waits_for()
+
+    def cancel(self) -> None:
+        for pending in self._pending.values():
+            pending.cancel()
+
+
+class _PendingModel:
+    def __init__(self, config: Config) -> None:
         self._config = config.model_copy(update={"model": at_commit(config.model)})
         self._call: Any = None
         if is_local(self._config.model):
             return
-        pools = {name: pool for name, pool in config.pools.items() if pool.role.runs_model}
+        pools = config.pools
         self._pool = min(pools, key=lambda name: pools[name].minimum == 0)
         here = ray.get_runtime_context().get_node_id()
         if nodes := [node["NodeID"] for pool in pools.values() for node in nodes_for(pool)]:
@@ -49,11 +72,10 @@ class PendingRelease:
         self._call = task.remote(self._config.model, os.environ.get("HF_TOKEN"))
         self._has_node = bool(nodes)
 
-    def poll(self) -> Release | None:
-        """Returns the release once it is known. Raises SetupError."""
+    def poll(self) -> ModelRelease | None:
         config = self._config
         if self._call is None:
-            return Release.of(config)
+            return ModelRelease.of(config)
         if not ray.wait([self._call], timeout=0)[0]:
             return None
         try:
@@ -64,10 +86,9 @@ class PendingRelease:
         if isinstance(weights, SetupError):
             raise weights
         check_adapters(config, open_model(config.model, config.model_impl, weights))
-        return Release.of(config, weights)
+        return ModelRelease.of(config, weights)
 
     def waits_for(self) -> str:
-        """Says why `poll` has returned None."""
         if not self._has_node and (reason := pending_reason(self._config.pools[self._pool], 0)):
             return f"{self._pool} {reason}"
         return f"a node that will run {self._config.served_model_name} is downloading it"

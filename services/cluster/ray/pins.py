@@ -3,14 +3,16 @@
 import contextlib
 import json
 import secrets
+import time
 from collections.abc import Mapping
 
 from triptych.services.cluster.ray.cluster_store import ClusterStore, Section
-from triptych.services.cluster.release import SIZE_KEYS
-from triptych.services.config.topology import Pool, Size
+from triptych.services.config.topology import SIZE_KEYS, Pool, Size
 
 # Then comes the pool's name. The value is JSON: `size`, and in `over` the config's keys of size.
 PREFIX = "pin-1/"
+# The time for a `put` to end. Half of one would start a replica where a switch of roles would do.
+PUT_SECONDS = 0.05
 
 
 class PinnedSizes:
@@ -19,17 +21,28 @@ class PinnedSizes:
     def __init__(self) -> None:
         self._store, self._shared = ClusterStore(Section.SUPERVISOR), ClusterStore(Section.SHARED)
         self._foreign_keys: set[str] = set()
+        self._last_read: dict[str, Size] = {}
 
-    def put(self, pools: Mapping[str, Pool], name: str, size: Size) -> None:
-        if name not in pools:
-            raise ValueError(f"there is no pool {name[:40]!r}; there are {', '.join(pools)}")
-        if cause := pools[name].size_error(size):
-            raise ValueError(f"cannot scale {name}: {cause}")
-        pin = {"size": size, "over": pools[name].model_dump(include=SIZE_KEYS)}
-        self._store[PREFIX + name] = json.dumps(pin).encode()
+    def put(self, pools: Mapping[str, Pool], sizes: Mapping[str, Size]) -> None:
+        """Pins all of these sizes, or raises ValueError and pins none."""
+        for name in sizes:
+            if name not in pools:
+                raise ValueError(f"there is no pool {name[:40]!r}; there are {', '.join(pools)}")
+        for name, size in sizes.items():
+            if cause := pools[name].size_error(size):
+                raise ValueError(f"cannot scale {name}: {cause}")
+        for name, size in sizes.items():
+            pin = {"size": size, "over": pools[name].model_dump(include=SIZE_KEYS)}
+            self._store[PREFIX + name] = json.dumps(pin).encode()
 
     def read(self, pools: Mapping[str, Pool]) -> dict[str, Size]:
         """Forgets the pins of pools that have gone, or whose size in the config has changed."""
+        if (pins := self._read(pools)) != self._last_read:
+            time.sleep(PUT_SECONDS)
+            pins = self._last_read = self._read(pools)
+        return pins
+
+    def _read(self, pools: Mapping[str, Pool]) -> dict[str, Size]:
         self._move_bare_pins()
         pins = {}
         for name, value in self._store.under(PREFIX).items():

@@ -59,8 +59,12 @@ class ControlLoop:
             self._run(replace(pickle.loads(stored), environment=forwarded_environment()))
         threading.Thread(target=self._follow_configs, name="configs", daemon=True).start()
         # KubeRay deletes the old Ray cluster once every deployment of the new one has started.
-        while not (self._supervisor and self._supervisor.progress.settled):
+        while not self._serves_all():
             await asyncio.sleep(POLL_SECONDS)
+
+    def _serves_all(self) -> bool:
+        progress = self._supervisor and self._supervisor.progress
+        return bool(progress and progress.settled and not progress.failed_models)
 
     def _follow_configs(self) -> None:
         applied = None

@@ -7,32 +7,30 @@ import contextlib
 import logging
 import threading
 import time
-from collections import Counter
-from dataclasses import replace
+from collections.abc import Mapping
 
 import ray
 
 from triptych.protos.v1.admin_pb2 import ClusterStatus, PoolStatus
 from triptych.services.cluster.autoscaler import Autoscaler
-from triptych.services.cluster.ray.actor import ReplicaSpec
+from triptych.services.cluster.ray.actor import ModelSpec, ReplicaSpec
 from triptych.services.cluster.ray.cluster_store import ClusterStore, Section
+from triptych.services.cluster.ray.model_control import ModelControl, existing_sizes
 from triptych.services.cluster.ray.pins import PinnedSizes
-from triptych.services.cluster.ray.placement import pending_reason
+from triptych.services.cluster.ray.progress import failed_models, pool_status, unsettled_pools
 from triptych.services.cluster.ray.replica_handle import ReplicaHandle, find_actor, replica_names
-from triptych.services.cluster.ray.served_configs import ServedConfigs
-from triptych.services.cluster.release import Release
+from triptych.services.cluster.release import ModelRelease, Release
 from triptych.services.cluster.rollout import next_step
+from triptych.services.cluster.size_changes import SizeChanges
 from triptych.services.config.schema import Config
-from triptych.services.config.topology import AUTO, PoolState, Role, Size, State
+from triptych.services.config.topology import Pool, Role, Size, State, model_of
 from triptych.services.replica.launcher import UPDATING, ClusterProgress
-from triptych.services.runtime.load import Load
 
 log = logging.getLogger(__name__)
 
 TICK_SECONDS, EAGER_TICK_SECONDS = 1.0, 0.2
 REPLY_SECONDS = 0.2
 DISCOVERY_SECONDS = 10  # How long a new supervisor waits to hear from the replicas that it finds.
-PENDING_SECONDS = 2  # After this, a replica that has never answered may be unplaceable.
 # A replica that is silent for this many times silence_seconds has frozen. Gateways have moved its
 # work by then.
 FROZEN_AFTER = 3
@@ -44,9 +42,10 @@ class Supervisor:
 
     def __init__(self, release: Release, detached: bool) -> None:
         self.release, self._detached = release, detached
-        self.progress = ClusterProgress(dict.fromkeys(release.config.pools, UPDATING))
-        self._pins, self._served_configs = PinnedSizes(), ServedConfigs()
-        self._autoscaler = Autoscaler()
+        self.progress = ClusterProgress(dict.fromkeys(release.pools, UPDATING))
+        self._pins, self._changes = PinnedSizes(), SizeChanges()
+        self._autoscaler = Autoscaler()  # For the shared pools.
+        self._models: dict[str, ModelControl] = {}
         self._replicas: dict[str, ReplicaHandle] = {}
         self._ended: set[str] = set()
         self._settled_at = 0.0  # When the last pool became ready.
@@ -94,25 +93,47 @@ class Supervisor:
 
     def _reconcile(self, release: Release) -> ReplicaSpec:
         """Starts and retires replicas, and returns what gateways should be told next."""
-        config, pools = release.config, release.config.pools
-        self._reap(config)
-        pins = self._pins.read(pools)
-        sizes, in_place = self._sizes(release, pins), config.upgrade == "in-place"
-        views = [replica.view(release) for replica in self._replicas.values()]
-        served = {view.model for view in views if view.role is Role.GATEWAY}
-        earlier = self._served_configs.earlier(release, served, any(v.old_requests for v in views))
-        encoders = {m: name for m, old in earlier.items() if (name := _encoder_pool(old, pins))}
-        step = next_step(views, pools, sizes, release.compatibility_id, in_place, encoders)
-        for name in step.retire:
-            self._replicas[name].retire()
-        for model in step.revive:
-            old = replace(release, config=earlier[model], compatibility_id=model)
-            self._start(old, encoders[model])
-        for pool in step.start:
-            self._start(release, pool)
-        statuses = [self._pool_status(release, n, sizes[n], pins.get(n)) for n in pools]
-        self._publish_progress(release, statuses)
-        return self._gateway_spec(release, statuses, step.switch)
+        self._reap(release.config)
+        pins, sizes = self._pins.read(release.pools), dict[str, int]()
+        running = {model_of(r.pool) for r in self._replicas.values() if r.role.runs_model}
+        for key in self._models.keys() - release.models.keys() - running:
+            self._models.pop(key).served_configs.forget()
+        for key in (*release.models, *running - release.models.keys()):
+            if key not in self._models:
+                self._models[key] = ModelControl(key, self._changes, self._start)
+            sizes |= self._models[key].reconcile(release, list(self._replicas.values()), pins)
+        sizes |= self._reconcile_shared(release, pins)
+
+        replicas = self._replicas.values()
+        pools = [pool_status(release, n, sizes[n], pins.get(n), replicas) for n in release.pools]
+        for pool in pools:
+            pool.changes.update(self._changes.counts[pool.name])
+            if pool.autoscaling and Role(pool.role).runs_model:
+                pool.message = pool.message or self._models[model_of(pool.name)].planner_failure
+        self._publish_progress(release, pools)
+        return self._gateway_spec(release, pools)
+
+    def _reconcile_shared(self, release: Release, pins: Mapping[str, Size]) -> dict[str, int]:
+        """Starts and retires gateways and stores, and returns their pools' sizes."""
+        pools = release.config.shared_pools
+        own = [replica for replica in self._replicas.values() if not replica.role.runs_model]
+        existing = existing_sizes(release, pools, own)
+        ready = {name: [r.status for r in own if r.pool == name and r.ready] for name in pools}
+        sizes = self._autoscaler.sizes(pools, pins, ready, existing, time.monotonic())
+        self._changes.note(sizes, existing, self._autoscaler.reasons)
+        step = next_step([replica.view(release, None) for replica in own], pools, sizes, "", False)
+        # A gateway needs a version of each model to serve. The last store outstays its users.
+        has_models = all(self._models[key].offer for key in release.models)
+        is_upgrading = any(
+            r.role.runs_model and not r.is_current(release) for r in self._replicas.values()
+        )
+        for replica in (self._replicas[name] for name in step.retire):
+            if replica.pool in pools or replica.role is Role.GATEWAY or not is_upgrading:
+                replica.retire()
+        for name in step.start:
+            if has_models or pools[name].role is not Role.GATEWAY:
+                self._start(release, name)
+        return sizes
 
     def _start(self, release: Release, pool: str) -> None:
         replica = ReplicaHandle.start(release, pool, self._detached)
@@ -129,72 +150,45 @@ class Supervisor:
                 log.warning("%s has frozen or stalled; restarting it.", replica.status.id)
                 replica.restart()
 
-    def _sizes(self, release: Release, pins: dict[str, Size]) -> dict[str, int]:
-        pools = release.config.pools
-        staying = [r for r in self._replicas.values() if not r.retiring]
-        ready = {name: [r.status for r in staying if r.pool == name and r.ready] for name in pools}
-        counts = Counter((r.pool, r.is_current(release)) for r in staying)
-        existing = {name: max(counts[name, True], counts[name, False]) for name in pools}
-        return self._autoscaler.sizes(pools, pins, ready, existing, time.monotonic())
-
-    def _pool_status(self, release: Release, name: str, size: int, pin: Size | None) -> PoolStatus:
-        pool = release.config.pools[name]
-        replicas = [r for r in self._replicas.values() if r.pool == name]
-        current = [r for r in replicas if r.is_current(release) and not r.retiring]
-        ready, leaving = sum(r.ready for r in current), len(replicas) - len(current)
-        state = PoolState.READY if ready == size and not leaving else PoolState.UPDATING
-        pending = [r.silent_seconds for r in current if r.status.state == State.PENDING]
-        seconds, message = max(pending, default=0), ""
-        if stuck := next((r for r in current if r.message), None):
-            state, message = PoolState.FAILED if stuck.failed else PoolState.WAITING, stuck.message
-        elif seconds > PENDING_SECONDS and (reason := pending_reason(pool, seconds)):
-            state, message = PoolState.WAITING, reason
-            if pool.ranks > 1 and release.config.cluster_tls:
-                message += "; with cluster_tls, tensor_parallel ranks cannot span nodes"
-        return PoolStatus(
-            name=name,
-            role=pool.role,
-            device=pool.device,
-            target=size,
-            minimum=min(size, pool.minimum),
-            ready=ready,
-            leaving=leaving,
-            autoscaling=(pool.size if pin is None else pin) == AUTO,
-            message=message,
-            state=state,
-        )
-
     def _publish_progress(self, release: Release, pools: list[PoolStatus]) -> None:
-        unsettled = {pool.name: pool for pool in pools if pool.state != PoolState.READY}
         gateways = [r for r in self._replicas.values() if r.role is Role.GATEWAY]
-        for replica in self._replicas.values():
-            behind = replica in gateways and replica.model != release.compatibility_id
-            if behind or replica.switching or replica.pool not in release.config.pools:
-                unsettled.setdefault(replica.pool, UPDATING)
+        failed = failed_models(release, pools, gateways)
+        unsettled = unsettled_pools(release, pools, self._replicas.values(), failed)
         if unsettled or self.progress.unsettled:
             self._settled_at = time.monotonic()
         # Gateways answer `triptych status`, so they must know that the pools have settled.
         informed = all(r.informed_at > self._settled_at for r in gateways)
-        serving = informed and any(r.ready and Load.of(r.status).ready for r in gateways)
+        working = release.models.keys() - failed.keys()
+        serving = any(r.ready and all(r.model(key).ready for key in working) for r in gateways)
         addresses = sorted({r.status.address for r in gateways if r.ready})
-        self.progress = ClusterProgress(unsettled, addresses, serving)
+        causes = {release.models[key].config.name: cause for key, cause in failed.items()}
+        self.progress = ClusterProgress(
+            unsettled, addresses, informed and serving, causes, not working
+        )
 
-    def _gateway_spec(self, release: Release, pools: list[PoolStatus], switch: bool) -> ReplicaSpec:
+    def _gateway_spec(self, release: Release, pools: list[PoolStatus]) -> ReplicaSpec:
         replicas = self._replicas.values()
         stores = [r.status.address for r in replicas if r.ready and r.role is Role.STORE]
-        peers = [r.status.address for r in replicas if r.ready and r.role.runs_model]
+        peers = {r.status.address: r.pool for r in replicas if r.ready and r.role.runs_model}
         others = [r.status for r in replicas if not r.ready or r.role is Role.GATEWAY]
-        cluster = ClusterStatus(pools=pools, replicas=others).SerializeToString()
-        config_json = release.config.model_dump_json()
-        switch_to = release.compatibility_id if switch else ""
-        model = switch_to, (release.weights.digest, release.weights.shapes), release.small_files
-        return ReplicaSpec(stores, peers, cluster, config_json, release.code, *model)
+        cluster = ClusterStatus(pools=pools, replicas=others, changes=self._changes.latest)
+        return ReplicaSpec(
+            stores,
+            peers=list(peers),
+            peer_pools=peers,
+            cluster=cluster.SerializeToString(),
+            config_json=release.config.model_dump_json(),
+            code=release.code,
+            models={key: _model_spec(self._models[key].offer) for key in release.models},
+        )
 
 
-def _encoder_pool(config: Config, pins: dict[str, Size]) -> str | None:
-    """The name of an encoder pool that the operator has not set to zero, if there is one."""
-    encoders = {name: pool for name, pool in config.pools.items() if pool.role is Role.ENCODER}
-    return next((name for name, pool in encoders.items() if pins.get(name, pool.size) != 0), None)
+def _model_spec(model: ModelRelease | None) -> ModelSpec | None:
+    if not model:
+        return None
+    settings = model.config.settings_for(Pool(role=Role.GATEWAY)).model_dump_json()
+    weights = model.weights.digest, model.weights.shapes
+    return settings, model.compatibility_id, weights, model.small_files
 
 
 def take_down(drain_seconds: float) -> None:

@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from triptych import __version__
+from triptych.protos.v1.inference_pb2 import ModelInfo
 from triptych.runners.interface.task import Task
 from triptych.services.config.settings import Settings
 from triptych.services.gateway.api.http_auth import AuthMiddleware
@@ -20,6 +21,7 @@ from triptych.services.gateway.api.openapi import describe
 from triptych.services.gateway.api.page.routes import add_status_page
 from triptych.services.gateway.api.routes import POST_ROUTES, error_body_for
 from triptych.services.gateway.gateway import Gateway
+from triptych.services.gateway.observability.metrics import GatewayCollector
 from triptych.services.gateway.request.errors import RequestError, internal
 
 
@@ -44,28 +46,30 @@ def build_app(gateway: Gateway, settings: Settings) -> ASGIApp:
 def _other_routes(gateway: Gateway) -> FastAPI:
     app = FastAPI(openapi_url=None)  # FastAPI's documentation pages load scripts from a CDN.
     started, description = int(time.time()), functools.cache(lambda: describe(app))
+    collector = GatewayCollector(gateway.known_status, gateway.metrics)
 
-    def model_card(name: str) -> shapes.Json:
-        info = gateway.model.info()
+    def model_card(info: ModelInfo, name: str) -> shapes.Json:
         card = {"id": name, "object": "model", "created": started, "owned_by": "triptych"}
-        parent = None if name == info.name else info.name
+        parent = info.name if name in info.adapters else None
         return card | {"max_model_len": info.context_length, "parent": parent}
 
     @app.get("/v1/models")
     async def models() -> Response:
-        info = await gateway.model.full_info()
-        cards = list(map(model_card, [info.name, *info.adapters]))
+        served = [slot.current for slot in gateway.models.slots.values() if slot.current]
+        infos = [await model.full_info() for model in served]
+        cards = [model_card(info, name) for info in infos for name in (info.name, *info.adapters)]
         return JSONResponse({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        await gateway.model.adapters.find(name)
-        return JSONResponse(model_card(name or gateway.model.info().name))
+        info = await gateway.models.info(name)
+        return JSONResponse(model_card(info, name or info.name))
 
     @app.get("/tokenizer_info")
-    async def tokenizer_info() -> Response:
-        gateway.model.check_task(Task.GENERATE)
-        return JSONResponse(gateway.model.chat.tokenizer_config)
+    async def tokenizer_info(model: str = "") -> Response:
+        await gateway.models.adapter(slot := await gateway.models.find(model, Task.GENERATE), model)
+        (served := slot.serving()).check_task(Task.GENERATE)
+        return JSONResponse(served.chat.tokenizer_config)
 
     @app.get("/version")
     async def version() -> Response:
@@ -81,8 +85,11 @@ def _other_routes(gateway: Gateway) -> FastAPI:
 
     @app.get("/health")
     @app.get("/health/ready")
-    async def ready() -> Response:
-        ready = gateway.ready()
+    async def ready(model: str = "") -> Response:
+        # These routes take no key, so a wrong name is not told the right ones.
+        slots = gateway.models.slots.values()
+        slot = next((each for each in slots if model in (each.key, each.settings.name)), None)
+        ready = bool(slot) and gateway.ready(slot) if model else gateway.ready()
         return JSONResponse({"ready": ready}, 200 if ready else 503)
 
     @app.get("/health/accepting")
@@ -92,7 +99,7 @@ def _other_routes(gateway: Gateway) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(gateway.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
 
     @app.exception_handler(RequestError)
     async def refused(_: Request, error: RequestError) -> Response:

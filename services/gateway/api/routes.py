@@ -22,13 +22,14 @@ class Route(NamedTuple):
 
 async def _load_adapter(http: HttpCall) -> None:
     body = await http.read(bodies.AdapterBody, lambda body: body)
-    info = await http.call.finish(http.gateway.model.adapters.load(body.lora_name, body.lora_path))
+    loading = http.gateway.models.load_adapter(body.lora_name, body.lora_path, body.model)
+    info = await http.call.finish(loading)
     await http.send({"name": info.name, "digest": info.digest, "parts": list(info.parts)})
 
 
 async def _unload_adapter(http: HttpCall) -> None:
     body = await http.read(bodies.AdapterBody, lambda body: body)
-    await http.call.finish(http.gateway.model.adapters.unload(body.lora_name))
+    await http.call.finish(http.gateway.models.unload_adapter(body.lora_name))
     await http.send({"name": body.lora_name})
 
 

@@ -1,6 +1,6 @@
 """The gateway's Prometheus metrics: its own counts, and the figures that replicas report to it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -11,14 +11,14 @@ from triptych.protos.v1.admin_pb2 import ClusterStatus
 BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100)
 # The replicas' gauges that only grow, and so are exported as counters.
 MONOTONIC_GAUGES = ("busy_seconds", "preemptions", "units_encoded", "evictions")
+CHANGE_CAUSES = ("config", "pin", "load", "slo", "devices")
 
 
 class Metrics:
-    """The counters and histograms that a gateway serves at /metrics."""
+    """One model's counters and histograms."""
 
-    def __init__(self, status: Callable[[], ClusterStatus]) -> None:
+    def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
-        registry.register(_ClusterCollector(status))
 
         def counter(name: str, doc: str, *labels: str) -> Counter:
             return Counter(f"triptych_{name}", doc, labels, registry=registry)
@@ -27,6 +27,7 @@ class Metrics:
             return Histogram(f"triptych_{name}", doc, labels, buckets=BUCKETS, registry=registry)
 
         self.requests = counter("requests", "Requests that have ended", "outcome")
+        self.slo_requests = counter("slo_requests", "Requests by how they kept the SLO", "verdict")
         self.resumes = counter("resumes", "Times that a request went back through prefill")
         self.encoded_units = counter("encoded_units", "Units that encoders ran for this gateway")
         self.reused_units = counter("reused_units", "Units that needed no encoder", "source")
@@ -47,14 +48,43 @@ class Metrics:
         return sum(sample.value for sample in samples if sample.name.endswith("_total"))
 
 
-class _ClusterCollector(Collector):
-    """Exports the pools' sizes and the replicas' gauges, as of the last polls."""
+class GatewayCollector(Collector):
+    """Exports each model's counts, the pools' sizes and the replicas' gauges, as last polled."""
 
-    def __init__(self, status: Callable[[], ClusterStatus]) -> None:
-        self._status = status
+    def __init__(
+        self, status: Callable[[], ClusterStatus], models: Callable[[], Mapping[str, Metrics]]
+    ) -> None:
+        self._status, self._models = status, models
 
     def collect(self) -> Iterator[Metric]:
         cluster = self._status()
+        yield from self._cluster_metrics(cluster)
+        yield from self._model_states(cluster)
+        merged: dict[str, Metric] = {}
+        for key, metrics in self._models().items():
+            for family in metrics.registry.collect():
+                samples = [s._replace(labels=s.labels | _model_label(key)) for s in family.samples]
+                family.samples = []
+                merged.setdefault(family.name, family).samples += samples
+        yield from merged.values()
+
+    def _model_states(self, cluster: ClusterStatus) -> Iterator[Metric]:
+        ready = GaugeMetricFamily("triptych_model_ready", "1 if a model's pools are ready")
+        doc = "The share of the latest requests that kept the SLO"
+        attainment = GaugeMetricFamily("triptych_slo_attainment", doc)
+        for model in cluster.models:
+            ready.add_sample(ready.name, _model_label(model.key), model.ready)
+            if model.slo.requests:
+                share = model.slo.met / model.slo.requests
+                attainment.add_sample(attainment.name, _model_label(model.key), share)
+        doc = "Changes of a pool's size"
+        changes = CounterMetricFamily("triptych_pool_changes", doc, labels=["pool", "cause"])
+        for pool in cluster.pools:
+            for cause in CHANGE_CAUSES:  # From 0, or Prometheus would see no first increase.
+                changes.add_metric([pool.name, cause], pool.changes.get(cause, 0))
+        yield from (ready, attainment, changes)
+
+    def _cluster_metrics(self, cluster: ClusterStatus) -> Iterator[Metric]:
         yield GaugeMetricFamily("triptych_ready", "1 if every pool has its minimum", cluster.ready)
         for figure in ("target", "ready"):
             name = f"triptych_pool_{figure}_replicas"
@@ -79,3 +109,7 @@ class _ClusterCollector(Collector):
                     values = [r.pool, r.role, r.id, t.payload, t.transport]
                     family.add_metric(values, getattr(t, figure))
             yield family
+
+
+def _model_label(key: str) -> dict[str, str]:
+    return {"model": key} if key else {}

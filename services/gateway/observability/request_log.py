@@ -20,8 +20,8 @@ RECENT_REQUESTS = 20
 class RequestLog:
     """Records requests as they end, and keeps the latest for the status page."""
 
-    def __init__(self, settings: Settings, metrics: Metrics) -> None:
-        self._metrics, self._log_requests = metrics, settings.log_requests
+    def __init__(self, settings: Settings) -> None:
+        self._log_requests = settings.log_requests
         self.recent: deque[dict[str, Any]] = deque(maxlen=RECENT_REQUESTS)
         self._tracer = None
         if settings.otlp_endpoint:
@@ -29,15 +29,25 @@ class RequestLog:
 
             self._tracer = Tracer(settings.otlp_endpoint)
 
-    def record(self, timeline: Timeline, result: RequestResult, headers: Mapping[str, str]) -> None:
+    def record(
+        self,
+        timeline: Timeline,
+        result: RequestResult,
+        headers: Mapping[str, str],
+        metrics: Metrics,
+        model_key: str,
+    ) -> None:
         seconds, stages = time.monotonic() - timeline.arrived, timeline.stages()
         outcome, usage = result.outcome, result.usage
-        self._metrics.requests.labels(outcome).inc()
+        metrics.requests.labels(outcome).inc()
         for stage in stages:
-            self._metrics.stage_seconds.labels(stage.name).observe(stage.duration_seconds)
+            metrics.stage_seconds.labels(stage.name).observe(stage.duration_seconds)
         entry: dict[str, Any] = {"request_id": timeline.request_id, "outcome": outcome}
         entry |= {field.name: getattr(usage, field.name) for field in usage.DESCRIPTOR.fields}
         entry["media_rows"] = result.media_rows
+        entry |= {
+            name: value for name, value in (("model", model_key), ("slo", result.verdict)) if value
+        }
         if self._tracer:
             entry["trace_id"] = self._tracer.emit(headers, seconds, entry, stages)
         entry["seconds"] = round(seconds, 3)

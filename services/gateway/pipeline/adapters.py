@@ -20,7 +20,7 @@ from triptych.runners.execution.family import ModelFamily
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.loading.lora import check_lora_shapes, read_peft_adapter, unpack_lora
 from triptych.services.config.settings import Settings
-from triptych.services.config.topology import State
+from triptych.services.config.topology import State, qualified
 from triptych.services.gateway.request.errors import (
     RequestError,
     invalid,
@@ -31,7 +31,7 @@ from triptych.services.gateway.routing.peer import FINAL_CODES, PeerError
 from triptych.services.gateway.routing.registry import PeerRegistry
 from triptych.services.runtime.machine import available_memory
 
-# These prefixes of keys in the cluster store include the format's version.
+# Prefixes of keys in the cluster store, with the format's version. A model's key goes before them.
 DIGEST_PREFIX, DATA_PREFIX = "adapter-digest-1/", "adapter-1/"
 NAME = re.compile(r"\w[\w./:@-]{0,127}", re.ASCII)
 # A look-up in the cluster store that takes longer uses its last result: Ray's head may be down.
@@ -77,12 +77,14 @@ class LoraRegistry:
         settings: Settings,
         store: MutableMapping[str, bytes],
         peers: PeerRegistry,
+        model_key: str,
     ) -> None:
+        self._digests, self._data = (qualified(model_key, p) for p in (DIGEST_PREFIX, DATA_PREFIX))
         self._family, self._store, self._peers = family, store, peers
         total_mb = settings.limits.loaded_adapters_mb
         self._max_total = total_mb * 2**20 if total_mb else available_memory() * MEMORY_FRACTION
         self._max_bytes = int(settings.limits.adapter_mb * 2**20)
-        self._model = settings.served_model_name or settings.model
+        self._model = settings.name
         self._configured = {name: self._read(source) for name, source in settings.adapters.items()}
         self._cache: dict[str, LoraAdapter] = {}
         self._threads, self._fetching = ThreadPoolExecutor(4, "adapters"), asyncio.Lock()
@@ -97,8 +99,8 @@ class LoraRegistry:
 
     async def load(self, name: str, source: str) -> AdapterInfo:
         def store() -> None:
-            self._store[DATA_PREFIX + name] = msgpack.packb(adapter.parts)
-            self._store[DIGEST_PREFIX + name] = adapter.digest
+            self._store[self._data + name] = msgpack.packb(adapter.parts)
+            self._store[self._digests + name] = adapter.digest
 
         if not NAME.fullmatch(name):
             raise invalid("name", "must be up to 128 letters, digits and any of _./:@-")
@@ -141,8 +143,8 @@ class LoraRegistry:
 
     async def unload(self, name: str) -> None:
         def remove() -> None:
-            del self._store[DIGEST_PREFIX + name]
-            del self._store[DATA_PREFIX + name]
+            del self._store[self._digests + name]
+            del self._store[self._data + name]
 
         self._check_not_reserved(name)
         self._cache.pop(name, None)
@@ -158,7 +160,7 @@ class LoraRegistry:
     async def names(self) -> list[str]:
         try:
             keys = await self._in_thread(lambda: list(self._store), LOOKUP_SECONDS)
-            loaded = {k.removeprefix(DIGEST_PREFIX) for k in keys if k.startswith(DIGEST_PREFIX)}
+            loaded = {k.removeprefix(self._digests) for k in keys if k.startswith(self._digests)}
         except Exception:  # Ray's errors share no base class.
             loaded = set(self._cache)
         self._cache = {name: adapter for name, adapter in self._cache.items() if name in loaded}
@@ -176,7 +178,7 @@ class LoraRegistry:
 
     async def _find_stored(self, name: str) -> LoraAdapter | None:
         try:
-            key = DIGEST_PREFIX + name
+            key = self._digests + name
             digest = await self._in_thread(lambda: self._store.get(key), LOOKUP_SECONDS)
         except Exception:
             if name in self._cache:
@@ -192,7 +194,7 @@ class LoraRegistry:
         return self._cache.get(name)
 
     def _fetch(self, name: str) -> LoraAdapter:
-        adapter = LoraAdapter(msgpack.unpackb(self._store[DATA_PREFIX + name]))
+        adapter = LoraAdapter(msgpack.unpackb(self._store[self._data + name]))
         try:
             for part in adapter.parts.values():  # The model may have changed since it was loaded.
                 check_lora_shapes(unpack_lora(part), self._family)

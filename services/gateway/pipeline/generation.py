@@ -111,9 +111,9 @@ class Generation:
             if await self._try_local_prefill(start, hashes):
                 return
             call = self._open_call(pick_lm(candidates, hashes, 1), start, hashes)
-            if call.peer.status.role == Role.LM:
+            if not call.hands_off:
                 return await self._finish(call)
-            open_decode = partial(self._open_decode, start, hashes)
+            open_decode = partial(self._open_decode, call.peer, start, hashes)
             if decode := await hand_off(call, self._inbox, open_decode, self._ctx):
                 await self._finish(decode)
         finally:
@@ -141,10 +141,16 @@ class Generation:
         return self._output.finished
 
     async def _open_decode(
-        self, start: lm_pb2.Start, hashes: list[bytes], ticket: kv_pb2.KvTicket
+        self, prefill: Peer, start: lm_pb2.Start, hashes: list[bytes], ticket: kv_pb2.KvTicket
     ) -> LmCall:
         peers = self._pipeline.peers
-        candidates = await peers.wait_for("decode", lambda: peers.ready(Role.DECODE))
+
+        def others() -> list[Peer]:
+            """If prefill has switched to decode, it could wait for the blocks that it holds."""
+            decoders = peers.ready(Role.DECODE)
+            return [p for p in decoders if p is not prefill] if prefill in decoders else decoders
+
+        candidates = await peers.wait_for("decode", others)
         start.ticket.CopyFrom(ticket)
         return self._open_call(pick_lm(candidates, hashes, TRANSFER_COST), start, hashes)
 
@@ -196,7 +202,7 @@ class Generation:
                     self._record_prefill(call, event.tokens)
                 for token in event.tokens.tokens:
                     self.on_token(call, token)
-                if is_first and call.peer.status.role == Role.PREFILL:
+                if is_first and call.hands_off:
                     self._inbox.put_nowait((call, event))
             case "drafts":
                 self._record_drafts(event.drafts)

@@ -8,6 +8,7 @@ from grpc import StatusCode
 
 from triptych.protos.internal import lm_pb2
 from triptych.runners.interface.request import SampledToken
+from triptych.services.config.topology import Role
 from triptych.services.gateway.pipeline.lm_session import LmSession
 from triptych.services.gateway.routing.peer import PeerError
 
@@ -43,6 +44,9 @@ class LmCall:
         self.closed = False
         self.ended = False  # Whether the replica has freed the call by itself.
         self.prefill_tokens = 0 if start.HasField("ticket") else len(start.tokens)
+        # This is by the call and not by the replica's role, which may switch meanwhile.
+        decodes = start.HasField("ticket") or start.max_local_prefill
+        self.hands_off = not decodes and peer.status.role != Role.LM
         self._kv_blocks = kv_blocks
         peer.prefill_tokens += self.prefill_tokens
         peer.kv_blocks += kv_blocks

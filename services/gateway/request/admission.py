@@ -15,7 +15,7 @@ URGENT_SHARE, NORMAL_SHARE, BACKGROUND_SHARE = 1.25, 1.0, 0.5
 
 
 class AdmissionControl:
-    """Counts a gateway's open calls, running requests and buffered bytes against its limits."""
+    """Counts open calls, running requests and buffered bytes against a model's limits."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -26,15 +26,11 @@ class AdmissionControl:
         """Admits a call before its body is read. Raises RequestError."""
         self.check_capacity(priority=-1)
         ticket = AdmissionTicket(self)
-        self.tickets += 1
-        self.bytes += OVERHEAD_BYTES
         try:
             ticket.reserve(0)
             yield ticket
         finally:
-            self.tickets -= 1
-            self.running -= ticket.choices
-            self.bytes -= OVERHEAD_BYTES + ticket.bytes
+            ticket.leave()
 
     def check_capacity(self, priority: int) -> None:
         share = URGENT_SHARE if priority < 0 else BACKGROUND_SHARE if priority else NORMAL_SHARE
@@ -46,8 +42,27 @@ class AdmissionTicket:
     """One request's share of the limits. Its bytes are its body's and its fetched files'."""
 
     def __init__(self, admission: AdmissionControl) -> None:
+        self._join(admission)
+
+    def _join(self, admission: AdmissionControl) -> None:
         self._admission, self.limits = admission, admission.limits
         self.bytes = self.choices = 0
+        admission.tickets += 1
+        admission.bytes += OVERHEAD_BYTES
+
+    def leave(self) -> None:
+        self._admission.tickets -= 1
+        self._admission.running -= self.choices
+        self._admission.bytes -= OVERHEAD_BYTES + self.bytes
+
+    def move_to(self, admission: AdmissionControl) -> None:
+        """Counts the request against its model's limits, now that it is known. Raises
+        RequestError."""
+        if admission is not self._admission:
+            held = self.bytes
+            self.leave()
+            self._join(admission)
+            self.reserve(held)
 
     def reserve(self, total: int) -> None:
         """Sets the request's bytes to `total`, up or down. Raises RequestError."""

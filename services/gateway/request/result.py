@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from triptych.protos.v1.inference_pb2 import Usage
+from triptych.services.runtime.measurements import Verdict
 
 
 @dataclass
@@ -16,3 +17,6 @@ class RequestResult:
     # By time.monotonic. The first is 0 until there is a token.
     first_token_at: float = 0.0
     last_token_at: float = 0.0
+    choices: int = 1
+    ended: bool = False
+    verdict: Verdict | None = None  # None if it runs, has no SLO, or says nothing of the pools.

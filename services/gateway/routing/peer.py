@@ -44,7 +44,7 @@ class Peer(PeerLoad):
     def __init__(
         self, address: str, channel_config: ChannelConfig, changed: Callable[[], None]
     ) -> None:
-        """`changed` is called when the peer's identity or state changes, and not at every poll."""
+        """`changed` is called only when the peer's identity, state or role changes."""
         super().__init__()
         self.status, self._changed = ReplicaStatus(address=address, state=State.STARTING), changed
         self.listed = True  # A peer that the directory no longer lists gets no new work.
@@ -65,7 +65,7 @@ class Peer(PeerLoad):
         if status.id != before.id:
             self.prefixes.clear()
         self.take_report(Load.of(status), units, streams, kv_blocks)
-        if (status.id, status.state) != (before.id, before.state):
+        if (status.id, status.state, status.role) != (before.id, before.state, before.role):
             self._changed()
         if status.state == State.STALLED:
             self.fail_calls("it has stalled")

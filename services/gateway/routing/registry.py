@@ -10,7 +10,7 @@ import grpc
 
 from triptych.connectors.channels import ChannelConfig, is_own_cancellation
 from triptych.protos.internal import replica_pb2
-from triptych.services.config.topology import Role, State
+from triptych.services.config.topology import TOP_LEVEL, Role, State, model_of
 from triptych.services.gateway.request.errors import unavailable
 from triptych.services.gateway.routing.peer import Peer
 from triptych.services.runtime.directory import ClusterDirectory
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class PeerRegistry:
-    """The replicas that a gateway knows. Only ready ones of its compatibility id get work."""
+    """One model's replicas, and the stores. Only ready ones of its compatibility id get work."""
 
     def __init__(
         self,
@@ -31,11 +31,14 @@ class PeerRegistry:
         compatibility_id: str,
         wait_seconds: float,
         channel_config: ChannelConfig,
+        model_key: str = TOP_LEVEL,
     ) -> None:
+        self._model_key = model_key
         self._directory, self._channel_config = directory, channel_config
         self.compatibility_id, self.wait_seconds = compatibility_id, wait_seconds
         self._peers: dict[str, Peer] = {}
         self._pollers: dict[str, asyncio.Task[None]] = {}
+        self._polls_due: dict[str, asyncio.Event] = {}
         self._changed = asyncio.Event()
         # These are cached until a peer changes, so that routing does not scan every peer.
         self._ready: dict[Role, list[Peer]] = {}
@@ -102,17 +105,25 @@ class PeerRegistry:
                 poller.cancel()
 
     def _read_directory(self) -> None:
-        listed = {*self._directory.stores, *self._directory.peers}
+        directory, pools = self._directory, self._directory.peer_pools
+        own = (peer for peer in directory.peers if model_of(pools.get(peer, "")) == self._model_key)
+        listed = {*directory.stores, *own}
         for address in listed - self._peers.keys():
             peer = self._peers[address] = Peer(address, self._channel_config, self._on_peer_change)
-            self._pollers[address] = asyncio.create_task(self._keep_polling(peer))
+            due = self._polls_due[address] = asyncio.Event()
+            self._pollers[address] = asyncio.create_task(self._keep_polling(peer, due))
         for address, peer in list(self._peers.items()):
             if peer.listed != (address in listed):
                 peer.listed = not peer.listed
                 self._on_peer_change()
+            if peer.status.state == State.READY and pools.get(address, "") not in (
+                "",
+                peer.status.pool,
+            ):
+                self._polls_due[address].set()  # It has switched roles.
             unwanted = not peer.listed or self._needs_new_channel(peer)
             if unwanted and not peer.units and not peer.streams:
-                del self._peers[address]
+                del self._peers[address], self._polls_due[address]
                 self._pollers.pop(address).cancel()
 
     def _needs_new_channel(self, peer: Peer) -> bool:
@@ -125,12 +136,15 @@ class PeerRegistry:
         self._read_directory()
         await asyncio.gather(*map(self.poll, self.all()))
 
-    async def _keep_polling(self, peer: Peer) -> None:
+    async def _keep_polling(self, peer: Peer, due: asyncio.Event) -> None:
         try:
             while True:
                 await self.poll(peer)
+                due.clear()
                 awaited = peer.status.state in (State.STARTING, State.UNREACHABLE)
-                await asyncio.sleep(EAGER_POLL_SECONDS if awaited else POLL_SECONDS)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(EAGER_POLL_SECONDS if awaited else POLL_SECONDS):
+                        await due.wait()
         finally:
             await peer.channel.close()
 

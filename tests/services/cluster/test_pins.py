@@ -23,7 +23,7 @@ for key, value in dict(encoder={PIN!r}, gone={PIN!r}, store="[1]", theirs=b"\\x8
 _internal_kv_put(b"\\xff", "{{}}", namespace="triptych")
 _internal_kv_put("pin-1/lm", {PIN!r}, namespace="triptych/supervisor")
 pools = {{role: Pool(role=role, max_replicas=4) for role in ("encoder", "lm", "store", "gateway")}}
-PinnedSizes().put(pools, "gateway", 2)
+PinnedSizes().put(pools, {{"gateway": 2}})
 read = [PinnedSizes().read(pools) for _ in range(2)]
 PinnedSizes().clear()
 print(json.dumps([*read, keys("triptych"), keys("triptych/supervisor")]))

@@ -35,14 +35,14 @@ def test_a_changed_file_replaces_the_pools_that_read_it(vision_model, tmp_path, 
     assert [
         name for name in old.revisions if old.revisions[name] != new.revisions[name]
     ] == replaced
-    assert old.compatibility_id == new.compatibility_id
+    assert old.models[""].compatibility_id == new.models[""].compatibility_id
 
 
 def test_a_summary_stands_for_the_weights(vision_model, tmp_path):
     bare = tmp_path / "bare"
     shutil.copytree(vision_model, bare, ignore=shutil.ignore_patterns("*.safetensors"))
     whole = open_model(str(vision_model))
-    summarized = open_model(str(bare), summary=release_of(vision_model).weights)
+    summarized = open_model(str(bare), summary=release_of(vision_model).models[""].weights)
     for identity in (model_identity, compatibility_id):
         assert identity(summarized, Precision.FLOAT32) == identity(whole, Precision.FLOAT32)
     assert summarized.linear_shapes() == whole.linear_shapes()

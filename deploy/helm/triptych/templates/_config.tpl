@@ -13,16 +13,16 @@ triptych/release: {{ .Release.Name | quote }}
 {{- .Values.secrets.existingSecret | default (include "triptych.name" .) -}}
 {{- end -}}
 
-{{/* The pools that run, each with its role, and with the replicas that it starts with. */}}
-{{- define "triptych.pools" -}}
+{{/* Some pools, each with its role, and with the replicas that it starts with. Takes pools, and
+     their path in the values. */}}
+{{- define "triptych.completePools" -}}
 {{- $pools := dict -}}
 {{- $roles := list -}}
-{{- $encodes := false -}}
-{{- range $name, $values := .Values.pools -}}
+{{- range $name, $values := .pools -}}
   {{- if not (kindIs "invalid" $values) -}}
     {{- $pool := merge (deepCopy $values) (dict "role" $name) -}}
     {{- if not (has $pool.role (list "gateway" "store" "encoder" "prefill" "decode" "lm")) -}}
-      {{- fail (printf "pools.%s.role: this key is required" $name) -}}
+      {{- fail (printf "%s.%s.role: this key is required" $.path $name) -}}
     {{- end -}}
     {{- $fixed := and (hasKey $pool "replicas") (ne (toString $pool.replicas) "auto") -}}
     {{- $_ := set $pool "first" (int (ternary $pool.replicas (dig "minReplicas" 1 $pool) $fixed)) -}}
@@ -31,39 +31,124 @@ triptych/release: {{ .Release.Name | quote }}
     {{- $_ := set $pool "ranks" (ternary 1 $degree (eq (dig "device" "cpu" $pool) "neuron")) -}}
     {{- $_ := set $pools $name $pool -}}
     {{- $roles = append $roles $pool.role -}}
-    {{- $encodes = or $encodes (eq $pool.role "encoder") (dig "withEncoder" false $pool) -}}
   {{- end -}}
+{{- end -}}
+{{- if ne (has "prefill" $roles) (has "decode" $roles) -}}
+  {{- fail (printf "%s: prefill and decode pools need each other; the lm role does both" .path) -}}
+{{- end -}}
+{{- range $name, $pool := $pools -}}
+  {{- with $pool.podsOf -}}
+    {{- $host := get $pools . | default dict -}}
+    {{- if or (not $host) $host.podsOf (ne (toJson (pick $host "device" "tensorParallel")) (toJson (pick $pool "device" "tensorParallel"))) -}}
+      {{- fail (printf "%s.%s.podsOf: name a pool with pods of its own, and the same device and tensorParallel" $.path $name) -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+{{- toYaml $pools -}}
+{{- end -}}
+
+{{/* The top level's pools that run. */}}
+{{- define "triptych.pools" -}}
+{{- $pools := include "triptych.completePools" (dict "pools" .Values.pools "path" "pools") | fromYaml -}}
+{{- $roles := list -}}
+{{- $encodes := false -}}
+{{- range $name, $pool := $pools -}}
+  {{- if or $.Values.model (has $pool.role (list "gateway" "store")) -}}
+    {{- $roles = append $roles $pool.role -}}
+    {{- $encodes = or $encodes (eq $pool.role "encoder") (dig "withEncoder" false $pool) -}}
+  {{- else -}}
+    {{- $_ := unset $pools $name -}}
+  {{- end -}}
+{{- end -}}
+{{- if not (or .Values.model .Values.models) -}}
+  {{- fail "model: name a model, or list some under models" -}}
 {{- end -}}
 {{- if not (has "gateway" $roles) -}}
   {{- fail "pools: a gateway pool is required" -}}
 {{- end -}}
-{{- if ne (has "prefill" $roles) (has "decode" $roles) -}}
-  {{- fail "pools: prefill and decode pools need each other; the lm role does both" -}}
-{{- end -}}
 {{- $generates := or (has "lm" $roles) (has "prefill" $roles) -}}
-{{- if not (or $generates $encodes) -}}
+{{- if and .Values.model (not (or $generates $encodes)) -}}
   {{- fail "pools: no pool generates; add an lm pool, or prefill and decode" -}}
 {{- end -}}
-{{- if not (and $encodes $generates (eq (dig "ec" "store://" .Values.config) "store://")) -}}
+{{- $stores := and $encodes $generates -}}
+{{- range .Values.models -}}
+  {{- $own := list -}}
+  {{- range include "triptych.modelPools" . | fromYaml -}}
+    {{- $own = concat $own (list .role) (ternary (list "encoder") list (dig "withEncoder" false .)) -}}
+  {{- end -}}
+  {{- $stores = or $stores (and (has "encoder" $own) (or (has "lm" $own) (has "prefill" $own))) -}}
+{{- end -}}
+{{- /* Among several models a store stays even if unused, or the next model would cause a swap. */ -}}
+{{- if or (ne (dig "ec" "store://" .Values.config) "store://") (not (or $stores .Values.models)) -}}
   {{- $_ := unset $pools "store" -}}
-{{- else if not (has "store" $roles) -}}
+{{- else if and $stores (not (has "store" $roles)) -}}
   {{- fail "pools: a store pool is required, unless config.ec names another connector" -}}
 {{- end -}}
 {{- toYaml $pools -}}
 {{- end -}}
 
-{{/* Triptych's config. Each pool asks for the one resource that only its own pods have. */}}
-{{- define "triptych.config" -}}
+{{/* The pools of one entry of `models`. */}}
+{{- define "triptych.modelPools" -}}
+{{- include "triptych.completePools" (dict "pools" .pools "path" (printf "models.%s.pools" .key)) -}}
+{{- end -}}
+
+{{/* The worker groups, each with a name and a pool. Those of `models` come last and in order, since
+     KubeRay adds a group to a running cluster only at the end of the list. */}}
+{{- define "triptych.groups" -}}
+{{- $groups := list -}}
+{{- range $name, $pool := include "triptych.pools" . | fromYaml -}}
+  {{- $groups = append $groups (dict "name" $name "pool" $pool) -}}
+{{- end -}}
+{{- range $entry := .Values.models -}}
+  {{- range $name, $pool := include "triptych.modelPools" $entry | fromYaml -}}
+    {{- $_ := set $pool "first" (ternary $pool.first 0 (dig "enabled" true $entry)) -}}
+    {{- $groups = append $groups (dict "name" (printf "%s-%s" $entry.key $name) "pool" $pool) -}}
+  {{- end -}}
+{{- end -}}
+{{- $own := list -}}
+{{- $names := list -}}
+{{- range $groups -}}
+  {{- if has .name $names -}}
+    {{- fail (printf "models: two pools would both have the worker group %s; change a key" .name) -}}
+  {{- end -}}
+  {{- $names = append $names .name -}}
+  {{- $own = ternary $own (append $own .) (hasKey .pool "podsOf") -}}
+{{- end -}}
+{{- toYaml $own -}}
+{{- end -}}
+
+{{/* Pools as the config has them. Takes pools, and the prefix of their groups' names. Each asks for
+     the one resource that only its own pods have. */}}
+{{- define "triptych.configPools" -}}
 {{- $pools := dict -}}
-{{- range $name, $values := include "triptych.pools" . | fromYaml -}}
-  {{- $pool := dict "resources" (dict (printf "pool-%s" $name) 1) -}}
+{{- range $name, $values := .pools -}}
+  {{- $pool := dict "resources" (dict (printf "pool-%s%s" $.prefix ($values.podsOf | default $name)) 1) -}}
   {{- range $key, $value := pick $values "role" "device" "replicas" "minReplicas" "maxReplicas" "withEncoder" "tensorParallel" "threads" "kvCacheMb" "scaling" -}}
     {{- $_ := set $pool (snakecase $key) $value -}}
   {{- end -}}
   {{- $_ := set $pools $name $pool -}}
 {{- end -}}
+{{- toYaml $pools -}}
+{{- end -}}
+
+{{/* Triptych's config. */}}
+{{- define "triptych.config" -}}
+{{- $pools := include "triptych.configPools" (dict "pools" (include "triptych.pools" . | fromYaml) "prefix" "") | fromYaml -}}
+{{- $models := dict -}}
+{{- range .Values.models -}}
+  {{- if dig "enabled" true . -}}
+    {{- $given := dict "pools" (include "triptych.modelPools" . | fromYaml) "prefix" (printf "%s-" .key) -}}
+    {{- $own := dict "model" .model "pools" (include "triptych.configPools" $given | fromYaml) -}}
+    {{- $_ := set $models .key (mergeOverwrite (deepCopy (.config | default dict)) $own) -}}
+  {{- end -}}
+{{- end -}}
 {{- $defaults := dict "host" "0.0.0.0" "grpc_port" 50051 "http_port" 8000 "drain_seconds" 30 -}}
-{{- $ours := dict "version" 1 "model" .Values.model "pools" $pools -}}
+{{- $ours := dict "version" 1 "pools" $pools -}}
+{{- range $key, $value := dict "model" .Values.model "models" $models -}}
+  {{- if $value -}}
+    {{- $_ := set $ours $key $value -}}
+  {{- end -}}
+{{- end -}}
 {{- if .Values.tls.existingSecret -}}
   {{- $_ := set $ours "tls" (dict "cert" "/tls/tls.crt" "key" "/tls/tls.key") -}}
 {{- end -}}

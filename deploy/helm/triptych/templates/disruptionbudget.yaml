@@ -1,5 +1,7 @@
 {{- if .Values.disruptionBudget.enabled }}
-{{- range $name, $pool := include "triptych.pools" . | fromYaml }}
+{{- range include "triptych.groups" . | fromYamlArray }}
+{{- $name := .name }}
+{{- $pool := .pool }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -47,7 +47,9 @@ spec:
         {{- $head := merge (dict "role" "head") .Values.head }}
         {{- include "triptych.pod" (dict "root" . "name" "ray.head" "pool" $head) | nindent 8 }}
     workerGroupSpecs:
-      {{- range $name, $pool := include "triptych.pools" . | fromYaml }}
+      {{- range include "triptych.groups" . | fromYamlArray }}
+      {{- $name := .name }}
+      {{- $pool := .pool }}
       - groupName: {{ $name | quote }}
         replicas: {{ $pool.first }}
         minReplicas: 0

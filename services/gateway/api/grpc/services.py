@@ -106,7 +106,9 @@ class InferenceApi:
             "TranscribeStream": streaming_handler(self._transcribe_stream),
             "Embed": self._unary(api.EmbedRequest, ClientCall.embed),
             "Rerank": self._unary(api.RerankRequest, ClientCall.rerank),
-            "GetModelInfo": unary_handler(self._model_info),
+            "GetModelInfo": grpc.unary_unary_rpc_method_handler(
+                self._model_info, api.GetModelInfoRequest.FromString, serialize
+            ),
         }
         return grpc.method_handlers_generic_handler(INFERENCE, methods)
 
@@ -147,9 +149,11 @@ class InferenceApi:
             # The audio's end may have been a cancellation, which must not count as `ok`.
             await call.finish(asyncio.sleep(CANCELLATION_SECONDS))
 
-    async def _model_info(self, _: object, context: GrpcContext) -> api.ModelInfo:
+    async def _model_info(
+        self, request: api.GetModelInfoRequest, context: GrpcContext
+    ) -> api.ModelInfo:
         async with authorized(self._gateway, context):
-            return await self._gateway.model.full_info()
+            return await self._gateway.models.info(request.model)
 
 
 async def _generate(call: ClientCall, request: api.GenerateRequest) -> api.GenerateResponse:
@@ -170,18 +174,21 @@ class AdminApi(admin_pb2_grpc.AdminServicer):
         async with authorized(self._gateway, context, as_admin=True):
             if not (request.auto or request.HasField("replicas")):
                 raise invalid("size", "set replicas, or auto to true")
-            await self._gateway.scale(request.pool, AUTO if request.auto else request.replicas)
+            size = AUTO if request.auto else request.replicas
+            await self._gateway.scale(request.pool, size, request.source)
             return admin.ScaleReply()
 
     async def LoadAdapter(
         self, request: admin.LoadAdapterRequest, context: GrpcContext
     ) -> admin.AdapterInfo:
         async with authorized(self._gateway, context, as_admin=True):
-            return await self._gateway.model.adapters.load(request.name, request.source)
+            return await self._gateway.models.load_adapter(
+                request.name, request.source, request.model
+            )
 
     async def UnloadAdapter(
         self, request: admin.UnloadAdapterRequest, context: GrpcContext
     ) -> admin.UnloadAdapterReply:
         async with authorized(self._gateway, context, as_admin=True):
-            await self._gateway.model.adapters.unload(request.name)
+            await self._gateway.models.unload_adapter(request.name)
             return admin.UnloadAdapterReply()

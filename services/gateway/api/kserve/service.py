@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 
 from triptych import __version__
 from triptych.protos.internal import kserve_pb2 as kserve
+from triptych.runners.interface.task import Task
 from triptych.services.config.settings import Limits
 from triptych.services.gateway.api.grpc import services as rpc
 from triptych.services.gateway.api.grpc.reader import GrpcReader
@@ -57,13 +58,16 @@ class KserveApi:
 
     async def _model_ready(self, model: kserve.ModelName, context: GrpcContext) -> Message:
         async with rpc.authorized(self._gateway, context):
-            info = await self._gateway.model.full_info()
-            known = model.name in (info.name, *info.adapters)
-            return kserve.BoolResponse(value=known and self._gateway.ready())
+            try:
+                await self._gateway.models.info(model.name)
+                slot = await self._gateway.models.find(model.name)
+            except RequestError:
+                return kserve.BoolResponse(value=False)
+            return kserve.BoolResponse(value=bool(model.name) and self._gateway.ready(slot))
 
     async def _model_metadata(self, model: kserve.ModelName, context: GrpcContext) -> Message:
         async with rpc.authorized(self._gateway, context):
-            await self._gateway.model.adapters.find(model.name)
+            await self._gateway.models.info(model.name)
         inputs, outputs = (
             [kserve.Tensor(name=name, datatype=kind, shape=[-1]) for name, kind in tensors.items()]
             for tensors in (INPUTS, OUTPUTS)
@@ -73,8 +77,8 @@ class KserveApi:
         )
 
     async def _generate(self, call: ClientCall, exchange: InferExchange) -> ResponseStream:
-        with self._gateway.model.in_use():  # An upgrade must not close it during the look-up.
-            await self._gateway.model.adapters.find(exchange.model)
+        models = self._gateway.models
+        await models.adapter(await models.find(exchange.model, Task.GENERATE), exchange.model)
         return await call.generate(exchange.request)
 
     async def _infer(self, _: object, context: GrpcContext) -> Message:

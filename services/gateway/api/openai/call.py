@@ -116,7 +116,7 @@ class HttpCall:
 
     @property
     def model_name(self) -> str:
-        return self.gateway.model.info().name
+        return self.call.model.info().name
 
     async def generate(self, request: api.GenerateRequest) -> tuple[ResponseStream, str]:
         """Starts generating. Returns the stream, and the model's name for the response."""

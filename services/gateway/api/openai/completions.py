@@ -45,7 +45,7 @@ async def detokenize(http: HttpCall) -> None:
 async def tokenize(http: HttpCall) -> None:
     request = await http.read(bodies.TokenizeBody, bodies.TokenizeBody.to_request)
     tokens = list((await http.call.tokenize(request)).token_ids)
-    context = http.gateway.model.info().context_length
+    context = http.call.model.info().context_length
     await http.send({"count": len(tokens), "max_model_len": context, "tokens": tokens})
 
 

@@ -234,6 +234,7 @@ class AdapterBody(StrictModel):
 
     lora_name: str
     lora_path: str = ""
+    model: str = ""  # The one that it adapts, among several.
 
 
 def prompt_message(prompt: str | list[int]) -> api.Prompt:

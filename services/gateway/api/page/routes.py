@@ -9,6 +9,7 @@ from google.protobuf.json_format import MessageToDict
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
+from triptych.protos.v1.inference_pb2 import ModelInfo
 from triptych.runners.interface.media import Modality
 from triptych.services.config.settings import Limits
 from triptych.services.gateway.api.page.preview import Previewer
@@ -33,6 +34,9 @@ class _RevalidatedFiles(StaticFiles):
 def add_status_page(app: FastAPI, gateway: Gateway, limits: Limits) -> None:
     html, previewer = (STATIC_DIR / "index.html").read_text(), Previewer(limits)
 
+    def infos() -> dict[str, ModelInfo]:
+        return {key: s.current.info() for key, s in gateway.models.slots.items() if s.current}
+
     @app.get("/")
     async def page() -> Response:
         return HTMLResponse(html, headers={"content-security-policy": CONTENT_SECURITY_POLICY})
@@ -40,13 +44,16 @@ def add_status_page(app: FastAPI, gateway: Gateway, limits: Limits) -> None:
     @app.get("/page/model", include_in_schema=False)
     async def model() -> Response:
         """Like all under /page, this needs no key, so the page can lay out its box at once."""
-        info = gateway.model.info()
-        return JSONResponse({"tasks": list(info.tasks), "modalities": list(info.modalities)})
+        models = [
+            {"key": key, "tasks": list(info.tasks), "modalities": list(info.modalities)}
+            for key, info in infos().items()
+        ]
+        return JSONResponse({"models": models})
 
     @app.post("/preview", include_in_schema=False)
     async def preview(request: Request) -> Response:
         """This decodes a user's file, so it is outside /page, where it needs the API key."""
-        if Modality.IMAGE not in gateway.model.info().modalities:
+        if all(Modality.IMAGE not in info.modalities for info in infos().values()):
             raise invalid("", "this model takes no pictures")
         try:
             return JSONResponse(await previewer.preview(request.stream()))
@@ -59,10 +66,11 @@ def add_status_page(app: FastAPI, gateway: Gateway, limits: Limits) -> None:
         cluster = MessageToDict(
             known, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
         )
-        metrics = gateway.metrics
+        metrics = gateway.metrics().values()
         names = ("prompt_tokens", "cached_tokens", "encoded_units", "reused_units")
-        totals = {name: metrics.total(getattr(metrics, name)) for name in names}
+        totals = {name: sum(m.total(getattr(m, name)) for m in metrics) for name in names}
         extras = {"totals": totals, "recent": list(gateway.request_log.recent)}
-        return JSONResponse(cluster | extras | {"has_media": gateway.model.has_encoder})
+        encodes = any(s.current and s.current.has_encoder for s in gateway.models.slots.values())
+        return JSONResponse(cluster | extras | {"has_media": encodes})
 
     app.mount("/page", _RevalidatedFiles(directory=STATIC_DIR))  # Last, or it would hide a route.

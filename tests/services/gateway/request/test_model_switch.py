@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from support.cluster import eventually, local_cluster, paused, question, tokens_of
-from triptych.runners.models.registry import open_model
+from triptych.services.runtime.directory import WantedModel
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +19,7 @@ async def switch(cluster):
     gateway, settings = cluster.service("gateway").gateway, cluster.replica("gateway").settings
     closed = []
     gateway.model._closing.callback(closed.append, True)
-    await gateway.switch_to(gateway.open_model(settings, open_model(settings.model)))
+    await gateway.models.first.switch_to(gateway.models.first.open(WantedModel(settings)))
     return closed
 
 
@@ -33,7 +33,7 @@ def test_an_idle_model_closes_at_the_switch(own_cluster):
     async def scenario():
         closed = await switch(own_cluster)
         await settle()
-        assert closed and not own_cluster.service("gateway").gateway._old_models
+        assert closed and not own_cluster.service("gateway").gateway.models.first.old
 
     own_cluster.run(scenario())
 

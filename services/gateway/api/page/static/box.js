@@ -1,11 +1,12 @@
 // The "Try it" box: lays out the fields of the model's task, and runs that task.
-import { $, div } from "./dom.js";
+import { $, div, element } from "./dom.js";
 import { FILE_KINDS, kindOf, preview } from "./files.js";
 import { GatewayError } from "./gateway.js";
 import { TASKS } from "./tasks.js";
 
 const either = new Intl.ListFormat("en-GB", { type: "disjunction" });
 let fittedTo, task, kinds; // `kinds` are the modalities of the files that the model takes.
+let offered; // The models that the gateway serves.
 let running, previewing; // Their AbortControllers.
 
 function chosen() {
@@ -40,8 +41,20 @@ async function showPreview() {
   if (!signal.aborted) $("preview").replaceChildren(...shown);
 }
 
-// Called at every poll, since an upgrade may bring a model with another task.
-export function fitBox(model) {
+// Called at every poll, since an upgrade may bring other models, or one with another task.
+export function offerModels({ models }) {
+  if (JSON.stringify(offered) === JSON.stringify(models)) return;
+  offered = models;
+  const select = $("chosen-model");
+  const before = select.value;
+  select.replaceChildren(...models.map(({ key }) => Object.assign(element("option", "", key || "default"), { value: key })));
+  if (models.some(({ key }) => key === before)) select.value = before;
+  select.parentElement.hidden = models.length < 2;
+  fitBox();
+}
+
+function fitBox() {
+  const model = offered[$("chosen-model").selectedIndex] ?? { tasks: [], modalities: [] };
   if (fittedTo === JSON.stringify(model)) return;
   fittedTo = JSON.stringify(model);
   task = TASKS[model.tasks.find((name) => name in TASKS)];
@@ -71,7 +84,8 @@ function causeOf(error) {
 async function run() {
   const { signal } = (running = new AbortController());
   const texts = $("texts").value.split("\n").filter((line) => line.trim());
-  const input = { ...chosen(), question: $("question").value, texts, low: $("low").checked };
+  const model = $("chosen-model").value;
+  const input = { ...chosen(), model, question: $("question").value, texts, low: $("low").checked };
   for (const id of ["reasoning", "answer"]) $(id).replaceChildren();
   showNote("Working…", "faint");
   try {
@@ -87,6 +101,7 @@ $("try").onsubmit = async (event) => {
   await run();
   [$("ask").disabled, $("stop").hidden] = [false, true];
 };
+$("chosen-model").onchange = fitBox;
 $("stop").onclick = () => running.abort();
 $("file").onchange = () => {
   showFields();

@@ -5,7 +5,7 @@ const STAGES = ["prepare", "encode", "prefill", "transfer", "decode"];
 const share = (part, whole) => (whole ? `${Math.round((100 * part) / whole)}%` : "–");
 const duration = (seconds) => (seconds < 1 ? `${Math.round(1000 * seconds)} ms` : `${seconds.toFixed(2)} s`);
 
-function figures({ replicas, pools, totals, has_media: hasEncoder }) {
+function figures({ replicas, pools, models, totals, has_media: hasEncoder }) {
   const sum = (gauge, role) =>
     replicas.filter((r) => !role || r.role === role).reduce((n, r) => n + (r.gauges[gauge] ?? 0), 0);
   const hasLm = [...replicas, ...pools].some((r) => ["lm", "prefill", "decode"].includes(r.role));
@@ -16,6 +16,7 @@ function figures({ replicas, pools, totals, has_media: hasEncoder }) {
     hasLm && ["KV in use", share(sum("kv_blocks_used"), sum("kv_blocks"))],
     hasLm && hasEncoder && ["Units reused", share(totals.reused_units, totals.reused_units + totals.encoded_units)],
     hasLm && ["Prompt tokens cached", share(totals.cached_tokens, totals.prompt_tokens)],
+    ...models.map(({ key, slo }) => slo && [`${key ? `${key} within` : "Within"} the SLO`, share(slo.met, slo.requests)]),
   ]
     .filter(Boolean)
     .map(([name, value]) => div("card", div("faint", name), div("figure", value)));
@@ -78,7 +79,7 @@ function requestRow(request) {
     return bar;
   });
   const units = request.media_units ? `, ${request.encoded_units}/${request.media_units} encoded` : "";
-  const summary = `${request.prompt_tokens} in, ${request.completion_tokens} out${units}`;
+  const summary = `${request.model ? `${request.model}: ` : ""}${request.prompt_tokens} in, ${request.completion_tokens} out${units}`;
   const outcome = span({ ok: "good", cancelled: "wait" }[request.outcome] ?? "bad", request.outcome);
   const name = div("", `${request.request_id.slice(0, 8)} `, outcome);
   name.title = request.request_id;
@@ -91,8 +92,16 @@ function requestRow(request) {
   );
 }
 
+function changeRow({ time, pool, before, after, reason }) {
+  const when = new Date(1000 * time).toLocaleTimeString();
+  return div("", span("faint", `${when} `), element("strong", "", `${pool} ${before} → ${after}`), `: ${reason}`);
+}
+
 export function showCluster(status) {
-  fill($("model"), status.model);
+  const several = status.models.length > 1;
+  fill($("model"), status.models.map(({ name, ready }) => name + (several && !ready ? " (not ready)" : "")).join(", "));
+  $("history").hidden = !status.changes.length;
+  fill($("changes"), ...status.changes.slice(0, 8).map(changeRow));
   fill($("figures"), ...figures(status));
   fill($("pools"), ...poolCards(status));
   const seen = new Set(status.recent.flatMap((request) => request.stages.map(([name]) => name)));

@@ -1,5 +1,5 @@
 // Polls the gateway, and says whether the figures on the page are current.
-import { fitBox } from "./box.js";
+import { offerModels } from "./box.js";
 import { showCluster } from "./cluster.js";
 import { $, fill } from "./dom.js";
 import { get } from "./gateway.js";
@@ -31,7 +31,7 @@ function showFigures(shown) {
 
 async function refresh() {
   const signal = AbortSignal.timeout(GIVE_UP_MS);
-  const fitted = get("page/model", signal).then(fitBox);
+  const fitted = get("page/model", signal).then(offerModels);
   try {
     const [status] = await Promise.all([get("admin/status", signal), fitted]);
     showCluster(status);

@@ -17,11 +17,11 @@ function write(id, text = "") {
   if (atEnd) node.scrollTop = node.scrollHeight;
 }
 
-async function chat({ file, kind, question, low }, signal) {
+async function chat({ model, file, kind, question, low }, signal) {
   const content = [{ type: "text", text: question }];
   if (file) content.unshift(await chatPart(file, kind, low ? "low" : "auto"));
   const streamed = { stream: true, stream_options: { include_usage: true } };
-  const body = { messages: [{ role: "user", content }], temperature: 0, ...streamed };
+  const body = { model, messages: [{ role: "user", content }], temperature: 0, ...streamed };
   let cut, tokens;
   for await (const { choices, usage } of events(await post("v1/chat/completions", body, signal))) {
     write("reasoning", choices[0]?.delta.reasoning);
@@ -33,16 +33,17 @@ async function chat({ file, kind, question, low }, signal) {
   if (!$("answer").hasChildNodes()) return "The model gave an empty answer.";
 }
 
-async function transcribe({ file }, signal) {
+async function transcribe({ model, file }, signal) {
   const form = new FormData();
+  form.append("model", model);
   form.append("file", file);
   form.append("stream", "true");
   for await (const { delta } of events(await post("v1/audio/transcriptions", form, signal))) write("answer", delta);
   if (!$("answer").hasChildNodes()) return "No speech was found.";
 }
 
-async function embed({ texts }, signal) {
-  const { data } = await (await post("v1/embeddings", { input: texts }, signal)).json();
+async function embed({ model, texts }, signal) {
+  const { data } = await (await post("v1/embeddings", { model, input: texts }, signal)).json();
   const first = data[0].embedding;
   const start = first.slice(0, 3).map((value) => value.toFixed(3));
   $("answer").append(
@@ -52,8 +53,8 @@ async function embed({ texts }, signal) {
   );
 }
 
-async function rerank({ question, texts }, signal) {
-  const { results } = await (await post("v1/rerank", { query: question, documents: texts }, signal)).json();
+async function rerank({ model, question, texts }, signal) {
+  const { results } = await (await post("v1/rerank", { model, query: question, documents: texts }, signal)).json();
   const rows = results.map((result) => scored(texts[result.index], result.relevance_score));
   $("answer").append(div("faint", "Scores, best first:"), ...rows);
 }

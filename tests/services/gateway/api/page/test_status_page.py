@@ -18,6 +18,7 @@ from support.heic import heic
 from support.processes import WHISPER, free_ports, program
 from support.tiny import TEXT_TEMPLATE, picture, sound, to_bytes, to_wav
 from triptych.protos.v1 import inference_pb2 as api
+from triptych.protos.v1.admin_pb2 import PoolChange
 
 MARKUP = "<img src=x onerror=alert(1)>"
 TEXTS = ["one text", MARKUP, "and quite another"]
@@ -271,3 +272,24 @@ def test_reasoning_is_shown_apart_from_the_answer(page, text_model):
         page.get_by_label("Question").fill("Why?")
         assert press(page, "Ask") == choice.text.strip()
         assert page.locator("#reasoning").text_content().strip() == choice.reasoning.strip() != ""
+
+
+def test_several_models_can_be_tried_and_attainment_and_changes_are_shown(
+    page, text_model, tmp_path
+):
+    retrieval.add_pooling(retrieval.write_encoder(tmp_path, "Bert"))
+    models = {"vectors": str(tmp_path)}
+    with local_cluster(
+        text_model, models=models, slo={"ttft_seconds": 500}, context_length=60
+    ) as cluster:
+        change = PoolChange(time=1e9, pool="lm", before=1, after=2, reason=MARKUP)
+        cluster.launcher.directory.changes = [change]
+        page.goto(cluster.url)
+        expect(page.locator("#changes")).to_contain_text(f"lm 1 → 2: {MARKUP}")
+        page.locator("#question").fill("Hi")
+        page.get_by_role("button", name="Ask").click()
+        expect(page.locator("#figures")).to_contain_text("Within the SLO100%")
+        page.get_by_label("Model").select_option("vectors")
+        page.get_by_role("button", name="Embed").click()
+        expect(page.locator("#answer")).to_contain_text("Cosine similarity")
+        expect(page.locator("#recent")).to_contain_text("vectors: ")

@@ -1,0 +1,66 @@
+"""A model's latest requests, and how they stand to its SLO."""
+
+import time
+from collections import deque
+
+from triptych.protos.v1.admin_pb2 import SloStatus
+from triptych.services.config.settings import Slo
+from triptych.services.gateway.request.result import RequestResult
+from triptych.services.runtime.measurements import RECORD_SECONDS, RECORDS, RequestRecord, Verdict
+
+OUR_FAILURES = ("overloaded", "unavailable", "timeout", "internal")
+
+
+def judge(result: RequestResult, arrived: float, slo: Slo) -> Verdict | None:
+    """Judges a request as it ends. One that makes no tokens has its whole time as its first's."""
+    if result.outcome in OUR_FAILURES:
+        return Verdict.FAILED
+    if not result.usage.prompt_tokens or result.outcome not in ("ok", "cancelled"):
+        return None
+    if (result.first_token_at or time.monotonic()) - arrived > slo.ttft:
+        return Verdict.TTFT
+    if result.outcome == "cancelled" and not result.first_token_at:
+        return None
+    later_tokens = max(1, result.usage.completion_tokens / result.choices - 1)
+    is_slow = (result.last_token_at - result.first_token_at) / later_tokens > slo.token
+    return Verdict.TOKEN if is_slow else Verdict.MET
+
+
+class RecentRequests:
+    """Holds requests from their arrival, since those that queue for long matter most."""
+
+    def __init__(self) -> None:
+        self._requests: deque[tuple[float, RequestResult]] = deque(maxlen=RECORDS)
+        self._verdicts: deque[tuple[float, Verdict]] = deque(maxlen=RECORDS)
+
+    def add(self, arrived: float, result: RequestResult) -> None:
+        self._requests.append((arrived, result))
+
+    def add_verdict(self, verdict: Verdict) -> None:
+        self._verdicts.append((time.monotonic(), verdict))
+
+    def status(self, slo: Slo) -> SloStatus:
+        since = time.monotonic() - RECORD_SECONDS
+        verdicts = [verdict for at, verdict in self._verdicts.copy() if at > since]
+        counts = {"requests": len(verdicts), "met": verdicts.count(Verdict.MET)}
+        return SloStatus(**slo.model_dump(exclude_none=True), **counts)
+
+    def records(self) -> list[RequestRecord]:
+        """It leaves out those that have ended without asking anything of the pools."""
+        now = time.monotonic()
+        return [
+            RequestRecord(
+                now - arrived,
+                result.usage.prompt_tokens,
+                result.usage.cached_tokens,
+                result.usage.media_units,
+                result.usage.encoded_units,
+                result.media_rows,
+                result.usage.completion_tokens,
+                result.max_tokens,
+                result.ended,
+                result.verdict,
+            )
+            for arrived, result in self._requests
+            if result.usage.prompt_tokens or result.verdict or not result.ended
+        ]
