@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from triptych.services.runtime.step_times import StepSample
 
-# A gateway keeps so many of a model's latest requests, for at most so long.
-RECORDS, RECORD_SECONDS = 512, 300
+# A gateway keeps so many of a model's latest requests, for at most so long. Most of them have
+# ended, even if limits.requests are running.
+RECORDS, RECORD_SECONDS = 2048, 300
 
 
 class Verdict(StrEnum):

@@ -24,18 +24,19 @@ def main():
     parser.add_argument("--profile", type=Path, default=SAMPLE, help="One of SmolVLM.")
     parser.add_argument("--devices", type=int, default=10)
     parser.add_argument("--seconds", type=float, default=900, help="For each shape of traffic.")
+    parser.add_argument("--share", type=float, default=0.8, help="Of the devices, that each needs.")
     parser.add_argument("--only", choices=("rebalancing", "plans"))
     given = parser.parse_args()
     if given.only != "plans":
-        rebalancing(read_profile(given.profile), given.devices, given.seconds)
+        rebalancing(read_profile(given.profile), given.devices, given.seconds, given.share)
     for name, flags in PLANS.items() if given.only != "rebalancing" else ():
         began = time.monotonic()
         triptych("plan", SMOLVLM, "--profile", given.profile, "--devices", 200, *flags, check=True)
         print(f"a plan for 200 devices, {name}: {time.monotonic() - began:.0f} s", flush=True)
 
 
-def rebalancing(profile, devices, seconds):
-    phases, config = shifting_traffic(profile, devices), config_for(SHIFTING_SLO, devices)
+def rebalancing(profile, devices, seconds, share):
+    phases, config = shifting_traffic(profile, devices, share), config_for(SHIFTING_SLO, devices)
     print("offered:", ", ".join(f"{phase.rate:.2f}" for phase in phases), "requests a second")
     best, split = max(
         (fixed_goodput(profile, s, phases, seconds, SHIFTING_SLO), s) for s in splits(devices)

@@ -46,7 +46,7 @@ def repeating(*calls):
 
 
 def test_serve_takes_a_vision_model_an_embedder_and_whisper():
-    speech = recording(spoken("The weather is very nice today."))
+    speech = recording(spoken("The children were playing in the garden until the sun went down."))
     with (
         served(SMOLVLM, MINILM, WHISPER, "--topology", "epd") as cluster,
         Client(cluster.address) as own,
@@ -66,7 +66,7 @@ def test_serve_takes_a_vision_model_an_embedder_and_whisper():
         assert any(
             word in seen.result().choices[0].text.lower() for word in ("rocket", "launch", "space")
         )
-        assert "weather" in heard.result().text.lower()
+        assert "children" in heard.result().text.lower()
         assert vectors[0] @ vectors[1] > vectors[0] @ vectors[2] + 0.2
         assert [r.role for r in cluster.status().replicas].count("store") == 1
 

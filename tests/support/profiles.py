@@ -25,15 +25,15 @@ def sped_up(profile, encoder=1, lm=1, **changes):
     return type(profile).model_validate(fields)
 
 
-def shifting_traffic(profile, devices):
+def shifting_traffic(profile, devices, share=0.8):
     """Many pictures, long prompts and long answers. Each comes at the highest rate, in steps of
-    2%, at which the formulas give it 80% of the devices."""
+    2%, at which the formulas give it this share of the devices."""
     file, roles, phases = profile.files["low"], (Role.ENCODER, Role.PREFILL, Role.DECODE), []
     layout = Layout(Topology.E_P_D, dict.fromkeys(roles, profile), dict.fromkeys(roles, 1))
     for prompt, answer, pictures in ((30, 30, 2), (1500, 30, 0), (30, 600, 0)):
         shapes, rate = shapes_for(prompt, answer, pictures, 0, file), 0.1
         planner = Planner(Question([profile], shapes, SHIFTING_SLO, None), print)
-        while sum(planner.needs(layout, 1.02 * rate).values()) < 0.8 * devices:
+        while sum(planner.needs(layout, 1.02 * rate).values()) < share * devices:
             rate *= 1.02
         phases.append(Traffic(rate, shapes))
     return phases

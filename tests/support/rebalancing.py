@@ -1,6 +1,7 @@
 """The supervisor's own sizing, on a simulated cluster whose traffic changes its shape."""
 
 import itertools
+import math
 from functools import partial
 
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
@@ -11,12 +12,20 @@ from triptych.services.config.topology import Role, Topology
 from triptych.services.planning.layout import Layout
 from triptych.services.planning.simulation.cluster import SimulatedCluster
 from triptych.services.planning.simulation.prediction import latencies
-from triptych.services.runtime.measurements import RECORDS, Measurements, RequestRecord, Verdict
+from triptych.services.runtime.measurements import (
+    RECORD_SECONDS,
+    RECORDS,
+    Measurements,
+    RequestRecord,
+    Verdict,
+)
 from triptych.services.runtime.step_times import StepSample
 
 ROLES = (Role.ENCODER, Role.PREFILL, Role.DECODE)
 TICK_SECONDS = 4
 PATIENCE_SECONDS = 300  # How long the last requests get to end.
+# A fixed split with so many is minutes behind, and falling further. Simulating on would be slow.
+HOPELESS_CALLS = 300
 
 
 def config_for(slo, devices=None, most=64):
@@ -43,19 +52,23 @@ def verdict(request, slo):
     return Verdict.TTFT if ttft > slo.ttft else Verdict.TOKEN if token > slo.token else Verdict.MET
 
 
-def run(cluster, phases, seconds, slo, requests=None):
-    """Returns the goodput."""
-    requests = [] if requests is None else requests
+def run(cluster, phases, seconds, slo, requests, most_calls=math.inf):
+    """Returns the goodput. Past `most_calls` open calls, all later requests count as misses."""
     for time, shape in arrivals(phases, seconds):
         cluster.clock.run_until(time)
+        if len(cluster.calls) > most_calls:
+            break
         requests.append(cluster.submit(shape))
-    cluster.clock.run_until(len(phases) * seconds + PATIENCE_SECONDS)
+    else:
+        cluster.clock.run_until(len(phases) * seconds + PATIENCE_SECONDS)
     return sum(verdict(r, slo) is Verdict.MET for r in requests) / (len(phases) * seconds)
 
 
 def fixed_goodput(profile, sizes, phases, seconds, slo):
     """Each phase starts with empty queues, which favours a split that one of them overloads."""
-    return sum(run(cluster_of(profile, sizes), [p], seconds, slo) for p in phases) / len(phases)
+    return sum(
+        run(cluster_of(profile, sizes), [p], seconds, slo, [], HOPELESS_CALLS) for p in phases
+    ) / len(phases)
 
 
 def splits(devices):
@@ -106,7 +119,8 @@ class Supervised:
         pools, ready = cluster.pools, {role: len(cluster.pools[role]) for role in ROLES}
         units = len(cluster.waiting_units) + sum(encoder.units for encoder in pools[Role.ENCODER])
         tokens = sum(lm.scheduler.queued_tokens for lm in pools[Role.PREFILL] + pools[Role.DECODE])
-        records = [list(map(self._record, self.requests[-RECORDS:]))]
+        recent = (r for r in self.requests[-RECORDS:] if r.arrived > now - RECORD_SECONDS)
+        records = [list(map(self._record, recent))]
         seen = self._measured, records, Backlog(units, tokens), now
         needs = self._needs.needs(config, dict.fromkeys(ROLES, "auto"), ready, *seen)
         statuses = {role: [ReplicaStatus()] * count for role, count in ready.items()}

@@ -21,7 +21,7 @@ class PinnedSizes:
     def __init__(self) -> None:
         self._store, self._shared = ClusterStore(Section.SUPERVISOR), ClusterStore(Section.SHARED)
         self._foreign_keys: set[str] = set()
-        self._last_read: dict[str, Size] = {}
+        self._last_read: dict[str, bytes] = {}
 
     def put(self, pools: Mapping[str, Pool], sizes: Mapping[str, Size]) -> None:
         """Pins all of these sizes, or raises ValueError and pins none."""
@@ -37,21 +37,21 @@ class PinnedSizes:
 
     def read(self, pools: Mapping[str, Pool]) -> dict[str, Size]:
         """Forgets the pins of pools that have gone, or whose size in the config has changed."""
-        if (pins := self._read(pools)) != self._last_read:
+        if self.have_changed():
             time.sleep(PUT_SECONDS)
-            pins = self._last_read = self._read(pools)
-        return pins
-
-    def _read(self, pools: Mapping[str, Pool]) -> dict[str, Size]:
         self._move_bare_pins()
-        pins = {}
-        for name, value in self._store.under(PREFIX).items():
+        pins, self._last_read = {}, self._store.under(PREFIX)
+        for name, value in self._last_read.items():
             pin = json.loads(value)
             if name in pools and pin["over"] == pools[name].model_dump(include=SIZE_KEYS):
                 pins[name] = pin["size"]
             else:
                 self._store.pop(PREFIX + name, None)
         return pins
+
+    def have_changed(self) -> bool:
+        """Since the last `read`."""
+        return self._store.under(PREFIX) != self._last_read
 
     def _move_bare_pins(self) -> None:
         """Takes over the pins of 0.1.0, whose gateways can still write one during an upgrade."""

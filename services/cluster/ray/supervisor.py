@@ -67,12 +67,19 @@ class Supervisor:
                 unheard = any(r.status.state == State.PENDING for r in self._replicas.values())
                 if spec or not unheard or time.monotonic() > discovery_ends:
                     spec = self._reconcile(self.release)
+                self._pause()
             except Exception:
                 if self._closing.is_set():
                     return
                 log.exception("The supervisor could not act; the replicas go on as they are.")
                 self._closing.wait(5)
-            self._closing.wait(TICK_SECONDS if self.progress.settled else EAGER_TICK_SECONDS)
+
+    def _pause(self) -> None:
+        """Waits for the next tick, which comes early for a new pin."""
+        for _ in range(round(TICK_SECONDS / EAGER_TICK_SECONDS)):
+            is_closing = self._closing.wait(EAGER_TICK_SECONDS)
+            if is_closing or not self.progress.settled or self._pins.have_changed():
+                return
 
     def _find_replicas(self) -> None:
         names = replica_names()

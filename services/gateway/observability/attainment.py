@@ -9,6 +9,7 @@ from triptych.services.gateway.request.result import RequestResult
 from triptych.services.runtime.measurements import RECORD_SECONDS, RECORDS, RequestRecord, Verdict
 
 OUR_FAILURES = ("overloaded", "unavailable", "timeout", "internal")
+VERDICTS = 512  # Attainment is of at most so many requests.
 
 
 def judge(result: RequestResult, arrived: float, slo: Slo) -> Verdict | None:
@@ -31,7 +32,7 @@ class RecentRequests:
 
     def __init__(self) -> None:
         self._requests: deque[tuple[float, RequestResult]] = deque(maxlen=RECORDS)
-        self._verdicts: deque[tuple[float, Verdict]] = deque(maxlen=RECORDS)
+        self._verdicts: deque[tuple[float, Verdict]] = deque(maxlen=VERDICTS)
 
     def add(self, arrived: float, result: RequestResult) -> None:
         self._requests.append((arrived, result))

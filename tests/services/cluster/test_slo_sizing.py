@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from support.profiles import SHIFTING_SLO, sample_profile, shifting_traffic, sped_up
 from support.rebalancing import TICK_SECONDS, Supervised, config_for, fixed_goodput, splits, verdict
+from triptych.services.cluster import slo_needs
 from triptych.services.cluster.rebalancer import Rebalancer
 from triptych.services.cluster.rollout import ReplicaView, role_switches, within_budget
 from triptych.services.config.topology import Pool
@@ -36,12 +37,15 @@ def test_pools_grow_to_keep_the_slo_with_little_to_spare_and_shrink_again():
     assert supervised.history[-1] == (1, 1, 1)
 
 
-def test_misses_correct_a_cost_model_that_is_too_hopeful():
-    hopeful = sped_up(PROFILE, lm=1.8)
+@pytest.mark.parametrize("corrects", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_misses_correct_a_cost_model_that_is_too_hopeful(corrects, monkeypatch):
+    if not corrects:
+        monkeypatch.setattr(slo_needs, "MOST_CORRECTION", 1)
+    hopeful = sped_up(PROFILE, lm=2.5)
     supervised = Supervised(PROFILE, config_for(SHIFTING_SLO), (1, 1, 1), steps_of=hopeful)
-    supervised.run([Traffic(1.2, shapes_for(30, 400, 0, 0, None))], 900)
-    assert late_attainment(supervised) >= 0.85
-    assert supervised._needs._corrections["decode"] > 1
+    supervised.run([Traffic(3, shapes_for(30, 300, 0, 0, None))], 700)
+    assert (late_attainment(supervised) >= 0.9) == corrects
+    assert max(decode for _, _, decode in supervised.history) <= 6
 
 
 def test_a_steady_load_moves_no_device_once_it_is_split():

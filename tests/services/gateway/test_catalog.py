@@ -5,9 +5,9 @@ import httpx
 import openai
 import pytest
 
-from support import retrieval
 from support.adapters import write_adapter
 from support.cluster import eventually, local_cluster, paused, question, tokens_of
+from support.processes import MINILM
 from support.reference import Reference, assert_matches
 from support.tiny import picture
 from triptych import Client
@@ -23,20 +23,12 @@ def ask(model, *parts, **options):
 
 
 @pytest.fixture(scope="module")
-def embedder(tmp_path_factory):
-    retrieval.add_pooling(
-        folder := retrieval.write_encoder(tmp_path_factory.mktemp("bert"), "Bert")
-    )
-    return folder
-
-
-@pytest.fixture(scope="module")
-def cluster(vision_model, text_model, embedder):
+def cluster(vision_model, text_model):
     text = {"model": str(text_model), "slo": {"ttft_seconds": 500}}
     models = {
         "text": text | {"served_model_name": "org/text", "limits": {"requests": 2}},
         "twin": text | {"served_model_name": "org/twin", "slo": {"ttft_seconds": 1e-9}},
-        "vectors": {"model": str(embedder), "served_model_name": "org/vectors"},
+        "vectors": {"model": MINILM, "served_model_name": "org/vectors"},
     }
     with local_cluster(vision_model, models=models) as cluster:
         yield cluster
@@ -131,15 +123,15 @@ def test_an_adapter_belongs_to_the_model_that_it_was_loaded_for(
     assert len(client.models.list().data) == 4
 
 
-def test_a_model_that_cannot_load_leaves_the_others_serving(text_model, embedder, monkeypatch):
+def test_a_model_that_cannot_load_leaves_the_others_serving(text_model, monkeypatch):
     def refuse(*_):
         raise SetupError("it is out of memory")
 
     monkeypatch.setattr(devices, "open_encoder", refuse)
-    with local_cluster(text_model, models={"vectors": str(embedder)}, all_ready=False) as cluster:
+    with local_cluster(text_model, models={"vectors": MINILM}, all_ready=False) as cluster:
         assert len(tokens_of(cluster.generate(ask("tiny")))) == 12
         failure = "the vectors.encoder pool failed: it is out of memory"
-        assert cluster.launcher.progress().failed_models == {str(embedder): failure}
+        assert cluster.launcher.progress().failed_models == {MINILM: failure}
         assert [model.message for model in cluster.status().models] == ["", failure]
         paths = "accepting", "ready", "ready?model=tiny", "ready?model=vectors", "ready?model=no"
         codes = [httpx.get(f"{cluster.url}/health/{path}").status_code for path in paths]

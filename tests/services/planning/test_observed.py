@@ -31,6 +31,17 @@ def test_a_request_that_still_waits_is_taken_to_be_like_the_others():
 
 
 def test_long_answers_count_as_long_before_they_end_but_not_past_their_limit():
-    running = [ENDED._replace(generated_tokens=300, ended=False, max_tokens=n) for n in (400, 4096)]
+    counts = (10, 4096), (300, 400), (600, 4096)
+    running = [
+        ENDED._replace(generated_tokens=n, max_tokens=most, ended=False) for n, most in counts
+    ]
     answers = [shape.answer_tokens for shape in observed_traffic([[ENDED, *running]]).shapes]
-    assert answers == [50, 400, 950]
+    assert answers == [50, (50 + 400 + 1200) // 3, 400, 1200]
+
+
+def test_answers_that_outlast_the_window_have_their_real_length():
+    """Each has 600 tokens and takes a minute."""
+    records = [
+        r._replace(generated_tokens=min(600, int(10 * r.age)), ended=r.age >= 60) for r in steady(5)
+    ]
+    assert {shape.answer_tokens for shape in observed_traffic([records]).shapes} == {600}

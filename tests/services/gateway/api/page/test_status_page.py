@@ -15,7 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 from support import documents, recordings, retrieval
 from support.cluster import local_cluster, paused, question
 from support.heic import heic
-from support.processes import WHISPER, free_ports, program
+from support.processes import MINILM, WHISPER, free_ports, program
 from support.tiny import TEXT_TEMPLATE, picture, sound, to_bytes, to_wav
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.protos.v1.admin_pb2 import PoolChange
@@ -274,11 +274,8 @@ def test_reasoning_is_shown_apart_from_the_answer(page, text_model):
         assert page.locator("#reasoning").text_content().strip() == choice.reasoning.strip() != ""
 
 
-def test_several_models_can_be_tried_and_attainment_and_changes_are_shown(
-    page, text_model, tmp_path
-):
-    retrieval.add_pooling(retrieval.write_encoder(tmp_path, "Bert"))
-    models = {"vectors": str(tmp_path)}
+def test_several_models_can_be_tried_and_attainment_and_changes_are_shown(page, text_model):
+    models = {"vectors": MINILM}
     with local_cluster(
         text_model, models=models, slo={"ttft_seconds": 500}, context_length=60
     ) as cluster:
