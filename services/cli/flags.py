@@ -11,9 +11,10 @@ import typer
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.precision import Precision
 from triptych.services.config.file import read_config
-from triptych.services.config.schema import Config, parse_config
+from triptych.services.config.schema import Config
 from triptych.services.config.settings import Settings
 from triptych.services.config.topology import Device
+from triptych.services.config.validation import parse_config
 from triptych.services.runtime.keys import API_KEY
 from triptych.services.runtime.logs import configure_logging
 

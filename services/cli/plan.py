@@ -97,6 +97,7 @@ def plan(
     from triptych.services.planning.profile import read_profile
     from triptych.services.planning.request_log import read_request_log
     from triptych.services.planning.search import Planner, Question
+    from triptych.services.planning.traffic import shapes_for
 
     # Profiling takes minutes, so all that can be wrong without it is found first.
     for path in filter(None, (save_profile, write_config, write_values, chart)):
@@ -104,7 +105,8 @@ def plan(
             raise SetupError(f"cannot write a file at {path}")
     if log:
         _refuse_beside(context, "--log", TRAFFIC_FLAGS)
-        read_request_log(log, log_model, None)
+        if not (read_request_log(log, log_model, None).rate or rate):
+            raise SetupError(f"{log} has only one request, so give a --rate")
     if profile:
         own = ("name", "device", "tensor_parallel", "precision", "threads", "kv_cache_mb")
         _refuse_beside(context, "--profile", (*own, "model_impl", "save_profile"))
@@ -133,10 +135,8 @@ def plan(
     if log:
         traffic = read_request_log(log, log_model, file)
         rate, shapes = rate or traffic.rate, traffic.shapes
-        console.print(f"{log} has {len(shapes)} answers, and {traffic.rate:.3g} requests a second.")
+        console.print(f"{log} has {traffic.rate:.3g} requests a second.")
     else:
-        from triptych.services.planning.traffic import shapes_for
-
         if pictures and not file:
             raise SetupError(f"--pictures: no profile has a picture in {detail} detail")
         shapes = shapes_for(prompt_tokens, answer_tokens, pictures, reuse, file)

@@ -12,14 +12,7 @@ from triptych.runners.loading.checkpoint import Checkpoint, is_local, small_file
 from triptych.runners.loading.hub import split_revision
 from triptych.runners.loading.lora import read_peft_adapter
 from triptych.runners.models.registry import create_family, open_model
-from triptych.services.config.schema import (
-    NO_GENERATOR,
-    Config,
-    ConfigError,
-    ModelConfig,
-    about_model,
-    pool_errors,
-)
+from triptych.services.config.schema import Config, ModelConfig
 from triptych.services.config.topology import (
     AUTO,
     LM_ROLES,
@@ -32,6 +25,7 @@ from triptych.services.config.topology import (
     model_of,
     qualified,
 )
+from triptych.services.config.validation import NO_GENERATOR, ConfigError, about_model, pool_errors
 from triptych.services.gateway.media.options import read_options
 from triptych.services.gateway.request.errors import RequestError
 from triptych.services.replica.devices import check_pool

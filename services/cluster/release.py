@@ -10,9 +10,10 @@ from pathlib import Path
 from blake3 import blake3
 
 from triptych.runners.loading.checkpoint import WeightsSummary, at_commit, small_file_digests
-from triptych.services.config.schema import Config, about_model
+from triptych.services.config.schema import Config
 from triptych.services.config.settings import Settings
 from triptych.services.config.topology import LM_ROLES, SIZE_KEYS, Pool, Role, model_of
+from triptych.services.config.validation import about_model
 from triptych.services.runtime.keys import ADMIN_KEY, API_KEY
 
 # What replicas take from the environment of whoever deploys them.

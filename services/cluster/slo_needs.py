@@ -57,13 +57,13 @@ class SloNeeds:
         now: float,
     ) -> dict[str, Need]:
         """`wanted` has each pool's pin, or else its size. `requests` has each gateway's. A pool
-        that has yet to time a step is left out."""
+        that has yet to time a step is left out, and so are all while no request has come."""
         assert config.slo
         pools = config.pools
         self._fit(pools, measured)
         names = [name for name in pools if name in self._lm or name in self._encoder]
         if not (traffic := observed_traffic(requests)):
-            return dict.fromkeys(names, Need(0, "no request has come lately"))
+            return {}
         has_decoders = any(pool.role is Role.DECODE for pool in pools.values())
         first_lm = (self._lm[n] for n in names if pools[n].role in (Role.PREFILL, Role.LM))
         demand = Demand(

@@ -7,7 +7,8 @@ from typing import Any
 import yaml
 
 from triptych.runners.interface.errors import SetupError
-from triptych.services.config.schema import VERSION, Config, ConfigError, KeyPath, parse_config
+from triptych.services.config.schema import VERSION, Config
+from triptych.services.config.validation import ConfigError, KeyPath, parse_config
 
 # These limits are far above any real file. They bound what YAML aliases can expand to.
 MAX_KEYS, MAX_DEPTH = 20_000, 16

@@ -55,19 +55,18 @@ class ModelCatalog:
         """
         slots = list(self.slots.values())
         if len(slots) == 1 or not (name or task):
-            return self.first
+            return await self.first.opened()
         if not name:
             able = [slot for slot in slots if slot.current and task in slot.current.info().tasks]
-            # While another is closed, its tasks are unknown, and it may be the one that is meant.
-            is_sure = len(able) == 1 and all(slot.current for slot in slots)
-            if is_sure or (able and able[0].key == TOP_LEVEL):
+            if (top := self.slots.get(TOP_LEVEL)) and (top in able or not top.current):
+                return await top.opened()
+            if len(able) == 1:
                 return able[0]
-            if able or not all(slot.current for slot in slots):
-                raise invalid("model", f"name one of the served models: {self._listed()}")
-            raise invalid("model", f"none has the task {task}; the models are {self._listed()}")
+            cause = f"{len(able) or 'none'} of {self._listed()} can serve the task {task}"
+            raise invalid("model", f"{cause}; name one" if able else cause)
         named = (slot for slot in slots if name in (slot.key, slot.settings.name))
         if slot := next(named, None) or await self._owner_of_adapter(name):
-            return slot
+            return await slot.opened()
         raise model_not_found(f"{name[:200]!r} is not served here; {self._listed()} are")
 
     def _listed(self) -> str:

@@ -120,6 +120,12 @@ class ModelSlot:
             self.old[old] = closing = asyncio.create_task(old.close_when_idle())
             closing.add_done_callback(lambda _: self.old.pop(old))
 
+    async def opened(self) -> "ModelSlot":
+        """Waits while its first version is being opened, which takes some seconds."""
+        while not self.current and self._opening and not self.failure:
+            await asyncio.sleep(0.05)
+        return self
+
     def serving(self) -> ServedModel:
         """The version for a new request. Raises RequestError."""
         if not self.current:  # The cause may name the node's files, so only admins see it.

@@ -1,6 +1,7 @@
 """Reads traffic from a gateway's log, as text or JSON, among whatever else a collector has kept."""
 
 import json
+import random
 import re
 from datetime import datetime
 from pathlib import Path
@@ -16,6 +17,7 @@ from triptych.services.planning.traffic import RequestShape, Traffic
 MESSAGE = "Request ended."
 TEXT_LINE = re.compile(r"(\d\d):(\d\d):(\d\d) INFO (?:\S+: )?Request ended\.(.*)")
 DAY_SECONDS = 86_400
+MOST_SHAPES = 2000  # More than a simulation would use.
 
 
 class _Entry(BaseModel):
@@ -48,6 +50,8 @@ def read_request_log(path: Path, model: str | None, file: SampleFile | None) -> 
     shapes = [_shape(e, file) for e in entries if e.outcome == "ok" and e.completion_tokens]
     if not shapes:
         raise SetupError(f"{path} has no line {MESSAGE!r} of a gateway for an answered request")
+    if len(shapes) > MOST_SHAPES:
+        shapes = random.Random(0).sample(shapes, MOST_SHAPES)
     arrivals = [entry.time.timestamp() - entry.seconds for entry in entries]
     return Traffic((len(arrivals) - 1) / max(1.0, max(arrivals) - min(arrivals)), shapes)
 

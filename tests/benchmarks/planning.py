@@ -3,11 +3,12 @@
 
 import argparse
 import itertools
+import tempfile
 import time
 from pathlib import Path
 
 from support.processes import SMOLVLM, triptych
-from support.profiles import SAMPLE, SHIFTING_SLO, shifting_traffic
+from support.profiles import SAMPLE, SHIFTING_SLO, shifting_traffic, sped_up
 from support.rebalancing import Supervised, config_for, fixed_goodput, splits
 from triptych.services.planning.profile import read_profile
 
@@ -17,6 +18,7 @@ PLANS = {
     "long prompts": ("--prompt-tokens", 4000, "--slo-ttft", 20),
     "long answers": ("--answer-tokens", 2000),
 }
+FAST = "--pictures", 1, "--answer-tokens", 300, "--slo-ttft", 1, "--slo-itl", 0.02
 
 
 def main():
@@ -29,10 +31,22 @@ def main():
     given = parser.parse_args()
     if given.only != "plans":
         rebalancing(read_profile(given.profile), given.devices, given.seconds, given.share)
-    for name, flags in PLANS.items() if given.only != "rebalancing" else ():
-        began = time.monotonic()
-        triptych("plan", SMOLVLM, "--profile", given.profile, "--devices", 200, *flags, check=True)
-        print(f"a plan for 200 devices, {name}: {time.monotonic() - began:.0f} s", flush=True)
+    if given.only != "rebalancing":
+        plans(given.profile)
+
+
+def plans(file):
+    with tempfile.TemporaryDirectory() as folder:
+        fast = sped_up(read_profile(file), 100, 30, name="fast")
+        (other := Path(folder, "fast.json")).write_text(fast.model_dump_json())
+        cases = {name: ("--profile", file, *flags) for name, flags in PLANS.items()}
+        cases["photographs on nodes 30 to 100 times as fast"] = "--profile", other, *FAST
+        both = "--profile", file, "--profile", other, "--devices", "fast=20"
+        cases["photographs on both kinds"] = *both, *PLANS["whole photographs"]
+        for name, flags in cases.items():
+            began = time.monotonic()
+            triptych("plan", SMOLVLM, "--devices", 200, *flags, check=True)
+            print(f"a plan for 200 devices, {name}: {time.monotonic() - began:.0f} s", flush=True)
 
 
 def rebalancing(profile, devices, seconds, share):

@@ -19,8 +19,8 @@ from support.cluster import eventually, question, tokens_of
 from support.processes import ROOT, background, free_ports, program
 from support.rays import ray_cluster
 from support.tiny import picture
-from triptych.services.config.schema import parse_config
 from triptych.services.config.settings import Limits, Settings
+from triptych.services.config.validation import parse_config
 
 EVERYTHING = {
     "model": "/models/smol",
@@ -95,7 +95,7 @@ import json, sys
 from ray.autoscaler._private.kuberay import autoscaling_config
 from ray.autoscaler._private.resource_demand_scheduler import get_bin_pack_residual
 from triptych.services.cluster.ray.placement import resource_demand
-from triptych.services.config.schema import parse_config
+from triptych.services.config.validation import parse_config
 
 cluster, config = json.load(sys.stdin)
 types = autoscaling_config._derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]

@@ -105,6 +105,18 @@ def test_adding_upgrading_and_removing_a_real_model_restarts_no_other_replica(tm
         assert list(client.model_info().models) == [SMOLVLM, WHISPER]
 
 
+def test_moving_the_top_levels_model_under_models_loses_no_request(tmp_path, vision_model):
+    with ray_cluster(tmp_path) as ray:
+        assert ray.deploy(vision_model, precision="float32").returncode == 0
+        expected, gateway = answers(ray.client), pids(ray.client, "gateway")
+        models = {"moved": {"model": str(vision_model), "served_model_name": "tiny"}}
+        with under_load(ray.client) as results:
+            result = ray.deploy("", precision="float32", served_model_name=None, models=models)
+            assert result.returncode == 0, result.stderr
+        assert all(tokens == expected[prompt] for prompt, tokens in results)
+        assert pids(ray.client, "gateway") == gateway and not pids(ray.client, "lm", "encoder")
+
+
 def test_a_model_that_fails_to_load_or_to_upgrade_harms_nobody(tmp_path, vision_model, text_model):
     # Its weights' names are wrong, which only a replica finds out.
     broken = tiny.write_text_model(tmp_path / "broken", num_hidden_layers=1)

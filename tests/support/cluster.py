@@ -16,8 +16,8 @@ from triptych.protos.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.cli.connection import credentials
 from triptych.services.cluster.preflight import complete_config
-from triptych.services.config.schema import parse_config
 from triptych.services.config.topology import Topology
+from triptych.services.config.validation import parse_config
 from triptych.services.replica.launcher import LocalLauncher
 from triptych.services.runtime.keys import ADMIN_KEY
 

@@ -7,8 +7,8 @@ from functools import partial
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.services.cluster.autoscaler import Autoscaler
 from triptych.services.cluster.slo_needs import Backlog, SloNeeds
-from triptych.services.config.schema import parse_config
 from triptych.services.config.topology import Role, Topology
+from triptych.services.config.validation import parse_config
 from triptych.services.planning.layout import Layout
 from triptych.services.planning.simulation.cluster import SimulatedCluster
 from triptych.services.planning.simulation.prediction import latencies

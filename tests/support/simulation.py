@@ -7,7 +7,7 @@ import random
 from triptych.connectors.channels import ChannelConfig
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.services.cluster.autoscaler import Autoscaler
-from triptych.services.config.schema import parse_config
+from triptych.services.config.validation import parse_config
 from triptych.services.gateway.routing.peer import Peer
 from triptych.services.gateway.routing.policy import assign_units
 from triptych.services.gateway.routing.registry import PeerRegistry

@@ -16,7 +16,8 @@ from triptych.runners.models.registry import open_model
 from triptych.services.cluster.preflight import check_adapters
 from triptych.services.cluster.ray.placement import actor_options, nodes_for, pending_reason
 from triptych.services.cluster.release import ModelRelease, Release
-from triptych.services.config.schema import Config, about_model
+from triptych.services.config.schema import Config
+from triptych.services.config.validation import about_model
 
 
 def _summarize(model: str, token: str | None) -> WeightsSummary | SetupError:

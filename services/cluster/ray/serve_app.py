@@ -22,7 +22,8 @@ from triptych.services.cluster.ray.placement import NOMINAL_AMOUNT
 from triptych.services.cluster.ray.supervisor import Supervisor
 from triptych.services.cluster.ray.trust import check_same_trust
 from triptych.services.cluster.release import Release, code_digest, forwarded_environment
-from triptych.services.config.schema import Config, parse_config
+from triptych.services.config.schema import Config
+from triptych.services.config.validation import parse_config
 from triptych.services.runtime.logs import configure_logging
 
 log = logging.getLogger(__name__)

@@ -21,8 +21,9 @@ WARM_UP = 1.2
 # If that would take more requests than this, only a share of each pool's replicas is simulated,
 # with that share of the requests. So a run's time does not grow with the cluster.
 MOST_REQUESTS = 800
-# A request's units spread over all encoders, so a share of those keeps at least so many for each.
-ENCODERS_PER_UNIT = 6
+# A request's units spread over all encoders, so fewer of them mean a longer wait at the same load.
+# A share keeps enough to encode one request in this part of the SLO, but no more than so many.
+ENCODING_PART, MOST_ENCODERS = 1 / 40, 80
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Prediction:
 def predict(layout: Layout, traffic: Traffic, slo: Slo, requests: int = REQUESTS) -> Prediction:
     lifetime = _lifetime(layout, traffic, slo)
     share = min(1, MOST_REQUESTS / (traffic.rate * 4 * WARM_UP * lifetime))
-    least = {layout.encodes: ENCODERS_PER_UNIT * max(shape.new_units for shape in traffic.shapes)}
+    least = {layout.encodes: _least_encoders(layout, traffic, slo)}
     sizes = {
         role: min(size, max(least.get(role, 1), math.ceil(size * share)))
         for role, size in layout.sizes.items()
@@ -66,6 +67,14 @@ def predict(layout: Layout, traffic: Traffic, slo: Slo, requests: int = REQUESTS
             scored.append(request)
     cluster.clock.run_until(time + 10 * lifetime)
     return score(scored, layout, traffic.rate, slo)
+
+
+def _least_encoders(layout: Layout, traffic: Traffic, slo: Slo) -> int:
+    if not (encoder := layout.nodes[layout.encodes].encoder):
+        return 1
+    costs, shapes = encoder.costs, traffic.shapes
+    work = max(s.new_units * costs.unit_seconds(s.unit_rows or costs.typical_rows) for s in shapes)
+    return min(MOST_ENCODERS, math.ceil(work / (ENCODING_PART * slo.ttft)))
 
 
 def _lifetime(layout: Layout, traffic: Traffic, slo: Slo) -> float:

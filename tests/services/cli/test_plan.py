@@ -16,7 +16,7 @@ from support.tiny import picture
 from triptych.runners.interface.errors import SetupError
 from triptych.services.cli.main import app
 from triptych.services.config.file import read_config
-from triptych.services.config.schema import parse_config
+from triptych.services.config.validation import parse_config
 from triptych.services.planning.profile import read_profile
 
 LIGHT = ("--prompt-tokens", 20, "--answer-tokens", 4)

@@ -8,7 +8,7 @@ from triptych.services.cluster.ray.replica_handle import ReplicaHandle
 from triptych.services.cluster.release import Release
 from triptych.services.cluster.size_changes import SizeChanges
 from triptych.services.cluster.slo_needs import Need
-from triptych.services.config.schema import parse_config
+from triptych.services.config.validation import parse_config
 
 
 class Store(dict):

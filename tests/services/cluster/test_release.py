@@ -8,7 +8,7 @@ from triptych.runners.interface.precision import Precision
 from triptych.runners.models.registry import open_model
 from triptych.services.cluster.preflight import complete_config
 from triptych.services.cluster.release import Release
-from triptych.services.config.schema import parse_config
+from triptych.services.config.validation import parse_config
 from triptych.services.runtime.identity import compatibility_id, model_identity
 
 

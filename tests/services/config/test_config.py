@@ -12,8 +12,9 @@ from triptych.runners.interface.errors import SetupError
 from triptych.services.cluster.preflight import complete_config
 from triptych.services.cluster.release import ROLES_BY_SETTING, Release
 from triptych.services.config.file import read_config
-from triptych.services.config.schema import SECTIONS, Config, parse_config
+from triptych.services.config.schema import Config
 from triptych.services.config.settings import Settings
+from triptych.services.config.validation import SECTIONS, parse_config
 
 SAMPLE = Path(__file__).with_name("version-1.yaml")
 TLS = "cluster_tls: {ca: /ca, cert: /cert, key: /key}\n"

@@ -9,7 +9,8 @@ from triptych.runners.interface.errors import SetupError
 from triptych.services.cluster.preflight import complete_config
 from triptych.services.cluster.release import Release
 from triptych.services.config.file import read_config
-from triptych.services.config.schema import Config, parse_config
+from triptych.services.config.schema import Config
+from triptych.services.config.validation import parse_config
 
 SEVERAL = """
 model: org/top

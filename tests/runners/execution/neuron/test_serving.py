@@ -8,7 +8,7 @@ from support.cluster import local_cluster, tokens_of
 from support.hardware import ON_NEURON
 from support.neuron_cases import CASES, NEURON, SMALL, TEXT_ONLY, WINDOW, YARN, answers, of_length
 from triptych.runners.backends.neuron import sdk
-from triptych.services.config.schema import ConfigError
+from triptych.services.config.validation import ConfigError
 
 NUCLEUS = {"temperature": 1, "top_p": 0.5}
 only_on_the_double = pytest.mark.skipif(ON_NEURON, reason="it changes what the SDK reports")

@@ -8,7 +8,7 @@ from support.cluster import chat, eventually, local_cluster, question, tokens_of
 from support.processes import SMOLVLM, is_alive, served
 from support.reference import Reference, assert_matches
 from support.tiny import picture
-from triptych.services.config.schema import ConfigError
+from triptych.services.config.validation import ConfigError
 
 CHATS = [[("user", [picture(1), "What is in it? " * 4])], [("user", ["A red rocket."])]]
 
