@@ -23,6 +23,7 @@ KEPT_AS = {
     "on Windows": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
     "by kubectl": lambda text: re.sub(r"(?m)^(?=.)", "[pod/a/ray] 2026-01-01T10:11:12.1Z ", text),
     "by Ray": lambda text: re.sub(r"(?m)^(.+)$", "\x1b[36m(Actor pid=7)\x1b[0m \\1\x1b[0m", text),
+    "from a web page": lambda text: text.replace(" ", "\xa0"),
     "among others": lambda text: f"Starting\n\n{{not JSON\n{text}Stopped.",
 }
 
