@@ -18,6 +18,7 @@ from triptych.services.cli.ask import Detail
 from triptych.services.cli.lifecycle import console
 from triptych.services.config.settings import Slo
 from triptych.services.config.topology import Device, Topology
+from triptych.services.runtime.machine import usable_cores
 
 if TYPE_CHECKING:
     from triptych.services.planning.profile import Profile
@@ -146,7 +147,7 @@ def plan(
     counts = {each: int(count) for each, count in budget.items()}
     question = Question(profiles, shapes, slo, rate or None, counts, prices, link_gbps)
     with _progress() as report:
-        plans = (planner := Planner(question, report)).best_plans()
+        plans = (planner := Planner(question)).best_plans(report, usable_cores())
     if not plans:
         raise SetupError("--devices: not even one replica fits this budget")
     plan_report.show(question, plans, planner)

@@ -1,23 +1,27 @@
 """Finds the best clusters for some traffic. Formulas propose each size, and simulation decides."""
 
+import contextlib
 import itertools
 import math
+import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from multiprocessing import get_context
 
 from triptych.services.config.settings import Slo
 from triptych.services.config.topology import MAX_REPLICAS, Device, Role, Topology
 from triptych.services.planning.demand import Demand
 from triptych.services.planning.layout import LINK_GBPS, LOCAL_PREFILL_TOKENS, Layout
 from triptych.services.planning.profile import Profile
-from triptych.services.planning.simulation.prediction import REQUESTS, Prediction, predict
+from triptych.services.planning.simulation.prediction import Prediction, predict
 from triptych.services.planning.traffic import RequestShape, Traffic
 
 EXTRA_CANDIDATES = 2  # Simulated beside the best choice of nodes for each topology.
 SIZE_STEP = 0.08  # A pool grows or shrinks by this share at a time, or by one.
 # The most simulations for one candidate; and for one that the formulas put this far behind.
 TRIES, FEW_TRIES, FAR_BEHIND = 5, 3, 1.15
-ONE_MACHINE_REQUESTS = 3 * REQUESTS  # There are few runs, so each can be longer.
+ONE_MACHINE_EFFORT = 4  # There are few runs, so each can be longer.
 ALL_NODES = ""  # As a key of the budget.
 
 
@@ -47,18 +51,28 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, question: Question, report: Callable[[str, float], None]) -> None:
-        """`report` gets what is being simulated, and the share that is done."""
-        self._question, self._report = question, report
-        self._tries = TRIES
+    def __init__(self, question: Question) -> None:
+        self._question, self._tries = question, TRIES
 
-    def best_plans(self) -> list[Plan]:
-        """The best for each candidate, best first. Empty if the budget holds no cluster at all."""
+    def best_plans(
+        self, report: Callable[[str, float], None] = lambda *_: None, processes: int = 1
+    ) -> list[Plan]:
+        """The best for each candidate, best first. Empty if the budget holds no cluster at all.
+
+        `report` gets what is being done, and the share that is.
+        """
         candidates, plans = self._candidates(), []
-        for index, (layout, behind) in enumerate(candidates):
-            self._report(f"Simulating {layout.topology}", index / len(candidates))
-            self._tries = FEW_TRIES if behind > FAR_BEHIND else TRIES
-            plans.append(self._best_for(layout))
+        report("Simulating", 0)
+        with contextlib.ExitStack() as stack:
+            results: Iterator[Plan] = map(self._best_for, candidates)
+            if (processes := min(processes, len(candidates))) > 1:
+                # Not by fork, since the profiler may have left threads. Ctrl-C is the parent's.
+                ignore = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
+                pool = stack.enter_context(get_context("spawn").Pool(processes, ignore))
+                results = pool.imap(self._best_for, candidates)
+            for plan in results:
+                plans.append(plan)
+                report("Simulating", len(plans) / len(candidates))
         return sorted(plans, key=self._rank)
 
     def _layouts(self) -> Iterator[Layout]:
@@ -101,8 +115,9 @@ class Planner:
             for own, layout in chosen
         ]
 
-    def _best_for(self, layout: Layout) -> Plan:
-        rate = self._question.rate
+    def _best_for(self, candidate: tuple[Layout, float]) -> Plan:
+        (layout, behind), rate = candidate, self._question.rate
+        self._tries = FEW_TRIES if behind > FAR_BEHIND else TRIES
         if layout.one_machine:
             if rate:
                 return self._simulate(layout, rate)
@@ -166,8 +181,8 @@ class Planner:
 
     def _simulate(self, layout: Layout, rate: float) -> Plan:
         question, slo = self._question, self._question.slo
-        requests = ONE_MACHINE_REQUESTS if layout.one_machine else REQUESTS
-        prediction = predict(layout, Traffic(rate, question.shapes), slo, requests)
+        effort = ONE_MACHINE_EFFORT if layout.one_machine else 1
+        prediction = predict(layout, Traffic(rate, question.shapes), slo, effort)
         on_time = prediction.attainment >= slo.attainment
         if on_time:
             needs = self.needs(layout, rate)

@@ -36,9 +36,7 @@ def main():
             for index, (name, (rate, share, answer)) in enumerate(LOADS.items()):
                 rate *= given.scale
                 shapes = shapes_for(PROMPT_TOKENS, answer, share, 0, profile.files["low"])
-                plans = Planner(
-                    Question([profile], shapes, SLO, rate), lambda *_: None
-                ).best_plans()
+                plans = Planner(Question([profile], shapes, SLO, rate)).best_plans()
                 [predicted] = [p.prediction for p in plans if p.layout.topology == "e-pd"]
                 load = ("--rate", rate, "--picture-share", share, "--answer-tokens", answer)
                 size = (

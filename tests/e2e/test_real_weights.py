@@ -56,7 +56,9 @@ def check():
     return check
 
 
-@pytest.mark.parametrize("topology", Topology)
+@pytest.mark.parametrize(
+    "topology", [pytest.param(t, marks=[pytest.mark.slow] * (t == "e-pd")) for t in Topology]
+)
 def test_smolvlm(check, topology):
     with local_cluster(SMOLVLM, topology) as cluster:
         check(cluster, CASES if topology == "e-p-d" else CASES[:3])

@@ -19,7 +19,7 @@ from support.recordings import recording, spoken
 from triptych import Client, image
 from triptych.services.bench.inputs import SAMPLE_PHOTO
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+pytestmark = pytest.mark.timeout(1800)
 
 
 def pids(client, *prefixes):
@@ -45,6 +45,7 @@ def repeating(*calls):
         each.result()
 
 
+@pytest.mark.slow
 def test_serve_takes_a_vision_model_an_embedder_and_whisper():
     speech = recording(spoken("The children were playing in the garden until the sun went down."))
     with (
@@ -71,6 +72,7 @@ def test_serve_takes_a_vision_model_an_embedder_and_whisper():
         assert [r.role for r in cluster.status().replicas].count("store") == 1
 
 
+@pytest.mark.slow
 def test_adding_upgrading_and_removing_a_real_model_restarts_no_other_replica(tmp_path):
     speech = recording(spoken("Hello there."))
     vision, embedder = {"model": SMOLVLM}, {"model": MINILM, "precision": "float32"}
@@ -117,6 +119,7 @@ def test_moving_the_top_levels_model_under_models_loses_no_request(tmp_path, vis
         assert pids(ray.client, "gateway") == gateway and not pids(ray.client, "lm", "encoder")
 
 
+@pytest.mark.slow
 def test_a_model_that_fails_to_load_or_to_upgrade_harms_nobody(tmp_path, vision_model, text_model):
     # Its weights' names are wrong, which only a replica finds out.
     broken = tiny.write_text_model(tmp_path / "broken", num_hidden_layers=1)

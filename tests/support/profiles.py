@@ -32,7 +32,7 @@ def shifting_traffic(profile, devices, share=0.8):
     layout = Layout(Topology.E_P_D, dict.fromkeys(roles, profile), dict.fromkeys(roles, 1))
     for prompt, answer, pictures in ((30, 30, 2), (1500, 30, 0), (30, 600, 0)):
         shapes, rate = shapes_for(prompt, answer, pictures, 0, file), 0.1
-        planner = Planner(Question([profile], shapes, SHIFTING_SLO, None), print)
+        planner = Planner(Question([profile], shapes, SHIFTING_SLO, None))
         while sum(planner.needs(layout, 1.02 * rate).values()) < share * devices:
             rate *= 1.02
         phases.append(Traffic(rate, shapes))

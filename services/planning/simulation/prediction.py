@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 import numpy as np
 
@@ -14,13 +15,16 @@ from triptych.services.planning.layout import Layout
 from triptych.services.planning.simulation.cluster import SimulatedCluster, SimulatedRequest
 from triptych.services.planning.traffic import Traffic
 
-REQUESTS = 400  # The fewest that are scored.
+# The fewest requests that are scored. A request's cost to simulate grows with its tokens, so past
+# a total of those, the second number is enough.
+REQUESTS, LONG_REQUESTS, MOST_TOKENS = 400, 150, 500_000
 # Before those, the pools fill for this many lifetimes of a request. Scoring lasts at least twice
 # as long.
 WARM_UP = 1.2
-# If that would take more requests than this, only a share of each pool's replicas is simulated,
-# with that share of the requests. So a run's time does not grow with the cluster.
-MOST_REQUESTS = 800
+# If that would take over this many times the requests to score, only a share of each pool's
+# replicas is simulated, with that share of the requests. So a run's time does not grow with the
+# cluster.
+MOST_EXCESS = 2
 # A request's units spread over all encoders, so fewer of them mean a longer wait at the same load.
 # A share keeps enough to encode one request in this part of the SLO, but no more than so many.
 ENCODING_PART, MOST_ENCODERS = 1 / 40, 80
@@ -39,9 +43,12 @@ class Prediction:
         return self.rate * self.attainment
 
 
-def predict(layout: Layout, traffic: Traffic, slo: Slo, requests: int = REQUESTS) -> Prediction:
+def predict(layout: Layout, traffic: Traffic, slo: Slo, effort: float = 1) -> Prediction:
+    """`effort` multiplies the number of requests."""
+    tokens = fmean(shape.prompt_tokens + shape.answer_tokens for shape in traffic.shapes)
+    requests = effort * max(LONG_REQUESTS, min(REQUESTS, MOST_TOKENS / tokens))
     lifetime = _lifetime(layout, traffic, slo)
-    share = min(1, MOST_REQUESTS / (traffic.rate * 4 * WARM_UP * lifetime))
+    share = min(1, MOST_EXCESS * requests / (traffic.rate * 4 * WARM_UP * lifetime))
     least = {layout.encodes: _least_encoders(layout, traffic, slo)}
     sizes = {
         role: min(size, max(least.get(role, 1), math.ceil(size * share)))
@@ -82,7 +89,7 @@ def _lifetime(layout: Layout, traffic: Traffic, slo: Slo) -> float:
     costs = layout.nodes[layout.decodes].lm.costs
     batch = min(64, costs.max_sequences)
     token = min(slo.token, float(costs.seconds(batch, batch, 0, 0)))
-    answer = sum(shape.answer_tokens for shape in traffic.shapes) / len(traffic.shapes)
+    answer = fmean(shape.answer_tokens for shape in traffic.shapes)
     return min(slo.ttft, 60) + answer * token
 
 

@@ -16,7 +16,7 @@ PICTURES = shapes_for(60, 20, 1, 0, PROFILE.files["low"])
 
 def plan(profiles=(PROFILE,), shapes=PICTURES, slo=SLO, rate=None, **question):
     asked = Question(profiles, shapes, slo, rate, **question)
-    plans = (planner := Planner(asked, lambda *_: None)).best_plans()
+    plans = (planner := Planner(asked)).best_plans()
     said = [*advice.verdict(asked, plans, planner), *advice.extrapolations(asked, plans[0])]
     return plans, " ".join(said)
 

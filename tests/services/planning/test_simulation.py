@@ -77,9 +77,9 @@ def test_running_many_decode_steps_as_one_changes_little(topology, monkeypatch):
 def test_a_share_of_a_large_cluster_stands_for_the_whole(monkeypatch):
     layout = layout_of("e-p-d", 40, 12, 8)
     traffic = Traffic(14, shapes_for(200, 60, 1, 0, PROFILE.files["low"]))
-    monkeypatch.setattr(prediction, "MOST_REQUESTS", 300)
+    monkeypatch.setattr(prediction, "MOST_EXCESS", 0.75)
     share = prediction.predict(layout, traffic, SLO)
-    monkeypatch.setattr(prediction, "MOST_REQUESTS", 10**6)
+    monkeypatch.setattr(prediction, "MOST_EXCESS", 10**6)
     whole = prediction.predict(layout, traffic, SLO)
     assert (share.goodput, share.ttft[0], share.token[0]) == pytest.approx(
         (whole.goodput, whole.ttft[0], whole.token[0]), rel=0.2
@@ -91,7 +91,7 @@ def test_a_share_of_a_large_cluster_stands_for_the_whole(monkeypatch):
 )
 def test_the_pool_that_is_too_small_gets_the_blame(sizes, blamed):
     traffic = Traffic(1.5, shapes_for(500, 250, 1, 0, PROFILE.files["low"]))
-    predicted = prediction.predict(layout_of("e-p-d", *sizes), traffic, SLO, 100)
+    predicted = prediction.predict(layout_of("e-p-d", *sizes), traffic, SLO, 0.25)
     assert predicted.attainment < 0.5
     assert predicted.misses.most_common(1)[0][0] == blamed
 
