@@ -4,20 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from triptych.services.config.settings import (
-    ModelSettings,
-    Settings,
-)
-from triptych.services.config.topology import (
-    MAX_REPLICAS,
-    TOP_LEVEL,
-    Pool,
-    Role,
-    qualified,
-)
+from triptych.services.config.settings import ModelSettings, Settings
+from triptych.services.config.topology import MAX_REPLICAS, TOP_LEVEL, Pool, Role, qualified
 
 VERSION = 1
-
 
 # At the top level, these are about its own model alone.
 NOT_INHERITED = {

@@ -19,6 +19,7 @@ from triptych.services.planning.traffic import RequestShape, Traffic
 
 EXTRA_CANDIDATES = 2  # Simulated beside the best choice of nodes for each topology.
 SIZE_STEP = 0.08  # A pool grows or shrinks by this share at a time, or by one.
+RATE_STEP = 0.15
 # The most simulations for one candidate; and for one that the formulas put this far behind.
 TRIES, FEW_TRIES, FAR_BEHIND = 5, 3, 1.15
 ONE_MACHINE_EFFORT = 4  # There are few runs, so each can be longer.
@@ -52,7 +53,8 @@ class Plan:
 
 class Planner:
     def __init__(self, question: Question) -> None:
-        self._question, self._tries = question, TRIES
+        self._question = question
+        self._tries = TRIES  # The simulations that are left for the candidate in hand.
 
     def best_plans(
         self, report: Callable[[str, float], None] = lambda *_: None, processes: int = 1
@@ -121,6 +123,7 @@ class Planner:
         if layout.one_machine:
             if rate:
                 return self._simulate(layout, rate)
+            self._tries = 2 * TRIES  # The formulas know little of pools that share cores.
             return self._highest_rate(layout, self._fullest_rate(layout))
         if rate and self._fits(sized := self._sized(layout, rate)):
             plan = self._cheapest(sized, rate)
@@ -165,7 +168,7 @@ class Planner:
     def _highest_rate(self, layout: Layout, guess: float) -> Plan:
         good: Plan | None = None
         rate, too_high, attainment = guess, math.inf, self._question.slo.attainment
-        for _ in range(1 if self._is_hopeless(layout) else self._tries):
+        for attempt in range(1 if self._is_hopeless(layout) else self._tries):
             plan = self._simulate(layout, rate)
             if plan.prediction.attainment >= attainment and self._keeps_up(layout, rate):
                 good = plan
@@ -174,14 +177,16 @@ class Planner:
             low = good.prediction.rate if good else 0
             if too_high < 1.04 * low:
                 break
-            rate = (
-                1.15 * low if too_high == math.inf else (low or 0.5 * too_high) / 2 + too_high / 2
-            )
+            stride = 1 + RATE_STEP * 2**attempt  # Until one rate has passed and one has failed.
+            if good and too_high < math.inf:
+                rate = (low + too_high) / 2
+            else:
+                rate = low * stride if good else too_high / stride
         return good or plan
 
     def _simulate(self, layout: Layout, rate: float) -> Plan:
         question, slo = self._question, self._question.slo
-        effort = ONE_MACHINE_EFFORT if layout.one_machine else 1
+        effort = ONE_MACHINE_EFFORT if layout.one_machine and question.rate else 1
         prediction = predict(layout, Traffic(rate, question.shapes), slo, effort)
         on_time = prediction.attainment >= slo.attainment
         if on_time:

@@ -77,7 +77,6 @@ def models_in_order(results, old, new):
     return [name for name, _ in itertools.groupby(names)]
 
 
-@pytest.mark.slow
 def test_an_upgrade_in_place_needs_no_spare_accelerator(ray, vision_model, new_model):
     old, before = answers(ray.client), pids(ray)
     with under_load(ray.client) as results:
