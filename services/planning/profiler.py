@@ -84,7 +84,7 @@ class _Profiler:
             base_url=url, headers=headers, timeout=900, trust_env=False
         ) as http:
             self._client = ChatClient(http, self._info.name)
-            overheads = [await self._overhead([self._inputs.words(4)]) for _ in range(9)]
+            overheads = [await self._overhead() for _ in range(9)]
             media = await self._measure_encoder() if self._encoder else {}
         return Profile(
             version=VERSION,
@@ -157,17 +157,29 @@ class _Profiler:
             for sequence in sequences:
                 self._lm.engine.remove(sequence)
 
-    async def _overhead(self, parts: list[Part]) -> float:
-        """The time of a request before its first stage on a replica, and outside the gateway."""
+    async def _overhead(self) -> float:
+        """The time of a short request outside its one step."""
+        stats = self._lm.engine.stats
+        before, seconds = stats.prefill_seconds, await self._ask([self._inputs.words(4)])
+        return float(max(0, seconds - (stats.prefill_seconds - before)))
+
+    async def _preparation(self, detail: str) -> float:
+        """The time of a request with a file before it is encoded, and outside the gateway."""
+        seconds = await self._ask([self._file(detail), self._inputs.words(4)])
+        stages = self._entry["stages"]
+        starts = [start for name, _, start, _ in stages if name == "encode"]
+        starts = starts or [start for name, _, start, _ in stages if name == "prefill"]
+        return float(max(0, seconds - self._entry["seconds"]) + min(starts))
+
+    async def _ask(self, parts: list[Part]) -> float:
+        """Asks for one token, keeps the gateway's log entry, and returns the client's wait."""
         recent = self._gateway.gateway.request_log.recent
         recent.clear()
         timing = await self._client.ask(parts, 1)
         while not recent:
             await asyncio.sleep(0.001)
-        self._entry = entry = recent[0]
-        starts = [start for name, _, start, _ in entry["stages"] if name == "encode"]
-        starts = starts or [start for name, _, start, _ in entry["stages"] if name == "prefill"]
-        return float(max(0, timing.ended - timing.sent - entry["seconds"]) + min(starts))
+        self._entry = recent[0]
+        return timing.ended - timing.sent
 
     def _file(self, detail: str) -> Part:
         if "image" in self._info.modalities:
@@ -186,8 +198,7 @@ class _Profiler:
             overheads, began = list[float](), time.monotonic()
             try:
                 while len(overheads) < FILE_REPEATS and time.monotonic() < began + FILE_SECONDS:
-                    parts = [self._file(detail), self._inputs.words(4)]
-                    overheads.append(await self._overhead(parts))
+                    overheads.append(await self._preparation(detail))
             except BenchError:
                 if not files:
                     raise
