@@ -72,7 +72,7 @@ def test_in_small_chunks_across_a_lost_replica_and_from_a_warm_prefix(architectu
 def test_the_torch_path_with_preemptions(architecture, name, monkeypatch):
     monkeypatch.setenv("TRIPTYCH_KERNELS", "torch")
     folder, reference = architecture(name)
-    with local_cluster(folder, "epd") as cluster, cluster.preempting(every=19):
+    with local_cluster(folder, "epd") as cluster, cluster.preempting(every=11):
         checker(reference)(cluster)
 
 
