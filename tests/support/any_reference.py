@@ -12,7 +12,7 @@ import torch
 import transformers
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from support.architectures import model_class, read_config
+from support.checkpoint_writer import model_class, read_config
 from support.reference import Reference
 
 

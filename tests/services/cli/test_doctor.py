@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.architectures import PUBLISHED
+from support.checkpoint_writer import PUBLISHED
 from support.processes import triptych
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.models.footprint import sequence_bytes, weight_bytes

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from support import neuron_cases, nxd
-from support.architectures import PUBLISHED
+from support.checkpoint_writer import PUBLISHED
 from support.neuron_cases import CASES, SMALL
 from triptych.runners.backends.neuron import sdk
 
