@@ -39,7 +39,7 @@ class Limits(Section):
     media: Count = 128
     pages: Count = 128
     pixels: Count = 128_000_000
-    processed_pixels: Count = 4_194_304
+    processed_pixels: Count | None = None  # None means 4,194,304, or the model's default if larger.
     frames: Count = 256
     media_seconds: Amount = 14_400
     adapter_mb: Annotated[float, Field(gt=0, le=500)] = 500
