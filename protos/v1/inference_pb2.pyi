@@ -98,6 +98,7 @@ class GenerateRequest(_message.Message):
     RETURN_PROMPT_FIELD_NUMBER: _builtins.int
     PREDICTION_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
+    FIT_MAX_TOKENS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A served model's name, or an adapter's. Empty means the config's top-level model if that has
     the task, or else the only one that has it.
@@ -132,6 +133,8 @@ class GenerateRequest(_message.Message):
     """Fill in Choice.prompt. Sampling.prompt_logprobs does so too."""
     prediction: _builtins.str
     """A guess at the answer, such as the file to be edited. It can only make the answer come sooner."""
+    fit_max_tokens: _builtins.bool
+    """Cut a max_tokens that the context has no room for, rather than refuse the request."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
         """The conversation so far, oldest first."""
@@ -187,10 +190,11 @@ class GenerateRequest(_message.Message):
         return_prompt: _builtins.bool = ...,
         prediction: _builtins.str = ...,
         resume: Global___Resume | None = ...,
+        fit_max_tokens: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_parse_special_tokens", b"_parse_special_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "constraint", b"constraint", "media_options", b"media_options", "parse_special_tokens", b"parse_special_tokens", "prompt", b"prompt", "resume", b"resume", "sampling", b"sampling", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_parse_special_tokens", b"_parse_special_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "constraint", b"constraint", "continue_final_message", b"continue_final_message", "media_options", b"media_options", "messages", b"messages", "model", b"model", "parse_special_tokens", b"parse_special_tokens", "prediction", b"prediction", "priority", b"priority", "prompt", b"prompt", "prompts", b"prompts", "reasoning_effort", b"reasoning_effort", "request_id", b"request_id", "resume", b"resume", "return_prompt", b"return_prompt", "sampling", b"sampling", "tool_choice", b"tool_choice", "tools", b"tools", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_parse_special_tokens", b"_parse_special_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "constraint", b"constraint", "continue_final_message", b"continue_final_message", "fit_max_tokens", b"fit_max_tokens", "media_options", b"media_options", "messages", b"messages", "model", b"model", "parse_special_tokens", b"parse_special_tokens", "prediction", b"prediction", "priority", b"priority", "prompt", b"prompt", "prompts", b"prompts", "reasoning_effort", b"reasoning_effort", "request_id", b"request_id", "resume", b"resume", "return_prompt", b"return_prompt", "sampling", b"sampling", "tool_choice", b"tool_choice", "tools", b"tools", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
     _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015
@@ -1109,6 +1113,7 @@ class Choice(_message.Message):
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     PROMPT_FIELD_NUMBER: _builtins.int
     STOP_STRING_FIELD_NUMBER: _builtins.int
+    CONTEXT_FULL_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     text: _builtins.str
     """Whole characters only, so in a stream the text can lag behind the tokens."""
@@ -1117,6 +1122,8 @@ class Choice(_message.Message):
     """What the model wrote between <think> and </think>. It is no part of the text."""
     stop_string: _builtins.str
     """The stop string that ended the answer, if one did."""
+    context_full: _builtins.bool
+    """With FINISH_REASON_LENGTH: the end of the context stopped the answer, and not max_tokens."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1141,10 +1148,11 @@ class Choice(_message.Message):
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         prompt: Global___ReturnedPrompt | None = ...,
         stop_string: _builtins.str = ...,
+        context_full: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "prompt", b"prompt", "reasoning", b"reasoning", "stop_string", b"stop_string", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_full", b"context_full", "finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "prompt", b"prompt", "reasoning", b"reasoning", "stop_string", b"stop_string", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

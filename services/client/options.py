@@ -59,6 +59,7 @@ class Options(EncodeOptions, total=False):
     tool_choice: Literal["auto", "none", "required"] | api.ToolChoice
     n: int
     max_tokens: int
+    fit_max_tokens: bool
     min_tokens: int
     temperature: float
     top_k: int

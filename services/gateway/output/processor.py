@@ -75,6 +75,7 @@ class OutputProcessor:
         self._arguments: list[list[str]] = []  # One list for each of the delta's tool calls.
         self.tokens: list[int] = []
         self.finished = False
+        self._fills_context = False  # Whether `fit` has cut max_tokens.
 
     @property
     def hit_stop_string(self) -> bool:
@@ -83,6 +84,16 @@ class OutputProcessor:
     def return_prompt(self, prompt: api.ReturnedPrompt) -> None:
         """Puts the prompt in the next delta."""
         self._delta.prompt.CopyFrom(prompt)
+
+    def fit(self, room: int) -> None:
+        """Cuts max_tokens to the context's `room`, and ends an answer that has filled it."""
+        if self.finished or room >= self.max_tokens:
+            return
+        self.max_tokens = max(room, len(self.tokens))
+        self._fills_context = True
+        if len(self.tokens) == self.max_tokens:
+            self._read(b"", last=True)
+            self._finish(ended=False)
 
     def add(self, token: SampledToken | lm_pb2.SampledToken) -> None:
         """Adds a token, or drops it if the choice has ended: the LM does not know stop strings."""
@@ -103,22 +114,31 @@ class OutputProcessor:
         data = b"" if ended and not self._include_stop else spell(token.id)
         if data and self._drop_space:
             data, self._drop_space = data.removeprefix(b" "), False
+        self._read(data, last)
+        self.reasoning_tokens += bool(self._parser and self._parser.is_reasoning)
+        if last or self._stop_checker.stopped:
+            self._finish(ended)
+
+    def _read(self, data: bytes, last: bool) -> None:
+        """Writes an answer's next bytes to the delta. The last ones flush what was held back."""
         text = self._utf8.decode(data, final=last)
         parts = self._parser.add(text, last) if self._parser else [(OutputSection.TEXT, text)]
-        self.reasoning_tokens += bool(self._parser and self._parser.is_reasoning)
         for section, part in parts:
             if not self._stop_checker.stopped:
                 self._write(section, part)
-        if last or self._stop_checker.stopped:
-            self.finished = True
-            self._text.append(self._stop_checker.held)
-            self._delta.stop_string = self._stop_checker.stopped
-            if ended and self._calls:
-                self._delta.finish_reason = api.FINISH_REASON_TOOL_CALLS
-            elif ended or self._stop_checker.stopped:
-                self._delta.finish_reason = api.FINISH_REASON_STOP
-            else:
-                self._delta.finish_reason = api.FINISH_REASON_LENGTH
+
+    def _finish(self, ended: bool) -> None:
+        """`ended` says whether the last token is a stop token."""
+        self.finished = True
+        self._text.append(self._stop_checker.held)
+        self._delta.stop_string = self._stop_checker.stopped
+        if ended and self._calls:
+            self._delta.finish_reason = api.FINISH_REASON_TOOL_CALLS
+        elif ended or self._stop_checker.stopped:
+            self._delta.finish_reason = api.FINISH_REASON_STOP
+        else:
+            self._delta.finish_reason = api.FINISH_REASON_LENGTH
+            self._delta.context_full = self._fills_context
 
     def replay(self, token_ids: Sequence[int]) -> None:
         """Adds tokens whose output the client already has. What they hold back comes later."""

@@ -26,6 +26,7 @@ from triptych.services.gateway.pipeline.lm_call import LmCall
 from triptych.services.gateway.pipeline.lm_session import LmSession
 from triptych.services.gateway.pipeline.retries import RetryPolicy
 from triptych.services.gateway.prompt.builder import Prompt
+from triptych.services.gateway.request.errors import too_long
 from triptych.services.gateway.routing.peer import Peer, PeerError
 from triptych.services.gateway.routing.policy import TRANSFER_COST, pick_for_local_prefill, pick_lm
 from triptych.services.gateway.routing.registry import PeerRegistry
@@ -62,6 +63,7 @@ class GenerationJob:
     # Called before the first token is added, with the message that has the prompt's outputs.
     on_prefill: Callable[[lm_pb2.Tokens], None] | None = None
     prediction: Sequence[int] = ()
+    leads: bool = True  # Its prompt's first choice, which reports the prompt's usage and logprobs.
 
 
 class Generation:
@@ -105,6 +107,10 @@ class Generation:
     async def _attempt(self) -> None:
         peers = self._pipeline.peers
         candidates = await peers.wait_for("prefill or decode", peers.prefill_candidates)
+        self._fit_context(peers.context_length())
+        if self._output.finished:
+            self._on_tokens()
+            return
         start, self._inbox = self._start_message(), Inbox()
         hashes = self._block_hasher.of(self._job.prompt.tokens + self._output.tokens)[:]
         try:
@@ -119,6 +125,14 @@ class Generation:
         finally:
             while self._calls:
                 self._calls.pop().close()
+
+    def _fit_context(self, context_length: int) -> None:
+        """Each replica fits its context to its memory, so a later attempt may have less room."""
+        length = len(self._job.prompt.tokens)
+        if length >= context_length and not self._output.tokens:
+            what = f"a prompt of {length} tokens and an answer of 1"
+            raise too_long(what, context_length, prompt_tokens=length)
+        self._output.fit(context_length - length)
 
     async def _try_local_prefill(self, start: lm_pb2.Start, hashes: list[bytes]) -> bool:
         """Skips the hand-off if a decode replica lacks only a few tokens of text. The gateway's
@@ -151,8 +165,11 @@ class Generation:
             return [p for p in decoders if p is not prefill] if prefill in decoders else decoders
 
         candidates = await peers.wait_for("decode", others)
+        peer = pick_lm(candidates, hashes, TRANSFER_COST)
+        if peer.load.context_length < start.max_length:  # It became ready during this attempt.
+            raise PeerError(peer, grpc.StatusCode.ABORTED, "its context is shorter", accepted=False)
         start.ticket.CopyFrom(ticket)
-        return self._open_call(pick_lm(candidates, hashes, TRANSFER_COST), start, hashes)
+        return self._open_call(peer, start, hashes)
 
     async def _finish(self, call: LmCall) -> None:
         """Waits while a call's tokens arrive, until the answer is complete."""

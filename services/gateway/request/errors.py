@@ -40,6 +40,9 @@ class RequestError(Exception):
         self.reason, self.field = reason, field
         self.missing_media: list[int] = []
         self.draining = False
+        # Only `too_long` sets these two.
+        self.prompt_tokens = 0
+        self.context_length = 0
         self.grpc_code, self.http_status = _CODES[reason]
         self.headers = _HEADERS.get(reason, {})
         self.code = ErrorDetail.Reason.Name(reason).removeprefix("REASON_").lower()
@@ -68,11 +71,20 @@ def media_not_found(indices: list[int]) -> RequestError:
     return error
 
 
-def too_long(what: str, limit: float, field: str = "messages") -> RequestError:
-    """Clients such as LiteLLM tell this error by OpenAI's wording, which is its second half."""
+def too_long(
+    what: str, limit: float, field: str = "messages", prompt_tokens: int = 0
+) -> RequestError:
+    """Clients such as LiteLLM tell this error by OpenAI's wording, which is its second half.
+
+    A prompt that is refused before it is tokenized has only a lower bound as its `prompt_tokens`,
+    which by default is one more than the limit.
+    """
     cause = f"{what} exceed the context length of {limit}. "
     cause += f"This model's maximum context length is {limit} tokens."
-    return RequestError(ErrorDetail.REASON_CONTEXT_LENGTH_EXCEEDED, cause, field)
+    error = RequestError(ErrorDetail.REASON_CONTEXT_LENGTH_EXCEEDED, cause, field)
+    error.context_length = int(limit)
+    error.prompt_tokens = prompt_tokens or error.context_length + 1
+    return error
 
 
 def too_large(cause: str) -> RequestError:

@@ -57,6 +57,7 @@ class GenerateTask:
         self._grammar_validator = GrammarValidator(family.checkpoint, info.vocabulary_size)
         self._media = family.processor and MediaLoader(family.processor, settings, pipeline.metrics)
         self._end_tokens = frozenset(end_token_ids(family.checkpoint, self.tokenizer))
+        self._max_positions = family.decoder.max_positions
         self._resumer = Resumer(info, self._end_tokens)
         # As transformers would save it now.
         self.tokenizer_config = {"tokenizer_class": "PreTrainedTokenizerFast"} | {
@@ -84,18 +85,19 @@ class GenerateTask:
         bad_sequences = self._bad_token_sequences(sampling.bad_words)
         prediction = await self._prediction_tokens(message.prediction, context_length)
         continues = bool(request.raw_prompts) or request.conversation.continue_final_message
+        # No replica's answer is longer. A resumed one may come from a longer context than today's.
+        longest = max(context_length, self._max_positions)
         jobs, outputs = list[GenerationJob](), list[OutputProcessor]()
         for prompt in prompts:
             length = len(prompt.tokens)
-            # A max_tokens from the request must fit the context. A default one is cut to fit.
-            if (asked := _least_answer(message)) > (room := context_length - length):
-                raise too_long(
-                    f"a prompt of {length} tokens and an answer of {asked}", context_length
-                )
+            asked = _least_answer(message)
+            if length + asked > context_length:
+                what = f"a prompt of {length} tokens and an answer of {asked}"
+                raise too_long(what, context_length, prompt_tokens=length)
             outputs += (
                 OutputProcessor(
                     self.tokenizer,
-                    room if sampling.max_tokens is None else min(room, sampling.max_tokens),
+                    longest if sampling.max_tokens is None else min(longest, sampling.max_tokens),
                     stop_tokens,
                     sampling.stops,
                     logprobs=sampling.sampling_params.top_logprobs is not None,
@@ -123,8 +125,10 @@ class GenerateTask:
             units = list(map(_units, files))
             jobs.append(GenerationJob(prompt, units, params, grammar, on_prefill, prediction))
         if resumed:
-            await self._resumer.restore(message.resume, resumed, prompts, outputs, ctx.result.usage)
+            await self._resumer.restore(message, resumed, prompts, outputs, ctx.result.usage)
             self._pipeline.metrics.resumes.inc()
+        for index, output in enumerate(outputs):
+            output.fit(context_length - len(prompts[index // sampling.choices].tokens))
         tokens = sum(len(prompt.tokens) for prompt in prompts)
         ctx.timeline.add("prepare", ctx.timeline.gateway, ctx.timeline.arrived, tokens)
         media = [page.info for file in files for page in file]
@@ -277,7 +281,9 @@ class GenerateTask:
 
 
 def _least_answer(message: api.GenerateRequest) -> int:
-    return message.sampling.max_tokens or message.sampling.min_tokens or 1
+    """The room that the context must have after the prompt. A default max_tokens is cut to fit."""
+    required = 0 if message.fit_max_tokens else message.sampling.max_tokens
+    return required or message.sampling.min_tokens or 1
 
 
 def _truncated(prompt: Prompt, tokens: int) -> Prompt:

@@ -83,7 +83,7 @@ class Resumer:
 
     async def restore(
         self,
-        resume: api.Resume,
+        request: api.GenerateRequest,
         token: ResumeToken,
         prompts: Sequence[Prompt],
         outputs: Sequence[OutputProcessor],
@@ -93,11 +93,12 @@ class Resumer:
         if token.prompt_digest != _prompt_digest(prompts):
             raise invalid("resume.token", "the prompt or a file has changed since the stream began")
         unseen = dict(enumerate(outputs))
-        for place, choice in enumerate(resume.choices):
+        open_ended = request.fit_max_tokens or not request.sampling.HasField("max_tokens")
+        for place, choice in enumerate(request.resume.choices):
             if (output := unseen.pop(choice.index, None)) is None:
                 cause = f"must be below {len(outputs)} and come once, not {choice.index}"
                 raise invalid(f"resume.choices[{place}].index", cause)
-            await _replay(f"resume.choices[{place}]", choice, output)
+            await _replay(f"resume.choices[{place}]", choice, output, open_ended)
         units = sum(len(item.units) for prompt in prompts for item in prompt.items)
         usage.completion_tokens = sum(len(output.tokens) for output in outputs)
         usage.cached_tokens = min(token.cached_tokens, sum(len(p.tokens) for p in prompts))
@@ -113,8 +114,13 @@ def _prompt_digest(prompts: Sequence[Prompt]) -> str:
     return _digest([prompt.tokens for prompt in prompts], hashes)
 
 
-async def _replay(field: str, choice: api.ReceivedChoice, output: OutputProcessor) -> None:
-    """A grammar is not checked here: the replica reads these tokens through it, or refuses them."""
+async def _replay(
+    field: str, choice: api.ReceivedChoice, output: OutputProcessor, open_ended: bool
+) -> None:
+    """A grammar is not checked here: the replica reads these tokens through it, or refuses them.
+
+    An `open_ended` answer may have finished at any length, since replicas' contexts differ.
+    """
     count = len(choice.token_ids)
     if count > output.max_tokens:
         raise invalid(f"{field}.token_ids", f"must be at most {output.max_tokens}, not {count}")
@@ -126,6 +132,8 @@ async def _replay(field: str, choice: api.ReceivedChoice, output: OutputProcesso
         raise invalid(f"{field}.token_ids", cause)
     if not output.max_tokens:  # The request only scores its prompt, so no token tells its end.
         output.finished = choice.finished
+    if open_ended and choice.finished:
+        output.finished = True
     if output.finished != choice.finished:
         cause = f"must be {str(output.finished).lower()} after these tokens"
         raise invalid(f"{field}.finished", cause)
