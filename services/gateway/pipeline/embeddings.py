@@ -55,6 +55,7 @@ class _EncodeJob:
     make: MakeUnit
     adapter: LoraAdapter
     direct: bool
+    counts_reuse: bool
 
 
 @dataclass
@@ -82,7 +83,11 @@ class EncodeCoordinator:
 
     @contextlib.contextmanager
     def claim(
-        self, units: Mapping[bytes, MakeUnit], direct: bool, ctx: RequestContext
+        self,
+        units: Mapping[bytes, MakeUnit],
+        direct: bool,
+        ctx: RequestContext,
+        counts_reuse: bool = True,
     ) -> Iterator[list[Encoding]]:
         """Yields a task for each hash. Do not cancel one: that happens when its last claim ends.
 
@@ -95,11 +100,12 @@ class EncodeCoordinator:
             return shared is not None and not shared.task.done() and shared.direct >= direct
 
         new = [mm_hash for mm_hash in hashes if not can_join(mm_hash)]
-        self._metrics.reused_units.labels("shared").inc(len(hashes) - len(new))
+        if counts_reuse:
+            self._metrics.reused_units.labels("shared").inc(len(hashes) - len(new))
         stored = asyncio.create_task(self._find_stored([] if direct else new))
         for mm_hash in new:
             position = self.dispatcher.new_position(priority)
-            job = _EncodeJob(mm_hash, units[mm_hash], ctx.adapter, direct)
+            job = _EncodeJob(mm_hash, units[mm_hash], ctx.adapter, direct, counts_reuse)
             task = asyncio.create_task(self._encode_if_missing(job, stored, position))
             self._shared[mm_hash] = _SharedEncode(task, position, direct)
         claimed = {mm_hash: self._shared[mm_hash] for mm_hash in hashes}
@@ -126,7 +132,8 @@ class EncodeCoordinator:
         self, job: _EncodeJob, stored: asyncio.Task[set[bytes]], position: QueuePosition
     ) -> EncodeResult | None:
         if job.mm_hash in await asyncio.shield(stored):
-            self._metrics.reused_units.labels("store").inc()
+            if job.counts_reuse:
+                self._metrics.reused_units.labels("store").inc()
             return None
         retries, queued = RetryPolicy(self._peers, self._quarantine), time.monotonic()
         while True:
@@ -167,9 +174,17 @@ class EmbeddingProvider:
     """Gets one request's units encoded, when its task or its LM replica needs them."""
 
     def __init__(
-        self, coordinator: EncodeCoordinator, files: Sequence[FileUnits], ctx: RequestContext
+        self,
+        coordinator: EncodeCoordinator,
+        files: Sequence[FileUnits],
+        ctx: RequestContext,
+        counts_reuse: bool = True,
     ) -> None:
-        self._coordinator, self._files, self._ctx = coordinator, files, ctx
+        """Without `counts_reuse`, finding a unit is no hit: the request has had it encoded."""
+        self._coordinator = coordinator
+        self._files = files
+        self._ctx = ctx
+        self._counts_reuse = counts_reuse
         self._units = {h: make for file in files for h, make in zip(*file, strict=False)}
 
     async def ensure(self, hashes: Sequence[bytes], direct: bool, on_ready: OnReady) -> None:
@@ -180,7 +195,7 @@ class EmbeddingProvider:
                 on_ready(mm_hash, b"")
         units = {mm_hash: self._units[mm_hash] for mm_hash in hashes if mm_hash in self._units}
         timeline = self._ctx.timeline
-        with self._coordinator.claim(units, direct, self._ctx) as tasks:
+        with self._coordinator.claim(units, direct, self._ctx, self._counts_reuse) as tasks:
             pending, done = dict(zip(tasks, units, strict=True)), asyncio.Queue[Encoding]()
             for task in tasks:
                 task.add_done_callback(done.put_nowait)
