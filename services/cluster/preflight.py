@@ -26,7 +26,7 @@ from triptych.services.config.topology import (
     qualified,
 )
 from triptych.services.config.validation import NO_GENERATOR, ConfigError, about_model, pool_errors
-from triptych.services.gateway.media.options import read_options
+from triptych.services.gateway.media.options import cap_options, read_options
 from triptych.services.gateway.request.errors import RequestError
 from triptych.services.replica.devices import check_pool
 from triptych.services.runtime.keys import require_key
@@ -202,7 +202,9 @@ def check_model(config: Config, download: bool = True) -> ModelFamily:
         family = create_family(Checkpoint(small_files_folder(config.model)), config.model_impl)
     supported = family.processor.options if family.processor else ()
     try:
-        read_options(MediaOptions(), supported, config)
+        options = read_options(MediaOptions(), supported, config)
+        if family.processor:
+            cap_options(options, config.limits, family.processor)
     except RequestError as error:
         raise ConfigError(("media", error.field), str(error).partition(": ")[2]) from None
     most = family.decoder.max_positions if isinstance(family, DecoderFamily) else 0

@@ -40,7 +40,7 @@ class Limits(Section):
     pages: Count = 128
     pixels: Count = 128_000_000
     processed_pixels: Count | None = None  # None means 4,194,304, or the model's default if larger.
-    frames: Count = 256
+    frames: Count | None = None  # None means 256, or the model's default if larger.
     media_seconds: Amount = 14_400
     adapter_mb: Annotated[float, Field(gt=0, le=500)] = 500
     loaded_adapters_mb: Amount | None = None  # None means fitted to the gateway's memory.
@@ -117,7 +117,7 @@ class ModelSettings(Section):
     slo: Slo | None = None
     media: MediaDefaults = MediaDefaults()
     chat_template: str | None = None  # Jinja, in place of the checkpoint's.
-    parse_special_tokens: bool = False
+    parse_special_tokens: bool = True
     adapters: dict[str, str] = {}  # By name: a folder or a hub name.
 
     # None means fitted to the machine or the model.
