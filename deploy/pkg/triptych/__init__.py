@@ -7,7 +7,7 @@ not list is internal, and may change in any release.
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AsyncClient",
     "AuthenticationError",
