@@ -115,6 +115,9 @@ class MediaProcessor(EncoderSpec, Protocol):
     placeholders: tuple[str, ...]  # The special tokens that stand for embeddings.
     options: tuple[str, ...]  # The fields of ProcessingOptions that a request may set.
     sampling_rate: int = 16_000  # Of sound, whose units are mono little-endian int16.
+    # The most that the model's own defaults keep of a file, where that can be a great deal.
+    default_pixels: int = 0
+    default_frames: int = 0
 
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan: ...
 

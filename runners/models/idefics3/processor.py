@@ -44,6 +44,8 @@ class Idefics3Processor(media.MediaProcessor):
         self._global_text = f"{FAKE_IMAGE_TOKEN}<global-img>{self._tile_text}{FAKE_IMAGE_TOKEN}"
         self.version = f"idefics3 1 {self.tile} {processing.normalization_key(options)}"
         self.typical_shape = (self.tile, self.tile, 3)
+        tiles_per_side = -(-options["size"]["longest_edge"] // self.tile)
+        self.default_pixels = (tiles_per_side * self.tile) ** 2
         self.markers = {media.Modality.IMAGE: PLACEHOLDER}
         self.options: tuple[str, ...] = ("max_pixels", "longest_edge")
         self._sampling = (options | processing.video_options(checkpoint)).get("video_sampling")

@@ -38,6 +38,7 @@ class PixtralProcessor(media.MediaProcessor):
         self.markers = {media.Modality.IMAGE: PLACEHOLDER}
         self.version = f"pixtral 1 {processing.normalization_key(self.image_options)}"
         self.typical_shape = (16 * self._cell, 16 * self._cell, 3)
+        self.default_pixels = self.image_options["size"]["longest_edge"] ** 2
 
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
         sides, edge = (metadata.width, metadata.height), self.image_options["size"]["longest_edge"]

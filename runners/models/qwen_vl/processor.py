@@ -17,7 +17,8 @@ from triptych.runners.models import processing
 IMAGE, VIDEO = "<|image_pad|>", "<|video_pad|>"
 WRAPPED = "<|vision_start|>{}<|vision_end|>".format
 LOW_DETAIL_PIXELS = 512 * 512
-FPS, MIN_FRAMES, MAX_FRAME_TOKENS = 2.0, 4, 768  # As Qwen's own tools take a video.
+# As Qwen's own tools take a video.
+FPS, MIN_FRAMES, MAX_FRAMES, MAX_FRAME_TOKENS = 2.0, 4, 768, 768
 
 
 class Qwen25VlProcessor(media.MediaProcessor):
@@ -40,6 +41,7 @@ class Qwen25VlProcessor(media.MediaProcessor):
         self.markers = {media.Modality.IMAGE: IMAGE, media.Modality.VIDEO: VIDEO}
         self.version = f"qwen 1 {processing.normalization_key(self.image_options)}"
         self.typical_shape = (1, 16 * self._cell, 16 * self._cell, 3)
+        self.default_pixels = int(_pixel_bounds(self.image_options)[1])
 
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
         if metadata.kind is media.Modality.VIDEO:
@@ -113,11 +115,13 @@ class Qwen3VlProcessor(Qwen25VlProcessor):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.markers = {media.Modality.IMAGE: IMAGE, media.Modality.VIDEO: WRAPPED(VIDEO)}
+        self.default_frames = self._video.get("max_frames", MAX_FRAMES)
 
     def _plan_video(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
         pair, total, cell = self._pair, metadata.frames, self._cell
         fps = options.fps or self._video.get("fps", FPS)
-        count = options.num_frames or max(MIN_FRAMES, int(metadata.seconds * fps))
+        count = min(max(MIN_FRAMES, int(metadata.seconds * fps)), self.default_frames)
+        count = options.num_frames or count
         count = min(count, total, options.most_frames)
         frames = np.linspace(0, total - 1, count).round().astype(int).tolist()
         padded = frames + frames[-1:] * (-len(frames) % pair)

@@ -72,6 +72,7 @@ class MediaLoader:
         if len(parts) > (limit := self._limits.media):
             cause = f"{len(parts)} files are more than {limit} (limits.media)"
             raise errors.invalid("messages", cause)
+        options = cap_options(options, self._limits, self._processor)
         inspected, tokens, paged, salt = list[list[_Planned]](), 0, 0, mm_hasher.salt
         for part in parts:
             with _errors_for(part):
@@ -130,7 +131,7 @@ class MediaLoader:
         if part.is_handle:
             handle = Handle.parse(str(given))
             self._check_handle(handle.facts)
-            capped = cap_options(handle.options, self._limits)
+            capped = cap_options(handle.options, self._limits, self._processor)
             return [(handle, self._processor.plan(handle.facts, capped))]
         file = read_data_url(given) if isinstance(given, str) else given
         hasher = blake3(f"{part.kind} {options} {salt.hex()}\n".encode()).update(file)

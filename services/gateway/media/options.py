@@ -7,14 +7,16 @@ from dataclasses import replace
 from typing import Any
 
 from triptych.protos.v1.inference_pb2 import MediaOptions
-from triptych.runners.interface.media import ProcessingOptions
+from triptych.runners.interface.media import MediaProcessor, ProcessingOptions
 from triptych.services.config.settings import Limits, Settings
 from triptych.services.gateway.media.documents import PageOptions
-from triptych.services.gateway.request.errors import invalid
+from triptych.services.gateway.request.errors import MediaError, invalid
 
 FRAME_OPTIONS = {"num_frames", "fps"}
 MIN_DPI, MAX_DPI = 18, 1200
 MAX_PAGE_RANGES = 1024
+# These limits hold if the config sets none, unless the model's own defaults are higher.
+PROCESSED_PIXELS, FRAMES = 4_194_304, 256
 
 
 def read_options(
@@ -31,7 +33,7 @@ def read_options(
             raise invalid(name, cause)
         if not 0 < value < math.inf:
             raise invalid(name, f"must be above 0, not {value}")
-    return cap_options(ProcessingOptions(**values), settings.limits)
+    return ProcessingOptions(**values)
 
 
 def read_page_options(given: MediaOptions) -> PageOptions:
@@ -51,17 +53,29 @@ def read_page_options(given: MediaOptions) -> PageOptions:
     return replace(options, ranges=ranges)
 
 
-def cap_options(options: ProcessingOptions, limits: Limits) -> ProcessingOptions:
+def cap_options(
+    options: ProcessingOptions, limits: Limits, processor: MediaProcessor
+) -> ProcessingOptions:
+    """Refuses options that are over the limits, and puts the limits on the model's own choices."""
+    pixels = limits.processed_pixels or max(PROCESSED_PIXELS, processor.default_pixels)
+    frames = limits.frames or max(FRAMES, processor.default_frames)
     for name, maximum, limit in (
         ("min_pixels", options.max_pixels or math.inf, "max_pixels"),
-        ("min_pixels", limits.processed_pixels, "limits.processed_pixels"),
-        ("max_pixels", limits.processed_pixels, "limits.processed_pixels"),
-        ("longest_edge", math.isqrt(limits.processed_pixels), "limits.processed_pixels"),
-        ("num_frames", limits.frames, "limits.frames"),
+        ("min_pixels", pixels, "limits.processed_pixels"),
+        ("max_pixels", pixels, "limits.processed_pixels"),
+        ("longest_edge", math.isqrt(pixels), "limits.processed_pixels"),
+        ("num_frames", frames, "limits.frames"),
         ("fps", 1000, "a frame a millisecond"),
     ):
         if not 0 <= (value := getattr(options, name)) <= maximum:
             raise invalid(name, f"must be at most {maximum} ({limit}), not {value}")
     if options.num_frames and options.fps:
         raise invalid("fps", "cannot be used with num_frames")
-    return replace(options, most_pixels=limits.processed_pixels, most_frames=limits.frames)
+    if min(options.most_pixels, options.most_frames) < 1:
+        raise MediaError("not a handle from Encode")
+    # A handle keeps the limits that it was made under, since its units were cut by them.
+    return replace(
+        options,
+        most_pixels=min(pixels, options.most_pixels),
+        most_frames=min(frames, options.most_frames),
+    )
