@@ -1,5 +1,5 @@
 # From the checkout's root:
-#   docker build -f deploy/docker/cpu.Dockerfile -t triptych:0.1.0 .
+#   docker build -f deploy/docker/cpu.Dockerfile -t triptych:0.2.0 .
 # On x86, PyPI's torch brings several gigabytes of CUDA libraries. To leave them out, give
 # TORCH_INDEX the address of PyTorch's index of CPU builds.
 ARG PYTHON=3.11
@@ -16,6 +16,9 @@ COPY . /source
 RUN pip install -c /requirements.lock /source
 
 FROM python:${PYTHON}-slim-bookworm
+# Many Chinese, Japanese and Korean PDFs rely on the reader's fonts.
+RUN apt-get update && apt-get install -y --no-install-recommends fonts-noto-cjk \
+    && rm -r /var/lib/apt/lists
 RUN useradd --uid 1000 --create-home triptych
 COPY --from=build /opt/triptych /opt/triptych
 ENV PATH=/opt/triptych/bin:$PATH RAY_USAGE_STATS_ENABLED=0

@@ -1,5 +1,5 @@
 # For NVIDIA nodes. From the checkout's root:
-#   docker build -f deploy/docker/cuda.Dockerfile -t triptych:0.1.0-cuda .
+#   docker build -f deploy/docker/cuda.Dockerfile -t triptych:0.2.0-cuda .
 # torch brings its own CUDA libraries, and the container runtime adds the driver.
 ARG PYTHON=3.11
 
@@ -14,7 +14,8 @@ RUN pip install -c /requirements.lock /source
 
 FROM python:${PYTHON}-slim-bookworm
 # Triton compiles its launchers as it runs.
-RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
+# Many Chinese, Japanese and Korean PDFs rely on the reader's fonts.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev fonts-noto-cjk \
     && rm -r /var/lib/apt/lists
 RUN useradd --uid 1000 --create-home triptych
 COPY --from=build /opt/triptych /opt/triptych

@@ -1,5 +1,5 @@
 # For Inferentia and Trainium nodes. From the checkout's root:
-#   docker build -f deploy/docker/neuron.Dockerfile --build-arg BASE=IMAGE -t triptych:0.1.0-neuron .
+#   docker build -f deploy/docker/neuron.Dockerfile --build-arg BASE=IMAGE -t triptych:0.2.0-neuron .
 # BASE is AWS's pytorch-inference-neuronx image for SDK 2.29; see docs/neuron.md.
 # Every node of a Ray cluster needs one Python version, so build the other images with its PYTHON.
 ARG BASE
@@ -10,6 +10,9 @@ COPY . /source
 RUN pip wheel --no-deps --wheel-dir /wheels /source
 
 FROM ${BASE}
+# Many Chinese, Japanese and Korean PDFs rely on the reader's fonts.
+RUN apt-get update && apt-get install -y --no-install-recommends fonts-noto-cjk \
+    && rm -r /var/lib/apt/lists
 COPY --from=build /wheels /wheels
 COPY requirements.lock deploy/ray/neuron_constraints.py /wheels/
 RUN python /wheels/neuron_constraints.py /wheels/requirements.lock > /wheels/pins \

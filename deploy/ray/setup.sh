@@ -13,7 +13,18 @@ link_neuron_sdk() {
   echo "import site; site.addsitedir('$theirs')" > "$(env/bin/python -c "$site")/neuron-sdk.pth"
 }
 
+# Many Chinese, Japanese and Korean PDFs rely on the reader's fonts.
+install_fonts() {
+  local sudo='sudo -n'
+  [ "$(id -u)" != 0 ] || sudo=
+  dpkg-query -s fonts-noto-cjk >/dev/null 2>&1 || {
+    $sudo apt-get update -qq &&
+      $sudo apt-get -o DPkg::Lock::Timeout=300 install -y -qq --no-install-recommends fonts-noto-cjk
+  } || echo "Could not install fonts-noto-cjk. PDFs that need such a font will be refused." >&2
+}
+
 install() {
+  install_fonts
   [ -x env/bin/python ] || "${PYTHON:-python3}" -m venv env
   local package constraints=requirements.lock
   if [ -d "$NEURON_SDK" ]; then

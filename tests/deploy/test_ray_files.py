@@ -124,7 +124,12 @@ def test_a_node_gets_the_locked_versions_and_keeps_the_neuron_sdks(neuron, tmp_p
         for name, version in (own | {"ray": "2.50"}).items():
             shutil.unpack_archive(write_wheel(tmp_path, name, version), packages, "zip")
         expected |= own
-    environment = {"PATH": os.environ["PATH"], "HOME": tmp_path, "NEURON_SDK": sdk}
+    # These keep the script from changing this machine's own packages.
+    (programs := tmp_path / "bin").mkdir()
+    for name, status in (("sudo", 0), ("apt-get", 0), ("dpkg-query", 1)):
+        (programs / name).write_text(f'#!/bin/sh\necho "$@" >> ~/{name}.log; exit {status}')
+        (programs / name).chmod(0o755)
+    environment = {"PATH": f"{programs}:{os.environ['PATH']}", "HOME": tmp_path, "NEURON_SDK": sdk}
     environment |= {"PIP_CONFIG_FILE": os.devnull, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": index}
     subprocess.run(["bash", node / "setup.sh", "install"], env=environment, check=True)
 
@@ -135,6 +140,8 @@ def test_a_node_gets_the_locked_versions_and_keeps_the_neuron_sdks(neuron, tmp_p
     )
     assert dict(zip(expected, versions, strict=True)) == expected
     assert (f":{sdk}/bin:" in path) == neuron
+    installer = "sudo" if os.getuid() else "apt-get"
+    assert "fonts-noto-cjk" in (tmp_path / f"{installer}.log").read_text()
 
 
 @pytest.mark.slow

@@ -8,6 +8,13 @@ ENCRYPTION = "/Encrypt<</Filter/Standard/V 1/R 2/P -4/O<{0}>/U<{0}>>>/ID[<00><00
     "ab" * 32
 )
 
+# The reader must bring this font. Its text is in UTF-16.
+CHINESE_FONT = (
+    "/Song<</Type/Font/Subtype/Type0/BaseFont/STSong-Light/Encoding/UniGB-UCS2-H/DescendantFonts["
+    "<</Type/Font/Subtype/CIDFontType0/BaseFont/STSong-Light"
+    "/CIDSystemInfo<</Registry(Adobe)/Ordering(GB1)/Supplement 2>>>>]>>"
+)
+
 
 def text_at(x, y, size, text, bold=False):
     return f"BT /{'Bold' if bold else 'Plain'} {size} Tf {x} {y} Td ({text}) Tj ET\n"
@@ -19,6 +26,7 @@ def pdf(*pages, size=(144, 72), page_keys="", trailer_keys=""):
         f"/{name}<</Type/Font/Subtype/Type1/BaseFont/{font}>>"
         for name, font in (("Plain", "Helvetica"), ("Bold", "Helvetica-Bold"))
     )
+    fonts += CHINESE_FONT
     kids = " ".join(f"{3 + 2 * index} 0 R" for index in range(len(pages)))
     objects = ["<</Type/Catalog/Pages 2 0 R>>", f"<</Type/Pages/Kids[{kids}]/Count {len(pages)}>>"]
     for commands in pages:

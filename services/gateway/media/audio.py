@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 import av
 import numpy as np
+from av.container import InputContainer
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from triptych.runners.interface.media import MediaMetadata, MediaPlan, Modality, UnitData
 from triptych.services.config.settings import Limits
-from triptych.services.gateway.media.containers import decode_frames, open_container
+from triptych.services.gateway.media.containers import check_length, decode_frames, open_container
 from triptych.services.gateway.request.errors import MediaError
 
 Samples = NDArray[np.int16]
@@ -17,6 +18,11 @@ Samples = NDArray[np.int16]
 NO_SAMPLES: Samples = np.zeros(0, np.int16)
 STEP_SECONDS = 0.02
 MIN_CHAT_SECONDS = 0.1  # Less would give a model no token.
+MAX_JITTER_SECONDS = 0.1  # A frame may be this far from the end of the last, and still follow it.
+MAX_BROADCAST_GAP_SECONDS = 10  # As in FFmpeg's own command.
+# A channel is inverted if the channels' difference has this many times the power of their sum.
+INVERTED_RATIO = 4
+POWER_DECAY = 0.95  # For each frame, which lasts about 20 ms.
 # Audio below this loudness, about 60 dB under full scale, is silence.
 SILENCE_LEVEL = 30
 # Sound is steady if no band's power, over any such time, reaches this multiple of its median.
@@ -35,13 +41,32 @@ class Resampler:
     def __init__(self, rate: int) -> None:
         self._rate, self._input_format = rate, ("", "", 0)
         self._resampler: av.AudioResampler | None = None
+        # The recent power of the two channels' sum, and of their difference.
+        self._sum_power = self._difference_power = 0.0
 
     def add(self, frame: av.AudioFrame) -> Samples:
         rest, frame.pts = NO_SAMPLES, None
         if (kind := (frame.format.name, frame.layout.name, frame.rate)) != self._input_format:
             rest, self._input_format = self.finish(), kind
-        self._resampler = self._resampler or av.AudioResampler("s16", "mono", self._rate)
-        return _joined(rest, self._resampler.resample(frame))
+        if not self._resampler:
+            layout = "mono" if frame.layout.nb_channels == 1 else "stereo"
+            self._resampler = av.AudioResampler("s16p", layout, self._rate)
+        return np.concatenate([rest, *map(self._to_mono, self._resampler.resample(frame))])
+
+    def _to_mono(self, frame: av.AudioFrame) -> Samples:
+        """Averages two channels. One that was wired inverted would cancel the other, so it is
+        inverted again."""
+        channels = frame.to_ndarray()
+        if len(channels) == 1:
+            return np.asarray(channels[0], np.int16)
+        left, right = channels.astype(np.float32) / 2
+        total, difference = left + right, left - right
+        self._sum_power = POWER_DECAY * self._sum_power + float(total @ total)
+        self._difference_power = POWER_DECAY * self._difference_power + float(
+            difference @ difference
+        )
+        is_inverted = self._difference_power > INVERTED_RATIO * self._sum_power
+        return np.asarray(difference if is_inverted else total, np.int16)
 
     def add_pcm(self, data: bytes, rate: int) -> Samples:
         if not data:
@@ -52,33 +77,52 @@ class Resampler:
 
     def finish(self) -> Samples:
         resampler, self._resampler = self._resampler, None
-        return _joined(NO_SAMPLES, resampler.resample(None) if resampler else [])
-
-
-def _joined(first: Samples, frames: list[av.AudioFrame]) -> Samples:
-    return np.concatenate([first, *(frame.to_ndarray()[0] for frame in frames)])
+        frames = resampler.resample(None) if resampler else []
+        return np.concatenate([NO_SAMPLES, *map(self._to_mono, frames)])
 
 
 def read_windows(file: bytes, rate: int, length: int, limits: Limits) -> Iterator[Samples]:
     """Yields all of a file, in windows of up to this length. Raises MediaError."""
     too_long = MediaError(f"the audio lasts over {limits.media_seconds:g} s (limits.media_seconds)")
-    resampler, pieces, held, total = Resampler(rate), [NO_SAMPLES], 0, 0
+    pieces, held, total = [NO_SAMPLES], 0, 0
     with open_container(file, "audio") as container:
         if (container.duration or 0) / av.time_base > limits.media_seconds:
             raise too_long
-        for frame in decode_frames(container, container.streams.audio[0]):
-            pieces.append(samples := resampler.add(frame))
-            held, total = held + len(samples), total + len(samples)
+        check_length(file, "audio")
+        for samples in _samples_on_clock(container, rate):
+            pieces.append(samples)
+            held += len(samples)
+            total += len(samples)
             if total > limits.media_seconds * rate:
                 raise too_long
             while held > length:
-                cut = quietest_cut((samples := np.concatenate(pieces))[:length], rate)
+                samples = np.concatenate(pieces)
+                cut = quietest_cut(samples[:length], rate)
                 yield samples[:cut]
-                pieces, held = [samples[cut:]], held - cut
-        rest = np.concatenate([*pieces, resampler.finish()])
-    if not total + len(rest):
+                pieces = [samples[cut:]]
+                held -= cut
+    if not total:
         raise MediaError("the audio is truncated or damaged: it has no samples")
-    yield from (rest[start : start + length] for start in range(0, len(rest), length))
+    if held:
+        yield np.concatenate(pieces)
+
+
+def _samples_on_clock(container: InputContainer, rate: int) -> Iterator[Samples]:
+    """Yields a file's sound, with silence before a late start and in each gap or damaged part."""
+    resampler = Resampler(rate)
+    may_jump = container.format.flags & av.format.Flags.ts_discont.value
+    clock = (container.start_time or 0) / av.time_base  # The time of the next sample.
+    for frame in decode_frames(container, container.streams.audio[0]):
+        gap = 0.0 if frame.time is None else frame.time - clock
+        if abs(gap) > MAX_JITTER_SECONDS:
+            clock += gap
+            # A clock that goes back, or jumps in a broadcast, has only been set anew.
+            missing = 0 if may_jump and gap > MAX_BROADCAST_GAP_SECONDS else round(gap * rate)
+            for start in range(0, missing, rate):
+                yield np.zeros(min(rate, missing - start), np.int16)
+        clock += frame.samples / frame.rate
+        yield resampler.add(frame)
+    yield resampler.finish()
 
 
 def sound_metadata(file: bytes, rate: int, limits: Limits) -> MediaMetadata:

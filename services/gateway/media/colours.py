@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import random
 
 import av
+import numpy as np
 from av.video.reformatter import VideoReformatter
 from PIL import Image, ImageCms
 
@@ -12,7 +14,10 @@ BT709, UNSPECIFIED, SRGB_TRANSFER = 1, 2, 13
 # Transfer functions that players show as they would sRGB's. The others are linear, log or HDR.
 DISPLAY_TRANSFERS = (0, BT709, UNSPECIFIED, 4, 5, 6, 7, SRGB_TRANSFER, 14, 15)
 
+SRGB_TOLERANCE = 3  # Of 255. The many profiles of sRGB round its curve in their own ways.
+
 _SRGB = ImageCms.createProfile("sRGB")
+_SAMPLE_BYTES = random.Random(0).randbytes(4 * 256)
 
 
 def apply_profile(image: Image.Image, profile: bytes | None) -> Image.Image:
@@ -20,10 +25,18 @@ def apply_profile(image: Image.Image, profile: bytes | None) -> Image.Image:
     with contextlib.suppress(ImageCms.PyCMSError, OSError):
         if profile:
             source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-            if "sRGB" not in (source.profile.profile_description or ""):
-                mode = "RGBA" if image.mode == "RGBA" else "RGB"
-                return ImageCms.profileToProfile(image, source, _SRGB, outputMode=mode) or image
+            mode = "RGBA" if image.mode == "RGBA" else "RGB"
+            transform = ImageCms.buildTransform(source, _SRGB, image.mode, mode)
+            if _changes_colours(transform):
+                return transform.apply(image)
     return image
+
+
+def _changes_colours(transform: ImageCms.ImageCmsTransform) -> bool:
+    """Tries a transform on sample colours, since a profile's name does not say if it is sRGB."""
+    samples = Image.frombytes(transform.input_mode, (256, 1), _SAMPLE_BYTES)
+    before = np.asarray(samples.convert(transform.output_mode), np.int16)
+    return bool(np.abs(np.asarray(transform.apply(samples)) - before).max() > SRGB_TOLERANCE)
 
 
 def apply_code_points(image: Image.Image, primaries: int, transfer: int) -> Image.Image:

@@ -18,6 +18,13 @@ FORMATS = (
 )
 # Like FFmpeg's own command, we skip packets that cannot be decoded: up to this share of them.
 MAX_SKIPPED_SHARE = 0.5
+# A file is refused if it lacks this share of the length that its header states, and a second.
+MAX_LOST_SHARE = 0.2
+# These formats state their length, where FFmpeg estimates that of others from the bit rate.
+# Their packets follow each other with no gap, so any that is missing has been lost.
+GAPLESS_FORMATS = ("flac", "aiff", "caf", "wv", "ape")
+# These state their length too, but may have gaps on purpose.
+TIMED_FORMATS = ("mov", "matroska", "ogg")
 
 
 @contextlib.contextmanager
@@ -54,3 +61,30 @@ def decode_frames(container: InputContainer, stream: Stream) -> Iterator[Any]:
             yield from frames
     if skipped > MAX_SKIPPED_SHARE * packets:
         raise MediaError(f"the {stream.type} is damaged: most of it cannot be decoded")
+
+
+def check_length(file: bytes, kind: str) -> None:
+    """Raises MediaError for a file that has lost much of its length. It decodes nothing."""
+    with open_container(file, kind) as container:
+        stated = (container.duration or 0) / av.time_base
+        name = container.format.name.partition(",")[0]
+        if name == "mp3" and (bit_rate := container.streams.audio[0].bit_rate):
+            # A length that FFmpeg has estimated always agrees with this. A header's may not.
+            found = 8 * len(file) / bit_rate
+        elif name in GAPLESS_FORMATS:
+            found = sum(seconds for _, seconds in _packet_times(container))
+        elif name in TIMED_FORMATS:
+            found = max(map(sum, _packet_times(container)), default=0)
+        else:
+            return
+    if stated - found > max(1, MAX_LOST_SHARE * stated):
+        cause = f"it has {found:.1f} s of the {stated:.1f} s that its header states"
+        raise MediaError(f"the {kind} is truncated or damaged: {cause}")
+
+
+def _packet_times(container: InputContainer) -> Iterator[tuple[float, float]]:
+    """Yields the start and the length of each packet of any stream, in seconds."""
+    for packet in container.demux():
+        if packet.size and packet.pts is not None and packet.time_base:
+            tick = float(packet.time_base)
+            yield packet.pts * tick, (packet.duration or 0) * tick

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 import pi_heif
 from PIL import ExifTags, Image, ImageSequence, UnidentifiedImageError
-from PIL.TiffImagePlugin import TiffImageFile
+from PIL.TiffImagePlugin import BITSPERSAMPLE, TiffImageFile
 
 from triptych.services.config.settings import Limits
 from triptych.services.gateway.media.colours import apply_code_points, apply_profile
@@ -101,10 +101,11 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Scales 16-bit and float pixels to 8 bits, which Pillow's own conversion would clip at 255."""
+    """Scales deeper pixels to 8 bits. Pillow's own conversion would clip them at 255."""
     values = np.nan_to_num(np.asarray(image, dtype=np.float32))
     peak = float(values.max())
-    ranges = (1, 255, 65535) if image.mode == "F" else (65535,)
+    bits = image.tag_v2[BITSPERSAMPLE][0] if isinstance(image, TiffImageFile) else 16
+    ranges = (1, 255, 65535) if image.mode == "F" else (2 ** min(bits, 16) - 1,)
     white = next((limit for limit in ranges if peak <= limit), peak)
     gray = (values * (255 / white)).round().clip(0, 255).astype(np.uint8)
     if "transparency" in image.info:

@@ -18,7 +18,7 @@ from PIL import Image
 from triptych.runners.interface.media import MediaMetadata, Modality
 from triptych.services.config.settings import Limits
 from triptych.services.gateway.media.colours import frame_to_srgb
-from triptych.services.gateway.media.containers import decode_frames, open_container
+from triptych.services.gateway.media.containers import check_length, decode_frames, open_container
 from triptych.services.gateway.request.errors import MediaError
 
 MAX_FRAMES = 2_000_000  # A file may have this many frames, whose times are held in memory.
@@ -46,13 +46,17 @@ class _FrameIndex:
 
 def video_metadata(file: bytes, limits: Limits) -> MediaMetadata:
     """Measures a video, decoding only its first frame. Raises MediaError."""
+    check_length(file, "video")
     with open_container(file, "video") as container:
         index, stream = _index(container), _stream(container, limits)
         seconds = float(index.length * (stream.time_base or 1))
     with open_container(file, "video") as container:
-        if (frame := next(decode_frames(container, _stream(container, limits)), None)) is None:
+        stream = _stream(container, limits)
+        if (frame := next(decode_frames(container, stream), None)) is None:
             raise MediaError("the video is truncated or damaged: it has no frames")
-        size = _shown_size(frame)
+        size = _square_pixel_size(frame, stream, limits)
+        if not _display_matrix(frame)[0]:
+            size = size[1], size[0]
     metadata = MediaMetadata(Modality.VIDEO, *size, index.frames, seconds)
     check_video(metadata, limits)
     return metadata
@@ -86,7 +90,8 @@ def read_frames(file: bytes, numbers: Sequence[int], limits: Limits) -> Iterator
                 shown, at, count = frame, frame.pts if timed else index.times[count], count + 1
             if shown is None or at < wanted - 2 * step:
                 raise MediaError("the video is truncated or damaged")
-            yield _as_shown(frame_to_srgb(shown, reformatter), shown)
+            picture = frame_to_srgb(shown, reformatter)
+            yield _as_shown(picture.resize(_square_pixel_size(shown, stream, limits)), shown)
 
 
 def _display_matrix(frame: av.VideoFrame) -> tuple[int, int, int, int]:
@@ -99,8 +104,14 @@ def _display_matrix(frame: av.VideoFrame) -> tuple[int, int, int, int]:
     return (sign_a, 0, 0, sign_d) if abs(a) >= abs(b) else (0, sign_b, sign_c, 0)
 
 
-def _shown_size(frame: av.VideoFrame) -> tuple[int, int]:
-    return (frame.width, frame.height) if _display_matrix(frame)[0] else (frame.height, frame.width)
+def _square_pixel_size(
+    frame: av.VideoFrame, stream: av.VideoStream, limits: Limits
+) -> tuple[int, int]:
+    """A frame's size once it is stretched by its pixels' aspect ratio, as a DVD's frames are."""
+    width = max(1, round(frame.width * (stream.sample_aspect_ratio or 1)))
+    if width * frame.height > limits.pixels:
+        raise MediaError(f"a frame has more than {limits.pixels} pixels (limits.pixels)")
+    return width, frame.height
 
 
 def _as_shown(picture: Image.Image, frame: av.VideoFrame) -> Image.Image:

@@ -39,6 +39,15 @@ def test_an_icc_profile_is_applied_and_a_damaged_one_ignored(kind, mode):
         assert read_image(file.getvalue()).getpixel((8, 8)) == pytest.approx(expected, abs=6)
 
 
+def test_a_profile_is_judged_by_its_colours_and_not_its_name():
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    linear = bytearray(srgb)
+    struct.pack_into(">4s4xIH", linear, srgb.index(b"para"), b"curv", 1, 256)  # A gamma of 1.
+    for profile, expected in ((srgb, 55), (bytes(linear), 128)):
+        Image.new("RGB", (4, 4), (55,) * 3).save(file := io.BytesIO(), "PNG", icc_profile=profile)
+        assert read_image(file.getvalue()).getpixel((0, 0)) == (expected,) * 3
+
+
 def pq(nits):
     """SMPTE ST 2084."""
     y = (nits / 10_000) ** (2610 / 16384)

@@ -36,6 +36,20 @@ def test_a_page_is_rendered_as_pdfium_shows_it(lead):
     assert read_page(file, index, size, Limits()).tobytes() == rendered(file, 72)[0].tobytes()
 
 
+def test_text_in_a_font_that_is_not_embedded_is_drawn_or_refused():
+    def first_page(mode):
+        file = pdf(f"BT {mode} Tr /Song 40 Tf 9 20 Td <{'会议'.encode('utf-16-be').hex()}> Tj ET")
+        return read_page(file, *list_pages(file, PageOptions(), Limits())[0], Limits())
+
+    assert first_page(mode=3).convert("L").getextrema() == (255, 255)  # Invisible, as in a scan.
+    try:
+        darkest, _ = first_page(mode=0).convert("L").getextrema()
+    except MediaError as error:
+        assert "page 1: the font 'STSong-Light' is not embedded" in str(error)
+    else:  # This host has such a font.
+        assert darkest == 0
+
+
 def test_pages_are_pictures_and_share_their_cache(cluster):
     pictures = [picture(71), picture(72, 40, 90), picture(73)]
     for file, pages in ((PDF, rendered(PDF)), (tiff(*pictures), pictures)):

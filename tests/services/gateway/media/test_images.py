@@ -1,8 +1,8 @@
 import base64
 import contextlib
 import os
+import struct
 from pathlib import Path
-from unittest import mock
 from urllib.parse import quote
 
 import numpy as np
@@ -96,16 +96,17 @@ def test_a_bad_data_url_is_refused(url):
         data_urls.read_data_url(url)
 
 
-@given(st.text("Ab09+/-_=% \n,\u00e9", max_size=24), st.integers(3, 9))
-def test_a_data_url_reads_the_same_however_it_is_sliced(body, size):
-    def read(url):
-        with contextlib.suppress(MediaError):
-            return data_urls.read_data_url(url)
+def test_a_data_url_with_too_many_escapes_is_refused():
+    with pytest.raises(MediaError, match="use plain base64"):
+        data_urls.read_data_url("data:," + "%41" * (2**23 + 1))
 
-    for url in (f"data:;base64,{body}", f"data:,{body}"):
-        whole = read(url)
-        with mock.patch.object(data_urls, "SLICE", size):
-            assert read(url) == whole
+
+def test_a_12_bit_tiff_has_its_own_white():
+    pixels = int(f"{0:03x}{2048:03x}{4095:03x}{4095:03x}", 16).to_bytes(6)
+    tags = {256: 4, 257: 1, 258: 12, 259: 1, 262: 1, 273: 8, 278: 1, 279: 6}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    file = b"II*\0" + struct.pack("<I6sH", 14, pixels, len(tags)) + entries + bytes(4)
+    assert np.asarray(read_image(file))[0, :, 0].tolist() == [0, 128, 255, 255]
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "MPO"])

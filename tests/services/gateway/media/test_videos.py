@@ -78,6 +78,19 @@ def test_a_mirroring_display_matrix_is_applied(rotation, flip):
     assert next(read_frames(file, [0], Limits())) == shown
 
 
+@pytest.mark.parametrize(("rotation", "shown"), [(0, (64, 32)), (90, (32, 64))])
+def test_wide_pixels_are_stretched(rotation, shown):
+    file = clip(GREYS[:2], kind="mp4", codec="libx264", rotation=rotation, aspect="4/3")
+    metadata = video_metadata(file, Limits())
+    assert (metadata.width, metadata.height) == next(read_frames(file, [0], Limits())).size == shown
+
+
+def test_a_video_that_has_lost_much_of_its_length_is_refused():
+    file = clip([picture(n, 48, 32) for n in range(40)], kind="matroska", codec="ffv1")
+    with pytest.raises(MediaError, match=r"of the 10\.0 s that its header states"):
+        video_metadata(file[: len(file) // 2], Limits())
+
+
 def test_a_frame_for_each_change_counts_as_a_constant_rate():
     file = clip(GREYS[:4], 10, times=[0, 3000, 6000, 29_900])
     metadata = video_metadata(file, Limits())
