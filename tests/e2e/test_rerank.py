@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import numpy as np
 import pytest
+import transformers
 
 import triptych
 from support import retrieval
@@ -19,7 +20,7 @@ DOCUMENTS = [
     "",
     "About 3.7 million people live in Berlin.",
     "Les œufs 🚀 和",
-    "Berlin is the capital of Germany. " * 90,
+    "Berlin is the capital of Germany. " * 70,
     "Paris is known for its museums.",
 ]
 SHORT = {"query": QUERY, "documents": DOCUMENTS[:3]}
@@ -53,7 +54,7 @@ async def test_scores_are_transformers_with_no_lm_or_store(cluster):
 
 @pytest.mark.parametrize("route", ["/v1/rerank", "/v2/rerank", "/rerank"])
 def test_the_form_over_http(cluster, route):
-    documents = [DOCUMENTS[0], {"text": DOCUMENTS[2], "id": 7}]
+    documents = [DOCUMENTS[0], {"text": DOCUMENTS[2], "id": 7, "image": None}]
     reply = post(cluster, route, model="tiny", documents=documents, top_n=1, rank_fields=["text"])
     score, usage = reply["results"][0]["relevance_score"], reply["usage"]
     best = {"index": 1, "relevance_score": score, "document": {"text": DOCUMENTS[2]}}
@@ -76,13 +77,53 @@ def test_truncation_and_special_text(cluster):
     assert score("[SEP]") == score("[ sep ]")
 
 
+FILLER = "The committee met on Tuesday and approved the budget for the new library. "  # 14 tokens
+
+
+@pytest.mark.parametrize("before", [35, 80], ids=["across the first window's end", "at the end"])
+def test_a_long_document_has_the_score_of_its_best_window(cluster, before):
+    document = FILLER * before + "It is so. " + DOCUMENTS[2] + " " + FILLER * (80 - before)
+    documents = ["Berlin is a city.", document]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MARCO)
+    spans = tokenizer(document, add_special_tokens=False, return_offsets_mapping=True)
+    spans = spans.offset_mapping
+    width = 512 - 3 - len(tokenizer.tokenize(QUERY))
+    starts = [*range(0, len(spans) - width, width - width // 4), len(spans) - width]
+    windows = [document[spans[start][0] : spans[start + width - 1][1]] for start in starts]
+    logits, tokens = pair_logits(MARCO, QUERY, [documents[0], *windows])
+    reply = post(cluster, documents=documents)
+    scores = {result["index"]: result["relevance_score"] for result in reply["results"]}
+    assert scores == pytest.approx({0: logits[0], 1: logits[1:].max()}, abs=1e-4)
+    assert reply["usage"]["prompt_tokens"] == tokens
+    assert logits[1:].max() > logits[1] + 3
+
+    for cut in ({"truncate_prompt_tokens": -1}, {"max_tokens_per_doc": width}):
+        [result] = post(cluster, documents=[document], **cut)["results"]
+        assert result["relevance_score"] == pytest.approx(logits[1], abs=1e-4)
+
+
+def test_neither_a_text_of_many_characters_nor_a_long_query_loses_its_end(cluster):
+    query = "why " * 300 + QUERY
+    document = ("x" * 999 + " ") * 40 + DOCUMENTS[2]  # Each long word is one unknown token.
+    logits, _ = pair_logits(MARCO, query, [document])
+    [result] = post(cluster, query=query, documents=[document])["results"]
+    assert result["relevance_score"] == pytest.approx(logits[0], abs=1e-4)
+    two_windows = post(cluster, query=query, documents=["a " * 250])
+    assert two_windows["usage"]["prompt_tokens"] == 2 * 512
+
+
 @pytest.mark.parametrize(
     ("fields", "field"),
     [
         ({"query": ""}, "query"),
         ({"documents": []}, "documents"),
         ({"documents": ["a"] * 2049}, "documents"),
-        ({"documents": ["a", {"image": "b"}]}, "documents[1].text"),
+        ({"documents": ["a", {"title": "b"}]}, "documents[1].text"),
+        ({"documents": ["a", {"text": "a", "image": "b"}]}, "documents[1].image"),
+        ({"documents": [{"text": "a", "video_url": {"url": "b"}}]}, "documents[0].video_url"),
+        ({"documents": [{"text": "a", "content": [{"image_url": "b"}]}]}, "documents[0].content"),
+        ({"query": "why " * 400, "documents": ["a " * 200]}, "query"),
+        ({"query": "why " * 380, "documents": ["a " * 500] * 2048}, "documents"),
         ({"top_n": -1}, "top_n"),
         ({"truncate_prompt_tokens": 4}, "truncate_tokens"),
         ({"rank_fields": ["title"]}, "rank_fields[0]"),
@@ -107,11 +148,11 @@ def test_a_sigmoid_with_keys_limits_records_and_a_lost_encoder(tmp_path, monkeyp
     ):
         assert post(cluster, "/rerank")["error"]["code"] == "invalid_api_key"
         with pytest.raises(triptych.InvalidRequestError, match="request_mb"):
-            client.rerank("a" * 200, ["b"] * 2048)
+            client.rerank("a" * 200, ["b"] * 2048, truncate_tokens=200)
         first, second = (r for r in cluster.launcher.replicas if r.status().role == "encoder")
         with paused(first.services[-1].runner, "encode") as entered:
             with paused(second.services[-1].runner, "encode"):  # So that it cannot take every unit.
-                answer = threads.submit(client.rerank, QUERY, DOCUMENTS * 2)
+                answer = threads.submit(client.rerank, QUERY, DOCUMENTS * 2, truncate_tokens=200)
                 assert entered.wait(60)
             with pytest.raises(triptych.OverloadedError):
                 client.rerank(QUERY, ["a"])
