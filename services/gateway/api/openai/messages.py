@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from types import NoneType
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
@@ -34,9 +35,12 @@ NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
     "return_token_strs": (False,),
     "service_tier": ("auto", "default", "standard_only"),
-    "annotations": ([],),
+    "function_call": ("none", "auto"),  # Functions themselves are refused.
     "include_obfuscation": (False,),
 }
+# An empty list or object asks for nothing either, unless it turns a feature on with its defaults.
+EMPTY_VALUES: tuple[Any, ...] = ([], {})
+ON_WHEN_EMPTY = ("audio", "web_search_options")
 
 
 class StrictModel(BaseModel):
@@ -53,24 +57,35 @@ class StrictModel(BaseModel):
         if not isinstance(data, dict):
             return data
         given = {k: v for k, v in data.items() if v is not None and k not in cls.ignored_fields}
-        return {k: v for k, v in given.items() if v not in NO_OP_VALUES.get(k, ())}
+        return {k: v for k, v in given.items() if not cls._asks_for_nothing(k, v)}
+
+    @classmethod
+    def _asks_for_nothing(cls, name: str, value: Any) -> bool:
+        if value not in EMPTY_VALUES or name in ON_WHEN_EMPTY:
+            return value in NO_OP_VALUES.get(name, ())
+        return not any(
+            name == (field.alias or own_name) and field.annotation is not NoneType
+            for own_name, field in cls.model_fields.items()
+        )
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core: Any, handler: GetJsonSchemaHandler) -> Any:
         """Adds what `_drop_no_op_fields` accepts: nulls, and fields that are dropped."""
         schema = handler.resolve_ref_schema(handler(core))
         fields, null = schema["properties"], {"type": "null"}
+        nothing = {"enum": [*EMPTY_VALUES, None]}
         for name in fields.keys() - schema.get("required", ()):
-            fields[name] = {"anyOf": [fields[name], null]}
+            unsupported = fields[name].get("type") == "null" and name not in ON_WHEN_EMPTY
+            fields[name] = nothing if unsupported else {"anyOf": [fields[name], null]}
         fields |= {name: {"description": "Accepted and unused."} for name in cls.ignored_fields}
         if schema.get("additionalProperties") is False:
-            schema["additionalProperties"] = null
+            schema["additionalProperties"] = nothing
             no_ops = {
-                f"^{name}$": {"enum": [*values, None]}
+                f"^{name}$": {"enum": [*values, *EMPTY_VALUES, None]}
                 for name, values in NO_OP_VALUES.items()
                 if name not in fields
             }
-            schema["patternProperties"] = no_ops
+            schema["patternProperties"] = no_ops | {f"^{name}$": null for name in ON_WHEN_EMPTY}
         return schema
 
 
