@@ -305,6 +305,7 @@ class SamplingParams(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     SCORED_TOKEN_ID_FIELD_NUMBER: _builtins.int
     ALIGNED_ROWS_FIELD_NUMBER: _builtins.int
+    BAD_OPENINGS_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
     top_k: _builtins.int
     top_p: _builtins.float
@@ -334,6 +335,8 @@ class SamplingParams(_message.Message):
     def allowed_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def bad_token_sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenIds]: ...
+    @_builtins.property
+    def bad_openings(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenIds]: ...
     def __init__(
         self,
         *,
@@ -357,10 +360,11 @@ class SamplingParams(_message.Message):
         prompt_logprobs: _builtins.int | None = ...,
         scored_token_id: _builtins.int | None = ...,
         aligned_rows: _builtins.int = ...,
+        bad_openings: _abc.Iterable[Global___TokenIds] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "_scored_token_id", b"_scored_token_id", "_top_logprobs", b"_top_logprobs", "prompt_logprobs", b"prompt_logprobs", "scored_token_id", b"scored_token_id", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "_scored_token_id", b"_scored_token_id", "_top_logprobs", b"_top_logprobs", "aligned_rows", b"aligned_rows", "allowed_token_ids", b"allowed_token_ids", "answer_start", b"answer_start", "bad_token_sequences", b"bad_token_sequences", "banned_token_ids", b"banned_token_ids", "banned_until", b"banned_until", "choice", b"choice", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "scored_token_id", b"scored_token_id", "seed", b"seed", "seeded", b"seeded", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "_scored_token_id", b"_scored_token_id", "_top_logprobs", b"_top_logprobs", "aligned_rows", b"aligned_rows", "allowed_token_ids", b"allowed_token_ids", "answer_start", b"answer_start", "bad_openings", b"bad_openings", "bad_token_sequences", b"bad_token_sequences", "banned_token_ids", b"banned_token_ids", "banned_until", b"banned_until", "choice", b"choice", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "scored_token_id", b"scored_token_id", "seed", b"seed", "seeded", b"seeded", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015

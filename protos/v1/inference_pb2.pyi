@@ -99,6 +99,7 @@ class GenerateRequest(_message.Message):
     PREDICTION_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
     FIT_MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    PROMPT_FILES_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A served model's name, or an adapter's. Empty means the config's top-level model if that has
     the task, or else the only one that has it.
@@ -114,14 +115,14 @@ class GenerateRequest(_message.Message):
     continue_final_message: _builtins.bool
     """Leave the last message open, so that the answer continues its text."""
     add_special_tokens: _builtins.bool
-    """Have the tokenizer add its own start or end tokens. The default is true for a prompt, and for
-    a chat is as in transformers.
+    """Have the tokenizer add its own start or end tokens. The default is true for a prompt that does
+    not begin with the start token, and for a chat is as in transformers.
     """
     truncate_prompt_tokens: _builtins.int
     """Keep only so many of the prompt's last tokens; with -1, as many as leave room for max_tokens."""
     parse_special_tokens: _builtins.bool
     """Read special tokens that a prompt's text spells as those tokens. Messages always stay text.
-    The default is the server's parse_special_tokens.
+    The default is the server's parse_special_tokens, which is true unless it is set.
     """
     reasoning_effort: _builtins.str
     """For a template that has the variable reasoning_effort. If it has enable_thinking, "none" turns
@@ -165,6 +166,12 @@ class GenerateRequest(_message.Message):
     def resume(self) -> Global___Resume:
         """Continues a stream that broke. All other fields must be as they were."""
 
+    @_builtins.property
+    def prompt_files(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]:
+        """Files for the text of `prompt`. They take the places of the model's markers in it, such as
+        <image>. Text with no marker or special token becomes a user's message that follows the files.
+        """
+
     def __init__(
         self,
         *,
@@ -191,10 +198,11 @@ class GenerateRequest(_message.Message):
         prediction: _builtins.str = ...,
         resume: Global___Resume | None = ...,
         fit_max_tokens: _builtins.bool = ...,
+        prompt_files: _abc.Iterable[Global___Part] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_parse_special_tokens", b"_parse_special_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "constraint", b"constraint", "media_options", b"media_options", "parse_special_tokens", b"parse_special_tokens", "prompt", b"prompt", "resume", b"resume", "sampling", b"sampling", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_parse_special_tokens", b"_parse_special_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "constraint", b"constraint", "continue_final_message", b"continue_final_message", "fit_max_tokens", b"fit_max_tokens", "media_options", b"media_options", "messages", b"messages", "model", b"model", "parse_special_tokens", b"parse_special_tokens", "prediction", b"prediction", "priority", b"priority", "prompt", b"prompt", "prompts", b"prompts", "reasoning_effort", b"reasoning_effort", "request_id", b"request_id", "resume", b"resume", "return_prompt", b"return_prompt", "sampling", b"sampling", "tool_choice", b"tool_choice", "tools", b"tools", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_parse_special_tokens", b"_parse_special_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "constraint", b"constraint", "continue_final_message", b"continue_final_message", "fit_max_tokens", b"fit_max_tokens", "media_options", b"media_options", "messages", b"messages", "model", b"model", "parse_special_tokens", b"parse_special_tokens", "prediction", b"prediction", "priority", b"priority", "prompt", b"prompt", "prompt_files", b"prompt_files", "prompts", b"prompts", "reasoning_effort", b"reasoning_effort", "request_id", b"request_id", "resume", b"resume", "return_prompt", b"return_prompt", "sampling", b"sampling", "tool_choice", b"tool_choice", "tools", b"tools", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
     _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015
@@ -639,7 +647,9 @@ Global___Tensor: _TypeAlias = Tensor  # noqa: Y015
 
 @_typing.final
 class Prompt(_message.Message):
-    """Set one of the two. Text is read as text, unless the request has parse_special_tokens."""
+    """Set one of the two. GenerateRequest.parse_special_tokens says how text is read; Embed reads it
+    as text.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1060,7 +1070,7 @@ class GenerateResponse(_message.Message):
     RESUME_TOKEN_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     warning: _builtins.str
-    """Says that the request was probably not read as its sender meant. It comes with the usage."""
+    """Always empty."""
     resume_token: _builtins.bytes
     """For Resume.token, in the first piece of every stream. If a resumed stream lacks it, the gateway
     is too old to know Resume and has begun the answer again: drop that stream.
@@ -1442,6 +1452,7 @@ class Segment(_message.Message):
     NO_SPEECH_PROBABILITY_FIELD_NUMBER: _builtins.int
     COMPRESSION_RATIO_FIELD_NUMBER: _builtins.int
     WORDS_FIELD_NUMBER: _builtins.int
+    TEMPERATURE_FIELD_NUMBER: _builtins.int
     start_seconds: _builtins.float
     end_seconds: _builtins.float
     text: _builtins.str
@@ -1451,6 +1462,8 @@ class Segment(_message.Message):
     """
     no_speech_probability: _builtins.float
     compression_ratio: _builtins.float
+    temperature: _builtins.float
+    """The request's, unless the window looped and was tried again at another."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1468,10 +1481,11 @@ class Segment(_message.Message):
         no_speech_probability: _builtins.float = ...,
         compression_ratio: _builtins.float = ...,
         words: _abc.Iterable[Global___Word] | None = ...,
+        temperature: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compression_ratio", b"compression_ratio", "end_seconds", b"end_seconds", "mean_logprob", b"mean_logprob", "no_speech_probability", b"no_speech_probability", "start_seconds", b"start_seconds", "text", b"text", "token_ids", b"token_ids", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compression_ratio", b"compression_ratio", "end_seconds", b"end_seconds", "mean_logprob", b"mean_logprob", "no_speech_probability", b"no_speech_probability", "start_seconds", b"start_seconds", "temperature", b"temperature", "text", b"text", "token_ids", b"token_ids", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1687,13 +1701,15 @@ class RerankRequest(_message.Message):
     top_n: _builtins.int
     """Return only so many of the best. 0 means all."""
     truncate_tokens: _builtins.int
-    """Cut each pair to so many tokens, its special tokens included."""
+    """Cut each pair to so many tokens, its special tokens included, or to the context length if that
+    is less. Its longer text loses its end, and there are no windows.
+    """
     max_tokens_per_doc: _builtins.int
     """Cut each document to so many tokens first."""
     @_builtins.property
     def documents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Up to 2,048. Each is read as a pair with the query. A pair that exceeds the context length
-        loses tokens from the end of its longer text.
+        """Up to 2,048. Each is read as a pair with the query. One that does not fit the context is
+        scored in overlapping windows, and gets the best score.
         """
 
     def __init__(

@@ -21,6 +21,7 @@ class HandleFallback:
 
     def __init__(self, request: api.GenerateRequest) -> None:
         self._parts = [p for m in request.messages for p in m.content if not p.HasField("text")]
+        self._parts += request.prompt_files
         self._held: dict[int, api.Part] = {}
         for index, part in enumerate(self._parts):
             if part.handle and (kind := part.WhichOneof("kind")):

@@ -1,8 +1,10 @@
 """A checkpoint's chat template, as transformers would find and run it."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -14,6 +16,8 @@ from jinja2.parser import Parser
 
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.runners.loading.disk_cache import disk_cached
+from triptych.runners.loading.inquiry import ask, cache_kind
 
 Json = dict[str, Any]
 
@@ -53,6 +57,23 @@ def processor_template(checkpoint: Checkpoint) -> str | None:
         if isinstance(source := checkpoint.read_json(name).get("chat_template"), str):
             return source
     return _read_jinja(checkpoint, "chat_template.jinja")
+
+
+def default_processor_template(checkpoint: Checkpoint) -> str | None:
+    """The template that a processor's class has for checkpoints with none, as Qwen2-Audio's has."""
+    kind = f"{cache_kind(_class_template, 1)} {checkpoint.config.get('model_type')}"
+    source: str | None = disk_cached(kind, [], lambda: ask(_class_template, checkpoint.folder))
+    return source
+
+
+def _class_template(folder: Path) -> str | None:
+    from transformers import CONFIG_MAPPING, PROCESSOR_MAPPING
+
+    # A model may have no processor, or one that has no default or needs a missing package.
+    with contextlib.suppress(KeyError, AttributeError, ImportError):
+        processor = PROCESSOR_MAPPING[CONFIG_MAPPING[Checkpoint(folder).config["model_type"]]]
+        return str(processor.default_chat_template.fget(None))
+    return None
 
 
 def tokenizer_template(checkpoint: Checkpoint, name: str = "default") -> str | None:

@@ -1,8 +1,9 @@
-"""A checkpoint's tokenizer, in which only the chat template can write special tokens."""
+"""A checkpoint's tokenizer, in which only the chat template can write control tokens."""
 
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +14,27 @@ from triptych.runners.interface.errors import SetupError
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.loading.disk_cache import disk_cached
 from triptych.runners.loading.inquiry import ask, cache_kind, one_line
+from triptych.services.tokenizer.escaping import Escaper
 
 # Byte-level vocabularies spell a byte as itself if it is printable, and from U+0100 on if not.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
 _BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(0x100 + i): b for i, b in enumerate(_OTHERS)}
+_SENTENCEPIECE_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
 
 class Tokenizer:
-    """Encodes text and spells tokens, and keeps a user's text from becoming special tokens.
+    """Encodes text and spells tokens, and keeps a user's text from becoming control tokens.
 
-    Special-token matching is off. Each special token has a secret alias instead, which `encode`
-    puts wherever the text spells that token and `escape` has not broken it up.
+    Control tokens are the special ones, and those that a chat's format has reserved. Matching is
+    off for them. Each has a secret alias instead, which `encode` puts wherever the text spells
+    that token and `escape` has not broken it up.
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         # transformers' classes amend tokenizer.json, so only they know the right tokenizer. The
         # disk cache spares later starts the seconds that asking them costs.
-        kind, files = cache_kind(_describe, 2), checkpoint.small_files()
+        kind, files = cache_kind(_describe, 3), checkpoint.small_files()
         saved = disk_cached(kind, files, lambda: ask(_describe, checkpoint.folder))
         self.named_tokens: dict[str, str] = saved["named_tokens"]  # A key is, say, "bos_token".
         self.source: str = saved["tokenizer"]
@@ -55,13 +59,29 @@ class Tokenizer:
 
         secret = f"{secrets.randbits(96):029d}"
         self._break = f"@{secret}@"
-        self._aliases = aliases = {t.content: f"<{secret}:{id_}>" for id_, t in special.items()}
-        tokenizer.add_tokens([_alias_of(t, aliases[t.content]) for t in special.values()])
-        self._real_ids = {self.token_to_id(aliases[t.content]): id_ for id_, t in special.items()}
-        names = sorted(aliases, key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, names)) or "(?!)")
-        self._prefixes = {name[:end] for name in names for end in range(1, len(name))}
-        self._longest = len(names[0]) if names else 0
+        self._secret = secret
+        self._aliases: dict[str, str] = {}
+        self._real_ids: dict[int | None, int] = {}
+        self._add_aliases(special)
+        self._special = Escaper(self._aliases, self._break)
+        self._control = self._special  # The special tokens, and those that `reserve` adds.
+
+    def reserve(self, names: Collection[str]) -> None:
+        """Makes control tokens of these added tokens, so that `escape` keeps them text too.
+
+        Unlike special tokens, they still show in an answer's text.
+        """
+        ids = [self.added_tokens[name] for name in names if name not in self._aliases]
+        tokens = {id_: self._added_by_id[id_] for id_ in ids}
+        self._tokenizer.add_special_tokens([_alias_of(t, t.content) for t in tokens.values()])
+        self._add_aliases(tokens)
+        self._control = Escaper(self._aliases, self._break)
+
+    def _add_aliases(self, tokens: Mapping[int, AddedToken]) -> None:
+        aliases = {token.content: f"<{self._secret}:{id_}>" for id_, token in tokens.items()}
+        self._tokenizer.add_tokens([_alias_of(t, aliases[t.content]) for t in tokens.values()])
+        self._aliases |= aliases
+        self._real_ids |= {self.token_to_id(aliases[t.content]): id_ for id_, t in tokens.items()}
 
     def token_to_id(self, token: str) -> int | None:
         id_: int | None = self._tokenizer.token_to_id(token)
@@ -72,24 +92,19 @@ class Tokenizer:
         return re.sub(r"[ \t\r\n]{2,}", " ", text) if self._ignores_blanks else text
 
     def special_token_in(self, text: str) -> str | None:
-        return match[0] if (match := self._special.search(text)) else None
+        return match[0] if (match := self._special.pattern.search(text)) else None
 
     def decode(self, ids: Sequence[int]) -> str:
         """Returns the text of these tokens, special ones included."""
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
 
     def escape(self, text: str) -> str:
-        """Breaks up each special token in a user's text, and any that the next part could end."""
-        while self._special.search(text):  # This repeats in case two special tokens overlap.
-            text, before = self._special.sub(self._broken, text), text
-            if text == before:
-                break
-        end = len(text.rstrip())  # A template may trim the white space at the end.
-        for start in reversed(range(max(0, end - self._longest), end)):
-            if text[start:end] in self._prefixes:
-                text = text[: start + 1] + self._break + text[start + 1 :]
-                end += len(self._break)
-        return text
+        """Keeps a user's text from becoming any control token."""
+        return self._control.escape(text)
+
+    def escape_special(self, text: str) -> str:
+        """Like `escape`, for a model's own past text, in which reserved tokens stay tokens."""
+        return self._special.escape(text)
 
     def escape_json(self, value: Any) -> Any:
         """Applies `escape` to every string in a JSON value."""
@@ -105,11 +120,8 @@ class Tokenizer:
         runs = re.split(f"({'|'.join(map(re.escape, names))})", text) if names else [text]
         return [self.added_tokens.get(run, run) for run in runs if run]
 
-    def _broken(self, match: re.Match[str]) -> str:
-        return match[0][0] + self._break + match[0][1:] if len(match[0]) > 1 else match[0]
-
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        text = self._special.sub(lambda match: self._aliases[match[0]], text)
+        text = self._control.pattern.sub(lambda match: self._aliases[match[0]], text)
         batch = [text.replace(self._break, "")]
         # The batch call, unlike the single one, lets other threads run.
         [encoding] = self._tokenizer.encode_batch_fast(batch, add_special_tokens=add_special_tokens)
@@ -129,7 +141,7 @@ class Tokenizer:
             return b"".join(bytes([_BYTE_OF[c]]) if c in _BYTE_OF else c.encode() for c in piece)
         if re.fullmatch("<0x[0-9A-F]{2}>", piece):
             return bytes.fromhex(piece[3:5])
-        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+        return piece.replace(_SENTENCEPIECE_SPACE, " ").encode()
 
     def text_bytes(self, id_: int) -> bytes:
         """Returns what a token adds to an answer's text, where special tokens are not shown."""
@@ -137,16 +149,22 @@ class Tokenizer:
 
 
 def _alias_of(token: AddedToken, content: str) -> AddedToken:
-    return AddedToken(
-        content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
-    )
+    # Other added tokens are normalized by default, and might then match only after a space.
+    normalized = token.special and token.normalized
+    return AddedToken(content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=normalized)
 
 
 def _describe(folder: Path) -> dict[str, Any]:
     from transformers import AutoTokenizer
 
+    load = partial(AutoTokenizer.from_pretrained, folder, trust_remote_code=False)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # Mistral published its large vocabularies with the wrong pattern for splitting words.
+        tokenizer = load(fix_mistral_regex=True)
+        # The fix goes by the model's type, and would ruin a SentencePiece vocabulary of that size.
+        fixed = getattr(tokenizer.backend_tokenizer, "fix_mistral_regex", False)
+        if fixed and _SENTENCEPIECE_SPACE in str(tokenizer.backend_tokenizer.decoder):
+            tokenizer = load(fix_mistral_regex=False)
         backend = tokenizer.backend_tokenizer
     except Exception as error:
         raise SetupError(f"cannot load the tokenizer in {folder}: {one_line(error)}") from None

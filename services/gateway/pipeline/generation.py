@@ -64,6 +64,9 @@ class GenerationJob:
     on_prefill: Callable[[lm_pb2.Tokens], None] | None = None
     prediction: Sequence[int] = ()
     leads: bool = True  # Its prompt's first choice, which reports the prompt's usage and logprobs.
+    # False if the request has run these units already, as each later pass over a window of speech
+    # has. What the job then finds in a cache is the request's own work, and no hit.
+    first_pass: bool = True
 
 
 class Generation:
@@ -82,7 +85,9 @@ class Generation:
         self._pipeline, self._ctx, self._job, self._output = pipeline, ctx, job, output
         self._spawn, self._on_tokens = spawn, on_tokens
         self.id, self._timeline = ctx.timeline.request_id, ctx.timeline
-        self._embeddings = embeddings.EmbeddingProvider(pipeline.coordinator, job.files, ctx)
+        self._embeddings = embeddings.EmbeddingProvider(
+            pipeline.coordinator, job.files, ctx, counts_reuse=job.first_pass
+        )
         self._block_hasher = BlockHasher(job.prompt.items, ctx.prefix_salt)
         self._retries, self._attempt_tokens = RetryPolicy(pipeline.peers, pipeline.quarantine), 0
         self._usage = ctx.result.usage
@@ -182,7 +187,7 @@ class Generation:
 
     def _start_message(self) -> lm_pb2.Start:
         prompt, output, params = self._job.prompt, self._output, self._job.sampling_params
-        if params.prompt_logprobs is not None and (output.tokens or params.choice):
+        if params.prompt_logprobs is not None and (output.tokens or not self._job.leads):
             params = replace(params, prompt_logprobs=None)  # They have come already.
         return lm_pb2.Start(
             compatibility_id=self._pipeline.peers.compatibility_id,
@@ -267,14 +272,15 @@ class Generation:
         self._timeline.add("prefill", call.replica, call.opened, call.prefill_tokens - cached)
         call.end_prefill()
         # A resume or a later choice finds the request's own work in the cache, which is no hit.
-        if self._output.tokens or job.sampling_params.choice:
+        if self._output.tokens or not job.leads:
             return
         if not self._usage.completion_tokens:
             metrics.first_token_seconds.observe(time.monotonic() - self._timeline.arrived)
-        self._usage.cached_tokens += cached
         metrics.prompt_tokens.inc(len(job.prompt.tokens))
-        metrics.cached_tokens.inc(cached)
-        units = sum(len(item.units) for item in job.prompt.items)
-        metrics.reused_units.labels("lm").inc(units - len(self._needed))
+        if job.first_pass:
+            self._usage.cached_tokens += cached
+            metrics.cached_tokens.inc(cached)
+            units = sum(len(item.units) for item in job.prompt.items)
+            metrics.reused_units.labels("lm").inc(units - len(self._needed))
         if job.on_prefill:
             job.on_prefill(message)

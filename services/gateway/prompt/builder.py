@@ -1,7 +1,6 @@
 """Renders chat messages into tokens, and places media units among them."""
 
 import itertools
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -16,10 +15,14 @@ from triptych.services.gateway.request.validation import ChatMessage, Conversati
 from triptych.services.tokenizer.chat_template import Json, TemplateRefusedError
 from triptych.services.tokenizer.tokenizer import Tokenizer
 
-log = logging.getLogger(__name__)
-
 # Put after the text that the answer is to continue, to find its end in the rendered chat.
 CONTINUATION_MARK = "CONTINUE0FROM0HERE"
+NO_TEMPLATE = (
+    "this model has no chat template; send a raw prompt, or serve it with --chat-template "
+    "(chat_template in the config)"
+)
+
+Page = tuple[MediaPlan, Sequence[bytes]]  # A picture, a video or a sound, and its units' hashes.
 
 
 @dataclass(frozen=True)
@@ -40,18 +43,43 @@ class PromptBuilder:
     ) -> None:
         self._processor, self._tokenizer = family.processor, tokenizer
         self.chat_format = ChatFormat(family, tokenizer, source)
-        if self.chat_format.is_plain:
-            log.warning('The checkpoint has no chat template; messages become "Role: text" lines.')
+        tokenizer.reserve(self.chat_format.control_tokens)
         self._marker = marker_pattern(self._processor.markers if self._processor else {})
 
-    def write_raw(self, text: str, add_special_tokens: bool | None, parse_special: bool) -> Prompt:
+    def is_templated(self, text: str) -> bool:
+        """Whether a client's text has a file's marker or a special token, as a template writes."""
+        return bool(self._marker.search(text) or self._tokenizer.special_token_in(text))
+
+    def write_raw(
+        self,
+        text: str,
+        add_special_tokens: bool | None,
+        parse_special: bool,
+        files: Sequence[Sequence[Page]] = (),
+    ) -> Prompt:
+        """Builds a prompt with no template. Each file's pages take the place of one marker."""
         text = text if parse_special else self._tokenizer.escape(text)
-        return Prompt(self._tokenizer.encode(text, add_special_tokens is not False))
+        if not files:
+            return Prompt(self._encode(text, add_special_tokens))
+        assert self._processor
+        first, *rest = self._marker.split(text)
+        if len(rest) != len(files):
+            markers = " or ".join(self._processor.markers.values())
+            cause = f"must have {markers} once for each of its {len(files)} files, not {len(rest)}"
+            raise invalid("prompt", cause)
+        for placeholder in self._processor.placeholders:
+            if placeholder in "".join([first, *rest]):
+                raise invalid("prompt", f"has a {placeholder} that stands for no file")
+        text = first
+        for pages, after in zip(files, rest, strict=True):
+            text += "".join(plan.text for plan, _ in pages) + after
+        tokens = self._encode(text, add_special_tokens)
+        return Prompt(tokens, self._place(tokens, [page for pages in files for page in pages]))
 
     def write(
         self,
         chat: Conversation,
-        files: Sequence[tuple[MediaPlan, Sequence[bytes]]] = (),
+        files: Sequence[Page] = (),
         add_special_tokens: bool | None = None,
     ) -> Prompt:
         """Builds a chat's prompt. `files` has the plan and hashes of each media part, in order."""
@@ -67,21 +95,32 @@ class PromptBuilder:
         if len(rest) != len(files):
             raise invalid("messages", f"the chat template placed {len(rest)} of {len(files)} files")
         text = first + "".join(p.text + after for (p, _), after in zip(files, rest, strict=True))
-        # As in transformers' processors, the tokenizer adds a start token if the template has not.
-        if add_special_tokens is None:
-            start_token = tokenizer.named_tokens.get("bos_token")
-            add_special_tokens = not (start_token and text.startswith(start_token))
-        tokens = tokenizer.encode(text, add_special_tokens)
+        tokens = self._encode(text, add_special_tokens)
+        return Prompt(tokens, self._place(tokens, files), output_format)
 
-        placeholders = set(map(tokenizer.token_to_id, processor.placeholders))
-        positions, items = (i for i, token in enumerate(tokens) if token in placeholders), []
-        for plan, hashes in files:
-            spans, layout = processor.place(plan, list(itertools.islice(positions, plan.tokens)))
+    def _encode(self, text: str, add_special_tokens: bool | None) -> list[int]:
+        """As in transformers' processors, the tokenizer adds a start token if the text has none."""
+        if add_special_tokens is None:
+            start_token = self._tokenizer.named_tokens.get("bos_token")
+            add_special_tokens = not (start_token and text.startswith(start_token))
+        return self._tokenizer.encode(text, add_special_tokens)
+
+    def _place(self, tokens: list[int], pages: Sequence[Page]) -> tuple[MediaItem, ...]:
+        """Finds each page's units among the tokens."""
+        assert self._processor
+        placeholders = set(map(self._tokenizer.token_to_id, self._processor.placeholders))
+        positions = (i for i, token in enumerate(tokens) if token in placeholders)
+        items = []
+        for plan, hashes in pages:
+            own = list(itertools.islice(positions, plan.tokens))
+            spans, layout = self._processor.place(plan, own)
             units = (Unit(mm_hash, *span) for mm_hash, span in zip(hashes, spans, strict=True))
             items.append(MediaItem(tuple(units), layout))
-        return Prompt(tokens, tuple(items), output_format)
+        return tuple(items)
 
     def _render(self, chat: Conversation) -> str:
+        if not self.chat_format.source:
+            raise invalid("messages", NO_TEMPLATE)
         escape = self._tokenizer.escape_json
         for name in chat.variables.keys() - self.chat_format.variables:
             known = ", ".join(sorted(self.chat_format.variables)) or "none"
@@ -106,9 +145,14 @@ class PromptBuilder:
         return text if after.startswith(" ") else text.rstrip()  # The template trims its messages.
 
     def _message(self, turn: ChatMessage) -> Json:
-        escape = self._tokenizer.escape_json
+        """An assistant's text keeps tags such as </think>, by which templates take it apart."""
+        tokenizer = self._tokenizer
+        escape = tokenizer.escape_special if turn.role == "assistant" else tokenizer.escape
         content = [
             {"type": part.kind.value} if isinstance(part, MediaPart) else escape(part)
             for part in turn.parts
         ]
-        return {"role": turn.role, "content": content} | dict(escape(turn.extras))
+        message: Json = {"role": turn.role, "content": content}
+        for key, value in turn.extras.items():
+            message[key] = escape(value) if isinstance(value, str) else tokenizer.escape_json(value)
+        return message

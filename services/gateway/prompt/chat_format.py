@@ -1,24 +1,27 @@
 """What a model's chat template can express, and how any conversation is fitted to that."""
 
+import re
 from collections.abc import Collection
+from dataclasses import astuple
 
 from triptych.runners.execution.family import ModelFamily
 from triptych.services.gateway.prompt import rewrites, syntax
-from triptych.services.gateway.prompt.content import MessageRenderer, probe_exchange
+from triptych.services.gateway.prompt.content import QUESTION, MessageRenderer, probe_exchange
 from triptych.services.gateway.request.output_format import THINK_TAGS
 from triptych.services.tokenizer.chat_template import (
     ChatTemplate,
     Json,
     TemplateRefusedError,
+    default_processor_template,
     processor_template,
     tokenizer_template,
 )
+from triptych.services.tokenizer.end_tokens import end_tokens
 from triptych.services.tokenizer.token_names import TokenNames
 
-PLAIN_TEMPLATE = (
-    "{{ bos_token }}{% for message in messages %}"
-    "{{ message.role | capitalize }}: {{ message.content }}\n{% endfor %}Assistant:"
-)
+# A token that begins and ends with a symbol, such as <think> or [INST]. Words, runs of white space
+# and runs of one symbol are ordinary text, wherever a template has them.
+_TAG = re.compile(r"\s*(?!(.)\1*\s*$)[^\w\s▁].+[^\w\s▁]\s*")
 
 
 class ChatFormat:
@@ -28,7 +31,7 @@ class ChatFormat:
         """A `source` from the config replaces the checkpoint's template."""
         self._may_lose_text = bool(source)  # An operator's template may leave text out on purpose.
         source, tool_source = (source, None) if source else _sources(family)
-        self.source, self.is_plain = source or PLAIN_TEMPLATE, not source
+        self.source = source or ""  # It is empty for a base model, which cannot chat.
         template = tool_template = ChatTemplate(self.source, names.named_tokens)
         if tool_source:
             tool_template = ChatTemplate(tool_source, names.named_tokens)
@@ -46,6 +49,17 @@ class ChatFormat:
         self.reasoning_tags = syntax.reasoning_tags(probed)
         if THINK_TAGS.end in names.added_tokens or THINK_TAGS.end in self.source:
             self.reasoning_tags = self.reasoning_tags or THINK_TAGS
+
+        # A template may build a tag from pieces, which only its output shows.
+        probes = [[{"role": "system", "content": ["?"]}, QUESTION], probe_exchange("", ["?"])]
+        probes.append([QUESTION, {"role": "assistant", "content": ["?"]}, QUESTION])
+        written = [r.probe(probe) for r in (self._without_tools, probed) for probe in probes]
+        written += [self.source, tool_source or "", *rewrites.TAGS, *markers.values()]
+        written += astuple(self.reasoning_tags) if self.reasoning_tags else ()
+        written += family.processor.placeholders if family.processor else ()
+        written += [token.text or "" for token in end_tokens(family.checkpoint, names)]
+        # The added tokens that give a chat its structure, whether or not they are flagged special.
+        self.control_tokens = _tags_in("\n".join(written), names.added_tokens)
 
     def render(
         self, messages: list[Json], tools: list[Json], allowed: Collection[str], variables: Json
@@ -72,10 +86,16 @@ class ChatFormat:
         return text
 
 
+def _tags_in(text: str, added_tokens: Collection[str]) -> list[str]:
+    return [name for name in added_tokens if _TAG.fullmatch(name) and name in text]
+
+
 def _sources(family: ModelFamily) -> tuple[str | None, str | None]:
     """The template that transformers would choose, and any other that it would use with tools."""
     checkpoint = family.checkpoint
-    if family.processor and (source := processor_template(checkpoint)):
-        return source, None
+    if family.processor:
+        source = processor_template(checkpoint) or default_processor_template(checkpoint)
+        if source:
+            return source, None
     source = tokenizer_template(checkpoint) or processor_template(checkpoint)
     return source, tokenizer_template(checkpoint, "tool_use")

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from triptych.services.gateway.prompt.content import join_texts
 from triptych.services.tokenizer.chat_template import Json
 
+# The tags that `tools_as_text` writes.
+TAGS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 INSTRUCTIONS = """You can use these tools:
 {tools}
 To use one, write <tool_call>{{"name": "NAME", "arguments": {{...}}}}</tool_call> and stop. \

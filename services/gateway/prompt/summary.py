@@ -23,11 +23,12 @@ def describe_chat(family: ModelFamily, chat_template: str | None = None) -> Chat
     """`chat_template` is the config's. Raises SetupError for a broken file, not a missing one."""
     names = read_token_names(family.checkpoint)
     chat_format = ChatFormat(family, names, chat_template)
-    # With its vocabulary a checkpoint is taken to be whole, and so to be a base model.
-    if chat_format.is_plain and not isinstance(names, Tokenizer):
-        syntax = "unknown: no chat template among these files"
-    else:
+    if chat_format.source:
         syntax = _syntax_name(chat_format)
+    elif isinstance(names, Tokenizer):  # With its vocabulary a checkpoint is taken to be whole.
+        syntax = "none: it has no chat template, so chats need --chat-template"
+    else:
+        syntax = "unknown: no chat template among these files"
     return ChatSummary(tuple(end_tokens(family.checkpoint, names)), syntax)
 
 

@@ -86,7 +86,7 @@ class ChatRequest:
     """A validated request to generate, from a chat or from a raw prompt."""
 
     conversation: Conversation
-    raw_prompts: Sequence[str | list[int]]  # Prompts in place of the conversation.
+    raw_prompts: Sequence[str | list[int]]  # In place of the conversation, but for its files.
     characters: int  # The size of the conversation's text, for a check before it is tokenized.
     sampling: SamplingOptions
     constraint: Constraint | None
@@ -146,6 +146,8 @@ def _conversation(
     messages = [
         _message(f"messages[{i}]", m, model, reader) for i, m in enumerate(request.messages)
     ]
+    if request.prompt_files:
+        messages = [_prompt_as_message(request, model)]
     tools, allowed = _tools(request, reader)
     continues, effort = request.continue_final_message, request.reasoning_effort
     opens_turn = _given(request, "add_generation_prompt", not continues)
@@ -158,6 +160,17 @@ def _conversation(
         raise invalid("reasoning_effort", cause)
     variables = _variables(request.chat_template_kwargs, reader)
     return Conversation(messages, variables, tools, allowed, opens_turn, continues, effort)
+
+
+def _prompt_as_message(request: api.GenerateRequest, model: api.ModelInfo) -> ChatMessage:
+    """A prompt's files and text. This message is rendered unless the text is templated already."""
+    if not request.prompt.text or request.prompts:
+        raise invalid("prompt_files", "needs one prompt, of text")
+    if any(part.HasField("text") for part in request.prompt_files):
+        raise invalid("prompt_files", "must be files, and no text")
+    parts = enumerate(request.prompt_files)
+    files = [media_part(f"prompt_files[{i}]", part, model) for i, part in parts]
+    return ChatMessage("user", (*files, request.prompt.text))
 
 
 def check_salt(salt: str) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,19 +27,12 @@ from triptych.services.gateway.request.output_format import OutputFormat
 from triptych.services.gateway.request.validation import ChatRequest, MediaPart
 from triptych.services.gateway.tasks.encode import encode_media
 from triptych.services.gateway.tasks.resume import Resumer
-from triptych.services.runtime.logs import fields
 from triptych.services.tokenizer.end_tokens import end_token_ids
 from triptych.services.tokenizer.tokenizer import Tokenizer
-
-log = logging.getLogger(__name__)
 
 # A prompt this small is built on the event loop, in less time than a thread would take to start it.
 SMALL_REQUEST_BYTES = 2048
 RETURNED_ENTRY_BYTES = 128  # A returned prompt's token or logprob counts as so much of the request.
-SPELLS_SPECIAL_TOKEN = (
-    "The prompt spells a special token, which was read as text. To have it read as the token, set "
-    "parse_special_tokens in the request or in the server's config."
-)
 
 Files = list[list[LoadedMedia]]  # Each file's pages. Most files have one.
 
@@ -57,13 +49,15 @@ class GenerateTask:
         self._grammar_validator = GrammarValidator(family.checkpoint, info.vocabulary_size)
         self._media = family.processor and MediaLoader(family.processor, settings, pipeline.metrics)
         self._end_tokens = frozenset(end_token_ids(family.checkpoint, self.tokenizer))
+        placeholders = family.processor.placeholders if family.processor else ()
+        self._placeholders = set(map(self.tokenizer.token_to_id, placeholders))
         self._max_positions = family.decoder.max_positions
         self._resumer = Resumer(info, self._end_tokens)
         # As transformers would save it now.
         self.tokenizer_config = {"tokenizer_class": "PreTrainedTokenizerFast"} | {
             **family.checkpoint.read_json("tokenizer_config.json"),
             **self.tokenizer.named_tokens,
-            "chat_template": self._prompts.chat_format.source,
+            "chat_template": self._prompts.chat_format.source or None,
         }
 
     async def begin(self, message: api.GenerateRequest, ctx: RequestContext) -> ResponseStream:
@@ -88,7 +82,8 @@ class GenerateTask:
         # No replica's answer is longer. A resumed one may come from a longer context than today's.
         longest = max(context_length, self._max_positions)
         jobs, outputs = list[GenerationJob](), list[OutputProcessor]()
-        for prompt in prompts:
+        places = _draw_places(prompts, sampling.sampling_params.seeded)
+        for prompt, place in zip(prompts, places, strict=True):
             length = len(prompt.tokens)
             asked = _least_answer(message)
             if length + asked > context_length:
@@ -112,6 +107,7 @@ class GenerateTask:
             params = replace(
                 sampling.sampling_params,
                 seed=seed,
+                choice=place * sampling.choices,
                 answer_start=length,
                 banned_token_ids=banned,
                 banned_until=length + sampling.min_tokens,
@@ -132,9 +128,10 @@ class GenerateTask:
         tokens = sum(len(prompt.tokens) for prompt in prompts)
         ctx.timeline.add("prepare", ctx.timeline.gateway, ctx.timeline.arrived, tokens)
         media = [page.info for file in files for page in file]
-        warning = self._warning(message, request, ctx)
         resume_token = partial(self._resumer.token, ctx, prompts, seed)
-        stream = ResponseStream(self._pipeline, ctx, jobs, outputs, media, warning, resume_token)
+        stream = ResponseStream(
+            self._pipeline, ctx, jobs, outputs, media, resume_token=resume_token
+        )
         return ctx.held.enter_context(contextlib.closing(stream))
 
     async def _prepare(
@@ -142,6 +139,10 @@ class GenerateTask:
     ) -> tuple[ChatRequest, list[Prompt], Files, int]:
         """Returns the validated request, its prompts, its files, and the context length to fit."""
         request = validation.validate(message, self._info, self._settings)
+        if message.prompt_files and not (
+            request.parse_special_tokens and self._prompts.is_templated(message.prompt.text)
+        ):
+            request = replace(request, raw_prompts=())
         ctx.timeline.request_id = message.request_id or ctx.timeline.request_id
         limit = await self._pipeline.peers.wait_for_context_length()
         files = await self._load_media(
@@ -161,6 +162,7 @@ class GenerateTask:
     def _write_prompts(self, request: ChatRequest, files: Files, limit: int) -> list[Prompt]:
         """Text that is sure to exceed `limit` tokens is refused without being tokenized."""
         most = limit * self.tokenizer.longest_token
+        paged = [[(page.plan, page.hashes) for page in file] for file in files]
 
         def write_raw(prompt: str | list[int]) -> Prompt:
             if isinstance(prompt, list):
@@ -168,7 +170,9 @@ class GenerateTask:
             if len(prompt) > most and not request.truncate_prompt_tokens:
                 raise too_long(f"{len(prompt)} characters", limit)
             special = request.add_special_tokens, request.parse_special_tokens
-            return self._prompts.write_raw(prompt[-most:], *special)
+            written = self._prompts.write_raw(prompt[-most:], *special, paged)
+            self._check_spelled_tokens(written)
+            return written
 
         if request.raw_prompts:
             return list(map(write_raw, request.raw_prompts))
@@ -179,8 +183,16 @@ class GenerateTask:
             if files
             else request.conversation
         )
-        pages = [(page.plan, page.hashes) for file in files for page in file]
+        pages = [page for file in paged for page in file]
         return [self._prompts.write(chat, pages, request.add_special_tokens)]
+
+    def _check_spelled_tokens(self, prompt: Prompt) -> None:
+        """A tokenizer may have special tokens that the model lacks, or has only for files."""
+        placeholders = self._placeholders if prompt.items else ()
+        for token in set(prompt.tokens):
+            if token >= self._info.vocabulary_size and token not in placeholders:
+                name = self.tokenizer.decode([token])
+                raise invalid("prompt", f"spells the token {name}, which the model lacks")
 
     async def _load_media(
         self, parts: Sequence[MediaPart], given: api.MediaOptions, limit: float, ctx: RequestContext
@@ -215,18 +227,6 @@ class GenerateTask:
         forms = [space + word.lstrip() for word in words if word.strip() for space in ("", " ")]
         sequences = filter(None, map(self.tokenizer.encode, forms))
         return [tokens for tokens in sequences if tokens[-1] < self._info.vocabulary_size]
-
-    def _warning(
-        self, message: api.GenerateRequest, request: ChatRequest, ctx: RequestContext
-    ) -> str:
-        if request.parse_special_tokens or message.HasField("parse_special_tokens"):
-            return ""
-        if not any(
-            self.tokenizer.special_token_in(p) for p in request.raw_prompts if isinstance(p, str)
-        ):
-            return ""
-        log.warning(SPELLS_SPECIAL_TOKEN, extra=fields(request_id=ctx.timeline.request_id))
-        return SPELLS_SPECIAL_TOKEN
 
     def _return_prompt(
         self,
@@ -284,6 +284,17 @@ def _least_answer(message: api.GenerateRequest) -> int:
     """The room that the context must have after the prompt. A default max_tokens is cut to fit."""
     required = 0 if message.fit_max_tokens else message.sampling.max_tokens
     return required or message.sampling.min_tokens or 1
+
+
+def _draw_places(prompts: Sequence[Prompt], seeded: bool) -> list[int]:
+    """Numbers the prompts, so that each one's answers have random numbers of their own.
+
+    A client's seed gives a prompt the answers that it would get alone, so only repeats count then.
+    """
+    if not seeded:
+        return list(range(len(prompts)))
+    tokens = [prompt.tokens for prompt in prompts]
+    return [tokens[:index].count(own) for index, own in enumerate(tokens)]
 
 
 def _truncated(prompt: Prompt, tokens: int) -> Prompt:

@@ -32,6 +32,7 @@ class Parameters(CompletionBody):
 
     max_tokens: Int32 | None = 16
     lora_name: str = ""
+    parse_special_tokens: bool | None = None
     # No output tensor could carry these.
     prompt_logprobs: None = None
     return_token_ids: Literal[False] = False
@@ -61,23 +62,26 @@ class InferExchange:
         parameters = read_body(Parameters, text)
         self.model, self.request = message.model_name, parameters.to_request()
         self.request.model = parameters.lora_name or message.model_name
+        if parameters.parse_special_tokens is not None:
+            self.request.parse_special_tokens = parameters.parse_special_tokens
         self.request.sampling.logprobs = "cumulative_logprob" in self._outputs
         self._echo = self._write_prompt(inputs) * echoes
         self._logprobs: dict[int, float] = {}  # The cumulative logprob of each choice.
         self._reasons: dict[int, str] = {}
 
     def _write_prompt(self, inputs: dict[str, list[Any]]) -> str:
-        """Sets the prompt. With images it is a user's message, so the chat template places them."""
+        """Sets the prompt and its files, and returns its text."""
         try:
             text: str = inputs["text_input"][0].decode()
             urls = [f"data:;base64,{image.decode()}" for image in inputs.get("image", ())]
         except UnicodeDecodeError:
             raise invalid("", "text_input must be UTF-8, and image must be base64") from None
-        if urls:
-            images = (api.Part(image=api.Image(url=url)) for url in urls)
-            self.request.messages.add(role="user", content=[*images, api.Part(text=text)])
+        images = [api.Part(image=api.Image(url=url)) for url in urls]
+        if images and not text:  # A prompt cannot be empty, but a message of pictures can.
+            self.request.messages.add(role="user", content=images)
         else:
             self.request.prompt.text = text
+            self.request.prompt_files.extend(images)
         return text
 
     def responses(self, delta: api.GenerateResponse, prompt: int) -> Iterator[kserve.InferResponse]:

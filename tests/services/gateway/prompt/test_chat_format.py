@@ -1,12 +1,11 @@
 """Any conversation reaches the model whole, whatever its template can express."""
 
 import json
-import logging
 
 import pytest
 import transformers
 
-from support import chat_templates, conversations
+from support import chat_templates, conversations, tiny
 from support.chat_templates import END, TEMPLATES, stand_in_family
 from support.conversations import ASKS, CONVERSATIONS, LOOKS, SYSTEM, conversation, says
 from triptych.runners.loading.checkpoint import Checkpoint
@@ -46,9 +45,9 @@ def render(family, tokenizer):
 
 
 @pytest.mark.parametrize("markers", [MARKERS, None], ids=["pictures", "text"])
-@pytest.mark.parametrize("name", [*TEMPLATES, "none"])
+@pytest.mark.parametrize("name", TEMPLATES)
 def test_no_text_is_lost_or_garbled(family, tokenizer, name, markers):
-    files = {"chat_template.jinja": TEMPLATES[name]} if name in TEMPLATES else {}
+    files = {"chat_template.jinja": TEMPLATES[name]}
     builder = PromptBuilder(family(files, markers), tokenizer)
     for messages, with_tools in CONVERSATIONS.values():
         messages = messages if markers else conversations.without_pictures(messages)
@@ -122,12 +121,31 @@ def test_a_tokenizer_may_have_another_template_for_tools(family, tokenizer):
     assert "<arg_key>city" in builder._render(conversation(*CONVERSATIONS["result"]))
 
 
-def test_a_base_model_that_takes_pictures_gets_plain_lines(family, tokenizer, caplog):
-    with caplog.at_level(logging.WARNING):
-        builder = PromptBuilder(family({}), tokenizer)
-    assert "no chat template" in caplog.text
-    prompt = builder._render(conversation([LOOKS], False))
-    assert prompt == "<|im_start|>User: <image>What is it\nAssistant:"
+@pytest.mark.parametrize("markers", [MARKERS, None], ids=["pictures", "text"])
+def test_a_model_with_no_template_takes_prompts_but_no_chats(family, tokenizer, markers):
+    builder = PromptBuilder(family({}, markers), tokenizer)
+    assert builder.write_raw("Go", None, True).tokens == tokenizer.encode("Go")
+    with pytest.raises(RequestError, match=r"no chat template.*--chat-template"):
+        builder.write(conversation([ASKS], False))
+
+
+def test_qwen2_audio_has_its_processors_default_template(family, tokenizer):
+    files = {
+        "config.json": {"model_type": "qwen2_audio"},
+        "tokenizer_config.json": {"chat_template": tiny.TEXT_TEMPLATE},
+    }
+    markers = {"audio": "<|audio_bos|><|AUDIO|><|audio_eos|>"}
+    builder = PromptBuilder(family(files, markers), tokenizer)
+    processor = transformers.Qwen2AudioProcessor(
+        transformers.WhisperFeatureExtractor(), tiny.tokenizer()
+    )
+    sound = {"type": "audio"}
+    expected = processor.apply_chat_template(
+        [{"role": "user", "content": [sound, {"type": "text", "text": "What?"}]}],
+        add_generation_prompt=True,
+    )
+    assert "Audio 1: " in expected
+    assert builder._render(conversation([says("user", sound, "What?")], False)) == expected
 
 
 def test_reasoning_tags_are_learned_from_the_template(family, tokenizer):

@@ -81,3 +81,31 @@ def test_health_metadata_and_refusals(client):
     ):
         with pytest.raises(InferenceServerException, match=cause):
             client.infer(model, tensors)
+
+
+def test_a_prompt_that_is_templated_already_is_not_wrapped_again(cluster, client):
+    def infer(text, *seeds):
+        files = np.array([base64.b64encode(to_bytes(picture(seed))) for seed in seeds], object)
+        tensors = inputs(
+            text_input=text,
+            sampling_parameters=GREEDY,
+            exclude_input_in_output=True,
+            return_num_input_tokens=True,
+        )
+        if seeds:
+            image = triton.InferInput("image", [len(seeds)], "BYTES")
+            tensors.append(image.set_data_from_numpy(files))
+        result = client.infer("tiny", tensors)
+        return result.as_numpy("num_input_tokens")[0], result.as_numpy("text_output")[0].decode()
+
+    def as_chat(*parts):
+        response = cluster.generate(chat([("user", parts)]))
+        return response.usage.prompt_tokens, response.choices[0].text
+
+    templated = "<|im_start|>user\n{}<end_of_utterance>\n<|im_start|>assistant:".format
+    assert infer(templated("Go")) == as_chat("Go")
+    both = infer(templated("Is <image> like <image>?"), 1, 2)
+    assert both == as_chat("Is ", picture(1), " like ", picture(2), "?")
+    for text in (templated("Go"), "<image><image>"):
+        with pytest.raises(InferenceServerException, match="<image> once for each of its 1 files"):
+            infer(text, 1)

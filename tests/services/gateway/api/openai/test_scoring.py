@@ -122,8 +122,8 @@ def test_token_ids_and_prompt_logprobs_in_vllms_forms(cluster, reference):
 
 def test_the_tokenizers_routes(cluster, reference):
     text, tokenizer = "<|im_start|> A rocket é", reference.tokenizer
-    tokens = post(cluster, "/tokenize", prompt=text, parse_special_tokens=True)["tokens"]
-    assert tokens == tokenizer.encode(text) != post(cluster, "/tokenize", prompt=text)["tokens"]
+    tokens = post(cluster, "/tokenize", prompt=text)["tokens"]
+    assert tokens == tokenizer.encode(text)
     assert post(cluster, "/detokenize", tokens=tokens) == {"prompt": text}
     assert post(cluster, "/tokenize", prompt="", add_special_tokens=False)["tokens"] == []
     assert httpx.post(f"{cluster.url}/detokenize", json={"tokens": [9999]}).status_code == 400

@@ -93,27 +93,33 @@ def test_an_overlong_prompt_has_openais_wording(cluster):
         assert "This model's maximum context length is 2048 tokens" in error["message"]
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_spelled_special_token_gets_a_header_and_a_log_line(cluster, monkeypatch, stream):
-    lines, spelled = [], {"prompt": "<|im_start|>user", "stream": stream, "max_tokens": 1}
-    monkeypatch.setattr(
-        "triptych.services.gateway.tasks.generate.log.warning", lambda text, **_: lines.append(text)
-    )
-    assert "parse_special_tokens" in post(cluster, TEXT, **spelled).headers["triptych-warning"]
+def test_a_prompt_that_its_client_has_templated_is_read_as_the_chat_is(cluster, reference):
+    text = reference.tokenizer.apply_chat_template(GO, tokenize=False, add_generation_prompt=True)
+    response = post(cluster, TEXT, prompt=text, return_token_ids=True)
+    as_chat = post(cluster, "/tokenize", messages=GO).json()["tokens"]
+    assert response.json()["choices"][0]["prompt_token_ids"] == as_chat
+    assert "triptych-warning" not in response.headers
+
+
+def test_special_tokens_are_text_in_messages_and_in_a_prompt_that_asks_so(cluster):
+    assert post(cluster, "/tokenize", prompt="<image>").json()["tokens"] == [5]
     for body in (
-        {"prompt": "user"},
-        {"parse_special_tokens": True},
-        {"parse_special_tokens": False},
+        {"prompt": "<image>", "parse_special_tokens": False},
+        {"messages": [{"role": "user", "content": "<image>"}], "parse_special_tokens": True},
     ):
-        assert "triptych-warning" not in post(cluster, TEXT, **spelled | body).headers
-    assert len(lines) == 1 and "parse_special_tokens" in lines[0]
+        assert 5 not in post(cluster, "/tokenize", **body).json()["tokens"]
 
 
-def test_the_config_can_parse_special_tokens_but_never_in_messages(text_model):
-    with local_cluster(text_model, parse_special_tokens=True) as cluster:
-        assert post(cluster, "/tokenize", prompt="<image>").json()["tokens"] == [5]
-        messages = [{"role": "user", "content": "<image>"}]
-        assert 5 not in post(cluster, "/tokenize", messages=messages).json()["tokens"]
+@pytest.mark.parametrize("seed", [None, 7])
+def test_every_answer_of_a_request_draws_on_its_own(cluster, seed):
+    options = {"n": 2, "seed": seed, "temperature": 2, "ignore_eos": True, "return_token_ids": True}
+    both = post(cluster, TEXT, prompt=["Once", "Once"], prompt_logprobs=0, **options).json()
+    answers = [tuple(choice["token_ids"]) for choice in both["choices"]]
+    assert len(set(answers)) == 4
+    assert all(choice["prompt_logprobs"] for choice in both["choices"])
+    if seed:
+        alone = post(cluster, TEXT, prompt="Once", **options).json()["choices"]
+        assert [tuple(choice["token_ids"]) for choice in alone] == answers[:2]
 
 
 def test_the_python_client_has_the_same_options(cluster):
@@ -135,12 +141,16 @@ ACCEPTED = [
     ),
     (CHAT, {"reasoning_effort": "none", "store": True, "stop": "", "n": None, "best_of": 1}),
     (CHAT, {"tool_choice": "none", "user": "me", "add_special_tokens": False, "request_id": "a/b"}),
+    (CHAT, {"functions": [], "function_call": "auto", "logit_processors": [], "vllm_xargs": {}}),
+    (CHAT, {"messages": [GO[0] | {"function_call": {}}], "modalities": []}),
     (TEXT, {"prompt": [[50, 51], [52]], "echo": True, "stop": ["", "x"]}),
     ("/v1/responses", {"input": "Go", "max_output_tokens": 1, "store": True, "include": []}),
     ("/v1/messages", {"messages": GO, "system": "Be brief.", "max_tokens": 1}),
 ]
 REFUSED = [
-    ({"logit_processors": []}, "logit_processors"),
+    ({"logit_processors": ["a"]}, "logit_processors"),
+    ({"functions": [{"name": "a"}]}, "functions"),
+    ({"web_search_options": {}}, "web_search_options"),
     ({"echo": True}, "echo"),
     ({"messages": [GO[0] | {"function_call": {"name": "a"}}]}, "messages[0].function_call"),
     ({"allowed_token_ids": []}, "allowed_token_ids"),
