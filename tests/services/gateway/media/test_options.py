@@ -46,7 +46,7 @@ def test_a_handle_keeps_the_limit_that_it_was_made_under(qwen):
     plan = open_model(str(qwen[0])).processor.plan(facts, options)
     handle = Handle(facts=facts, options=options, size=plan.size, digests=(bytes(32),))
     request = question("What?")
-    request.messages[0].content.add(image=api.Image(url=handle.serialize()))
+    request.messages[0].content.add(handle=handle.serialize())
     assert f"the {plan.tokens} tokens" in refusal(qwen[1], request)
 
 
