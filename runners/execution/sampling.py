@@ -193,6 +193,10 @@ def _apply_penalties(
         start = len(history) - len(head)
         if start >= params.answer_start and list(history[start:]) == head:
             scores[last] = BANNED_LOGIT
+    for *head, last in params.bad_openings:
+        is_next = position == params.answer_start + len(head)
+        if is_next and list(history[params.answer_start :]) == head:
+            scores[last] = BANNED_LOGIT
     if allowed := list(params.allowed_token_ids):
         kept, scores = scores[allowed], np.full_like(scores, -np.inf)
         scores[allowed] = kept

@@ -76,17 +76,18 @@ class SamplingParams:
     answer_start: int = 0  # Presence and frequency penalties count tokens from this position on.
     banned_token_ids: Sequence[int] = ()  # These are not sampled before position banned_until.
     banned_until: int = 0
-    choice: int = 0  # The index among a request's n choices, which keys the random numbers.
+    choice: int = 0  # The index among all of a request's answers, which keys the random numbers.
     seeded: bool = False  # The client chose the seed, and so counts on it.
     allowed_token_ids: Sequence[int] = ()  # If any, no other token is sampled.
     bad_token_sequences: Sequence[Sequence[int]] = ()  # The answer completes none of these.
     prompt_logprobs: int | None = None  # Like top_logprobs, for the prompt's own tokens.
     scored_token_id: int | None = None  # Prompt logprobs are of this token, at every position.
     aligned_rows: int = 0  # If any, the prompt is aligned with so many rows of its media.
+    bad_openings: Sequence[Sequence[int]] = ()  # The answer begins with none of these.
 
     @property
     def restricts_tokens(self) -> bool:
-        return bool(self.allowed_token_ids or self.bad_token_sequences)
+        return bool(self.allowed_token_ids or self.bad_token_sequences or self.bad_openings)
 
     @property
     def has_penalties(self) -> bool:
