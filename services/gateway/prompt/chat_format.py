@@ -56,7 +56,8 @@ class ChatFormat:
         written = [r.probe(probe) for r in (self._without_tools, probed) for probe in probes]
         written += [self.source, tool_source or "", *rewrites.TAGS, *markers.values()]
         written += astuple(self.reasoning_tags) if self.reasoning_tags else ()
-        written += family.processor.placeholders if family.processor else ()
+        if family.processor and markers:  # One that lacks its files has no markers.
+            written += family.processor.placeholders
         written += [token.text or "" for token in end_tokens(family.checkpoint, names)]
         # The added tokens that give a chat its structure, whether or not they are flagged special.
         self.control_tokens = _tags_in("\n".join(written), names.added_tokens)
