@@ -10,6 +10,7 @@ from triptych.runners.interface.request import MediaItem, SampledToken, Sampling
 WINDOW_TOKENS = 256
 
 _SAMPLING_FIELDS = [field.name for field in fields(SamplingParams)]
+_SEQUENCE_FIELDS = ("bad_token_sequences", "bad_openings")
 
 
 def item_message(item: MediaItem) -> lm_pb2.PromptItem:
@@ -24,7 +25,8 @@ def read_item(item: lm_pb2.PromptItem) -> MediaItem:
 
 def sampling_params_message(params: SamplingParams) -> lm_pb2.SamplingParams:
     values = dict(vars(params))
-    values["bad_token_sequences"] = [{"ids": ids} for ids in params.bad_token_sequences]
+    for name in _SEQUENCE_FIELDS:
+        values[name] = [{"ids": ids} for ids in values[name]]
     return lm_pb2.SamplingParams(**values)
 
 
@@ -35,7 +37,8 @@ def read_sampling_params(params: lm_pb2.SamplingParams) -> SamplingParams:
     values["logit_bias"] = dict(params.logit_bias)
     values["banned_token_ids"] = tuple(params.banned_token_ids)
     values["allowed_token_ids"] = tuple(params.allowed_token_ids)
-    values["bad_token_sequences"] = [tuple(each.ids) for each in params.bad_token_sequences]
+    for name in _SEQUENCE_FIELDS:
+        values[name] = [tuple(each.ids) for each in values[name]]
     return SamplingParams(**values)
 
 

@@ -24,6 +24,7 @@ from triptych.services.gateway.prompt.builder import Prompt, PromptBuilder
 from triptych.services.gateway.request import validation
 from triptych.services.gateway.request.errors import invalid, too_long
 from triptych.services.gateway.request.output_format import OutputFormat
+from triptych.services.gateway.request.suppression import Suppression
 from triptych.services.gateway.request.validation import ChatRequest, MediaPart
 from triptych.services.gateway.tasks.encode import encode_media
 from triptych.services.gateway.tasks.resume import Resumer
@@ -52,6 +53,7 @@ class GenerateTask:
         placeholders = family.processor.placeholders if family.processor else ()
         self._placeholders = set(map(self.tokenizer.token_to_id, placeholders))
         self._max_positions = family.decoder.max_positions
+        self._suppression = Suppression(family.checkpoint, info.vocabulary_size)
         self._resumer = Resumer(info, self._end_tokens)
         # As transformers would save it now.
         self.tokenizer_config = {"tokenizer_class": "PreTrainedTokenizerFast"} | {
@@ -113,6 +115,7 @@ class GenerateTask:
                 banned_until=length + sampling.min_tokens,
                 bad_token_sequences=bad_sequences,
             )
+            params = self._suppression.apply(params, prompt.tokens)
             own_outputs, on_prefill = outputs[-sampling.choices :], None
             if request.returns_prompt:
                 entries = length * sampling.choices * (1 + (params.prompt_logprobs or 0))

@@ -106,9 +106,7 @@ def test_tokenize_gives_the_processors_tokens(cluster, reference):
         == reference.inputs(TURNS)["input_ids"][0].tolist()
     )
     reply = httpx.post(f"{cluster.url}/tokenize", json={"prompt": "A <image>"}).json()
-    assert (
-        reply["tokens"] == reference.tokenizer("A <image>", split_special_tokens=True)["input_ids"]
-    )
+    assert reply["tokens"] == reference.tokenizer("A <image>")["input_ids"]
     assert (reply["count"], reply["max_model_len"]) == (len(reply["tokens"]), 2048)
 
 
