@@ -56,8 +56,10 @@ def _other_routes(gateway: Gateway) -> FastAPI:
     @app.get("/v1/models")
     async def models() -> Response:
         served = [slot.current for slot in gateway.models.slots.values() if slot.current]
-        infos = [await model.full_info() for model in served]
-        cards = [model_card(info, name) for info in infos for name in (info.name, *info.adapters)]
+        cards = []
+        for model in served:
+            info = await model.full_info()
+            cards += [model_card(info, name) for name in (*model.settings.names, *info.adapters)]
         return JSONResponse({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")
@@ -88,7 +90,7 @@ def _other_routes(gateway: Gateway) -> FastAPI:
     async def ready(model: str = "") -> Response:
         # These routes take no key, so a wrong name is not told the right ones.
         slots = gateway.models.slots.values()
-        slot = next((each for each in slots if model in (each.key, each.settings.name)), None)
+        slot = next((each for each in slots if model in (each.key, *each.settings.names)), None)
         ready = bool(slot) and gateway.ready(slot) if model else gateway.ready()
         return JSONResponse({"ready": ready}, 200 if ready else 503)
 

@@ -12,6 +12,7 @@ BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100)
 # The replicas' gauges that only grow, and so are exported as counters.
 MONOTONIC_GAUGES = ("busy_seconds", "preemptions", "units_encoded", "evictions")
 CHANGE_CAUSES = ("config", "pin", "load", "slo", "devices")
+TOLERANT_ROUTES = ("/v1/responses", "/v1/messages", "/v1/messages/count_tokens")
 
 
 class Metrics:
@@ -28,6 +29,7 @@ class Metrics:
 
         self.requests = counter("requests", "Requests that have ended", "outcome")
         self.slo_requests = counter("slo_requests", "Requests by how they kept the SLO", "verdict")
+        self.ignored_fields = counter("ignored_fields", "Unknown fields in requests", "route")
         self.resumes = counter("resumes", "Times that a request went back through prefill")
         self.encoded_units = counter("encoded_units", "Units that encoders ran for this gateway")
         self.reused_units = counter("reused_units", "Units that needed no encoder", "source")
@@ -42,6 +44,8 @@ class Metrics:
         self.first_token_seconds = seconds("first_token_seconds", "From arrival to the first token")
         self.token_seconds = seconds("token_seconds", "From one token of an answer to the next")
         self.stage_seconds = seconds("stage_seconds", "A request's time in a stage", "stage")
+        for route in TOLERANT_ROUTES:  # From 0, or Prometheus would see no first increase.
+            self.ignored_fields.labels(route)
 
     def total(self, counter: Counter) -> float:
         samples = (sample for family in counter.collect() for sample in family.samples)

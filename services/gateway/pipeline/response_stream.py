@@ -26,7 +26,6 @@ class ResponseStream:
         jobs: Sequence[GenerationJob],
         outputs: Sequence[OutputProcessor],
         media: Sequence[api.MediaInfo] = (),
-        warning: str = "",
         resume_token: Callable[[], bytes] = bytes,
     ) -> None:
         """There is a job for each prompt, and each has an equal run of the outputs. Those of a
@@ -34,7 +33,7 @@ class ResponseStream:
         self.resume_token = resume_token
         self._pipeline, self._ctx, self._jobs = pipeline, ctx, jobs
         self.id, self._outputs, self._media = ctx.timeline.request_id, outputs, media
-        self.warning, self._choices = warning, len(outputs) // len(jobs)
+        self._choices = len(outputs) // len(jobs)
         self.usage = ctx.result.usage  # The usage grows as the request runs.
         self._has_output, self._ended = asyncio.Event(), asyncio.Event()
         self._error: RequestError | None = None
@@ -43,9 +42,10 @@ class ResponseStream:
         ctx.result.max_tokens += sum(output.max_tokens for output in outputs)
         for index, job in enumerate(jobs):
             self.usage.prompt_tokens += len(job.prompt.tokens)
-            units = [unit for item in job.prompt.items for unit in item.units]
-            self.usage.media_units += len(units)
-            ctx.result.media_rows += sum(unit.rows for unit in units)
+            if job.first_pass:
+                units = [unit for item in job.prompt.items for unit in item.units]
+                self.usage.media_units += len(units)
+                ctx.result.media_rows += sum(unit.rows for unit in units)
             choices = range(index * self._choices, (index + 1) * self._choices)
             if unfinished := [choice for choice in choices if not outputs[choice].finished]:
                 self._start_choice(unfinished[0], iter(unfinished[1:]))
@@ -54,8 +54,9 @@ class ResponseStream:
 
     def _start_choice(self, index: int, later: Iterable[int] = ()) -> None:
         job, output = self._jobs[index // self._choices], self._outputs[index]
-        if choice := index % self._choices:
-            job = replace(job, sampling_params=replace(job.sampling_params, choice=choice))
+        if later_choice := index % self._choices:
+            params = replace(job.sampling_params, choice=job.sampling_params.choice + later_choice)
+            job = replace(job, sampling_params=params, leads=False)
         notify = partial(self._notify, later)
         self._spawn(Generation(self._pipeline, self._ctx, job, output, self._spawn, notify).run())
 
@@ -82,7 +83,6 @@ class ResponseStream:
             self.usage.reasoning_tokens = sum(output.reasoning_tokens for output in self._outputs)
             delta.usage.CopyFrom(self.usage)
             delta.media.extend(self._media)
-            delta.warning = self.warning
             delta.stages.extend(self._ctx.timeline.stages())
         return delta
 

@@ -29,27 +29,43 @@ DELTAS = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+PING = named_event({"type": "ping"})
 
 
 async def create(http: HttpCall) -> None:
-    streams, request = await http.read(MessagesBody, lambda body: (body.stream, body.to_request()))
+    streams, ignored, request = await http.read(
+        MessagesBody, lambda body: (body.stream, body.check_unknown_fields(), body.to_request())
+    )
+    if streams:
+        http.error_events = lambda error: named_event(error_body(error))
+        http.keep_alive(PING)
     stream, model = await http.generate(request)
     del request
+    http.count_ignored_fields(ignored)
     writer = MessageWriter(stream.id, model, stream.usage)
     if not streams:
         return await http.send(writer.whole(await stream.whole()))
-    http.error_events = lambda error: named_event(error_body(error))
     await http.relay(stream, writer.events)
 
 
 async def count_tokens(http: HttpCall) -> None:
-    request = await http.read(CountBody, CountBody.to_request)
-    await http.send({"input_tokens": len((await http.call.tokenize(request)).token_ids)})
+    ignored, request = await http.read(
+        CountBody, lambda body: (body.check_unknown_fields(), body.to_request())
+    )
+    tokens = await http.call.tokenize(request)
+    http.count_ignored_fields(ignored)
+    await http.send({"input_tokens": len(tokens.token_ids)})
 
 
 def error_body(error: RequestError) -> Json:
     kind = ERROR_TYPES.get(error.http_status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+    message = str(error)
+    if error.code == "context_length_exceeded":
+        # Clients match Anthropic's words to start compacting, and drop as much as the numbers say.
+        # A prompt that fills the context exactly is over the maximum, since an answer needs room.
+        maximum = min(error.context_length, error.prompt_tokens - 1)
+        message = f"prompt is too long: {error.prompt_tokens} tokens > {maximum} maximum"
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 class MessageWriter:
@@ -107,6 +123,8 @@ class MessageWriter:
 
 def _ending(choice: api.Choice) -> Json:
     reason = "stop_sequence" if choice.stop_string else STOP_REASONS.get(choice.finish_reason)
+    if choice.context_full:
+        reason = "model_context_window_exceeded"
     return {"stop_reason": reason, "stop_sequence": choice.stop_string or None}
 
 

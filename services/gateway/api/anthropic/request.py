@@ -1,96 +1,48 @@
 """Reads the bodies of /v1/messages and of its count_tokens."""
 
 import json
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from triptych.protos.v1 import inference_pb2 as api
+from triptych.services.gateway.api.anthropic.content import Contents, Message
 from triptych.services.gateway.api.openai import messages as parts
-from triptych.services.gateway.api.openai.messages import (
-    Int32,
-    OpenModel,
-    StrictModel,
-    text_as,
-    widened,
-)
-from triptych.services.gateway.api.openai.request import CommonBody
+from triptych.services.gateway.api.openai.messages import Int32, OpenModel, StrictModel
+from triptych.services.gateway.api.openai.tolerant_body import GENERATION_OPTIONS, TolerantBody
 from triptych.services.gateway.request.errors import invalid
 
 MODES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
-
-
-class Source(OpenModel):
-    """Where an image or a document is."""
-
-    type: Literal["base64", "url", "text", "file"]
-    data: str = ""
-    url: str = ""
-
-
-class Content(OpenModel):
-    """Text, an image or a document: what a tool's result may hold too."""
-
-    type: Literal["text", "image", "document"]
-    text: str = ""
-    source: Source | None = None
-
-    def to_message(self, path: str) -> api.Part:
-        if self.type == "text":
-            return api.Part(text=self.text)
-        if not self.source or self.source.type == "file":
-            raise invalid(f"{path}.source", parts.NO_STORED_FILES)
-        if self.source.type == "text":
-            return api.Part(text=self.source.data)
-        return parts.picture_part(self.source.url or parts.as_data_url(self.source.data))
-
-
-Contents = Annotated[list[Content], widened(text_as("text"), list[Content] | str)]
-
-
-class Block(Content):
-    type: Literal[
-        "text", "image", "document", "tool_use", "tool_result", "thinking", "redacted_thinking"
-    ]  # type: ignore[assignment]
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: dict[str, Any] = {}
-    tool_use_id: str = ""
-    content: Contents = []
-    is_error: bool = False
-
-
-class Message(OpenModel):
-    role: Literal["user", "assistant", "system"]
-    content: Annotated[list[Block], widened(text_as("text"), list[Block] | str)]
-
-    def to_messages(self, path: str) -> list[api.Message]:
-        """Tools' results come as blocks of a user's message, and become messages before it."""
-        results, own = [], api.Message(role=self.role)
-        for index, block in enumerate(self.content):
-            place = f"{path}.content[{index}]"
-            if block.type == "tool_result":
-                content = [api.Part(text="Error:")] * block.is_error
-                content += (part.to_message(place) for part in block.content)
-                results.append(
-                    api.Message(role="tool", tool_call_id=block.tool_use_id, content=content)
-                )
-            elif block.type == "tool_use":
-                own.tool_calls.add(id=block.id, name=block.name, arguments=json.dumps(block.input))
-            elif block.type in ("thinking", "redacted_thinking"):
-                own.reasoning += block.thinking
-            else:
-                own.content.append(block.to_message(place))
-        return results if results and not own.content else [*results, own]
+# Claude Code's note to Anthropic's billing. It changes with each call, and so in a prompt it would
+# keep all that follows out of the prefix cache.
+BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
+# How the types of tools that run on Anthropic's servers begin. Each ends in a date.
+HOSTED_TYPES = ("web_search_", "web_fetch_", "code_execution_", "tool_search_tool_", "advisor_")
 
 
 class Tool(OpenModel):
-    type: Literal["custom"] = "custom"
-    name: str
+    type: str = "custom"
+    name: str = ""
     description: str = ""
-    input_schema: dict[str, Any]
+    input_schema: dict[str, Any] | None = None
+    input_examples: list[dict[str, Any]] = []
     strict: bool = False
+
+    def to_message(self, path: str) -> api.Tool:
+        if self.type != "custom":
+            raise invalid(f"{path}.type", f"{self.type[:40]!r} is not supported")
+        if self.input_schema is None:
+            raise invalid(f"{path}.input_schema", "Field required")
+        lines = [self.description]
+        for example in self.input_examples:
+            lines.append(f"Example input: {json.dumps(example, ensure_ascii=False)}")
+        return api.Tool(
+            name=self.name,
+            description="\n".join(filter(None, lines)),
+            parameters=json.dumps(self.input_schema),
+            strict=self.strict,
+        )
 
 
 class ToolChoice(StrictModel):
@@ -107,8 +59,8 @@ class ToolChoice(StrictModel):
 
 
 class Thinking(StrictModel):
-    ignored_fields = ("budget_tokens", "display")  # Only max_tokens bounds the reasoning.
-    type: Literal["enabled", "disabled", "adaptive"]
+    ignored_fields = ("budget_tokens", "display", "block_binding")  # Only max_tokens bounds it.
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"]
 
 
 class JsonFormat(parts.NamedSchema):
@@ -120,23 +72,48 @@ class OutputConfig(StrictModel):
     format: JsonFormat | None = None
 
 
-class CountBody(CommonBody):
+class ContextEdit(OpenModel):
+    type: str
+
+
+class ContextManagement(OpenModel):
+    """Edits that clear old blocks only save tokens, so the model is shown the whole history."""
+
+    edits: list[ContextEdit] = []
+
+
+class CountBody(TolerantBody):
     """The body of /v1/messages/count_tokens, which has all that makes a prompt."""
 
-    ignored_fields = (*CommonBody.ignored_fields, "cache_control")
+    ignored_fields = (*TolerantBody.ignored_fields, "cache_control")
+    refused_fields = GENERATION_OPTIONS | {
+        "compaction": (),
+        "container": (),
+        "mcp_servers": (),
+        "output_format": (),
+        "thread": ({"type": "create"},),
+    }
     messages: Annotated[list[Message], Field(min_length=1)]
     system: Contents = []
     tools: list[Tool] = []
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
+    context_management: ContextManagement = ContextManagement()
     mm_processor_kwargs: parts.ProcessorOptions = parts.ProcessorOptions()
 
     def to_request(self) -> api.GenerateRequest:
+        if any(edit.type.startswith("compact") for edit in self.context_management.edits):
+            raise invalid("context_management", "compaction is not supported")
+        effort = self.output_config.effort
+        for message in self.messages:
+            effort = message.output_config.effort or effort
         request = api.GenerateRequest(
+            messages=self._messages(),
+            tools=self._tools(),
             tool_choice=self.tool_choice.to_message(),
             media_options=self.mm_processor_kwargs.to_message(),
-            reasoning_effort=self.output_config.effort,
+            reasoning_effort=effort,
             **self.common(),
         )
         if self.thinking:
@@ -144,19 +121,41 @@ class CountBody(CommonBody):
             request.reasoning_effort = "none" if off else request.reasoning_effort or "medium"
         if self.output_config.format:
             request.constraint.json_schema = json.dumps(self.output_config.format.schema_)
-        for tool in self.tools:
-            own = tool.model_dump(include={"name", "description", "strict"})
-            request.tools.add(parameters=json.dumps(tool.input_schema), **own)
-        if system := [
-            part.to_message("system") for part in self.system if part != Content(type="text")
-        ]:
-            request.messages.add(role="system", content=system)
-        for index, message in enumerate(self.messages):
-            request.messages.extend(message.to_messages(f"messages[{index}]"))
         # A last message of the assistant's is the start of the answer.
-        last = request.messages[-1]
-        request.continue_final_message = last.role == "assistant" and not last.tool_calls
+        for last in request.messages[-1:]:
+            request.continue_final_message = last.role == "assistant" and not last.tool_calls
         return request
+
+    def _messages(self) -> list[api.Message]:
+        system = []
+        for index, block in enumerate(self.system):
+            if block.type != "text":
+                system += block.to_parts(f"system[{index}]")
+            elif text := BILLING_LINE.sub("", block.text):
+                system.append(api.Part(text=text))
+        messages = [api.Message(role="system", content=system)] if system else []
+        user_turns = [i for i, message in enumerate(self.messages) if message.role == "user"]
+        last_user_turn = max(user_turns, default=0)
+        for index, message in enumerate(self.messages):
+            if message.clear_at == "never" or index >= last_user_turn:
+                messages += message.to_messages(f"messages[{index}]")
+        return messages
+
+    def _tools(self) -> list[api.Tool]:
+        """Hosted tools are left out if there are others. A request with only those, such as
+        Claude Code's web search, wants their results, and the model would make some up."""
+        has_own = any(tool.type == "custom" for tool in self.tools)
+        tools = [
+            tool.to_message(f"tools[{index}]")
+            for index, tool in enumerate(self.tools)
+            if not (has_own and tool.type.startswith(HOSTED_TYPES))
+        ]
+        is_offered = {}
+        for message in self.messages:
+            for block in message.content:
+                if block.tool:
+                    is_offered[block.tool.name] = block.type == "tool_addition"
+        return [tool for tool in tools if is_offered.get(tool.name, True)]
 
 
 class MessagesBody(CountBody):
@@ -173,4 +172,5 @@ class MessagesBody(CountBody):
         request = super().to_request()
         own = self.model_dump(include={"max_tokens", "temperature", "top_k", "top_p"})
         request.sampling.CopyFrom(api.Sampling(stop=self.stop_sequences, **own))
+        request.fit_max_tokens = True
         return request

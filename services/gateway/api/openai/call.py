@@ -31,7 +31,9 @@ STREAM_HEADERS = [
 ]
 # How long to try to send the error that ends a stream, whose client may have stopped reading.
 FINAL_ERROR_SECONDS = 1
-WARNING_HEADER = "triptych-warning"
+# Proxies cut a connection that is silent for long: nginx and AWS's load balancer after 60 s.
+KEEP_ALIVE_SECONDS = 10.0
+COMMENT_EVENT = b": keep-alive\n\n"
 
 T = TypeVar("T")
 HttpHandler = Callable[["HttpCall"], Awaitable[None]]
@@ -50,13 +52,15 @@ class HttpCall:
     def __init__(
         self, gateway: Gateway, limits: Limits, request: Request, send: Send, error_body: ErrorBody
     ) -> None:
-        self._error_body, self._headers = error_body, dict[str, str]()
+        self._error_body = error_body
         # Writes the events that end a stream which has failed. A handler may set another.
         self.error_events: Callable[[RequestError], bytes] = shapes.error_events
         self.gateway, self.limits, self.request, self._send = gateway, limits, request, send
         self.received = bytearray()
         self._started = self._streams = False
         self._writing_since = math.inf
+        self._silent_since = math.inf  # It is infinite during a write, and after the last.
+        self._keeping_alive: asyncio.Task[None] | None = None
 
     async def run(self, handler: HttpHandler) -> None:
         request, send = self.request, self._send
@@ -94,6 +98,8 @@ class HttpCall:
         finally:
             for task in both:
                 task.cancel()
+            if self._keeping_alive:
+                self._keeping_alive.cancel()
 
     async def _read_body(self) -> None:
         ticket = self.call.ticket
@@ -121,9 +127,29 @@ class HttpCall:
     async def generate(self, request: api.GenerateRequest) -> tuple[ResponseStream, str]:
         """Starts generating. Returns the stream, and the model's name for the response."""
         stream = await self.call.generate(request)
-        if stream.warning:
-            self._headers[WARNING_HEADER] = stream.warning
         return stream, request.model or self.model_name
+
+    def count_ignored_fields(self, count: int) -> None:
+        """Call it once the request has reached its model. A field's name is a client's text, and
+        anyone may read the metrics, so only the route is a label."""
+        if count and self.call.slot:
+            self.call.slot.metrics.ignored_fields.labels(self.request.scope["path"]).inc(count)
+
+    def keep_alive(self, event: bytes = COMMENT_EVENT) -> None:
+        """Declares the response a stream, and from now on sends `event` whenever it falls silent.
+
+        The first one takes the headers with it, so only an error before then has its own status.
+        """
+        self._silent_since = time.monotonic()
+        self._keeping_alive = asyncio.create_task(self._fill_silences(event))
+
+    async def _fill_silences(self, event: bytes) -> None:
+        while True:
+            silence = max(0, time.monotonic() - self._silent_since)
+            if silence < KEEP_ALIVE_SECONDS:
+                await asyncio.sleep(KEEP_ALIVE_SECONDS - silence)
+            else:
+                await self.send_events(event, more=True)
 
     async def relay(
         self, stream: ResponseStream, events: Callable[[api.GenerateResponse], bytes]
@@ -133,25 +159,25 @@ class HttpCall:
             await self.send_events(events(await stream.next_delta()), more=not stream.delivered)
 
     async def send(self, response: Response | shapes.Json) -> None:
-        response = (
-            JSONResponse(response, headers=self._headers)
-            if isinstance(response, dict)
-            else response
-        )
+        if isinstance(response, dict):
+            response = JSONResponse(response)
         self._started, request = True, self.request  # A failure to serialize still gets a status.
         self._writing_since = time.monotonic()
         await response(request.scope, request.receive, self._send)
 
     async def send_events(self, events: bytes, more: bool) -> None:
+        if self._started and more and not events:  # Tokens that are held back end no silence.
+            return
         self._writing_since = time.monotonic()
+        self._silent_since = math.inf
         if not self._started:  # Headers wait for an event, so an earlier error has its status.
             self._started = self._streams = True
-            own = [(name.encode(), value.encode()) for name, value in self._headers.items()]
             await self._send(
-                {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS + own}
+                {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
             )
         await self._send(_body(events, more))
         self._writing_since = math.inf
+        self._silent_since = time.monotonic() if more else math.inf
 
 
 def error_response(error: RequestError, body: ErrorBody = shapes.request_error_body) -> Response:

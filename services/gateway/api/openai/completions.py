@@ -25,6 +25,8 @@ def read_completion(
 
 async def complete(kind: type[bodies.CompletionBody], http: HttpCall) -> None:
     streams, options, request = await http.read(kind, read_completion)
+    if streams:
+        http.keep_alive()
     stream, model = await http.generate(request)
     del request  # It can be large, and the response can take long.
     shape = shapes.ChatCompletion if kind is bodies.ChatBody else shapes.TextCompletion

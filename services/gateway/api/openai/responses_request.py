@@ -1,6 +1,7 @@
 """Reads the body of /v1/responses. Nothing is stored, so every call brings its whole history."""
 
 import json
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -14,10 +15,21 @@ from triptych.services.gateway.api.openai.messages import (
     text_as,
     widened,
 )
-from triptych.services.gateway.api.openai.request import CommonBody, Int64
+from triptych.services.gateway.api.openai.request import Int64
+from triptych.services.gateway.api.openai.responses_tools import (
+    CallForm,
+    Tool,
+    TopLevelTool,
+    custom_arguments,
+    function_name,
+    functions,
+)
+from triptych.services.gateway.api.openai.tolerant_body import GENERATION_OPTIONS, TolerantBody
 from triptych.services.gateway.request.errors import invalid
 
 NO_STATE = "needs stored state, which this server does not keep; send the whole history as input"
+CALL_TYPES = ("function_call", "custom_tool_call")
+RESULT_TYPES = ("function_call_output", "custom_tool_call_output")
 
 
 class Content(OpenModel):
@@ -53,38 +65,72 @@ Contents = Annotated[list[Content], widened(text_as("input_text"), list[Content]
 
 
 class Item(OpenModel):
-    """A message, a tool call, its result, or reasoning, from the conversation so far."""
+    """A message, a tool call, its result, reasoning or more tools, from the conversation so far."""
 
     type: Literal[
-        "message", "function_call", "function_call_output", "reasoning", "item_reference"
+        "message",
+        "function_call",
+        "function_call_output",
+        "custom_tool_call",
+        "custom_tool_call_output",
+        "reasoning",
+        "additional_tools",
+        "item_reference",
     ] = "message"
     role: str = ""
     content: Contents = []
     call_id: str = ""
     name: str = ""
+    namespace: str = ""
     arguments: str = ""
+    input: str = ""
     output: Contents = []
+    tools: list[TopLevelTool] = []
+
+    def to_call(self) -> api.ToolCall:
+        is_custom = self.type == "custom_tool_call"
+        return api.ToolCall(
+            id=self.call_id,
+            name=function_name(self.namespace, self.name),
+            arguments=custom_arguments(self.input) if is_custom else self.arguments,
+        )
 
 
-class FunctionTool(OpenModel):
-    type: Literal["function"]
-    name: str
-    description: str = ""
-    parameters: dict[str, Any] = {}
-    strict: bool = False
+class AllowedTool(Tool):
+    namespace: str = ""
 
 
 class ToolChoice(StrictModel):
-    type: Literal["auto", "none", "required", "function", "allowed_tools"]
+    type: Literal["auto", "none", "required", "function", "custom", "allowed_tools"]
     name: str = ""
+    namespace: str = ""
     mode: Literal["auto", "required"] = "auto"
-    tools: list[FunctionTool] = []
+    tools: list[AllowedTool] = []
 
-    def to_message(self) -> api.ToolChoice:
-        if self.type == "function":
-            return api.ToolChoice(mode=parts.MODES["required"], names=[self.name], single=True)
-        mode = parts.MODES[self.mode if self.type == "allowed_tools" else self.type]
-        return api.ToolChoice(mode=mode, names=[tool.name for tool in self.tools])
+    def to_message(self, forms: dict[str, CallForm]) -> api.ToolChoice:
+        if self.type in ("function", "custom"):
+            names = _chosen(forms, self.namespace, self.name)
+            return api.ToolChoice(mode=parts.MODES["required"], names=names, single=True)
+        if self.type != "allowed_tools":
+            return api.ToolChoice(mode=parts.MODES[self.type])
+        names = []
+        for tool in self.tools:
+            if tool.type == "namespace":
+                names += [name for name, form in forms.items() if form.namespace == tool.name]
+            elif not tool.is_hosted:
+                names += _chosen(forms, tool.namespace, tool.name)
+        if not names:  # No names would allow every tool.
+            if self.mode == "required":
+                raise invalid("tool_choice", "requires a call, but allows no function")
+            return api.ToolChoice(mode=parts.MODES["none"])
+        return api.ToolChoice(mode=parts.MODES[self.mode], names=names)
+
+
+def _chosen(forms: dict[str, CallForm], namespace: str, name: str) -> list[str]:
+    """The functions that a choice names. It need not give a tool's namespace."""
+    if namespace or name in forms:
+        return [function_name(namespace, name)]
+    return [function for function, form in forms.items() if form.name == name] or [name]
 
 
 class TextFormat(parts.NamedSchema):
@@ -97,7 +143,8 @@ class Text(StrictModel):
 
 
 class Reasoning(StrictModel):
-    ignored_fields = ("summary", "generate_summary")  # The reasoning itself is returned.
+    # The reasoning itself is returned, and the chat template decides which past turns keep theirs.
+    ignored_fields = ("summary", "generate_summary", "context")
     effort: str = ""
 
 
@@ -105,10 +152,13 @@ def _as_items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-class ResponsesBody(CommonBody):
+class ResponsesBody(TolerantBody):
     """The body of /v1/responses."""
 
-    ignored_fields = (*CommonBody.ignored_fields, "stream_options")
+    ignored_fields = (*TolerantBody.ignored_fields, "stream_options", "client_metadata")
+    refused_fields = GENERATION_OPTIONS | dict.fromkeys(
+        ("background", "truncation", "context_management", "moderation"), ()
+    )
     input: Annotated[list[Item], widened(_as_items, list[Item] | str), Field(min_length=1)]
     instructions: str = ""
     stream: bool = False
@@ -116,15 +166,15 @@ class ResponsesBody(CommonBody):
     temperature: float | None = None
     top_p: float | None = None
     seed: Int64 | None = None
-    tools: list[FunctionTool] = []
+    tools: list[TopLevelTool] = []
     tool_choice: Annotated[ToolChoice, widened(parts.wrapped_in("type"), ToolChoice | str)] = (
         ToolChoice(type="auto")
     )
     parallel_tool_calls: bool = True
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
-    # Reasoning comes back as plain text, which serves the same end.
-    include: list[Literal["reasoning.encrypted_content"]] = []
+    # Reasoning comes back as plain text, and the other values but logprobs concern hosted tools.
+    include: list[str] = []
     mm_processor_kwargs: parts.ProcessorOptions = parts.ProcessorOptions()
     previous_response_id: str = ""
     conversation: Any = None
@@ -134,6 +184,8 @@ class ResponsesBody(CommonBody):
         for name in ("previous_response_id", "conversation", "prompt"):
             if getattr(self, name):
                 raise invalid(name, NO_STATE)
+        if "message.output_text.logprobs" in self.include:
+            raise invalid("include", "logprobs are not supported")
         request = api.GenerateRequest(
             sampling=api.Sampling(
                 max_tokens=self.max_output_tokens,
@@ -141,37 +193,40 @@ class ResponsesBody(CommonBody):
                 top_p=self.top_p,
                 seed=self.seed,
             ),
-            tool_choice=self.tool_choice.to_message(),
+            tools=[function for function, _ in self._functions()],
+            tool_choice=self.tool_choice.to_message(self.call_forms()),
             reasoning_effort=self.reasoning.effort,
             media_options=self.mm_processor_kwargs.to_message(),
             **self.common(),
         )
         request.tool_choice.single |= not self.parallel_tool_calls
-        for tool in self.tools:
-            schema = json.dumps(tool.parameters) if tool.parameters else ""
-            request.tools.add(parameters=schema, **tool.model_dump(exclude={"type", "parameters"}))
         if self.text.format and self.text.format.type != "text":
             request.constraint.json_schema = json.dumps(self.text.format.schema_)
         if self.instructions:
             request.messages.add(role="system", content=[api.Part(text=self.instructions)])
         for index, item in enumerate(self.input):
-            _add_item(request, f"input[{index}]", item)
+            if item.type != "additional_tools":
+                _add_item(request, f"input[{index}]", item)
         return request
 
+    def call_forms(self) -> dict[str, CallForm]:
+        """By the names that the model sees."""
+        return {function.name: form for function, form in self._functions()}
+
+    def _functions(self) -> Iterator[tuple[api.Tool, CallForm]]:
+        yield from functions("tools", self.tools)
+        for index, item in enumerate(self.input):
+            if item.type == "additional_tools":
+                yield from functions(f"input[{index}].tools", item.tools)
+
     def settings(self) -> dict[str, Any]:
-        """The fields that a response repeats."""
-        names = {
-            "instructions",
-            "max_output_tokens",
-            "temperature",
-            "top_p",
-            "tools",
-            "parallel_tool_calls",
-        }
+        """The fields that a response repeats. Its tools are those that reach the model."""
+        names = {"instructions", "max_output_tokens", "temperature", "top_p", "parallel_tool_calls"}
         choice = self.tool_choice.model_dump(exclude_unset=True)
-        named = self.tool_choice.type in ("function", "allowed_tools")
+        named = self.tool_choice.type in ("function", "custom", "allowed_tools")
         return self.model_dump(include=names) | {
-            "tool_choice": choice if named else self.tool_choice.type
+            "tools": [tool.repeated() for tool in self.tools if not tool.is_hosted],
+            "tool_choice": choice if named else self.tool_choice.type,
         }
 
 
@@ -180,17 +235,17 @@ def _add_item(request: api.GenerateRequest, path: str, item: Item) -> None:
     messages, content = request.messages, [part.to_message() for part in item.content]
     if item.type == "item_reference" or (item.type == "message" and not item.role):
         raise invalid(path, f"an item_reference {NO_STATE}")
-    if item.type == "function_call_output":
+    if item.type in RESULT_TYPES:
         output = [part.to_message() for part in item.output]
         messages.add(role="tool", tool_call_id=item.call_id, content=output)
     elif item.type == "message" and item.role != "assistant":
         messages.add(role=item.role, content=content)
     else:
         last = messages[-1] if messages and messages[-1].role == "assistant" else None
-        if not last or (item.type != "function_call" and (last.content or last.tool_calls)):
+        if not last or (item.type not in CALL_TYPES and (last.content or last.tool_calls)):
             last = messages.add(role="assistant")
-        if item.type == "function_call":
-            last.tool_calls.add(id=item.call_id, name=item.name, arguments=item.arguments)
+        if item.type in CALL_TYPES:
+            last.tool_calls.append(item.to_call())
         elif item.type == "reasoning":
             last.reasoning += "".join(part.text for part in content)
         else:

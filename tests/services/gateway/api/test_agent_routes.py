@@ -239,7 +239,8 @@ def test_reasoning_has_blocks_of_its_own_and_can_be_sent_back(thinker):
             {"input": [{"role": "user", "content": [{"type": "input_file", "file_id": "f"}]}]},
             "file_id",
         ),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"tools": [{"type": "local_shell"}]}, "tools[0].type"),
+        ({"tool_choice": {"type": "web_search"}}, "tool_choice.type"),
     ],
 )
 def test_what_needs_stored_state_is_refused_by_name(cluster, fields, param):
@@ -261,7 +262,7 @@ def test_keys_limits_and_anthropics_errors(text_model, monkeypatch):
         for key, fields, kind in [
             ("wrong", {}, anthropic.AuthenticationError),
             ("key", {"model": "other"}, anthropic.NotFoundError),
-            ("key", {"max_tokens": 5000}, anthropic.BadRequestError),
+            ("key", {"max_tokens": -1}, anthropic.BadRequestError),
         ]:
             with pytest.raises(kind) as raised:
                 anthropic_of(own, key).messages.create(**options | fields)
