@@ -38,7 +38,12 @@ test-slow: install
 	.venv-clients/bin/pip install --quiet --no-compile -r $<
 	@touch $@
 
-test-clients: install .venv-clients/packages.stamp
+.venv-clients/npm/packages.stamp: tests/clients/package.json
+	mkdir -p $(@D) && cp $< $(@D)
+	npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund --no-package-lock
+	@touch $@
+
+test-clients: install .venv-clients/packages.stamp .venv-clients/npm/packages.stamp
 	.venv-clients/bin/pytest tests/clients $(PYTEST_ARGS)
 
 # CHAOS_SEED picks other requests and faults.
