@@ -89,12 +89,13 @@ class Autoscaler:
         seen before keeps its `existing` size. One with a need follows that, and no threshold."""
         wanted, loads = {name: pins.get(name, pool.size) for name, pool in pools.items()}, {}
         # Pools of a fixed size take their part of the queue first, and the rest go in order.
-        for name in sorted(pools, key=lambda name: wanted[name] == AUTO):
+        # An LM pool with an encoder takes what the encoder pools leave.
+        for name in sorted(pools, key=lambda n: (pools[n].with_encoder, wanted[n] == AUTO)):
             pool, size, ready = pools[name], wanted[name], replicas[name]
             scaler = self._scalers.setdefault(name, PoolScaler(existing.get(name, 0), now))
             reports = list(map(Load.of, ready))
             signals = {"busy time": scaler.busy_load(ready, now)} | _loads(pool, reports)
-            if pool.role is Role.ENCODER:
+            if pool.role is Role.ENCODER or pool.with_encoder:
                 if measured := sum(report.unit_seconds for report in reports):
                     scaler.unit_seconds = measured / len(ready)
                 units_each = pool.scaling.queue_seconds / scaler.unit_seconds

@@ -24,7 +24,7 @@ from triptych.services.replica.ranks import FollowerRanks, StartRank, start_proc
 from triptych.services.runtime.adapter_cache import AdapterCache
 from triptych.services.runtime.directory import ClusterDirectory
 from triptych.services.runtime.keys import CLUSTER_TOKEN, client_key
-from triptych.services.runtime.load import Load
+from triptych.services.runtime.load import Load, replica_gauges
 from triptych.services.runtime.measurements import Measurements
 from triptych.services.runtime.server import GrpcContext, internal_server, listen, public_server
 from triptych.services.runtime.service import Service
@@ -186,8 +186,8 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             status.models.append(slot.status())
             if slot.key == TOP_LEVEL:
                 status.compatibility_id = slot.compatibility_id
+        status.gauges.update(replica_gauges([service.load() for service in self.services]))
         for service in self.services:
-            status.gauges.update(service.load().gauges())
             if status.state == State.READY and service.step_seconds() > self.settings.stall_seconds:
                 status.state = State.STALLED
         return status

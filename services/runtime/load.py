@@ -1,5 +1,7 @@
 """The typed report in which a replica tells routers and the autoscaler how busy it is."""
 
+from collections.abc import Sequence
+
 from pydantic import BaseModel
 
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
@@ -48,3 +50,14 @@ class Load(BaseModel, frozen=True):
 
     def gauges(self) -> dict[str, float]:
         return self.model_dump(exclude_unset=True)
+
+
+def replica_gauges(loads: Sequence[Load]) -> dict[str, float]:
+    """Merges the reports of one replica's services. An encoder and an LM there share a device, so
+    their busy times add up."""
+    gauges: dict[str, float] = {}
+    for load in loads:
+        gauges |= load.gauges()
+    if "busy_seconds" in gauges:
+        gauges["busy_seconds"] = sum(load.busy_seconds for load in loads)
+    return gauges

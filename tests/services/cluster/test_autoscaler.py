@@ -2,7 +2,9 @@ import itertools
 
 import pytest
 
+from support.cluster import local_cluster, question
 from support.simulation import UNITS, Simulation
+from support.tiny import picture
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.services.cluster.autoscaler import Autoscaler
 from triptych.services.config.topology import Pool
@@ -68,3 +70,23 @@ def test_a_new_autoscaler_holds_the_size_that_it_finds_and_a_pin_overrules_it():
     sizes = [scaler.sizes(pools, {}, {"lm": []}, {"lm": 7}, now)["lm"] for now in (0, 100, 121)]
     assert sizes == [7, 7, 1]
     assert scaler.sizes(pools, {"lm": 4}, {"lm": []}, {}, 122) == {"lm": 4}
+
+
+def test_a_replica_with_an_encoder_reports_the_busy_time_of_both(vision_model):
+    with local_cluster(vision_model, "epd") as cluster:
+        cluster.generate(question(picture(0), max_tokens=1))
+        cluster.assert_idle()
+        replica = cluster.replica("lm")
+        encoding, prefill = (service.load().busy_seconds for service in replica.services)
+        assert encoding and prefill
+        assert replica.status().gauges["busy_seconds"] == pytest.approx(encoding + prefill)
+
+
+@pytest.mark.parametrize(("encoders", "size"), [(0, 3), (50, 1)])
+def test_a_pool_with_an_encoder_grows_for_the_units_that_no_encoder_pool_can_take(encoders, size):
+    scaler, pools = Autoscaler(), {"lm": Pool(role="lm", with_encoder=True, max_replicas=3)}
+    if encoders:
+        pools["encoder"] = Pool(role="encoder", max_replicas=encoders)
+    replicas = {name: [ReplicaStatus(gauges={"unit_seconds": 0.5})] for name in pools}
+    sizes = [scaler.sizes(pools, {}, replicas, {"lm": 1}, now, units=40) for now in range(20)]
+    assert sizes[-1]["lm"] == size
