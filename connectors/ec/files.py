@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import re
+import stat
 import threading
 import time
 import uuid
@@ -30,7 +31,8 @@ class FileConnector:
         self._headroom = 0
         self._lock = threading.Lock()
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            _make_private(folder)
         except OSError as error:
             raise EcError(f"cannot use {folder} for embeddings: {error.strerror}") from None
 
@@ -63,8 +65,11 @@ class FileConnector:
     def _write(self, path: Path, entry: bytes) -> None:
         partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)  # Cleaners of /tmp delete folders.
+            # Cleaners of /tmp delete folders.
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
             self._make_headroom(len(entry))
+            partial.touch(0o600, exist_ok=False)
+            _restrict(partial, _entry_mode(self._folder))
             partial.write_bytes(entry)
             partial.replace(path)
             _use(path)
@@ -93,6 +98,37 @@ class FileConnector:
                 break
             path.unlink(missing_ok=True)
             total -= size
+
+
+def _entry_mode(folder: Path) -> int:
+    """Only its owner may read an entry, since a picture can be recovered from its embedding.
+
+    A folder with the setgid bit, such as a Kubernetes volume under fsGroup, is shared with its
+    group on purpose. That lets replicas run as different users.
+    """
+    return 0o660 if folder.stat().st_mode & stat.S_ISGID else 0o600
+
+
+def _make_private(folder: Path) -> None:
+    """Takes other users' access from the entries that are there, and from their folder unless it
+    has other uses, as /dev/shm has."""
+    paths = list(folder.iterdir())
+    entries = [path for path in paths if _OURS.fullmatch(path.name)]
+    entry_mode = _entry_mode(folder)
+    for entry in entries:
+        if not entry.is_symlink():
+            _restrict(entry, entry_mode)
+    mode = folder.stat().st_mode
+    if len(entries) == len(paths) and not mode & stat.S_ISVTX:
+        others = stat.S_IRWXO if mode & stat.S_ISGID else stat.S_IRWXO | stat.S_IRWXG
+        _restrict(folder, stat.S_IMODE(mode) & ~others)
+
+
+def _restrict(path: Path, mode: int) -> None:
+    # It may be evicted, or another user's, or on a volume that is read-only or has no modes.
+    with contextlib.suppress(OSError):
+        if stat.S_IMODE(path.stat().st_mode) != mode:
+            path.chmod(mode)
 
 
 def _use(path: Path) -> bool:

@@ -55,7 +55,11 @@ class ValkeyConnector:
             timeout=TIMEOUT_SECONDS,
         )
         if tls:
-            pool.connection_class, pool.connection_kwargs["tls"] = _MutualTlsConnection, tls
+            pool.connection_class = _MutualTlsConnection
+            pool.connection_kwargs["tls"] = tls
+        elif parts.scheme == "valkeys":
+            # By default the library accepts a trusted CA's certificate for any host.
+            pool.connection_kwargs["ssl_check_hostname"] = True
         self._client = Valkey.from_pool(pool)
 
     async def has(self, mm_hashes: Sequence[bytes]) -> list[bool]:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import stat
 import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -15,6 +16,17 @@ def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 
 
+def make_private_folder(folder: Path) -> None:
+    """Keeps other users out of a cache, which may hold a private model's files or its weights.
+    A folder with the setgid bit is shared with its group on purpose."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    mode = stat.S_IMODE(folder.stat().st_mode)
+    others = stat.S_IRWXO if mode & stat.S_ISGID else stat.S_IRWXO | stat.S_IRWXG
+    if mode & others:
+        with contextlib.suppress(OSError):  # Only its owner may change it.
+            folder.chmod(mode & ~others)
+
+
 def disk_cached(kind: str, files: Iterable[Path], derive: Callable[[], Any]) -> Any:
     """Returns derive()'s JSON value, cached until a file changes or the entry is unreadable."""
     stats = [(path.name, path.stat()) for path in files]
@@ -25,7 +37,7 @@ def disk_cached(kind: str, files: Iterable[Path], derive: Callable[[], Any]) -> 
         return json.loads(entry.read_bytes())
     value = derive()
     with contextlib.suppress(OSError):  # A read-only home only costs time.
-        entry.parent.mkdir(parents=True, exist_ok=True)
+        make_private_folder(entry.parent)
         partial = entry.with_suffix(f".{uuid.uuid4().hex}")
         partial.write_text(json.dumps(value))
         partial.replace(entry)

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import os
 import shutil
+import stat
 
 import pytest
 import valkey
 
-from support.processes import valkey_server
+from support.certificates import Authority
+from support.processes import free_ports, valkey_server
 from support.transports import CHOICES, endpoint, used
 from triptych.connectors.channels import ChannelConfig
 from triptych.connectors.ec import EcError, open_connector
@@ -187,6 +189,62 @@ async def test_a_folder_that_is_deleted_is_made_again(tmp_path):
     assert await connector.has([key(0)]) == [False]
     await connector.push(key(1), b"new")
     assert await connector.pull(key(1)) == b"new"
+
+
+def mode_of(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+async def test_a_new_folder_and_its_entries_are_private(tmp_path):
+    connector = open_connector(f"file://{tmp_path}/store", list)
+    for _ in range(2):
+        await connector.push(key(0), b"entry")
+        [entry] = (tmp_path / "store").iterdir()
+        assert (mode_of(entry.parent), mode_of(entry)) == (0o700, 0o600)
+        shutil.rmtree(entry.parent)
+
+
+@pytest.mark.parametrize(
+    ("before", "has_other_files", "after", "entry_mode"),
+    [
+        (0o755, False, 0o700, 0o600),
+        (0o755, True, 0o755, 0o600),
+        (0o1777, False, 0o1777, 0o600),  # As /dev/shm is.
+        (0o2775, False, 0o2770, 0o660),  # As a volume under fsGroup is.
+    ],
+)
+async def test_an_existing_store_becomes_private_and_keeps_its_entries(
+    tmp_path, before, has_other_files, after, entry_mode
+):
+    old = tmp_path / f"{key(0).hex()}.entry"
+    notes = tmp_path / "notes"
+    for path in (old, notes) if has_other_files else (old,):
+        path.write_bytes(b"old")
+        path.chmod(0o644)
+    tmp_path.chmod(before)
+    connector = open_connector(f"file://{tmp_path}", list)
+    await connector.push(key(1), b"new")
+    assert await connector.pull(key(0)) == b"old"
+    assert [mode_of(path) for path in tmp_path.glob("*.entry")] == [entry_mode] * 2
+    assert mode_of(tmp_path) == after
+    assert not has_other_files or mode_of(notes) == 0o644
+
+
+@pytest.mark.parametrize("name", ["IP:127.0.0.1", "DNS:other.test"])
+async def test_valkeys_accepts_only_a_certificate_for_its_host(tmp_path, monkeypatch, name):
+    [port] = free_ports(1)
+    ca, cert, secret = Authority(tmp_path).issue(name)
+    monkeypatch.setenv("SSL_CERT_FILE", ca)
+    files = ("--tls-cert-file", cert, "--tls-key-file", secret)
+    with valkey_server("--tls-port", port, "--tls-auth-clients", "no", *files):
+        connector = open_connector(f"valkeys://127.0.0.1:{port}", list)
+        if name == "IP:127.0.0.1":
+            await connector.push(key(1), b"entry")
+            assert await connector.pull(key(1)) == b"entry"
+        else:
+            with pytest.raises(EcError, match="certificate is not valid for"):
+                await connector.push(key(1), b"entry")
+        await connector.close()
 
 
 async def test_valkey_is_bounded_by_the_server_and_by_a_lifetime(valkey_url):
