@@ -45,10 +45,10 @@ class RankProcess(Protocol):
 StartRank = Callable[[RankSpec], RankProcess]
 
 
-def _rank_host(settings: Settings, node_host: str) -> str:
-    """Where a rank listens. Neither gloo nor NCCL has our TLS, so under cluster_tls a replica's
-    ranks share a node and stay off its network."""
-    if not settings.cluster_tls:
+def _rank_host(node_host: str, one_node: bool) -> str:
+    """Where a rank listens. Neither gloo nor NCCL has our token or TLS, so ranks that share a node
+    stay off its network. They share one under cluster_tls, and as subprocesses."""
+    if not one_node:
         return node_host
     os.environ.update(NCCL_SOCKET_IFNAME="=lo", NCCL_NET="Socket")
     return LOOPBACK
@@ -61,7 +61,7 @@ def run_follower(spec: RankSpec, own_host: str, gpu_index: int) -> NoReturn:
     from triptych.runners.models.registry import open_model
     from triptych.services.replica.devices import open_kernels
 
-    own_host = _rank_host(spec.settings, own_host)
+    own_host = _rank_host(own_host, one_node=bool(spec.settings.cluster_tls))
     family = open_model(spec.settings.model, spec.settings.model_impl)
     kernels = open_kernels(spec.settings, spec.pool, gpu_index)
     assert isinstance(family, DecoderFamily)
@@ -95,7 +95,8 @@ class FollowerRanks:
 
             if (count := gpu_count()) < self._pool.ranks:
                 raise SetupError(f"{self._pool.ranks} ranks need a GPU each, and there are {count}")
-        host = _rank_host(self._settings, host)
+        one_node = bool(self._settings.cluster_tls) or self._start is start_process
+        host = _rank_host(host, one_node)
         rendezvous, ranks = Rendezvous(host), self._pool.ranks
         spec = partial(RankSpec, settings=self._settings, pool=self._pool, host=host)
         self._running = [self._start(spec(rank=n, port=rendezvous.port)) for n in range(1, ranks)]

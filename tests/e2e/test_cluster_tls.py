@@ -159,13 +159,15 @@ def test_embeddings_pass_through_valkey(vision_model, tmp_path, expected):
 
 
 @pytest.mark.slow
-def test_ranks_listen_only_on_loopback(text_model, files, monkeypatch):
+@pytest.mark.parametrize("has_tls", [True, False])
+def test_ranks_listen_only_on_loopback(text_model, files, monkeypatch, has_tls):
     join = ranks.FollowerRanks.join
     # On Ray, a replica gives its node's address. This one stands for it.
     monkeypatch.setattr(ranks.FollowerRanks, "join", lambda r, _, k: join(r, "127.0.0.2", k))
     monkeypatch.setattr(ranks.os, "environ", ranks.os.environ.copy())
     before, pools = set(psutil.Process().children()), {"lm": {"tensor_parallel": 2}}
-    with local_cluster(text_model, pools=pools, cluster_tls=files._asdict()) as cluster:
+    tls = files._asdict() if has_tls else None
+    with local_cluster(text_model, pools=pools, cluster_tls=tls) as cluster:
         assert len(tokens_of(cluster.generate(question("Go")))) == 12
         [follower] = set(psutil.Process().children()) - before
         ends = [end for c in follower.net_connections() for end in (c.laddr, c.raddr) if end]
