@@ -24,7 +24,7 @@ def show(question: Question, plans: Sequence[Plan], planner: Planner) -> None:
             f"{layout.sizes[role]} {role}{f' on {node.name}' * (len(question.profiles) > 1)}"
             for role, node in layout.nodes.items()
         )
-        figures = number(prediction.goodput), f"{prediction.attainment:.0%}"
+        figures = number(prediction.goodput), f"{prediction.percent}%"
         times = (", ".join(map(_seconds, pair)) for pair in (prediction.ttft, prediction.token))
         cells = "\n".join(pools), *figures, *times, number(plan.cost), plan.bottleneck
         table.add_row(str(place), layout.topology, *cells)

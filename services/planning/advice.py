@@ -13,7 +13,8 @@ def verdict(question: Question, plans: Sequence[Plan], planner: Planner) -> Iter
     best, slo = plans[0], question.slo
     prediction = best.prediction
     if best.meets:
-        if best.layout.topology is Topology.EPD and len(plans) > 1:
+        is_unsplit = best.layout.topology is Topology.EPD
+        if is_unsplit and len(plans) > 1 and not any(_outdoes(x, best) for x in plans[1:]):
             yield "Not splitting wins: replicas that each do everything are at least as good."
         if question.budget and question.rate and not question.prices:
             yield f"The best plan takes {best.cost:g} of the devices. Without --rate, it takes all."
@@ -30,6 +31,15 @@ def verdict(question: Question, plans: Sequence[Plan], planner: Planner) -> Iter
     else:
         kept = f"{prediction.attainment:.0%} of requests"
         yield f"The best keeps it for {kept}, and not for {slo.attainment:.0%}."
+
+
+def _outdoes(plan: Plan, best: Plan) -> bool:
+    """Whether a plan that costs no more than the best is better than it by any figure."""
+    own, other = plan.prediction, best.prediction
+    is_better = own.percent > other.percent or (
+        own.rate > other.rate and own.goodput > other.goodput
+    )
+    return plan.meets and plan.cost <= best.cost and is_better
 
 
 def extrapolations(question: Question, plan: Plan) -> Iterator[str]:

@@ -271,12 +271,15 @@ class Planner:
         return 1 if layout.one_machine else sum(self._pool_cost(layout, r) for r in layout.sizes)
 
     def _rank(self, plan: Plan) -> tuple[float, ...]:
-        """Lower is better. Between near equals, fewer pools win."""
-        prediction, pools = plan.prediction, len(plan.layout.sizes)
+        """Lower is better. At one cost, more requests within the SLO win, and then fewer pools."""
+        prediction = plan.prediction
+        among_equals = round(plan.cost, 6), -prediction.percent, len(plan.layout.sizes)
         if plan.meets and self._question.rate:
-            return 0, plan.cost, pools
+            return 0, *among_equals
+        misses_slo = prediction.attainment < self._question.slo.attainment
         # In steps of 4%, which is as fine as the search for a rate goes.
-        return 1 - plan.meets, -round(math.log(prediction.goodput + 1e-9, 1.04)), plan.cost, pools
+        goodput = round(math.log(prediction.goodput + 1e-9, 1.04))
+        return 1 - plan.meets, misses_slo, -goodput, *among_equals
 
 
 def _resized(layout: Layout, role: Role, steps: int) -> Layout:

@@ -42,6 +42,11 @@ class Prediction:
     def goodput(self) -> float:
         return self.rate * self.attainment
 
+    @property
+    def percent(self) -> int:
+        """The attainment as a plan's table shows it. Smaller differences are noise."""
+        return round(100 * self.attainment)
+
 
 def predict(layout: Layout, traffic: Traffic, slo: Slo, effort: float = 1) -> Prediction:
     """`effort` multiplies the number of requests."""

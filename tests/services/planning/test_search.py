@@ -1,12 +1,15 @@
 """The search for a plan, on a real profile and on faster and slower kinds of node."""
 
+from collections import Counter
+
 import pytest
 
 from support.profiles import sample_profile, sped_up
 from triptych.services.config.settings import Slo
-from triptych.services.config.topology import Device, Role
-from triptych.services.planning import advice
+from triptych.services.config.topology import Device, Role, Topology
+from triptych.services.planning import advice, search
 from triptych.services.planning.search import Planner, Question
+from triptych.services.planning.simulation.prediction import Prediction
 from triptych.services.planning.traffic import shapes_for
 
 PROFILE = sample_profile()
@@ -58,6 +61,30 @@ def test_it_says_when_not_splitting_wins():
     plans, said = plan(rate=0.1, budget={"": 8})
     assert (plans[0].layout.topology, plans[0].cost) == ("epd", 1)
     assert "Not splitting wins" in said
+
+
+@pytest.mark.parametrize(("unsplit", "wins"), [(0.9, False), (0.999, True)])
+def test_on_the_same_devices_the_plan_that_keeps_more_of_the_slo_wins(monkeypatch, unsplit, wins):
+    def predict(layout, traffic, *_):
+        attainment = unsplit if layout.topology is Topology.EPD else 1
+        return Prediction(traffic.rate, attainment, (1, 2), (0.01, 0.02), Counter())
+
+    monkeypatch.setattr(search, "predict", predict)
+    plans, said = plan(rate=0.1)
+    assert (plans[0].layout.topology is Topology.EPD) == wins
+    assert ("at least as good" in said) == wins
+
+
+def test_a_plan_that_keeps_the_slo_at_some_rate_precedes_one_that_never_does(monkeypatch):
+    def predict(layout, traffic, *_):
+        attainment = 0.85 if layout.topology is Topology.EPD else 1
+        rate = 40 if layout.topology is Topology.EPD else 1
+        return Prediction(rate, attainment, (1, 2), (0.01, 0.02), Counter([Role.LM]))
+
+    monkeypatch.setattr(search, "predict", predict)
+    plans, said = plan(rate=50, budget={"": 4})
+    assert plans[-1].layout.topology == "epd"
+    assert "These devices keep it up to" in said
 
 
 @pytest.mark.parametrize(
