@@ -23,6 +23,7 @@ class EncoderRunner:
     """Turns batches of units into embeddings."""
 
     depth = 1  # How many threads may be in `encode` at once.
+    refusal = ""  # Why it encodes no unit at all, if it does not.
 
     def __init__(self, family: ModelFamily, kernels: Kernels, budget: int | None = None) -> None:
         """The budget is the patches in a batch, which one unit alone may exceed."""

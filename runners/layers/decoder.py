@@ -131,7 +131,7 @@ class DecoderWeights(DecoderLayers):
         norm = None if self.mtp_head else self.norm  # An MTP head puts its own norm before this.
         if weights.has_linear("lm_head"):
             head = weights.projection({"lm_head": (config.vocab_size, config.hidden)}, norm)
-        else:
+        else:  # It is tied: check_tensors has refused a checkpoint that is not.
             head = weights.projection({f"{prefix}.embed_tokens": config.embedding_shape}, norm)
         parts = [head.parts[0]._replace(module="lm_head")]
         return self.kernels.pack(replace(head, parts=parts, least_bits=8))

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.loading import hub
-from triptych.runners.loading.disk_cache import cache_home, disk_cached
+from triptych.runners.loading.disk_cache import cache_home, disk_cached, make_private_folder
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 # Where else small files are read: sentence-transformers' modules, and named chat templates.
@@ -128,6 +128,12 @@ class Checkpoint:
                 shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in names}
         return shapes
 
+    def tensor_names(self) -> list[str]:
+        """Lists the weights' tensors, or else those in their index. Empty if neither is here."""
+        with contextlib.suppress(SetupError, SafetensorError, OSError):
+            return list(self.tensor_shapes())
+        return list(self.read_json(WEIGHT_INDEX).get("weight_map", {}))
+
     @functools.cached_property
     def digest(self) -> str:
         """A hash of the contents of the weights and their config, independent of their path."""
@@ -201,7 +207,7 @@ def _complete_small_files(model: str, folder: Path) -> None:
         _once_per_commit(folder, lambda: _download_small_files(hub.Repository(model, folder.name)))
     except SetupError:
         with contextlib.suppress(OSError):
-            failure.parent.mkdir(parents=True, exist_ok=True)
+            make_private_folder(failure.parent)
             failure.touch()
 
 

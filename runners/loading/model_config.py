@@ -10,11 +10,22 @@ from triptych.runners.loading.disk_cache import disk_cached
 from triptych.runners.loading.inquiry import ask, cache_kind, one_line
 
 OUTER_KEYS = ("model_type", "architectures", "vision_config", "quantization_config")
+# Tensors that some architectures have and others lack. A native family loads those that it finds.
+OPTIONAL_ENDINGS = (".bias", ".q_norm.weight", ".k_norm.weight")
 
 
 def full_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    kind = f"{cache_kind(_describe, 1)} {json.dumps(checkpoint.config)}"
-    return dict(disk_cached(kind, [], lambda: ask(_describe, checkpoint.folder)))
+    return dict(_description(checkpoint)["config"])
+
+
+def optional_tensors(checkpoint: Checkpoint) -> list[str]:
+    """Names the biases and QK norms that transformers' class has for this config."""
+    return list(_description(checkpoint)["optional_tensors"])
+
+
+def _description(checkpoint: Checkpoint) -> Any:
+    kind = f"{cache_kind(_describe, 2)} {json.dumps(checkpoint.config)}"
+    return disk_cached(kind, [], lambda: ask(_describe, checkpoint.folder))
 
 
 def auto_config(folder: Path) -> Any:
@@ -41,4 +52,19 @@ def auto_config(folder: Path) -> Any:
 
 
 def _describe(folder: Path) -> dict[str, Any]:
-    return dict(auto_config(folder).to_dict())
+    config = auto_config(folder)
+    values = dict(config.to_dict())  # Before a model is built, which changes its config.
+    names = [name for name in _parameter_names(config) if name.endswith(OPTIONAL_ENDINGS)]
+    return {"config": values, "optional_tensors": names}
+
+
+def _parameter_names(config: Any) -> list[str]:
+    import torch
+    import transformers
+
+    try:
+        kind = getattr(transformers, config.architectures[0])
+        with torch.device("meta"):
+            return [name for name, _ in kind(config).named_parameters()]
+    except Exception:  # The config names no class that builds. Its family decides what that means.
+        return []

@@ -10,6 +10,7 @@ from triptych.runners.models.gemma.family import Gemma3, Gemma3Text, Gemma4, Gem
 from triptych.runners.models.idefics3.family import Idefics3
 from triptych.runners.models.llama.family import Llama
 from triptych.runners.models.llava.family import Llava, LlavaNext
+from triptych.runners.models.missing_tensors import check_tensors
 from triptych.runners.models.mistral3.family import Mistral3
 from triptych.runners.models.mllama.family import Mllama
 from triptych.runners.models.qwen2_audio.family import Qwen2Audio
@@ -48,6 +49,12 @@ FAMILIES: dict[str, type[ModelFamily]] = {
 def create_family(checkpoint: Checkpoint, model_impl: str = "auto") -> ModelFamily:
     """What no native family takes goes to the transformers tier. So does all, if that is the
     `model_impl`."""
+    family = _choose_family(checkpoint, model_impl)
+    check_tensors(family)
+    return family
+
+
+def _choose_family(checkpoint: Checkpoint, model_impl: str) -> ModelFamily:
     kind = checkpoint.config.get("model_type")
     native = retrieval_family(checkpoint) or FAMILIES.get(str(kind))
     generates = not native or Task.GENERATE in native.tasks

@@ -25,16 +25,16 @@ def doctor(
     model: Annotated[str | None, typer.Argument(help="A Hugging Face name or a folder.")] = None,
     device: Annotated[Device, typer.Option(help="gpu checks each of its kernels.")] = Device.CPU,
     precision: Annotated[
-        Precision, typer.Option(help="The type to check them in.")
+        Precision, typer.Option(help="The type to check them, or MODEL, in.")
     ] = Precision.AUTO,
 ) -> None:
     """Name this machine's hardware and kernels, or say how MODEL would be served."""
-    if device is Device.NEURON:
-        raise SetupError("doctor has no checks for --device neuron")
+    if device is Device.NEURON and not model:
+        raise SetupError("doctor has no checks for --device neuron, except of a MODEL")
     if model:
         from triptych.services.cli.model_report import model_report
 
-        for name, value in model_report(model):
+        for name, value in model_report(model, device, precision):
             print(f"{name:10} {value}")
     if device is Device.GPU:
         _check_gpu(Precision.BFLOAT16 if precision is Precision.AUTO else precision)

@@ -2,13 +2,17 @@
 
 from pathlib import Path
 
+from triptych.runners.backends.neuron.support import NO_PICTURES, TAKES_PIXELS, can_trace_encoder
 from triptych.runners.execution.family import DecoderFamily, ModelFamily
+from triptych.runners.interface.precision import Precision
 from triptych.runners.interface.task import Task
 from triptych.runners.loading.checkpoint import Checkpoint, small_files_folder
 from triptych.runners.models.footprint import sequence_bytes, weight_bytes
 from triptych.runners.models.pooling.family import PoolingFamily
 from triptych.runners.models.registry import create_family
+from triptych.services.config.topology import Device, Pool, Role
 from triptych.services.gateway.prompt.summary import describe_chat
+from triptych.services.replica.devices import check_pool, check_precision
 
 TYPICAL_TOKENS = 8192
 TIER_NOTE = "which checks the weights against transformers' own attention as it starts"
@@ -23,13 +27,16 @@ class _PartialCheckpoint(Checkpoint):
         self.missing.append(name)
 
 
-def model_report(model: str) -> list[tuple[str, str]]:
+def model_report(
+    model: str, device: Device = Device.CPU, precision: Precision = Precision.AUTO
+) -> list[tuple[str, str]]:
     """Returns each line's name and text. Raises SetupError if the model would be refused."""
     import transformers  # The sizes need it, and once it is here no child process is asked.
 
     transformers.logging.set_verbosity_error()
     checkpoint = _PartialCheckpoint(small_files_folder(model))
     family = create_family(checkpoint)
+    check_precision(family, precision)
     rows = [
         ("model", f"{model} ({family.model_type})"),
         ("tier", family.tier if family.tier == "native" else f"{family.tier}, {TIER_NOTE}"),
@@ -47,10 +54,25 @@ def model_report(model: str) -> list[tuple[str, str]]:
             ("tool calls", chat.tool_syntax),
         ]
     rows += _memory(family)
+    if device is Device.NEURON:
+        rows.append(("neuron", _on_neuron(family, precision)))
     return rows + [
         ("unchecked", f"{name} is not here, and serving needs it")
         for name in dict.fromkeys(checkpoint.missing)
     ]
+
+
+def _on_neuron(family: ModelFamily, precision: Precision) -> str:
+    """Says which part Neuron runs. Raises SetupError if it runs none."""
+    traces = can_trace_encoder(family)
+    takes_pixels = family.model_type == TAKES_PIXELS
+    pool = Pool(
+        role=Role.ENCODER if traces else Role.LM, device=Device.NEURON, with_encoder=takes_pixels
+    )
+    check_pool(family, pool, precision)
+    if takes_pixels:
+        return f"serves only text: {NO_PICTURES}"
+    return "runs the encoder" if traces else "runs the LM"
 
 
 def _memory(family: ModelFamily) -> list[tuple[str, str]]:

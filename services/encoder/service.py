@@ -93,6 +93,8 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         self, request: encoder_pb2.EncodeRequest, context: GrpcContext
     ) -> encoder_pb2.EncodeReply:
         await accept_call(context, request.compatibility_id, self._compatibility_id)
+        if self.runner.refusal:
+            await context.abort(grpc.StatusCode.OUT_OF_RANGE, self.runner.refusal)
         unit, arrived = UnitData(request.data, tuple(request.shape)), time.monotonic()
         try:
             patches = self.runner.patches(unit)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from triptych.runners.backends.cpu.library import chosen_variant
-from triptych.runners.backends.neuron.support import check_support
+from triptych.runners.backends.neuron.support import TAKES_PIXELS, check_support
 from triptych.runners.execution.family import DecoderFamily, ModelFamily
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.runner import Runner, RunnerConfig
@@ -27,11 +27,23 @@ SEQUENCES, NEURON_SEQUENCES = 256, 8
 # Adapters' share of what is free once KV is allocated. A GPU's replica has that to itself.
 ADAPTER_MEMORY_FRACTION, GPU_ADAPTER_MEMORY_FRACTION = 0.1, 0.5
 ENCODER_SHARE = 0.15  # The share of a GPU's memory left to an encoder in an LM's replica.
+# Model types whose activations outgrow float16's range: Gemma 2 and 3, and GLM-4.
+OVERFLOW_IN_FLOAT16 = {"gemma2", "gemma3", "gemma3_text", "glm", "glm4", "glm4v", "glm4v_text"}
+
+
+def check_precision(family: ModelFamily, precision: str) -> None:
+    """Raises SetupError if the model, or the decoder within it, overflows in this precision."""
+    decoder = family.config.get("text_config") or {}
+    for kind in (family.model_type, decoder.get("model_type")):
+        if precision == "float16" and kind in OVERFLOW_IN_FLOAT16:
+            raise SetupError(f"{kind} overflows in float16; use bfloat16 or float32")
 
 
 def check_pool(family: ModelFamily, pool: Pool, precision: str) -> None:
     """Checks all that can be checked of a pool without its device. Raises SetupError."""
-    lm, encoder = pool.role in LM_ROLES, pool.role is Role.ENCODER or pool.with_encoder
+    check_precision(family, precision)
+    lm = pool.role in LM_ROLES
+    encoder = pool.role is Role.ENCODER or pool.with_encoder
     if lm and not isinstance(family, DecoderFamily):
         raise SetupError(f"this model has no decoder, so it has no {pool.role} role")
     if family.tier != "native" and (pool.device is Device.NEURON or pool.tensor_parallel > 1):
@@ -72,9 +84,11 @@ def open_kernels(settings: Settings, pool: Pool, gpu_index: int = 0) -> Kernels:
 
 def open_encoder(family: ModelFamily, settings: Settings, pool: Pool) -> EncoderRunner:
     if pool.device is Device.NEURON:
-        from triptych.runners.execution.neuron.encoder_runner import NeuronEncoderRunner
+        from triptych.runners.execution.neuron import encoder_runner as neuron
 
-        return NeuronEncoderRunner(family, settings.precision)
+        if family.model_type == TAKES_PIXELS:
+            return neuron.RefusingEncoderRunner(family, settings.precision)
+        return neuron.NeuronEncoderRunner(family, settings.precision)
     if pool.device is Device.GPU:
         kernels = open_kernels(settings, pool)
         from triptych.runners.execution.cuda.encoder_runner import GpuEncoderRunner

@@ -83,6 +83,8 @@ def _write_weights(folder):
     torch.manual_seed(0)
     config = read_config(folder)
     assert config.get_text_config().hidden_size <= 256, "transformers has not read the sizes"
+    if config.model_type in ("mistral3", "paddleocr_vl"):
+        config.tie_word_embeddings = False  # As published, though transformers reads them as tied.
     stored = config.dtype or torch.float32
     model = model_class(config)._from_config(config, dtype=torch.float32)
     for name, tensor in model.state_dict().items():

@@ -71,10 +71,9 @@ def of_length(tokens, **options):
 
 
 def requests_for(name):
-    """More requests than slots, on both sides of a bucket's edge. Only the last picture fills
-    all of Mllama's tiles."""
+    """More requests than slots, on both sides of a bucket's edge."""
     requests = [of_length(n, max_tokens=3 + n % 3) for n in (2, 127, 128)]
-    if name in TEXT_ONLY:
+    if name in (*TEXT_ONLY, "mllama"):
         return [*requests, of_length(9, temperature=1, top_k=5, seed=1, max_tokens=4)]
     for seed, size in enumerate([(20, 55), (30, 9), (40, 22)]):
         requests.append(question("See", tiny.picture(seed, *size), "What?", max_tokens=4 + seed))

@@ -269,6 +269,7 @@ class Qwen3Vl(ImageToText):
 
 class Mllama(Model):
     NAMES = ("aspect_ratios", "vision_mask", "num_chunks", "has_image")
+    NO_PICTURE = ([[1, 1]], [[0, -1]], [0], 0)
 
     def load(self, folder):
         super().load(folder)
@@ -281,41 +282,17 @@ class Mllama(Model):
         assert tower.intermediate_size == 4 * tower.hidden_size
 
     def prompt_rows(self, ids, slot, more):
-        # models/mllama/utils.py: one picture, padded to the most tiles; and the form for none.
+        # models/mllama/utils.py: the form for no picture, padded to the most tiles.
         tower = self._model.config.vision_config
-        metadata = [more[name].tolist()[0] for name in self.NAMES]
         assert more["pixel_values"].shape == (1, 1, tower.max_num_tiles, 3, *[tower.image_size] * 2)
-        assert metadata[3] or metadata == [[[1, 1]], [[0, -1]], [0], 0]
         assert more["pixel_values"].dtype == self._config.torch_dtype
-        self._slots[slot, "picture"] = more["pixel_values"], metadata
+        assert tuple(more[name].tolist()[0] for name in self.NAMES) == self.NO_PICTURE
         return ids.tolist()
-
-    def _prefill(self, ids, mask, positions, slot, more):
-        self._slots[slot, "prompt"] = int(mask.sum())
-        return super()._prefill(ids, mask, positions, slot, more)
 
     def token_row(self, token, row, slot, more):
         assert "pixel_values" not in more
-        metadata = [more[name].tolist()[row] for name in self.NAMES]
-        self._slots[slot, "picture"] = self._slots[slot, "picture"][0], metadata
+        assert tuple(more[name].tolist()[row] for name in self.NAMES) == self.NO_PICTURE
         return int(token)
-
-    def logits(self, rows, slot):
-        pixels, ([ratio], [[start, _]], [chunks], has_image) = self._slots[slot, "picture"]
-        if not has_image:
-            return super().logits(rows, slot)
-        ratios = [list(r) for r in self._model.config.vision_config.supported_aspect_ratios]
-        tiles = (torch.arange(pixels.shape[2]) < chunks).long()
-        seen = (torch.arange(len(rows)) >= start)[:, None] * tiles
-        # models/mllama/modeling_mllama.py: a decode step has no mask, and so sees padding tiles.
-        seen[self._slots[slot, "prompt"] :] = 1
-        return self._model(
-            torch.tensor([rows]),
-            pixel_values=pixels,
-            aspect_ratio_ids=torch.tensor([[ratios.index(ratio) + 1]]),
-            aspect_ratio_mask=tiles[None, None],
-            cross_attention_mask=seen[None, :, None],
-        ).logits[0, -1]
 
 
 class Mistral(Model):

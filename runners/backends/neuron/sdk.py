@@ -16,9 +16,14 @@ from blake3 import blake3
 from torch import Tensor
 
 from triptych.runners.backends.neuron.compile_options import CompileShape, neuron_configs
-from triptych.runners.backends.neuron.support import MODELS, TAKES_EMBEDDINGS
+from triptych.runners.backends.neuron.support import (
+    MODELS,
+    NO_PICTURES,
+    TAKES_EMBEDDINGS,
+    TAKES_PIXELS,
+)
 from triptych.runners.interface.errors import SetupError
-from triptych.runners.loading.disk_cache import cache_home
+from triptych.runners.loading.disk_cache import cache_home, make_private_folder
 from triptych.runners.loading.layout import WeightLayout
 
 log = logging.getLogger(__name__)
@@ -67,7 +72,7 @@ def _compiled(family: WeightLayout, settings: object, compile_into: Callable[[Pa
     target = compiler, _platform(), *map(os.environ.get, COMPILER_VARIABLES)
     key = blake3(repr((family.checkpoint.digest, target, settings)).encode()).hexdigest(12)
     folder = cache_home() / "triptych" / "neuron" / key
-    folder.parent.mkdir(parents=True, exist_ok=True)
+    make_private_folder(folder.parent)
     with folder.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
@@ -102,6 +107,10 @@ def load_model(
 
     `decoder_keys` replace what the SDK itself reads from the decoder's config.
     """
+    if family.model_type == TAKES_EMBEDDINGS and _nxd_version().startswith("0.8."):
+        raise SetupError(f"{family.model_type} fails on NxD Inference 0.8; use SDK {SDK_VERSION}")
+    if family.model_type == TAKES_PIXELS:
+        log.warning("Only text is served: %s.", NO_PICTURES)
     _warn_of_other_sdk(lm=True)
     path, model_class = str(family.checkpoint.folder), _model_class(family.model_type)
     read_config = _import(f"{PACKAGE}.utils.hf_adapter").load_pretrained_config(path)

@@ -15,6 +15,8 @@ MODELS = {
 }
 TRACED = ("idefics3", "smolvlm", "llava", "llava_next")  # All their units have one shape.
 TAKES_EMBEDDINGS, TAKES_PIXELS = "qwen3_vl", "mllama"
+# Its decode steps attend to padding tiles, and it gives every picture one tile's aspect ratio.
+NO_PICTURES = "on Neuron, mllama takes no pictures, since NxD Inference computes them wrongly"
 
 
 def check_support(family: WeightLayout, precision: str, lm: bool, encoder: bool) -> None:

@@ -1,21 +1,20 @@
-"""Encoders for Neuron: a tower traced for its one shape of unit, or the pixels for Mllama."""
+"""Encoders for Neuron: a tower traced for its one shape of unit."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn import functional
 
 from triptych.runners.backends.interface import Norm, PackedLinear
 from triptych.runners.backends.neuron import sdk
+from triptych.runners.backends.neuron.support import NO_PICTURES
 from triptych.runners.backends.paged_batch import Segment
 from triptych.runners.backends.torch import eager
 from triptych.runners.execution.encoder_runner import EncoderRunner
 from triptych.runners.execution.family import ModelFamily
-from triptych.runners.execution.neuron.mllama import TileCanvas
 from triptych.runners.interface.errors import SetupError
-from triptych.runners.layers.tower import EncoderBlock, EncoderPass, PixelNormalizer
+from triptych.runners.layers.tower import EncoderBlock, EncoderPass
 
 
 class FunctionalPass(EncoderPass):
@@ -56,11 +55,6 @@ class NeuronEncoderRunner(EncoderRunner):
         super().__init__(family, kernels, budget=1)
 
     def _load(self, family: ModelFamily) -> None:
-        self._encode: Callable[[Tensor], Tensor]
-        if isinstance(canvas := family.processor, TileCanvas):
-            self._encode = lambda unit: _tiles(unit, canvas)
-            return
-
         def make() -> torch.nn.Module:
             """The weights become the module's buffers, which the tracer moves to the device."""
             super(NeuronEncoderRunner, self)._load(family)
@@ -72,7 +66,7 @@ class NeuronEncoderRunner(EncoderRunner):
 
         example = torch.zeros(self._spec.typical_shape)
         traced = sdk.load_traced(family, (self._spec.version, self.kernels.dtype), make, example)
-        self._encode = lambda unit: traced(unit.float())
+        self._encode: Callable[[Tensor], Tensor] = lambda unit: traced(unit.float())
 
     def lora_bytes(self, part: bytes) -> int:
         raise SetupError("a Neuron encoder cannot apply an adapter")
@@ -81,9 +75,13 @@ class NeuronEncoderRunner(EncoderRunner):
         return list(map(self._encode, units))
 
 
-def _tiles(unit: Tensor, canvas: TileCanvas) -> Tensor:
-    """Returns a picture as normalised [tiles, 3, tile, tile], with zeros for missing tiles."""
-    pixels = PixelNormalizer(canvas.image_options, torch.device("cpu")).normalize(unit)
-    grid = pixels.view(unit.shape[0] // canvas.tile, canvas.tile, -1, canvas.tile, 3)
-    grid = grid.permute(0, 2, 4, 1, 3).flatten(0, 1)
-    return functional.pad(grid, (0, 0, 0, 0, 0, 0, 0, canvas.tiles - len(grid)))
+class RefusingEncoderRunner(NeuronEncoderRunner):
+    """Stands in for Mllama's encoder, which a gateway waits for, and refuses every picture."""
+
+    refusal = NO_PICTURES
+
+    def _load(self, family: ModelFamily) -> None:
+        """There is no tower."""
+
+    def measure(self) -> float:
+        return 0.0

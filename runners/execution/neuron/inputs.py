@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from triptych.runners.backends.neuron.compile_options import CompileShape
+from triptych.runners.backends.neuron.support import NO_PICTURES
 from triptych.runners.execution.family import DecoderFamily
-from triptych.runners.execution.neuron.mllama import TileCanvas
 from triptych.runners.interface.request import MediaItem, Unit
 from triptych.runners.layers.mrope import mrope_positions, slice_positions
 
@@ -99,45 +99,29 @@ class EmbeddingInputs(TextInputs):
         }
 
 
-class PixelInputs(TextInputs):
-    """Mllama's inputs. Its prefill includes the tower, so an "embedding" is a picture's tiles."""
-
-    def __init__(self, family: DecoderFamily, shape: CompileShape) -> None:
-        super().__init__(family, shape)
-        canvas = family.processor
-        assert isinstance(canvas, TileCanvas)
-        self._tiles: tuple[int, ...] = (canvas.tiles, 3, canvas.tile, canvas.tile)
-        self._tile_rows: int = canvas.tile_rows
-
-    def embedding_shape(self, unit: Unit) -> tuple[int, ...]:
-        return self._tiles
-
-    def cross_blocks(self, items: Sequence[MediaItem]) -> int:
-        return len(items)
+class NoPictureInputs(TextInputs):
+    """Mllama's inputs. It is served for text alone, so they are the SDK's form for no picture."""
 
     def unsupported_reason(self, items: Sequence[MediaItem]) -> str | None:
-        return "on Neuron, this model takes one picture a request" if len(items) > 1 else None
+        return NO_PICTURES if items else None
 
     def for_prefill(self, request: RequestState, length: int) -> Arguments:
-        pixels = next(iter(request.media.values()), torch.zeros(self._tiles)).to(self.shape.dtype)
-        return self.for_decode([request]) | {"pixel_values": pixels[None, None]}
+        tower = self.family.config["vision_config"]
+        shape = 1, 1, tower["max_num_tiles"], 3, tower["image_size"], tower["image_size"]
+        pixels = torch.zeros(shape, dtype=self.shape.dtype)
+        return self.for_decode([request]) | {"pixel_values": pixels}
 
     def for_decode(self, requests: Sequence[RequestState]) -> Arguments:
-        rows = []
-        for request in requests:
-            row = [1, 1, 0, -1, 0, 0]  # The SDK's form for no picture.
-            for position, real_rows, height in (item.layout for item in request.items):
-                tiles = real_rows // self._tile_rows
-                row = [height, tiles // height, position, -1, tiles, 1]
-            rows.append(row)
-        table = torch.tensor(rows, dtype=torch.int32)
-        ratios, mask, tile_counts, has_image = torch.split(table, [2, 2, 1, 1], 1)
+        row = {
+            "aspect_ratios": [[1, 1]],
+            "vision_mask": [[0, -1]],
+            "num_chunks": [0],
+            "has_image": 0,
+        }
         return {
-            "aspect_ratios": ratios[:, None].contiguous(),
-            "vision_mask": mask[:, None].contiguous(),
-            "num_chunks": tile_counts.contiguous(),
-            "has_image": has_image[:, 0].contiguous(),
+            name: torch.tensor([value] * len(requests), dtype=torch.int32)
+            for name, value in row.items()
         }
 
 
-INPUTS = {"qwen3_vl": EmbeddingInputs, "mllama": PixelInputs}
+INPUTS = {"qwen3_vl": EmbeddingInputs, "mllama": NoPictureInputs}

@@ -224,6 +224,7 @@ def test_the_modules_decide_the_task(copied):
     with pytest.raises(SetupError, match="an object with a type"):
         open_model(str(folder))
     retrieval.write_modules(folder, ["Transformer", "LogitScore"])
+    (folder / "model.safetensors").unlink()  # An embedder's weights have no head to generate with.
     assert open_model(str(folder)).tasks == ("generate",)
 
 

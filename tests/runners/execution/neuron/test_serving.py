@@ -4,12 +4,18 @@ import grpc
 import pytest
 
 from support import neuron_cases, nxd, tiny
-from support.cluster import local_cluster, tokens_of
+from support.cluster import local_cluster, question, tokens_of
 from support.hardware import ON_NEURON
 from support.neuron_cases import CASES, NEURON, SMALL, TEXT_ONLY, WINDOW, YARN, answers, of_length
+from triptych.protos.v1.inference_pb2 import EncodeRequest
 from triptych.runners.backends.neuron import sdk
+from triptych.runners.execution.neuron.lm_runner import NeuronRunner
+from triptych.runners.interface.errors import SetupError
+from triptych.runners.interface.runner import RunnerConfig
+from triptych.runners.models.registry import open_model
 from triptych.services.config.validation import ConfigError
 
+TWO_SLOTS = RunnerConfig(2, None, 400, None, int)
 NUCLEUS = {"temperature": 1, "top_p": 0.5}
 only_on_the_double = pytest.mark.skipif(ON_NEURON, reason="it changes what the SDK reports")
 
@@ -48,10 +54,29 @@ def test_each_kind_of_model_gives_the_tokens_of_the_cpu(name, tmp_path):
     folder, requests = neuron_cases.write(name, tmp_path / name), neuron_cases.requests_for(name)
     on_cpu = {"lm": {}} if name in TEXT_ONLY else {"encoder": {}, "lm": {}}
     expected, given = (answers(folder, pools, requests) for pools in (on_cpu, CASES[name][1]))
-    if name == "mllama":  # After the first token, the SDK sees the tiles that pad these pictures.
-        for index in (-3, -2):
-            del expected[index][1:], given[index][1:]
     assert given == expected
+
+
+def test_mllama_refuses_pictures_and_goes_on_with_text(tmp_path):
+    folder = neuron_cases.write("mllama", tmp_path / "mllama")
+    with local_cluster(folder, pools=CASES["mllama"][1], **SMALL) as cluster:
+        request = question("See", tiny.picture(0, 20, 55))
+        picture = request.messages[0].content[1]
+        for call in (
+            cluster.generate.future(request),
+            cluster.inference.Encode.future(EncodeRequest(content=[picture])),
+        ):
+            error = call.exception()
+            assert error and "mllama takes no pictures" in error.details()
+            assert error.code() is grpc.StatusCode.INVALID_ARGUMENT
+        assert len(tokens_of(cluster.generate(of_length(2)))) == 12
+
+
+@only_on_the_double
+def test_qwen3_vl_is_refused_on_an_sdk_that_fails_its_requests(family_model, monkeypatch):
+    nxd.install(monkeypatch, "0.8.0", "inf2")
+    with pytest.raises(SetupError, match=r"qwen3_vl fails on NxD Inference 0\.8"):
+        NeuronRunner(open_model(str(family_model("qwen3_vl")[0])), "float32", TWO_SLOTS, 1)
 
 
 def test_the_context_ends_with_a_sliding_window(tmp_path, caplog):
