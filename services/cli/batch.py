@@ -2,25 +2,22 @@
 
 import asyncio
 import json
-import uuid
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Annotated, Any
+from typing import IO, Annotated
 
 import typer
 from rich.progress import MofNCompleteColumn, Progress
 
 from triptych.runners.interface.errors import SetupError
+from triptych.services.cli import batch_files
+from triptych.services.cli.batch_files import CHAT, EMBEDDINGS, Json, Key, RequestLine, Results
 from triptych.services.cli.connection import Address
 from triptych.services.cli.lifecycle import console
 from triptych.services.client.clients import LOCAL_GATEWAY, AsyncClient
 from triptych.services.client.errors import InvalidRequestError, OverloadedError, TriptychError
 
 LOWEST_PRIORITY = 2**31 - 1
-ROUTES = CHAT, TEXT, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
-
-Json = dict[str, Any]
 
 
 def batch(
@@ -33,9 +30,10 @@ def batch(
     try:
         if results.exists() and results.samefile(requests):
             raise SetupError("the results need a file of their own")
-        total = sum(1 for _ in _lines(requests))
-        with results.open("a+b") as output:
-            counts = asyncio.run(_run(requests, output, total, concurrency, address))
+        total = sum(1 for _ in batch_files.read_requests(requests))
+        counts = asyncio.run(
+            _run(requests, Results(results, requests), total, concurrency, address)
+        )
     except OSError as error:
         raise SetupError(f"{error.filename or results}: {error.strerror}") from None
     summary = f"{counts['answered']} answered, {counts['failed']} failed"
@@ -43,102 +41,52 @@ def batch(
     raise typer.Exit(1 if counts["failed"] else 0)
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))
-    with path.open(encoding=encoding, errors="surrogateescape", newline="\n") as text:
-        # Files that were joined together can have a byte-order mark on any line.
-        lines = ((number, line.lstrip("\ufeff").strip()) for number, line in enumerate(text, 1))
-        yield from ((number, line) for number, line in lines if line)
-
-
-def _key(record: Json) -> object:
-    """What tells a record's request from the others: its id or, if its line was bad, that line."""
-    return record["custom_id"] if record["response"] else record["error"]["line"]
-
-
-def _failure(record: Json) -> str:
-    error = record["error"] or record["response"]["body"].get("error")
-    return str(error["message"]) if error else ""
-
-
-def _finished(output: IO[bytes]) -> dict[object, str]:
-    """Why each request that an earlier run has recorded failed, or "" if it did not. Cuts off a
-    line that the run left half written."""
-    output.seek(0)
-    failures, end = {}, 0
-    for number, line in enumerate(output, 1):
-        if not line.endswith(b"\n") and b'{"id": "batch_req_'.startswith(line[:18]):
-            break
-        try:
-            record = json.loads(line)
-            failures[_key(record)] = _failure(record)
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise SetupError(f"{output.name}:{number}: this is not a file of results") from None
-        end += len(line)
-    output.truncate(end)
-    return failures
-
-
-def _read(line: str, seen: set[str], record: Json) -> tuple[str, object]:
-    """Returns the route and the body, and gives the record its id. Raises ValueError."""
-    try:
-        fields = json.loads(line)
-    except RecursionError:
-        raise ValueError("the JSON is nested too deeply") from None
-    except json.JSONDecodeError as error:
-        raise ValueError(f"not JSON: {error.msg}, at column {error.colno}") from None
-    id_ = fields.get("custom_id") if isinstance(fields, dict) else None
-    if not id_ or not isinstance(id_, str):
-        raise ValueError("custom_id must be a string")
-    if id_ in seen:
-        raise ValueError(f"the custom_id {id_[:80]!r} is on an earlier line too")
-    seen.add(id_)
-    record["custom_id"] = id_
-    route = fields.get("url", CHAT)
-    if fields.get("method", "POST") != "POST" or route not in ROUTES:
-        raise ValueError(f"only POST to {', '.join(ROUTES)} is supported")
-    return route, fields.get("body")
+def _resume(requests: Path, results: Results, model: str) -> dict[Key, str]:
+    lines = batch_files.read_requests(requests)
+    finished = results.resume({line.key: line.request_hash(model) for line in lines})
+    if count := results.changes["superseded"]:
+        console.print(f"{count} earlier results are out of date; moved to {results.superseded}")
+    if count := results.changes["unhashed"]:
+        console.print(f"{count} results of an older release are kept, and taken to be up to date")
+    return finished
 
 
 async def _run(
-    requests: Path, output: IO[bytes], total: int, concurrency: int, address: str
+    requests: Path, results: Results, total: int, concurrency: int, address: str
 ) -> Counter[str]:
-    finished, seen, counts, lines = _finished(output), set[str](), Counter[str](), _lines(requests)
+    counts = Counter[str]()
+    lines = batch_files.read_requests(requests)
 
-    async def handle(number: int, line: str) -> str:
-        record: Json = {"id": f"batch_req_{uuid.uuid4().hex}", "custom_id": None}
-        record |= {"response": None, "error": None}
-        try:
-            route, body = _read(line, seen, record)
-        except ValueError as error:
-            record["error"] = {"code": "invalid_line", "message": str(error), "line": number}
-        key = number if record["error"] else record["custom_id"]
-        if key not in finished:
-            if not record["error"]:
-                record["response"] = await _answer(client, model, route, body)
-            output.write(json.dumps(record).encode() + b"\n")
-            output.flush()
-        if failure := finished[key] if key in finished else _failure(record):
-            console.print(f"{requests}:{number}: {failure}")
+    async def handle(line: RequestLine, output: IO[bytes]) -> str:
+        if line.key in finished:
+            failure = finished[line.key]
+        else:
+            response = None if line.error else await _answer(client, model, line.route, line.body)
+            record = batch_files.new_record(line, line.request_hash(model), response)
+            batch_files.write_record(output, record)
+            failure = batch_files.failure_of(record)
+        if failure:
+            console.print(f"{requests}:{line.number}: {failure}")
             return "failed"
-        return "earlier" if key in finished else "answered"
+        return "earlier" if line.key in finished else "answered"
 
-    async def work() -> None:
-        for number, line in lines:
-            outcome = await handle(number, line)
+    async def work(output: IO[bytes]) -> None:
+        for line in lines:
+            outcome = await handle(line, output)
             counts[outcome] += 1
             progress.advance(bar)
 
     try:
         async with AsyncClient(address) as client:
             model = (await client.model_info()).name
+            finished = _resume(requests, results, model)
             columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-            with Progress(*columns, console=console, transient=True) as progress:
+            progress = Progress(*columns, console=console, transient=True)
+            with progress, results.path.open("ab") as output:
                 bar = progress.add_task("Answering", total=total)
                 async with asyncio.TaskGroup() as workers:
                     for _ in range(concurrency):
-                        workers.create_task(work())
+                        workers.create_task(work(output))
     except* (TriptychError, OSError) as errors:
         raise SetupError(f"{errors.exceptions[0]}; run this again to resume") from None
     return counts

@@ -1,4 +1,6 @@
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 from openai.types.chat import ChatCompletion
@@ -63,3 +65,53 @@ def test_it_waits_for_a_full_server_and_resumes(text_model, tmp_path):
             in triptych("batch", source, other, "--address", cluster.address).stderr
         )
         assert other.read_text() == kept
+
+
+def run(cluster, source, lines):
+    source.write_text("\n".join(lines))
+    return triptych("batch", source, source.with_name("out"), "--address", cluster.address)
+
+
+def answer_lengths(path):
+    bodies = [(r["custom_id"], r["response"]["body"]) for r in records(path) if r["response"]]
+    return sorted((id_, body["usage"]["completion_tokens"]) for id_, body in bodies)
+
+
+def of_length(number, tokens):
+    return line(number, max_tokens=tokens, ignore_eos=True)
+
+
+def test_a_changed_request_is_answered_again_and_its_old_answer_is_kept_apart(cluster, tmp_path):
+    source, out = tmp_path / "in", tmp_path / "out"
+    source.touch(0o600)
+    run(cluster, source, [of_length(1, 2), of_length(2, 2), "{oops", of_length(4, 2)])
+    respaced = json.dumps(json.loads(of_length(1, 2)), separators=(",", ":"))
+    result = run(cluster, source, [respaced, of_length(2, 5), of_length(3, 3)])
+    assert "2 answered, 0 failed, 1 done earlier" in result.stderr
+    assert answer_lengths(out) == [("r1", 2), ("r2", 5), ("r3", 3), ("r4", 2)]
+    assert not any(record["error"] for record in records(out))
+    assert answer_lengths(tmp_path / "out.superseded") == [("r2", 2)]
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
+
+
+def test_stored_results_with_and_without_hashes_are_resumed(cluster, tmp_path):
+    """The sample's r1 has no hash, r2 has one of version 1, and r3 has failed with a 500."""
+    source = tmp_path / "in"
+    out = shutil.copyfile(Path(__file__).with_name("version-1.results.jsonl"), tmp_path / "out")
+    stored = records(out)
+    result = run(cluster, source, [of_length(n, 2) for n in (1, 2, 3)])
+    assert "1 answered, 0 failed, 2 done earlier" in result.stderr
+    assert [r["response"] for r in records(out)[:2]] == [r["response"] for r in stored[:2]]
+    run(cluster, source, [of_length(1, 4)])
+    assert answer_lengths(out) == [("r1", 4), ("r2", 2), ("r3", 2)]
+
+
+def test_a_byte_that_is_not_utf_8_fails_only_its_line(cluster, tmp_path):
+    joined = [
+        line(1).encode(),
+        line(2).encode().replace(b"Go", b"\xe9"),
+        line(3).encode("utf-8-sig"),
+    ]
+    (source := tmp_path / "in").write_bytes(b"\n".join(joined))
+    result = triptych("batch", source, tmp_path / "out", "--address", cluster.address)
+    assert "2 answered, 1 failed" in result.stderr and f"{source}:2:" in result.stderr
