@@ -69,7 +69,7 @@ class Transports:
         """`choice` is the config's kv_transport. The replica listens on `host`, and its peers
         reach its gRPC server at `address`. Raises TransportError."""
         if choice == "nixl" and not nixl.is_installed():
-            raise TransportError("kv_transport is nixl, which needs `pip install 'triptych[nixl]'`")
+            raise TransportError("kv_transport is nixl, which needs `pip install nixl`")
         self._exports, self.address, self.channel_config = Exports(), address, config
         timeout, self._grpc = config.silence_seconds, GrpcTransport(self._exports, config)
         best_first: dict[str, list[Transport]] = {

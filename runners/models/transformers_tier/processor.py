@@ -20,6 +20,7 @@ from triptych.runners.models import processing
 from triptych.runners.models.transformers_tier.architecture import refusal
 
 LOW_DETAIL_PIXELS = 512 * 512
+DEFAULT_PIXELS = 1 << 24  # For a processor whose files state no larger limit.
 # Processors refuse a picture that is thinner than a token, or a long strip. Those are stretched.
 SHORTEST_EDGE, LONGEST_RATIO = 32, 100
 PIXELS_PER_PATCH = 14 * 14  # Only an estimate, for the size of a batch.
@@ -40,6 +41,10 @@ class TransformersProcessor(media.MediaProcessor):
             checkpoint.report_missing("tokenizer.json")
         self._can_load = saved and checkpoint.has_vocabulary()
         self.version = f"transformers 1 {saved} {checkpoint.read_json('processor_config.json')}"
+        size = saved.get("size")
+        # A processor that limits a picture's area has that limit under one of these names.
+        longest_edge = size.get("longest_edge") if isinstance(size, dict) else None
+        self.default_pixels = max(DEFAULT_PIXELS, saved.get("max_pixels") or 0, longest_edge or 0)
         self._expansion = functools.lru_cache(PLANNED_SIZES)(self._expand)
         self._tokenizer_lock = threading.Lock()
 
@@ -73,7 +78,7 @@ class TransformersProcessor(media.MediaProcessor):
         except Exception as error:
             cause = f"its processor does not load: {one_line(error)}"
             if "torchvision" in str(error).lower() and not find_spec("torchvision"):
-                cause = "its processor needs `pip install 'triptych[torchvision]'`"
+                cause = "its processor needs `pip install torchvision`"
             raise refusal(config, cause) from None
         return own
 
@@ -83,6 +88,8 @@ class TransformersProcessor(media.MediaProcessor):
 
     @property
     def placeholders(self) -> tuple[str, ...]:  # type: ignore[override]
+        if not self._can_load:
+            return ()
         return (self._own.tokenizer.convert_ids_to_tokens(self.placeholder),)
 
     def inputs(self, picture: Image, around: str = "") -> dict[str, Any]:
