@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import av
 import numpy as np
 from av.container import InputContainer
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from triptych.runners.interface.media import MediaMetadata, MediaPlan, Modality, UnitData
@@ -23,12 +22,6 @@ MAX_BROADCAST_GAP_SECONDS = 10  # As in FFmpeg's own command.
 # A channel is inverted if the channels' difference has this many times the power of their sum.
 INVERTED_RATIO = 4
 POWER_DECAY = 0.95  # For each frame, which lasts about 20 ms.
-# Audio below this loudness, about 60 dB under full scale, is silence.
-SILENCE_LEVEL = 30
-# Sound is steady if no band's power, over any such time, reaches this multiple of its median.
-SPEECH_BANDS = (200, 700, 1300, 2100, 3400)  # Their edges, in Hz.
-SWELL_SECONDS, SWELL_FACTOR = 0.25, 2.0
-MIN_STEADY_SECONDS = 1.0  # Anything shorter could be one held vowel.
 # A window is cut in this last share of its length, amid this many quiet steps.
 CUT_SHARE, CUT_STEPS = 0.25, 10
 # A pause lasts this many steps, and stays below this share of the loudest step.
@@ -110,7 +103,7 @@ def read_windows(file: bytes, rate: int, length: int, limits: Limits) -> Iterato
 def _samples_on_clock(container: InputContainer, rate: int) -> Iterator[Samples]:
     """Yields a file's sound, with silence before a late start and in each gap or damaged part."""
     resampler = Resampler(rate)
-    may_jump = container.format.flags & av.format.Flags.ts_discont.value
+    may_jump = av.format.Flags.ts_discont in av.format.Flags(container.format.flags)
     clock = (container.start_time or 0) / av.time_base  # The time of the next sample.
     for frame in decode_frames(container, container.streams.audio[0]):
         gap = 0.0 if frame.time is None else frame.time - clock
@@ -152,25 +145,6 @@ def _loudness(samples: Samples, rate: int) -> NDArray[np.float32]:
     return np.asarray(steps.std(axis=1))
 
 
-def is_silent(samples: Samples, rate: int) -> bool:
-    """Whether there is only silence or steady noise, in both of which Whisper invents words."""
-    return bool(_loudness(samples, rate).max(initial=0) < SILENCE_LEVEL) or _is_steady(
-        samples, rate
-    )
-
-
-def _is_steady(samples: Samples, rate: int) -> bool:
-    """Syllables make some band's power swell, even under louder noise. A fan's does not."""
-    if len(samples) < MIN_STEADY_SECONDS * rate:
-        return False
-    size = round(rate * STEP_SECONDS)
-    steps = sliding_window_view(samples, size)[:: size // 2] * np.hanning(size)
-    edges = [round(hertz * STEP_SECONDS) for hertz in SPEECH_BANDS]
-    bands = np.add.reduceat(np.abs(np.fft.rfft(steps)) ** 2, edges, axis=1)[:, :-1]
-    power = sliding_window_view(bands, round(2 * SWELL_SECONDS / STEP_SECONDS), axis=0).mean(-1)
-    return bool((power.max(0) < SWELL_FACTOR * np.median(power, 0)).all())
-
-
 def quietest_cut(window: Samples, rate: int) -> int:
     """Returns the quietest sample at which to cut a window, and the latest among equals."""
     smoothed = np.convolve(_loudness(window, rate), np.ones(CUT_STEPS), "valid")
@@ -181,6 +155,6 @@ def quietest_cut(window: Samples, rate: int) -> int:
 def first_pause(samples: Samples, rate: int) -> int | None:
     """Returns the sample in the middle of the first pause that follows sound, if there is one."""
     loudness = _loudness(samples, rate)
-    loud = np.flatnonzero(loudness >= max(SILENCE_LEVEL, PAUSE_SHARE * loudness.max(initial=0)))
+    loud = np.flatnonzero(loudness > PAUSE_SHARE * loudness.max(initial=0))
     pauses = loud[np.diff(loud, append=len(loudness)) > PAUSE_STEPS]
     return round((int(pauses[0]) + PAUSE_STEPS // 2) * STEP_SECONDS * rate) if len(pauses) else None

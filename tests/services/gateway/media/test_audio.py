@@ -6,9 +6,9 @@ import av
 import numpy as np
 import pytest
 
-from support.recordings import RATE, recording, spoken
+from support.recordings import RATE, recording
 from triptych.services.config.settings import Limits
-from triptych.services.gateway.media.audio import is_silent, read_windows
+from triptych.services.gateway.media.audio import read_windows
 from triptych.services.gateway.request.errors import MediaError
 
 TONE = (9000 * np.sin(np.arange(2 * RATE) * 2 * np.pi * 440 / RATE)).astype(np.int16)
@@ -109,14 +109,3 @@ def test_damaged_packets_are_skipped_unless_they_are_most(share):
             MediaError, match=r"^the audio is damaged: most of it cannot be decoded$"
         ):
             read(bytes(file))
-
-
-@pytest.mark.parametrize("slope", [0, 0.5, 1], ids=["white", "pink", "brown"])
-def test_steady_noise_is_silence_but_not_with_a_word_as_loud_under_it(slope):
-    spectrum = np.fft.rfft(np.random.default_rng(0).normal(size=30 * RATE))
-    noise = np.fft.irfft(spectrum / np.maximum(np.arange(len(spectrum)), 900) ** slope)
-    noise *= 500 / noise.std()
-    assert is_silent(noise.astype(np.int16), RATE)
-    word = spoken("Yes.", pause=0)
-    noise[RATE : RATE + len(word)] += word * (500 / word.std())
-    assert not is_silent(noise.astype(np.int16), RATE)
