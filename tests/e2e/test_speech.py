@@ -3,6 +3,7 @@
 import re
 import threading
 import zlib
+from functools import partial
 
 import grpc
 import httpx
@@ -200,6 +201,92 @@ def test_noise_has_no_text_and_does_not_decide_the_language(cluster, short):
     assert verbose(cluster, noise).text == ""
     reply = verbose(cluster, np.concatenate([noise, short]))
     assert (reply.language, reply.segments[0].start > 20) == ("en", True)
+
+
+def hum_like(samples, level):
+    """Four loud tones, with quiet between them in which speech is clear."""
+    phases = 2 * np.pi * np.arange(len(samples)) / RATE
+    return level * sum(np.sin(hertz * phases) for hertz in (400, 1000, 1700, 2800))
+
+
+def realtime(cluster, samples, **options):
+    chunk = api.AudioChunk(options=api.TranscribeRequest(**options), pcm=samples.tobytes())
+    return [update for update in cluster.inference.TranscribeStream(iter([chunk])) if update.final]
+
+
+def test_very_quiet_speech_is_transcribed_with_its_pauses(cluster):
+    speech = spoken(SENTENCES["morning"], SENTENCES["weather"], pause=1)
+    quiet = np.round(speech * (3 / speech.std())).astype(np.int16)  # 80 dB under full scale.
+    text = verbose(cluster, quiet).text.lower()
+    assert "morning" in text and "country" in text
+    first, second = realtime(cluster, quiet)
+    assert "morning" in first.text.lower() and "country" in second.text
+
+
+def test_speech_under_a_louder_hum_is_transcribed(cluster):
+    speech = spoken(SENTENCES["weather"])
+    noisy = speech * (700 / speech.std()) + hum_like(speech, 2000)
+    assert "country" in verbose(cluster, noisy.astype(np.int16), language="en").text
+
+
+@pytest.mark.parametrize("timestamps", [False, True])
+def test_noise_that_is_brief_or_uneven_has_no_text(cluster, timestamps):
+    noise = np.random.default_rng(0).normal(0, 60, 29 * RATE)
+    seconds = np.arange(len(noise)) / RATE
+    for sound in (noise[: RATE // 2], noise * (seconds > 15), noise * (1 + 0.4 * np.sin(seconds))):
+        file = recording(sound.astype(np.int16))
+        request = api.TranscribeRequest(audio=file, language="en", timestamps=timestamps)
+        assert cluster.inference.Transcribe(request).text == ""
+
+
+def test_a_window_that_reaches_the_token_limit_is_split():
+    words = list(SENTENCES)[:5]
+    speech = spoken(*map(SENTENCES.get, words), pause=0.4)
+    with local_cluster(WHISPER, "epd", context_length=48) as own:
+        request = api.TranscribeRequest(audio=recording(speech), word_timestamps=True)
+        transcript = own.inference.Transcribe(request)
+        heard_live = "".join(
+            update.text for update in realtime(own, spoken(*map(SENTENCES.get, words), pause=0))
+        )
+    for text in (transcript.text, heard_live):
+        assert "morning" in text.lower() and "garden" in text, text
+    starts = [word.start_seconds for segment in transcript.segments for word in segment.words]
+    assert starts == sorted(starts) and starts[-1] > len(speech) / RATE - 2
+
+
+def test_a_loop_is_tried_again_and_real_repetition_is_kept(cluster):
+    speech = spoken("No, no, no.")
+    options = {"language": "en", "prompt": "no, " * 80}  # The model goes on as this prompt does.
+    create = partial(cluster.openai.audio.transcriptions.create, model="tiny", **options)
+    *_, streamed = create(file=("a.wav", recording(speech)), stream=True)
+    heard_live = "".join(update.text for update in realtime(cluster, speech, **options))
+    assert streamed.text.lower().count("no") == heard_live.lower().count("no") == 3
+    [segment] = verbose(cluster, spoken("go " * 9, pause=0), language="en").segments
+    assert 4 <= segment.text.lower().count("go") <= 12
+
+    thanks = recording(spoken(*["Thank you very much."] * 12, pause=0.4))
+    text = cluster.inference.Transcribe(api.TranscribeRequest(audio=thanks, language="en")).text
+    assert text.count("Thank you very much") == 12
+
+
+def test_a_windows_own_passes_are_no_reuse(cluster):
+    speech = recording(spoken("Nobody has said this here before."))
+    request = api.TranscribeRequest(audio=speech, word_timestamps=True)
+    before = cluster.metric("reused_units_total")
+    usage = cluster.inference.Transcribe(request).usage
+    assert (usage.media_units, usage.encoded_units, usage.cached_tokens) == (1, 1, 0)
+    assert cluster.metric("reused_units_total") == before
+    usage = cluster.inference.Transcribe(request).usage
+    assert (usage.media_units, usage.encoded_units) == (1, 0)
+    assert cluster.metric("reused_units_total") == before + 1
+
+
+def test_a_prompt_cannot_write_a_timestamp(cluster):
+    def prompt_tokens(prompt):
+        request = api.TranscribeRequest(audio=recording(spoken("Good morning.")), prompt=prompt)
+        return cluster.inference.Transcribe(request).usage.prompt_tokens
+
+    assert prompt_tokens("a<|1.00|>") > prompt_tokens("a") + 1
 
 
 def test_realtime_gives_partial_text_before_the_sound_ends(cluster):

@@ -7,6 +7,7 @@ import numpy as np
 
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.gateway.media import audio
+from triptych.services.gateway.media.speech import is_steady
 from triptych.services.gateway.request.errors import invalid
 from triptych.services.gateway.tasks.transcribe import Transcriber
 
@@ -26,6 +27,7 @@ class RealtimeTranscriber:
         self._rate, self._window = transcriber.task.audio.rate, transcriber.task.audio.samples
         self._buffer = audio.NO_SAMPLES  # These samples have no final transcript yet.
         self._offset = 0  # This many samples came before the buffer.
+        self._has_partial = False  # The client has a partial text that no final one has replaced.
         self._arrived, self._drained = asyncio.Event(), asyncio.Event()
 
     async def run(self, chunks: AsyncIterator[bytes], send: SendUpdate) -> None:
@@ -78,11 +80,13 @@ class RealtimeTranscriber:
         return len(window) if ended else 0
 
     async def _transcribe(self, length: int, final: bool) -> api.TranscriptUpdate | None:
-        """Transcribes the buffer's first `length` samples. Returns None if they are silent."""
+        """Transcribes the buffer's first `length` samples. Returns None if they are silent, and no
+        partial text needs replacing."""
         transcriber, start = self._transcriber, self._offset / self._rate
         language, samples = transcriber.language, self._buffer[:length]
-        if audio.is_silent(samples, self._rate):
+        if not self._has_partial and is_steady(samples, self._rate):
             return None
+        self._has_partial = not final
         segments = await transcriber.transcribe_window(samples, start)
         update = api.TranscriptUpdate(
             text="".join(segment.text for segment in segments),

@@ -7,8 +7,8 @@ import math
 import re
 import zlib
 from collections import deque
-from collections.abc import AsyncGenerator, Iterable
-from dataclasses import replace
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from triptych.protos.internal import lm_pb2
 from triptych.protos.v1 import inference_pb2 as api
@@ -17,7 +17,8 @@ from triptych.runners.interface.request import NO_END, MediaItem, SamplingParams
 from triptych.runners.models.whisper.family import Whisper
 from triptych.runners.models.whisper.tokens import TIMESTAMP_SECONDS
 from triptych.services.config.settings import Limits
-from triptych.services.gateway.media.audio import Samples, is_silent, read_windows
+from triptych.services.gateway.media.audio import Samples, quietest_cut, read_windows
+from triptych.services.gateway.media.speech import amplify_if_quiet, is_steady
 from triptych.services.gateway.output.processor import OutputProcessor
 from triptych.services.gateway.output.words import group_words
 from triptych.services.gateway.pipeline.context import RequestContext
@@ -25,7 +26,7 @@ from triptych.services.gateway.pipeline.embeddings import hash_units
 from triptych.services.gateway.pipeline.generation import GenerationJob, Pipeline
 from triptych.services.gateway.pipeline.response_stream import ResponseStream
 from triptych.services.gateway.prompt.builder import Prompt
-from triptych.services.gateway.request.errors import MediaError, bad_media, invalid
+from triptych.services.gateway.request.errors import MediaError, bad_media, invalid, too_long
 from triptych.services.gateway.request.sampling import read_sampling
 from triptych.services.tokenizer.tokenizer import Tokenizer
 
@@ -34,9 +35,59 @@ MAX_RUNNING_WINDOWS = 8
 # A prompt is cut to this many characters before it is tokenised, and then to half of the context.
 MAX_PROMPT_CHARACTERS = 4096
 # A window is resumed at an unfinished segment only if this much audio lies on each side of it.
-MIN_RESUME_SECONDS = 1.0
+MIN_RESUME_SECONDS = 0.3
 # Whisper's test for a window with no speech: the model says so, and doubts the words that it wrote.
-NO_SPEECH_PROBABILITY, DOUBTFUL_LOGPROB = 0.6, -1.0
+NO_SPEECH_PROBABILITY = 0.6
+DOUBTFUL_LOGPROB = -1.0
+# The model suspects a long window of noise less, but can only guess its words.
+SUSPECT_PROBABILITY = 0.15
+GUESSED_LOGPROB = -1.75
+# For a short noise, it is nearly sure that nobody speaks, yet has no doubt of a stock "Thank you."
+SURE_PROBABILITY = 0.85
+STOCK_PHRASE_TOKENS = 4
+# Whisper's test for a loop: zlib shrinks the text by more than this factor.
+LOOP_COMPRESSION_RATIO = 2.4
+# A failed window of this length is split, which unlike sampling keeps speech that really repeats.
+MIN_SPLIT_SECONDS = 4.0
+# A shorter one is sampled as Whisper does. The last tries drop the prompt, which can cause a loop.
+RETRY_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
+MAX_PROMPTED_TEMPERATURE = 0.5
+# There, text that repeats is no loop if somebody could have said that much in the time.
+MAX_TOKENS_PER_SECOND = 8
+
+
+@dataclass
+class Window:
+    """A window's sound, over which the model may make several passes."""
+
+    unit: UnitData
+    seconds: float
+    passes: int = 0
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One try at a window's text."""
+
+    tokens: Sequence[int]
+    figures: api.Segment  # The fields that all of the window's segments share.
+    has_speech: bool
+    is_cut: bool  # It reached the token limit.
+    loops: bool
+
+    @property
+    def has_failed(self) -> bool:
+        return self.has_speech and (self.is_cut or self.loops)
+
+
+def _is_invented(logprobs: Sequence[float], no_speech: float) -> bool:
+    """Judges a window by its words' logprobs alone: even clear speech has doubtful timestamps."""
+    mean = math.fsum(logprobs) / max(1, len(logprobs))
+    return (
+        (no_speech > NO_SPEECH_PROBABILITY and mean < DOUBTFUL_LOGPROB)
+        or (no_speech > SUSPECT_PROBABILITY and mean < GUESSED_LOGPROB)
+        or (no_speech > SURE_PROBABILITY and len(logprobs) <= STOCK_PHRASE_TOKENS)
+    )
 
 
 class TranscribeTask:
@@ -45,6 +96,10 @@ class TranscribeTask:
     def __init__(self, family: Whisper, limits: Limits, info: api.ModelInfo, pipeline: Pipeline):
         self.audio, self.special_tokens = family.audio, family.special_tokens
         self.tokenizer = Tokenizer(family.checkpoint)
+        # Timestamps are not flagged as special, yet a user's prompt must not write them either.
+        self.tokenizer.reserve(
+            [name for name in self.tokenizer.added_tokens if name.startswith("<|")]
+        )
         self.limits, self.info, self.pipeline = limits, info, pipeline
 
 
@@ -70,6 +125,7 @@ class Transcriber:
             sampling.seed = request.seed
         params = read_sampling(sampling, task.info).sampling_params
         self._sampling_params = replace(params, scored_token_id=self._special_tokens.no_speech)
+        self._seed = request.seed  # Retries are seeded, so that a file always gives one text.
         previous = task.tokenizer.escape(request.prompt[-MAX_PROMPT_CHARACTERS:].strip())
         self._previous_tokens = task.tokenizer.encode(f" {previous}") if previous else []
         self._language_lock, self.seconds = asyncio.Lock(), 0.0
@@ -106,45 +162,56 @@ class Transcriber:
                     task.exception()  # Otherwise asyncio logs it as never retrieved.
 
     async def transcribe_window(self, samples: Samples, start: float) -> list[api.Segment]:
-        """Transcribes up to one window of audio, which begins `start` seconds into the request."""
+        """Transcribes up to one window of audio, which begins `start` seconds into the request.
+
+        If the model loops or reaches the token limit, the window is split in two, or else tried
+        again at higher temperatures.
+        """
         rate = self.task.audio.rate
-        if is_silent(samples, rate):
+        if is_steady(samples, rate):
             return []
-        unit = UnitData(samples.astype("<i2").tobytes(), (len(samples), 2))
+        seconds = len(samples) / rate
+        pcm = amplify_if_quiet(samples).astype("<i2").tobytes()
+        window = Window(UnitData(pcm, (len(samples), 2)), seconds)
         async with self._language_lock:
-            language = self.language or await self._detect_language(unit)
-        window = await self._decode(unit, language)
-        if not window:
+            language = self.language or await self._detect_language(window)
+        reading = await self._read(window, language, self._sampling_params, self._previous_tokens)
+        if reading.has_failed and seconds >= MIN_SPLIT_SECONDS:
+            cut = quietest_cut(samples[: len(samples) * 2 // 3], rate)  # It is past the middle.
+            first = await self.transcribe_window(samples[:cut], start)
+            return first + await self.transcribe_window(samples[cut:], start + cut / rate)
+        if reading.has_failed:
+            reading = await self._read_again(window, language, reading, start)
+        if not reading.has_speech:
             return []
         self.language = self.language or language
-        segments, resume = self._split_segments(*window, start, len(samples) / rate)
+        segments, resume = self._split_segments(reading, start, seconds)
         if self._times_words:
-            await self._time_words(unit, segments, start)
-        if MIN_RESUME_SECONDS <= resume <= len(samples) / rate - MIN_RESUME_SECONDS:
+            await self._time_words(window, segments, start)
+        if MIN_RESUME_SECONDS <= resume <= seconds - MIN_RESUME_SECONDS:
             rest = samples[round(resume * rate) :]
             segments += await self.transcribe_window(rest, start + resume)
         return segments
 
-    async def _detect_language(self, unit: UnitData) -> str:
+    async def _detect_language(self, window: Window) -> str:
         """Returns a window's language, and keeps it for the request if the window has speech."""
         special = self._special_tokens
         params = replace(self._sampling_params, temperature=0)
-        choice, prefill = await self._generate(unit, [special.start], params, 1)
+        choice, prefill = await self._generate(window, [special.start], params, 1)
         language = next(str(n) for n, id_ in special.languages.items() if [id_] == choice.token_ids)
         if math.exp(prefill.prompt_logprobs[0].logprob) <= NO_SPEECH_PROBABILITY:
             self.language = language
         return language
 
-    async def _decode(self, unit: UnitData, language: str) -> tuple[api.Choice, api.Segment] | None:
-        """Returns a window's tokens, and the figures that its segments share; or None if it has
-        no speech."""
+    async def _read(
+        self, window: Window, language: str, params: SamplingParams, previous: list[int]
+    ) -> Reading:
+        """Generates a window's text, as it would follow the `previous` tokens."""
         special = self._special_tokens
         context_length = await self.task.pipeline.peers.wait_for_context_length()
-        skipped = max(0, len(self._previous_tokens) - context_length // 2 + 1)
-        previous = self._previous_tokens[skipped:]
-        prompt = special.prompt(language, self._translate, self._timestamps, previous)
-        max_tokens = context_length - len(prompt)
-        choice, prefill = await self._generate(unit, prompt, self._sampling_params, max_tokens)
+        skipped = max(0, len(previous) - context_length // 2 + 1)
+        prompt = special.prompt(language, self._translate, self._timestamps, previous[skipped:])
+        choice, prefill = await self._generate(window, prompt, params, context_length - len(prompt))
         logprobs = [token.chosen.logprob for token in choice.logprobs]
         text = self._text(choice.token_ids).strip().encode()
         at_start = prefill.prompt_logprobs[prompt.index(special.start)]
@@ -152,21 +219,48 @@ class Transcriber:
             mean_logprob=math.fsum(logprobs) / len(logprobs),
             no_speech_probability=math.exp(at_start.logprob),
             compression_ratio=len(text) / len(zlib.compress(text)),
+            temperature=params.temperature,
         )
-        unsure = figures.mean_logprob < DOUBTFUL_LOGPROB
-        if unsure and figures.no_speech_probability > NO_SPEECH_PROBABILITY:
-            return None
-        return choice, figures
+        of_words = [t.chosen.logprob for t in choice.logprobs if t.chosen.token_id < special.end]
+        repeats = figures.compression_ratio > LOOP_COMPRESSION_RATIO
+        is_too_fast = len(of_words) > MAX_TOKENS_PER_SECOND * window.seconds
+        return Reading(
+            tokens=choice.token_ids,
+            figures=figures,
+            has_speech=not _is_invented(of_words, figures.no_speech_probability),
+            is_cut=choice.finish_reason == api.FINISH_REASON_LENGTH,
+            loops=repeats and (is_too_fast or window.seconds >= MIN_SPLIT_SECONDS),
+        )
 
-    async def _time_words(self, unit: UnitData, segments: list[api.Segment], start: float) -> None:
+    async def _read_again(
+        self, window: Window, language: str, failed: Reading, start: float
+    ) -> Reading:
+        """Returns the first reading that does not fail. If all do, the one that repeats least."""
+        readings = [failed]
+        for temperature in RETRY_TEMPERATURES:
+            params = replace(
+                self._sampling_params, temperature=temperature, seed=self._seed, seeded=True
+            )
+            previous = self._previous_tokens if temperature <= MAX_PROMPTED_TEMPERATURE else []
+            readings.append(await self._read(window, language, params, previous))
+            if not readings[-1].has_failed:
+                return readings[-1]
+        complete = [reading for reading in readings if not reading.is_cut]
+        if not complete:
+            limit = await self.task.pipeline.peers.wait_for_context_length()
+            raise too_long(f"the tokens of the speech at {start:.1f} s", limit, "file")
+        return min(complete, key=lambda reading: reading.figures.compression_ratio)
+
+    async def _time_words(self, window: Window, segments: list[api.Segment], start: float) -> None:
         """Has the model read the window's text again, and say where it attends at each token."""
         special = self._special_tokens
         tokens = [token for segment in segments for token in segment.token_ids]
         opening = special.prompt(self.language, self._translate, False, [])
         room = await self.task.pipeline.peers.wait_for_context_length() - len(opening) - 2
-        rows = max(1, round(unit.shape[0] / self.task.audio.rate / TIMESTAMP_SECONDS))
+        rows = max(1, round(window.seconds / TIMESTAMP_SECONDS))
         prompt, params = [*opening, *tokens[:room], special.end], SamplingParams(aligned_rows=rows)
-        token_rows = (await self._generate(unit, prompt, params, 0))[1].token_rows[len(opening) :]
+        _, prefill = await self._generate(window, prompt, params, 0)
+        token_rows = prefill.token_rows[len(opening) :]
         token_rows += token_rows[-1:] * len(tokens[room:])
         spans = itertools.pairwise(start + row * TIMESTAMP_SECONDS for row in token_rows)
         for segment in segments:
@@ -174,14 +268,20 @@ class Transcriber:
             segment.words.extend(group_words(timed, "en" if self._translate else self.language))
 
     async def _generate(
-        self, unit: UnitData, prompt: list[int], params: SamplingParams, max_tokens: int
+        self, window: Window, prompt: list[int], params: SamplingParams, max_tokens: int
     ) -> tuple[api.Choice, lm_pb2.Tokens]:
         """Returns the answer, and the message with the prompt's outputs."""
-        task, (hashes, makers) = self.task, hash_units([unit], self._ctx.mm_hasher)
+        task = self.task
+        hashes, makers = hash_units([window.unit], self._ctx.mm_hasher)
+        window.passes += 1
         item = MediaItem((Unit(hashes[0], 0, NO_END, task.audio.rows),))
         params, prefill = replace(params, answer_start=len(prompt)), lm_pb2.Tokens()
         job = GenerationJob(
-            Prompt(prompt, (item,)), [(hashes, makers)], params, "", prefill.CopyFrom
+            Prompt(prompt, (item,)),
+            [(hashes, makers)],
+            params,
+            on_prefill=prefill.CopyFrom,
+            first_pass=window.passes == 1,
         )
         stop_tokens, logprobs = [self._special_tokens.end], params.top_logprobs is not None
         output = OutputProcessor(task.tokenizer, max_tokens, stop_tokens, (), logprobs)
@@ -195,7 +295,7 @@ class Transcriber:
         return b"".join(map(self.task.tokenizer.text_bytes, words)).decode(errors="replace")
 
     def _split_segments(
-        self, choice: api.Choice, figures: api.Segment, start: float, seconds: float
+        self, reading: Reading, start: float, seconds: float
     ) -> tuple[list[api.Segment], float]:
         """Splits a window's tokens into segments at their timestamps.
 
@@ -206,11 +306,11 @@ class Transcriber:
 
         def close(end: float) -> None:
             segment = api.Segment(text=self._text(words), token_ids=words)
-            segment.MergeFrom(figures)
+            segment.MergeFrom(reading.figures)
             segment.start_seconds, segment.end_seconds = start + opened, start + end
             segments.append(segment)
 
-        for token in choice.token_ids:
+        for token in reading.tokens:
             if token >= special.first_timestamp and self._timestamps:
                 time = min(seconds, (token - special.first_timestamp) * TIMESTAMP_SECONDS)
                 if not (is_open := not words):

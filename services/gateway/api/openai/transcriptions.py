@@ -41,6 +41,8 @@ async def transcribe(translate: bool, http: HttpCall) -> None:
         raise invalid("timestamp_granularities", "words need the response_format verbose_json")
     if form.stream and request.timestamps:
         raise invalid("stream", "needs the response_format json or text")
+    if form.stream:
+        http.keep_alive()
     model, ctx = await http.call.enter(request, Task.TRANSCRIPTION)
     transcriber = Transcriber(model.speech, request, ctx)
     if form.stream:
@@ -104,7 +106,7 @@ def _as_json(transcript: api.Transcript, form: TranscriptionForm, translate: boo
             "end": round(segment.end_seconds, 2),
             "text": segment.text,
             "tokens": list(segment.token_ids),
-            "temperature": form.temperature,
+            "temperature": segment.temperature,
             "avg_logprob": segment.mean_logprob,
             "compression_ratio": segment.compression_ratio,
             "no_speech_prob": segment.no_speech_probability,
