@@ -16,21 +16,11 @@ import numpy as np
 from safetensors import SafetensorError, deserialize
 
 from triptych.runners.interface.errors import SetupError
-from triptych.runners.loading.hub import download
+from triptych.runners.loading.hub import download, split_revision
 from triptych.runners.loading.layout import WeightLayout
+from triptych.runners.loading.lora_options import check_lora_options
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-# PEFT options that change LoRA's arithmetic in ways that the kernels do not implement.
-UNSUPPORTED_OPTIONS = (
-    "use_dora",
-    "use_qalora",
-    "lora_bias",
-    "layer_replication",
-    "alora_invocation_tokens",
-    "target_parameters",
-    "arrow_config",
-    "use_bdlora",
-)
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 # For each type of weight: an integer of its size, and the bits that NaN and infinity have set.
 _EXPONENTS = {"F32": ("<u4", 0x7F80_0000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}
@@ -38,13 +28,24 @@ _EXPONENTS = {"F32": ("<u4", 0x7F80_0000), "F16": ("<u2", 0x7C00), "BF16": ("<u2
 LoraModules = dict[str, dict[str, Any]]
 
 
+def _folder(source: str) -> Path:
+    if Path(source).is_dir():
+        return Path(source)
+    if not source or source.startswith(("/", ".", "~")):
+        raise SetupError(f"there is no folder {source}")
+    return download(source, [CONFIG, WEIGHTS])
+
+
+def adapter_at_commit(source: str) -> str:
+    """Returns NAME@COMMIT for a hub adapter, which means the same on every node. A folder stays."""
+    if Path(source).is_dir():
+        return source
+    return f"{split_revision(source)[0]}@{_folder(source).name}"
+
+
 def read_peft_adapter(source: str, family: WeightLayout, max_bytes: int) -> dict[str, bytes]:
     """Reads an adapter from a folder or the hub into an "encoder" part, an "lm" part, or both."""
-    folder = Path(source)
-    if not folder.is_dir():
-        if not source or source.startswith(("/", ".", "~")):
-            raise SetupError(f"there is no folder {source}")
-        folder = download(source, [CONFIG, WEIGHTS])
+    folder = _folder(source)
     try:
         config = dict(json.loads((folder / CONFIG).read_bytes()))
         if (size := (folder / WEIGHTS).stat().st_size) > max_bytes:
@@ -70,10 +71,7 @@ def lora_ranks(part: bytes) -> dict[str, int]:
 
 
 def _modules(config: dict[str, Any], tensors: dict[str, Any], family: WeightLayout) -> LoraModules:
-    if (kind := config.get("peft_type")) != "LORA":
-        raise SetupError(f"only LoRA adapters are supported, not {kind!r:.40}")
-    for option in filter(config.get, UNSUPPORTED_OPTIONS):
-        raise SetupError(f"an adapter with {option} is not supported")
+    check_lora_options(config)
     modules: LoraModules = defaultdict(dict)
     for name, tensor in sorted(tensors.items()):
         match = _TENSOR.fullmatch(name)
