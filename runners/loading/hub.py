@@ -1,13 +1,35 @@
 """Downloads from the Hugging Face hub, file by file, into the cache that other programs share."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from triptych.runners.interface.errors import SetupError
 
 PARALLEL_FILES = 8  # As many as the hub's own client takes.
+# A token belongs to one hub, so these go to another process together.
+ENDPOINT, TOKEN = "HF_ENDPOINT", "HF_TOKEN"
+HUB_VARIABLES = (ENDPOINT, TOKEN)
+NO_TOKEN = "HF_HUB_DISABLE_IMPLICIT_TOKEN"
+
+
+def hub_environment() -> dict[str, str]:
+    """This process's hub, for `use_hub` in another."""
+    return {name: os.environ[name] for name in (*HUB_VARIABLES, NO_TOKEN) if name in os.environ}
+
+
+def use_hub(environment: Mapping[str, str]) -> None:
+    """Takes on another process's hub, such that no token is sent to a hub that is not its own."""
+    endpoint = environment.get(ENDPOINT)
+    own_endpoint = os.environ.get(ENDPOINT)
+    if own_endpoint and not endpoint:
+        return  # This node keeps its mirror, and the other's token is for the public hub.
+    if endpoint and endpoint != own_endpoint and not environment.get(TOKEN):
+        os.environ[NO_TOKEN] = "1"
+    for name in environment.keys() & {*HUB_VARIABLES, NO_TOKEN}:
+        os.environ[name] = environment[name]
 
 
 class Repository:
@@ -19,20 +41,22 @@ class Repository:
 
         self._model, (self._name, revision) = model, split_revision(model)
         self._revision = commit or revision
+        # The hub's client reads these variables only at import, which may precede `use_hub`.
+        endpoint = os.environ.get(ENDPOINT, "").rstrip("/") or None
+        self._api = HfApi(endpoint, token=False if os.environ.get(NO_TOKEN) == "1" else None)
         # Some mirrors cannot list a tree, which `snapshot_download` needs. All can do this.
         with _as_setup_error(model):
             seconds = constants.HF_HUB_ETAG_TIMEOUT  # Without one, this call waits for ever.
-            info = HfApi().model_info(self._name, revision=self._revision, timeout=seconds)
+            info = self._api.model_info(self._name, revision=self._revision, timeout=seconds)
         self.files = [file.rfilename for file in info.siblings or ()]
         self._folder: Path | None = None
 
     def download(self, files: Sequence[str], progress: bool = False) -> Path:
         """Returns the commit's folder in the cache, once it has these files."""
-        from huggingface_hub import hf_hub_download
 
         def fetch(file: str) -> Path:
             revision = self._folder.name if self._folder else self._revision
-            path = hf_hub_download(self._name, file, revision=revision)
+            path = self._api.hf_hub_download(self._name, file, revision=revision)
             return Path(path).parents[file.count("/")]
 
         if missing := [file for file in files if file not in self.files]:

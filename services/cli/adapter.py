@@ -7,13 +7,14 @@ import typer
 
 from triptych.protos.v1 import admin_pb2
 from triptych.services.cli.connection import Address, admin_stub, credentials, open_client
+from triptych.services.cli.repeats import OneValueCommand
 from triptych.services.client.clients import LOCAL_GATEWAY
 from triptych.services.runtime.keys import ADMIN_KEY
 
 app = typer.Typer(help="Load and unload LoRA adapters.", no_args_is_help=True)
 
 
-@app.command()
+@app.command(cls=OneValueCommand)
 def load(
     name: str,
     source: Annotated[str, typer.Argument(help="A folder on the gateway's node, or a hub name.")],
@@ -28,7 +29,7 @@ def load(
     print(f"{name} changes the {' and the '.join(info.parts)}; its digest is {info.digest[:16]}")
 
 
-@app.command()
+@app.command(cls=OneValueCommand)
 def unload(name: str, address: Address = LOCAL_GATEWAY) -> None:
     """Remove an adapter. Requests that are running with it finish."""
     request = admin_pb2.UnloadAdapterRequest(name=name)
@@ -36,7 +37,7 @@ def unload(name: str, address: Address = LOCAL_GATEWAY) -> None:
         admin.UnloadAdapter(request, metadata=credentials(ADMIN_KEY))
 
 
-@app.command("list")
+@app.command("list", cls=OneValueCommand)
 def list_adapters(address: Address = LOCAL_GATEWAY) -> None:
     """Print the names of the loaded adapters."""
     with open_client(address) as client:

@@ -35,7 +35,8 @@ ModelImpl = Annotated[
 ]
 Ec = Annotated[str | None, _option("ec", "store://, file:///FOLDER or valkey://HOST")]
 ServedName = Annotated[
-    str | None, _option("served_model_name", "The name for clients; MODEL by default.")
+    list[str] | None,
+    _option("served_model_name", "A name for clients; MODEL by default. Repeatable."),
 ]
 Host = Annotated[str | None, _option("host", "The address to listen on.")]
 GrpcPort = Annotated[int | None, _option("grpc_port", min=1, max=65535)]
@@ -101,7 +102,11 @@ def config_from(context: typer.Context, file: Path | None) -> Config:
     if more := context.params.get("more_models"):
         given["models"] = _by_key(more)
     if dtype := context.params.get("dtype"):
-        given.setdefault("precision", DTYPES.get(dtype, dtype))
+        precision = DTYPES.get(dtype, dtype)
+        if given.setdefault("precision", precision) != precision:
+            raise SetupError("--dtype and --precision are one option, and are given two values")
+    if names := given.get("served_model_name"):
+        given["served_model_name"] = list(names) if len(names) > 1 else names[0]
     if "chat_template" in given:
         given["chat_template"] = _read_template(given["chat_template"])
     if keys := context.params.get("api_key"):
@@ -110,6 +115,8 @@ def config_from(context: typer.Context, file: Path | None) -> Config:
     if revision := context.params.get("revision"):
         if Path(config.model).is_dir():
             raise SetupError("--revision is for a hub model, and not for a folder")
+        if given.get("model", "").partition("@")[2] not in ("", revision):
+            raise SetupError(f"--revision {revision} is not the revision in {config.model}")
         config = config.model_copy(update={"model": f"{config.model.partition('@')[0]}@{revision}"})
     configure_logging(config.log_format)
     return config

@@ -20,6 +20,7 @@ from triptych.services.cli import (
     status,
 )
 from triptych.services.cli.adapter import app as adapter_commands
+from triptych.services.cli.repeats import OneValueCommand
 
 app = typer.Typer(
     help="A disaggregated serving cluster for multimodal models.",
@@ -30,7 +31,7 @@ app = typer.Typer(
 LAUNCH_COMMANDS = (serve.serve, serve.run, deploy.check, deploy.deploy, deploy.undeploy)
 CLIENT_COMMANDS = (ask.ask, batch.batch, status.status, scale.scale, bench.bench)
 for command in (*LAUNCH_COMMANDS, *CLIENT_COMMANDS, plan.plan, doctor.doctor, demo.demo):
-    app.command()(command)
+    app.command(cls=OneValueCommand)(command)
 app.add_typer(adapter_commands, name="adapter")
 
 

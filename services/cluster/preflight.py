@@ -10,7 +10,7 @@ from triptych.runners.execution.family import DecoderFamily, ModelFamily
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.loading.checkpoint import Checkpoint, is_local, small_files_folder
 from triptych.runners.loading.hub import split_revision
-from triptych.runners.loading.lora import read_peft_adapter
+from triptych.runners.loading.lora import adapter_at_commit, read_peft_adapter
 from triptych.runners.models.registry import create_family, open_model
 from triptych.services.config.schema import Config, ModelConfig
 from triptych.services.config.topology import (
@@ -27,6 +27,7 @@ from triptych.services.config.topology import (
 )
 from triptych.services.config.validation import NO_GENERATOR, ConfigError, about_model, pool_errors
 from triptych.services.gateway.media.options import cap_options, read_options
+from triptych.services.gateway.pipeline.adapters import LoraAdapter
 from triptych.services.gateway.request.errors import RequestError
 from triptych.services.replica.devices import check_pool
 from triptych.services.runtime.keys import require_key
@@ -195,7 +196,7 @@ def check_ports(config: Config) -> None:
 
 
 def check_model(config: Config, download: bool = True) -> ModelFamily:
-    """Without the weights, it leaves `check_adapters` to the caller."""
+    """Without the weights, it leaves `check_adapters` to the release."""
     if has_weights := download or is_local(config.model):
         family = open_model(config.model, config.model_impl)
     else:
@@ -219,9 +220,15 @@ def check_model(config: Config, download: bool = True) -> ModelFamily:
     return family
 
 
-def check_adapters(config: Config, family: ModelFamily) -> None:
+def check_adapters(config: Config, family: ModelFamily) -> tuple[dict[str, str], dict[str, bytes]]:
+    """Returns the adapters' sources, with hub names at their commits, and their digests."""
+    sources = {}
+    digests = {}
     for name, source in config.adapters.items():
         try:
-            read_peft_adapter(source, family, int(config.limits.adapter_mb * 2**20))
+            sources[name] = adapter_at_commit(source)
+            parts = read_peft_adapter(sources[name], family, int(config.limits.adapter_mb * 2**20))
         except SetupError as error:
             raise ConfigError(("adapters", name), str(error)) from None
+        digests[name] = LoraAdapter(parts).digest
+    return sources, digests

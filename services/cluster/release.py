@@ -10,6 +10,7 @@ from pathlib import Path
 from blake3 import blake3
 
 from triptych.runners.loading.checkpoint import WeightsSummary, at_commit, small_file_digests
+from triptych.runners.loading.hub import HUB_VARIABLES
 from triptych.services.config.schema import Config
 from triptych.services.config.settings import Settings
 from triptych.services.config.topology import LM_ROLES, SIZE_KEYS, Pool, Role, model_of
@@ -18,7 +19,7 @@ from triptych.services.runtime.keys import ADMIN_KEY, API_KEY
 
 # What replicas take from the environment of whoever deploys them.
 FORWARDED_ENV: dict[str, tuple[Role, ...]] = {
-    **dict.fromkeys(("HF_TOKEN", "TRIPTYCH_VALKEY_PASSWORD"), tuple(Role)),
+    **dict.fromkeys((*HUB_VARIABLES, "TRIPTYCH_VALKEY_PASSWORD"), tuple(Role)),
     **dict.fromkeys((API_KEY, ADMIN_KEY), (Role.GATEWAY,)),
 }
 
@@ -51,17 +52,21 @@ class ModelRelease:
     compatibility_id: str
     weights: WeightsSummary = field(repr=False)
     small_files: dict[str, str]  # The digests of the checkpoint's other files, by name.
+    adapter_digests: dict[str, bytes]  # Of the config's adapters, by name.
 
     @classmethod
     def of(cls, config: Config, weights: WeightsSummary | None = None) -> "ModelRelease":
         """Without `weights`, it reads them on this machine."""
         from triptych.runners.models.registry import open_model
+        from triptych.services.cluster.preflight import check_adapters
         from triptych.services.runtime.identity import compatibility_id
 
         config = config.model_copy(update={"model": at_commit(config.model)})
         family = open_model(config.model, config.model_impl, weights)
         model, files = compatibility_id(family, config.precision), small_file_digests(config.model)
-        return cls(config, model, weights or family.checkpoint.summarize(), files)
+        sources, digests = check_adapters(config, family)
+        config = config.model_copy(update={"adapters": sources})
+        return cls(config, model, weights or family.checkpoint.summarize(), files, digests)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,15 @@ import math
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, Strict
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    Strict,
+)
 
 from triptych.runners.interface.precision import Precision
 
@@ -22,6 +30,13 @@ Lax = Strict(False)  # Lets a string be an enum's value, and a list a tuple.
 def _off_in_yaml(value: object) -> object:
     """YAML 1.1, which Helm follows too, reads a bare `off` as false."""
     return "off" if value is False else value
+
+
+def _names(value: object) -> object:
+    is_list = isinstance(value, list) and value and all(isinstance(n, str) and n for n in value)
+    if not isinstance(value, str) and not is_list:
+        raise ValueError("should be a name, or a list of names")
+    return value
 
 
 class Section(BaseModel):
@@ -109,7 +124,7 @@ class ModelSettings(Section):
     """The keys that each of a cluster's models has for itself. docs/config.md explains each."""
 
     model: str  # A hub name, perhaps with @REVISION, or a folder.
-    served_model_name: str | None = None
+    served_model_name: Annotated[str | list[str], PlainValidator(_names)] | None = None
     precision: Annotated[Precision, Lax] = Precision.AUTO  # Resolved before any replica starts.
     model_impl: Literal["auto", "transformers"] = "auto"
 
@@ -139,9 +154,16 @@ class ModelSettings(Section):
     stall_seconds: Amount = 120
 
     @property
+    def names(self) -> list[str]:
+        """The names that clients may use."""
+        if isinstance(self.served_model_name, list):
+            return list(dict.fromkeys(self.served_model_name))
+        return [self.served_model_name or self.model]
+
+    @property
     def name(self) -> str:
-        """The name that clients use."""
-        return self.served_model_name or self.model
+        """The name in logs and the status, and in the response to a request that names none."""
+        return self.names[0]
 
 
 class Settings(ModelSettings):
@@ -159,7 +181,7 @@ class Settings(ModelSettings):
     media_folder: str | None = None
     tls: Tls | None = None
     cluster_tls: ClusterTls | None = None
-    cache_per_key: bool = False
+    cache_per_key: bool | None = None  # None means true if there are several API keys.
 
     kv_transport: Literal["auto", "shm", "nixl", "tcp"] = "auto"
     lease_seconds: Amount = 30

@@ -152,11 +152,17 @@ def _check_encrypted(config: Config) -> None:
         raise ConfigError(("ec",), f"{cause}; use store:// or valkeys://")
 
 
+def _served_names(config: ModelConfig) -> list[str]:
+    return config.names if config.served_model_name else [config.model.partition("@")[0]]
+
+
 def _check_model(config: ModelConfig, shares_pools: bool) -> None:
     """With `shares_pools`, it may list gateways and stores alone."""
     for name, pool in config.pools.items():
         for key, cause in pool_errors(name, pool):
             raise ConfigError(("pools", name, *key), cause)
+    for name in config.adapters.keys() & set(_served_names(config)):
+        raise ConfigError(("adapters", name), "the model itself has this name")
     names = {pool.role: name for name, pool in config.pools.items()}
     for role, partner in ((Role.PREFILL, Role.DECODE), (Role.DECODE, Role.PREFILL)):
         if role in names and partner not in names:
@@ -198,11 +204,12 @@ def _check_models(config: Config) -> None:
             for limit in GATEWAY_LIMITS:
                 if getattr(model.limits, limit) != getattr(config.limits, limit):
                     raise ConfigError(("limits", limit), "all models share the top level's")
+            if key in model.adapters:
+                raise ConfigError(("adapters", key), "the model itself has this name")
             _check_model(model, shares_pools=False)
     owners: dict[str, str] = {}
     for key, own in config.by_model().items():
-        served = own.served_model_name or own.model.partition("@")[0]
-        for name in filter(None, {key, served, *own.adapters}):
+        for name in filter(None, {key, *_served_names(own), *own.adapters}):
             if (owner := owners.setdefault(name, key)) != key:
                 other = f"models.{owner}" if owner else "the top level's model"
                 cause = f"{other} has the name {name!r} too; set another served_model_name"

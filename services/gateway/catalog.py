@@ -1,6 +1,5 @@
 """The models that a gateway serves, and which of them a request means."""
 
-import contextlib
 from collections.abc import Callable, Mapping
 
 from triptych.protos.v1.admin_pb2 import AdapterInfo
@@ -64,7 +63,7 @@ class ModelCatalog:
                 return able[0]
             cause = f"{len(able) or 'none'} of {self._listed()} can serve the task {task}"
             raise invalid("model", f"{cause}; name one" if able else cause)
-        named = (slot for slot in slots if name in (slot.key, slot.settings.name))
+        named = (slot for slot in slots if name in (slot.key, *slot.settings.names))
         if slot := next(named, None) or await self._owner_of_adapter(name):
             return await slot.opened()
         raise model_not_found(f"{name[:200]!r} is not served here; {self._listed()} are")
@@ -73,12 +72,17 @@ class ModelCatalog:
         return ", ".join(map(repr, self.names()))
 
     async def _owner_of_adapter(self, name: str) -> ModelSlot | None:
-        for slot in [slot for slot in self.slots.values() if slot.current]:
+        slots = [slot for slot in self.slots.values() if slot.current]
+        # A model that holds the adapter is asked first: with Ray's head down, the others fail.
+        slots.sort(key=lambda slot: not slot.serving().adapters.holds(name))
+        for slot in slots:
             try:
                 await self.adapter(slot, name)
             except RequestError as error:
                 if error.reason == ErrorDetail.REASON_MODEL_NOT_FOUND:
                     continue
+                if error.reason == ErrorDetail.REASON_UNAVAILABLE:
+                    raise  # The owner may be any model.
             return slot  # Any other error is that model's to give.
         return None
 
@@ -97,8 +101,11 @@ class ModelCatalog:
     async def load_adapter(self, name: str, source: str, model: str) -> AdapterInfo:
         await self.adapter(slot := await self.find(model, Task.GENERATE), model)
         other = slot
-        with contextlib.suppress(RequestError):
+        try:
             other = await self.find(name) if name else slot
+        except RequestError as error:
+            if error.reason != ErrorDetail.REASON_MODEL_NOT_FOUND:
+                raise
         if other is not slot or (name and name == slot.key):
             raise invalid("name", f"{name[:200]!r} already means {other.settings.name}")
         return await slot.serving().adapters.load(name, source)

@@ -22,7 +22,7 @@ from triptych.services.gateway.request.admission import AdmissionControl
 from triptych.services.gateway.request.result import RequestResult
 from triptych.services.gateway.served_model import ServedModel
 from triptych.services.runtime.directory import ClusterDirectory, WantedModel
-from triptych.services.runtime.keys import Keys, bearer_token
+from triptych.services.runtime.keys import Keys
 from triptych.services.runtime.load import Load
 
 # A request that arrives this soon into a drain was sent before its client could know.
@@ -168,8 +168,7 @@ class Gateway:
         RequestError is logged and becomes the error `internal`.
         """
         timeline, result, limits = Timeline(self._id), RequestResult(), self._settings.limits
-        key = bearer_token(headers.get("authorization", ""))
-        tenant = key if self._settings.cache_per_key else ""
+        tenant = self.keys.tenant(headers.get("authorization", ""), self._settings.cache_per_key)
         deadline = asyncio.timeout(limits.request_seconds)
         call, lone = None, self.models.first if len(self.models.slots) == 1 else None
         self._calls += 1

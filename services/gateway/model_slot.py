@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
+from dataclasses import replace
 
 from triptych.connectors.channels import ChannelConfig
 from triptych.connectors.ec import STORE_URL, EcConnector
@@ -30,7 +31,7 @@ READ_BY_GATEWAY = {
 
 def _version(wanted: WantedModel) -> object:
     settings = wanted.settings.model_dump(include=READ_BY_GATEWAY)
-    return wanted.compatibility_id, settings, wanted.small_files
+    return wanted.compatibility_id, settings, wanted.small_files, wanted.adapter_digests
 
 
 class ModelSlot:
@@ -60,13 +61,17 @@ class ModelSlot:
         """Opens a version before the gateway starts, as this node has it. Raises SetupError."""
         files = wanted.small_files and small_file_digests(wanted.settings.model)
         self.current = self.open(wanted)
-        self._version = _version(WantedModel(wanted.settings, self.compatibility_id, None, files))
+        opened = replace(wanted, compatibility_id=self.compatibility_id, small_files=files)
+        # With an adapter missing, the rest is served while `follow` reports that and tries again.
+        self._version = None if self.current.adapters.failure else _version(opened)
 
-    def open(self, wanted: WantedModel) -> ServedModel:
+    def open(self, wanted: WantedModel, node: str = "this node") -> ServedModel:
         settings = wanted.settings
         family = open_model(settings.model, settings.model_impl, wanted.weights)
         shared = self._ec, self._directory, self.metrics, self._channel_config
-        return ServedModel(settings, family, *shared, self.key)
+        model = ServedModel(settings, family, *shared, self.key)
+        model.adapters.open(wanted.adapter_digests, node)
+        return model
 
     def follow(self, wanted: WantedModel | None, node: str) -> None:
         """Begins to switch to a version, unless that is in use. None ends the model."""
@@ -86,10 +91,13 @@ class ModelSlot:
             files = await asyncio.to_thread(small_file_digests, source)
             if other := min(files.items() ^ (wanted.small_files or files).items(), default=None):
                 raise SetupError(f"{source}/{other[0]} on {node} is not as it was deployed")
-            model = await asyncio.to_thread(self.open, wanted)
+            model = await asyncio.to_thread(self.open, wanted, node)
             if model.peers.compatibility_id != wanted.compatibility_id:
                 await model.close()
                 raise SetupError(f"{source} has other content on {node}")
+            if model.adapters.failure:
+                await model.close()
+                raise SetupError(model.adapters.failure)
             await self.switch_to(model)
             self._version, self.failure = _version(wanted), ""
         except Exception as error:

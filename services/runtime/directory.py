@@ -17,6 +17,7 @@ class WantedModel:
     compatibility_id: str = ""
     weights: WeightsSummary | None = None
     small_files: dict[str, str] | None = None  # The digests of the checkpoint's other files.
+    adapter_digests: dict[str, bytes] = field(default_factory=dict)  # Of the config's, by name.
 
 
 @dataclass

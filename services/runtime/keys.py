@@ -59,6 +59,16 @@ class Keys:
     def from_environment(cls) -> "Keys":
         return cls(_listed(API_KEY), _listed(ADMIN_KEY))
 
+    def tenant(self, authorization: str, cache_per_key: bool | None) -> str:
+        """Whose caches an admitted call uses. "" is those of a server with one key or none.
+
+        Among several keys, none gets "": it may hold what others have sent, and a key's place in
+        the list is no identity.
+        """
+        if cache_per_key is None:
+            cache_per_key = len(set(self.api)) > 1
+        return bearer_token(authorization) if cache_per_key else ""
+
     def rejection_reason(self, authorization: str, admin: bool) -> str | None:
         """Why an authorization header is refused, if it is. With API keys and no admin key,
         nobody is an administrator."""

@@ -155,6 +155,24 @@ def test_the_notes_say_how_to_keep_pins_and_adapters_over_a_swap():
     assert (config.pools["lm"].minimum, config.adapters) == (3, {"sql": "/models/sql"})
 
 
+def test_a_model_may_have_several_names():
+    service = render({"config": {"served_model_name": ["a", "b"]}})["RayService"]
+    assert parse_config(user_config(service)).names == ["a", "b"]
+
+
+def test_the_head_has_a_mirrors_address_and_each_secret_as_a_file_unless_env_sets_it():
+    env = [{"name": "HF_ENDPOINT", "value": "mirror"}, {"name": "HF_TOKEN", "value": "token"}]
+    cluster = render({"env": env})["RayService"]["spec"]["rayClusterConfig"]
+    pod = cluster["headGroupSpec"]["template"]["spec"]
+    variables = {each["name"]: each.get("value") for each in pod["containers"][0]["env"]}
+    mounts = {each["mountPath"]: each["name"] for each in pod["containers"][0]["volumeMounts"]}
+    name = mounts[variables["TRIPTYCH_SECRETS_FOLDER"]]
+    [secret] = [volume["secret"] for volume in pod["volumes"] if volume["name"] == name]
+    files = {item["path"]: item["key"] for item in secret["items"]}
+    assert files == {"TRIPTYCH_API_KEY": "api-key", "TRIPTYCH_ADMIN_KEY": "admin-key"}
+    assert (secret["secretName"], variables["HF_ENDPOINT"]) == ("demo-triptych", "mirror")
+
+
 def test_the_chart_names_the_locked_ray():
     version = render()["RayService"]["spec"]["rayClusterConfig"]["rayVersion"]
     assert f"ray=={version}" in (ROOT / "requirements.lock").read_text().split()

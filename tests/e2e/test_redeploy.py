@@ -11,8 +11,9 @@ from support.cluster import eventually, question, tokens_of
 from support.hub import mock_hub
 from support.processes import background, triptych
 from support.rays import ray_cluster
-from support.reference import assert_matches
+from support.reference import Reference, assert_matches
 from support.tiny import picture
+from triptych.protos.v1 import admin_pb2
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.interface.precision import Precision
 from triptych.runners.models.registry import open_model
@@ -21,6 +22,10 @@ from triptych.services.runtime.identity import compatibility_id
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 OLD, NEW = "1" * 40, "2" * 40
+PRINT_SHARED_KEYS = """
+from triptych.services.cluster.ray.cluster_store import ClusterStore
+print(*ClusterStore())
+"""
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +56,7 @@ def test_only_the_nodes_that_compute_download_weights(
     tuned = write_adapter(reference, adapter := tmp_path / "adapter", ["v_proj"])
     slot = {"resources": {"slot": 1}}
     fields = {"pools": {"encoder": slot, "lm": slot}, "adapters": {"tuned": str(adapter)}}
-    with mock_hub(commits, {"main": OLD, "next": NEW}) as hub:
+    with mock_hub(commits, {"main": OLD, "next": NEW}) as hub, mock_hub({}, {}) as other_hub:
         for name, value in {"ENDPOINT": hub.url, "TOKEN": "test", "HUB_OFFLINE": "0"}.items():
             monkeypatch.setenv(f"HF_{name}", value)
         monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -64,7 +69,9 @@ def test_only_the_nodes_that_compute_download_weights(
                 )
                 hub.refs["main"] = NEW  # The cluster keeps to the commit that the head has checked.
                 use_cache("worker")
+                monkeypatch.setenv("HF_ENDPOINT", other_hub.url)  # The token is not for this one.
                 ray.add_node(resources={"slot": 2})
+                monkeypatch.setenv("HF_ENDPOINT", hub.url)
                 use_cache("head")
                 assert deploying.wait(600) == 0
             request = question("What?", logprobs=True)
@@ -76,6 +83,7 @@ def test_only_the_nodes_that_compute_download_weights(
             second = replicas(ray)
     assert (weights_in("head"), weights_in("worker")) == (0, 2)
     assert hub.sent.count("model.safetensors") == 2
+    assert (hub.tokens, other_hub.requests) == ({"Bearer test"}, [])
     assert first["gateway"].id == second["gateway"].id
     for found, folder in ((first, vision_model), (second, new_model)):
         expected = compatibility_id(open_model(str(folder)), Precision.FLOAT32)
@@ -102,6 +110,30 @@ def test_a_changed_template_and_generation_config_take_effect(tmp_path, text_mod
         deploy(ray, model)
         assert served() == (prompt + 1, 7)
         assert replicas(ray)["gateway"].id == gateway
+
+
+def test_a_retrained_adapter_takes_effect_and_a_removed_models_are_freed(tmp_path, text_model):
+    def retrain(seed):
+        tuned = write_adapter(Reference(text_model), tmp_path / "adapter", ["v_proj"], seed)
+        return tuned.greedy([("user", ["Hi"])], 12)
+
+    request = question("Hi", logprobs=True)
+    request.model = "tuned"
+    source = str(tmp_path / "adapter")
+    fields = {"adapters": {"tuned": source}, "models": {"second": str(text_model)}}
+    with ray_cluster(tmp_path) as ray:
+        expected = retrain(0)
+        deploy(ray, text_model, **fields)
+        before = replicas(ray)
+        for name, model in {"kept": "tiny", "freed": "second"}.items():
+            loading = admin_pb2.LoadAdapterRequest(name=name, source=source, model=model)
+            ray.client.admin.LoadAdapter(loading)
+        retrained = retrain(1)
+        assert_matches(ray.client.generate(request), expected)
+        deploy(ray, text_model, adapters=fields["adapters"])
+        assert_matches(ray.client.generate(request), retrained)
+        assert all(before[pool].pid == replica.pid for pool, replica in replicas(ray).items())
+        assert {key.partition("/")[2] for key in ray.python(PRINT_SHARED_KEYS).split()} == {"kept"}
 
 
 def test_an_encoder_pool_at_zero_still_serves_the_old_weights(

@@ -15,6 +15,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         site = self.server
         site.requests.append(self.path)
+        site.tokens.add(self.headers["Authorization"])
         info = re.fullmatch(r"/api/models/a/b(?:/revision/(\w+))?", self.path)
         if not (match := info or re.fullmatch(r"/a/b/resolve/(\w+)/(.+)", self.path)):
             return self.answer(404, {"X-Error-Code": "RepoNotFound"})
@@ -51,6 +52,7 @@ def mock_hub(commits, refs):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.commits, server.refs, server.status, server.gated = commits, refs, 200, False
         server.requests, server.sent = [], []
+        server.tokens = set()
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

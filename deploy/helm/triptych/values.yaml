@@ -68,7 +68,7 @@ secrets:
   existingSecret: ""  # With the keys api-key, admin-key and, if needed, hf-token.
   apiKey: ""
   adminKey: ""
-  hfToken: ""
+  hfToken: ""  # For a private mirror, also set HF_ENDPOINT under env.
 
 # A kubernetes.io/tls Secret. With it, the gateways speak only TLS.
 tls:

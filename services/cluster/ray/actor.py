@@ -12,6 +12,7 @@ import ray
 from triptych.protos.v1.admin_pb2 import ClusterStatus
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.loading.checkpoint import WeightsSummary
+from triptych.runners.loading.hub import HUB_VARIABLES, use_hub
 from triptych.services.cluster.ray.cluster_store import ClusterStore
 from triptych.services.cluster.ray.pins import PinnedSizes
 from triptych.services.cluster.ray.ranks import RankActor
@@ -30,7 +31,8 @@ log = logging.getLogger(__name__)
 RESTART_SECONDS = 15  # The pause after a failed start.
 NOTICE_SECONDS = 1  # The time for gateways to learn that a replica is leaving.
 
-ModelSpec = tuple[str, str, tuple[str, bytes], dict[str, str]]  # A WantedModel; settings as JSON.
+# A WantedModel, with its settings as JSON.
+ModelSpec = tuple[str, str, tuple[str, bytes], dict[str, str], dict[str, bytes]]
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,8 @@ class ReplicaActor:
         code: str | None,
     ) -> None:
         """`code` is the digest that this node's installation must have, if any."""
-        os.environ.update(env)
+        use_hub(env)
+        os.environ.update({name: env[name] for name in env.keys() - HUB_VARIABLES})
         self._code, self._has_other_code = code, code is not None and code != code_digest()
         self._directory = ClusterDirectory(cluster_store=ClusterStore())
         self._models_spec: object = None  # That of the directory's models.
@@ -163,7 +166,13 @@ class ReplicaActor:
 
 
 def _wanted_model(
-    settings: str, compatibility_id: str, weights: tuple[str, bytes], small_files: dict[str, str]
+    settings: str,
+    compatibility_id: str,
+    weights: tuple[str, bytes],
+    small_files: dict[str, str],
+    adapter_digests: dict[str, bytes],
 ) -> WantedModel:
     own = Settings.model_validate_json(settings)
-    return WantedModel(own, compatibility_id, WeightsSummary(*weights), small_files)
+    return WantedModel(
+        own, compatibility_id, WeightsSummary(*weights), small_files, adapter_digests
+    )

@@ -4,7 +4,6 @@ A model's identity is a hash of its weights' bytes. So a hub model that is not c
 downloaded and hashed on a node that will need it anyway, whose replicas then find it cached.
 """
 
-import os
 from typing import Any
 
 import ray
@@ -12,16 +11,15 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.loading.checkpoint import Checkpoint, WeightsSummary, at_commit, is_local
-from triptych.runners.models.registry import open_model
-from triptych.services.cluster.preflight import check_adapters
+from triptych.runners.loading.hub import hub_environment, use_hub
 from triptych.services.cluster.ray.placement import actor_options, nodes_for, pending_reason
 from triptych.services.cluster.release import ModelRelease, Release
 from triptych.services.config.schema import Config
 from triptych.services.config.validation import about_model
 
 
-def _summarize(model: str, token: str | None) -> WeightsSummary | SetupError:
-    os.environ.update({"HF_TOKEN": token} if token else {})
+def _summarize(model: str, hub: dict[str, str]) -> WeightsSummary | SetupError:
+    use_hub(hub)
     try:
         return Checkpoint.open(model).summarize()
     except SetupError as error:
@@ -70,7 +68,7 @@ class _PendingModel:
         else:  # It asks for what a replica would, so that Ray's autoscaler adds such a node.
             options = actor_options(pools[self._pool])
         task = ray.remote(max_calls=1)(_summarize).options(**options)
-        self._call = task.remote(self._config.model, os.environ.get("HF_TOKEN"))
+        self._call = task.remote(self._config.model, hub_environment())
         self._has_node = bool(nodes)
 
     def poll(self) -> ModelRelease | None:
@@ -86,13 +84,12 @@ class _PendingModel:
             raise SetupError(f"no node could download {config.model}: {cause}") from None
         if isinstance(weights, SetupError):
             raise weights
-        check_adapters(config, open_model(config.model, config.model_impl, weights))
         return ModelRelease.of(config, weights)
 
     def waits_for(self) -> str:
         if not self._has_node and (reason := pending_reason(self._config.pools[self._pool], 0)):
             return f"{self._pool} {reason}"
-        return f"a node that will run {self._config.served_model_name} is downloading it"
+        return f"a node that will run {self._config.name} is downloading it"
 
     def cancel(self) -> None:
         if self._call is not None:

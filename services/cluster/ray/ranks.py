@@ -6,6 +6,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from triptych.runners.loading.hub import hub_environment, use_hub
 from triptych.services.cluster.ray.placement import actor_options, resource_demand
 from triptych.services.config.topology import Pool
 from triptych.services.replica.ranks import RankSpec, run_follower
@@ -37,7 +38,8 @@ def remove_placement_group(name: str) -> None:
 
 
 class _Follower:
-    def follow(self, spec: RankSpec) -> None:
+    def follow(self, spec: RankSpec, hub: dict[str, str]) -> None:
+        use_hub(hub)
         configure_logging(spec.settings.log_format, f"rank-{spec.rank}")
         # Ray shows an actor only its own GPU.
         run_follower(spec, ray.util.get_node_ip_address(), gpu_index=0)
@@ -49,7 +51,7 @@ class RankActor:
     def __init__(self, group: Any, spec: RankSpec) -> None:
         options = _in_bundle(spec.pool, group, spec.rank)
         self._actor = ray.remote(_Follower).options(**options).remote()
-        self._following = self._actor.follow.remote(spec)
+        self._following = self._actor.follow.remote(spec, hub_environment())
 
     def wait(self) -> object:
         try:

@@ -22,6 +22,7 @@ from triptych.services.cluster.ray.placement import NOMINAL_AMOUNT
 from triptych.services.cluster.ray.supervisor import Supervisor
 from triptych.services.cluster.ray.trust import check_same_trust
 from triptych.services.cluster.release import Release, code_digest, forwarded_environment
+from triptych.services.cluster.secret_files import read_secret_files
 from triptych.services.config.schema import Config
 from triptych.services.config.validation import parse_config
 from triptych.services.runtime.logs import configure_logging
@@ -40,6 +41,7 @@ class ConfigReceiver:
         """The argument only makes the other deployment a part of the application."""
 
     def reconfigure(self, fields: dict[str, Any]) -> None:
+        read_secret_files()
         try:
             config = complete_config(parse_config(fields), download=False)
             check_same_trust(config)
@@ -56,6 +58,7 @@ class ControlLoop:
         self._store, self._key = ClusterStore(Section.SUPERVISOR), RELEASE_PREFIX + code_digest()
         self._supervisor: Supervisor | None = None
         self._closing = threading.Event()
+        read_secret_files()
         if stored := self._store.get(self._key):  # It stays in force if the hub is down by now.
             self._run(replace(pickle.loads(stored), environment=forwarded_environment()))
         threading.Thread(target=self._follow_configs, name="configs", daemon=True).start()
@@ -71,6 +74,7 @@ class ControlLoop:
         applied = None
         while not self._closing.wait(POLL_SECONDS):
             try:
+                self._follow_secrets()
                 if (wanted := self._store.get(WANTED_CONFIG)) and wanted != applied:
                     applied = wanted if self._apply(wanted) else None
             except Exception as error:
@@ -78,12 +82,20 @@ class ControlLoop:
                 log.error(text, error, exc_info=not isinstance(error, SetupError))
                 self._closing.wait(RETRY_SECONDS)
 
+    def _follow_secrets(self) -> None:
+        """Replaces the replicas that hold a key which has changed."""
+        read_secret_files()
+        environment = forwarded_environment()
+        if self._supervisor and self._supervisor.release.environment != environment:
+            self._run(replace(self._supervisor.release, environment=environment))
+
     def _apply(self, wanted: bytes) -> bool:
         """Gives up, and returns False, if another config comes while this one waits."""
         pending, said = PendingRelease(Config.model_validate_json(wanted)), ""
         while not (release := pending.poll()):
             if (reason := pending.waits_for()) != said:
                 log.info("The config is not applied yet: %s.", said := reason)
+            self._follow_secrets()
             if self._closing.wait(POLL_SECONDS) or self._store.get(WANTED_CONFIG) != wanted:
                 pending.cancel()
                 return False

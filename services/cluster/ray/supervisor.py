@@ -24,6 +24,7 @@ from triptych.services.cluster.rollout import next_step
 from triptych.services.cluster.size_changes import SizeChanges
 from triptych.services.config.schema import Config
 from triptych.services.config.topology import Pool, Role, Size, State, model_of
+from triptych.services.gateway.pipeline.adapter_store import free_other_models
 from triptych.services.replica.launcher import UPDATING, ClusterProgress
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class Supervisor:
         self._pins, self._changes = PinnedSizes(), SizeChanges()
         self._autoscaler = Autoscaler()  # For the shared pools.
         self._models: dict[str, ModelControl] = {}
+        self._adapter_owners: set[str] = set()  # The models whose adapters were last kept.
         self._replicas: dict[str, ReplicaHandle] = {}
         self._ended: set[str] = set()
         self._settled_at = 0.0  # When the last pool became ready.
@@ -110,6 +112,9 @@ class Supervisor:
                 self._models[key] = ModelControl(key, self._changes, self._start)
             sizes |= self._models[key].reconcile(release, list(self._replicas.values()), pins)
         sizes |= self._reconcile_shared(release, pins)
+        if self._adapter_owners != self._models.keys():
+            free_other_models(ClusterStore(Section.GATEWAYS), self._models.keys())
+            self._adapter_owners = set(self._models)
 
         replicas = self._replicas.values()
         pools = [pool_status(release, n, sizes[n], pins.get(n), replicas) for n in release.pools]
@@ -195,7 +200,7 @@ def _model_spec(model: ModelRelease | None) -> ModelSpec | None:
         return None
     settings = model.config.settings_for(Pool(role=Role.GATEWAY)).model_dump_json()
     weights = model.weights.digest, model.weights.shapes
-    return settings, model.compatibility_id, weights, model.small_files
+    return settings, model.compatibility_id, weights, model.small_files, model.adapter_digests
 
 
 def take_down(drain_seconds: float) -> None:

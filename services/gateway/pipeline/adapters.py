@@ -1,18 +1,18 @@
 """The LoRA adapters that requests can name.
 
-The cluster store has their weights, so every gateway agrees, and none depends on their files.
+Every gateway agrees on them: the cluster store has the weights of those loaded at run time, and a
+release has the digests of those in the config.
 A replica gets an adapter from a gateway when it first meets work that needs it.
 """
 
 import asyncio
 import contextlib
 import re
-from collections.abc import AsyncIterator, Callable, MutableMapping
+from collections.abc import AsyncIterator, Callable, Mapping, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import grpc
-import msgpack
 from blake3 import blake3
 
 from triptych.protos.v1.admin_pb2 import AdapterInfo
@@ -20,9 +20,9 @@ from triptych.runners.execution.family import ModelFamily
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.loading.lora import check_lora_shapes, read_peft_adapter, unpack_lora
 from triptych.services.config.settings import Settings
-from triptych.services.config.topology import State, qualified
+from triptych.services.config.topology import State
+from triptych.services.gateway.pipeline.adapter_store import AdapterStore
 from triptych.services.gateway.request.errors import (
-    RequestError,
     invalid,
     model_not_found,
     unavailable,
@@ -31,8 +31,6 @@ from triptych.services.gateway.routing.peer import FINAL_CODES, PeerError
 from triptych.services.gateway.routing.registry import PeerRegistry
 from triptych.services.runtime.machine import available_memory
 
-# Prefixes of keys in the cluster store, with the format's version. A model's key goes before them.
-DIGEST_PREFIX, DATA_PREFIX = "adapter-digest-1/", "adapter-1/"
 NAME = re.compile(r"\w[\w./:@-]{0,127}", re.ASCII)
 # A look-up in the cluster store that takes longer uses its last result: Ray's head may be down.
 LOOKUP_SECONDS = 2
@@ -79,16 +77,40 @@ class LoraRegistry:
         peers: PeerRegistry,
         model_key: str,
     ) -> None:
-        self._digests, self._data = (qualified(model_key, p) for p in (DIGEST_PREFIX, DATA_PREFIX))
-        self._family, self._store, self._peers = family, store, peers
+        self._family = family
+        self._store = AdapterStore(store, model_key, family.checkpoint.digest)
+        self._peers = peers
         total_mb = settings.limits.loaded_adapters_mb
         self._max_total = total_mb * 2**20 if total_mb else available_memory() * MEMORY_FRACTION
         self._max_bytes = int(settings.limits.adapter_mb * 2**20)
-        self._model = settings.name
-        self._configured = {name: self._read(source) for name, source in settings.adapters.items()}
+        self._model_names = settings.names
+        self._sources = settings.adapters
+        self._configured: dict[str, LoraAdapter] = {}
+        self.failure = ""  # Why one of the config's adapters is missing from `_configured`.
         self._cache: dict[str, LoraAdapter] = {}
         self._threads, self._fetching = ThreadPoolExecutor(4, "adapters"), asyncio.Lock()
         self._loading = asyncio.Lock()
+
+    def open(self, digests: Mapping[str, bytes], node: str) -> None:
+        """Reads the config's adapters. It blocks.
+
+        One whose files no longer have the digest that was deployed is left out, and sets `failure`.
+        """
+        self._store.names_for_base()  # Ties those with no base to this one, before it can change.
+        for name, source in self._sources.items():
+            try:
+                adapter = self._read(source)
+                if adapter.digest != digests.get(name, adapter.digest):
+                    raise SetupError(f"{source} on {node} is not as it was deployed")
+                self._configured[name] = adapter
+            except SetupError as error:
+                if name not in digests:
+                    raise
+                self.failure = f"adapters.{name}: {error}"
+
+    def holds(self, name: str) -> bool:
+        """Whether `find` has an answer for this adapter even if the cluster store is down."""
+        return name in self._sources or name in self._cache
 
     def _read(self, source: str) -> LoraAdapter:
         return LoraAdapter(read_peft_adapter(source, self._family, self._max_bytes))
@@ -98,10 +120,6 @@ class LoraRegistry:
         return await asyncio.wait_for(running, seconds)
 
     async def load(self, name: str, source: str) -> AdapterInfo:
-        def store() -> None:
-            self._store[self._data + name] = msgpack.packb(adapter.parts)
-            self._store[self._digests + name] = adapter.digest
-
         if not NAME.fullmatch(name):
             raise invalid("name", "must be up to 128 letters, digits and any of _./:@-")
         self._check_not_reserved(name)
@@ -112,19 +130,21 @@ class LoraRegistry:
                 raise invalid("source", str(error)) from None
             await self._check_total(name, adapter)
             await self._try_on_each_pool(adapter)
-            await self._in_thread(store)
+            await self._in_thread(lambda: self._store.put(name, adapter.parts, adapter.digest))
             self._cache[name] = adapter
         return AdapterInfo(name=name, digest=adapter.digest.hex(), parts=sorted(adapter.parts))
 
     async def _check_total(self, name: str, adapter: LoraAdapter) -> None:
         """Every gateway, and Ray's head, may hold all the adapters that have been loaded."""
-        total = adapter.size
-        for other in set(await self.names()) - self._configured.keys() - {name}:
-            with contextlib.suppress(RequestError):  # It is for an earlier model.
-                total += (await self._find_stored(other) or NO_ADAPTER).size
+        others = await self._in_thread(self._store.names) - {name}
+        held = {other: self._cache[other].size for other in others & self._cache.keys()}
+        rest = await self._in_thread(lambda: sum(map(self._store.size, others - held.keys())))
+        total = adapter.size + sum(held.values()) + rest
         if total > self._max_total:
             cause = f"with it, adapters would take {total / 2**20:.4g} MiB of "
             cause += f"{self._max_total / 2**20:.4g} (limits.loaded_adapters_mb); unload another"
+            if unlisted := others - set(await self.names()):
+                cause += f", such as {min(unlisted)!r}, which is for other weights"
             raise invalid("source", cause)
 
     async def _try_on_each_pool(self, adapter: LoraAdapter) -> None:
@@ -142,44 +162,40 @@ class LoraRegistry:
                     raise unavailable(f"a replica was lost as it took it: {error}") from None
 
     async def unload(self, name: str) -> None:
-        def remove() -> None:
-            del self._store[self._digests + name]
-            del self._store[self._data + name]
-
         self._check_not_reserved(name)
         self._cache.pop(name, None)
         try:
-            await self._in_thread(remove)
+            await self._in_thread(lambda: self._store.remove(name))
         except KeyError:
             raise model_not_found(f"no adapter is named {name[:200]!r}", "name") from None
 
     def _check_not_reserved(self, name: str) -> None:
-        if name == self._model or name in self._configured:
+        if name in self._model_names or name in self._sources:
             raise invalid("name", f"{name!r} is set in the config, and changes only there")
 
     async def names(self) -> list[str]:
         try:
-            keys = await self._in_thread(lambda: list(self._store), LOOKUP_SECONDS)
-            loaded = {k.removeprefix(self._digests) for k in keys if k.startswith(self._digests)}
+            loaded = await self._in_thread(self._store.names_for_base, LOOKUP_SECONDS)
         except Exception:  # Ray's errors share no base class.
             loaded = set(self._cache)
         self._cache = {name: adapter for name, adapter in self._cache.items() if name in loaded}
-        return sorted(loaded | self._configured.keys())
+        return sorted({*loaded, *self._sources} - {*self._model_names})
 
     async def find(self, name: str) -> LoraAdapter:
         """Returns the adapter that a request's `model` field names. Raises RequestError."""
-        if name in ("", self._model):
+        if name in ("", *self._model_names):
             return NO_ADAPTER
         if name in self._configured:
             return self._configured[name]
+        if name in self._sources:
+            raise unavailable(f"the files of {name!r} have changed since it was deployed")
         if NAME.fullmatch(name) and (adapter := await self._find_stored(name)):
             return adapter
-        raise model_not_found(f"{name[:200]!r} is not served here; {self._model!r} is")
+        raise model_not_found(f"{name[:200]!r} is not served here; {self._model_names[0]!r} is")
 
     async def _find_stored(self, name: str) -> LoraAdapter | None:
         try:
-            key = self._digests + name
-            digest = await self._in_thread(lambda: self._store.get(key), LOOKUP_SECONDS)
+            digest = await self._in_thread(lambda: self._store.digest(name), LOOKUP_SECONDS)
         except Exception:
             if name in self._cache:
                 return self._cache[name]
@@ -194,9 +210,12 @@ class LoraRegistry:
         return self._cache.get(name)
 
     def _fetch(self, name: str) -> LoraAdapter:
-        adapter = LoraAdapter(msgpack.unpackb(self._store[self._data + name]))
+        if not self._store.is_for_base(name):
+            cause = f"{name!r} was loaded for other weights of {self._model_names[0]!r}"
+            raise invalid("model", f"{cause}; load it again, or unload it")
+        adapter = LoraAdapter(self._store.parts(name))
         try:
-            for part in adapter.parts.values():  # The model may have changed since it was loaded.
+            for part in adapter.parts.values():  # It may have been stored with no base.
                 check_lora_shapes(unpack_lora(part), self._family)
         except SetupError as error:
             raise invalid("model", str(error)) from None
@@ -204,3 +223,6 @@ class LoraRegistry:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+        # The garbage collector never frees a model that was opened at start, since it is frozen.
+        self._configured.clear()
+        self._cache.clear()

@@ -46,3 +46,12 @@ def test_a_summary_stands_for_the_weights(vision_model, tmp_path):
     for identity in (model_identity, compatibility_id):
         assert identity(summarized, Precision.FLOAT32) == identity(whole, Precision.FLOAT32)
     assert summarized.linear_shapes() == whole.linear_shapes()
+
+
+def test_a_mirrors_address_goes_wherever_its_token_does(vision_model, monkeypatch):
+    hub = {"HF_ENDPOINT": "http://127.0.0.1:9", "HF_TOKEN": "secret"}
+    for name, value in hub.items():
+        monkeypatch.setenv(name, value)
+    release = release_of(vision_model)
+    for pool in release.pools.values():
+        assert hub.items() <= release.environment_for(pool.role).items()

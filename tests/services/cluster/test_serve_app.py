@@ -36,7 +36,9 @@ for line in sys.stdin:
 
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
-def test_a_failed_install_is_repaired_and_a_typo_leaves_the_supervisor(tmp_path, text_model):
+def test_a_failed_install_is_repaired_and_a_typo_leaves_the_supervisor(
+    tmp_path, text_model, monkeypatch
+):
     def send(config=None):
         print(json.dumps(config), file=operator.stdin, flush=True)
         return json.loads(next(line for line in operator.stdout if line.startswith('["')))
@@ -52,6 +54,14 @@ def test_a_failed_install_is_repaired_and_a_typo_leaves_the_supervisor(tmp_path,
         with contextlib.suppress(grpc.RpcError):
             return next((p for p in ray.client.status().pools if p.name == name), None)
 
+    def refuses(key):
+        try:
+            ray.client.generate(question("Hi"), metadata=[("authorization", f"Bearer {key}")])
+        except grpc.RpcError as error:
+            return error.code() is grpc.StatusCode.UNAUTHENTICATED
+        return False
+
+    monkeypatch.setenv("TRIPTYCH_SECRETS_FOLDER", str(tmp_path))
     with ray_cluster(tmp_path) as ray, contextlib.ExitStack() as stack:
         command, pipe = [sys.executable, "-c", OPERATOR, ray.address], subprocess.PIPE
         operator = stack.enter_context(
@@ -79,3 +89,6 @@ def test_a_failed_install_is_repaired_and_a_typo_leaves_the_supervisor(tmp_path,
         wait_for("RUNNING")
         eventually(lambda: ray.client.status().model == "renamed", 200)
         assert len(tokens_of(ray.client.generate(question("Hi")))) == 12
+
+        (tmp_path / "TRIPTYCH_API_KEY").write_text("new")  # As Kubernetes renews a Secret.
+        eventually(lambda: refuses("old") and not refuses("new"), 200)

@@ -49,6 +49,13 @@ def test_check_prints_utf8_in_any_locale(tmp_path):
     assert "model: Zoë\n" in printed.stdout
 
 
+def test_a_stored_config_with_earlier_defaults_written_out_opens():
+    stored = """{"version": 1, "model": "org/a", "served_model_name": "a", "cache_per_key": false,
+        "parse_special_tokens": false, "limits": {"processed_pixels": 4194304, "frames": 256}}"""
+    config = Config.model_validate_json(stored)
+    assert (config.name, config.limits.processed_pixels) == ("a", 4_194_304)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows(tmp_path, encoding):
     (file := tmp_path / "c.yaml").write_text(SAMPLE.read_text(), encoding, newline="\r\n")
@@ -60,6 +67,12 @@ def test_a_file_saved_on_windows(tmp_path, encoding):
     [
         ("modle: x", ":3: modle: unknown key; did you mean model?"),
         ("model: y", ":3: model: this key is also on line 2"),
+        ("served_model_name: []", ":3: served_model_name: should be a name, or a list of names"),
+        ("adapters: {b: org/b}\nserved_model_name: [a, b]", ":3: adapters.b: the model itself has"),
+        (
+            "served_model_name: [a, b]\nmodels: {b: org/b}",
+            "the top level's model has the name 'b' too",
+        ),
         ("threads: '4'", ":3: threads: should be a valid integer, not '4'"),
         ("precision: fp8", ":3: precision: should be 'auto', 'float32'"),
         ("drain_seconds: .nan", ":3: drain_seconds: should be a finite number"),

@@ -27,7 +27,7 @@ def cluster(vision_model, text_model):
     text = {"model": str(text_model), "slo": {"ttft_seconds": 500}}
     models = {
         "text": text | {"served_model_name": "org/text", "limits": {"requests": 2}},
-        "twin": text | {"served_model_name": "org/twin", "slo": {"ttft_seconds": 1e-9}},
+        "twin": text | {"served_model_name": ["org/twin", "double"], "slo": {"ttft_seconds": 1e-9}},
         "vectors": {"model": MINILM, "served_model_name": "org/vectors"},
     }
     with local_cluster(vision_model, models=models) as cluster:
@@ -51,7 +51,8 @@ def test_a_request_reaches_its_own_models_replicas_even_if_another_has_its_weigh
 
 def test_openais_client_lists_the_models_and_is_told_them_for_an_unknown_one(client):
     names = ["tiny", "org/text", "org/twin", "org/vectors"]
-    assert [model.id for model in client.models.list()] == names
+    assert [model.id for model in client.models.list()] == [*names[:3], "double", names[3]]
+    assert client.completions.create(model="double", prompt="Hi", max_tokens=1).model == "double"
     assert client.models.retrieve("org/twin").parent is None
     with pytest.raises(openai.NotFoundError) as raised:
         client.chat.completions.create(model="gpt", messages=[{"role": "user", "content": "Hi"}])
@@ -116,11 +117,11 @@ def test_an_adapter_belongs_to_the_model_that_it_was_loaded_for(
     reply = cluster.generate(ask("tuned", logprobs=True))
     assert_matches(reply, tuned.greedy([("user", ["Hi"])], 12))
     assert client.models.retrieve("tuned").parent == "org/twin"
-    for taken in ("tuned", "twin", "org/vectors"):
+    for taken in ("tuned", "twin", "double", "org/vectors"):
         with pytest.raises(grpc.RpcError, match="already means"):
             load(taken, "text")
     cluster.admin.UnloadAdapter(admin_pb2.UnloadAdapterRequest(name="tuned"))
-    assert len(client.models.list().data) == 4
+    assert len(client.models.list().data) == 5
 
 
 def test_a_model_that_cannot_load_leaves_the_others_serving(text_model, monkeypatch):

@@ -33,6 +33,7 @@ seccompProfile: {type: RuntimeDefault}
 {{- $config := include "triptych.config" .root | fromYaml -}}
 {{- $image := mergeOverwrite (deepCopy $values.image) (.pool.image | default dict) -}}
 {{- $certificate := and (eq .pool.role "gateway") $values.tls.existingSecret -}}
+{{- $secrets := dict "TRIPTYCH_API_KEY" "api-key" "TRIPTYCH_ADMIN_KEY" "admin-key" "HF_TOKEN" "hf-token" -}}
 metadata:
   labels:
     {{- include "triptych.labels" .root | nindent 4 }}
@@ -74,8 +75,9 @@ spec:
         - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
         - {name: RAY_worker_niceness, value: "0"}
         {{- if eq .pool.role "head" }}
+        - {name: TRIPTYCH_SECRETS_FOLDER, value: /secrets}
         {{- /* The supervisor hands these to the replicas that need them. */}}
-        {{- range $variable, $key := dict "TRIPTYCH_API_KEY" "api-key" "TRIPTYCH_ADMIN_KEY" "admin-key" "HF_TOKEN" "hf-token" }}
+        {{- range $variable, $key := $secrets }}
         - name: {{ $variable }}
           valueFrom:
             secretKeyRef:
@@ -120,6 +122,9 @@ spec:
       volumeMounts:
         - {name: shared-memory, mountPath: /dev/shm}
         - {name: model-cache, mountPath: /cache}
+        {{- if eq .pool.role "head" }}
+        - {name: secrets, mountPath: /secrets, readOnly: true}
+        {{- end }}
         {{- if $values.modelFolder.existingClaim }}
         - {name: models, mountPath: /models, readOnly: true}
         {{- end }}
@@ -130,6 +135,20 @@ spec:
         - {name: cluster-tls, mountPath: /cluster-tls, readOnly: true}
         {{- end }}
   volumes:
+    {{- if eq .pool.role "head" }}
+    {{- /* Kubernetes renews these files, so the supervisor sees a changed key. `env` overrules one. */}}
+    {{- range $values.env }}
+    {{- $_ := unset $secrets .name }}
+    {{- end }}
+    - name: secrets
+      secret:
+        secretName: {{ include "triptych.secret" .root }}
+        optional: true
+        items:
+          {{- range $variable, $key := $secrets }}
+          - {key: {{ $key }}, path: {{ $variable }}}
+          {{- end }}
+    {{- end }}
     {{- with ($values.clusterTls).existingSecret }}
     - name: cluster-tls
       secret: {secretName: {{ . | quote }}}

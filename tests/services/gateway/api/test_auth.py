@@ -106,7 +106,7 @@ def test_services_answer_only_to_the_cluster_token(vision_model, monkeypatch):
 
 def test_tenants_and_salts_share_no_cached_work(vision_model, monkeypatch):
     monkeypatch.setenv("TRIPTYCH_API_KEY", "one,two")
-    with local_cluster(vision_model, cache_per_key=True) as cluster:
+    with local_cluster(vision_model) as cluster:
         callers = [("one", ""), ("one", ""), ("two", ""), ("one", "salt"), ("one", "salt")]
         responses = [
             cluster.generate(
@@ -118,6 +118,29 @@ def test_tenants_and_salts_share_no_cached_work(vision_model, monkeypatch):
     assert [r.usage.encoded_units for r in responses] == [7, 0, 7, 7, 0]
     assert [r.usage.cached_tokens > 0 for r in responses] == [False, True, False, False, True]
     assert len({tuple(tokens_of(response)) for response in responses}) == 1
+
+
+def test_stored_embeddings_are_found_as_keys_come_and_go(vision_model, monkeypatch, tmp_path):
+    def found(keys, **settings):
+        """The keys for which the store has the picture already."""
+        monkeypatch.setenv("TRIPTYCH_API_KEY", keys)
+        monkeypatch.setenv("TRIPTYCH_ADMIN_KEY", "boss")
+        with local_cluster(vision_model, ec=f"file://{tmp_path}/store", **settings) as cluster:
+            request = question(picture(1), low=True, max_tokens=1)
+            return [
+                key
+                for key in keys.split(",")
+                if not cluster.generate(
+                    request, metadata=[("authorization", f"Bearer {key or 'any'}")]
+                ).usage.encoded_units
+            ]
+
+    assert found("") == []
+    assert found("a") == ["a"]
+    assert found("a,b", cache_per_key=False) == ["a", "b"]
+    assert found("a,b") == []
+    assert found("c,b") == ["b"]
+    assert found("c", cache_per_key=True) == ["c"]
 
 
 def test_no_prompt_media_or_key_reaches_the_log(vision_model, monkeypatch):

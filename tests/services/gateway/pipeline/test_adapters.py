@@ -2,21 +2,29 @@
 
 import shutil
 import time
+from functools import partial
 
 import grpc
 import httpx
 import pytest
 import torch
+from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from support.adapters import write_adapter
 from support.cluster import chat, eventually, local_cluster, paused, tokens_of
+from support.hub import mock_hub
 from support.processes import triptych
 from support.reference import Reference, assert_matches
 from support.tiny import picture
 from triptych.protos.v1 import admin_pb2
 from triptych.runners.loading.lora import WEIGHTS
+from triptych.services.cluster.preflight import complete_config
+from triptych.services.cluster.release import Release
+from triptych.services.config.validation import parse_config
 from triptych.services.gateway.pipeline import retries
+from triptych.services.replica import launcher
+from triptych.services.runtime.directory import WantedModel
 
 TURNS = [("user", [picture(7), "What is in it?"])]
 KINDS = {
@@ -181,3 +189,34 @@ def test_an_adapter_that_fells_replicas_is_sent_only_four_times(
         with pytest.raises(grpc.RpcError, match="4 replicas in a row"):
             own.generate(request_for("lm"), timeout=60)
         assert len(sent) == 4
+
+
+def test_a_gateway_that_starts_with_other_files_than_were_deployed_serves_all_but_that_adapter(
+    vision_model, adapters, tmp_path, monkeypatch
+):
+    sources = {"tuned": str(shutil.copytree(adapters["lm"][0], tmp_path / "adapter"))}
+    config = parse_config({"model": str(vision_model), "adapters": sources})
+    digests = Release.of(complete_config(config)).models[""].adapter_digests
+    monkeypatch.setattr(launcher, "WantedModel", partial(WantedModel, adapter_digests=digests))
+    shutil.copytree(adapters["both"][0], sources["tuned"], dirs_exist_ok=True)
+    with local_cluster(vision_model, "epd", adapters=sources) as own:
+        assert len(tokens_of(own.generate(request_for("tiny")))) == 12
+        with pytest.raises(grpc.RpcError, match="changed since it was deployed"):
+            own.generate(request_for("tuned"))
+
+
+def test_a_release_pins_a_hub_adapter_to_its_commit(vision_model, adapters, tmp_path, monkeypatch):
+    commit = "1" * 40
+    files = {file.name: file.read_bytes() for file in adapters["lm"][0].iterdir()}
+    config = parse_config({"model": str(vision_model), "adapters": {"tuned": "a/b"}})
+    with mock_hub({commit: files}, {"main": commit}) as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        release = Release.of(complete_config(config))
+    assert release.models[""].config.adapters == {"tuned": f"a/b@{commit}"}

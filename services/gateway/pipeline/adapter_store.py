@@ -1,0 +1,66 @@
+"""How the cluster store holds the adapters that were loaded at run time. Every call blocks."""
+
+from collections.abc import Collection, MutableMapping
+
+import msgpack
+
+from triptych.services.config.topology import model_of, qualified
+
+# An adapter's keys are its model's key, one of these, and its name. Each has its format's version.
+DIGEST = "adapter-digest-1/"  # It is written last and removed first, so it marks a whole adapter.
+DATA = "adapter-1/"
+BASE = "adapter-base-1/"  # The digest of the checkpoint that it was loaded for.
+
+
+class AdapterStore:
+    """One model's adapters, as the version of it with the checkpoint digest `base` sees them."""
+
+    def __init__(self, store: MutableMapping[str, bytes], model_key: str, base: str) -> None:
+        self._store = store
+        self._model_key = model_key
+        self._base = base.encode()
+
+    def _key(self, kind: str, name: str = "") -> str:
+        return qualified(self._model_key, kind + name)
+
+    def names(self) -> set[str]:
+        """Includes the adapters of other checkpoints, which are kept for a rollback."""
+        prefix = self._key(DIGEST)
+        return {key.removeprefix(prefix) for key in list(self._store) if key.startswith(prefix)}
+
+    def is_for_base(self, name: str) -> bool:
+        """An adapter that is stored with no base gets that of the first version to ask."""
+        key = self._key(BASE, name)
+        return (self._store.get(key) or self._store.setdefault(key, self._base)) == self._base
+
+    def names_for_base(self) -> set[str]:
+        return set(filter(self.is_for_base, self.names()))
+
+    def digest(self, name: str) -> bytes | None:
+        return self._store.get(self._key(DIGEST, name))
+
+    def size(self, name: str) -> int:
+        return len(self._store.get(self._key(DATA, name), b""))
+
+    def parts(self, name: str) -> dict[str, bytes]:
+        """Raises KeyError."""
+        return dict(msgpack.unpackb(self._store[self._key(DATA, name)]))
+
+    def put(self, name: str, parts: dict[str, bytes], digest: bytes) -> None:
+        self._store[self._key(DATA, name)] = msgpack.packb(parts)
+        self._store[self._key(BASE, name)] = self._base
+        self._store[self._key(DIGEST, name)] = digest
+
+    def remove(self, name: str) -> None:
+        """Raises KeyError."""
+        del self._store[self._key(DIGEST, name)]
+        del self._store[self._key(DATA, name)]
+        self._store.pop(self._key(BASE, name), None)
+
+
+def free_other_models(store: MutableMapping[str, bytes], model_keys: Collection[str]) -> None:
+    """Removes the adapters of every model but these."""
+    for key in list(store):
+        prefix = key.partition("/")[0] + "/"
+        if prefix.endswith((DIGEST, DATA, BASE)) and model_of(prefix) not in model_keys:
+            del store[key]
