@@ -109,7 +109,7 @@ def test_other_users_cannot_read_the_local_rays_logs(on_ray):
     children = psutil.Process(on_ray.process.pid).children()
     words = [word for child in children for word in child.cmdline()]
     folder = next(word.partition("=")[2] for word in words if word.startswith("--session_dir="))
-    assert Path(folder).stat().st_mode & 0o077 == 0
+    assert any(parent.stat().st_mode & 0o077 == 0 for parent in Path(folder).parents)
 
 
 def test_an_adapter_reaches_a_gateway_and_a_replica_that_start_later(on_ray, reference, tmp_path):

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import secrets
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -19,11 +18,11 @@ from triptych.services.runtime.machine import usable_cores
 OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum. No data of ours passes through it.
 
 
-def connect(address: str, namespace: str, **options: Any) -> Any:
+def connect(address: str, namespace: str, **options: Any) -> None:
     import ray
 
     try:
-        return ray.init(address, namespace=namespace, logging_level=logging.ERROR, **options)
+        ray.init(address, namespace=namespace, logging_level=logging.ERROR, **options)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise SetupError(f"cannot use Ray at {address}: {cause}") from None
@@ -50,9 +49,7 @@ class RayLauncher:
             "num_cpus": usable_cores() + 1,
         }
         namespace = f"triptych-{secrets.token_hex(3)}"
-        context = connect(self._address or "local", namespace, **{} if self._address else local)
-        if not self._address:  # Ray lets every user of the host read its logs, and leaves them.
-            Path(context.address_info["session_dir"]).chmod(0o700)
+        connect(self._address or "local", namespace, **{} if self._address else local)
         self._supervisor = Supervisor(self._release, detached=False)
         self._cleanup.callback(lambda: take_down(self._drain_seconds))
         self._cleanup.callback(self._supervisor.close)

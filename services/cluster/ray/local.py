@@ -11,6 +11,7 @@ import psutil
 
 from triptych.runners.loading.disk_cache import cache_home
 
+MAX_FOLDER_LENGTH = 35  # Ray adds up to 68 bytes for a socket, whose path may have 103.
 LOCAL_ENVIRONMENT = {
     # No reports, and no look-up of a route to a public address. The last also binds to loopback.
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -39,6 +40,9 @@ def private_environment() -> Iterator[None]:
         os.environ["XDG_CACHE_HOME"] = str(cache_home())
         os.environ.setdefault("PYTHONUSERBASE", str(Path.home() / ".local"))
         os.environ.update(HOME=home, RAY_AUTH_TOKEN=secrets.token_hex(32))
+        # Every user of the host may read and write Ray's own folders, so they go in a private one.
+        if len(home) <= MAX_FOLDER_LENGTH:
+            os.environ.setdefault("RAY_TMPDIR", home)
         try:
             yield
         finally:

@@ -106,6 +106,7 @@ def test_services_answer_only_to_the_cluster_token(vision_model, monkeypatch):
 
 def test_tenants_and_salts_share_no_cached_work(vision_model, monkeypatch):
     monkeypatch.setenv("TRIPTYCH_API_KEY", "one,two")
+    monkeypatch.setenv("TRIPTYCH_ADMIN_KEY", "boss")
     with local_cluster(vision_model) as cluster:
         callers = [("one", ""), ("one", ""), ("two", ""), ("one", "salt"), ("one", "salt")]
         responses = [
