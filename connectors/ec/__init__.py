@@ -10,7 +10,6 @@ from triptych.connectors.channels import ChannelConfig
 from triptych.connectors.ec.files import FileConnector
 from triptych.connectors.ec.interface import EcConnector, EcError
 from triptych.connectors.ec.store import StoreConnector
-from triptych.connectors.transports.selection import Transports
 
 __all__ = ["STORE_URL", "EcConnector", "EcError", "open_connector"]
 
@@ -22,13 +21,12 @@ def open_connector(
     url: str,
     shards: Callable[[], Sequence[str]],
     channel_config: ChannelConfig | None = None,
-    transports: Transports | None = None,
 ) -> EcConnector:
     """Opens the back end that a URL names. `shards` gives the store replicas' present addresses.
     Raises EcError."""
     scheme = url.partition("://")[0]
     if url == STORE_URL:
-        return StoreConnector(shards, channel_config or ChannelConfig(), transports)
+        return StoreConnector(shards, channel_config or ChannelConfig())
     if scheme == "file":
         return FileConnector.from_url(url)
     if scheme in ("valkey", "valkeys"):

@@ -1,12 +1,13 @@
 """Host memory for data that comes and goes, which transports need to export only once."""
 
+import contextlib
 import mmap
 import sys
 from collections.abc import Sequence
 
 import numpy as np
 
-from triptych.connectors.transports.interface import HostMemory, page_runs
+from triptych.connectors.transports.interface import Bytes, HostMemory, page_runs
 
 PAGE_BYTES = 16 << 10
 MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # Python names it only from 3.13 on.
@@ -16,12 +17,19 @@ def pages_for(size: int) -> int:
     return -(-size // PAGE_BYTES)
 
 
+def lazy_bytes(size: int) -> Bytes:
+    """Returns bytes that take memory only once they are written."""
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE)
+    with contextlib.suppress(AttributeError, OSError):  # Only some kernels have huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
+
+
 class Arena(HostMemory):
     """Hands out pages, which take memory only once they are written. One thread allocates."""
 
     def __init__(self, size: int) -> None:
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE
-        super().__init__(np.frombuffer(mmap.mmap(-1, size, flags), np.uint8))
+        super().__init__(lazy_bytes(size))
         self._freed: list[int] = []
         self._untouched = range(size // PAGE_BYTES)
 

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from triptych.protos.internal import transport_pb2 as _transport_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -19,42 +20,167 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
-class EncodeRequest(_message.Message):
+class DecodeRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     COMPATIBILITY_ID_FIELD_NUMBER: _builtins.int
-    MM_HASH_FIELD_NUMBER: _builtins.int
-    DATA_FIELD_NUMBER: _builtins.int
-    SHAPE_FIELD_NUMBER: _builtins.int
-    DIRECT_FIELD_NUMBER: _builtins.int
-    ADAPTER_FIELD_NUMBER: _builtins.int
+    FILE_FIELD_NUMBER: _builtins.int
+    JOB_FIELD_NUMBER: _builtins.int
     compatibility_id: _builtins.str
-    mm_hash: _builtins.bytes
-    data: _builtins.bytes
-    """The unit's values as unsigned bytes, in row-major order of `shape`."""
-    direct: _builtins.bool
-    """Return the entry instead of pushing it."""
-    adapter: _builtins.bytes
-    """The digest of an adapter's encoder part. NOT_FOUND asks for it."""
+    file: _builtins.bytes
+    job: _builtins.str
+    """A DecodeJob of services/media/decode_job.py, as JSON."""
+    def __init__(
+        self,
+        *,
+        compatibility_id: _builtins.str = ...,
+        file: _builtins.bytes = ...,
+        job: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compatibility_id", b"compatibility_id", "file", b"file", "job", b"job"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DecodeRequest: _TypeAlias = DecodeRequest  # noqa: Y015
+
+@_typing.final
+class DecodedPage(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ERROR_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
+    HEIGHT_FIELD_NUMBER: _builtins.int
+    FRAMES_FIELD_NUMBER: _builtins.int
+    UNITS_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    error: _builtins.str
+    """Why the file cannot be read. No other field is set, and no page follows."""
+    width: _builtins.int
+    """A picture's size once it is upright, and a sound's number of samples."""
+    height: _builtins.int
+    frames: _builtins.int
+    seconds: _builtins.float
+    """The time that a thread worked on the page."""
+    @_builtins.property
+    def units(self) -> _containers.RepeatedCompositeFieldContainer[Global___HeldUnit]: ...
+    @_builtins.property
+    def memory(self) -> _transport_pb2.MemoryOffer: ...
+    def __init__(
+        self,
+        *,
+        error: _builtins.str = ...,
+        width: _builtins.int = ...,
+        height: _builtins.int = ...,
+        frames: _builtins.int = ...,
+        units: _abc.Iterable[Global___HeldUnit] | None = ...,
+        memory: _transport_pb2.MemoryOffer | None = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "frames", b"frames", "height", b"height", "memory", b"memory", "seconds", b"seconds", "units", b"units", "width", b"width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DecodedPage: _TypeAlias = DecodedPage  # noqa: Y015
+
+@_typing.final
+class HeldUnit(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    digest: _builtins.bytes
+    offset: _builtins.int
+    """Where it lies in the encoder's exported memory."""
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
-        compatibility_id: _builtins.str = ...,
-        mm_hash: _builtins.bytes = ...,
-        data: _builtins.bytes = ...,
+        digest: _builtins.bytes = ...,
         shape: _abc.Iterable[_builtins.int] | None = ...,
-        direct: _builtins.bool = ...,
-        adapter: _builtins.bytes = ...,
+        offset: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "compatibility_id", b"compatibility_id", "data", b"data", "direct", b"direct", "mm_hash", b"mm_hash", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "offset", b"offset", "shape", b"shape"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HeldUnit: _TypeAlias = HeldUnit  # noqa: Y015
+
+@_typing.final
+class EncodeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMPATIBILITY_ID_FIELD_NUMBER: _builtins.int
+    MM_HASH_FIELD_NUMBER: _builtins.int
+    UNIT_FIELD_NUMBER: _builtins.int
+    DIRECT_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    compatibility_id: _builtins.str
+    mm_hash: _builtins.bytes
+    direct: _builtins.bool
+    """Return the entry, and neither keep nor store it."""
+    adapter: _builtins.bytes
+    """The digest of an adapter's encoder part. NOT_FOUND asks for it."""
+    @_builtins.property
+    def unit(self) -> Global___Unit: ...
+    def __init__(
+        self,
+        *,
+        compatibility_id: _builtins.str = ...,
+        mm_hash: _builtins.bytes = ...,
+        unit: Global___Unit | None = ...,
+        direct: _builtins.bool = ...,
+        adapter: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["unit", b"unit"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "compatibility_id", b"compatibility_id", "direct", b"direct", "mm_hash", b"mm_hash", "unit", b"unit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___EncodeRequest: _TypeAlias = EncodeRequest  # noqa: Y015
+
+@_typing.final
+class Unit(_message.Message):
+    """A unit's values are unsigned bytes, in row-major order of `shape`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SHAPE_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    offset: _builtins.int
+    @_builtins.property
+    def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def memory(self) -> _transport_pb2.MemoryOffer:
+        """In place of data: where this or another encoder holds it."""
+
+    def __init__(
+        self,
+        *,
+        shape: _abc.Iterable[_builtins.int] | None = ...,
+        data: _builtins.bytes = ...,
+        memory: _transport_pb2.MemoryOffer | None = ...,
+        offset: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "memory", b"memory", "offset", b"offset", "shape", b"shape"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Unit: _TypeAlias = Unit  # noqa: Y015
 
 @_typing.final
 class EncodeReply(_message.Message):
@@ -62,26 +188,53 @@ class EncodeReply(_message.Message):
 
     QUEUE_SECONDS_FIELD_NUMBER: _builtins.int
     ENCODE_SECONDS_FIELD_NUMBER: _builtins.int
-    PUSH_SECONDS_FIELD_NUMBER: _builtins.int
     ENTRY_FIELD_NUMBER: _builtins.int
     queue_seconds: _builtins.float
     encode_seconds: _builtins.float
     """This unit's share of its batch's time."""
-    push_seconds: _builtins.float
     entry: _builtins.bytes
-    """Set if the request was direct, or if the push failed."""
+    """Set if the request was direct."""
     def __init__(
         self,
         *,
         queue_seconds: _builtins.float = ...,
         encode_seconds: _builtins.float = ...,
-        push_seconds: _builtins.float = ...,
         entry: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["encode_seconds", b"encode_seconds", "entry", b"entry", "push_seconds", b"push_seconds", "queue_seconds", b"queue_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["encode_seconds", b"encode_seconds", "entry", b"entry", "queue_seconds", b"queue_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___EncodeReply: _TypeAlias = EncodeReply  # noqa: Y015
+
+@_typing.final
+class DeviceEmbedding(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DTYPE_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
+    FIRST_PAGE_FIELD_NUMBER: _builtins.int
+    dtype: _builtins.str
+    first_page: _builtins.int
+    @_builtins.property
+    def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def memory(self) -> _transport_pb2.MemoryOffer: ...
+    def __init__(
+        self,
+        *,
+        dtype: _builtins.str = ...,
+        shape: _abc.Iterable[_builtins.int] | None = ...,
+        memory: _transport_pb2.MemoryOffer | None = ...,
+        first_page: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "first_page", b"first_page", "memory", b"memory", "shape", b"shape"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeviceEmbedding: _TypeAlias = DeviceEmbedding  # noqa: Y015

@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from triptych.protos.internal import encoder_pb2 as triptych_dot_protos_dot_internal_dot_encoder__pb2
+from triptych.protos.internal import store_pb2 as triptych_dot_protos_dot_internal_dot_store__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -34,7 +35,12 @@ class EncoderStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.Encode = channel.unary_unary(
+        self.Decode = channel.unary_stream(
+                '/triptych.internal.v1.Encoder/Decode',
+                request_serializer=triptych_dot_protos_dot_internal_dot_encoder__pb2.DecodeRequest.SerializeToString,
+                response_deserializer=triptych_dot_protos_dot_internal_dot_encoder__pb2.DecodedPage.FromString,
+                _registered_method=True)
+        self.Encode = channel.unary_stream(
                 '/triptych.internal.v1.Encoder/Encode',
                 request_serializer=triptych_dot_protos_dot_internal_dot_encoder__pb2.EncodeRequest.SerializeToString,
                 response_deserializer=triptych_dot_protos_dot_internal_dot_encoder__pb2.EncodeReply.FromString,
@@ -44,9 +50,19 @@ class EncoderStub:
 class EncoderServicer:
     """Missing associated documentation comment in .proto file."""
 
+    def Decode(self, request, context):
+        """Decodes a file into units, and replies once for each page, in order. The encoder holds the
+        units until the caller cancels the call. It ends the call itself if it needs their memory.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Encode(self, request, context):
-        """Encodes one unit, and returns once the EC connector has its embedding. The encoder batches
-        across calls. Cancelling a call drops its unit unless that has started.
+        """Encodes one unit, in a batch with other calls' units. The one reply comes as soon as the
+        embedding can be read from this encoder, and the call ends once the store has it too.
+        Cancelling a call drops its unit unless that has started. ABORTED means that the unit could not
+        be read from where it was held.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -55,7 +71,12 @@ class EncoderServicer:
 
 def add_EncoderServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Encode': grpc.unary_unary_rpc_method_handler(
+            'Decode': grpc.unary_stream_rpc_method_handler(
+                    servicer.Decode,
+                    request_deserializer=triptych_dot_protos_dot_internal_dot_encoder__pb2.DecodeRequest.FromString,
+                    response_serializer=triptych_dot_protos_dot_internal_dot_encoder__pb2.DecodedPage.SerializeToString,
+            ),
+            'Encode': grpc.unary_stream_rpc_method_handler(
                     servicer.Encode,
                     request_deserializer=triptych_dot_protos_dot_internal_dot_encoder__pb2.EncodeRequest.FromString,
                     response_serializer=triptych_dot_protos_dot_internal_dot_encoder__pb2.EncodeReply.SerializeToString,
@@ -72,6 +93,33 @@ class Encoder:
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod
+    def Decode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/triptych.internal.v1.Encoder/Decode',
+            triptych_dot_protos_dot_internal_dot_encoder__pb2.DecodeRequest.SerializeToString,
+            triptych_dot_protos_dot_internal_dot_encoder__pb2.DecodedPage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Encode(request,
             target,
             options=(),
@@ -82,12 +130,134 @@ class Encoder:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(
+        return grpc.experimental.unary_stream(
             request,
             target,
             '/triptych.internal.v1.Encoder/Encode',
             triptych_dot_protos_dot_internal_dot_encoder__pb2.EncodeRequest.SerializeToString,
             triptych_dot_protos_dot_internal_dot_encoder__pb2.EncodeReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class EmbeddingsStub:
+    """An encoder's newest embeddings. A miss is a stream with no message. After a message that names
+    pages, the encoder keeps those as they are until the caller cancels the call.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Pull = channel.unary_stream(
+                '/triptych.internal.v1.Embeddings/Pull',
+                request_serializer=triptych_dot_protos_dot_internal_dot_store__pb2.PullEntryRequest.SerializeToString,
+                response_deserializer=triptych_dot_protos_dot_internal_dot_store__pb2.EntryChunk.FromString,
+                _registered_method=True)
+        self.PullFromDevice = channel.unary_stream(
+                '/triptych.internal.v1.Embeddings/PullFromDevice',
+                request_serializer=triptych_dot_protos_dot_internal_dot_store__pb2.PullEntryRequest.SerializeToString,
+                response_deserializer=triptych_dot_protos_dot_internal_dot_encoder__pb2.DeviceEmbedding.FromString,
+                _registered_method=True)
+
+
+class EmbeddingsServicer:
+    """An encoder's newest embeddings. A miss is a stream with no message. After a message that names
+    pages, the encoder keeps those as they are until the caller cancels the call.
+    """
+
+    def Pull(self, request, context):
+        """As Store.Pull, but the entry may lack its checksum.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PullFromDevice(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_EmbeddingsServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Pull': grpc.unary_stream_rpc_method_handler(
+                    servicer.Pull,
+                    request_deserializer=triptych_dot_protos_dot_internal_dot_store__pb2.PullEntryRequest.FromString,
+                    response_serializer=triptych_dot_protos_dot_internal_dot_store__pb2.EntryChunk.SerializeToString,
+            ),
+            'PullFromDevice': grpc.unary_stream_rpc_method_handler(
+                    servicer.PullFromDevice,
+                    request_deserializer=triptych_dot_protos_dot_internal_dot_store__pb2.PullEntryRequest.FromString,
+                    response_serializer=triptych_dot_protos_dot_internal_dot_encoder__pb2.DeviceEmbedding.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'triptych.internal.v1.Embeddings', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('triptych.internal.v1.Embeddings', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Embeddings:
+    """An encoder's newest embeddings. A miss is a stream with no message. After a message that names
+    pages, the encoder keeps those as they are until the caller cancels the call.
+    """
+
+    @staticmethod
+    def Pull(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/triptych.internal.v1.Embeddings/Pull',
+            triptych_dot_protos_dot_internal_dot_store__pb2.PullEntryRequest.SerializeToString,
+            triptych_dot_protos_dot_internal_dot_store__pb2.EntryChunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PullFromDevice(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/triptych.internal.v1.Embeddings/PullFromDevice',
+            triptych_dot_protos_dot_internal_dot_store__pb2.PullEntryRequest.SerializeToString,
+            triptych_dot_protos_dot_internal_dot_encoder__pb2.DeviceEmbedding.FromString,
             options,
             channel_credentials,
             insecure,

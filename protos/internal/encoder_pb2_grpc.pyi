@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from grpc import aio as _aio
 from triptych.protos.internal import encoder_pb2 as _encoder_pb2
+from triptych.protos.internal import store_pb2 as _store_pb2
 import abc as _abc_1
 import grpc as _grpc
 import sys
@@ -31,28 +32,98 @@ class EncoderStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> EncoderAsyncStub: ...
-    Encode: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.EncodeRequest, _encoder_pb2.EncodeReply]
-    """Encodes one unit, and returns once the EC connector has its embedding. The encoder batches
-    across calls. Cancelling a call drops its unit unless that has started.
+    Decode: _grpc.UnaryStreamMultiCallable[_encoder_pb2.DecodeRequest, _encoder_pb2.DecodedPage]
+    """Decodes a file into units, and replies once for each page, in order. The encoder holds the
+    units until the caller cancels the call. It ends the call itself if it needs their memory.
+    """
+    Encode: _grpc.UnaryStreamMultiCallable[_encoder_pb2.EncodeRequest, _encoder_pb2.EncodeReply]
+    """Encodes one unit, in a batch with other calls' units. The one reply comes as soon as the
+    embedding can be read from this encoder, and the call ends once the store has it too.
+    Cancelling a call drops its unit unless that has started. ABORTED means that the unit could not
+    be read from where it was held.
     """
 
 @_typing.type_check_only
 class EncoderAsyncStub(EncoderStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
-    Encode: _aio.UnaryUnaryMultiCallable[_encoder_pb2.EncodeRequest, _encoder_pb2.EncodeReply]  # type: ignore[assignment]
-    """Encodes one unit, and returns once the EC connector has its embedding. The encoder batches
-    across calls. Cancelling a call drops its unit unless that has started.
+    Decode: _aio.UnaryStreamMultiCallable[_encoder_pb2.DecodeRequest, _encoder_pb2.DecodedPage]  # type: ignore[assignment]
+    """Decodes a file into units, and replies once for each page, in order. The encoder holds the
+    units until the caller cancels the call. It ends the call itself if it needs their memory.
+    """
+    Encode: _aio.UnaryStreamMultiCallable[_encoder_pb2.EncodeRequest, _encoder_pb2.EncodeReply]  # type: ignore[assignment]
+    """Encodes one unit, in a batch with other calls' units. The one reply comes as soon as the
+    embedding can be read from this encoder, and the call ends once the store has it too.
+    Cancelling a call drops its unit unless that has started. ABORTED means that the unit could not
+    be read from where it was held.
     """
 
 class EncoderServicer(metaclass=_abc_1.ABCMeta):
+    @_abc_1.abstractmethod
+    def Decode(
+        self,
+        request: _encoder_pb2.DecodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_encoder_pb2.DecodedPage], _abc.AsyncIterator[_encoder_pb2.DecodedPage]]:
+        """Decodes a file into units, and replies once for each page, in order. The encoder holds the
+        units until the caller cancels the call. It ends the call itself if it needs their memory.
+        """
+
     @_abc_1.abstractmethod
     def Encode(
         self,
         request: _encoder_pb2.EncodeRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_encoder_pb2.EncodeReply, _abc.Awaitable[_encoder_pb2.EncodeReply]]:
-        """Encodes one unit, and returns once the EC connector has its embedding. The encoder batches
-        across calls. Cancelling a call drops its unit unless that has started.
+    ) -> _typing.Union[_abc.Iterator[_encoder_pb2.EncodeReply], _abc.AsyncIterator[_encoder_pb2.EncodeReply]]:
+        """Encodes one unit, in a batch with other calls' units. The one reply comes as soon as the
+        embedding can be read from this encoder, and the call ends once the store has it too.
+        Cancelling a call drops its unit unless that has started. ABORTED means that the unit could not
+        be read from where it was held.
         """
 
 def add_EncoderServicer_to_server(servicer: EncoderServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class EmbeddingsStub:
+    """An encoder's newest embeddings. A miss is a stream with no message. After a message that names
+    pages, the encoder keeps those as they are until the caller cancels the call.
+    """
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> EmbeddingsAsyncStub: ...
+    Pull: _grpc.UnaryStreamMultiCallable[_store_pb2.PullEntryRequest, _store_pb2.EntryChunk]
+    """As Store.Pull, but the entry may lack its checksum."""
+    PullFromDevice: _grpc.UnaryStreamMultiCallable[_store_pb2.PullEntryRequest, _encoder_pb2.DeviceEmbedding]
+
+@_typing.type_check_only
+class EmbeddingsAsyncStub(EmbeddingsStub):
+    """An encoder's newest embeddings. A miss is a stream with no message. After a message that names
+    pages, the encoder keeps those as they are until the caller cancels the call.
+    """
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    Pull: _aio.UnaryStreamMultiCallable[_store_pb2.PullEntryRequest, _store_pb2.EntryChunk]  # type: ignore[assignment]
+    """As Store.Pull, but the entry may lack its checksum."""
+    PullFromDevice: _aio.UnaryStreamMultiCallable[_store_pb2.PullEntryRequest, _encoder_pb2.DeviceEmbedding]  # type: ignore[assignment]
+
+class EmbeddingsServicer(metaclass=_abc_1.ABCMeta):
+    """An encoder's newest embeddings. A miss is a stream with no message. After a message that names
+    pages, the encoder keeps those as they are until the caller cancels the call.
+    """
+
+    @_abc_1.abstractmethod
+    def Pull(
+        self,
+        request: _store_pb2.PullEntryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_store_pb2.EntryChunk], _abc.AsyncIterator[_store_pb2.EntryChunk]]:
+        """As Store.Pull, but the entry may lack its checksum."""
+
+    @_abc_1.abstractmethod
+    def PullFromDevice(
+        self,
+        request: _store_pb2.PullEntryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_encoder_pb2.DeviceEmbedding], _abc.AsyncIterator[_encoder_pb2.DeviceEmbedding]]: ...
+
+def add_EmbeddingsServicer_to_server(servicer: EmbeddingsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -56,14 +56,11 @@ class LmCommand(_message.Message):
     CALL_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     READY_FIELD_NUMBER: _builtins.int
-    EMBEDDING_FIELD_NUMBER: _builtins.int
     RENEW_FIELD_NUMBER: _builtins.int
     FIRST_TOKEN_FIELD_NUMBER: _builtins.int
     CLOSE_FIELD_NUMBER: _builtins.int
     call: _builtins.int
     """The gateway numbers its calls upwards, in the order of their Starts."""
-    ready: _builtins.bytes
-    """The EC connector now has this mm_hash."""
     renew: _builtins.bool
     """Extends the lease by Handoff.lease_seconds from now."""
     first_token: _builtins.int
@@ -72,51 +69,55 @@ class LmCommand(_message.Message):
     @_builtins.property
     def start(self) -> Global___Start: ...
     @_builtins.property
-    def embedding(self) -> Global___Embedding:
-        """In place of `ready`, for a unit that the EC connector has failed."""
-
+    def ready(self) -> Global___Ready: ...
     def __init__(
         self,
         *,
         call: _builtins.int = ...,
         start: Global___Start | None = ...,
-        ready: _builtins.bytes = ...,
-        embedding: Global___Embedding | None = ...,
+        ready: Global___Ready | None = ...,
         renew: _builtins.bool = ...,
         first_token: _builtins.int = ...,
         close: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "embedding", b"embedding", "first_token", b"first_token", "kind", b"kind", "ready", b"ready", "renew", b"renew", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "first_token", b"first_token", "kind", b"kind", "ready", b"ready", "renew", b"renew", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "close", b"close", "embedding", b"embedding", "first_token", b"first_token", "kind", b"kind", "ready", b"ready", "renew", b"renew", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "close", b"close", "first_token", b"first_token", "kind", b"kind", "ready", b"ready", "renew", b"renew", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "ready", "embedding", "renew", "first_token", "close"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "ready", "renew", "first_token", "close"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___LmCommand: _TypeAlias = LmCommand  # noqa: Y015
 
 @_typing.final
-class Embedding(_message.Message):
+class Ready(_message.Message):
+    """A unit has been encoded. With neither an encoder nor an entry, the EC connector has it."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     MM_HASH_FIELD_NUMBER: _builtins.int
+    ENCODER_FIELD_NUMBER: _builtins.int
     ENTRY_FIELD_NUMBER: _builtins.int
     mm_hash: _builtins.bytes
+    encoder: _builtins.str
+    """The address of the encoder that has just made it."""
     entry: _builtins.bytes
+    """The embedding itself, once the replica has failed to read it."""
     def __init__(
         self,
         *,
         mm_hash: _builtins.bytes = ...,
+        encoder: _builtins.str = ...,
         entry: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["entry", b"entry", "mm_hash", b"mm_hash"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder", "entry", b"entry", "mm_hash", b"mm_hash"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Embedding: _TypeAlias = Embedding  # noqa: Y015
+Global___Ready: _TypeAlias = Ready  # noqa: Y015
 
 @_typing.final
 class Start(_message.Message):

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from triptych.protos.internal import transport_pb2 as triptych_dot_protos_dot_internal_dot_transport__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$triptych/protos/internal/store.proto\x12\x14triptych.internal.v1\x1a(triptych/protos/internal/transport.proto\"\x1f\n\nHasRequest\x12\x11\n\tmm_hashes\x18\x01 \x03(\x0c\"\x1b\n\x08HasReply\x12\x0f\n\x07present\x18\x01 \x03(\x08\"\x82\x01\n\nEntryChunk\x12\x0f\n\x07mm_hash\x18\x01 \x01(\x0c\x12\x13\n\x0btotal_bytes\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x31\n\x06memory\x18\x04 \x01(\x0b\x32!.triptych.internal.v1.MemoryOffer\x12\r\n\x05pages\x18\x05 \x03(\r\"\x0b\n\tPushReply\"@\n\x10PullEntryRequest\x12\x0f\n\x07mm_hash\x18\x01 \x01(\x0c\x12\x1b\n\x13max_transport_bytes\x18\x02 \x01(\x04\x32\xf1\x01\n\x05Store\x12G\n\x03Has\x12 .triptych.internal.v1.HasRequest\x1a\x1e.triptych.internal.v1.HasReply\x12K\n\x04Push\x12 .triptych.internal.v1.EntryChunk\x1a\x1f.triptych.internal.v1.PushReply(\x01\x12R\n\x04Pull\x12&.triptych.internal.v1.PullEntryRequest\x1a .triptych.internal.v1.EntryChunk0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$triptych/protos/internal/store.proto\x12\x14triptych.internal.v1\x1a(triptych/protos/internal/transport.proto\"\x1f\n\nHasRequest\x12\x11\n\tmm_hashes\x18\x01 \x03(\x0c\"\x1b\n\x08HasReply\x12\x0f\n\x07present\x18\x01 \x03(\x08\"\x82\x01\n\nEntryChunk\x12\x0f\n\x07mm_hash\x18\x01 \x01(\x0c\x12\x13\n\x0btotal_bytes\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x31\n\x06memory\x18\x04 \x01(\x0b\x32!.triptych.internal.v1.MemoryOffer\x12\r\n\x05pages\x18\x05 \x03(\r\"\x0b\n\tPushReply\"9\n\x10PullEntryRequest\x12\x0f\n\x07mm_hash\x18\x01 \x01(\x0c\x12\x14\n\x0c\x62y_transport\x18\x03 \x01(\x08\x32\xf1\x01\n\x05Store\x12G\n\x03Has\x12 .triptych.internal.v1.HasRequest\x1a\x1e.triptych.internal.v1.HasReply\x12K\n\x04Push\x12 .triptych.internal.v1.EntryChunk\x1a\x1f.triptych.internal.v1.PushReply(\x01\x12R\n\x04Pull\x12&.triptych.internal.v1.PullEntryRequest\x1a .triptych.internal.v1.EntryChunk0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,7 +41,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PUSHREPLY']._serialized_start=299
   _globals['_PUSHREPLY']._serialized_end=310
   _globals['_PULLENTRYREQUEST']._serialized_start=312
-  _globals['_PULLENTRYREQUEST']._serialized_end=376
-  _globals['_STORE']._serialized_start=379
-  _globals['_STORE']._serialized_end=620
+  _globals['_PULLENTRYREQUEST']._serialized_end=369
+  _globals['_STORE']._serialized_start=372
+  _globals['_STORE']._serialized_end=613
 # @@protoc_insertion_point(module_scope)

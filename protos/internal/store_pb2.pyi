@@ -69,7 +69,7 @@ class EntryChunk(_message.Message):
     MEMORY_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
     mm_hash: _builtins.bytes
-    """These two are set in the first chunk of a push, and in a chunk with pages."""
+    """Set in a push."""
     total_bytes: _builtins.int
     data: _builtins.bytes
     @_builtins.property
@@ -115,19 +115,19 @@ class PullEntryRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     MM_HASH_FIELD_NUMBER: _builtins.int
-    MAX_TRANSPORT_BYTES_FIELD_NUMBER: _builtins.int
+    BY_TRANSPORT_FIELD_NUMBER: _builtins.int
     mm_hash: _builtins.bytes
-    max_transport_bytes: _builtins.int
-    """The largest entry, in bytes, that the caller can read with a transport."""
+    by_transport: _builtins.bool
+    """The caller can read pages with a transport."""
     def __init__(
         self,
         *,
         mm_hash: _builtins.bytes = ...,
-        max_transport_bytes: _builtins.int = ...,
+        by_transport: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_transport_bytes", b"max_transport_bytes", "mm_hash", b"mm_hash"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by_transport", b"by_transport", "mm_hash", b"mm_hash"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

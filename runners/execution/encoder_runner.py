@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,13 +62,16 @@ class EncoderRunner:
         return self.kernels.load_lora(read_lora_weights(part))
 
     def encode(self, units: Sequence[UnitData], adapter: object = None) -> list[Tensor]:
-        """Returns an embedding of [rows, width] for each unit, in the kernels' own type."""
-        flat = (torch.frombuffer(bytearray(unit.data), dtype=torch.uint8) for unit in units)
-        return self.run_tower([x.view(u.shape) for x, u in zip(flat, units, strict=True)], adapter)
+        """Returns an embedding of [rows, width] for each unit, in the kernels' type and memory."""
+        arrays = (np.frombuffer(unit.data, np.uint8).reshape(unit.shape) for unit in units)
+        tensors = [torch.from_numpy(np.require(array, requirements="W")) for array in arrays]
+        return self.run_tower(tensors, adapter)
 
     def run_tower(self, units: Sequence[Tensor], adapter: object) -> list[Tensor]:
         run = EncoderPass(self.kernels, adapter, self._buffers)
         try:
-            return list(self._tower.encode(units, run))
+            embeddings = self._tower.encode(units, run)
+            # A cache that kept a view of one would keep the memory of its whole batch.
+            return [x.clone() for x in embeddings] if len(units) > 1 else list(embeddings)
         finally:
             run.close()

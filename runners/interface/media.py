@@ -6,10 +6,14 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
+    from numpy import uint8
+    from numpy.typing import NDArray
+
+# A picture as [height, width, 3] in RGB. It may have a fourth channel, which means nothing.
+Pixels: TypeAlias = "NDArray[uint8]"
 
 
 class Modality(StrEnum):
@@ -92,7 +96,7 @@ def sound_plan(
 class UnitData:
     """A unit's content, as unsigned bytes."""
 
-    data: bytes
+    data: bytes | memoryview
     shape: tuple[int, ...]
 
 
@@ -108,7 +112,7 @@ class EncoderSpec(Protocol):
 
 
 class MediaProcessor(EncoderSpec, Protocol):
-    """A model family's preprocessing of a chat's media, which runs on the gateway."""
+    """A model family's preprocessing of a chat's media. Gateways plan, and encoders make units."""
 
     # What the chat template writes for each supported modality. A plan's text replaces it.
     markers: Mapping[Modality, str]
@@ -131,5 +135,5 @@ class MediaProcessor(EncoderSpec, Protocol):
         ]
         return spans, plan.layout
 
-    def split_into_units(self, pictures: Iterable[Image], plan: MediaPlan) -> Iterator[UnitData]:
-        """The units of one RGB picture, or of the plan's frames."""
+    def split_into_units(self, pictures: Iterable[Pixels], plan: MediaPlan) -> Iterator[UnitData]:
+        """The units of one picture, or of the plan's frames. It keeps no picture past the next."""

@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from PIL.Image import Image, Resampling
+import numpy as np
+from PIL import Image
+from PIL.Image import Resampling
 
 from triptych.runners.interface.errors import SetupError
-from triptych.runners.interface.media import MediaPlan, UnitData
+from triptych.runners.interface.media import MediaPlan, Pixels, UnitData
 from triptych.runners.loading.checkpoint import Checkpoint
 
 HALF_NORMALIZATION = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
@@ -14,6 +16,7 @@ CLIP_NORMALIZATION = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
     "image_std": [0.26862954, 0.26130258, 0.27577711],
 }
+TORCH_FILTERS: dict[int, str] = {Resampling.BILINEAR: "bilinear", Resampling.BICUBIC: "bicubic"}
 WHISPER_FEATURES = {"sampling_rate": 16_000, "chunk_length": 30, "n_fft": 400, "hop_length": 160}
 
 
@@ -52,19 +55,59 @@ def normalization_key(options: dict[str, Any]) -> str:
     return str([options[key] for key in ("rescale_factor", "image_mean", "image_std")])
 
 
-def to_unit(picture: Image) -> UnitData:
-    return UnitData(picture.tobytes(), (picture.height, picture.width, 3))
+def resize(pixels: Pixels, size: tuple[int, int], resample: int) -> Pixels:
+    """Gives the pixels of transformers' default back end, torch, which is several times as fast as
+    Pillow. For filters that older versions of torch lack, it gives those of its Pillow back end."""
+    if size == pixels.shape[1::-1]:
+        return pixels
+    if resample not in TORCH_FILTERS:
+        return np.asarray(as_image(pixels).resize(size, Resampling(resample)))
+    import torch  # A gateway imports this module, and no torch.
+
+    batch = torch.from_numpy(np.require(pixels, requirements=("C", "W")))[None].permute(0, 3, 1, 2)
+    mode = TORCH_FILTERS[resample]
+    resized = torch.nn.functional.interpolate(batch, size[::-1], mode=mode, antialias=True)
+    return resized[0].permute(1, 2, 0).numpy()
+
+
+def as_image(pixels: Pixels) -> Image.Image:
+    mode = "RGBX"[: pixels.shape[2]]
+    data = np.ascontiguousarray(pixels)
+    return Image.frombuffer(mode, pixels.shape[1::-1], data, "raw", mode, 0, 1)
+
+
+def rgb(pixels: Pixels) -> Pixels:
+    """Copies a picture's three colours into an array of their own."""
+    if pixels.shape[2] == 3:
+        return pixels.copy()
+    colours = np.empty((*pixels.shape[:2], 3), np.uint8)
+    for channel in range(3):  # This is four times as fast as one copy of all three.
+        colours[..., channel] = pixels[..., channel]
+    return colours
+
+
+def as_unit(values: Pixels) -> UnitData:
+    return UnitData(values.reshape(-1).data, values.shape)
+
+
+def to_unit(pixels: Pixels) -> UnitData:
+    return as_unit(rgb(pixels))
 
 
 def resized_units(
-    pictures: Iterable[Image], plan: MediaPlan, options: dict[str, Any]
+    pictures: Iterable[Pixels], plan: MediaPlan, options: dict[str, Any]
 ) -> Iterator[UnitData]:
     """Makes a unit of each picture, at the plan's size."""
-    resample = Resampling(options["resample"])
-    return (to_unit(picture.resize(plan.size, resample)) for picture in pictures)
+    return (to_unit(resize(picture, plan.size, options["resample"])) for picture in pictures)
 
 
-def split_into_tiles(picture: Image, tile: int) -> list[Image]:
+def on_black(pixels: Pixels, size: tuple[int, int], left: int = 0, top: int = 0) -> Pixels:
+    canvas = np.zeros((size[1], size[0], pixels.shape[2]), np.uint8)
+    canvas[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
+    return canvas
+
+
+def split_into_tiles(pixels: Pixels, tile: int) -> list[Pixels]:
     """Cuts a picture into square tiles, row by row."""
-    tops, lefts = range(0, picture.height, tile), range(0, picture.width, tile)
-    return [picture.crop((x, y, x + tile, y + tile)) for y in tops for x in lefts]
+    tops, lefts = range(0, pixels.shape[0], tile), range(0, pixels.shape[1], tile)
+    return [pixels[y : y + tile, x : x + tile] for y in tops for x in lefts]

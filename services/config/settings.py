@@ -143,7 +143,7 @@ class ModelSettings(Section):
     prefill_tokens: Count | None = None  # The most in one step.
     speculate: Annotated[Literal["auto", "off"], BeforeValidator(_off_in_yaml)] = "auto"
 
-    encoder_cache_tokens: Count = 8192
+    encoder_cache_tokens: Count | None = None
     max_adapters: Count = 16
     adapter_cache_mb: Amount | None = None  # None means fitted to the memory that is left.
 
@@ -170,7 +170,7 @@ class Settings(ModelSettings):
     """The keys of the config that a replica reads: its model's, and the whole cluster's."""
 
     ec: str = "store://"
-    store_mb: Count = 1024
+    store_mb: Count | None = None  # None means fitted to the memory.
 
     host: str = LOOPBACK
     grpc_port: Port = GRPC_PORT

@@ -1,6 +1,7 @@
-"""The encoder service: batches units across requests, encodes them and pushes their embeddings."""
+"""The encoder service: decodes files, batches units across requests, and offers embeddings."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections import deque
@@ -12,11 +13,16 @@ import grpc
 from torch import Tensor
 
 from triptych.connectors import codec
-from triptych.connectors.ec import EcConnector, EcError
+from triptych.connectors.ec.outbox import EmbeddingOutbox
+from triptych.connectors.transports.interface import TransportError
 from triptych.protos.internal import encoder_pb2, encoder_pb2_grpc
 from triptych.runners.execution.encoder_runner import EncoderRunner
 from triptych.runners.interface.errors import DeviceLostError
 from triptych.runners.interface.media import UnitData
+from triptych.services.encoder.decoder import DecodedPage, FileDecoder
+from triptych.services.encoder.held_units import HeldUnits, Holding
+from triptych.services.media.decode_job import DecodeJob
+from triptych.services.media.errors import MediaError
 from triptych.services.runtime.adapter_cache import AdapterCache
 from triptych.services.runtime.load import Load
 from triptych.services.runtime.measurements import Measurements
@@ -44,17 +50,27 @@ class QueuedUnit:
 
 class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
     def __init__(
-        self, runner: EncoderRunner, ec: EcConnector, compatibility_id: str, adapters: AdapterCache
+        self,
+        runner: EncoderRunner,
+        decoder: FileDecoder | None,
+        units: HeldUnits,
+        outbox: EmbeddingOutbox,
+        compatibility_id: str,
+        adapters: AdapterCache,
     ) -> None:
+        """There is no `decoder` for a model that takes no files."""
         self.runner, self._adapters = runner, adapters
         adapters.loaders["encoder"] = runner
-        self._ec, self._compatibility_id = ec, compatibility_id
+        self._decoder = decoder
+        self._units = units
+        self.outbox = outbox
+        self._compatibility_id = compatibility_id
         # Gateways bound this queue: each sends an encoder at most two batches at a time.
         self._queue: deque[QueuedUnit] = deque()
         self._arrival = asyncio.Event()
         self._thread = ThreadPoolExecutor(runner.depth, "encoder")
-        self._calls = self._encoded = 0
-        self._store_works, self._idle_since = True, 0.0
+        self._calls = self._files = self._encoded = 0
+        self._idle_since = 0.0
         self._clocks = [StallClock(runner.kernels.progress) for _ in range(runner.depth)]
         self._unit_seconds, self._busy_seconds = self.runner.measure(), 0.0
         self.step_times = StepTimes()
@@ -62,14 +78,19 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
     async def start(self, server: grpc.aio.Server) -> list[str]:
         self._batchers = [asyncio.create_task(self._run_batches(clock)) for clock in self._clocks]
         encoder_pb2_grpc.add_EncoderServicer_to_server(self, server)
+        encoder_pb2_grpc.add_EmbeddingsServicer_to_server(self.outbox, server)
         return service_names(encoder_pb2)
 
     def load(self) -> Load:
+        decoder = self._decoder
+        decoding_seconds = decoder.busy_seconds / decoder.threads if decoder else 0
         return Load(
+            files_pending=self._files,
+            unit_bytes=self._units.bytes,
             units_pending=self._calls,
             units_encoded=self._encoded,
             unit_seconds=self._unit_seconds,
-            busy_seconds=self._busy_seconds,
+            busy_seconds=self._busy_seconds + decoding_seconds,
             batch_units=self.runner.typical_batch_units,
             threads=self.runner.kernels.threads,
         )
@@ -82,58 +103,95 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         return max(clock.seconds for clock in self._clocks)
 
     def busy(self) -> bool:
-        return self._calls > 0
+        return bool(self._calls or self._files or self._units.bytes)
 
     async def close(self) -> None:
         for batcher in self._batchers:
             batcher.cancel()
+        if self._decoder:
+            self._decoder.close()
         await asyncio.to_thread(self._thread.shutdown)
 
-    async def Encode(
-        self, request: encoder_pb2.EncodeRequest, context: GrpcContext
-    ) -> encoder_pb2.EncodeReply:
+    async def Decode(  # type: ignore[override]
+        self, request: encoder_pb2.DecodeRequest, context: GrpcContext
+    ) -> None:
         await accept_call(context, request.compatibility_id, self._compatibility_id)
+        assert self._decoder
+        job = DecodeJob.model_validate_json(request.job)
+        with self._units.holding() as holding:
+            self._files += 1
+            try:
+                async with contextlib.aclosing(self._decoder.pages(request.file, job)) as pages:
+                    async for page in pages:
+                        reply = self._hold(page, holding)
+                        self._units.shrink_to(job.limits.buffered_mb * 2**20)
+                        await context.write(reply)
+            except MediaError as error:
+                await context.write(encoder_pb2.DecodedPage(error=str(error)))
+                return
+            except Exception as error:
+                log.exception("A file failed.")
+                await context.abort(grpc.StatusCode.DATA_LOSS, f"decoding failed: {error!r}")
+            finally:
+                self._files -= 1
+            holding.is_complete = True
+            await holding.evicted.wait()
+
+    def _hold(self, page: DecodedPage, holding: Holding) -> encoder_pb2.DecodedPage:
+        facts = page.facts
+        reply = encoder_pb2.DecodedPage(
+            width=facts.width,
+            height=facts.height,
+            frames=facts.frames,
+            memory=self._units.offer,
+            seconds=page.seconds,
+        )
+        for digest, unit in page.units:
+            reply.units.add(digest=digest, shape=unit.shape, offset=self._units.add(holding, unit))
+        return reply
+
+    async def Encode(  # type: ignore[override]
+        self, request: encoder_pb2.EncodeRequest, context: GrpcContext
+    ) -> None:
+        await accept_call(context, request.compatibility_id, self._compatibility_id)
+        arrived = time.monotonic()
+        self._calls += 1
+        try:
+            encoded = await self._encode(request, context)
+            reply = encoder_pb2.EncodeReply(
+                queue_seconds=encoded.started - arrived, encode_seconds=encoded.seconds
+            )
+            if request.direct:
+                encode = partial(codec.encode, request.mm_hash, encoded.embedding)
+                reply.entry = await asyncio.to_thread(encode)
+                await context.write(reply)
+            else:
+                stored = self.outbox.add(request.mm_hash, encoded.embedding)
+                await context.write(reply)
+                await asyncio.shield(stored)
+        finally:
+            self._calls -= 1
+
+    async def _encode(self, request: encoder_pb2.EncodeRequest, context: GrpcContext) -> Encoded:
         if self.runner.refusal:
             await context.abort(grpc.StatusCode.OUT_OF_RANGE, self.runner.refusal)
-        unit, arrived = UnitData(request.data, tuple(request.shape)), time.monotonic()
         try:
+            unit = await self._units.get(request.unit)
             patches = self.runner.patches(unit)
+        except TransportError as error:
+            await context.abort(grpc.StatusCode.ABORTED, str(error))
         except ValueError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         if self._adapters.lacks(request.adapter):
             await context.abort(grpc.StatusCode.NOT_FOUND, "it lacks the adapter")
         result: asyncio.Future[Encoded] = asyncio.get_running_loop().create_future()
-        self._calls += 1
         try:
             with self._adapters.using(request.adapter) as adapter:
                 self._queue.append(QueuedUnit(unit, patches, adapter, result))
                 self._arrival.set()
-                encoded = await result
-            pushing = time.monotonic()
-            tensors = {"embedding": encoded.embedding}
-            entry = await asyncio.to_thread(codec.encode, request.mm_hash, tensors)
-            stored = not request.direct and await self._push(request.mm_hash, entry)
+                return await result
         except Exception as error:
             await context.abort(grpc.StatusCode.DATA_LOSS, f"encoding failed: {error!r}")
-        finally:
-            self._calls -= 1
-        return encoder_pb2.EncodeReply(
-            queue_seconds=encoded.started - arrived,
-            encode_seconds=encoded.seconds,
-            push_seconds=time.monotonic() - pushing,
-            entry=b"" if stored else entry,
-        )
-
-    async def _push(self, mm_hash: bytes, entry: bytes) -> bool:
-        try:
-            await self._ec.push(mm_hash, entry)
-        except EcError as error:
-            if self._store_works:
-                log.warning("Embeddings go through the gateway until the store works: %s", error)
-            self._store_works = False
-        else:
-            self._store_works = True
-        return self._store_works
 
     async def _next_batch(self) -> list[QueuedUnit]:
         """Waits for the oldest queued units that fit the patch budget and share one adapter."""

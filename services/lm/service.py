@@ -7,7 +7,7 @@ import logging
 import grpc
 from grpc import StatusCode
 
-from triptych.connectors.ec import EcConnector
+from triptych.connectors.ec.reader import EmbeddingReader
 from triptych.connectors.kv.consumer import KvConsumer
 from triptych.connectors.kv.producer import KvProducer
 from triptych.connectors.transports.selection import Transports
@@ -50,7 +50,8 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         settings: Settings,
         family: DecoderFamily,
         runner: Runner,
-        ec: EcConnector,
+        embeddings: EmbeddingReader,
+        encoder_cache_tokens: int,
         replica: ReplicaStatus,
         transports: Transports,
         adapters: AdapterCache,
@@ -58,7 +59,7 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         self.runner = runner
         slots = runner.state_slots
         states = RecurrentStatePool(slots, runner.keeps_snapshots) if slots else None
-        encoder_cache = EncoderCache(settings.encoder_cache_tokens)
+        encoder_cache = EncoderCache(encoder_cache_tokens)
         window = WindowCache(runner.window_pool) if runner.window_pool else None
         cache = CacheManager(BlockPool(runner.num_blocks), encoder_cache, states, window)
         budgets = runner.prefill_tokens, runner.prefill_tokens_beside_decodes
@@ -71,7 +72,8 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
             self._consumer = KvConsumer(runner.page_pools(), transports)
             if replica.role == Role.PREFILL:
                 self._producer.export()
-        self._ec, self._compatibility_id = ec, replica.compatibility_id
+        self.embeddings = embeddings
+        self._compatibility_id = replica.compatibility_id
         self._logs = settings.log_requests
         self._grammars = GrammarCompiler(family.checkpoint, family.decoder.vocab_size)
         self.adapters = adapters
@@ -87,7 +89,7 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         self._shared = StreamShared(
             engine,
             self.runner.state,
-            self._ec,
+            self.embeddings,
             self._grammars,
             self._producer,
             self._consumer,
@@ -137,6 +139,7 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         await asyncio.to_thread(self.engine.close)
         if self._consumer:
             await self._consumer.close()
+        await self.embeddings.close()
         self._grammars.close()
 
     def _deliver(self, events: Events) -> None:

@@ -1,7 +1,6 @@
 """One request on an LM replica, between its gateway's session and the engine."""
 
 import asyncio
-import logging
 from collections import Counter
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
@@ -9,8 +8,7 @@ from typing import Any
 
 from grpc import StatusCode
 
-from triptych.connectors import codec
-from triptych.connectors.ec import EcConnector
+from triptych.connectors.ec import reader
 from triptych.connectors.kv.consumer import KvConsumer
 from triptych.connectors.kv.interface import KvLostError
 from triptych.connectors.kv.producer import KvProducer, Lease
@@ -25,8 +23,6 @@ from triptych.services.lm.session import GatewaySession
 from triptych.services.lm.wire import token_message
 from triptych.services.tokenizer.grammars import GrammarCompiler
 
-log = logging.getLogger(__name__)
-
 MAX_MISSES = 3  # For one unit. After the first, it comes through the gateway.
 
 
@@ -36,7 +32,7 @@ class StreamShared:
 
     engine: Engine
     state: RequestStates
-    ec: EcConnector
+    embeddings: reader.EmbeddingReader
     grammars: GrammarCompiler
     # Prefill and decode replicas have both, and an lm replica has neither.
     producer: KvProducer | None
@@ -66,7 +62,8 @@ class LmStream:
         self.sequence, self.request_id, self._ticket = sequence, start.request_id, start.ticket
         # Units that the gateway was asked for; those of them that it has reported ready; and those
         # that have space in the encoder cache. A unit is pulled once it is ready and has space.
-        self._asked, self._ready = set[bytes](), set[bytes]()
+        self._asked = set[bytes]()
+        self._ready: dict[bytes, lm_pb2.Ready] = {}
         self._reserved: dict[bytes, Unit] = {}
         self._misses: Counter[bytes] = Counter()
         self._lease: Lease | None = None
@@ -97,16 +94,16 @@ class LmStream:
                 self._lease.renew()
             case "first_token" if not self._first_token.done():
                 self._first_token.set_result(command.first_token)
-            case "ready" if unit := self._reserved.get(command.ready):
-                self._spawn(self._take_embedding(unit))
             case "ready":
-                self._ready.add(command.ready)
-            case "embedding" if unit := self._reserved.get(command.embedding.mm_hash):
-                self._spawn(self._take_embedding(unit, command.embedding.entry))
-            case (
-                "embedding"
-            ):  # Nothing bounds the entries that have no space yet, so it is dropped.
-                self._asked.discard(command.embedding.mm_hash)
+                self._on_ready(command.ready)
+
+    def _on_ready(self, ready: lm_pb2.Ready) -> None:
+        if unit := self._reserved.get(ready.mm_hash):
+            self._spawn(self._take_embedding(unit, ready))
+        elif ready.entry:  # Nothing bounds the entries that have no space yet, so it is dropped.
+            self._asked.discard(ready.mm_hash)
+        else:
+            self._ready[ready.mm_hash] = ready
 
     def handle(self, event: events.Event) -> None:
         if self._closed:
@@ -123,8 +120,7 @@ class LmStream:
                 for unit in units:
                     self._reserved[unit.mm_hash] = unit
                     if unit.mm_hash in self._ready:
-                        self._ready.remove(unit.mm_hash)
-                        self._spawn(self._take_embedding(unit))
+                        self._spawn(self._take_embedding(unit, self._ready.pop(unit.mm_hash)))
             case events.PagesComputed(pages, complete):
                 (self._lease or self._grant_lease()).update(pages, complete)
             case events.Preempted():
@@ -158,14 +154,13 @@ class LmStream:
             self._asked.update(new)
             self._session.event(self._call).need.mm_hashes.extend(new)
 
-    async def _take_embedding(self, unit: Unit, entry: bytes | None = None) -> None:
-        """Gives the engine a unit's embedding: from this entry, or else from the EC connector."""
-        key, embedding = unit.mm_hash, None
-        if entry := entry or await self._shared.ec.pull(key):
-            try:
-                embedding = (await asyncio.to_thread(codec.decode, key, entry)).get("embedding")
-            except codec.BadEntryError as error:
-                log.warning("The store's entry %s is bad: %s.", key.hex(), error)
+    async def _take_embedding(self, unit: Unit, ready: lm_pb2.Ready) -> None:
+        """Reads a unit's embedding, and gives it to the engine."""
+        key = unit.mm_hash
+        if entry := ready.entry:
+            embedding = await reader.decode(key, entry)
+        else:
+            embedding = await self._shared.embeddings.read(key, ready.encoder)
         if embedding is not None and embedding.shape == self._shared.state.embedding_shape(unit):
             self._asked.discard(key)
             self._reserved.pop(key, None)

@@ -26,6 +26,9 @@ KV_MEMORY_FRACTION = 0.3
 SEQUENCES, NEURON_SEQUENCES = 256, 8
 # Adapters' share of what is free once KV is allocated. A GPU's replica has that to itself.
 ADAPTER_MEMORY_FRACTION, GPU_ADAPTER_MEMORY_FRACTION = 0.1, 0.5
+# Likewise for embeddings. Beyond the rows of 64 pictures of 1080p, the store is the better cache.
+EMBEDDING_MEMORY_FRACTION, GPU_EMBEDDING_MEMORY_FRACTION = 0.1, 0.3
+MIN_EMBEDDING_ROWS, MAX_EMBEDDING_ROWS = 8192, 64 * 2048
 ENCODER_SHARE = 0.15  # The share of a GPU's memory left to an encoder in an LM's replica.
 # Model types whose activations outgrow float16's range: Gemma 2 and 3, and GLM-4.
 OVERFLOW_IN_FLOAT16 = {"gemma2", "gemma3", "gemma3_text", "glm", "glm4", "glm4v", "glm4v_text"}
@@ -142,3 +145,19 @@ def adapter_cache_bytes(settings: Settings, pool: Pool, runner: Any) -> int:
         free = runner.kernels.gpu.free_memory_during(lambda: None)
         return int(free * GPU_ADAPTER_MEMORY_FRACTION)
     return int(available_memory() * ADAPTER_MEMORY_FRACTION / pool.tensor_parallel)
+
+
+def embedding_value_bytes(settings: Settings, pool: Pool) -> int:
+    return 2 if pool.device is Device.GPU and settings.precision != "float32" else 4
+
+
+def encoder_cache_tokens(settings: Settings, pool: Pool, runner: Any, row_bytes: int) -> int:
+    """The rows of embeddings that an LM replica keeps, from the memory that KV has left."""
+    if settings.encoder_cache_tokens:
+        return settings.encoder_cache_tokens
+    if pool.device is Device.GPU:
+        free = runner.kernels.gpu.free_memory_during(lambda: None)
+        budget = free * GPU_EMBEDDING_MEMORY_FRACTION
+    else:
+        budget = available_memory() * EMBEDDING_MEMORY_FRACTION / pool.tensor_parallel
+    return int(min(max(budget / row_bytes, MIN_EMBEDDING_ROWS), MAX_EMBEDDING_ROWS))

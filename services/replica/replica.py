@@ -93,9 +93,7 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             if not is_gateway:
                 self.transports = Transports(settings.kv_transport, host, address, channels)
                 self.transports.add_to_server(self._server)
-            self._ec = open_connector(
-                settings.ec, lambda: directory.stores, channels, self.transports
-            )
+            self._ec = open_connector(settings.ec, lambda: directory.stores, channels)
         except (EcError, TransportError) as error:
             raise SetupError(str(error)) from None
         try:
@@ -130,10 +128,10 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
         settings, role, status = self.settings, self.pool.role, self._status
         channels, transports = self.channel_config, self.transports
         if role is Role.STORE:
-            from triptych.services.store.service import StoreService
+            from triptych.services.store.service import StoreService, store_bytes
 
             assert transports
-            return [StoreService(settings.store_mb << 20, transports)]
+            return [StoreService(store_bytes(settings.store_mb), transports)]
 
         if role is Role.GATEWAY:
             from triptych.services.gateway.gateway import Gateway
@@ -142,30 +140,11 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             self.gateway = Gateway(settings, ec, self._directory, channels, self.status)
             return [GatewayService(settings, self.gateway, self.shares_ports)]
 
-        from triptych.runners.execution.family import DecoderFamily
-        from triptych.runners.models.registry import open_model
-        from triptych.services.encoder.service import EncoderService
-        from triptych.services.lm.service import LmService
-        from triptych.services.replica import devices
-        from triptych.services.runtime.identity import compatibility_id
+        from triptych.services.replica.model_services import ModelServices
 
-        family = open_model(settings.model, settings.model_impl)
-        status.compatibility_id = compatibility_id(family, settings.precision)
-        pool, adapters, services = self.pool, self._adapters, list[Service]()
-        devices.check_pool(family, pool, settings.precision)
-        status.kernels = devices.kernel_name(pool)
-        if role is not Role.ENCODER:
-            assert isinstance(family, DecoderFamily) and transports
-            runner = devices.open_lm(family, settings, pool, partial(self._ranks.join, host))
-            services.append(LmService(settings, family, runner, ec, status, transports, adapters))
-            status.parts.append("lm")
-        if role is Role.ENCODER or pool.with_encoder:
-            encoder = devices.open_encoder(family, settings, pool)
-            services.insert(0, EncoderService(encoder, ec, status.compatibility_id, adapters))
-            status.parts.insert(0, "encoder")
-        last_runner = [*adapters.loaders.values()][-1]
-        adapters.max_bytes = devices.adapter_cache_bytes(settings, pool, last_runner)
-        return services
+        assert transports
+        model = ModelServices(settings, self.pool, status, ec, transports, self._adapters)
+        return model.build(partial(self._ranks.join, host))
 
     def switch_role(self, pool: str, role: Role) -> None:
         """Moves a replica between a prefill and a decode pool. All that it runs goes on."""

@@ -23,6 +23,8 @@ class Load(BaseModel, frozen=True):
     # Encoders, and for the first field gateways too.
     units_pending: int = 0
     units_encoded: int = 0
+    files_pending: int = 0
+    unit_bytes: int = 0
     unit_seconds: float = 0
     batch_units: int = 0
     # LM replicas, and for the first two fields encoders too.

@@ -6,15 +6,25 @@ from collections.abc import AsyncIterator
 import grpc
 
 from triptych.connectors.channels import CHUNK_BYTES
-from triptych.connectors.ec.store import MIN_TRANSPORT_BYTES
+from triptych.connectors.ec.chunks import MIN_TRANSPORT_BYTES
 from triptych.connectors.transports.arena import PAGE_BYTES
 from triptych.connectors.transports.interface import TransportError, page_runs
 from triptych.connectors.transports.selection import Transports
 from triptych.protos.internal import store_pb2, store_pb2_grpc
 from triptych.services.runtime.load import Load
+from triptych.services.runtime.machine import available_memory
 from triptych.services.runtime.server import GrpcContext, service_names
 from triptych.services.runtime.service import Service
 from triptych.services.store.entries import EntryTable
+
+# The store's share of available memory, and its least default size. It may share its host.
+MEMORY_FRACTION, MIN_BYTES = 0.25, 256 << 20
+
+
+def store_bytes(store_mb: int | None) -> int:
+    if store_mb:
+        return store_mb << 20
+    return max(MIN_BYTES, int(available_memory() * MEMORY_FRACTION))
 
 
 class StoreService(store_pb2_grpc.StoreServicer, Service):
@@ -74,7 +84,7 @@ class StoreService(store_pb2_grpc.StoreServicer, Service):
         if not (entry := self.entries.use(request.mm_hash)):
             return
         with self.entries.reading(entry):
-            if MIN_TRANSPORT_BYTES <= entry.size <= request.max_transport_bytes:
+            if request.by_transport and entry.size >= MIN_TRANSPORT_BYTES:
                 chunk = store_pb2.EntryChunk(memory=self._offer, pages=entry.pages)
                 chunk.total_bytes = entry.size
                 await context.write(chunk)
@@ -82,4 +92,4 @@ class StoreService(store_pb2_grpc.StoreServicer, Service):
             for start in range(0, entry.size, CHUNK_BYTES):
                 pages = entry.pages[start // PAGE_BYTES : (start + CHUNK_BYTES) // PAGE_BYTES]
                 data = self._arena.get(pages, entry.size - start)
-                await context.write(store_pb2.EntryChunk(data=data))
+                await context.write(store_pb2.EntryChunk(total_bytes=entry.size, data=data))

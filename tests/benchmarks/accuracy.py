@@ -18,9 +18,9 @@ from triptych.runners.interface.media import Modality
 from triptych.runners.interface.request import SamplingParams, ScheduledSequence
 from triptych.runners.interface.runner import RunnerConfig
 from triptych.runners.models.registry import open_model
-from triptych.services.gateway.media.images import read_image
 from triptych.services.gateway.prompt.builder import PromptBuilder
 from triptych.services.gateway.request.validation import ChatMessage, Conversation, MediaPart
+from triptych.services.media.images import read_image
 from triptych.services.runtime.machine import usable_cores
 from triptych.services.tokenizer.tokenizer import Tokenizer
 

@@ -20,7 +20,7 @@ from support.cluster import question
 from support.processes import served
 from support.reference import Reference
 from triptych.protos.v1 import admin_pb2
-from triptych.services.gateway.media.loader import CACHED_HANDLES
+from triptych.services.gateway.pipeline.media_loader import CACHED_HANDLES
 
 # Small caches fill within minutes, so that what grows after that is a leak.
 CONFIG = {"version": 1, "precision": "float32", "threads": 1, "kv_cache_mb": 32, "store_mb": 4}

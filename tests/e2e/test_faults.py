@@ -73,14 +73,17 @@ def test_a_poisonous_request_is_given_up_and_its_neighbours_are_not(text_model, 
         assert len(crashes) == 4
 
 
-def test_a_store_that_keeps_nothing_only_slows_service(cluster, reference, monkeypatch):
+@pytest.mark.parametrize(("encoder_keeps", "direct"), [(True, 0), (False, 7)])
+def test_a_store_that_keeps_nothing_only_slows_service(
+    cluster, reference, monkeypatch, encoder_keeps, direct
+):
     monkeypatch.setattr(cluster.service("store").entries, "use", lambda _: None)
-    before, response = (
-        cluster.metric("direct_units_total"),
-        cluster.generate(question(picture(26), max_tokens=5)),
-    )
-    assert tokens_of(response) == reference.greedy([("user", [picture(26)])], 5)[1]
-    assert cluster.metric("direct_units_total") - before == 7
+    if not encoder_keeps:
+        monkeypatch.setattr(cluster.service("encoder").outbox, "take", lambda _: None)
+    before, image = cluster.metric("direct_units_total"), picture(260 + direct)
+    response = cluster.generate(question(image, max_tokens=5))
+    assert tokens_of(response) == reference.greedy([("user", [image])], 5)[1]
+    assert cluster.metric("direct_units_total") - before == direct
 
 
 def test_so_does_a_store_that_is_down(vision_model, reference):

@@ -13,7 +13,6 @@ import torch
 
 from support.cluster import eventually, local_cluster, paused, question, tokens_of
 from support.tiny import picture
-from triptych.connectors import codec
 from triptych.services.gateway.pipeline.lm_call import LmCall
 
 PAIRS = {role: {"replicas": 2} for role in ("encoder", "prefill", "decode")}
@@ -109,15 +108,12 @@ def test_a_lease_lasts_only_while_it_is_renewed(vision_model, monkeypatch, renew
 
 
 def test_an_embedding_of_the_wrong_shape_is_encoded_again(cluster, monkeypatch, reference):
-    ec, pulls = cluster.replica("prefill")._ec, []
-    pull = ec.pull
+    reader, wrong = cluster.service("prefill").embeddings, [torch.ones(1, 48)]
 
-    async def wrong_once(key):
-        pulls.append(key)
-        wrong = codec.encode(key, {"embedding": torch.ones(1, 48)})
-        return wrong if len(pulls) == 1 else await pull(key)
+    async def wrong_once(*arguments, real=reader.read):
+        return wrong.pop() if wrong else await real(*arguments)
 
-    monkeypatch.setattr(ec, "pull", wrong_once)
+    monkeypatch.setattr(reader, "read", wrong_once)
     response = cluster.generate(question(picture(25), max_tokens=5))
     assert response.usage.encoded_units == 8
     assert tokens_of(response) == reference.greedy([("user", [picture(25)])], 5)[1]

@@ -83,7 +83,7 @@ def test_each_role_loads_only_its_own_weights(cluster, reference):
 def test_a_request_that_ends_at_its_first_token_never_reaches_decode(cluster):
     response = cluster.generate(question(picture(5), max_tokens=1, cache_salt="one token"))
     assert len(tokens_of(response)) == 1
-    assert [stage.name for stage in response.stages] == ["prepare", "prefill", "encode"]
+    assert [stage.name for stage in response.stages] == ["prepare", "read", "prefill", "encode"]
 
 
 @pytest.mark.parametrize("precision", [Precision.INT8, Precision.BFLOAT16])

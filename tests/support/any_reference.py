@@ -13,7 +13,8 @@ import transformers
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from support.checkpoint_writer import model_class, read_config
-from support.reference import Reference
+from support.reference import Reference, resize_as_torchvision
+from triptych.runners.models.registry import open_model
 
 
 class AnyReference(Reference):
@@ -46,6 +47,8 @@ class AnyReference(Reference):
         options |= dict.fromkeys(kind.get_attributes()) | {"tokenizer": self.tokenizer}
         if self.sees:
             options["image_processor"] = AutoImageProcessor.from_pretrained(folder, backend="pil")
+            if open_model(str(folder)).tier == "native":
+                resize_as_torchvision(options["image_processor"])
         if "feature_extractor" in options:
             options["feature_extractor"] = transformers.AutoFeatureExtractor.from_pretrained(folder)
         return Processor(**options)

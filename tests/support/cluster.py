@@ -23,6 +23,7 @@ from triptych.services.runtime.keys import ADMIN_KEY
 
 HELD = (
     "buffered_bytes",
+    "files_pending",
     "kv_blocks_used",
     "kv_leases",
     "requests_running",

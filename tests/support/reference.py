@@ -1,7 +1,12 @@
 """transformers in float32, as the reference. A conversation is a list of (role, parts)."""
 
+from unittest import mock
+
+import numpy as np
 import torch
 import transformers
+from PIL.Image import Resampling
+from transformers import image_processing_backends
 
 from support.mllama import as_meta_trained
 
@@ -13,7 +18,8 @@ LLAVA = {
 
 
 class Reference:
-    def __init__(self, model):
+    def __init__(self, model, pillow=False):
+        """With `pillow`, pictures are resized as in the transformers tier."""
         self.sees = hasattr(transformers.AutoConfig.from_pretrained(model), "vision_config")
         kind = "AutoModelForImageTextToText" if self.sees else "AutoModelForCausalLM"
         self.model = getattr(transformers, kind).from_pretrained(model, dtype=torch.float32)
@@ -21,6 +27,8 @@ class Reference:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
         if self.sees:
             self.processor = _processor(model, self.model.config, self.tokenizer)
+            if not pillow:
+                resize_as_torchvision(self.processor.image_processor)
 
     def inputs(self, turns, low=False, **processing):
         if not self.sees:
@@ -55,6 +63,23 @@ class Reference:
         )
         length = inputs["input_ids"].shape[1]
         return length, out.sequences[0, length:].tolist(), torch.cat(out.logits).log_softmax(-1)
+
+
+def resize_as_torchvision(pictures):
+    """Gives a processor of transformers' Pillow back end the pixels of its default one, which needs
+    torchvision. That resizes bytes with this one call of torch's."""
+    modes = {Resampling.BILINEAR: "bilinear", Resampling.BICUBIC: "bicubic"}
+
+    def resize(image, size, resample, real=image_processing_backends.np_resize, **options):
+        if resample not in modes:
+            return real(image, size, resample, **options)
+        batch = torch.from_numpy(np.array(image))[None]
+        resized = torch.nn.functional.interpolate(batch, size, mode=modes[resample], antialias=True)
+        return resized[0].numpy()
+
+    pictures.preprocess = mock.patch.object(image_processing_backends, "np_resize", resize)(
+        pictures.preprocess
+    )
 
 
 def _processor(model, config, tokenizer):

@@ -163,7 +163,7 @@ def plan(processor, image, low=False):
 
 
 def units(processor, image, low=False):
-    return list(processor.split_into_units([image], plan(processor, image, low)))
+    return list(processor.split_into_units([np.array(image)], plan(processor, image, low)))
 
 
 def to_bytes(image, format="PNG", **options):

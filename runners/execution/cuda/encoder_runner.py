@@ -66,9 +66,8 @@ class GpuEncoderRunner(EncoderRunner):
                 staged, copied = self._ring.stage(units)
                 copied.wait()
                 embeddings = self.run_tower(staged, adapter)
-                results = [self.kernels.download(x) for x in embeddings]
                 done = self.kernels.gpu.event()
             done.synchronize()
         except torch.AcceleratorError as error:
             raise DeviceLostError(str(error)) from error
-        return results
+        return embeddings

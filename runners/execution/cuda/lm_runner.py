@@ -123,4 +123,5 @@ class GpuRunner(LmRunner):
         return self._sampler.pending_tokens(seqs)
 
     def take_embedding(self, embedding: Tensor) -> Tensor:
-        return self.kernels.upload(embedding.to(self.kernels.dtype))
+        embedding = embedding.to(self.kernels.dtype)
+        return self.kernels.upload(embedding) if embedding.is_cpu else embedding

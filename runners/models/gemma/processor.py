@@ -3,11 +3,17 @@
 import math
 from collections.abc import Iterable, Iterator
 
-from PIL.Image import Image, Resampling
+from PIL.Image import Resampling
 
 from triptych.runners.interface import media
 from triptych.runners.interface.errors import SetupError
-from triptych.runners.interface.media import MediaMetadata, MediaPlan, ProcessingOptions, UnitData
+from triptych.runners.interface.media import (
+    MediaMetadata,
+    MediaPlan,
+    Pixels,
+    ProcessingOptions,
+    UnitData,
+)
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.loading.model_config import full_config
 from triptych.runners.models import processing
@@ -40,7 +46,7 @@ class Gemma3Processor(media.MediaProcessor):
         size, units = (self._side, self._side), media.consecutive_units(1, tokens)
         return MediaPlan(metadata.kind, size, text, units, bidirectional=True)
 
-    def split_into_units(self, pictures: Iterable[Image], plan: MediaPlan) -> Iterator[UnitData]:
+    def split_into_units(self, pictures: Iterable[Pixels], plan: MediaPlan) -> Iterator[UnitData]:
         return processing.resized_units(pictures, plan, self.image_options)
 
     def patches(self, shape: tuple[int, ...]) -> int:
@@ -114,7 +120,7 @@ class Gemma4Processor(media.MediaProcessor):
         """A spectrogram has frames of 20 ms, 10 ms apart, and a row stands for four of them."""
         return math.ceil((samples - 1) // (self.sampling_rate // 100) / 4)
 
-    def split_into_units(self, pictures: Iterable[Image], plan: MediaPlan) -> Iterator[UnitData]:
+    def split_into_units(self, pictures: Iterable[Pixels], plan: MediaPlan) -> Iterator[UnitData]:
         return processing.resized_units(pictures, plan, self.image_options)
 
     def patches(self, shape: tuple[int, ...]) -> int:

@@ -2,12 +2,19 @@
 
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
+from functools import partial
 
 import numpy as np
-from PIL.Image import Image, Resampling
+from PIL.Image import Resampling
 
 from triptych.runners.interface import media
-from triptych.runners.interface.media import MediaMetadata, MediaPlan, ProcessingOptions, UnitData
+from triptych.runners.interface.media import (
+    MediaMetadata,
+    MediaPlan,
+    Pixels,
+    ProcessingOptions,
+    UnitData,
+)
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.loading.model_config import full_config
 from triptych.runners.models import processing
@@ -106,14 +113,14 @@ class Idefics3Processor(media.MediaProcessor):
         units, size = media.consecutive_units(len(frames), self._tokens), (self.tile, self.tile)
         return MediaPlan(metadata.kind, size, f"{text}\n\n", units, frames=frames, resized=resized)
 
-    def split_into_units(self, pictures: Iterable[Image], plan: MediaPlan) -> Iterator[UnitData]:
-        tile = self.tile
+    def split_into_units(self, pictures: Iterable[Pixels], plan: MediaPlan) -> Iterator[UnitData]:
+        tile, resize = self.tile, partial(processing.resize, resample=self._resample)
         for picture in pictures:
-            picture = picture.resize(plan.resized, self._resample)
+            picture = resize(picture, plan.resized)
             if plan.size != (tile, tile):
-                picture = picture.resize(plan.size, self._resample)
+                picture = resize(picture, plan.size)
                 yield from map(processing.to_unit, processing.split_into_tiles(picture, tile))
-            yield processing.to_unit(picture.resize((tile, tile), self._resample))
+            yield processing.to_unit(resize(picture, (tile, tile)))
 
     def patches(self, shape: tuple[int, ...]) -> int:
         return self._side**2 if shape == self.typical_shape else 0

@@ -3,12 +3,18 @@
 import math
 from collections.abc import Iterable, Iterator
 
-import PIL.Image
-from PIL.Image import Image, Resampling
+import numpy as np
+from PIL.Image import Resampling
 
 from triptych.runners.interface import media
 from triptych.runners.interface.errors import UnsupportedVariantError
-from triptych.runners.interface.media import MediaMetadata, MediaPlan, ProcessingOptions, UnitData
+from triptych.runners.interface.media import (
+    MediaMetadata,
+    MediaPlan,
+    Pixels,
+    ProcessingOptions,
+    UnitData,
+)
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.loading.model_config import full_config
 from triptych.runners.models import processing
@@ -51,17 +57,18 @@ class LlavaProcessor(media.MediaProcessor):
         units = media.consecutive_units(1, tokens)
         return MediaPlan(metadata.kind, size, PLACEHOLDER * tokens, units, resized=resized)
 
-    def split_into_units(self, pictures: Iterable[Image], plan: MediaPlan) -> Iterator[UnitData]:
+    def split_into_units(self, pictures: Iterable[Pixels], plan: MediaPlan) -> Iterator[UnitData]:
         [picture], tile = pictures, self.tile
         left, top = ((side - tile) // 2 for side in plan.resized)
-        box = (left, top, left + tile, top + tile)
         if max(plan.resized) <= LONGEST_STRIP * tile:
-            yield processing.to_unit(picture.resize(plan.resized, self._resample).crop(box))
-        else:
-            x, y = picture.width / plan.resized[0], picture.height / plan.resized[1]
-            right, bottom = min(picture.width, box[2] * x), min(picture.height, box[3] * y)
-            source = (left * x, top * y, right, bottom)
-            yield processing.to_unit(picture.resize(plan.size, self._resample, source))
+            resized = processing.resize(picture, plan.resized, self._resample)
+            yield processing.to_unit(resized[top : top + tile, left : left + tile])
+            return
+        image = processing.as_image(picture)
+        x, y = image.width / plan.resized[0], image.height / plan.resized[1]
+        right, bottom = min(image.width, (left + tile) * x), min(image.height, (top + tile) * y)
+        kept = image.resize(plan.size, self._resample, (left * x, top * y, right, bottom))
+        yield processing.to_unit(np.asarray(kept))
 
     def patches(self, shape: tuple[int, ...]) -> int:
         return self.side**2 + 1 if shape == self.typical_shape else 0
@@ -108,13 +115,13 @@ class LlavaNextProcessor(LlavaProcessor):
             resized = min(size[0], math.ceil(width * y_scale)), size[1]
         return MediaPlan(metadata.kind, size, PLACEHOLDER * tokens, units, layout, resized=resized)
 
-    def split_into_units(self, pictures: Iterable[Image], plan: MediaPlan) -> Iterator[UnitData]:
+    def split_into_units(self, pictures: Iterable[Pixels], plan: MediaPlan) -> Iterator[UnitData]:
         [picture], tile = pictures, self.tile
-        yield processing.to_unit(picture.resize((tile, tile), self._resample))
+        yield processing.to_unit(processing.resize(picture, (tile, tile), self._resample))
         if kept := kept_tiles(plan.layout, self.side):
             left, top = ((plan.size[axis] - plan.resized[axis]) // 2 for axis in (0, 1))
-            canvas = PIL.Image.new("RGB", plan.size)
-            canvas.paste(picture.resize(plan.resized, self._resample), (left, top))
+            resized = processing.resize(picture, plan.resized, self._resample)
+            canvas = processing.on_black(resized, plan.size, left, top)
             tiles = processing.split_into_tiles(canvas, tile)
             yield from (processing.to_unit(tiles[y * plan.size[0] // tile + x]) for y, x in kept)
 

@@ -3,11 +3,17 @@
 import math
 from collections.abc import Iterable, Iterator
 
-from PIL.Image import Image, Resampling
+from PIL.Image import Resampling
 
 from triptych.runners.interface import media
 from triptych.runners.interface.errors import UnsupportedVariantError
-from triptych.runners.interface.media import MediaMetadata, MediaPlan, ProcessingOptions, UnitData
+from triptych.runners.interface.media import (
+    MediaMetadata,
+    MediaPlan,
+    Pixels,
+    ProcessingOptions,
+    UnitData,
+)
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.loading.model_config import full_config
 from triptych.runners.models import processing
@@ -54,7 +60,7 @@ class PixtralProcessor(media.MediaProcessor):
         )
         return MediaPlan(metadata.kind, size, text, media.consecutive_units(1, rows * columns))
 
-    def split_into_units(self, pictures: Iterable[Image], plan: MediaPlan) -> Iterator[UnitData]:
+    def split_into_units(self, pictures: Iterable[Pixels], plan: MediaPlan) -> Iterator[UnitData]:
         return processing.resized_units(pictures, plan, self.image_options)
 
     def patches(self, shape: tuple[int, ...]) -> int:

@@ -3,11 +3,16 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-import PIL.Image
-from PIL.Image import Image, Resampling
+from PIL.Image import Resampling
 
 from triptych.runners.interface import media
-from triptych.runners.interface.media import MediaMetadata, MediaPlan, ProcessingOptions, UnitData
+from triptych.runners.interface.media import (
+    MediaMetadata,
+    MediaPlan,
+    Pixels,
+    ProcessingOptions,
+    UnitData,
+)
 from triptych.runners.interface.request import NO_END
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.loading.model_config import full_config
@@ -63,11 +68,11 @@ class MllamaProcessor(media.MediaProcessor):
         """Spans the sequence from the picture's token on. Earlier tokens do not depend on it."""
         return [(positions[0], NO_END, plan.units[0][2])], (positions[0], *plan.layout)
 
-    def split_into_units(self, pictures: Iterable[Image], plan: MediaPlan) -> Iterator[UnitData]:
-        [picture], canvas = pictures, PIL.Image.new("RGB", plan.size)
+    def split_into_units(self, pictures: Iterable[Pixels], plan: MediaPlan) -> Iterator[UnitData]:
+        [picture] = pictures
         resample = Resampling(self.image_options.get("resample", Resampling.BILINEAR))
-        canvas.paste(picture.resize(plan.resized, resample))
-        yield processing.to_unit(canvas)
+        resized = processing.resize(picture, plan.resized, resample)
+        yield processing.to_unit(processing.on_black(resized, plan.size))
 
     def patches(self, shape: tuple[int, ...]) -> int:
         known = shape in [(y * self.tile, x * self.tile, 3) for y, x in self.ratios]

@@ -3,10 +3,14 @@
 import math
 from collections.abc import Iterable, Iterator
 
-from PIL.Image import Image
-
 from triptych.runners.interface import media
-from triptych.runners.interface.media import MediaMetadata, MediaPlan, ProcessingOptions, UnitData
+from triptych.runners.interface.media import (
+    MediaMetadata,
+    MediaPlan,
+    Pixels,
+    ProcessingOptions,
+    UnitData,
+)
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.loading.model_config import full_config
 from triptych.runners.models import processing
@@ -36,7 +40,7 @@ class Qwen2AudioProcessor(media.MediaProcessor):
             lambda rows: WRAPPED(PLACEHOLDER * rows),
         )
 
-    def split_into_units(self, pictures: Iterable[Image], plan: MediaPlan) -> Iterator[UnitData]:
+    def split_into_units(self, pictures: Iterable[Pixels], plan: MediaPlan) -> Iterator[UnitData]:
         raise TypeError("this model takes no pictures")
 
     def patches(self, shape: tuple[int, ...]) -> int:

@@ -6,10 +6,16 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from PIL.Image import Image, Resampling
+from PIL.Image import Resampling
 
 from triptych.runners.interface import media
-from triptych.runners.interface.media import MediaMetadata, MediaPlan, ProcessingOptions, UnitData
+from triptych.runners.interface.media import (
+    MediaMetadata,
+    MediaPlan,
+    Pixels,
+    ProcessingOptions,
+    UnitData,
+)
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.loading.model_config import full_config
 from triptych.runners.models import processing
@@ -87,13 +93,13 @@ class Qwen25VlProcessor(media.MediaProcessor):
         """How far M-RoPE's time moves for a unit of so many seconds."""
         return np.float32(seconds) * self.tower_config["tokens_per_second"]
 
-    def split_into_units(self, pictures: Iterable[Image], plan: MediaPlan) -> Iterator[UnitData]:
+    def split_into_units(self, pictures: Iterable[Pixels], plan: MediaPlan) -> Iterator[UnitData]:
         resample = Resampling(self.image_options.get("resample", Resampling.BICUBIC))
-        resized = (picture.resize(plan.size, resample).tobytes() for picture in pictures)
+        resized = (processing.rgb(processing.resize(p, plan.size, resample)) for p in pictures)
         while group := list(itertools.islice(resized, self._pair)):
             if len(group) > 1:  # The tower itself repeats a lone picture.
                 group += group[-1:] * (self._pair - len(group))
-            yield UnitData(b"".join(group), (len(group), *plan.size[::-1], 3))
+            yield processing.as_unit(np.stack(group) if len(group) > 1 else group[0][None])
 
     def patches(self, shape: tuple[int, ...]) -> int:
         if len(shape) != 4 or shape[0] not in (1, self._pair) or shape[3] != 3:

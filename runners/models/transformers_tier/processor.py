@@ -12,7 +12,13 @@ import PIL.Image
 from PIL.Image import Image, Resampling
 
 from triptych.runners.interface import media
-from triptych.runners.interface.media import MediaMetadata, MediaPlan, ProcessingOptions, UnitData
+from triptych.runners.interface.media import (
+    MediaMetadata,
+    MediaPlan,
+    Pixels,
+    ProcessingOptions,
+    UnitData,
+)
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.loading.inquiry import one_line
 from triptych.runners.loading.model_config import auto_config
@@ -132,7 +138,7 @@ class TransformersProcessor(media.MediaProcessor):
         text, rows, grid = self._expansion(size)
         return MediaPlan(metadata.kind, size, text, media.consecutive_units(1, rows), grid)
 
-    def split_into_units(self, pictures: Iterable[Image], plan: MediaPlan) -> Iterator[UnitData]:
+    def split_into_units(self, pictures: Iterable[Pixels], plan: MediaPlan) -> Iterator[UnitData]:
         return processing.resized_units(pictures, plan, {"resample": Resampling.BICUBIC})
 
     def patches(self, shape: tuple[int, ...]) -> int:

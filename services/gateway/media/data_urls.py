@@ -2,7 +2,7 @@
 
 from urllib.parse import unquote_to_bytes
 
-from triptych.services.gateway.request.errors import MediaError
+from triptych.services.media.errors import MediaError
 
 MAX_ESCAPES = 1 << 23  # Each takes some 50 bytes of memory while it is read.
 

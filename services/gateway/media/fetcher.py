@@ -14,7 +14,7 @@ import httpx
 from triptych import __version__
 from triptych.services.config.settings import Settings
 from triptych.services.gateway.request.admission import AdmissionTicket
-from triptych.services.gateway.request.errors import MediaError
+from triptych.services.media.errors import MediaError
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 

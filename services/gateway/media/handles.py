@@ -10,7 +10,7 @@ import contextlib
 from pydantic import BaseModel, ConfigDict
 
 from triptych.runners.interface.media import MediaMetadata, ProcessingOptions
-from triptych.services.gateway.request.errors import MediaError
+from triptych.services.media.errors import MediaError
 
 PREFIX = "triptych:1:"  # The prefix includes the format's version.
 MAX_LENGTH = 1 << 20

@@ -9,8 +9,9 @@ from typing import Any
 from triptych.protos.v1.inference_pb2 import MediaOptions
 from triptych.runners.interface.media import MediaProcessor, ProcessingOptions
 from triptych.services.config.settings import Limits, Settings
-from triptych.services.gateway.media.documents import PageOptions
-from triptych.services.gateway.request.errors import MediaError, invalid
+from triptych.services.gateway.request.errors import invalid
+from triptych.services.media.documents import PageOptions
+from triptych.services.media.errors import MediaError
 
 FRAME_OPTIONS = {"num_frames", "fps"}
 MIN_DPI, MAX_DPI = 18, 1200

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from triptych.services.gateway.media.audio import Samples
+from triptych.services.media.audio import Samples
 
 MIN_SECONDS = 1.0  # Anything shorter could be one held vowel.
 FRAME_SECONDS = 0.032  # Frames of the spectrum overlap by half.

@@ -1,7 +1,7 @@
 """The state that every task keeps for an admitted request."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from triptych.services.gateway.observability.timeline import Timeline
 from triptych.services.gateway.pipeline.adapters import LoraAdapter
@@ -21,6 +21,13 @@ class RequestContext:
     priority: int
     adapter: LoraAdapter
     mm_hasher: MmHasher
+    # This stack is unwound once the request's prompt has been computed, or else with `held`.
+    until_prefill: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    # The units that the request has asked for. To find one of them again is no reuse.
+    claimed_units: set[bytes] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.held.enter_context(self.until_prefill)
 
     @property
     def prefix_salt(self) -> bytes:

@@ -3,14 +3,19 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, Protocol
+
+from grpc import StatusCode
 
 from triptych.connectors.ec import EcConnector
-from triptych.protos.internal import encoder_pb2
+from triptych.protos.internal import encoder_pb2, lm_pb2
 from triptych.runners.interface.media import UnitData
+from triptych.services.gateway.media.inspection import errors_for
 from triptych.services.gateway.observability.metrics import Metrics
+from triptych.services.gateway.observability.timeline import Timeline
 from triptych.services.gateway.pipeline.adapters import LoraAdapter
 from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.pipeline.retries import RetryPolicy
@@ -20,50 +25,58 @@ from triptych.services.gateway.routing.peer import Peer, PeerError
 from triptych.services.gateway.routing.registry import PeerRegistry
 from triptych.services.runtime.identity import MmHasher, content_digest
 
-MakeUnit = Callable[[], Awaitable[UnitData]]
-OnReady = Callable[[bytes, bytes], None]  # It takes an mm_hash and its entry, empty if stored.
-# A file's mm_hashes, and a function that makes each unit. A file sent as a handle has no functions.
-FileUnits = tuple[Sequence[bytes], Sequence[MakeUnit]]
+
+class UnitSource(Protocol):
+    def locate(
+        self, peer: Peer, only_there: bool
+    ) -> contextlib.AbstractAsyncContextManager[encoder_pb2.Unit]:
+        """Gives a unit in a form that this encoder can read during the block. With `only_there`,
+        it must not lie on another encoder. Raises PeerError or MediaError."""
 
 
-def hash_units(units: Sequence[UnitData], mm_hasher: MmHasher) -> FileUnits:
-    """Returns units that are already in memory as one file's."""
-
-    async def make(unit: UnitData) -> UnitData:
-        return unit
-
-    hashes = [mm_hasher.mm_hash(content_digest(unit)) for unit in units]
-    return hashes, [partial(make, unit) for unit in units]
+# A file's mm_hashes, and each unit's source. A file that was sent as a handle has no sources.
+FileUnits = tuple[Sequence[bytes], Sequence[UnitSource]]
 
 
 @dataclass(frozen=True)
-class EncodeResult:
+class _InlineUnit:
+    unit: UnitData
+
+    @contextlib.asynccontextmanager
+    async def locate(self, peer: Peer, only_there: bool) -> AsyncIterator[encoder_pb2.Unit]:
+        yield encoder_pb2.Unit(shape=self.unit.shape, data=bytes(self.unit.data))
+
+
+def hash_units(units: Sequence[UnitData], mm_hasher: MmHasher) -> FileUnits:
+    """Returns units that are in the gateway's own memory as one file's."""
+    hashes = [mm_hasher.mm_hash(content_digest(unit)) for unit in units]
+    return hashes, list(map(_InlineUnit, units))
+
+
+@dataclass(frozen=True)
+class EncoderRun:
     """Where and when a unit was encoded."""
 
     replica: str
     started: float
     ended: float
-    entry: bytes  # The serialised embedding is here only if the store does not have it.
 
 
-Encoding = asyncio.Task[EncodeResult | None]  # The result is None for a hit in the store.
+@dataclass(eq=False)
+class Encoding:
+    """One unit's way to an embedding, which all requests that need it share."""
 
-
-@dataclass(frozen=True)
-class _EncodeJob:
     mm_hash: bytes
-    make: MakeUnit
+    source: UnitSource
     adapter: LoraAdapter
     direct: bool
-    counts_reuse: bool
-
-
-@dataclass
-class _SharedEncode:
-    task: Encoding
     position: QueuePosition
-    direct: bool
+    # This is set once the embedding can be read. The task goes on until the store has it.
+    ready: asyncio.Future[lm_pb2.Ready] = field(default_factory=asyncio.Future)
+    task: asyncio.Task[None] = field(init=False)
+    run: EncoderRun | None = None  # It stays None for a hit in the store.
     waiters: int = 0
+    recorded_in: set[Timeline] = field(default_factory=set)
 
 
 class EncodeCoordinator:
@@ -74,7 +87,7 @@ class EncodeCoordinator:
     ) -> None:
         """`stores` says that entries belong in the store, so one in a reply counts as a fault."""
         self._peers, self.ec, self._metrics, self._stores = peers, ec, metrics, stores
-        self._shared: dict[bytes, _SharedEncode] = {}
+        self._shared: dict[bytes, Encoding] = {}
         self._quarantine = asyncio.Lock()
         self.dispatcher = EncoderDispatcher(peers)
 
@@ -83,133 +96,160 @@ class EncodeCoordinator:
 
     @contextlib.contextmanager
     def claim(
-        self,
-        units: Mapping[bytes, MakeUnit],
-        direct: bool,
-        ctx: RequestContext,
-        counts_reuse: bool = True,
+        self, units: Mapping[bytes, UnitSource], direct: bool, ctx: RequestContext
     ) -> Iterator[list[Encoding]]:
-        """Yields a task for each hash. Do not cancel one: that happens when its last claim ends.
+        """Yields an encoding for each hash. One is cancelled if all its claims end too soon.
 
-        With `direct`, entries bypass the store, which may have failed them, and come in the result.
+        With `direct`, entries bypass the store, which may have failed them, and come in `ready`.
         """
-        hashes, priority = list(units), ctx.priority
-
-        def can_join(mm_hash: bytes) -> bool:
-            shared = self._shared.get(mm_hash)
-            return shared is not None and not shared.task.done() and shared.direct >= direct
-
-        new = [mm_hash for mm_hash in hashes if not can_join(mm_hash)]
-        if counts_reuse:
-            self._metrics.reused_units.labels("shared").inc(len(hashes) - len(new))
-        stored = asyncio.create_task(self._find_stored([] if direct else new))
+        new = [mm_hash for mm_hash in units if not self._can_join(mm_hash, direct)]
+        first_claims = units.keys() - ctx.claimed_units
+        ctx.claimed_units.update(first_claims)
+        self._metrics.reused_units.labels("shared").inc(len(first_claims.difference(new)))
+        stored = asyncio.create_task(self._find_stored([] if direct else new, first_claims))
         for mm_hash in new:
-            position = self.dispatcher.new_position(priority)
-            job = _EncodeJob(mm_hash, units[mm_hash], ctx.adapter, direct, counts_reuse)
-            task = asyncio.create_task(self._encode_if_missing(job, stored, position))
-            self._shared[mm_hash] = _SharedEncode(task, position, direct)
-        claimed = {mm_hash: self._shared[mm_hash] for mm_hash in hashes}
-        for shared in claimed.values():
-            shared.waiters += 1
-            self.dispatcher.promote(shared.position, priority)
+            position = self.dispatcher.new_position(ctx.priority)
+            encoding = Encoding(mm_hash, units[mm_hash], ctx.adapter, direct, position)
+            encoding.task = asyncio.create_task(self._encode_if_missing(encoding, stored))
+            encoding.task.add_done_callback(partial(self._end, encoding))
+            self._shared[mm_hash] = encoding
+        claimed = [self._shared[mm_hash] for mm_hash in units]
+        for encoding in claimed:
+            encoding.waiters += 1
+            self.dispatcher.promote(encoding.position, ctx.priority)
         try:
-            yield [claimed[mm_hash].task for mm_hash in hashes]
+            yield claimed
         finally:
-            for mm_hash, shared in claimed.items():
-                shared.waiters -= 1
-                if shared.waiters:
-                    continue
-                if not shared.task.cancel() and not shared.task.cancelled():
-                    shared.task.exception()  # Otherwise asyncio logs it as never retrieved.
-                if self._shared.get(mm_hash) is shared:
-                    del self._shared[mm_hash]
+            for encoding in claimed:
+                encoding.waiters -= 1
+                if not encoding.waiters and encoding.ready.cancel():
+                    encoding.task.cancel()
 
-    async def _find_stored(self, hashes: list[bytes]) -> set[bytes]:
+    def _can_join(self, mm_hash: bytes, direct: bool) -> bool:
+        encoding = self._shared.get(mm_hash)
+        if not encoding or encoding.task.done() or encoding.ready.cancelled():
+            return False
+        return encoding.direct or not direct
+
+    def _end(self, encoding: Encoding, task: asyncio.Task[None]) -> None:
+        if self._shared.get(encoding.mm_hash) is encoding:
+            del self._shared[encoding.mm_hash]
+        if not task.cancelled() and (error := task.exception()) and not encoding.ready.done():
+            encoding.ready.set_exception(error)
+            encoding.ready.exception()  # Otherwise asyncio may log it as never retrieved.
+
+    async def _find_stored(self, hashes: list[bytes], first_claims: set[bytes]) -> set[bytes]:
         present = await self.ec.has(hashes) if hashes else []
-        return {mm_hash for mm_hash, has in zip(hashes, present, strict=True) if has}
+        stored = {mm_hash for mm_hash, has in zip(hashes, present, strict=True) if has}
+        self._metrics.reused_units.labels("store").inc(len(stored & first_claims))
+        return stored
 
     async def _encode_if_missing(
-        self, job: _EncodeJob, stored: asyncio.Task[set[bytes]], position: QueuePosition
-    ) -> EncodeResult | None:
-        if job.mm_hash in await asyncio.shield(stored):
-            if job.counts_reuse:
-                self._metrics.reused_units.labels("store").inc()
-            return None
-        retries, queued = RetryPolicy(self._peers, self._quarantine), time.monotonic()
-        while True:
+        self, encoding: Encoding, stored: asyncio.Task[set[bytes]]
+    ) -> None:
+        if encoding.mm_hash in await asyncio.shield(stored):
+            encoding.ready.set_result(lm_pb2.Ready(mm_hash=encoding.mm_hash))
+            return
+        retries = RetryPolicy(self._peers, self._quarantine)
+        queued, was_unreadable = time.monotonic(), False
+        while not encoding.ready.done():
             try:
                 async with (
                     retries.attempt(),
-                    self.dispatcher.acquire(position) as peer,
-                    job.adapter.send_if_missing("encoder"),
+                    self.dispatcher.acquire(encoding.position) as peer,
+                    encoding.adapter.send_if_missing("encoder"),
                 ):
-                    encoded = await self._encode(peer, job)
-                    self._metrics.unit_wait_seconds.observe(encoded.started - queued)
-                    return encoded
+                    await self._encode(peer, encoding, queued, was_unreadable)
             except PeerError as error:
                 error.raise_if_final()
-                retries.record_failure(str(error), error.accepted)
+                is_unreadable = error.code is StatusCode.ABORTED
+                retries.record_failure(str(error), error.accepted and not is_unreadable)
+                was_unreadable |= is_unreadable
 
-    async def _encode(self, peer: Peer, job: _EncodeJob) -> EncodeResult:
-        unit = await job.make()  # The unit is made this late so that the queue holds no pixels.
-        request = encoder_pb2.EncodeRequest(
-            compatibility_id=self._peers.compatibility_id,
-            mm_hash=job.mm_hash,
-            data=unit.data,
-            shape=unit.shape,
-            direct=job.direct,
-            adapter=job.adapter.digest_of("encoder"),
-        )
-        sent, call = time.monotonic(), peer.encoder.Encode(request, metadata=peer.metadata)
-        with contextlib.closing(peer.track(call)) as tracked:
-            reply = await tracked.wait(call)
-        self._metrics.encoded_units.inc()
-        self._metrics.unit_seconds.observe(reply.encode_seconds)
-        self._metrics.direct_units.inc(self._stores and bool(reply.entry))
-        started = sent + reply.queue_seconds
-        return EncodeResult(peer.status.id, started, time.monotonic(), reply.entry)
+    async def _encode(
+        self, peer: Peer, encoding: Encoding, queued: float, only_there: bool
+    ) -> None:
+        with contextlib.ExitStack() as stack, errors_for(""):
+            async with encoding.source.locate(peer, only_there) as unit:
+                request = encoder_pb2.EncodeRequest(
+                    compatibility_id=self._peers.compatibility_id,
+                    mm_hash=encoding.mm_hash,
+                    unit=unit,
+                    direct=encoding.direct,
+                    adapter=encoding.adapter.digest_of("encoder"),
+                )
+                sent = time.monotonic()
+                call: Any = peer.encoder.Encode(request, metadata=peer.metadata)
+                tracked = stack.enter_context(contextlib.closing(peer.track(call)))
+                reply = await tracked.wait(call.read())
+            encoding.run = EncoderRun(peer.status.id, sent + reply.queue_seconds, time.monotonic())
+            self._metrics.encoded_units.inc()
+            self._metrics.unit_seconds.observe(reply.encode_seconds)
+            self._metrics.unit_wait_seconds.observe(encoding.run.started - queued)
+            self._metrics.direct_units.inc(self._stores and encoding.direct)
+            encoding.ready.set_result(
+                lm_pb2.Ready(
+                    mm_hash=encoding.mm_hash, encoder=peer.status.address, entry=reply.entry
+                )
+            )
+            # The encoder's slot is held until the store has the entry, which bounds its memory.
+            with contextlib.suppress(PeerError):
+                await tracked.wait(call.read())
 
 
 class EmbeddingProvider:
     """Gets one request's units encoded, when its task or its LM replica needs them."""
 
     def __init__(
-        self,
-        coordinator: EncodeCoordinator,
-        files: Sequence[FileUnits],
-        ctx: RequestContext,
-        counts_reuse: bool = True,
+        self, coordinator: EncodeCoordinator, files: Sequence[FileUnits], ctx: RequestContext
     ) -> None:
-        """Without `counts_reuse`, finding a unit is no hit: the request has had it encoded."""
         self._coordinator = coordinator
         self._files = files
         self._ctx = ctx
-        self._counts_reuse = counts_reuse
-        self._units = {h: make for file in files for h, make in zip(*file, strict=False)}
+        self._units = {h: source for file in files for h, source in zip(*file, strict=False)}
 
-    async def ensure(self, hashes: Sequence[bytes], direct: bool, on_ready: OnReady) -> None:
+    async def ensure(
+        self, hashes: Sequence[bytes], direct: bool, on_ready: Callable[[lm_pb2.Ready], None]
+    ) -> None:
         """Has these units encoded unless they are stored, and reports each as it is ready."""
+        await self._ensure(hashes, direct, on_ready)
+
+    async def _ensure(
+        self, hashes: Sequence[bytes], direct: bool, on_ready: Callable[[lm_pb2.Ready], None]
+    ) -> list[Encoding]:
         if from_handles := [mm_hash for mm_hash in hashes if mm_hash not in self._units]:
             await self._check_handles(from_handles, direct)
             for mm_hash in from_handles:
-                on_ready(mm_hash, b"")
+                on_ready(lm_pb2.Ready(mm_hash=mm_hash))
         units = {mm_hash: self._units[mm_hash] for mm_hash in hashes if mm_hash in self._units}
-        timeline = self._ctx.timeline
-        with self._coordinator.claim(units, direct, self._ctx, self._counts_reuse) as tasks:
-            pending, done = dict(zip(tasks, units, strict=True)), asyncio.Queue[Encoding]()
-            for task in tasks:
-                task.add_done_callback(done.put_nowait)
+        with self._coordinator.claim(units, direct, self._ctx) as encodings:
+            pending = {encoding.ready: encoding for encoding in encodings}
+            done = asyncio.Queue[asyncio.Future[lm_pb2.Ready]]()
+            for ready in pending:
+                ready.add_done_callback(done.put_nowait)
             while pending:
-                if encoded := (task := await done.get()).result():
-                    self._ctx.result.usage.encoded_units += 1
-                    timeline.add("encode", encoded.replica, encoded.started, 1, encoded.ended)
-                on_ready(pending.pop(task), encoded.entry if encoded else b"")
+                ready = await done.get()
+                self._record(pending.pop(ready))
+                on_ready(ready.result())
+        return encodings
+
+    def _record(self, encoding: Encoding) -> None:
+        run, timeline = encoding.run, self._ctx.timeline
+        if run and timeline not in encoding.recorded_in:
+            encoding.recorded_in.add(timeline)
+            self._ctx.result.usage.encoded_units += 1
+            timeline.add("encode", run.replica, run.started, 1, run.ended)
+
+    async def store(self, hashes: Sequence[bytes]) -> None:
+        """Has these units encoded, and waits until the store has had its chance to keep them."""
+        encodings = await self._ensure(hashes, False, lambda _: None)
+        if encodings:
+            await asyncio.wait([encoding.task for encoding in encodings])
 
     async def encode_directly(self, hashes: Sequence[bytes]) -> dict[bytes, bytes]:
         """Returns the units' entries by mm_hash, straight from the encoders."""
-        entries: dict[bytes, bytes] = {}
-        await self.ensure(hashes, True, entries.__setitem__)
-        return entries
+        encodings = await self._ensure(hashes, True, lambda _: None)
+        return {encoding.mm_hash: encoding.ready.result().entry for encoding in encodings}
 
     async def _check_handles(self, needed: list[bytes], failed: bool) -> None:
         """Raises if a needed unit is gone, naming every such file so that one retry is enough."""

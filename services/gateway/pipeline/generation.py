@@ -85,9 +85,7 @@ class Generation:
         self._pipeline, self._ctx, self._job, self._output = pipeline, ctx, job, output
         self._spawn, self._on_tokens = spawn, on_tokens
         self.id, self._timeline = ctx.timeline.request_id, ctx.timeline
-        self._embeddings = embeddings.EmbeddingProvider(
-            pipeline.coordinator, job.files, ctx, counts_reuse=job.first_pass
-        )
+        self._embeddings = embeddings.EmbeddingProvider(pipeline.coordinator, job.files, ctx)
         self._block_hasher = BlockHasher(job.prompt.items, ctx.prefix_salt)
         self._retries, self._attempt_tokens = RetryPolicy(pipeline.peers, pipeline.quarantine), 0
         self._usage = ctx.result.usage
@@ -271,6 +269,7 @@ class Generation:
         job, metrics, cached = self._job, self._pipeline.metrics, message.cached_tokens
         self._timeline.add("prefill", call.replica, call.opened, call.prefill_tokens - cached)
         call.end_prefill()
+        self._ctx.until_prefill.close()
         # A resume or a later choice finds the request's own work in the cache, which is no hit.
         if self._output.tokens or not job.leads:
             return

@@ -75,15 +75,9 @@ class LmCall:
         accepted = error.accepted and (not self._is_retry or self._number <= self._session.accepted)
         self._listener.on_error(self, PeerError(self.peer, error.code, error.cause, accepted))
 
-    def send_ready(self, mm_hash: bytes, entry: bytes) -> None:
-        """Tells the replica that a unit is encoded. An empty entry means that the store has it."""
-        if self.closed:
-            return
-        command = self._session.command(self._number)
-        if entry:
-            command.embedding.mm_hash, command.embedding.entry = mm_hash, entry
-        else:
-            command.ready = mm_hash
+    def send_ready(self, ready: lm_pb2.Ready) -> None:
+        if not self.closed:
+            self._session.command(self._number).ready.CopyFrom(ready)
 
     def send_first_token(self, token_id: int) -> None:
         self._session.command(self._number).first_token = token_id

@@ -40,4 +40,4 @@ async def encode_texts(
     provider = embeddings.EmbeddingProvider(coordinator, [(hashes, makers)], ctx)
     entries = await provider.encode_directly(hashes)
     ctx.result.usage.prompt_tokens = sum(unit.shape[0] for unit in units)
-    return np.concatenate([codec.decode_array(key, entries[key], "embedding") for key in hashes])
+    return np.concatenate([codec.decode_array(key, entries[key]) for key in hashes])

@@ -60,7 +60,7 @@ def model_not_found(cause: str, field: str = "model") -> RequestError:
     return RequestError(ErrorDetail.REASON_MODEL_NOT_FOUND, cause, field)
 
 
-def bad_media(field: str, error: "MediaError") -> RequestError:
+def bad_media(field: str, error: Exception) -> RequestError:
     return RequestError(ErrorDetail.REASON_INVALID_MEDIA, str(error), field)
 
 
@@ -128,7 +128,3 @@ def unexpected(error: BaseException, request_id: str) -> RequestError:
 def check_key(keys: Keys, authorization: str, admin: bool) -> None:
     if cause := keys.rejection_reason(authorization, admin):
         raise RequestError(ErrorDetail.REASON_INVALID_API_KEY, cause)
-
-
-class MediaError(Exception):
-    """A media part cannot be fetched or read. The caller knows which part it is."""

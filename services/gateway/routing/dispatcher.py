@@ -14,7 +14,7 @@ from operator import attrgetter
 from triptych.services.config.topology import Role
 from triptych.services.gateway.request.errors import RequestError
 from triptych.services.gateway.routing.peer import Peer
-from triptych.services.gateway.routing.policy import assign_units
+from triptych.services.gateway.routing.policy import assign_units, pick_decoder
 from triptych.services.gateway.routing.registry import PeerRegistry
 
 
@@ -64,6 +64,19 @@ class EncoderDispatcher:
             if not turn.cancel() and not turn.cancelled() and not turn.exception():
                 turn.result().units -= 1
             self._peers.notify()
+
+    @contextlib.asynccontextmanager
+    async def decoder(self) -> AsyncIterator[Peer]:
+        """Waits for an encoder to decode a file on. Raises RequestError.
+
+        The file counts as a unit during the block, so that it wakes a pool that is at zero.
+        """
+        self.units += 1
+        try:
+            peers = self._peers
+            yield pick_decoder(await peers.wait_for("encoder", lambda: peers.ready(Role.ENCODER)))
+        finally:
+            self.units -= 1
 
     async def run(self) -> None:
         peers = self._peers

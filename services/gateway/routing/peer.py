@@ -57,14 +57,12 @@ class Peer(PeerLoad):
         self._uploading = asyncio.Lock()  # One at a time, since the replica buffers each whole.
         self.calls: set[TrackedCall] = set()
 
-    def update(
-        self, status: ReplicaStatus, units: int = 0, streams: int = 0, kv_blocks: int = 0
-    ) -> None:
-        """Applies a poll's result. The counts were this gateway's own when it polled."""
+    def update(self, status: ReplicaStatus, *counts: int) -> None:
+        """Applies a poll's result. The counts are those that `take_report` takes."""
         before, self.status = self.status, status
         if status.id != before.id:
             self.prefixes.clear()
-        self.take_report(Load.of(status), units, streams, kv_blocks)
+        self.take_report(Load.of(status), *counts)
         if (status.id, status.state, status.role) != (before.id, before.state, before.role):
             self._changed()
         if status.state == State.STALLED:

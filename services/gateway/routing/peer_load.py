@@ -14,17 +14,21 @@ class PeerLoad:
         self.load = Load()
         # These count this gateway's work in flight on the replica, and are fresher than any poll.
         self.units = self.streams = self.prefill_tokens = self.kv_blocks = 0
+        self.files = self.others_files = 0  # Those that an encoder is decoding.
         # The last poll gives other gateways' work there, and an encoder's capacity and speed.
         self.others_units = self.others_streams = self.others_kv_blocks = self.max_units = 0
         self.unit_seconds = 1.0
         # The block hashes sent to the replica, least recent first, are a guess at its prefix cache.
         self.prefixes: OrderedDict[bytes, None] = OrderedDict()
 
-    def take_report(self, load: Load, units: int = 0, streams: int = 0, kv_blocks: int = 0) -> None:
+    def take_report(
+        self, load: Load, units: int = 0, streams: int = 0, kv_blocks: int = 0, files: int = 0
+    ) -> None:
         """The counts were this gateway's own when it asked for the report."""
         self.load, running = load, load.requests_running + load.requests_waiting
         self.others_streams = max(0, running - max(streams, self.streams))
         self.others_units = max(0, load.units_pending - max(units, self.units))
+        self.others_files = max(0, load.files_pending - max(files, self.files))
         # This includes the blocks that this gateway's answers have grown by.
         self.others_kv_blocks = max(0, load.kv_blocks_used - max(kv_blocks, self.kv_blocks))
         self.max_units = 2 * load.batch_units  # An encoder never idles between two batches.

@@ -46,6 +46,11 @@ def assign_units(encoders: Sequence[P], waiting: int) -> Iterator[tuple[P, int]]
             heapq.heappush(free, (_finish_time(peer), index, peer))
 
 
+def pick_decoder(encoders: Sequence[P]) -> P:
+    """Picks the encoder with the fewest files to decode, and among equals the fewest units."""
+    return min(encoders, key=lambda p: (p.files + p.others_files, p.units + p.others_units))
+
+
 def _finish_time(peer: PeerLoad) -> float:
     return (peer.units + peer.others_units + 1) * peer.unit_seconds
 

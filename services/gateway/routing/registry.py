@@ -122,7 +122,7 @@ class PeerRegistry:
             ):
                 self._polls_due[address].set()  # It has switched roles.
             unwanted = not peer.listed or self._needs_new_channel(peer)
-            if unwanted and not peer.units and not peer.streams:
+            if unwanted and not peer.units and not peer.files and not peer.streams:
                 del self._peers[address], self._polls_due[address]
                 self._pollers.pop(address).cancel()
 
@@ -149,7 +149,8 @@ class PeerRegistry:
             await peer.channel.close()
 
     async def poll(self, peer: Peer) -> None:
-        own, request = (peer.units, peer.streams, peer.kv_blocks), replica_pb2.DescribeRequest()
+        own = peer.units, peer.streams, peer.kv_blocks, peer.files
+        request = replica_pb2.DescribeRequest()
         timeout = self._channel_config.silence_seconds
         try:
             status = await peer.replica.Describe(request, timeout=timeout, metadata=peer.metadata)

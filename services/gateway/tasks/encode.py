@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from triptych.connectors import codec
 from triptych.connectors.ec import EcConnector
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.services.gateway.media.loader import LoadedMedia
 from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.pipeline.embeddings import EmbeddingProvider
 from triptych.services.gateway.pipeline.generation import Pipeline
+from triptych.services.gateway.pipeline.media_loader import LoadedMedia
 from triptych.services.gateway.request.errors import internal
 
 
@@ -22,7 +22,7 @@ async def encode_media(
     response, usage = api.EncodeResponse(), ctx.result.usage
     usage.media_units = sum(len(file.hashes) for file in media)
     hashes = list(dict.fromkeys(mm_hash for file in media for mm_hash in file.hashes))
-    await provider.ensure(hashes, False, lambda *_: None)
+    await provider.store(hashes)
     for file in media:
         encoded = response.media.add(handle=file.handle.serialize(), info=file.info)
         for mm_hash in file.hashes if with_embeddings else ():
@@ -45,5 +45,5 @@ async def _get_tensor(mm_hash: bytes, ec: EcConnector, provider: EmbeddingProvid
 
 
 async def _to_tensor(mm_hash: bytes, entry: bytes) -> api.Tensor:
-    array = await asyncio.to_thread(codec.decode_array, mm_hash, entry, "embedding")
+    array = await asyncio.to_thread(codec.decode_array, mm_hash, entry)
     return api.Tensor(shape=array.shape, data=array.tobytes())

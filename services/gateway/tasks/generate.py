@@ -11,7 +11,6 @@ from triptych.protos.internal import lm_pb2
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.execution.family import DecoderFamily
 from triptych.services.config.settings import Settings
-from triptych.services.gateway.media.loader import LoadedMedia, MediaLoader
 from triptych.services.gateway.media.options import read_options, read_page_options
 from triptych.services.gateway.output.constraints import checked_grammar
 from triptych.services.gateway.output.grammar_validator import GrammarValidator
@@ -19,6 +18,7 @@ from triptych.services.gateway.output.processor import OutputProcessor, token_lo
 from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.pipeline.embeddings import FileUnits
 from triptych.services.gateway.pipeline.generation import GenerationJob, Pipeline
+from triptych.services.gateway.pipeline.media_loader import LoadedMedia, MediaLoader
 from triptych.services.gateway.pipeline.response_stream import ResponseStream
 from triptych.services.gateway.prompt.builder import Prompt, PromptBuilder
 from triptych.services.gateway.request import validation
@@ -48,7 +48,7 @@ class GenerateTask:
         self.tokenizer = Tokenizer(family.checkpoint)
         self._prompts = PromptBuilder(family, self.tokenizer, settings.chat_template)
         self._grammar_validator = GrammarValidator(family.checkpoint, info.vocabulary_size)
-        self._media = family.processor and MediaLoader(family.processor, settings, pipeline.metrics)
+        self._media = family.processor and MediaLoader(family.processor, settings, pipeline)
         self._end_tokens = frozenset(end_token_ids(family.checkpoint, self.tokenizer))
         placeholders = family.processor.placeholders if family.processor else ()
         self._placeholders = set(map(self.tokenizer.token_to_id, placeholders))
@@ -207,7 +207,7 @@ class GenerateTask:
         if not self._media:
             raise invalid("media_options", f"{self._info.name} takes only text")
         pages = read_page_options(given)
-        return await self._media.load(parts, options, pages, ctx.mm_hasher, limit, ctx.ticket)
+        return await self._media.load(parts, options, pages, limit, ctx)
 
     def _output_format(self, request: ChatRequest, prompt: Prompt) -> OutputFormat:
         names = list(request.conversation.allowed_tools)

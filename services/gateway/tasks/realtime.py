@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 import numpy as np
 
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.services.gateway.media import audio
 from triptych.services.gateway.media.speech import is_steady
 from triptych.services.gateway.request.errors import invalid
 from triptych.services.gateway.tasks.transcribe import Transcriber
+from triptych.services.media import audio
 
 PARTIAL_SECONDS = 1.0  # This much new audio comes between one partial transcript and the next.
 LOWEST_RATE, HIGHEST_RATE = 8_000, 192_000

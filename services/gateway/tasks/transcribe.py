@@ -17,7 +17,6 @@ from triptych.runners.interface.request import NO_END, MediaItem, SamplingParams
 from triptych.runners.models.whisper.family import Whisper
 from triptych.runners.models.whisper.tokens import TIMESTAMP_SECONDS
 from triptych.services.config.settings import Limits
-from triptych.services.gateway.media.audio import Samples, quietest_cut, read_windows
 from triptych.services.gateway.media.speech import amplify_if_quiet, is_steady
 from triptych.services.gateway.output.processor import OutputProcessor
 from triptych.services.gateway.output.words import group_words
@@ -26,8 +25,10 @@ from triptych.services.gateway.pipeline.embeddings import hash_units
 from triptych.services.gateway.pipeline.generation import GenerationJob, Pipeline
 from triptych.services.gateway.pipeline.response_stream import ResponseStream
 from triptych.services.gateway.prompt.builder import Prompt
-from triptych.services.gateway.request.errors import MediaError, bad_media, invalid, too_long
+from triptych.services.gateway.request.errors import bad_media, invalid, too_long
 from triptych.services.gateway.request.sampling import read_sampling
+from triptych.services.media.audio import Samples, quietest_cut, read_windows
+from triptych.services.media.errors import MediaError
 from triptych.services.tokenizer.tokenizer import Tokenizer
 
 # One request runs this many windows at once: enough to spread over encoders, at a megabyte each.

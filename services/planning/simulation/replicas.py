@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 
 from triptych.runners.interface.request import BLOCK_TOKENS, SampledToken, ScheduledSequence
-from triptych.services.config.settings import Settings
 from triptych.services.gateway.routing.peer_load import PeerLoad
 from triptych.services.lm import events
 from triptych.services.lm.cache.block_pool import BlockPool
@@ -18,7 +17,7 @@ from triptych.services.planning.costs import EncoderCosts, LmCosts
 from triptych.services.planning.simulation.clock import Job, SharedDevice
 from triptych.services.runtime.load import Load
 
-ENCODER_CACHE_TOKENS = Settings.model_fields["encoder_cache_tokens"].default
+ENCODER_CACHE_TOKENS = 8192  # The least that a replica has by default.
 TOKEN = SampledToken(1)
 # Up to so many steps that only decode are run as one, unless a command comes. That saves the
 # scheduler most of its calls.

@@ -14,6 +14,7 @@ from support.processes import free_ports, valkey_server
 from support.transports import CHOICES, endpoint, used
 from triptych.connectors.channels import ChannelConfig
 from triptych.connectors.ec import EcError, open_connector
+from triptych.connectors.transports.heap import HostHeap
 from triptych.connectors.transports.interface import TransportError
 from triptych.services.store.service import StoreService
 
@@ -41,8 +42,19 @@ async def store(choice="auto"):
 @contextlib.asynccontextmanager
 async def store_client(service, choice="auto"):
     async with endpoint(choice, ChannelConfig()) as transports:
-        connector = open_connector("store://", lambda: [service.address], None, transports)
-        connector.transports = transports
+        connector = open_connector("store://", lambda: [service.address])
+        connector.transports, connector.heap = transports, HostHeap(64 * MB, transports)
+
+        async def push(mm_hash, data):
+            entry = connector.heap.allocate(len(data))
+            entry[:] = memoryview(data)
+            await connector.push_from(connector.heap, mm_hash, entry)
+
+        async def pull(mm_hash):
+            entry = await connector.pull_into(connector.heap, mm_hash)
+            return None if entry is None else entry.tobytes()
+
+        connector.push, connector.pull = push, pull
         yield connector
         await connector.close()
 
@@ -147,7 +159,7 @@ async def test_large_entries_move_by_the_transport_and_leave_nothing_held(choice
         await client.push(key(1), b"small")
         while service.entries.arena.free_bytes < (CAPACITY_MB - 0.5) * MB:
             await asyncio.sleep(0.01)
-        assert client._staging.free_bytes == client._staging.size
+        assert client.heap.reserve(64 * MB)
 
 
 async def test_entries_go_in_chunks_when_no_transport_works():

@@ -12,7 +12,7 @@ from support import packing, tiny
 from support.adapters import write_adapter
 from support.any_reference import AnyReference
 from support.cluster import chat, local_cluster
-from support.reference import assert_matches
+from support.reference import Reference, assert_matches
 from triptych.runners.backends.cpu.selection import open_cpu_kernels
 from triptych.runners.execution.encoder_runner import EncoderRunner
 from triptych.runners.execution.lm_runner import LmRunner
@@ -29,7 +29,8 @@ def load_lm(folder, precision="float32", model_impl="auto"):
 
 
 def test_a_native_model_can_be_forced_into_it(family_model):
-    folder, reference = family_model("qwen2_5_vl")
+    folder, _ = family_model("qwen2_5_vl")
+    reference = Reference(folder, pillow=True)
     turns = [("user", [tiny.picture(1), "What?"])]
     with local_cluster(folder, model_impl="transformers") as cluster:
         assert cluster.status().tier == "transformers"

@@ -6,9 +6,12 @@ import io
 from collections.abc import AsyncIterator
 from typing import TypedDict
 
+from triptych.runners.models.processing import as_image
 from triptych.services.config.settings import Limits
-from triptych.services.gateway.media.documents import PageOptions, list_pages, read_page
 from triptych.services.gateway.request import errors
+from triptych.services.media.documents import PageOptions, is_pdf, list_pages, read_pages
+from triptych.services.media.errors import MediaError
+from triptych.services.media.workers import SharedFile
 
 LONGEST_EDGE = 512
 
@@ -30,7 +33,7 @@ class Previewer:
             file = await self._read(body)
             try:
                 return await asyncio.to_thread(self._render, file)
-            except errors.MediaError as error:
+            except MediaError as error:
                 raise errors.bad_media("", error) from None
 
     async def _read(self, body: AsyncIterator[bytes]) -> bytes:
@@ -48,7 +51,8 @@ class Previewer:
 
     def _render(self, file: bytes) -> Preview:
         pages = list_pages(file, PageOptions(), self._limits)
-        picture = read_page(file, *pages[0], self._limits)
+        pictures = read_pages(SharedFile(file), is_pdf(file), pages[:1], self._limits)
+        [picture] = (as_image(pixels).convert("RGB") for pixels in pictures)
         picture.thumbnail((LONGEST_EDGE, LONGEST_EDGE))
         picture.save(jpeg := io.BytesIO(), "JPEG", quality=85)
         data = base64.b64encode(jpeg.getvalue()).decode()

@@ -14,7 +14,8 @@ from support.tiny import picture, to_bytes
 from triptych.services.config.settings import Limits, Settings
 from triptych.services.gateway.media import fetcher
 from triptych.services.gateway.request.admission import AdmissionControl
-from triptych.services.gateway.request.errors import MediaError, RequestError
+from triptych.services.gateway.request.errors import RequestError
+from triptych.services.media.errors import MediaError
 
 PUBLIC, PRIVATE = "127.0.0.2", "127.0.0.1"  # The first only stands in for a public address.
 is_public = fetcher.is_public

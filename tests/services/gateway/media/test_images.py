@@ -16,8 +16,8 @@ from support.tiny import picture, to_bytes
 from triptych.runners.interface.media import UnitData
 from triptych.runners.models.registry import open_model
 from triptych.services.gateway.media import data_urls
-from triptych.services.gateway.media.images import read_image
-from triptych.services.gateway.request.errors import MediaError
+from triptych.services.media.errors import MediaError
+from triptych.services.media.images import read_image
 from triptych.services.runtime.identity import MmHasher, content_digest, model_identity
 
 PICTURE = picture(0, 9, 5)

@@ -13,14 +13,14 @@ from support.cluster import local_cluster, question, tokens_of
 from support.tiny import picture, to_bytes
 from triptych.protos.v1.inference_pb2 import GenerateRequest
 from triptych.services.config.settings import Limits
-from triptych.services.gateway.media import decoder
+from triptych.services.encoder.decoder import FileDecoder
 from triptych.services.gateway.request import complexity
 from triptych.services.gateway.request.complexity import check_json, check_protobuf
 from triptych.services.gateway.request.errors import RequestError
 
 
 def test_input_past_each_limit_is_refused_before_anything_is_decoded(cluster, monkeypatch):
-    monkeypatch.setattr(decoder, "read_page", None)
+    monkeypatch.setattr(FileDecoder, "pages", None)
     for name, send, make, cause in oversized.cases():
         assert cause in send(cluster, make()), name
 

@@ -7,10 +7,10 @@ import numpy as np
 from av.container import InputContainer
 from numpy.typing import NDArray
 
-from triptych.runners.interface.media import MediaMetadata, MediaPlan, Modality, UnitData
+from triptych.runners.interface.media import MediaMetadata
 from triptych.services.config.settings import Limits
-from triptych.services.gateway.media.containers import check_length, decode_frames, open_container
-from triptych.services.gateway.request.errors import MediaError
+from triptych.services.media.containers import check_length, decode_frames, open_container
+from triptych.services.media.errors import MediaError
 
 Samples = NDArray[np.int16]
 
@@ -74,20 +74,31 @@ class Resampler:
         return np.concatenate([NO_SAMPLES, *map(self._to_mono, frames)])
 
 
+def stated_seconds(file: bytes, limits: Limits) -> float:
+    """Checks a file without decoding it, and returns its header's length, which may be wrong."""
+    with open_container(file, "audio") as container:
+        seconds = (container.duration or 0) / av.time_base
+        if seconds > limits.media_seconds:
+            raise _too_long(limits)
+        check_length(container, "audio")
+    return seconds
+
+
+def _too_long(limits: Limits) -> MediaError:
+    return MediaError(f"the audio lasts over {limits.media_seconds:g} s (limits.media_seconds)")
+
+
 def read_windows(file: bytes, rate: int, length: int, limits: Limits) -> Iterator[Samples]:
     """Yields all of a file, in windows of up to this length. Raises MediaError."""
-    too_long = MediaError(f"the audio lasts over {limits.media_seconds:g} s (limits.media_seconds)")
+    stated_seconds(file, limits)
     pieces, held, total = [NO_SAMPLES], 0, 0
     with open_container(file, "audio") as container:
-        if (container.duration or 0) / av.time_base > limits.media_seconds:
-            raise too_long
-        check_length(file, "audio")
         for samples in _samples_on_clock(container, rate):
             pieces.append(samples)
             held += len(samples)
             total += len(samples)
             if total > limits.media_seconds * rate:
-                raise too_long
+                raise _too_long(limits)
             while held > length:
                 samples = np.concatenate(pieces)
                 cut = quietest_cut(samples[:length], rate)
@@ -118,25 +129,10 @@ def _samples_on_clock(container: InputContainer, rate: int) -> Iterator[Samples]
     yield resampler.finish()
 
 
-def sound_metadata(file: bytes, rate: int, limits: Limits) -> MediaMetadata:
-    """Counts a file's samples by decoding it, since headers are often wrong. Raises MediaError."""
-    samples = sum(map(len, read_windows(file, rate, 30 * rate, limits)))
-    check_sound(
-        metadata := MediaMetadata(Modality.AUDIO, 0, 0, samples, samples / rate), rate, limits
-    )
-    return metadata
-
-
 def check_sound(metadata: MediaMetadata, rate: int, limits: Limits) -> None:
     if not MIN_CHAT_SECONDS <= (seconds := metadata.frames / rate) <= limits.media_seconds:
         allowed = f"{MIN_CHAT_SECONDS:g} to {limits.media_seconds:g} s (limits.media_seconds)"
         raise MediaError(f"the audio lasts {seconds:g} s, and may last {allowed}")
-
-
-def sound_units(file: bytes, rate: int, plan: MediaPlan, limits: Limits) -> Iterator[UnitData]:
-    samples = np.concatenate(list(read_windows(file, rate, 30 * rate, limits))).astype("<i2")
-    for part in np.split(samples, np.cumsum(plan.samples[:-1], dtype=int)):
-        yield UnitData(part.tobytes(), (len(part), 2))
 
 
 def _loudness(samples: Samples, rate: int) -> NDArray[np.float32]:

@@ -12,8 +12,8 @@ from PIL import ExifTags, Image, ImageSequence, UnidentifiedImageError
 from PIL.TiffImagePlugin import BITSPERSAMPLE, TiffImageFile
 
 from triptych.services.config.settings import Limits
-from triptych.services.gateway.media.colours import apply_code_points, apply_profile
-from triptych.services.gateway.request.errors import MediaError
+from triptych.services.media.colours import apply_code_points, apply_profile
+from triptych.services.media.errors import MediaError
 
 # Pillow knows more formats, but some of those hand the file to other programs.
 FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"]

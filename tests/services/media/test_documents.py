@@ -4,15 +4,16 @@ import httpx
 import openai
 import pypdfium2
 import pytest
+from PIL import Image
 
 from support.cluster import question, tokens_of
 from support.documents import ENCRYPTION, data_url, pdf, text_at, tiff
 from support.processes import triptych
 from support.tiny import picture
 from triptych.services.config.settings import Limits
-from triptych.services.gateway.media import documents
-from triptych.services.gateway.media.documents import PageOptions, list_pages, read_page
-from triptych.services.gateway.request.errors import MediaError
+from triptych.services.media.documents import PageOptions, list_pages, read_pages
+from triptych.services.media.errors import MediaError
+from triptych.services.media.workers import SharedFile
 
 PAGES = [f"1 0 0 rg 0 0 {20 * n} 20 re f\n" + text_at(9, 40, 20, f"Page {n}") for n in (1, 2, 3)]
 PDF = pdf(*PAGES)
@@ -20,6 +21,11 @@ PDF = pdf(*PAGES)
 
 def rendered(file, dpi=144):
     return [page.render(dpi / 72).to_pil() for page in pypdfium2.PdfDocument(file)]
+
+
+def read_page(file, index, size, limits):
+    pages = read_pages(SharedFile(file), True, [(index, size)], limits)
+    return [Image.fromarray(pixels[..., :3]) for pixels in pages].pop()
 
 
 def post(cluster, file, **options):
@@ -99,10 +105,3 @@ def test_openais_file_part_and_the_command(cluster, tmp_path):
 def test_a_bad_document_is_refused_with_its_cause(cluster, file, options, cause):
     response = post(cluster, file, **options)
     assert (response.status_code, cause in response.text) == (400, True), response.text
-
-
-def test_a_pdf_that_crashes_its_renderer_fails_alone(tmp_path, monkeypatch):
-    (worker := tmp_path / "worker.py").write_text("import os; os.kill(os.getpid(), 9)")
-    monkeypatch.setattr(documents, "PDF_WORKER", worker)
-    with pytest.raises(MediaError, match="too much time or memory"):
-        list_pages(PDF, PageOptions(), Limits())

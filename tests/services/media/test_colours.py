@@ -9,8 +9,8 @@ import pytest
 from PIL import Image, ImageCms
 
 from triptych.services.config.settings import Limits
-from triptych.services.gateway.media.images import read_image
-from triptych.services.gateway.media.videos import read_frames
+from triptych.services.media.images import read_image
+from triptych.services.media.videos import read_frames
 
 BT2020, PQ, HLG = 9, 16, 18
 RED_IN_BT2020 = np.array([0.6274, 0.0691, 0.0164])  # BT.709's red in linear light, from BT.2087.
@@ -73,5 +73,5 @@ def test_red_stays_red_in_hdr_video(transfer, signal):
             target.color_primaries, target.color_trc, target.colorspace = BT2020, transfer, BT2020
         container.mux([*stream.encode(frame), *stream.encode()])
     [picture] = read_frames(file.getvalue(), [0], Limits())
-    red, green, blue = picture.getpixel((16, 16))
+    red, green, blue = picture[16, 16].tolist()
     assert red > 170 and max(green, blue) < red / 3

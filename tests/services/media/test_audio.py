@@ -8,8 +8,8 @@ import pytest
 
 from support.recordings import RATE, recording
 from triptych.services.config.settings import Limits
-from triptych.services.gateway.media.audio import read_windows
-from triptych.services.gateway.request.errors import MediaError
+from triptych.services.media.audio import read_windows
+from triptych.services.media.errors import MediaError
 
 TONE = (9000 * np.sin(np.arange(2 * RATE) * 2 * np.pi * 440 / RATE)).astype(np.int16)
 

@@ -2,14 +2,14 @@
 
 import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import av
 from av.container import InputContainer
 from av.stream import Stream
 
-from triptych.services.gateway.request.errors import MediaError
+from triptych.services.media.errors import MediaError
 
 # FFmpeg knows more formats, but some of those are lists of other files and URLs to open.
 FORMATS = (
@@ -25,6 +25,8 @@ MAX_LOST_SHARE = 0.2
 GAPLESS_FORMATS = ("flac", "aiff", "caf", "wv", "ape")
 # These state their length too, but may have gaps on purpose.
 TIMED_FORMATS = ("mov", "matroska", "ogg")
+# In these codecs no frame depends on a non-reference frame. In HEVC, a higher layer's may.
+SKIPPING_CODECS = ("h264",)
 
 
 @contextlib.contextmanager
@@ -48,10 +50,18 @@ def open_container(file: bytes, kind: str) -> Iterator[InputContainer]:
             raise MediaError(f"the {kind} is truncated or damaged") from None
 
 
-def decode_frames(container: InputContainer, stream: Stream) -> Iterator[Any]:
-    """Yields a stream's frames, from the container's present place on. Raises MediaError."""
+def decode_frames(
+    container: InputContainer, stream: Stream, wanted: Container[int] = ()
+) -> Iterator[Any]:
+    """Yields a stream's frames, from the container's present place on. Raises MediaError.
+
+    Given the times of the `wanted` frames, it leaves out others on which no frame depends.
+    """
     packets = skipped = 0
+    can_skip = stream.codec_context.name in SKIPPING_CODECS
     for packet in container.demux(stream):
+        if wanted and can_skip:
+            stream.codec_context.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
         packets += bool(packet.size)
         try:
             frames = packet.decode()
@@ -63,20 +73,20 @@ def decode_frames(container: InputContainer, stream: Stream) -> Iterator[Any]:
         raise MediaError(f"the {stream.type} is damaged: most of it cannot be decoded")
 
 
-def check_length(file: bytes, kind: str) -> None:
-    """Raises MediaError for a file that has lost much of its length. It decodes nothing."""
-    with open_container(file, kind) as container:
-        stated = (container.duration or 0) / av.time_base
-        name = container.format.name.partition(",")[0]
-        if name == "mp3" and (bit_rate := container.streams.audio[0].bit_rate):
-            # A length that FFmpeg has estimated always agrees with this. A header's may not.
-            found = 8 * len(file) / bit_rate
-        elif name in GAPLESS_FORMATS:
-            found = sum(seconds for _, seconds in _packet_times(container))
-        elif name in TIMED_FORMATS:
-            found = max(map(sum, _packet_times(container)), default=0)
-        else:
-            return
+def check_length(container: InputContainer, kind: str) -> None:
+    """Raises MediaError for a file that has lost much of its length. It may read the container to
+    its end, and decodes nothing."""
+    stated = (container.duration or 0) / av.time_base
+    name = container.format.name.partition(",")[0]
+    if name == "mp3" and container.streams.audio[0].bit_rate:
+        # A length that FFmpeg has estimated always agrees with this. A header's may not.
+        found = 8 * (container.size or 0) / container.streams.audio[0].bit_rate
+    elif name in GAPLESS_FORMATS:
+        found = sum(seconds for _, seconds in _packet_times(container))
+    elif name in TIMED_FORMATS:
+        found = max(map(sum, _packet_times(container)), default=0)
+    else:
+        return
     if stated - found > max(1, MAX_LOST_SHARE * stated):
         cause = f"it has {found:.1f} s of the {stated:.1f} s that its header states"
         raise MediaError(f"the {kind} is truncated or damaged: {cause}")

@@ -10,10 +10,14 @@ from PIL import Image, ImageOps
 from support.recordings import clip, recording
 from support.tiny import picture
 from triptych.services.config.settings import Limits
-from triptych.services.gateway.media.videos import read_frames, video_metadata
-from triptych.services.gateway.request.errors import MediaError
+from triptych.services.media.errors import MediaError
+from triptych.services.media.videos import read_frames, video_metadata
 
 GREYS = [Image.new("RGB", (48, 32), (4 * n,) * 3) for n in range(60)]
+
+
+def first_frame(file):
+    return Image.fromarray(next(read_frames(file, [0], Limits())))
 
 
 def numbers(file, wanted):
@@ -60,7 +64,7 @@ def test_the_right_frames_come_from_any_format(kind, codec):
 def test_a_rotation_tag_is_applied(rotation):
     upright = picture(0, 48, 32)
     file = clip([upright.rotate(-rotation, expand=True)] * 2, rotation=rotation)
-    assert (video_metadata(file, Limits()).width, *read_frames(file, [0], Limits())) == (
+    assert (video_metadata(file, Limits()).width, first_frame(file)) == (
         48,
         upright,
     )
@@ -75,20 +79,32 @@ def test_a_mirroring_display_matrix_is_applied(rotation, flip):
     shown = ImageOps.mirror(shown) if flip == "hflip" else ImageOps.flip(shown)
     file = clip([stored] * 2, rotation=rotation, flips={flip: True})
     assert video_metadata(file, Limits()).width == shown.width
-    assert next(read_frames(file, [0], Limits())) == shown
+    assert first_frame(file) == shown
 
 
 @pytest.mark.parametrize(("rotation", "shown"), [(0, (64, 32)), (90, (32, 64))])
 def test_wide_pixels_are_stretched(rotation, shown):
     file = clip(GREYS[:2], kind="mp4", codec="libx264", rotation=rotation, aspect="4/3")
     metadata = video_metadata(file, Limits())
-    assert (metadata.width, metadata.height) == next(read_frames(file, [0], Limits())).size == shown
+    assert (metadata.width, metadata.height) == first_frame(file).size == shown
 
 
 def test_a_video_that_has_lost_much_of_its_length_is_refused():
     file = clip([picture(n, 48, 32) for n in range(40)], kind="matroska", codec="ffv1")
     with pytest.raises(MediaError, match=r"of the 10\.0 s that its header states"):
         video_metadata(file[: len(file) // 2], Limits())
+
+
+@pytest.mark.parametrize("pyramid", ["none", "normal"])
+def test_skipping_the_frames_that_none_depends_on_changes_no_pixel(pyramid):
+    pictures = [picture(0, 64, 48).rotate(n) for n in range(60)]
+    options = {"x264-params": f"bframes=3:b-adapt=0:b-pyramid={pyramid}:keyint=25"}
+    file = clip(pictures, 30, kind="mp4", codec="libx264", **options)
+    with av.open(io.BytesIO(file)) as container:
+        every = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+    for wanted in (range(0, 60, 7), range(3, 60, 15), [1, 2, 59]):
+        taken = list(read_frames(file, wanted, Limits()))
+        assert np.array_equal(taken, [every[number] for number in wanted])
 
 
 def test_a_frame_for_each_change_counts_as_a_constant_rate():

@@ -15,11 +15,11 @@ from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 from PIL import Image
 
-from triptych.runners.interface.media import MediaMetadata, Modality
+from triptych.runners.interface.media import MediaMetadata, Modality, Pixels
 from triptych.services.config.settings import Limits
-from triptych.services.gateway.media.colours import frame_to_srgb
-from triptych.services.gateway.media.containers import check_length, decode_frames, open_container
-from triptych.services.gateway.request.errors import MediaError
+from triptych.services.media.colours import frame_to_srgb
+from triptych.services.media.containers import check_length, decode_frames, open_container
+from triptych.services.media.errors import MediaError
 
 MAX_FRAMES = 2_000_000  # A file may have this many frames, whose times are held in memory.
 DEFAULT_FPS = 25
@@ -46,7 +46,8 @@ class _FrameIndex:
 
 def video_metadata(file: bytes, limits: Limits) -> MediaMetadata:
     """Measures a video, decoding only its first frame. Raises MediaError."""
-    check_length(file, "video")
+    with open_container(file, "video") as container:
+        check_length(container, "video")
     with open_container(file, "video") as container:
         index, stream = _index(container), _stream(container, limits)
         seconds = float(index.length * (stream.time_base or 1))
@@ -69,29 +70,35 @@ def check_video(metadata: MediaMetadata, limits: Limits) -> None:
         raise MediaError(f"the video has {size}, and may last {limit}")
 
 
-def read_frames(file: bytes, numbers: Sequence[int], limits: Limits) -> Iterator[Image.Image]:
-    """Yields the numbered frames, seeking where that saves decoding. Raises MediaError."""
+def read_frames(file: bytes, numbers: Sequence[int], limits: Limits) -> Iterator[Pixels]:
+    """Yields the numbered frames, and decodes only what they depend on. Raises MediaError."""
     with open_container(file, "video") as container:
         index = _index(container)
     step, reformatter = index.length / index.frames, VideoReformatter()
+    # Taking each interval's middle makes rounding in the file's times harmless.
+    middles = (index.times[0] + (number + 0.5) * step for number in numbers)
+    times = [index.times[bisect.bisect_right(index.times, middle) - 1] for middle in middles]
+    needed = set(times) if index.keyframes else set()
     with open_container(file, "video") as container:
         stream = _stream(container, limits)
-        frames, shown, at, count = decode_frames(container, stream), None, index.times[0] - 1, 0
-        for number in numbers:
-            # Taking the interval's middle makes rounding in the file's times harmless.
-            place = bisect.bisect_right(index.times, index.times[0] + (number + 0.5) * step) - 1
-            wanted = index.times[place]
-            keys = index.keyframes[: bisect.bisect_right(index.keyframes, wanted)]
-            if len(keys) > 1 and keys[-1] > at + step:
-                container.seek(keys[-1], stream=stream)
-                frames = decode_frames(container, stream)
+        frames = decode_frames(container, stream, needed)
+        shown, at, count = None, index.times[0] - 1, 0
+        for wanted in times:
+            key = bisect.bisect_right(index.keyframes, wanted) - 1
+            if key > 0 and index.keyframes[key] > at + step:
+                container.seek(index.keyframes[key], stream=stream)
+                frames = decode_frames(container, stream, needed)
             while at < wanted and (frame := next(frames, None)):
                 timed = index.keyframes and frame.pts is not None
-                shown, at, count = frame, frame.pts if timed else index.times[count], count + 1
+                shown = frame
+                at = frame.pts if timed else index.times[count]
+                count += 1
             if shown is None or at < wanted - 2 * step:
                 raise MediaError("the video is truncated or damaged")
-            picture = frame_to_srgb(shown, reformatter)
-            yield _as_shown(picture.resize(_square_pixel_size(shown, stream, limits)), shown)
+            pixels = frame_to_srgb(shown, reformatter)
+            if (size := _square_pixel_size(shown, stream, limits)) != (shown.width, shown.height):
+                pixels = np.asarray(Image.fromarray(pixels).resize(size))
+            yield _as_shown(pixels, shown)
 
 
 def _display_matrix(frame: av.VideoFrame) -> tuple[int, int, int, int]:
@@ -114,15 +121,11 @@ def _square_pixel_size(
     return width, frame.height
 
 
-def _as_shown(picture: Image.Image, frame: av.VideoFrame) -> Image.Image:
+def _as_shown(pixels: Pixels, frame: av.VideoFrame) -> Pixels:
     a, b, c, d = _display_matrix(frame)
     if not a:
-        picture = picture.transpose(Image.Transpose.TRANSPOSE)
-    if a + c < 0:
-        picture = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-    if b + d < 0:
-        picture = picture.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
-    return picture
+        pixels = pixels.swapaxes(0, 1)
+    return pixels[:: b + d, :: a + c]
 
 
 def _stream(container: InputContainer, limits: Limits) -> av.VideoStream:
@@ -130,6 +133,7 @@ def _stream(container: InputContainer, limits: Limits) -> av.VideoStream:
     if stream.width * stream.height > limits.pixels:
         raise MediaError(f"a frame has more than {limits.pixels} pixels (limits.pixels)")
     stream.codec_context.options = {"max_pixels": str(min(limits.pixels, 2**31 - 1))}
+    stream.codec_context.thread_count = 1  # Files are decoded side by side.
     return stream
 
 

@@ -1,24 +1,17 @@
 """Reads a file as pages: those of a PDF or a TIFF, or else the one that a picture has."""
 
-import json
 import re
-import subprocess
-import sys
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from PIL import Image
-
-from triptych.runners.interface.media import MediaMetadata, Modality
+from triptych.runners.interface.media import MediaMetadata, Modality, Pixels
 from triptych.services.config.settings import Limits
-from triptych.services.gateway.media.images import image_sizes, read_image
-from triptych.services.gateway.request.errors import MediaError
+from triptych.services.media import jobs, workers
+from triptych.services.media.errors import MediaError
+from triptych.services.media.images import image_sizes
 
 POINTS_PER_INCH = 72
 PDF_START = re.compile(rb"(\xef\xbb\xbf)?[\s!-~]{0,1019}?%PDF-")
-PDF_WORKER = Path(__file__).with_name("pdf_worker.py")
-WORKER_REFUSED = 3  # As in the worker, which only its own process imports.
 
 
 @dataclass(frozen=True)
@@ -34,14 +27,15 @@ def is_pdf(file: bytes) -> bool:
     return PDF_START.match(file) is not None
 
 
-def list_pages(
-    file: bytes, options: PageOptions, limits: Limits
-) -> list[tuple[int, MediaMetadata]]:
+def list_pages(file: bytes, options: PageOptions, limits: Limits) -> list[jobs.Page]:
     """Returns each chosen page's index and size, without rendering it. Raises MediaError."""
     if pdf := is_pdf(file):
         scale = options.dpi / POINTS_PER_INCH
-        sizes = enumerate(json.loads(_run_worker(file)))
-        pages = [(i, max(1, round(w * scale)), max(1, round(h * scale))) for i, (w, h) in sizes]
+        sizes = workers.call(jobs.pdf_page_sizes, workers.SharedFile(file))[0]
+        pages = [
+            (index, max(1, round(width * scale)), max(1, round(height * scale)))
+            for index, (width, height) in enumerate(sizes)
+        ]
     else:
         pages = image_sizes(file, limits)
     if pdf or len(pages) > 1:
@@ -61,22 +55,17 @@ def _chosen(options: PageOptions, count: int, most: int) -> list[int]:
     return [number for run in runs for number in run]
 
 
-def read_page(file: bytes, index: int, size: MediaMetadata, limits: Limits) -> Image.Image:
-    """Renders or decodes a page from `list_pages`. Raises MediaError."""
-    if not is_pdf(file):
-        return read_image(file, limits.pixels, index)
-    pixels = _run_worker(file, index, size.width, size.height)
-    return Image.frombytes("RGB", (size.width, size.height), pixels)
-
-
-def _run_worker(file: bytes, *arguments: int) -> bytes:
-    command = [sys.executable, "-P", str(PDF_WORKER), *map(str, arguments)]
-    worker = subprocess.run(command, input=file, capture_output=True, process_group=0)
-    where = f"page {arguments[0] + 1}: " if arguments else ""
-    if worker.returncode == WORKER_REFUSED:
-        raise MediaError(where + worker.stdout.decode())
-    if worker.returncode < 0 or b"MemoryError" in worker.stderr:
-        raise MediaError(f"{where}the PDF is damaged, or takes too much time or memory to render")
-    if worker.returncode:
-        raise RuntimeError(f"the PDF worker failed: {worker.stderr.decode(errors='replace')}")
-    return worker.stdout
+def read_pages(
+    file: workers.SharedFile, pdf: bool, pages: Sequence[jobs.Page], limits: Limits
+) -> Generator[Pixels, None, None]:
+    """Renders or decodes pages from `list_pages`, each valid until the next. Raises MediaError."""
+    if not pdf:
+        with workers.stream(jobs.pictures, file, pages, limits) as pictures:
+            yield from pictures
+        return
+    with workers.stream(jobs.pdf_pages, file, pages) as pictures:
+        for index, _ in pages:
+            try:
+                yield next(pictures)
+            except MediaError as error:
+                raise MediaError(f"page {index + 1}: {error}") from None

@@ -9,6 +9,8 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 from PIL import Image, ImageCms
 
+from triptych.runners.interface.media import Pixels
+
 # Code points of ITU-T H.273. The primaries of BT.709 are those of sRGB.
 BT709, UNSPECIFIED, SRGB_TRANSFER = 1, 2, 13
 # Transfer functions that players show as they would sRGB's. The others are linear, log or HDR.
@@ -45,10 +47,10 @@ def apply_code_points(image: Image.Image, primaries: int, transfer: int) -> Imag
         return image
     frame = av.VideoFrame.from_image(image)  # type: ignore[no-untyped-call]
     frame.color_primaries, frame.color_trc = primaries, transfer
-    return frame_to_srgb(frame, VideoReformatter())
+    return Image.fromarray(frame_to_srgb(frame, VideoReformatter()))
 
 
-def frame_to_srgb(frame: av.VideoFrame, reformatter: VideoReformatter) -> Image.Image:
+def frame_to_srgb(frame: av.VideoFrame, reformatter: VideoReformatter) -> Pixels:
     """Maps gamut and tones with FFmpeg. Frames share a reformatter, whose tables take time."""
     if not _is_srgb(frame.color_primaries, frame.color_trc):
         transfer = frame.color_trc if frame.color_trc in DISPLAY_TRANSFERS else SRGB_TRANSFER
@@ -56,8 +58,7 @@ def frame_to_srgb(frame: av.VideoFrame, reformatter: VideoReformatter) -> Image.
             frame = reformatter.reformat(
                 frame, format="rgb24", dst_color_primaries=BT709, dst_color_trc=transfer
             )
-    picture: Image.Image = frame.to_image()  # type: ignore[no-untyped-call]
-    return picture
+    return np.asarray(reformatter.reformat(frame, format="rgb24").to_ndarray(), np.uint8)
 
 
 def _is_srgb(primaries: int, transfer: int) -> bool:

@@ -1,0 +1,95 @@
+"""Exported memory that is handed out in contiguous spans, so that a tensor can lie in one."""
+
+import asyncio
+import bisect
+import threading
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+
+import numpy as np
+
+from triptych.connectors.transports.arena import PAGE_BYTES, lazy_bytes, pages_for
+from triptych.connectors.transports.interface import Bytes, HostMemory, Memory, page_runs
+from triptych.connectors.transports.selection import Transports
+from triptych.protos.internal.transport_pb2 import MemoryOffer
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    """Pages that come free when the last reference to this object ends."""
+
+    pages: range
+
+
+class Heap:
+    """Gives the lowest free pages, so that few are ever touched. Any thread may allocate."""
+
+    def __init__(self, memory: Memory, transports: Transports) -> None:
+        self.memory = memory
+        self._transports = transports
+        self._offer: asyncio.Future[MemoryOffer] | None = None
+        self._free = [range(memory.size // PAGE_BYTES)]  # In ascending order.
+        self._returned = deque[range]()  # The garbage collector adds to this, and takes no lock.
+        self._lock = threading.Lock()
+
+    def reserve(self, size: int) -> Span | None:
+        """Returns None if no free run is long enough."""
+        count = pages_for(size)
+        with self._lock:
+            while self._returned:
+                self._join(self._returned.popleft())
+            for index, run in enumerate(self._free):
+                if len(run) >= count:
+                    self._free[index : index + 1] = [run[count:]] if len(run) > count else []
+                    span = Span(run[:count])
+                    weakref.finalize(span, self._returned.append, span.pages)
+                    return span
+        return None
+
+    def _join(self, run: range) -> None:
+        index = bisect.bisect(self._free, run.start, key=attrgetter("start"))
+        if index < len(self._free) and self._free[index].start == run.stop:
+            run = range(run.start, self._free.pop(index).stop)
+        if index and self._free[index - 1].stop == run.start:
+            index -= 1
+            run = range(self._free.pop(index).start, run.stop)
+        self._free.insert(index, run)
+
+    async def offer(self) -> MemoryOffer:
+        """Exports the heap when it is first needed, since RDMA pins all that is exported."""
+        if not self._offer:
+            loop = asyncio.get_running_loop()
+            self._offer = loop.run_in_executor(None, self._transports.export, self.memory)
+        return await asyncio.shield(self._offer)
+
+    async def read(self, offer: MemoryOffer, sources: Sequence[int], targets: range) -> None:
+        """Copies an embedding's pages from a peer. Raises TransportError."""
+        regions = page_runs(zip(sources, targets, strict=True), PAGE_BYTES)
+        await self._transports.read(offer, self.memory, regions, "embedding")
+
+
+class HostHeap(Heap):
+    """Hands out arrays. An array's pages come free once no view or tensor of it is left."""
+
+    memory: HostMemory
+
+    def __init__(self, size: int, transports: Transports) -> None:
+        super().__init__(HostMemory(lazy_bytes(size)), transports)
+
+    def allocate(self, size: int) -> Bytes:
+        """When the heap is full, the array lies outside it, and has no pages."""
+        if not (span := self.reserve(size)):
+            return np.empty(size, np.uint8)
+        # A plain slice would not do: its views would refer to the whole heap, and not to it.
+        array = np.frombuffer(self.memory.read(span.pages.start * PAGE_BYTES, size).data, np.uint8)
+        weakref.finalize(array, id, span)  # This keeps the span for as long as the array.
+        return array
+
+    def pages_of(self, array: Bytes) -> range | None:
+        offset = array.ctypes.data - self.memory.host.ctypes.data
+        if not 0 <= offset < self.memory.size:
+            return None
+        return range(offset // PAGE_BYTES, pages_for(offset + len(array)))

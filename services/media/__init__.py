@@ -1,0 +1,1 @@
+"""Reads users' files. Gateways read their headers, and encoders decode them."""

@@ -1,0 +1,102 @@
+"""Builds the services that run a model, and sizes the memory that embeddings pass through."""
+
+from collections.abc import Callable
+from typing import Any
+
+from triptych.connectors.ec import EcConnector
+from triptych.connectors.ec.device_heap import DeviceHeap
+from triptych.connectors.ec.outbox import EmbeddingOutbox
+from triptych.connectors.ec.reader import EmbeddingReader
+from triptych.connectors.transports.heap import HostHeap
+from triptych.connectors.transports.selection import Transports
+from triptych.protos.v1.admin_pb2 import ReplicaStatus
+from triptych.runners.backends.interface import Kernels
+from triptych.runners.execution.family import DecoderFamily
+from triptych.runners.execution.parallel.group import TensorParallelGroup
+from triptych.runners.interface.request import Unit
+from triptych.runners.models.registry import open_model
+from triptych.services.config.settings import Settings
+from triptych.services.config.topology import Device, Pool, Role
+from triptych.services.encoder.decoder import FileDecoder
+from triptych.services.encoder.held_units import HeldUnits
+from triptych.services.encoder.service import EncoderService
+from triptych.services.lm.service import LmService
+from triptych.services.replica import devices
+from triptych.services.runtime.adapter_cache import AdapterCache
+from triptych.services.runtime.identity import compatibility_id
+from triptych.services.runtime.machine import usable_cores
+from triptych.services.runtime.service import Service
+
+# The host memory for embeddings in transit. It is touched only as it is used, and an entry that
+# finds no space goes by gRPC.
+TRANSIT_BYTES = 1 << 30
+
+
+class ModelServices:
+    """Opens a replica's runners, and fills in its status."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        pool: Pool,
+        status: ReplicaStatus,
+        ec: EcConnector,
+        transports: Transports,
+        adapters: AdapterCache,
+    ) -> None:
+        self._settings = settings
+        self._pool = pool
+        self._status = status
+        self._ec = ec
+        self._transports = transports
+        self._adapters = adapters
+        self._family = open_model(settings.model, settings.model_impl)
+
+    def build(self, join: Callable[[Kernels], TensorParallelGroup]) -> list[Service]:
+        """`join` starts an LM's other ranks, if there are to be any."""
+        settings, pool, status = self._settings, self._pool, self._status
+        status.compatibility_id = compatibility_id(self._family, settings.precision)
+        devices.check_pool(self._family, pool, settings.precision)
+        status.kernels = devices.kernel_name(pool)
+        lm = self._lm(join) if pool.role is not Role.ENCODER else None
+        encoder = self._encoder() if pool.role is Role.ENCODER or pool.with_encoder else None
+        if lm and encoder:
+            lm.embeddings.own_outbox = encoder.outbox
+        last_runner = [*self._adapters.loaders.values()][-1]
+        self._adapters.max_bytes = devices.adapter_cache_bytes(settings, pool, last_runner)
+        parts = {"encoder": encoder, "lm": lm}
+        status.parts.extend(name for name, service in parts.items() if service)
+        return [service for service in parts.values() if service]
+
+    def _lm(self, join: Callable[[Kernels], TensorParallelGroup]) -> LmService:
+        settings, pool, family = self._settings, self._pool, self._family
+        assert isinstance(family, DecoderFamily)
+        runner = devices.open_lm(family, settings, pool, join)
+        device_heap = self._device_heap(runner)
+        _, width = runner.state.embedding_shape(Unit(b"", 0, 1, 1))
+        row_bytes = width * devices.embedding_value_bytes(settings, pool)
+        tokens = devices.encoder_cache_tokens(settings, pool, runner, row_bytes)
+        # On a CPU, the cache's tensors stay in the heap, where they were read to.
+        cache_bytes = 0 if device_heap else tokens * row_bytes
+        heap = HostHeap(TRANSIT_BYTES + cache_bytes, self._transports)
+        reader = EmbeddingReader(self._ec, self._transports, heap, device_heap)
+        shared = self._status, self._transports, self._adapters
+        return LmService(settings, family, runner, reader, tokens, *shared)
+
+    def _encoder(self) -> EncoderService:
+        settings, family = self._settings, self._family
+        decoder = None
+        if isinstance(family, DecoderFamily) and family.processor:
+            decoder = FileDecoder(family.processor, settings.threads or usable_cores())
+        runner = devices.open_encoder(family, settings, self._pool)
+        heap = HostHeap(TRANSIT_BYTES, self._transports)
+        outbox = EmbeddingOutbox(self._ec, heap, self._device_heap(runner))
+        units = HeldUnits(self._transports)
+        compatibility = self._status.compatibility_id
+        return EncoderService(runner, decoder, units, outbox, compatibility, self._adapters)
+
+    def _device_heap(self, runner: Any) -> DeviceHeap | None:
+        moves_embeddings = isinstance(self._family, DecoderFamily) and self._family.encoder_spec
+        if self._pool.device is not Device.GPU or not moves_embeddings:
+            return None
+        return DeviceHeap(runner.kernels.device, self._transports)
