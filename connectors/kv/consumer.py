@@ -1,6 +1,7 @@
 """Decode's side of a hand-off: reads a lease's pages into its own, as prefill computes them."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 
 import grpc
@@ -24,8 +25,9 @@ class KvConsumer:
         # By pool, and the sender's dtype and shape of a page.
         self._memories: dict[tuple[int, str, tuple[int, ...]], PoolMemory] = {}
 
-    async def pull(self, ticket: kv_pb2.KvTicket, targets: Sequence[Page], start: int) -> None:
-        """Fills the targets, one for each of the lease's pages, from `start` on.
+    async def pull(self, ticket: kv_pb2.KvTicket, targets: Sequence[Page], start: int) -> float:
+        """Fills the targets, one for each of the lease's pages, from `start` on. Returns the
+        seconds spent reading, which leave out the waits for prefill.
 
         They hold the prompt's state only if this returns. Once it ends in any way, they are
         written no more. Raises KvLostError.
@@ -35,10 +37,13 @@ class KvConsumer:
         watch = stub.Watch(
             kv_pb2.WatchRequest(lease_id=ticket.lease_id, start=start), metadata=metadata
         )
+        seconds = 0.0
         try:
             async for progress in watch:
                 offers += progress.pools
+                began = time.monotonic()
                 await self._read(offers, progress.pages, targets[start:])
+                seconds += time.monotonic() - began
                 start += len(progress.pages)
             if start != len(targets):
                 raise KvLostError(f"{ticket.address} has {start} pages, not {len(targets)}")
@@ -53,6 +58,7 @@ class KvConsumer:
             raise KvLostError(f"the channel to {ticket.address} has closed") from None
         finally:
             watch.cancel()
+        return seconds
 
     async def _read(
         self, offers: Sequence[kv_pb2.PoolOffer], pages: Sequence[int], targets: Sequence[Page]

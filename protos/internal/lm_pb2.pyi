@@ -446,18 +446,18 @@ class LmEvent(_message.Message):
     NEED_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     HANDOFF_FIELD_NUMBER: _builtins.int
-    PULLED_TOKENS_FIELD_NUMBER: _builtins.int
+    PULLED_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
     call: _builtins.int
-    pulled_tokens: _builtins.int
-    """Decode has its KV, of which it pulled this many tokens."""
     @_builtins.property
     def need(self) -> Global___Need: ...
     @_builtins.property
     def tokens(self) -> Global___Tokens: ...
     @_builtins.property
     def handoff(self) -> Global___Handoff: ...
+    @_builtins.property
+    def pulled(self) -> Global___Pulled: ...
     @_builtins.property
     def error(self) -> Global___CallError: ...
     @_builtins.property
@@ -469,19 +469,44 @@ class LmEvent(_message.Message):
         need: Global___Need | None = ...,
         tokens: Global___Tokens | None = ...,
         handoff: Global___Handoff | None = ...,
-        pulled_tokens: _builtins.int = ...,
+        pulled: Global___Pulled | None = ...,
         error: Global___CallError | None = ...,
         drafts: Global___Drafts | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "error", b"error", "handoff", b"handoff", "kind", b"kind", "need", b"need", "pulled_tokens", b"pulled_tokens", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "error", b"error", "handoff", b"handoff", "kind", b"kind", "need", b"need", "pulled", b"pulled", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "drafts", b"drafts", "error", b"error", "handoff", b"handoff", "kind", b"kind", "need", b"need", "pulled_tokens", b"pulled_tokens", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "drafts", b"drafts", "error", b"error", "handoff", b"handoff", "kind", b"kind", "need", b"need", "pulled", b"pulled", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["need", "tokens", "handoff", "pulled_tokens", "error", "drafts"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["need", "tokens", "handoff", "pulled", "error", "drafts"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___LmEvent: _TypeAlias = LmEvent  # noqa: Y015
+
+@_typing.final
+class Pulled(_message.Message):
+    """Decode has its KV."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    tokens: _builtins.int
+    """The tokens that its own prefix cache lacked, and the time that it spent reading them."""
+    seconds: _builtins.float
+    def __init__(
+        self,
+        *,
+        tokens: _builtins.int = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["seconds", b"seconds", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pulled: _TypeAlias = Pulled  # noqa: Y015
 
 @_typing.final
 class Drafts(_message.Message):
@@ -574,7 +599,10 @@ class Tokens(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     TOKEN_ROWS_FIELD_NUMBER: _builtins.int
+    PREFILL_SECONDS_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
+    prefill_seconds: _builtins.float
+    """With a call's first token: the time of the steps that computed its prompt."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___SampledToken]: ...
     @_builtins.property
@@ -592,10 +620,11 @@ class Tokens(_message.Message):
         cached_tokens: _builtins.int = ...,
         prompt_logprobs: _abc.Iterable[Global___SampledToken] | None = ...,
         token_rows: _abc.Iterable[_builtins.int] | None = ...,
+        prefill_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "prompt_logprobs", b"prompt_logprobs", "token_rows", b"token_rows", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "prefill_seconds", b"prefill_seconds", "prompt_logprobs", b"prompt_logprobs", "token_rows", b"token_rows", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

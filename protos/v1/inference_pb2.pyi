@@ -1320,8 +1320,9 @@ class Stage(_message.Message):
     START_SECONDS_FIELD_NUMBER: _builtins.int
     DURATION_SECONDS_FIELD_NUMBER: _builtins.int
     COUNT_FIELD_NUMBER: _builtins.int
+    WORKING_SECONDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """"prepare", "encode", "prefill", "transfer" or "decode"."""
+    """"prepare", "read" (decoding files), "encode", "prefill", "transfer" or "decode"."""
     replica: _builtins.str
     """The replica's id, as Admin.Status lists it."""
     start_seconds: _builtins.float
@@ -1329,7 +1330,11 @@ class Stage(_message.Message):
     duration_seconds: _builtins.float
     """Waiting included, so stages can overlap."""
     count: _builtins.int
-    """Units for "encode", and tokens for the others."""
+    """Files or pages for "read", units for "encode", and tokens for the others."""
+    working_seconds: _builtins.float
+    """The part of its duration in which the replica worked on it. For the rest it waited: in a queue,
+    or for another stage.
+    """
     def __init__(
         self,
         *,
@@ -1338,10 +1343,11 @@ class Stage(_message.Message):
         start_seconds: _builtins.float = ...,
         duration_seconds: _builtins.float = ...,
         count: _builtins.int = ...,
+        working_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "duration_seconds", b"duration_seconds", "name", b"name", "replica", b"replica", "start_seconds", b"start_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "duration_seconds", b"duration_seconds", "name", b"name", "replica", b"replica", "start_seconds", b"start_seconds", "working_seconds", b"working_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

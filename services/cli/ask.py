@@ -73,12 +73,13 @@ def ask(
 
 def _show_stages(last: api.GenerateResponse) -> None:
     table = Table("stage", "replica", box=None)
-    for heading in ("start", "took", "work"):
+    for heading in ("start", "waited", "worked", "on"):
         table.add_column(heading, justify="right")
     for stage in last.stages:
-        work = f"{stage.count} {'units' if stage.name == 'encode' else 'tokens'}"
-        times = (f"{seconds:.2f} s" for seconds in (stage.start_seconds, stage.duration_seconds))
-        table.add_row(stage.name, stage.replica, *times, work)
+        counted = {"read": "files", "encode": "units"}.get(stage.name, "tokens")
+        waited = stage.duration_seconds - stage.working_seconds
+        times = (f"{s:.2f} s" for s in (stage.start_seconds, waited, stage.working_seconds))
+        table.add_row(stage.name, stage.replica, *times, f"{stage.count} {counted}")
     usage, console = last.usage, Console(markup=False, highlight=False)
     console.print("", table)
     units = f"{usage.encoded_units} of {usage.media_units} units encoded"

@@ -54,12 +54,10 @@ class FileDecoder:
 
     def __init__(self, processor: media.MediaProcessor, threads: int) -> None:
         self.threads = threads
-        self.busy_seconds = 0.0  # Summed over the threads.
         self._processor = processor
         self._pool = ThreadPoolExecutor(threads, "decoder", _lower_priority)
         # The pictures that are being decoded have no more pixels, together, than one may have.
         self._pixels = Budget(0)
-        workers.prestart()
 
     async def pages(self, data: bytes, job: DecodeJob) -> AsyncGenerator[DecodedPage, None]:
         """Yields the job's pages in order. Raises MediaError."""
@@ -91,9 +89,7 @@ class FileDecoder:
     async def _run(self, file: _File, pages: Sequence[jobs.Page]) -> list[DecodedPage]:
         loop = asyncio.get_running_loop()
         async with self._pixels.holding(max(size.width * size.height for _, size in pages)):
-            decoded = await loop.run_in_executor(self._pool, self._decode, file, pages)
-        self.busy_seconds += sum(page.seconds for page in decoded)
-        return decoded
+            return await loop.run_in_executor(self._pool, self._decode, file, pages)
 
     def _decode(self, file: _File, pages: Sequence[jobs.Page]) -> list[DecodedPage]:
         read = {

@@ -21,6 +21,8 @@ from triptych.runners.interface.errors import DeviceLostError
 from triptych.runners.interface.media import UnitData
 from triptych.services.encoder.decoder import DecodedPage, FileDecoder
 from triptych.services.encoder.held_units import HeldUnits, Holding
+from triptych.services.encoder.times import EncoderTimes
+from triptych.services.media import workers
 from triptych.services.media.decode_job import DecodeJob
 from triptych.services.media.errors import MediaError
 from triptych.services.runtime.adapter_cache import AdapterCache
@@ -28,7 +30,6 @@ from triptych.services.runtime.load import Load
 from triptych.services.runtime.measurements import Measurements
 from triptych.services.runtime.server import GrpcContext, accept_call, service_names
 from triptych.services.runtime.service import Service, StallClock, exit_fatally
-from triptych.services.runtime.step_times import StepTimes
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +58,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         outbox: EmbeddingOutbox,
         compatibility_id: str,
         adapters: AdapterCache,
+        on_accelerator: bool,
     ) -> None:
         """There is no `decoder` for a model that takes no files."""
         self.runner, self._adapters = runner, adapters
@@ -69,34 +71,32 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         self._queue: deque[QueuedUnit] = deque()
         self._arrival = asyncio.Event()
         self._thread = ThreadPoolExecutor(runner.depth, "encoder")
-        self._calls = self._files = self._encoded = 0
-        self._idle_since = 0.0
+        self._calls = self._files = 0
         self._clocks = [StallClock(runner.kernels.progress) for _ in range(runner.depth)]
-        self._unit_seconds, self._busy_seconds = self.runner.measure(), 0.0
-        self.step_times = StepTimes()
+        self.times = EncoderTimes(runner.measure(), on_accelerator)
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
+        if self._decoder:
+            workers.prestart()
         self._batchers = [asyncio.create_task(self._run_batches(clock)) for clock in self._clocks]
         encoder_pb2_grpc.add_EncoderServicer_to_server(self, server)
         encoder_pb2_grpc.add_EmbeddingsServicer_to_server(self.outbox, server)
         return service_names(encoder_pb2)
 
     def load(self) -> Load:
-        decoder = self._decoder
-        decoding_seconds = decoder.busy_seconds / decoder.threads if decoder else 0
         return Load(
             files_pending=self._files,
             unit_bytes=self._units.bytes,
             units_pending=self._calls,
-            units_encoded=self._encoded,
-            unit_seconds=self._unit_seconds,
-            busy_seconds=self._busy_seconds + decoding_seconds,
+            units_encoded=self.times.units,
+            unit_seconds=self.times.unit_seconds,
+            busy_seconds=self.times.busy_seconds(),
             batch_units=self.runner.typical_batch_units,
             threads=self.runner.kernels.threads,
         )
 
     def measure(self, into: Measurements) -> None:
-        into.encoder_steps = self.step_times.samples()
+        into.encoder_steps = self.times.steps.samples()
         into.batch_units = self.runner.typical_batch_units
 
     def step_seconds(self) -> float:
@@ -123,6 +123,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
             try:
                 async with contextlib.aclosing(self._decoder.pages(request.file, job)) as pages:
                     async for page in pages:
+                        self.times.add_decoding(page.seconds / self._decoder.threads)
                         reply = self._hold(page, holding)
                         self._units.shrink_to(job.limits.buffered_mb * 2**20)
                         await context.write(reply)
@@ -235,13 +236,8 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
             await self._run([queued])
 
     def _deliver(self, batch: list[QueuedUnit], embeddings: list[Tensor], started: float) -> None:
-        started, self._idle_since = max(started, self._idle_since), time.monotonic()
-        seconds = (self._idle_since - started) / len(batch)
-        self._unit_seconds = 0.7 * self._unit_seconds + 0.3 * seconds if self._encoded else seconds
-        self._busy_seconds += seconds * len(batch)
-        self._encoded += len(batch)
-        rows = [len(embedding) for embedding in embeddings]
-        self.step_times.add((len(rows), sum(rows), sum(n * n for n in rows)), seconds * len(batch))
+        started = self.times.add_batch([len(embedding) for embedding in embeddings], started)
+        seconds = (time.monotonic() - started) / len(batch)
         for queued, embedding in zip(batch, embeddings, strict=True):
             if not queued.result.cancelled():
                 queued.result.set_result(Encoded(embedding, started, seconds))

@@ -86,12 +86,16 @@ class Engine:
 
     def _compute(self, step: Step) -> None:
         """Runs a step. While a device computes it, queues the next, if that only decodes."""
+        sequences = (self._scheduler.sequences[scheduled.sequence_id] for scheduled in step)
+        prefilling = [s for s in sequences if len(s.tokens) == s.prompt_length]
         started, output = time.monotonic(), self._execute(step)
         while step:
             ahead, next_output = self._execute_ahead(step, output)
             self._scheduler.commit(step, output)
             seconds, started = time.monotonic() - started, time.monotonic()
             self.stats.add(step, seconds)
+            while prefilling:
+                prefilling.pop().prefill_seconds += seconds
             self._scheduler.quick_prefill_tokens = self.stats.quick_prefill_tokens
             self._flush()
             step, output = ahead, next_output

@@ -44,6 +44,7 @@ class Sequence:
     rollback_slot: int | None = None  # Holds its recurrent state while a step verifies drafts.
     mtp_draft: int | None = None  # The MTP head's guess at its next token.
     cached_tokens: int = 0
+    prefill_seconds: float = 0.0  # The time of the steps that have computed its prompt.
     preempted: bool = False
     # The units still to be read: first those pinned in the encoder cache, then the rest.
     pinned: deque[Unit] = field(default_factory=deque)

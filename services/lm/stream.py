@@ -141,6 +141,7 @@ class LmStream:
             message = self._session.event(self._call).tokens
             message.tokens.append(token_message(token.sampled))
             message.cached_tokens = self.sequence.cached_tokens
+            message.prefill_seconds = self.sequence.prefill_seconds
             if outputs := token.prompt_outputs:
                 message.prompt_logprobs.extend(map(token_message, outputs.logprobs))
                 message.token_rows.extend(outputs.token_rows)
@@ -193,10 +194,10 @@ class LmStream:
 
     async def _pull_kv(self, targets: list[tuple[int, int]], start: int) -> None:
         assert self._shared.consumer
-        await self._shared.consumer.pull(self._ticket, targets, start)
-        pulled = self.sequence.remaining
+        seconds = await self._shared.consumer.pull(self._ticket, targets, start)
+        pulled = lm_pb2.Pulled(tokens=self.sequence.remaining, seconds=seconds)
         token = await self._first_token
-        self._session.event(self._call).pulled_tokens = pulled
+        self._session.event(self._call).pulled.CopyFrom(pulled)
         self._shared.engine.finish_kv_transfer(self.sequence, token)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:

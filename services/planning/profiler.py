@@ -167,9 +167,12 @@ class _Profiler:
         """The time of a request with a file before it is encoded, and outside the gateway."""
         seconds = await self._ask([self._file(detail), self._inputs.words(4)])
         stages = self._entry["stages"]
-        starts = [start for name, _, start, _ in stages if name == "encode"]
-        starts = starts or [start for name, _, start, _ in stages if name == "prefill"]
-        return float(max(0, seconds - self._entry["seconds"]) + min(starts))
+        starts = [start for name, _, start, *_ in stages if name == "encode"]
+        starts = starts or [start for name, _, start, *_ in stages if name == "prefill"]
+        # The encoder's steps include this much of the file's decoding.
+        decoding = sum(working for name, *_, working in stages if name == "read")
+        before = min(starts) - decoding / self._lm.runner.threads
+        return float(max(0, seconds - self._entry["seconds"]) + max(0, before))
 
     async def _ask(self, parts: list[Part]) -> float:
         """Asks for one token, keeps the gateway's log entry, and returns the client's wait."""
@@ -213,7 +216,7 @@ class _Profiler:
         if batch_units > 1:
             crowd = [self._file("low") for _ in range(min(32, 3 * batch_units))]
             await asyncio.gather(*(self._client.ask([file], 1) for file in crowd))
-        encoder = EncoderProfile(steps=self._encoder.step_times.samples(), batch_units=batch_units)
+        encoder = EncoderProfile(steps=self._encoder.times.steps.samples(), batch_units=batch_units)
         self._report("Timing both at once", 0.9)
         return {"encoder": encoder, "files": files, "sharing": await self._sharing(encoder)}
 
@@ -221,7 +224,7 @@ class _Profiler:
         """The encoder's and the LM's speeds while both run, as shares of their speeds alone."""
         assert self._encoder
         encoder, tokens, seconds = self._encoder, 0, 0.0
-        encoder.step_times.clear()
+        encoder.times.steps.clear()
         with self._decoding(1, 8) as [stream]:
             await asyncio.sleep(1)
             began = time.monotonic()
@@ -237,7 +240,7 @@ class _Profiler:
                 await asking
                 if time.monotonic() > began + FILE_SECONDS:
                     break
-        samples, busy = encoder.step_times.samples(), encoder.load().busy_seconds - busy
+        samples, busy = encoder.times.steps.samples(), encoder.load().busy_seconds - busy
         batches = ((s.steps, [s.size[1] / s.size[0]] * round(s.size[0])) for s in samples)
         due = sum(steps * alone.costs.seconds(rows) for steps, rows in batches)
         encoding = min(1, max(0.05, due / busy))

@@ -17,7 +17,7 @@ class RequestShape(NamedTuple):
     cached_tokens: int = 0
     new_units: int = 0  # Those that an encoder must run.
     unit_rows: int = 0  # In the embedding of each. 0 means the encoder's usual number.
-    prepare_seconds: float = 0.0  # What its files add at the gateway.
+    prepare_seconds: float = 0.0  # What its files add before a tower starts.
 
 
 @dataclass(frozen=True)

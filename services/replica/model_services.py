@@ -92,8 +92,15 @@ class ModelServices:
         heap = HostHeap(TRANSIT_BYTES, self._transports)
         outbox = EmbeddingOutbox(self._ec, heap, self._device_heap(runner))
         units = HeldUnits(self._transports)
-        compatibility = self._status.compatibility_id
-        return EncoderService(runner, decoder, units, outbox, compatibility, self._adapters)
+        return EncoderService(
+            runner,
+            decoder,
+            units,
+            outbox,
+            self._status.compatibility_id,
+            self._adapters,
+            on_accelerator=self._pool.device is not Device.CPU,
+        )
 
     def _device_heap(self, runner: Any) -> DeviceHeap | None:
         moves_embeddings = isinstance(self._family, DecoderFamily) and self._family.encoder_spec

@@ -17,14 +17,16 @@ from triptych.services.runtime.server import GrpcContext, service_names
 from triptych.services.runtime.service import Service
 from triptych.services.store.entries import EntryTable
 
-# The store's share of available memory, and its least default size. It may share its host.
-MEMORY_FRACTION, MIN_BYTES = 0.25, 256 << 20
+# A store may share a large host with other replicas, but has a small container to itself.
+MEMORY_FRACTION = 0.25
+SMALL_MEMORY_FRACTION, SMALL_BYTES = 0.6, 1 << 30
 
 
 def store_bytes(store_mb: int | None) -> int:
     if store_mb:
         return store_mb << 20
-    return max(MIN_BYTES, int(available_memory() * MEMORY_FRACTION))
+    memory = available_memory()
+    return int(max(memory * MEMORY_FRACTION, min(memory * SMALL_MEMORY_FRACTION, SMALL_BYTES)))
 
 
 class StoreService(store_pb2_grpc.StoreServicer, Service):

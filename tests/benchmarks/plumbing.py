@@ -142,7 +142,9 @@ def measure_ours(workload, model, topology, **settings):
     return figures
 
 
-def measure_peer(command, model):
+@contextlib.contextmanager
+def peer_server(command, model):
+    """Runs another server, and yields its URL."""
     [port] = free_ports(1)
     program, *arguments = (word.format(model=model, port=port) for word in shlex.split(command))
 
@@ -157,7 +159,12 @@ def measure_peer(command, model):
         contextlib.redirect_stdout(sys.__stdout__),
     ):
         eventually(is_up, 900)
-        return measure("peer", streams, f"http://127.0.0.1:{port}")
+        yield f"http://127.0.0.1:{port}"
+
+
+def measure_peer(command, model):
+    with peer_server(command, model) as url:
+        return measure("peer", streams, url)
 
 
 def send_on_request(connection):

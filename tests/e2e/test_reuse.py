@@ -2,6 +2,7 @@
 
 from support.cluster import local_cluster, question, tokens_of
 from support.tiny import TILE, picture
+from triptych.runners.execution.encoder_runner import EncoderRunner
 
 
 def stage(response, name):
@@ -39,7 +40,8 @@ def test_concurrent_requests_share_one_encoding(cluster):
     assert cluster.gauge("units_encoded") - before == 7
 
 
-def test_one_picture_spreads_over_all_encoders(vision_model):
+def test_one_picture_spreads_over_all_encoders(vision_model, monkeypatch):
+    monkeypatch.setattr(EncoderRunner, "measure", lambda _: 1.0)  # So that none seems too slow.
     with local_cluster(vision_model, encoders=3) as cluster:
         stages = cluster.generate(question(picture(14, 90, 90))).stages
     assert len([stage for stage in stages if stage.name == "encode"]) == 3

@@ -44,6 +44,9 @@ class Metrics:
         self.first_token_seconds = seconds("first_token_seconds", "From arrival to the first token")
         self.token_seconds = seconds("token_seconds", "From one token of an answer to the next")
         self.stage_seconds = seconds("stage_seconds", "A request's time in a stage", "stage")
+        self.stage_working_seconds = seconds(
+            "stage_working_seconds", "A request's time in a stage, without its waits", "stage"
+        )
         for route in TOLERANT_ROUTES:  # From 0, or Prometheus would see no first increase.
             self.ignored_fields.labels(route)
 

@@ -42,6 +42,7 @@ class RequestLog:
         metrics.requests.labels(outcome).inc()
         for stage in stages:
             metrics.stage_seconds.labels(stage.name).observe(stage.duration_seconds)
+            metrics.stage_working_seconds.labels(stage.name).observe(stage.working_seconds)
         entry: dict[str, Any] = {"request_id": timeline.request_id, "outcome": outcome}
         entry |= {field.name: getattr(usage, field.name) for field in usage.DESCRIPTOR.fields}
         entry["media_rows"] = result.media_rows
@@ -53,7 +54,10 @@ class RequestLog:
         entry["seconds"] = round(seconds, 3)
         if self._log_requests:
             log.info("Request ended.", extra=fields(**entry))
-        spans = [(s.name, s.replica, s.start_seconds, s.duration_seconds) for s in stages]
+        spans = [
+            (s.name, s.replica, s.start_seconds, s.duration_seconds, s.working_seconds)
+            for s in stages
+        ]
         self.recent.appendleft(entry | {"stages": spans})
 
     def close(self) -> None:

@@ -49,6 +49,7 @@ class Tracer:
             start = arrived + int(stage.start_seconds * 1e9)
             span = self._tracer.start_span(stage.name, parent, start_time=start)
             span.set_attributes({"triptych.replica": stage.replica, "triptych.count": stage.count})
+            span.set_attribute("triptych.working_seconds", stage.working_seconds)
             span.end(start + int(stage.duration_seconds * 1e9))
         root.end(ended)
         return trace.format_trace_id(root.get_span_context().trace_id)

@@ -58,8 +58,9 @@ class EncoderRun:
     """Where and when a unit was encoded."""
 
     replica: str
-    started: float
+    queued: float
     ended: float
+    seconds: float  # The unit's share of its batch's time.
 
 
 @dataclass(eq=False)
@@ -182,10 +183,12 @@ class EncodeCoordinator:
                 call: Any = peer.encoder.Encode(request, metadata=peer.metadata)
                 tracked = stack.enter_context(contextlib.closing(peer.track(call)))
                 reply = await tracked.wait(call.read())
-            encoding.run = EncoderRun(peer.status.id, sent + reply.queue_seconds, time.monotonic())
+            encoding.run = EncoderRun(
+                peer.status.id, queued, time.monotonic(), reply.encode_seconds
+            )
             self._metrics.encoded_units.inc()
             self._metrics.unit_seconds.observe(reply.encode_seconds)
-            self._metrics.unit_wait_seconds.observe(encoding.run.started - queued)
+            self._metrics.unit_wait_seconds.observe(sent + reply.queue_seconds - queued)
             self._metrics.direct_units.inc(self._stores and encoding.direct)
             encoding.ready.set_result(
                 lm_pb2.Ready(
@@ -238,7 +241,7 @@ class EmbeddingProvider:
         if run and timeline not in encoding.recorded_in:
             encoding.recorded_in.add(timeline)
             self._ctx.result.usage.encoded_units += 1
-            timeline.add("encode", run.replica, run.started, 1, run.ended)
+            timeline.add("encode", run.replica, run.queued, 1, run.seconds, run.ended)
 
     async def store(self, hashes: Sequence[bytes]) -> None:
         """Has these units encoded, and waits until the store has had its chance to keep them."""

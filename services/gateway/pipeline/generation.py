@@ -242,8 +242,9 @@ class Generation:
             self._usage.completion_tokens += 1
             metrics.generated_tokens.inc()
         if self._attempt_tokens:
-            metrics.token_seconds.observe(now - self._last_token_time)
-            self._timeline.add("decode", call.replica, self._last_token_time, 1, now)
+            seconds = now - self._last_token_time
+            metrics.token_seconds.observe(seconds)
+            self._timeline.add("decode", call.replica, self._last_token_time, 1, seconds, now)
         self._last_token_time = result.last_token_at = now
         result.first_token_at = result.first_token_at or now
         self._attempt_tokens += 1
@@ -267,7 +268,8 @@ class Generation:
 
     def _record_prefill(self, call: LmCall, message: lm_pb2.Tokens) -> None:
         job, metrics, cached = self._job, self._pipeline.metrics, message.cached_tokens
-        self._timeline.add("prefill", call.replica, call.opened, call.prefill_tokens - cached)
+        computed = call.prefill_tokens - cached
+        self._timeline.add("prefill", call.replica, call.opened, computed, message.prefill_seconds)
         call.end_prefill()
         self._ctx.until_prefill.close()
         # A resume or a later choice finds the request's own work in the cache, which is no hit.

@@ -45,10 +45,11 @@ async def hand_off(
             if lost_lease:
                 continue
             await call.peer.send_adapter("lm", ctx.adapter.parts["lm"])
-        elif event.HasField("pulled_tokens"):
+        elif event.HasField("pulled"):
             prefill.ended = True
             prefill.close()
-            ctx.timeline.add("transfer", call.replica, call.opened, event.pulled_tokens)
+            pulled = event.pulled
+            ctx.timeline.add("transfer", call.replica, call.opened, pulled.tokens, pulled.seconds)
             return call
         elif event.HasField("handoff"):
             ticket = event.handoff.ticket

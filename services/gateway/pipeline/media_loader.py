@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -79,6 +80,7 @@ class MediaLoader:
         files = await self._inspector.inspect(
             parts, options, page_options, ctx.mm_hasher.salt, max_tokens, ctx.ticket
         )
+        started = time.monotonic()
         unknown = (
             file for file in files if isinstance(file, InspectedFile) and self._unknown(file)
         )
@@ -96,6 +98,7 @@ class MediaLoader:
         finally:
             for task in tasks:
                 _discard(task)
+        ctx.timeline.reading_seconds += time.monotonic() - started
         return loaded
 
     def _unknown(self, file: InspectedFile) -> list[int]:
@@ -168,7 +171,7 @@ class MediaLoader:
                 error.raise_if_final()
                 retries.record_failure(str(error), error.accepted)
             else:
-                ctx.timeline.add("read", call.peer.status.id, call.opened, 1)
+                ctx.timeline.add("read", call.peer.status.id, call.opened, 1, page.seconds)
                 return page
 
     def _encode_early(self, page: LoadedMedia, ctx: RequestContext) -> None:

@@ -129,7 +129,7 @@ class GenerateTask:
         for index, output in enumerate(outputs):
             output.fit(context_length - len(prompts[index // sampling.choices].tokens))
         tokens = sum(len(prompt.tokens) for prompt in prompts)
-        ctx.timeline.add("prepare", ctx.timeline.gateway, ctx.timeline.arrived, tokens)
+        ctx.timeline.end_preparation(tokens)
         media = [page.info for file in files for page in file]
         resume_token = partial(self._resumer.token, ctx, prompts, seed)
         stream = ResponseStream(

@@ -1,7 +1,7 @@
 // Draws the cluster's figures, its pools, and the waterfall of recent requests.
 import { $, count, div, element, fill, span } from "./dom.js";
 
-const STAGES = ["prepare", "encode", "prefill", "transfer", "decode"];
+const STAGES = ["prepare", "read", "encode", "prefill", "transfer", "decode"];
 const share = (part, whole) => (whole ? `${Math.round((100 * part) / whole)}%` : "–");
 const duration = (seconds) => (seconds < 1 ? `${Math.round(1000 * seconds)} ms` : `${seconds.toFixed(2)} s`);
 
@@ -58,24 +58,28 @@ function poolCards({ pools, replicas }) {
   });
 }
 
-// Each stage's time from its first start to its last end. A touch screen shows no bar's tooltip.
+// Each stage's working time on its busiest replica, and its waits. A touch screen shows no tooltip.
 function stageTimes(stages) {
   return STAGES.flatMap((name) => {
     const own = stages.filter((stage) => stage[0] === name);
     const start = Math.min(...own.map(([, , start]) => start));
     const end = Math.max(...own.map(([, , start, seconds]) => start + seconds));
-    return own.length ? [span("", element("i", name), `${name} ${duration(end - start)}`)] : [];
+    const worked = Math.max(...own.map(([, , , , working]) => working));
+    const waited = end - start - worked;
+    const waits = waited >= 0.001 ? `, waited ${duration(waited)}` : "";
+    return own.length ? [span("", element("i", name), `${name} ${duration(worked)}${waits}`)] : [];
   });
 }
 
 function requestRow(request) {
   // The request's own time is rounded, so a stage may end after it.
   const whole = Math.max(request.seconds, ...request.stages.map(([, , start, seconds]) => start + seconds));
-  const bars = request.stages.map(([name, replica, start, seconds]) => {
+  const bars = request.stages.map(([name, replica, start, seconds, working]) => {
     const bar = div(`bar ${name}`);
+    bar.style.setProperty("--waited", `${seconds ? 100 * (1 - working / seconds) : 0}%`);
     bar.style.marginLeft = `${(100 * start) / whole}%`;
     bar.style.width = `${(100 * seconds) / whole}%`;
-    bar.title = `${name} on ${replica}: ${duration(seconds)}`;
+    bar.title = `${name} on ${replica}: worked ${duration(working)} of ${duration(seconds)}`;
     return bar;
   });
   const units = request.media_units ? `, ${request.encoded_units}/${request.media_units} encoded` : "";
