@@ -1,5 +1,6 @@
 """Builds the services that run a model, and sizes the memory that embeddings pass through."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -73,8 +74,8 @@ class ModelServices:
         assert isinstance(family, DecoderFamily)
         runner = devices.open_lm(family, settings, pool, join)
         device_heap = self._device_heap(runner)
-        _, width = runner.state.embedding_shape(Unit(b"", 0, 1, 1))
-        row_bytes = width * devices.embedding_value_bytes(settings, pool)
+        row_values = math.prod(runner.state.embedding_shape(Unit(b"", 0, 1, rows=1)))
+        row_bytes = row_values * devices.embedding_value_bytes(settings, pool)
         tokens = devices.encoder_cache_tokens(settings, pool, runner, row_bytes)
         # On a CPU, the cache's tensors stay in the heap, where they were read to.
         cache_bytes = 0 if device_heap else tokens * row_bytes

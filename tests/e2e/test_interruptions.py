@@ -154,7 +154,7 @@ def test_a_request_goes_on_when_its_replica_stops(vision_model, role):
         stopping.join()
         assert call.result().choices == cluster.generate(request).choices
         assert victim.status().id not in {
-            s.replica for s in call.result().stages if s.name != "transfer"
+            s.replica for s in call.result().stages if s.name not in ("read", "transfer")
         }
 
 

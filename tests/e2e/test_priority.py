@@ -21,12 +21,12 @@ def nicer_threads():
 
 
 @pytest.mark.skipif(sys.platform != "linux" or os.nice(0) == 19, reason="needs a thread's niceness")
-def test_only_the_engine_and_its_helper_are_nicer(vision_model):
+def test_only_the_engine_its_helper_and_the_decoder_are_nicer(vision_model):
     before = nicer_threads()
     with local_cluster(vision_model, threads=2) as cluster:
 
         def both_are():
             cluster.generate(question(picture(0), max_tokens=50))
-            return len(nicer_threads() - before) == 2
+            return len(nicer_threads() - before) == 3
 
         assert eventually(both_are)

@@ -1,5 +1,6 @@
 """transformers in float32, as the reference. A conversation is a list of (role, parts)."""
 
+import sys
 from unittest import mock
 
 import numpy as np
@@ -77,9 +78,9 @@ def resize_as_torchvision(pictures):
         resized = torch.nn.functional.interpolate(batch, size, mode=modes[resample], antialias=True)
         return resized[0].numpy()
 
-    pictures.preprocess = mock.patch.object(image_processing_backends, "np_resize", resize)(
-        pictures.preprocess
-    )
+    own = sys.modules[type(pictures).__module__]  # Some processors call Pillow's helper directly.
+    place = (own, "resize") if hasattr(own, "resize") else (image_processing_backends, "np_resize")
+    pictures.preprocess = mock.patch.object(*place, resize)(pictures.preprocess)
 
 
 def _processor(model, config, tokenizer):

@@ -79,7 +79,7 @@ async def test_grpc_needs_the_cluster_token_as_well_as_the_key():
 
 async def test_forcing_nixl_without_it_names_the_extra(monkeypatch):
     monkeypatch.setattr(nixl, "is_installed", lambda: False)
-    with pytest.raises(TransportError, match=r"triptych\[nixl\]"):
+    with pytest.raises(TransportError, match=r"pip install nixl"):
         async with endpoint("nixl"):
             pass
 

@@ -94,7 +94,7 @@ def test_services_answer_only_to_the_cluster_token(vision_model, monkeypatch):
         response = cluster.generate(
             question(picture(1)), metadata=[("authorization", "Bearer user")]
         )
-        assert (len(response.stages), cluster.metric("direct_units_total")) == (5, 0)
+        assert (len(response.stages), cluster.metric("direct_units_total")) == (6, 0)
         methods = ["Replica/Describe", "Store/Has", "Encoder/Encode", "Lm/Generate", "Kv/Pull"]
         pools = ["decode", "store", "encoder", "prefill", "prefill"]
         for pool, method, token in zip(pools, methods, ["", "our", "ours2", "", "x"], strict=True):

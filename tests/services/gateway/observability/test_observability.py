@@ -47,7 +47,7 @@ def test_each_unit_is_counted_once_by_where_it_came_from(cluster):
     stages = {
         s.labels["stage"] for s in samples(cluster) if s.name == "triptych_stage_seconds_count"
     }
-    assert stages == {"prepare", "encode", "prefill", "transfer", "decode"}
+    assert stages == {"prepare", "read", "encode", "prefill", "transfer", "decode"}
 
 
 @pytest.fixture
@@ -81,13 +81,14 @@ def test_one_trace_and_one_request_id_cover_every_stage(
         response = cluster.generate(question("Private words", picture(1)), metadata=metadata)
     configure_logging()
 
-    eventually(lambda: len(spans) == 6)
+    eventually(lambda: len(spans) == 7)
     [root] = [span for span in spans if span.parent_span_id.hex() == parent]
     children = [span for span in spans if span.parent_span_id == root.span_id]
     assert {span.trace_id.hex() for span in spans} == {trace_id}
     assert {(s.name, s.attributes[0].value.string_value) for s in children} == {
         (stage.name, stage.replica) for stage in response.stages
     }
+    assert all(span.attributes[2].key == "triptych.working_seconds" for span in children)
     started, *lines = map(json.loads, log.read_text().splitlines())
     assert "native tier" in started["message"]
     assert [line["request_id"] for line in lines] == [response.request_id] * 3

@@ -108,7 +108,7 @@ def test_it_shows_the_cluster_and_answers_about_a_picture(page, vision_model, mo
         choose(page, "picture.png", to_bytes(picture(1)))
         answer = press(page, "Ask")
         expect(page.locator(".request")).to_contain_text("7/7 encoded")
-        expect(page.locator(".request .bar")).to_have_count(5)
+        expect(page.locator(".request .bar")).to_have_count(6)
         same = question(picture(1), "Describe this picture.", max_tokens=None, ignore_eos=False)
         assert answer == cluster.generate(same, metadata=USER).choices[0].text.strip()
         expect(page.locator("#figures")).to_contain_text("Units reused50%")
@@ -190,9 +190,9 @@ def test_the_waterfall_can_be_read_on_a_phone(page, cluster):
     cluster.generate(question(picture(81), "On a phone?"))
     page.set_viewport_size({"width": 360, "height": 740})
     page.goto(cluster.url)
-    expect((row := page.locator(".request").first).locator(".bar")).to_have_count(5)
+    expect((row := page.locator(".request").first).locator(".bar")).to_have_count(6)
     assert row.locator(".bar").first.locator("..").bounding_box()["width"] > 280
-    for stage in ("prepare", "encode", "prefill", "transfer", "decode"):
+    for stage in ("prepare", "read", "encode", "prefill", "transfer", "decode"):
         expect(row.get_by_text(re.compile(rf"{stage} [\d.]+ m?s"))).to_be_visible()
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
