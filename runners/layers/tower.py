@@ -103,14 +103,15 @@ class EncoderPass:
 
     def linear(self, x: Tensor, weight: PackedLinear, add: Tensor | None = None) -> Tensor:
         x = x.to(self.kernels.dtype).contiguous()
-        program, out = self.kernels.program(), self.kernels.buffer(len(x), weight.outputs)
+        program, out = self.kernels.program(), x.new_empty(len(x), weight.outputs)
         program.linear(x, weight, out, None if add is None else add.to(out).contiguous())
         program.run(len(x), self._lora_spans(len(x)))
         return out
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
-        program, out = self.kernels.program(), self.kernels.buffer(*x.shape)
-        program.normalize(x.to(out).contiguous(), norm, out)
+        x = x.to(self.kernels.dtype).contiguous()
+        program, out = self.kernels.program(), torch.empty_like(x)
+        program.normalize(x, norm, out)
         program.run(len(x))
         return out
 
@@ -236,7 +237,7 @@ class PixelNormalizer:
         self._deviation = torch.tensor(options["image_std"], device=device)
 
     def normalize(self, pixels: Tensor) -> Tensor:
-        return (pixels * self._scale).sub_(self._mean).div_(self._deviation)
+        return pixels.to(torch.float32, copy=True).mul_(self._scale).sub_(self._mean).div_(self._deviation)
 
     def patches(self, tiles: Tensor, patch: int) -> Tensor:
         """Turns [tiles, height, width, 3] into a row for each patch, in a convolution's order."""

@@ -49,7 +49,8 @@ def video_metadata(file: bytes, limits: Limits) -> MediaMetadata:
     with open_container(file, "video") as container:
         check_length(container, "video")
     with open_container(file, "video") as container:
-        index, stream = _index(container), _stream(container, limits)
+        stream = _stream(container, limits)
+        index = _index(container)
         seconds = float(index.length * (stream.time_base or 1))
     with open_container(file, "video") as container:
         stream = _stream(container, limits)

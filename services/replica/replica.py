@@ -23,6 +23,7 @@ from triptych.services.config.topology import TOP_LEVEL, Pool, Role, State
 from triptych.services.replica.ranks import FollowerRanks, StartRank, start_process
 from triptych.services.runtime.adapter_cache import AdapterCache
 from triptych.services.runtime.directory import ClusterDirectory
+from triptych.services.runtime.heap import keep_freed_memory
 from triptych.services.runtime.keys import CLUSTER_TOKEN, client_key
 from triptych.services.runtime.load import Load, replica_gauges
 from triptych.services.runtime.measurements import Measurements
@@ -102,6 +103,7 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             self._ranks.end()
             raise
 
+        keep_freed_memory()  # Only now, so that what loading the model has freed goes back.
         self._health = health.aio.HealthServicer()
         names = [name for service in services for name in await service.start(self._server)]
         self.services = services

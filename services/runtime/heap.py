@@ -6,16 +6,18 @@ import gc
 import platform
 from collections.abc import Iterator
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_MAX = -1, -2, -4  # From glibc's malloc.h.
+HEAP_BYTES = 64 << 20  # The most that one heap of a thread's arena holds.
 
 
 def keep_freed_memory() -> None:
-    """Has glibc reuse large blocks. It would otherwise map and unmap each, and the page faults of
-    a picture's buffers cost more than the work on them."""
+    """Has glibc reuse the memory that it frees from now on. It would otherwise give large blocks
+    back at once, and a picture's page faults cost more than the work on it."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_THRESHOLD, 32 << 20)  # The most that glibc allows.
-        mallopt(M_TRIM_THRESHOLD, 256 << 20)
+        mallopt(M_MMAP_MAX, 0)
+        mallopt(M_TRIM_THRESHOLD, 2 * HEAP_BYTES)
+        mallopt(M_TOP_PAD, HEAP_BYTES)  # Otherwise a heap is unmapped as soon as it is empty.
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The Qwen-VL towers. Rows go in squares of patches that later merge."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -64,11 +65,21 @@ class _Tower:
         squares = grid.reshape(rows // merge, merge, columns // merge, merge, -1)
         return squares.transpose(1, 2).reshape(rows * columns, -1)
 
-    def _patches(self, unit: Tensor) -> Tensor:
-        (rows, columns), patch = self._grid(unit), self._patch
-        pixels = self._pixels.normalize(unit).view(-1, rows, patch, columns, patch, 3)
-        pixels = pixels.expand(self._pair, -1, -1, -1, -1, -1)
-        return self._in_squares(pixels.permute(1, 3, 5, 0, 2, 4))
+    def _patches(self, units: Sequence[Tensor], order: Tensor | None = None) -> Tensor:
+        """Returns a row for each patch, square by square or in `order`.
+
+        The pixels are put in place as bytes, which are a quarter the size of their values.
+        """
+        patch, merge = self._patch, self._merge
+        counts = [math.prod(self._grid(unit)) for unit in units]
+        patches = units[0].new_empty(sum(counts), 3, self._pair, patch * patch)
+        for unit, own in zip(units, torch.split(patches, counts), strict=True):
+            rows, columns = (side // merge for side in self._grid(unit))
+            squares = unit.view(-1, rows, merge, patch, columns, merge, patch, 3)
+            squares = squares.permute(1, 4, 2, 5, 7, 0, 3, 6)
+            own.copy_(squares.reshape(len(own), 3, len(unit), -1))  # A lone picture is repeated.
+        patches = patches.flatten(2) if order is None else patches.flatten(2).index_select(0, order)
+        return self._pixels.normalize(patches.transpose(1, 2)).transpose(1, 2).flatten(1)
 
     def _coordinates(self, unit: Tensor) -> Tensor:
         """Returns each patch's row and column, on the host."""
@@ -101,7 +112,7 @@ class Qwen2VisionTower(_Tower):
 
     def encode(self, units: Sequence[Tensor], run: EncoderPass) -> Sequence[Tensor]:
         coords = list(map(self._coordinates, units))
-        hidden = run.linear(torch.cat(list(map(self._patches, units))), self._embed)
+        hidden = run.linear(self._patches(units), self._embed)
         rotation, lengths = self._rotation(torch.cat(coords), run), [len(own) for own in coords]
         run.blocks(hidden, self._blocks, varlen_segments(lengths), rotation)
         return torch.split(self._merger(hidden, run), [n // self._merge**2 for n in lengths])
@@ -130,7 +141,7 @@ class Qwen25VisionTower(_Tower):
         ]
         windows, order = torch.cat(keys).sort(stable=True)
         lengths, square = [len(own) for own in coords], self._merge**2
-        patches = torch.cat(list(map(self._patches, units)))[run.kernels.integers(order)]
+        patches = self._patches(units, run.kernels.integers(order))
         hidden = run.linear(patches, self._embed)
         rotation = self._rotation(torch.cat(coords)[order], run)
         sizes = windows.unique_consecutive(return_counts=True)[1].tolist()  # type: ignore[no-untyped-call]
@@ -164,7 +175,7 @@ class Qwen3VisionTower(_Tower):
     def encode(self, units: Sequence[Tensor], run: EncoderPass) -> Sequence[Tensor]:
         coords = list(map(self._coordinates, units))
         learned = torch.cat(list(map(self._learned_positions, units)))
-        hidden = run.linear(torch.cat(list(map(self._patches, units))), self._embed, learned)
+        hidden = run.linear(self._patches(units), self._embed, learned)
         rotation, lengths = self._rotation(torch.cat(coords), run), [len(p) for p in coords]
         features = []
         for start, end, merger in zip([0, *self._ends], self._ends, self._mergers, strict=False):

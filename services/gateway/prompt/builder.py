@@ -1,6 +1,8 @@
 """Renders chat messages into tokens, and places media units among them."""
 
 import itertools
+import re
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -45,6 +47,10 @@ class PromptBuilder:
         self.chat_format = ChatFormat(family, tokenizer, source)
         tokenizer.reserve(self.chat_format.control_tokens)
         self._marker = marker_pattern(self._processor.markers if self._processor else {})
+        placeholders = self._processor.placeholders if self._processor else ()
+        self._placeholder_ids = set(map(tokenizer.token_to_id, placeholders))
+        runs = (f"({pattern})(?:{pattern})*+" for pattern in map(re.escape, placeholders))
+        self._placeholder_runs = re.compile("|".join(runs))
 
     def is_templated(self, text: str) -> bool:
         """Whether a client's text has a file's marker or a special token, as a template writes."""
@@ -103,12 +109,27 @@ class PromptBuilder:
         if add_special_tokens is None:
             start_token = self._tokenizer.named_tokens.get("bos_token")
             add_special_tokens = not (start_token and text.startswith(start_token))
-        return self._tokenizer.encode(text, add_special_tokens)
+        lengths = deque[int]()
+
+        def shorten(run: re.Match[str]) -> str:
+            placeholder = run[run.lastindex or 0]
+            lengths.append(len(run[0]) // len(placeholder))
+            return placeholder
+
+        # Placeholders are most of a prompt with files, so each run of them is tokenized as one.
+        text = self._placeholder_runs.sub(shorten, text) if self._placeholder_ids else text
+        tokens = []
+        for token in self._tokenizer.encode(text, add_special_tokens):
+            if token in self._placeholder_ids:
+                tokens += [token] * lengths.popleft()
+            else:
+                tokens.append(token)
+        return tokens
 
     def _place(self, tokens: list[int], pages: Sequence[Page]) -> tuple[MediaItem, ...]:
         """Finds each page's units among the tokens."""
         assert self._processor
-        placeholders = set(map(self._tokenizer.token_to_id, self._processor.placeholders))
+        placeholders = self._placeholder_ids
         positions = (i for i, token in enumerate(tokens) if token in placeholders)
         items = []
         for plan, hashes in pages:

@@ -112,9 +112,10 @@ def picture_part(url: str, low_detail: bool = False) -> api.Part:
     """A part for a picture or a document, from its URL or its handle."""
     if url.startswith(HANDLE_SCHEME):
         return api.Part(handle=url)
-    return api.Part(
-        image=api.Image(url=url, detail=api.DETAIL_LOW if low_detail else api.DETAIL_HIGH)
-    )
+    part = api.Part()
+    part.image.url = url
+    part.image.detail = api.DETAIL_LOW if low_detail else api.DETAIL_HIGH
+    return part
 
 
 def as_data_url(data: str) -> str:
@@ -199,16 +200,18 @@ class Message(OpenModel):
     function_call: None = None
     audio: None = None
 
-    def to_message(self, path: str, low_detail: bool) -> api.Message:
+    def add_to(self, request: api.GenerateRequest, path: str, low_detail: bool) -> None:
+        """Writes the message in place, since each level of nesting would copy its files."""
         if "content" not in self.model_fields_set and self.role != "assistant":
             raise invalid(f"{path}.content", "Field required")
-        return api.Message(
+        message = request.messages.add(
             role=self.role,
-            content=[part.to_message(low_detail) for part in self.content],
             tool_calls=[api.ToolCall(id=c.id, **c.function.model_dump()) for c in self.tool_calls],
             tool_call_id=self.tool_call_id,
             reasoning=self.reasoning or self.reasoning_content,
         )
+        for part in self.content:
+            message.content.add().CopyFrom(part.to_message(low_detail))
 
 
 class Function(StrictModel):

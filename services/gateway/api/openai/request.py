@@ -150,7 +150,7 @@ class ChatFields(StrictModel):
     def write_into(self, request: api.GenerateRequest) -> None:
         low_detail = not self.mm_processor_kwargs.do_image_splitting
         for index, message in enumerate(self.messages):
-            request.messages.append(message.to_message(f"messages[{index}]", low_detail))
+            message.add_to(request, f"messages[{index}]", low_detail)
         if self.chat_template_kwargs:
             request.chat_template_kwargs = json.dumps(self.chat_template_kwargs)
         request.media_options.CopyFrom(self.mm_processor_kwargs.to_message())
