@@ -4,11 +4,13 @@ import asyncio
 import logging
 from collections import OrderedDict
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from triptych.connectors import codec
+from triptych.connectors.background import background_threads
 from triptych.connectors.ec import chunks
 from triptych.connectors.ec.device_heap import DeviceHeap, beside_steps
 from triptych.connectors.ec.interface import EcConnector, EcError
@@ -21,6 +23,7 @@ log = logging.getLogger(__name__)
 
 # Embeddings that nobody has read stay up to this size, in case the store has failed them.
 UNREAD_BYTES = 256 << 20
+PUSH_THREADS = 4
 
 
 @dataclass
@@ -42,6 +45,7 @@ class EmbeddingOutbox(encoder_pb2_grpc.EmbeddingsServicer):
         self._unread: OrderedDict[bytes, Tensor] = OrderedDict()
         self._unread_bytes = 0
         self._store_works = True
+        self._threads = background_threads(PUSH_THREADS, "push")
 
     def add(self, mm_hash: bytes, embedding: Tensor) -> asyncio.Task[None]:
         """Offers an embedding to readers at once, and returns the task that stores it."""
@@ -71,11 +75,12 @@ class EmbeddingOutbox(encoder_pb2_grpc.EmbeddingsServicer):
 
     async def _store(self, mm_hash: bytes, push: _Push) -> None:
         try:
-            entry = await asyncio.to_thread(codec.seal, mm_hash, await push.entry)
+            in_background = partial(asyncio.get_running_loop().run_in_executor, self._threads)
+            entry = await in_background(codec.seal, mm_hash, await push.entry)
             if isinstance(self._ec, StoreConnector):
                 await self._ec.push_from(self._heap, mm_hash, entry)
             else:
-                await self._ec.push(mm_hash, await asyncio.to_thread(codec.to_bytes, entry))
+                await self._ec.push(mm_hash, await in_background(codec.to_bytes, entry))
         except EcError as error:
             if self._store_works:
                 log.warning("Embeddings are not cached until the store works: %s", error)

@@ -2,6 +2,8 @@
 
 import asyncio
 import bisect
+import ctypes
+import sys
 import threading
 import weakref
 from collections import deque
@@ -11,10 +13,14 @@ from operator import attrgetter
 
 import numpy as np
 
+from triptych.connectors.background import background_threads
 from triptych.connectors.transports.arena import PAGE_BYTES, lazy_bytes, pages_for
 from triptych.connectors.transports.interface import Bytes, HostMemory, Memory, page_runs
 from triptych.connectors.transports.selection import Transports
 from triptych.protos.internal.transport_pb2 import MemoryOffer
+
+MADV_POPULATE_WRITE = 23  # From Linux's mman.h. Python's own madvise would hold the GIL.
+POPULATE_BYTES = 2 << 20  # No other thread can map memory during one call.
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +77,14 @@ class Heap:
         await self._transports.read(offer, self.memory, regions, "embedding")
 
 
+def _populate(memory: Bytes) -> None:
+    """Unlike a write, this changes no byte. Kernels before 5.14 refuse it, at no harm."""
+    for start in range(0, len(memory), POPULATE_BYTES):
+        piece = memory[start : start + POPULATE_BYTES]
+        address = ctypes.c_void_p(piece.ctypes.data)
+        ctypes.CDLL(None).madvise(address, ctypes.c_size_t(len(piece)), MADV_POPULATE_WRITE)
+
+
 class HostHeap(Heap):
     """Hands out arrays. An array's pages come free once no view or tensor of it is left."""
 
@@ -78,15 +92,27 @@ class HostHeap(Heap):
 
     def __init__(self, size: int, transports: Transports) -> None:
         super().__init__(HostMemory(lazy_bytes(size)), transports)
+        self._touched = 0  # The pages before this one have memory, or are getting it.
+        self._toucher = background_threads(1, "heap")
 
     def allocate(self, size: int) -> Bytes:
         """When the heap is full, the array lies outside it, and has no pages."""
         if not (span := self.reserve(size)):
             return np.empty(size, np.uint8)
+        self._touch_ahead(span.pages)
         # A plain slice would not do: its views would refer to the whole heap, and not to it.
         array = np.frombuffer(self.memory.read(span.pages.start * PAGE_BYTES, size).data, np.uint8)
         weakref.finalize(array, id, span)  # This keeps the span for as long as the array.
         return array
+
+    def _touch_ahead(self, pages: range) -> None:
+        """Has the system find memory for one more such array, before anybody waits for it. The
+        first write to a page can cost ten times what a copy does."""
+        first = max(self._touched, pages.stop)
+        self._touched = max(self._touched, pages.stop + len(pages))
+        ahead = self.memory.host[first * PAGE_BYTES : self._touched * PAGE_BYTES]
+        if len(ahead) and sys.platform == "linux":
+            self._toucher.submit(_populate, ahead)
 
     def pages_of(self, array: Bytes) -> range | None:
         offset = array.ctypes.data - self.memory.host.ctypes.data

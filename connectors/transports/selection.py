@@ -11,6 +11,7 @@ from functools import partial
 
 import grpc
 
+from triptych.connectors.background import background_threads
 from triptych.connectors.channels import ChannelConfig
 from triptych.connectors.transports import nixl
 from triptych.connectors.transports.cuda_ipc import CudaIpcTransport
@@ -65,9 +66,12 @@ class _Read:
 class Transports:
     """One replica's transports. `read` belongs to one event loop, and `export` to any thread."""
 
-    def __init__(self, choice: str, host: str, address: str, config: ChannelConfig) -> None:
+    def __init__(
+        self, choice: str, host: str, address: str, config: ChannelConfig, urgent: bool = True
+    ) -> None:
         """`choice` is the config's kv_transport. The replica listens on `host`, and its peers
-        reach its gRPC server at `address`. Raises TransportError."""
+        reach its gRPC server at `address`. Reads that are not `urgent` give way to other work.
+        Raises TransportError."""
         if choice == "nixl" and not nixl.is_installed():
             raise TransportError("kv_transport is nixl, which needs `pip install nixl`")
         self._exports, self.address, self.channel_config = Exports(), address, config
@@ -82,7 +86,7 @@ class Transports:
         # Even under a forced choice gRPC comes last, so that no choice can lose a request.
         chosen = (t for name, own in best_first.items() if choice in (AUTO, name) for t in own)
         self._transports: list[Transport] = [*chosen, self._grpc]
-        self._threads = ThreadPoolExecutor(THREADS, "transport")
+        self._threads = (ThreadPoolExecutor if urgent else background_threads)(THREADS, "transport")
         self._idle: dict[_Route, dict[Connection, asyncio.TimerHandle]] = defaultdict(dict)
         self._avoided: set[_Route] = set()
         self._bytes = Counter[tuple[str, str]]()

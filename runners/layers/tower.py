@@ -237,7 +237,12 @@ class PixelNormalizer:
         self._deviation = torch.tensor(options["image_std"], device=device)
 
     def normalize(self, pixels: Tensor) -> Tensor:
-        return pixels.to(torch.float32, copy=True).mul_(self._scale).sub_(self._mean).div_(self._deviation)
+        return (
+            pixels.to(torch.float32, copy=True)
+            .mul_(self._scale)
+            .sub_(self._mean)
+            .div_(self._deviation)
+        )
 
     def patches(self, tiles: Tensor, patch: int) -> Tensor:
         """Turns [tiles, height, width, 3] into a row for each patch, in a convolution's order."""

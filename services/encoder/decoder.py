@@ -3,17 +3,15 @@
 import asyncio
 import contextlib
 import math
-import os
-import sys
 import threading
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from triptych.connectors.background import background_threads
 from triptych.runners.interface import media
 from triptych.services.media import documents, jobs, workers
 from triptych.services.media.audio import check_sound
@@ -21,7 +19,6 @@ from triptych.services.media.decode_job import DecodeJob
 from triptych.services.runtime.budget import Budget
 from triptych.services.runtime.identity import content_digest
 
-NICENESS = 10  # Towers and streams go first.
 MAX_RUN_PAGES = 8  # A worker opens a file once for this many pages. Then other files get a turn.
 SOUND_WINDOW_SECONDS = 30
 
@@ -44,18 +41,13 @@ class _File:
     unwanted: threading.Event
 
 
-def _lower_priority() -> None:
-    if sys.platform == "linux":  # Elsewhere, niceness belongs to the whole process.
-        os.nice(NICENESS)
-
-
 class FileDecoder:
     """Decodes files in order of arrival, and a file's pages side by side."""
 
     def __init__(self, processor: media.MediaProcessor, threads: int) -> None:
         self.threads = threads
         self._processor = processor
-        self._pool = ThreadPoolExecutor(threads, "decoder", _lower_priority)
+        self._pool = background_threads(threads, "decoder")
         # The pictures that are being decoded have no more pixels, together, than one may have.
         self._pixels = Budget(0)
 

@@ -19,12 +19,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from triptych.connectors.background import NICENESS
 from triptych.services.media import jobs  # noqa: F401  Imported before the first file comes.
 from triptych.services.media.errors import MediaError
 from triptych.services.media.workers import CRASHED, MappedFile, PictureInWindow
 from triptych.services.runtime.heap import keep_freed_memory
 
-NICENESS = 10  # Towers and streams go first.
 MAX_SECONDS = 300  # Of processor time for one result. A frame may follow hours of others.
 
 

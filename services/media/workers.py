@@ -27,7 +27,7 @@ T = TypeVar("T")
 MappedFile = mmap.mmap | bytes
 
 KEPT_WINDOW_BYTES = 64 << 20  # A picture of 16 megapixels. A larger window is emptied after use.
-KEPT_WORKERS = 8  # Or one for each core, if that is more.
+KEPT_WORKERS = max(8, usable_cores())
 CRASHED = "the file is damaged, or takes too much time or memory to decode"
 
 
@@ -144,7 +144,7 @@ def _results(
             raise RuntimeError(f"a decoder's process exited with status {status}") from None
         raise MediaError(CRASHED) from None
     worker.trim_window()
-    if len(_idle) < max(KEPT_WORKERS, usable_cores()):
+    if len(_idle) < KEPT_WORKERS:
         _idle.append(worker)
     else:
         worker.end()

@@ -92,7 +92,8 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
         try:
             settings, directory, channels = self.settings, self._directory, self.channel_config
             if not is_gateway:
-                self.transports = Transports(settings.kv_transport, host, address, channels)
+                urgent = self.pool.role is not Role.STORE  # No request waits for a store's reads.
+                self.transports = Transports(settings.kv_transport, host, address, channels, urgent)
                 self.transports.add_to_server(self._server)
             self._ec = open_connector(settings.ec, lambda: directory.stores, channels)
         except (EcError, TransportError) as error:

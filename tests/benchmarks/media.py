@@ -104,7 +104,7 @@ class Meter:
         bodies, arrivals = list(map(inputs.body, inputs.photographs(9, (1280, 720)))), []
 
         async def stream():
-            body = inputs.body(max_tokens=30_000, ignore_eos=True, stream=True, temperature=1)
+            body = inputs.body(max_tokens=8000, ignore_eos=True, stream=True, temperature=1)
             async with self.http.post("/v1/chat/completions", data=body, headers=HEADERS) as events:
                 async for _ in events.content:
                     arrivals.append(time.perf_counter())

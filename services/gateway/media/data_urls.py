@@ -1,6 +1,6 @@
 """Reads data URLs."""
 
-from urllib.parse import unquote_to_bytes
+from urllib.parse import unquote, unquote_to_bytes
 
 from triptych.services.media.errors import MediaError
 
@@ -23,10 +23,9 @@ def read_data_url(url: str) -> bytes:
         raise MediaError("the data URL has no comma")
     if "%" in body and body.count("%") > MAX_ESCAPES:
         raise MediaError(f"the data URL has more than {MAX_ESCAPES} escapes; use plain base64")
-    data = unquote_to_bytes(body)
     if "base64" not in map(str.strip, header.lower().split(";", 64)[1:]):
-        return data
-    data = data.rstrip(b"= \t\r\n").replace(b"-", b"+").replace(b"_", b"/")
+        return unquote_to_bytes(body)
+    data = unquote(body).rstrip("= \t\r\n").replace("-", "+").replace("_", "/")
     try:
         return pybase64.b64decode(data, padded=False, ignorechars=b" \t\r\n")
     except ValueError:
