@@ -88,6 +88,69 @@ class DecodedPage(_message.Message):
 Global___DecodedPage: _TypeAlias = DecodedPage  # noqa: Y015
 
 @_typing.final
+class RecordingRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMPATIBILITY_ID_FIELD_NUMBER: _builtins.int
+    FILE_FIELD_NUMBER: _builtins.int
+    RATE_FIELD_NUMBER: _builtins.int
+    WINDOW_SAMPLES_FIELD_NUMBER: _builtins.int
+    SKIPPED_WINDOWS_FIELD_NUMBER: _builtins.int
+    MAX_SECONDS_FIELD_NUMBER: _builtins.int
+    compatibility_id: _builtins.str
+    file: _builtins.bytes
+    rate: _builtins.int
+    """The samples in a second, and the most in a window."""
+    window_samples: _builtins.int
+    skipped_windows: _builtins.int
+    """The windows to leave out, since another encoder has sent them."""
+    max_seconds: _builtins.float
+    """The gateway's limits.media_seconds."""
+    def __init__(
+        self,
+        *,
+        compatibility_id: _builtins.str = ...,
+        file: _builtins.bytes = ...,
+        rate: _builtins.int = ...,
+        window_samples: _builtins.int = ...,
+        skipped_windows: _builtins.int = ...,
+        max_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compatibility_id", b"compatibility_id", "file", b"file", "max_seconds", b"max_seconds", "rate", b"rate", "skipped_windows", b"skipped_windows", "window_samples", b"window_samples"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RecordingRequest: _TypeAlias = RecordingRequest  # noqa: Y015
+
+@_typing.final
+class RecordingWindow(_message.Message):
+    """One with neither field says that the recording has ended."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ERROR_FIELD_NUMBER: _builtins.int
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    error: _builtins.str
+    """Why the file cannot be read further."""
+    samples: _builtins.bytes
+    """Mono, as little-endian int16."""
+    def __init__(
+        self,
+        *,
+        error: _builtins.str = ...,
+        samples: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "samples", b"samples"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RecordingWindow: _TypeAlias = RecordingWindow  # noqa: Y015
+
+@_typing.final
 class HeldUnit(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

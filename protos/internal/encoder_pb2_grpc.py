@@ -40,6 +40,11 @@ class EncoderStub:
                 request_serializer=triptych_dot_protos_dot_internal_dot_encoder__pb2.DecodeRequest.SerializeToString,
                 response_deserializer=triptych_dot_protos_dot_internal_dot_encoder__pb2.DecodedPage.FromString,
                 _registered_method=True)
+        self.ReadRecording = channel.unary_stream(
+                '/triptych.internal.v1.Encoder/ReadRecording',
+                request_serializer=triptych_dot_protos_dot_internal_dot_encoder__pb2.RecordingRequest.SerializeToString,
+                response_deserializer=triptych_dot_protos_dot_internal_dot_encoder__pb2.RecordingWindow.FromString,
+                _registered_method=True)
         self.Encode = channel.unary_stream(
                 '/triptych.internal.v1.Encoder/Encode',
                 request_serializer=triptych_dot_protos_dot_internal_dot_encoder__pb2.EncodeRequest.SerializeToString,
@@ -53,6 +58,13 @@ class EncoderServicer:
     def Decode(self, request, context):
         """Decodes a file into units, and replies once for each page, in order. The encoder holds the
         units until the caller cancels the call. It ends the call itself if it needs their memory.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadRecording(self, request, context):
+        """Decodes a recording, and replies with each of its windows in order.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -75,6 +87,11 @@ def add_EncoderServicer_to_server(servicer, server):
                     servicer.Decode,
                     request_deserializer=triptych_dot_protos_dot_internal_dot_encoder__pb2.DecodeRequest.FromString,
                     response_serializer=triptych_dot_protos_dot_internal_dot_encoder__pb2.DecodedPage.SerializeToString,
+            ),
+            'ReadRecording': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadRecording,
+                    request_deserializer=triptych_dot_protos_dot_internal_dot_encoder__pb2.RecordingRequest.FromString,
+                    response_serializer=triptych_dot_protos_dot_internal_dot_encoder__pb2.RecordingWindow.SerializeToString,
             ),
             'Encode': grpc.unary_stream_rpc_method_handler(
                     servicer.Encode,
@@ -109,6 +126,33 @@ class Encoder:
             '/triptych.internal.v1.Encoder/Decode',
             triptych_dot_protos_dot_internal_dot_encoder__pb2.DecodeRequest.SerializeToString,
             triptych_dot_protos_dot_internal_dot_encoder__pb2.DecodedPage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadRecording(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/triptych.internal.v1.Encoder/ReadRecording',
+            triptych_dot_protos_dot_internal_dot_encoder__pb2.RecordingRequest.SerializeToString,
+            triptych_dot_protos_dot_internal_dot_encoder__pb2.RecordingWindow.FromString,
             options,
             channel_credentials,
             insecure,

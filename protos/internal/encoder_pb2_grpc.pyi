@@ -36,6 +36,8 @@ class EncoderStub:
     """Decodes a file into units, and replies once for each page, in order. The encoder holds the
     units until the caller cancels the call. It ends the call itself if it needs their memory.
     """
+    ReadRecording: _grpc.UnaryStreamMultiCallable[_encoder_pb2.RecordingRequest, _encoder_pb2.RecordingWindow]
+    """Decodes a recording, and replies with each of its windows in order."""
     Encode: _grpc.UnaryStreamMultiCallable[_encoder_pb2.EncodeRequest, _encoder_pb2.EncodeReply]
     """Encodes one unit, in a batch with other calls' units. The one reply comes as soon as the
     embedding can be read from this encoder, and the call ends once the store has it too.
@@ -50,6 +52,8 @@ class EncoderAsyncStub(EncoderStub):
     """Decodes a file into units, and replies once for each page, in order. The encoder holds the
     units until the caller cancels the call. It ends the call itself if it needs their memory.
     """
+    ReadRecording: _aio.UnaryStreamMultiCallable[_encoder_pb2.RecordingRequest, _encoder_pb2.RecordingWindow]  # type: ignore[assignment]
+    """Decodes a recording, and replies with each of its windows in order."""
     Encode: _aio.UnaryStreamMultiCallable[_encoder_pb2.EncodeRequest, _encoder_pb2.EncodeReply]  # type: ignore[assignment]
     """Encodes one unit, in a batch with other calls' units. The one reply comes as soon as the
     embedding can be read from this encoder, and the call ends once the store has it too.
@@ -67,6 +71,14 @@ class EncoderServicer(metaclass=_abc_1.ABCMeta):
         """Decodes a file into units, and replies once for each page, in order. The encoder holds the
         units until the caller cancels the call. It ends the call itself if it needs their memory.
         """
+
+    @_abc_1.abstractmethod
+    def ReadRecording(
+        self,
+        request: _encoder_pb2.RecordingRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_encoder_pb2.RecordingWindow], _abc.AsyncIterator[_encoder_pb2.RecordingWindow]]:
+        """Decodes a recording, and replies with each of its windows in order."""
 
     @_abc_1.abstractmethod
     def Encode(

@@ -7,11 +7,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from triptych.connectors.background import background_threads
 from triptych.runners.interface import media
 from triptych.services.media import documents, jobs, workers
 from triptych.services.media.audio import check_sound
@@ -44,10 +44,10 @@ class _File:
 class FileDecoder:
     """Decodes files in order of arrival, and a file's pages side by side."""
 
-    def __init__(self, processor: media.MediaProcessor, threads: int) -> None:
-        self.threads = threads
+    def __init__(self, processor: media.MediaProcessor, pool: Executor, threads: int) -> None:
+        self._threads = threads
         self._processor = processor
-        self._pool = background_threads(threads, "decoder")
+        self._pool = pool
         # The pictures that are being decoded have no more pixels, together, than one may have.
         self._pixels = Budget(0)
 
@@ -60,7 +60,7 @@ class FileDecoder:
         running = deque[asyncio.Task[list[DecodedPage]]]()
         try:
             while waiting or running:
-                while waiting and len(running) < self.threads:
+                while waiting and len(running) < self._threads:
                     running.append(asyncio.create_task(self._run(file, waiting.popleft())))
                 for page in await running[0]:
                     yield page
@@ -73,7 +73,7 @@ class FileDecoder:
 
     def _runs(self, pages: Sequence[jobs.Page]) -> Iterator[Sequence[jobs.Page]]:
         """The first page goes alone, so that its encoding starts soon."""
-        length = min(MAX_RUN_PAGES, math.ceil(len(pages) / self.threads))
+        length = min(MAX_RUN_PAGES, math.ceil(len(pages) / self._threads))
         yield pages[:1]
         for start in range(1, len(pages), length):
             yield pages[start : start + length]
@@ -121,21 +121,18 @@ class FileDecoder:
         job, rate = file.job, self._processor.sampling_rate
         facts = media.MediaMetadata(media.Modality.AUDIO, 0, 0, frames=0)
         kept, length = [], SOUND_WINDOW_SECONDS * rate
+        most = job.max_tokens or math.inf
         with workers.stream(jobs.sound_windows, file.shared, rate, length, job.limits) as windows:
             for window in windows:
                 samples = facts.frames + len(window)
                 facts = replace(facts, frames=samples, seconds=samples / rate)
                 plan = self._processor.plan(facts, job.options)
-                fits = job.max_tokens is None or plan.tokens <= job.max_tokens
-                if fits:
+                if plan.tokens <= 2 * most:  # By rounding, more samples may take fewer tokens.
                     kept.append(window)
         check_sound(facts, rate, job.limits)
-        if not fits:
+        if plan.tokens > most:
             yield facts, ()
             return
         whole = np.concatenate(kept, dtype="<i2")
         parts = np.split(whole, np.cumsum(plan.samples[:-1], dtype=int))
         yield facts, (media.UnitData(part.view(np.uint8).data, (len(part), 2)) for part in parts)
-
-    def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections import deque
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -13,16 +14,17 @@ import grpc
 from torch import Tensor
 
 from triptych.connectors import codec
+from triptych.connectors.background import background_threads
 from triptych.connectors.ec.outbox import EmbeddingOutbox
 from triptych.connectors.transports.interface import TransportError
 from triptych.protos.internal import encoder_pb2, encoder_pb2_grpc
 from triptych.runners.execution.encoder_runner import EncoderRunner
 from triptych.runners.interface.errors import DeviceLostError
-from triptych.runners.interface.media import UnitData
+from triptych.runners.interface.media import MediaProcessor, UnitData
 from triptych.services.encoder.decoder import DecodedPage, FileDecoder
 from triptych.services.encoder.held_units import HeldUnits, Holding
+from triptych.services.encoder.recordings import SpooledRecording
 from triptych.services.encoder.times import EncoderTimes
-from triptych.services.media import workers
 from triptych.services.media.decode_job import DecodeJob
 from triptych.services.media.errors import MediaError
 from triptych.services.runtime.adapter_cache import AdapterCache
@@ -53,17 +55,20 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
     def __init__(
         self,
         runner: EncoderRunner,
-        decoder: FileDecoder | None,
+        processor: MediaProcessor | None,
+        threads: int,
         units: HeldUnits,
         outbox: EmbeddingOutbox,
         compatibility_id: str,
         adapters: AdapterCache,
         on_accelerator: bool,
     ) -> None:
-        """There is no `decoder` for a model that takes no files."""
+        """`processor` is for a chat's files, and `threads` decode those or recordings."""
         self.runner, self._adapters = runner, adapters
         adapters.loaders["encoder"] = runner
-        self._decoder = decoder
+        self._decoding_threads = threads
+        self._decoding_pool = background_threads(threads, "decoder")
+        self._decoder = processor and FileDecoder(processor, self._decoding_pool, threads)
         self._units = units
         self.outbox = outbox
         self._compatibility_id = compatibility_id
@@ -76,8 +81,6 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         self.times = EncoderTimes(runner.measure(), on_accelerator)
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
-        if self._decoder:
-            workers.prestart()
         self._batchers = [asyncio.create_task(self._run_batches(clock)) for clock in self._clocks]
         encoder_pb2_grpc.add_EncoderServicer_to_server(self, server)
         encoder_pb2_grpc.add_EmbeddingsServicer_to_server(self.outbox, server)
@@ -108,8 +111,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
     async def close(self) -> None:
         for batcher in self._batchers:
             batcher.cancel()
-        if self._decoder:
-            self._decoder.close()
+        self._decoding_pool.shutdown(wait=False, cancel_futures=True)
         await asyncio.to_thread(self._thread.shutdown)
 
     async def Decode(  # type: ignore[override]
@@ -119,24 +121,46 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         assert self._decoder
         job = DecodeJob.model_validate_json(request.job)
         with self._units.holding() as holding:
-            self._files += 1
-            try:
-                async with contextlib.aclosing(self._decoder.pages(request.file, job)) as pages:
-                    async for page in pages:
-                        self.times.add_decoding(page.seconds / self._decoder.threads)
-                        reply = self._hold(page, holding)
-                        self._units.shrink_to(job.limits.buffered_mb * 2**20)
-                        await context.write(reply)
-            except MediaError as error:
-                await context.write(encoder_pb2.DecodedPage(error=str(error)))
-                return
-            except Exception as error:
-                log.exception("A file failed.")
-                await context.abort(grpc.StatusCode.DATA_LOSS, f"decoding failed: {error!r}")
-            finally:
-                self._files -= 1
-            holding.is_complete = True
-            await holding.evicted.wait()
+            pages = self._decoder.pages(request.file, job)
+            async with self._decoding(context, encoder_pb2.DecodedPage), contextlib.aclosing(pages):
+                async for page in pages:
+                    self.times.add_decoding(page.seconds / self._decoding_threads)
+                    reply = self._hold(page, holding)
+                    self._units.shrink_to(job.limits.buffered_mb * 2**20)
+                    await context.write(reply)
+                holding.is_complete = True
+            if holding.is_complete:
+                await holding.evicted.wait()
+
+    async def ReadRecording(  # type: ignore[override]
+        self, request: encoder_pb2.RecordingRequest, context: GrpcContext
+    ) -> None:
+        await accept_call(context, request.compatibility_id, self._compatibility_id)
+        recording, reply = SpooledRecording(request), encoder_pb2.RecordingWindow
+        windows = recording.windows(self._decoding_pool)
+        async with self._decoding(context, reply), contextlib.aclosing(windows):
+            async for samples in windows:
+                await context.write(reply(samples=samples))
+            self.times.add_decoding(recording.seconds / self._decoding_threads)
+            await context.write(reply())
+
+    @contextlib.asynccontextmanager
+    async def _decoding(
+        self,
+        context: GrpcContext,
+        reply: type[encoder_pb2.DecodedPage | encoder_pb2.RecordingWindow],
+    ) -> AsyncIterator[None]:
+        """Counts a file as pending during the block, and reports its failure to the gateway."""
+        self._files += 1
+        try:
+            yield
+        except MediaError as error:
+            await context.write(reply(error=str(error)))
+        except Exception as error:
+            log.exception("A file failed.")
+            await context.abort(grpc.StatusCode.DATA_LOSS, f"decoding failed: {error!r}")
+        finally:
+            self._files -= 1
 
     def _hold(self, page: DecodedPage, holding: Holding) -> encoder_pb2.DecodedPage:
         facts = page.facts

@@ -18,10 +18,10 @@ from triptych.runners.interface.request import Unit
 from triptych.runners.models.registry import open_model
 from triptych.services.config.settings import Settings
 from triptych.services.config.topology import Device, Pool, Role
-from triptych.services.encoder.decoder import FileDecoder
 from triptych.services.encoder.held_units import HeldUnits
 from triptych.services.encoder.service import EncoderService
 from triptych.services.lm.service import LmService
+from triptych.services.media import workers
 from triptych.services.replica import devices
 from triptych.services.runtime.adapter_cache import AdapterCache
 from triptych.services.runtime.identity import compatibility_id
@@ -86,22 +86,23 @@ class ModelServices:
 
     def _encoder(self) -> EncoderService:
         settings, family = self._settings, self._family
-        decoder = None
-        if isinstance(family, DecoderFamily) and family.processor:
-            decoder = FileDecoder(family.processor, settings.threads or usable_cores())
         runner = devices.open_encoder(family, settings, self._pool)
         heap = HostHeap(TRANSIT_BYTES, self._transports)
         outbox = EmbeddingOutbox(self._ec, heap, self._device_heap(runner))
         units = HeldUnits(self._transports)
-        return EncoderService(
+        service = EncoderService(
             runner,
-            decoder,
+            family.processor if isinstance(family, DecoderFamily) else None,
+            settings.threads or usable_cores(),
             units,
             outbox,
             self._status.compatibility_id,
             self._adapters,
             on_accelerator=self._pool.device is not Device.CPU,
         )
+        if isinstance(family, DecoderFamily):  # The other models take only text.
+            workers.prestart()
+        return service
 
     def _device_heap(self, runner: Any) -> DeviceHeap | None:
         moves_embeddings = isinstance(self._family, DecoderFamily) and self._family.encoder_spec

@@ -9,6 +9,7 @@ import argparse
 import asyncio
 import contextlib
 import itertools
+import json
 import statistics
 import sys
 import tempfile
@@ -57,16 +58,17 @@ class Meter:
         times = [(role, cpu_seconds(process)) for role, process in self.processes]
         return sum(t for role, t in times if role == "gateway"), sum(t for _, t in times)
 
-    async def rate(self, bodies, clients=CLIENTS, warm=2):
-        """Requests a second. The first few only warm the server."""
-        await asyncio.gather(*(ask(self.http, bodies.pop()) for _ in range(warm)))
-        count, before, began = len(bodies), self.cpu(), time.perf_counter()
+    async def rate(self, bodies, clients=CLIENTS, warm=2 * CLIENTS):
+        """Requests a second. The first `warm` are not timed."""
 
-        async def client():
-            while bodies:
+        async def client(left):
+            while len(bodies) > left:
                 await ask(self.http, bodies.pop())
 
-        await asyncio.gather(*(client() for _ in range(clients)))
+        count = len(bodies) - warm
+        await asyncio.gather(*(client(count) for _ in range(clients)))
+        before, began = self.cpu(), time.perf_counter()
+        await asyncio.gather(*(client(0) for _ in range(clients)))
         seconds = time.perf_counter() - began
         used = (
             (after - earlier) / count for after, earlier in zip(self.cpu(), before, strict=True)
@@ -75,20 +77,20 @@ class Meter:
         return count / seconds
 
     async def phone_photos_s(self):
-        return await self.rate(list(map(inputs.body, inputs.photographs(34, (4032, 3024)))))
+        return await self.rate(list(map(inputs.body, inputs.photographs(56, (4032, 3024)))))
 
     async def web_photos_s(self):
-        return await self.rate(list(map(inputs.body, inputs.photographs(162, (640, 480)))))
+        return await self.rate(list(map(inputs.body, inputs.photographs(176, (640, 480)))))
 
     async def screenshots_s(self):
-        return await self.rate([inputs.body(inputs.screenshot()) for _ in range(66)])
+        return await self.rate([inputs.body(inputs.screenshot()) for _ in range(64)])
 
     async def pdf_pages_s(self):
-        return 4 * await self.rate([inputs.body(inputs.document(4)) for _ in range(18)])
+        return 4 * await self.rate([inputs.body(inputs.document(4)) for _ in range(32)])
 
     async def clips_s(self):
-        bodies = [inputs.body(clip, **SMALL_FRAMES) for clip in inputs.clips(8, seconds=16)]
-        return await self.rate(bodies, clients=2)
+        bodies = [inputs.body(clip, **SMALL_FRAMES) for clip in inputs.clips(6, seconds=16)]
+        return await self.rate(bodies, clients=2, warm=2)
 
     async def history_ms(self):
         known = [inputs.screenshot() for _ in range(12)]
@@ -169,6 +171,12 @@ def compare(folder, peer_command, only):
         model = inputs.write_checkpoint(folder / shape, wide=shape == "wide")
         with ours(model, "--topology", "e-pd", "--precision", "auto") as cluster:
             own = asyncio.run(measure(cluster.url, names, cluster.status().replicas))
+        if shape == "wide":
+            print("With caches so small that their memory has all been written before:")
+            config = {"version": 1, "store_mb": 128, "encoder_cache_tokens": 1024}
+            (path := folder / "small.yaml").write_text(json.dumps(config | {"model": str(model)}))
+            with ours(model, "--topology", "e-pd", "--config", path) as cluster:
+                asyncio.run(measure(cluster.url, names, cluster.status().replicas))
         if peer_command:
             with peer_server(peer_command, model) as url:
                 peer = asyncio.run(measure(url, [name for name in names if name != "pdf_pages_s"]))

@@ -18,6 +18,8 @@ from support.processes import WHISPER
 from support.recordings import RATE, recording, spoken
 from triptych import Client
 from triptych.protos.v1 import inference_pb2 as api
+from triptych.services.encoder import recordings
+from triptych.services.encoder.recordings import SpooledRecording
 
 SENTENCES = {
     "morning": "Good morning, and welcome to the first day of the new school year.",
@@ -342,3 +344,24 @@ def test_a_transcript_is_the_same_colocated_chunked_preempted_and_after_a_loss(c
         with own.preempting(every=25):
             assert own.inference.Transcribe(request).segments == resumed.segments
         assert own.inference.Transcribe(request).segments == resumed.segments
+
+
+def test_a_recording_goes_on_from_where_its_encoder_was_lost(long, monkeypatch):
+    file, asked = recording(long, "flac"), []
+
+    async def windows(self, threads, real=SpooledRecording.windows):
+        asked.append(self._request.skipped_windows)
+        async for samples in real(self, threads):
+            yield samples
+            if len(asked) == 1:
+                [replica] = (r for r in own.launcher.replicas if r.status().gauges["files_pending"])
+                await replica.stop(drain=False)
+
+    pools = {"encoder": {"replicas": 2}, "lm": {}}
+    with local_cluster(WHISPER, pools=pools) as own:
+        request = api.TranscribeRequest(audio=file, language="en")
+        expected = own.inference.Transcribe(request)
+        monkeypatch.setattr(SpooledRecording, "windows", windows)
+        monkeypatch.setattr(recordings, "MEMORY_BYTES", 1)
+        assert own.inference.Transcribe(request).segments == expected.segments
+    assert asked == [0, 1]

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 from grpc import StatusCode, aio
@@ -105,6 +105,15 @@ class Peer(PeerLoad):
         if data not in self._adapter_uploads:
             self._adapter_uploads[data] = asyncio.create_task(put())
         await asyncio.shield(self._adapter_uploads[data])
+
+    @contextlib.contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Counts a file in the encoder's load during the block."""
+        self.files += 1
+        try:
+            yield
+        finally:
+            self.files -= 1
 
     def track(self, call: Any) -> "TrackedCall":
         self.calls.add(tracked := TrackedCall(self, call))

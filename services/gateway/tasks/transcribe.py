@@ -23,11 +23,12 @@ from triptych.services.gateway.output.words import group_words
 from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.pipeline.embeddings import hash_units
 from triptych.services.gateway.pipeline.generation import GenerationJob, Pipeline
+from triptych.services.gateway.pipeline.recordings import read_recording
 from triptych.services.gateway.pipeline.response_stream import ResponseStream
 from triptych.services.gateway.prompt.builder import Prompt
 from triptych.services.gateway.request.errors import bad_media, invalid, too_long
 from triptych.services.gateway.request.sampling import read_sampling
-from triptych.services.media.audio import Samples, quietest_cut, read_windows
+from triptych.services.media.audio import Samples, quietest_cut
 from triptych.services.media.errors import MediaError
 from triptych.services.tokenizer.tokenizer import Tokenizer
 
@@ -145,9 +146,11 @@ class Transcriber:
     async def segments(self, file: bytes) -> AsyncGenerator[api.Segment, None]:
         """Yields a file's segments in order, while later windows are being transcribed."""
         audio, running = self.task.audio, deque[asyncio.Task[list[api.Segment]]]()
-        windows = read_windows(file, audio.rate, audio.samples, self.task.limits)
+        windows = read_recording(
+            file, audio.rate, audio.samples, self.task.limits, self.task.pipeline
+        )
         try:
-            while (window := await asyncio.to_thread(next, windows, None)) is not None or running:
+            while (window := await anext(windows, None)) is not None or running:
                 if window is not None:
                     work = self.transcribe_window(window, self.seconds)
                     running.append(asyncio.create_task(work))
@@ -161,6 +164,7 @@ class Transcriber:
             for task in running:
                 if not task.cancel() and not task.cancelled():
                     task.exception()  # Otherwise asyncio logs it as never retrieved.
+            await windows.aclose()
 
     async def transcribe_window(self, samples: Samples, start: float) -> list[api.Segment]:
         """Transcribes up to one window of audio, which begins `start` seconds into the request.

@@ -1,0 +1,52 @@
+"""Has an encoder decode a recording, window by window."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import numpy as np
+
+from triptych.protos.internal import encoder_pb2
+from triptych.services.config.settings import Limits
+from triptych.services.config.topology import Role
+from triptych.services.gateway.pipeline.generation import Pipeline
+from triptych.services.gateway.pipeline.retries import RetryPolicy
+from triptych.services.gateway.routing.peer import PeerError
+from triptych.services.media import jobs, workers
+from triptych.services.media.audio import Samples
+from triptych.services.media.errors import MediaError
+
+
+async def read_recording(
+    file: bytes, rate: int, window_samples: int, limits: Limits, pipeline: Pipeline
+) -> AsyncGenerator[Samples, None]:
+    """Yields each window once, whichever encoders are lost. Raises MediaError or RequestError."""
+    peers = pipeline.peers
+    if not peers.ready(Role.ENCODER):  # A bad file need not wait for one.
+        await asyncio.to_thread(workers.call, jobs.sound_seconds, workers.SharedFile(file), limits)
+    request = encoder_pb2.RecordingRequest(
+        compatibility_id=peers.compatibility_id,
+        file=file,
+        rate=rate,
+        window_samples=window_samples,
+        max_seconds=limits.media_seconds,
+    )
+    retries = RetryPolicy(peers, asyncio.Lock())
+    while True:
+        try:
+            async with retries.attempt(), pipeline.coordinator.dispatcher.decoder() as peer:
+                call: Any = peer.encoder.ReadRecording(request, metadata=peer.metadata)
+            with contextlib.closing(peer.track(call)) as tracked, peer.decoding():
+                while samples := (window := await tracked.wait(call.read())).samples:
+                    request.skipped_windows += 1
+                    retries.note_progress()
+                    retries.clear_strikes()
+                    yield np.frombuffer(samples, "<i2")
+        except PeerError as error:
+            error.raise_if_final()
+            retries.record_failure(str(error), error.accepted)
+        else:
+            break
+    if window.error:
+        raise MediaError(window.error)
