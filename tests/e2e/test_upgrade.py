@@ -1,4 +1,4 @@
-"""`triptych deploy` takes over a running cluster of release 0.1.0, whose modules have moved."""
+"""`triptych deploy` takes over a running cluster of each earlier release."""
 
 import contextlib
 import subprocess
@@ -15,7 +15,7 @@ from triptych.protos.v1 import admin_pb2
 
 pytestmark = pytest.mark.slow
 
-RELEASE = "05627ec"
+RELEASES = ["05627ec", "011760f"]
 SPLIT = {"encoder": {}, "prefill": {}, "decode": {}}
 PRINT_TOKEN = """
 from ray.experimental.internal_kv import _internal_kv_get
@@ -23,12 +23,12 @@ print(_internal_kv_get("token", namespace=b"triptych/secrets").decode())
 """
 
 
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
+@pytest.fixture(scope="module", params=RELEASES)
+def release(request, tmp_path_factory):
     """The released source."""
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+    archive = subprocess.run(["git", "archive", request.param], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"this checkout's history lacks {RELEASE}")
+        pytest.skip(f"this checkout's history lacks {request.param}")
     folder = tmp_path_factory.mktemp("release")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
     return folder
