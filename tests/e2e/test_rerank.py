@@ -12,6 +12,7 @@ from support import retrieval
 from support.cluster import eventually, local_cluster, paused
 from support.retrieval import pair_logits, scores_of
 from triptych import AsyncClient, Client
+from triptych.runners.execution.encoder_runner import EncoderRunner
 
 MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY = "How many people live in Berlin?"
@@ -141,6 +142,7 @@ def test_a_sigmoid_with_keys_limits_records_and_a_lost_encoder(tmp_path, monkeyp
     scores = 1 / (1 + np.exp(-pair_logits(tmp_path, QUERY, DOCUMENTS, max_length=200)[0]))
     monkeypatch.setenv("TRIPTYCH_API_KEY", "user")
     monkeypatch.setenv("TRIPTYCH_ADMIN_KEY", "boss")
+    monkeypatch.setattr(EncoderRunner, "measure", lambda _: 1.0)  # So that each gets units.
     with (
         local_cluster(tmp_path, encoders=2, limits={"requests": 1, "request_mb": 1}) as cluster,
         Client(cluster.address) as client,

@@ -72,7 +72,11 @@ def test_any_interleaving_keeps_the_books_and_the_answers(seed, kind, role, draf
             harness.step(ahead=rng.choice([0, 1, 20]))
     harness.settle(ahead=20 * (seed % 3 == 0))
     assert role != "decode" or not harness.asked
-    assert bool(harness.steps_ahead) == (role != "prefill") or seed % 3 or drafts
+    if not drafts:  # Whatever has happened before, a lone answer runs ahead, except on prefill.
+        harness.steps_ahead = 0
+        harness.add(request([6] * 3, answer=9, is_kv_producer=role == "prefill"))
+        harness.settle(ahead=20)
+        assert bool(harness.steps_ahead) == (role != "prefill")
     assert bool(harness.accepted) == bool(drafts and slots != 1)
     assert harness.rejected or not drafts or slots
 
