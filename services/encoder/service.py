@@ -14,7 +14,7 @@ import grpc
 from torch import Tensor
 
 from triptych.connectors import codec
-from triptych.connectors.background import background_threads
+from triptych.connectors.background import DECODING_NICENESS, background_threads
 from triptych.connectors.ec.outbox import EmbeddingOutbox
 from triptych.connectors.transports.interface import TransportError
 from triptych.protos.internal import encoder_pb2, encoder_pb2_grpc
@@ -67,7 +67,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         self.runner, self._adapters = runner, adapters
         adapters.loaders["encoder"] = runner
         self._decoding_threads = threads
-        self._decoding_pool = background_threads(threads, "decoder")
+        self._decoding_pool = background_threads(threads, "decoder", DECODING_NICENESS)
         self._decoder = processor and FileDecoder(processor, self._decoding_pool, threads)
         self._units = units
         self.outbox = outbox

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from triptych.connectors.background import NICENESS
+from triptych.connectors.background import DECODING_NICENESS
 from triptych.services.media import jobs  # noqa: F401  Imported before the first file comes.
 from triptych.services.media.errors import MediaError
 from triptych.services.media.workers import CRASHED, MappedFile, PictureInWindow
@@ -84,7 +84,7 @@ def _run_job(connection: Connection, window: Window) -> None:
 
 def main() -> None:
     connection, window = Connection(int(sys.argv[1])), Window(int(sys.argv[2]))
-    os.nice(NICENESS)
+    os.nice(DECODING_NICENESS)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A dump would hold users' files.
     keep_freed_memory()
     with contextlib.suppress(EOFError, ConnectionError):

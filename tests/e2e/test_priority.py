@@ -21,7 +21,7 @@ def nicer_threads(by):
 
 
 @pytest.mark.skipif(sys.platform != "linux" or os.nice(0) > 9, reason="needs a thread's niceness")
-def test_the_engine_and_its_helper_are_nicer_and_decoding_more_so(vision_model):
+def test_the_engine_and_its_helper_are_nicer_than_decoding(vision_model):
     before = nicer_threads(by=6)
     with local_cluster(vision_model, threads=2) as cluster:
 
@@ -31,4 +31,4 @@ def test_the_engine_and_its_helper_are_nicer_and_decoding_more_so(vision_model):
 
         assert eventually(both_are)
         [decoder, *_] = cluster.service("encoder")._decoding_pool._threads
-        assert decoder.native_id in nicer_threads(by=10)
+        assert decoder.native_id in nicer_threads(by=5)
