@@ -18,6 +18,7 @@ from triptych.services.media.audio import check_sound
 from triptych.services.media.decode_job import DecodeJob
 from triptych.services.runtime.budget import Budget
 from triptych.services.runtime.identity import content_digest
+from triptych.services.runtime.tasks import discard
 
 MAX_RUN_PAGES = 8  # A worker opens a file once for this many pages. Then other files get a turn.
 SOUND_WINDOW_SECONDS = 30
@@ -68,8 +69,7 @@ class FileDecoder:
         finally:
             file.unwanted.set()
             for task in running:
-                if not task.cancel() and not task.cancelled():
-                    task.exception()  # Otherwise asyncio logs it as never retrieved.
+                discard(task)
 
     def _runs(self, pages: Sequence[jobs.Page]) -> Iterator[Sequence[jobs.Page]]:
         """The first page goes alone, so that its encoding starts soon."""

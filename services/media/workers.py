@@ -160,7 +160,7 @@ def stream(
 ) -> contextlib.AbstractContextManager[Iterator[Any]]:
     """Gives what a generator yields in a worker. Raises MediaError.
 
-    A picture comes as Pixels, which are valid only until the next one is asked for,.
+    A picture comes as Pixels, which are valid only until the next one is asked for.
     """
     return contextlib.closing(_results(job, file, (arguments, keywords)))
 

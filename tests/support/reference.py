@@ -7,7 +7,6 @@ import numpy as np
 import torch
 import transformers
 from PIL.Image import Resampling
-from transformers import image_processing_backends
 
 from support.mllama import as_meta_trained
 
@@ -69,6 +68,8 @@ class Reference:
 def resize_as_torchvision(pictures):
     """Gives a processor of transformers' Pillow back end the pixels of its default one, which needs
     torchvision. That resizes bytes with this one call of torch's."""
+    from transformers import image_processing_backends  # Neuron's older transformers lacks it.
+
     modes = {Resampling.BILINEAR: "bilinear", Resampling.BICUBIC: "bicubic"}
 
     def resize(image, size, resample, real=image_processing_backends.np_resize, **options):

@@ -6,7 +6,6 @@ import time
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from jinja2.utils import LRUCache
 
@@ -27,6 +26,7 @@ from triptych.services.gateway.routing.peer import PeerError
 from triptych.services.media.decode_job import DecodeJob
 from triptych.services.media.documents import PageOptions
 from triptych.services.runtime.budget import Budget
+from triptych.services.runtime.tasks import discard
 
 CACHED_HANDLES = 8192  # Each takes about a kilobyte.
 # The units that encoders hold for this gateway may take this share of limits.buffered_mb. Later
@@ -97,7 +97,7 @@ class MediaLoader:
                 inspection.check_tokens(tokens, max_tokens, part)  # Now with any sound's.
         finally:
             for task in tasks:
-                _discard(task)
+                discard(task)
         ctx.timeline.reading_seconds += time.monotonic() - started
         return loaded
 
@@ -178,7 +178,7 @@ class MediaLoader:
         """A failure is ignored, since the LM replica's own request for the units will meet it."""
         provider = EmbeddingProvider(self._pipeline.coordinator, [(page.hashes, page.units)], ctx)
         task = asyncio.create_task(provider.ensure(page.hashes, False, lambda _: None))
-        ctx.until_prefill.callback(_discard, task)
+        ctx.until_prefill.callback(discard, task)
 
     async def close(self) -> None:
         await self._inspector.close()
@@ -189,8 +189,3 @@ def _unit_bytes(file: InspectedFile) -> int:
     if not file.plans:
         return 2 * file.pages[0][1].frames
     return sum(3 * math.prod(plan.size) * max(1, len(plan.frames)) for plan in file.plans)
-
-
-def _discard(task: asyncio.Task[Any]) -> None:
-    if not task.cancel() and not task.cancelled():
-        task.exception()  # Otherwise asyncio logs it as never retrieved.

@@ -30,6 +30,7 @@ from triptych.services.gateway.request.errors import bad_media, invalid, too_lon
 from triptych.services.gateway.request.sampling import read_sampling
 from triptych.services.media.audio import Samples, quietest_cut
 from triptych.services.media.errors import MediaError
+from triptych.services.runtime.tasks import discard
 from triptych.services.tokenizer.tokenizer import Tokenizer
 
 # One request runs this many windows at once: enough to spread over encoders, at a megabyte each.
@@ -162,8 +163,7 @@ class Transcriber:
             raise bad_media("file", error) from None
         finally:
             for task in running:
-                if not task.cancel() and not task.cancelled():
-                    task.exception()  # Otherwise asyncio logs it as never retrieved.
+                discard(task)
             await windows.aclose()
 
     async def transcribe_window(self, samples: Samples, start: float) -> list[api.Segment]:
