@@ -79,10 +79,11 @@ class Heap:
 
 def _populate(memory: Bytes) -> None:
     """Unlike a write, this changes no byte. Kernels before 5.14 refuse it, at no harm."""
+    madvise = ctypes.CDLL(None).madvise
     for start in range(0, len(memory), POPULATE_BYTES):
         piece = memory[start : start + POPULATE_BYTES]
         address = ctypes.c_void_p(piece.ctypes.data)
-        ctypes.CDLL(None).madvise(address, ctypes.c_size_t(len(piece)), MADV_POPULATE_WRITE)
+        madvise(address, ctypes.c_size_t(len(piece)), MADV_POPULATE_WRITE)
 
 
 class HostHeap(Heap):

@@ -24,7 +24,8 @@ async def read_recording(
     """Yields each window once, whichever encoders are lost. Raises MediaError or RequestError."""
     peers = pipeline.peers
     if not peers.ready(Role.ENCODER):  # A bad file need not wait for one.
-        await asyncio.to_thread(workers.call, jobs.sound_seconds, workers.SharedFile(file), limits)
+        shared = await asyncio.to_thread(workers.SharedFile, file)
+        await asyncio.to_thread(workers.call, jobs.sound_seconds, shared, limits)
     request = encoder_pb2.RecordingRequest(
         compatibility_id=peers.compatibility_id,
         file=file,

@@ -48,7 +48,7 @@ class PromptBuilder:
         tokenizer.reserve(self.chat_format.control_tokens)
         self._marker = marker_pattern(self._processor.markers if self._processor else {})
         placeholders = self._processor.placeholders if self._processor else ()
-        self._placeholder_ids = set(map(tokenizer.token_to_id, placeholders))
+        self.placeholder_ids = set(map(tokenizer.token_to_id, placeholders))
         runs = (f"({pattern})(?:{pattern})*+" for pattern in map(re.escape, placeholders))
         self._placeholder_runs = re.compile("|".join(runs))
 
@@ -117,10 +117,10 @@ class PromptBuilder:
             return placeholder
 
         # Placeholders are most of a prompt with files, so each run of them is tokenized as one.
-        text = self._placeholder_runs.sub(shorten, text) if self._placeholder_ids else text
+        text = self._placeholder_runs.sub(shorten, text) if self.placeholder_ids else text
         tokens = []
         for token in self._tokenizer.encode(text, add_special_tokens):
-            if token in self._placeholder_ids:
+            if token in self.placeholder_ids:
                 tokens += [token] * lengths.popleft()
             else:
                 tokens.append(token)
@@ -129,8 +129,7 @@ class PromptBuilder:
     def _place(self, tokens: list[int], pages: Sequence[Page]) -> tuple[MediaItem, ...]:
         """Finds each page's units among the tokens."""
         assert self._processor
-        placeholders = self._placeholder_ids
-        positions = (i for i, token in enumerate(tokens) if token in placeholders)
+        positions = (i for i, token in enumerate(tokens) if token in self.placeholder_ids)
         items = []
         for plan, hashes in pages:
             own = list(itertools.islice(positions, plan.tokens))

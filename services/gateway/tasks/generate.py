@@ -50,8 +50,6 @@ class GenerateTask:
         self._grammar_validator = GrammarValidator(family.checkpoint, info.vocabulary_size)
         self._media = family.processor and MediaLoader(family.processor, settings, pipeline)
         self._end_tokens = frozenset(end_token_ids(family.checkpoint, self.tokenizer))
-        placeholders = family.processor.placeholders if family.processor else ()
-        self._placeholders = set(map(self.tokenizer.token_to_id, placeholders))
         self._max_positions = family.decoder.max_positions
         self._suppression = Suppression(family.checkpoint, info.vocabulary_size)
         self._resumer = Resumer(info, self._end_tokens)
@@ -191,7 +189,7 @@ class GenerateTask:
 
     def _check_spelled_tokens(self, prompt: Prompt) -> None:
         """A tokenizer may have special tokens that the model lacks, or has only for files."""
-        placeholders = self._placeholders if prompt.items else ()
+        placeholders = self._prompts.placeholder_ids if prompt.items else ()
         for token in set(prompt.tokens):
             if token >= self._info.vocabulary_size and token not in placeholders:
                 name = self.tokenizer.decode([token])

@@ -15,9 +15,9 @@ from triptych.services.lm.sequence import Sequence
 from triptych.services.lm.step_stats import quick_rows, step_size
 from triptych.services.planning.costs import EncoderCosts, LmCosts
 from triptych.services.planning.simulation.clock import Job, SharedDevice
+from triptych.services.replica.devices import MIN_EMBEDDING_ROWS
 from triptych.services.runtime.load import Load
 
-ENCODER_CACHE_TOKENS = 8192  # The least that a replica has by default.
 TOKEN = SampledToken(1)
 # Up to so many steps that only decode are run as one, unless a command comes. That saves the
 # scheduler most of its calls.
@@ -66,7 +66,7 @@ class SimulatedLm(PeerLoad):
         super().__init__()
         self._costs, self._device, self._deliver = costs, device, deliver
         chunks = costs.prefill_tokens, costs.prefill_tokens_beside_decodes
-        cache = CacheManager(BlockPool(costs.kv_blocks), EncoderCache(ENCODER_CACHE_TOKENS))
+        cache = CacheManager(BlockPool(costs.kv_blocks), EncoderCache(MIN_EMBEDDING_ROWS))
         self.scheduler = Scheduler(SchedulerConfig(costs.max_sequences, *chunks), cache)
         self._commands: deque[Callable[[], None]] = deque()
         self._busy, self._repeats = False, 0
