@@ -30,8 +30,8 @@ from triptych.services.gateway.request.errors import too_long
 from triptych.services.gateway.routing.peer import Peer, PeerError
 from triptych.services.gateway.routing.policy import TRANSFER_COST, pick_for_local_prefill, pick_lm
 from triptych.services.gateway.routing.registry import PeerRegistry
-from triptych.services.lm.block_hashes import BlockHasher
 from triptych.services.lm.wire import item_message, sampling_params_message
+from triptych.services.lm_protocol.block_hashes import BlockHasher
 from triptych.services.runtime.logs import fields
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,30 @@
+"""Hashes for the prefix cache: one for each full block, covering everything up to its end."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+
+from blake3 import blake3
+
+from triptych.runners.interface.request import BLOCK_TOKENS, MediaItem
+
+
+class BlockHasher:
+    def __init__(self, items: Sequence[MediaItem], salt: bytes = b"") -> None:
+        self._root = blake3(salt).digest()
+        self._hashes: list[bytes] = []
+        # Placeholder tokens are the same for every picture, so a unit enters the hash of the
+        # first block that reads it, and the chain carries it on.
+        self._media: dict[int, bytes] = defaultdict(bytes)
+        for item in items:
+            for unit in item.units:
+                place = repr((unit.start, unit.end, item.layout)).encode()
+                self._media[unit.start // BLOCK_TOKENS] += unit.mm_hash + place
+
+    def of(self, tokens: Sequence[int]) -> list[bytes]:
+        """The hash of each full block. `tokens` may only have grown since the last call."""
+        for block in range(len(self._hashes), len(tokens) // BLOCK_TOKENS):
+            own = array("I", tokens[block * BLOCK_TOKENS : (block + 1) * BLOCK_TOKENS]).tobytes()
+            before = self._hashes[-1] if block else self._root
+            self._hashes.append(blake3(before + own + self._media.get(block, b"")).digest())
+        return self._hashes
