@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.runners.interface.request import SamplingParams
+from triptych.runners.interface.sampling import SamplingParams
 from triptych.services.gateway.request.errors import invalid
 
 MAX_TOP_LOGPROBS = 20

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from triptych.runners.interface.request import NO_END, SamplingParams
+from triptych.runners.interface.request import NO_END
+from triptych.runners.interface.sampling import SamplingParams
 from triptych.runners.loading.checkpoint import Checkpoint
 
 

@@ -1,0 +1,48 @@
+"""What a sampler reads of a request, for one row of logits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from triptych.runners.interface.request import GrammarMatcher
+from triptych.runners.interface.sampling import SamplingParams
+
+
+class SamplingRow(Protocol):
+    """A request whose next token is due. A sampler changes no row, and keeps none after a call."""
+
+    @property
+    def sequence_id(self) -> int: ...
+
+    @property
+    def sampling_params(self) -> SamplingParams: ...
+
+    @property
+    def end(self) -> int:
+        """The position of the token to sample."""
+
+    @property
+    def history(self) -> Sequence[int]:
+        """The prompt and the answer so far, without drafts or a token that is still pending."""
+
+    @property
+    def grammar_matcher(self) -> GrammarMatcher | None: ...
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether the token before `end` is pending: the sampler's last call is producing it."""
+
+
+@dataclass(slots=True)
+class PlainRow:
+    """A SamplingRow for the token that follows `history`."""
+
+    sequence_id: int
+    sampling_params: SamplingParams
+    history: Sequence[int]
+    grammar_matcher: GrammarMatcher | None = None
+    is_ahead = False
+
+    @property
+    def end(self) -> int:
+        return len(self.history)
