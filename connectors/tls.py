@@ -18,12 +18,6 @@ log = logging.getLogger(__name__)
 SERVICE_NAME = "triptych"
 RELOAD_SECONDS = 1  # The files are read again at most this often.
 
-# The kinds of key that gRPC's handshake takes, as a certificate's DER spells their identifiers.
-KEY_KINDS = {
-    "RSA": bytes.fromhex("06092a864886f70d010101"),
-    "P-256": bytes.fromhex("06082a8648ce3d030107"),
-    "P-384": bytes.fromhex("06052b81040022"),
-}
 
 
 class TlsError(Exception):
@@ -48,7 +42,8 @@ class Credentials:
     """One version of the files, in the forms that gRPC and sockets take. Raises TlsError."""
 
     def __init__(self, files: TlsFiles) -> None:
-        self._files, self.contents = files, files.read()
+        self._files = files
+        self.contents = files.read()
         self.server_context = self._load(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
         self.server_context.num_tickets = 0  # No client resumes a session.
         self.client_context = self._load(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
@@ -56,6 +51,7 @@ class Credentials:
             context.minimum_version = ssl.TLSVersion.TLSv1_3
         self._check_handshake()
         ca, cert, key = self.contents
+        self._check_key_type(cert)
         self.grpc_channel = grpc.ssl_channel_credentials(ca, key, cert)
         self.grpc_server = grpc.ssl_server_certificate_configuration([(key, cert)], ca)
 
@@ -66,7 +62,8 @@ class Credentials:
 
     def _load(self, context: ssl.SSLContext) -> ssl.SSLContext:
         ca, cert, key = self._files
-        context.verify_mode, context.hostname_checks_common_name = ssl.CERT_REQUIRED, False
+        context.verify_mode = ssl.CERT_REQUIRED
+        context.hostname_checks_common_name = False
         try:
             problem = f"{ca} holds no PEM certificate"
             context.load_verify_locations(ca)
@@ -82,7 +79,8 @@ class Credentials:
 
     def _check_handshake(self) -> None:
         """Plays both ends in memory, which checks the issuer, the dates, the name and the uses."""
-        up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
+        up = ssl.MemoryBIO()
+        down = ssl.MemoryBIO()
         client = self.client_context.wrap_bio(down, up, server_hostname=SERVICE_NAME)
         server = self.server_context.wrap_bio(up, down, server_side=True)
         try:
@@ -98,9 +96,20 @@ class Credentials:
                 f"a current certificate of that CA for the DNS name {SERVICE_NAME}, as both a "
                 "server and a client"
             ) from None
-        certificate = client.getpeercert(binary_form=True) or b""
-        if not any(kind in certificate for kind in KEY_KINDS.values()):
-            raise TlsError(f"{self._files.key} must be a key of type {' or '.join(KEY_KINDS)}")
+
+    def _check_key_type(self, cert: bytes) -> None:
+        """gRPC's handshake takes fewer types of key than OpenSSL's."""
+        # Imported here, so that a replica without TLS starts without the package.
+        from cryptography import x509
+        from cryptography.hazmat.primitives.asymmetric import ec, rsa
+
+        match x509.load_pem_x509_certificate(cert).public_key():
+            case rsa.RSAPublicKey():
+                pass
+            case ec.EllipticCurvePublicKey(curve=ec.SECP256R1() | ec.SECP384R1()):
+                pass
+            case _:
+                raise TlsError(f"{self._files.key} must be a key of type RSA or P-256 or P-384")
 
 
 class MutualTls:
@@ -108,8 +117,11 @@ class MutualTls:
 
     def __init__(self, files: TlsFiles) -> None:
         """Raises TlsError."""
-        self._files, self._credentials = files, Credentials(files)
-        self._lock, self._read_at, self._warning = threading.Lock(), -math.inf, ""
+        self._files = files
+        self._credentials = Credentials(files)
+        self._lock = threading.Lock()
+        self._read_at = -math.inf
+        self._warning = ""
 
     def current(self) -> Credentials:
         """The newest credentials that were usable. The object changes only when the files do."""
@@ -136,7 +148,8 @@ class MutualTls:
         def changed() -> Any:
             """gRPC asks before each handshake. None keeps what the server has."""
             nonlocal in_use
-            before, in_use = in_use, self.current()
+            before = in_use
+            in_use = self.current()
             return None if in_use is before else in_use.grpc_server
 
         return grpc.dynamic_ssl_server_credentials(

@@ -1,10 +1,12 @@
-"""Draws runs side by side as SVG: a panel a figure, a bar a run."""
+"""Draws runs side by side as SVG: a panel for each figure, and a bar for each run."""
 
+import io
+import math
 from collections.abc import Mapping
-from html import escape
+from typing import TYPE_CHECKING
 
-COLORS = ("#1f6feb", "#0b3a82", "#8b949e", "#57606a", "#bf8700", "#1a7f37")
-PANEL_WIDTH, LABEL_WIDTH, BAR_WIDTH, ROW, HEADING = 420, 150, 200, 19, 40
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 TITLES = {
     "photo_ttft_s": "First token, new photograph",
@@ -36,27 +38,33 @@ def number(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def new_figure(width: float, height: float) -> "Figure":
+    """An empty figure, with its size in inches."""
+    from matplotlib import figure, rcParams  # Slow to import, so `--help` goes without.
+
+    # Labels are users' text: they stay text in the file, and a dollar sign begins no formula.
+    rcParams.update({"svg.fonttype": "none", "text.parse_math": False, "font.size": 9})
+    return figure.Figure(figsize=(width, height), layout="constrained")
+
+
+def svg_of(drawing: "Figure") -> str:
+    file = io.StringIO()
+    drawing.savefig(file, format="svg")
+    return file.getvalue()
+
+
 def to_svg(runs: Mapping[str, Mapping[str, float]]) -> str:
     figures = list(dict.fromkeys(figure for run in runs.values() for figure in run))
-    panel_height, shapes = HEADING + ROW * len(runs), []
-
-    def text(x: float, y: float, content: str, style: str = "") -> None:
-        shapes.append(f'<text x="{x:.0f}" y="{y}" {style}>{escape(content)}</text>')
-
-    for index, figure in enumerate(figures):
-        left, top = 12 + index % 2 * PANEL_WIDTH, index // 2 * panel_height + 24
-        text(left, top, title(figure), 'font-weight="bold"')
-        longest = max(run.get(figure, 0) for run in runs.values()) or 1
-        for row, (label, run) in enumerate(runs.items()):
-            if figure not in run:
-                continue
-            x, y = left + LABEL_WIDTH, top + ROW * (row + 1)
-            width, color = max(1, BAR_WIDTH * run[figure] / longest), COLORS[row % len(COLORS)]
-            text(x - 8, y, label[-22:], 'text-anchor="end"')
-            stroke = f'stroke="{color}" stroke-width="13"'
-            shapes.append(f'<path d="M{x} {y - 4}h{width:.0f}" {stroke}/>')
-            text(x + width + 6, y, number(run[figure]))
-    size = f'width="{2 * PANEL_WIDTH + 12}" height="{-(-len(figures) // 2) * panel_height + 4}"'
-    font = 'font-family="sans-serif" font-size="12"'
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>'
-    return "\n".join([head, f'<rect {size} fill="white"/>', *shapes, "</svg>\n"])
+    rows = max(1, math.ceil(len(figures) / 2))
+    drawing = new_figure(10, rows * (0.5 + 0.25 * len(runs)))
+    for place, figure in enumerate(figures, 1):
+        panel = drawing.add_subplot(rows, 2, place, xticks=[], xmargin=0.15, frame_on=False)
+        panel.set_title(title(figure), loc="left", fontweight="bold")
+        panel.set_yticks(range(len(runs)), [label[-22:] for label in runs])
+        panel.set_ylim(len(runs) - 0.5, -0.5)
+        for row, run in enumerate(runs.values()):
+            if figure in run:
+                bar = panel.barh(row, run[figure], color=f"C{row}")
+                panel.bar_label(bar, [number(run[figure])], padding=4)
+        panel.set_xlim(left=0)
+    return svg_of(drawing)

@@ -70,7 +70,7 @@ def bench(
         report |= {"load": asdict(traffic), "figures": figures}
         json_file.write_text(json.dumps(report, indent=2))
     if chart:
-        chart.write_text(charts.to_svg(runs))
+        chart.write_text(charts.to_svg(runs), "utf-8")
 
 
 async def _measure(

@@ -18,10 +18,12 @@ def show(question: Question, plans: Sequence[Plan], planner: Planner) -> None:
     table.add_column("a token\np50, p90 (s)", justify="right")
     table.add_column(_cost_name(question).replace(" ", "\n", 1), justify="right")
     table.add_column("bottleneck")
+    is_mixed = len(question.profiles) > 1
     for place, plan in enumerate(plans, 1):
-        prediction, layout = plan.prediction, plan.layout
+        prediction = plan.prediction
+        layout = plan.layout
         pools = (
-            f"{layout.sizes[role]} {role}{f' on {node.name}' * (len(question.profiles) > 1)}"
+            f"{layout.sizes[role]} {role}" + (f" on {node.name}" if is_mixed else "")
             for role, node in layout.nodes.items()
         )
         figures = number(prediction.goodput), f"{prediction.percent}%"
@@ -42,7 +44,8 @@ def show(question: Question, plans: Sequence[Plan], planner: Planner) -> None:
 
 
 def svg(question: Question, plans: Sequence[Plan], planner: Planner) -> str:
-    return chart.to_svg(_series(plans, planner, not question.one_machine), _cost_name(question))
+    series = _series(plans, planner, can_grow=not question.one_machine)
+    return chart.to_svg(series, _cost_name(question))
 
 
 def _series(plans: Sequence[Plan], planner: Planner, can_grow: bool = True) -> list[chart.Series]:

@@ -1,15 +1,14 @@
 """Draws goodput against cost, for a terminal and as SVG."""
 
 from collections.abc import Sequence
-from html import escape
 from typing import NamedTuple
 
-from triptych.services.bench.chart import COLORS, number
+from triptych.services.bench.chart import new_figure, number, svg_of
 
 Point = tuple[float, float]  # A cost and a goodput.
 
-COLUMNS, ROWS = 60, 12
-WIDTH, HEIGHT, LEFT, BOTTOM = 560, 300, 60, 330
+COLUMNS = 60
+ROWS = 12
 
 
 class Series(NamedTuple):
@@ -20,14 +19,11 @@ class Series(NamedTuple):
     curve: Sequence[Point]
 
 
-def _extent(series: Sequence[Series]) -> Point:
-    points = [point for each in series for point in (each.plan, *each.curve)]
-    return max(x for x, _ in points) or 1, max(y for _, y in points) or 1
-
-
 def to_text(series: Sequence[Series], cost_name: str) -> str:
     """Each plan is drawn as its place among them, from 1. Dots are the first one's curve."""
-    most_cost, most_goodput = _extent(series)
+    points = [point for each in series for point in (each.plan, *each.curve)]
+    most_cost = max(cost for cost, _ in points) or 1
+    most_goodput = max(goodput for _, goodput in points) or 1
     grid = [[" "] * (COLUMNS + 1) for _ in range(ROWS + 1)]
     marks = [(str(place), each.plan) for place, each in enumerate(series, 1)]
     for mark, (cost, goodput) in reversed(marks + [(".", point) for point in series[0].curve]):
@@ -39,30 +35,13 @@ def to_text(series: Sequence[Series], cost_name: str) -> str:
 
 
 def to_svg(series: Sequence[Series], cost_name: str) -> str:
-    (most_cost, most_goodput), shapes = _extent(series), []
-
-    def at(cost: float, goodput: float) -> tuple[int, int]:
-        x, y = LEFT + WIDTH * cost / most_cost, BOTTOM - HEIGHT * goodput / most_goodput
-        return round(x), round(y)
-
-    def text(x: float, y: float, content: str, style: str = 'text-anchor="middle"') -> None:
-        shapes.append(f'<text x="{x}" y="{y}" {style}>{escape(content)}</text>')
-
-    for share in (0, 0.25, 0.5, 0.75, 1):
-        x, y = at(share * most_cost, share * most_goodput)
-        shapes.append(f'<path d="M{LEFT} {y}h{WIDTH}M{x} {BOTTOM}v-{HEIGHT}" stroke="#ddd"/>')
-        text(x, BOTTOM + 16, number(share * most_cost))
-        text(LEFT - 6, y + 4, number(share * most_goodput), 'text-anchor="end"')
-    text(LEFT + WIDTH / 2, BOTTOM + 34, cost_name)
-    text(LEFT, 18, "Goodput (requests/s): dots are simulated, lines estimated", "")
+    drawing = new_figure(7, 4 + 0.2 * len(series))
+    panel = drawing.add_subplot(xlabel=cost_name, ylabel="Goodput (requests/s)")
+    panel.set_title("Dots are simulated, and lines are estimated")
     for index, (name, plan, curve) in enumerate(series):
-        color = COLORS[(2 * index + index // 3) % len(COLORS)]
-        line = " ".join("{},{}".format(*at(*point)) for point in curve)
-        shapes.append(f'<polyline points="{line}" fill="none" stroke="{color}"/>')
-        shapes.append('<circle cx="{}" cy="{}" r="4" fill="{}"/>'.format(*at(*plan), color))
-        text(LEFT, BOTTOM + 56 + 16 * index, name, f'fill="{color}"')
-    size = f'width="{LEFT + WIDTH + 30}" height="{BOTTOM + 56 + 16 * len(series)}"'
-    head = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
-    )
-    return "\n".join([head, f'<rect {size} fill="white"/>', *shapes, "</svg>\n"])
+        panel.plot(*plan, "o", color=f"C{index}", label=name)
+        panel.plot(*zip(*curve, strict=True), color=f"C{index}")
+    panel.set(xlim=(0, None), ylim=(0, None))
+    panel.grid(color="0.9")
+    drawing.legend(loc="outside lower left", frameon=False)
+    return svg_of(drawing)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from triptych.services.runtime.step_times import StepSample
 
@@ -24,22 +23,19 @@ def _fit(
 
     Neighbours among the prices in `alike` are drawn towards each other.
     """
+    from scipy.optimize import nnls  # Slow to import, and only planning needs it.
+
     seconds = np.array([max(sample.seconds, 1e-7) for sample in samples])
     weights = np.sqrt([sample.steps for sample in samples])
-    matrix: NDArray[np.float64] = np.array(terms, float) * (weights / seconds)[:, None]
+    measured = np.array(terms, float) * (weights / seconds)[:, None]
     typical_price = np.median(seconds / [max(1, sample.size[0]) for sample in samples])
-    for left, right in itertools.pairwise(alike):
-        row = np.zeros(matrix.shape[1])
-        row[[left, right]] = SMOOTHING / typical_price * np.array([1, -1])
-        matrix, weights = np.vstack([matrix, row]), np.append(weights, 0)
-    scale = np.linalg.norm(matrix, axis=0)
-    free = scale > 0
-    while True:
-        prices = np.zeros(len(scale))
-        prices[free] = np.linalg.lstsq(matrix[:, free] / scale[free], weights, rcond=1e-6)[0]
-        if prices.min() >= 0:
-            return [float(price) for price in prices / np.where(free, scale, 1)]
-        free[prices.argmin()] = False
+    differences = np.diff(np.eye(measured.shape[1])[alike], axis=0)
+    matrix = np.vstack([measured, SMOOTHING / typical_price * differences])
+    targets = np.pad(weights, (0, len(differences)))
+    # Terms differ by many orders of magnitude, so each column is scaled to unit length.
+    scale = np.linalg.norm(matrix, axis=0).clip(min=1e-12)
+    prices, _ = nnls(matrix / scale, targets)
+    return [float(price) for price in prices / scale]
 
 
 def _row_spans(rows: float) -> list[float]:

@@ -70,7 +70,9 @@ def test_mixed_hardware_gives_a_config_helm_values_and_a_chart_that_agree(tmp_pa
     )
     assert result.exit_code == 0, result.exception
     assert "price an hour" in result.stdout and "encoder on cpu" in result.stdout
-    assert len(ElementTree.parse(svg).findall("{*}circle")) >= 4
+    labels = [text.text for text in ElementTree.parse(svg).findall(".//{*}text")]
+    assert "price an hour" in labels
+    assert len([label for label in labels if " on cpu" in label or " on big" in label]) >= 4
     written, service = (
         read_config(config),
         chart.render(yaml.safe_load(values.read_text()))["RayService"],
