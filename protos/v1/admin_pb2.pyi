@@ -468,6 +468,7 @@ class ReplicaStatus(_message.Message):
     GAUGES_FIELD_NUMBER: _builtins.int
     TRANSFERS_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
+    LOAD_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique across restarts."""
     pool: _builtins.str
@@ -494,7 +495,7 @@ class ReplicaStatus(_message.Message):
 
     @_builtins.property
     def gauges(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
-        """Current figures, such as "kv_blocks_used". docs/api.md lists them."""
+        """The figures of `load` by name, such as "kv_blocks_used". "busy_seconds" is the sum of all."""
 
     @_builtins.property
     def transfers(self) -> _containers.RepeatedCompositeFieldContainer[Global___TransferStatus]:
@@ -503,6 +504,10 @@ class ReplicaStatus(_message.Message):
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelStatus]:
         """A gateway's."""
+
+    @_builtins.property
+    def load(self) -> Global___ReplicaLoad:
+        """Unset until its services have started."""
 
     def __init__(
         self,
@@ -521,14 +526,220 @@ class ReplicaStatus(_message.Message):
         gauges: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         transfers: _abc.Iterable[Global___TransferStatus] | None = ...,
         models: _abc.Iterable[Global___ModelStatus] | None = ...,
+        load: Global___ReplicaLoad | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "compatibility_id", b"compatibility_id", "device", b"device", "gauges", b"gauges", "id", b"id", "kernels", b"kernels", "models", b"models", "node", b"node", "parts", b"parts", "pid", b"pid", "pool", b"pool", "role", b"role", "state", b"state", "transfers", b"transfers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "compatibility_id", b"compatibility_id", "device", b"device", "gauges", b"gauges", "id", b"id", "kernels", b"kernels", "load", b"load", "models", b"models", "node", b"node", "parts", b"parts", "pid", b"pid", "pool", b"pool", "role", b"role", "state", b"state", "transfers", b"transfers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReplicaStatus: _TypeAlias = ReplicaStatus  # noqa: Y015
+
+@_typing.final
+class ReplicaLoad(_message.Message):
+    """How busy a replica is. A field is set for each service that the replica hosts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GATEWAY_FIELD_NUMBER: _builtins.int
+    ENCODER_FIELD_NUMBER: _builtins.int
+    LM_FIELD_NUMBER: _builtins.int
+    STORE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def gateway(self) -> Global___GatewayLoad: ...
+    @_builtins.property
+    def encoder(self) -> Global___EncoderLoad: ...
+    @_builtins.property
+    def lm(self) -> Global___LmLoad: ...
+    @_builtins.property
+    def store(self) -> Global___StoreLoad: ...
+    def __init__(
+        self,
+        *,
+        gateway: Global___GatewayLoad | None = ...,
+        encoder: Global___EncoderLoad | None = ...,
+        lm: Global___LmLoad | None = ...,
+        store: Global___StoreLoad | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder", "gateway", b"gateway", "lm", b"lm", "store", b"store"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder", "gateway", b"gateway", "lm", b"lm", "store", b"store"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReplicaLoad: _TypeAlias = ReplicaLoad  # noqa: Y015
+
+@_typing.final
+class GatewayLoad(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    READY_FIELD_NUMBER: _builtins.int
+    REQUESTS_RUNNING_FIELD_NUMBER: _builtins.int
+    OLD_REQUESTS_FIELD_NUMBER: _builtins.int
+    BUFFERED_BYTES_FIELD_NUMBER: _builtins.int
+    UNITS_PENDING_FIELD_NUMBER: _builtins.int
+    UNITS_QUEUED_FIELD_NUMBER: _builtins.int
+    ready: _builtins.bool
+    """Whether any model has its pools ready, and no drain has begun."""
+    requests_running: _builtins.int
+    old_requests: _builtins.int
+    """The running requests whose model is being replaced."""
+    buffered_bytes: _builtins.int
+    units_pending: _builtins.int
+    """The units that requests have asked for."""
+    units_queued: _builtins.int
+    """The units that wait for an encoder, or are with one."""
+    def __init__(
+        self,
+        *,
+        ready: _builtins.bool = ...,
+        requests_running: _builtins.int = ...,
+        old_requests: _builtins.int = ...,
+        buffered_bytes: _builtins.int = ...,
+        units_pending: _builtins.int = ...,
+        units_queued: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["buffered_bytes", b"buffered_bytes", "old_requests", b"old_requests", "ready", b"ready", "requests_running", b"requests_running", "units_pending", b"units_pending", "units_queued", b"units_queued"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GatewayLoad: _TypeAlias = GatewayLoad  # noqa: Y015
+
+@_typing.final
+class EncoderLoad(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILES_PENDING_FIELD_NUMBER: _builtins.int
+    UNIT_BYTES_FIELD_NUMBER: _builtins.int
+    UNITS_PENDING_FIELD_NUMBER: _builtins.int
+    UNITS_ENCODED_FIELD_NUMBER: _builtins.int
+    UNIT_SECONDS_FIELD_NUMBER: _builtins.int
+    BUSY_SECONDS_FIELD_NUMBER: _builtins.int
+    BATCH_UNITS_FIELD_NUMBER: _builtins.int
+    THREADS_FIELD_NUMBER: _builtins.int
+    files_pending: _builtins.int
+    """The files that it is decoding."""
+    unit_bytes: _builtins.int
+    """The size of the decoded units that it holds."""
+    units_pending: _builtins.int
+    units_encoded: _builtins.int
+    """Since it started."""
+    unit_seconds: _builtins.float
+    """A moving average of the time to decode and encode one unit."""
+    busy_seconds: _builtins.float
+    """The time spent decoding and encoding since it started."""
+    batch_units: _builtins.int
+    """The units in a typical batch."""
+    threads: _builtins.int
+    def __init__(
+        self,
+        *,
+        files_pending: _builtins.int = ...,
+        unit_bytes: _builtins.int = ...,
+        units_pending: _builtins.int = ...,
+        units_encoded: _builtins.int = ...,
+        unit_seconds: _builtins.float = ...,
+        busy_seconds: _builtins.float = ...,
+        batch_units: _builtins.int = ...,
+        threads: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_units", b"batch_units", "busy_seconds", b"busy_seconds", "files_pending", b"files_pending", "threads", b"threads", "unit_bytes", b"unit_bytes", "unit_seconds", b"unit_seconds", "units_encoded", b"units_encoded", "units_pending", b"units_pending"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EncoderLoad: _TypeAlias = EncoderLoad  # noqa: Y015
+
+@_typing.final
+class LmLoad(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_RUNNING_FIELD_NUMBER: _builtins.int
+    REQUESTS_WAITING_FIELD_NUMBER: _builtins.int
+    REQUESTS_DECODING_FIELD_NUMBER: _builtins.int
+    PREFILL_TOKENS_QUEUED_FIELD_NUMBER: _builtins.int
+    TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    BUSY_SECONDS_FIELD_NUMBER: _builtins.int
+    PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    KV_BLOCKS_FIELD_NUMBER: _builtins.int
+    KV_BLOCKS_USED_FIELD_NUMBER: _builtins.int
+    KV_BLOCKS_CACHED_FIELD_NUMBER: _builtins.int
+    KV_LEASES_FIELD_NUMBER: _builtins.int
+    ENCODER_CACHE_TOKENS_FIELD_NUMBER: _builtins.int
+    CONTEXT_LENGTH_FIELD_NUMBER: _builtins.int
+    THREADS_FIELD_NUMBER: _builtins.int
+    requests_running: _builtins.int
+    requests_waiting: _builtins.int
+    requests_decoding: _builtins.int
+    prefill_tokens_queued: _builtins.int
+    token_seconds: _builtins.float
+    """A moving average of a decode step's time; 0 while no request decodes."""
+    busy_seconds: _builtins.float
+    """The time spent in prefill since it started."""
+    preemptions: _builtins.int
+    """Since it started."""
+    kv_blocks: _builtins.int
+    kv_blocks_used: _builtins.int
+    kv_blocks_cached: _builtins.int
+    kv_leases: _builtins.int
+    encoder_cache_tokens: _builtins.int
+    context_length: _builtins.int
+    threads: _builtins.int
+    def __init__(
+        self,
+        *,
+        requests_running: _builtins.int = ...,
+        requests_waiting: _builtins.int = ...,
+        requests_decoding: _builtins.int = ...,
+        prefill_tokens_queued: _builtins.int = ...,
+        token_seconds: _builtins.float = ...,
+        busy_seconds: _builtins.float = ...,
+        preemptions: _builtins.int = ...,
+        kv_blocks: _builtins.int = ...,
+        kv_blocks_used: _builtins.int = ...,
+        kv_blocks_cached: _builtins.int = ...,
+        kv_leases: _builtins.int = ...,
+        encoder_cache_tokens: _builtins.int = ...,
+        context_length: _builtins.int = ...,
+        threads: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_seconds", b"busy_seconds", "context_length", b"context_length", "encoder_cache_tokens", b"encoder_cache_tokens", "kv_blocks", b"kv_blocks", "kv_blocks_cached", b"kv_blocks_cached", "kv_blocks_used", b"kv_blocks_used", "kv_leases", b"kv_leases", "preemptions", b"preemptions", "prefill_tokens_queued", b"prefill_tokens_queued", "requests_decoding", b"requests_decoding", "requests_running", b"requests_running", "requests_waiting", b"requests_waiting", "threads", b"threads", "token_seconds", b"token_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LmLoad: _TypeAlias = LmLoad  # noqa: Y015
+
+@_typing.final
+class StoreLoad(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENTRIES_FIELD_NUMBER: _builtins.int
+    BYTES_FIELD_NUMBER: _builtins.int
+    EVICTIONS_FIELD_NUMBER: _builtins.int
+    entries: _builtins.int
+    bytes: _builtins.int
+    evictions: _builtins.int
+    """Since it started."""
+    def __init__(
+        self,
+        *,
+        entries: _builtins.int = ...,
+        bytes: _builtins.int = ...,
+        evictions: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "entries", b"entries", "evictions", b"evictions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoreLoad: _TypeAlias = StoreLoad  # noqa: Y015
 
 @_typing.final
 class TransferStatus(_message.Message):

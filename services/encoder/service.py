@@ -18,6 +18,7 @@ from triptych.connectors.background import DECODING_NICENESS, background_threads
 from triptych.connectors.ec.outbox import EmbeddingOutbox
 from triptych.connectors.transports.interface import TransportError
 from triptych.protos.internal import encoder_pb2, encoder_pb2_grpc
+from triptych.protos.v1.admin_pb2 import EncoderLoad
 from triptych.runners.execution.encoder_runner import EncoderRunner
 from triptych.runners.interface.errors import DeviceLostError
 from triptych.runners.interface.media import MediaProcessor, UnitData
@@ -28,7 +29,6 @@ from triptych.services.encoder.times import EncoderTimes
 from triptych.services.media.decode_job import DecodeJob
 from triptych.services.media.errors import MediaError
 from triptych.services.runtime.adapter_cache import AdapterCache
-from triptych.services.runtime.load import Load
 from triptych.services.runtime.measurements import Measurements
 from triptych.services.runtime.server import GrpcContext, accept_call, service_names
 from triptych.services.runtime.service import Service, StallClock, exit_fatally
@@ -64,7 +64,8 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         on_accelerator: bool,
     ) -> None:
         """`processor` is for a chat's files, and `threads` decode those or recordings."""
-        self.runner, self._adapters = runner, adapters
+        self.runner = runner
+        self._adapters = adapters
         adapters.loaders["encoder"] = runner
         self._decoding_threads = threads
         self._decoding_pool = background_threads(threads, "decoder", DECODING_NICENESS)
@@ -76,7 +77,8 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         self._queue: deque[QueuedUnit] = deque()
         self._arrival = asyncio.Event()
         self._thread = ThreadPoolExecutor(runner.depth, "encoder")
-        self._calls = self._files = 0
+        self._calls = 0
+        self._files = 0
         self._clocks = [StallClock(runner.kernels.progress) for _ in range(runner.depth)]
         self.times = EncoderTimes(runner.measure(), on_accelerator)
 
@@ -86,8 +88,8 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         encoder_pb2_grpc.add_EmbeddingsServicer_to_server(self.outbox, server)
         return service_names(encoder_pb2)
 
-    def load(self) -> Load:
-        return Load(
+    def load(self) -> EncoderLoad:
+        return EncoderLoad(
             files_pending=self._files,
             unit_bytes=self._units.bytes,
             units_pending=self._calls,
@@ -136,7 +138,8 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         self, request: encoder_pb2.RecordingRequest, context: GrpcContext
     ) -> None:
         await accept_call(context, request.compatibility_id, self._compatibility_id)
-        recording, reply = SpooledRecording(request), encoder_pb2.RecordingWindow
+        recording = SpooledRecording(request)
+        reply = encoder_pb2.RecordingWindow
         windows = recording.windows(self._decoding_pool)
         async with self._decoding(context, reply), contextlib.aclosing(windows):
             async for samples in windows:
@@ -226,7 +229,9 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
             if not self._queue:
                 self._arrival.clear()
                 await self._arrival.wait()
-            elif (queued := self._queue[0]).result.cancelled():
+                continue
+            queued = self._queue[0]
+            if queued.result.cancelled():
                 self._queue.popleft()
             elif not batch or (queued.patches <= budget and queued.adapter is batch[0].adapter):
                 batch.append(self._queue.popleft())
@@ -242,10 +247,10 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
                 await self._run(batch)
 
     async def _run(self, batch: list[QueuedUnit]) -> None:
-        loop, started = asyncio.get_running_loop(), time.monotonic()
+        started = time.monotonic()
         encode = partial(self.runner.encode, [queued.unit for queued in batch], batch[0].adapter)
         try:
-            embeddings = await loop.run_in_executor(self._thread, encode)
+            embeddings = await asyncio.get_running_loop().run_in_executor(self._thread, encode)
         except DeviceLostError:
             exit_fatally("encoder")
         except Exception as error:
@@ -256,7 +261,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
                 return
         else:
             return self._deliver(batch, embeddings, started)
-        for queued in batch:  # So that the culprit, or one too large for the memory, fails alone.
+        for queued in batch:  # A bad unit, or one too large for the memory, must fail alone.
             await self._run([queued])
 
     def _deliver(self, batch: list[QueuedUnit], embeddings: list[Tensor], started: float) -> None:

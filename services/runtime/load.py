@@ -1,10 +1,50 @@
-"""The typed report in which a replica tells routers and the autoscaler how busy it is."""
+"""A replica's load: one message for each service, and the public gauges derived from those."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from pydantic import BaseModel
 
-from triptych.protos.v1.admin_pb2 import ReplicaStatus
+from triptych.protos.v1.admin_pb2 import (
+    EncoderLoad,
+    GatewayLoad,
+    LmLoad,
+    ReplicaLoad,
+    ReplicaStatus,
+    StoreLoad,
+)
+
+ServiceLoad = GatewayLoad | EncoderLoad | LmLoad | StoreLoad
+
+_FIELD_OF = {GatewayLoad: "gateway", EncoderLoad: "encoder", LmLoad: "lm", StoreLoad: "store"}
+
+
+def set_load(status: ReplicaStatus, loads: Iterable[Any]) -> None:
+    """Puts the load of each of a replica's services into its status."""
+    for load in loads:
+        if isinstance(load, Load):
+            status.load.MergeFrom(load.typed())
+        else:
+            getattr(status.load, _FIELD_OF[type(load)]).CopyFrom(load)
+    set_gauges(status)
+
+
+def set_gauges(status: ReplicaStatus) -> None:
+    """Derives the public gauges from the status's load. Each field is a gauge of the same name."""
+    for _, load in status.load.ListFields():
+        for field in load.DESCRIPTOR.fields:
+            status.gauges[field.name] = getattr(load, field.name)
+    if "busy_seconds" in status.gauges:
+        status.gauges["busy_seconds"] = busy_seconds(status.load)
+
+
+def busy_seconds(load: ReplicaLoad) -> float:
+    """An encoder and an LM in one replica share a device, so their busy times add up."""
+    return load.encoder.busy_seconds + load.lm.busy_seconds
+
+
+def load_of(status: ReplicaStatus) -> ReplicaLoad:
+    return status.load if status.HasField("load") else Load.of(status).typed()
 
 
 class Load(BaseModel, frozen=True):
@@ -50,16 +90,18 @@ class Load(BaseModel, frozen=True):
     def of(cls, status: ReplicaStatus) -> "Load":
         return cls.model_validate(dict(status.gauges))
 
-    def gauges(self) -> dict[str, float]:
-        return self.model_dump(exclude_unset=True)
+    def typed(self) -> ReplicaLoad:
+        given = self.model_dump(exclude_unset=True)
+        load = ReplicaLoad()
+        marks = {"gateway": "ready", "encoder": "batch_units", "lm": "kv_blocks", "store": "bytes"}
+        for kind, name in _FIELD_OF.items():
+            if marks[name] in given:
+                own = {k: v for k, v in given.items() if k in kind.DESCRIPTOR.fields_by_name}
+                getattr(load, name).CopyFrom(kind(**own))
+        return load
 
 
-def replica_gauges(loads: Sequence[Load]) -> dict[str, float]:
-    """Merges the reports of one replica's services. An encoder and an LM there share a device, so
-    their busy times add up."""
-    gauges: dict[str, float] = {}
-    for load in loads:
-        gauges |= load.gauges()
-    if "busy_seconds" in gauges:
-        gauges["busy_seconds"] = sum(load.busy_seconds for load in loads)
-    return gauges
+def replica_gauges(loads: Sequence[Any]) -> dict[str, float]:
+    status = ReplicaStatus()
+    set_load(status, loads)
+    return dict(status.gauges)

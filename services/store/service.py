@@ -11,7 +11,7 @@ from triptych.connectors.transports.arena import PAGE_BYTES
 from triptych.connectors.transports.interface import TransportError, page_runs
 from triptych.connectors.transports.selection import Transports
 from triptych.protos.internal import store_pb2, store_pb2_grpc
-from triptych.services.runtime.load import Load
+from triptych.protos.v1.admin_pb2 import StoreLoad
 from triptych.services.runtime.machine import available_memory
 from triptych.services.runtime.server import GrpcContext, service_names
 from triptych.services.runtime.service import Service
@@ -19,7 +19,8 @@ from triptych.services.store.entries import EntryTable
 
 # A store may share a large host with other replicas, but has a small container to itself.
 MEMORY_FRACTION = 0.25
-SMALL_MEMORY_FRACTION, SMALL_BYTES = 0.6, 1 << 30
+SMALL_MEMORY_FRACTION = 0.6
+SMALL_BYTES = 1 << 30
 
 
 def store_bytes(store_mb: int | None) -> int:
@@ -31,7 +32,8 @@ def store_bytes(store_mb: int | None) -> int:
 
 class StoreService(store_pb2_grpc.StoreServicer, Service):
     def __init__(self, max_bytes: int, transports: Transports) -> None:
-        self.entries, self._transports = EntryTable(max_bytes), transports
+        self.entries = EntryTable(max_bytes)
+        self._transports = transports
         self._arena = self.entries.arena
         self._offer = transports.export(self._arena)
 
@@ -39,9 +41,9 @@ class StoreService(store_pb2_grpc.StoreServicer, Service):
         store_pb2_grpc.add_StoreServicer_to_server(self, server)
         return service_names(store_pb2)
 
-    def load(self) -> Load:
+    def load(self) -> StoreLoad:
         entries = self.entries
-        return Load(entries=len(entries), bytes=entries.bytes, evictions=entries.evictions)
+        return StoreLoad(entries=len(entries), bytes=entries.bytes, evictions=entries.evictions)
 
     def busy(self) -> bool:
         return False
@@ -56,7 +58,8 @@ class StoreService(store_pb2_grpc.StoreServicer, Service):
         self, chunks: AsyncIterator[store_pb2.EntryChunk], context: GrpcContext
     ) -> store_pb2.PushReply:
         first = await anext(chunks, store_pb2.EntryChunk())
-        size, data = first.total_bytes, bytearray(first.data)
+        size = first.total_bytes
+        data = bytearray(first.data)
         # Read to the end in any case: gRPC hides the status from a client whose write has failed.
         async for chunk in chunks:
             if len(data) <= size <= self._arena.size:
@@ -83,12 +86,14 @@ class StoreService(store_pb2_grpc.StoreServicer, Service):
     async def Pull(  # type: ignore[override]
         self, request: store_pb2.PullEntryRequest, context: GrpcContext
     ) -> None:
-        if not (entry := self.entries.use(request.mm_hash)):
+        entry = self.entries.use(request.mm_hash)
+        if not entry:
             return
         with self.entries.reading(entry):
             if request.by_transport and entry.size >= MIN_TRANSPORT_BYTES:
-                chunk = store_pb2.EntryChunk(memory=self._offer, pages=entry.pages)
-                chunk.total_bytes = entry.size
+                chunk = store_pb2.EntryChunk(
+                    memory=self._offer, pages=entry.pages, total_bytes=entry.size
+                )
                 await context.write(chunk)
                 await asyncio.Event().wait()  # The caller cancels the call once it has read them.
             for start in range(0, entry.size, CHUNK_BYTES):

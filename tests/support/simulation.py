@@ -5,24 +5,26 @@ import itertools
 import random
 
 from triptych.connectors.channels import ChannelConfig
-from triptych.protos.v1.admin_pb2 import ReplicaStatus
+from triptych.protos.v1.admin_pb2 import EncoderLoad, LmLoad, ReplicaStatus
 from triptych.services.cluster.autoscaler import Autoscaler
 from triptych.services.config.validation import parse_config
 from triptych.services.gateway.routing.peer import Peer
 from triptych.services.gateway.routing.policy import assign_units
 from triptych.services.gateway.routing.registry import PeerRegistry
 from triptych.services.runtime.directory import ClusterDirectory
+from triptych.services.runtime.load import set_load
 
 UNITS = 13
 _ports = itertools.count(1)
 
 
-def peer(role="encoder", changed=lambda: None, **gauges):
+def peer(role="encoder", changed=lambda: None, **figures):
     """Needs an event loop. Its channel is never used, and so never connects."""
     made = Peer(f"127.0.0.1:{next(_ports) % 65536}", ChannelConfig(), changed)
-    parts, gauges = ["encoder" if role == "encoder" else "lm"], {"batch_units": 1} | gauges
-    address = made.status.address
-    status = ReplicaStatus(id=address, role=role, state="ready", parts=parts, gauges=gauges)
+    status = ReplicaStatus(id=made.status.address, role=role, state="ready")
+    status.parts.append("encoder" if role == "encoder" else "lm")
+    load = EncoderLoad(batch_units=1, **figures) if role == "encoder" else LmLoad(**figures)
+    set_load(status, [load])
     made.update(status)
     made.free_at = 0.0
     return made
@@ -33,8 +35,10 @@ def registry(**counts):
     rng, peers = random.Random(0), PeerRegistry(ClusterDirectory(), "", 0, ChannelConfig())
     for role, count in counts.items():
         for _ in range(count):
-            gauges = {"unit_seconds": rng.uniform(0.9, 1.1), "kv_blocks": 9999}
-            made = peer(role, peers._on_peer_change, context_length=8192, **gauges)
+            figures = {"kv_blocks": 9999, "context_length": 8192}
+            if role == "encoder":
+                figures = {"unit_seconds": rng.uniform(0.9, 1.1)}
+            made = peer(role, peers._on_peer_change, **figures)
             peers._peers[made.status.id] = made
     return peers
 

@@ -12,8 +12,8 @@ from triptych.protos.internal import encoder_pb2_grpc, lm_pb2_grpc, replica_pb2,
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.services.config.topology import Role, State
 from triptych.services.gateway.request.errors import internal, invalid
-from triptych.services.gateway.routing.peer_load import PeerLoad
-from triptych.services.runtime.load import Load
+from triptych.services.gateway.routing.peer_load import NO_WORK, OwnWork, PeerLoad
+from triptych.services.runtime.load import load_of
 from triptych.services.runtime.server import ACCEPTED
 
 # These codes mean that the work would fail on any replica. Only a replica itself gives them,
@@ -28,7 +28,10 @@ class PeerError(Exception):
 
     def __init__(self, peer: "Peer", code: StatusCode, cause: str | None, accepted: bool):
         super().__init__(f"{peer.status.id}: {cause}")
-        self.peer, self.code, self.accepted, self.cause = peer, code, accepted, cause
+        self.peer = peer
+        self.code = code
+        self.accepted = accepted
+        self.cause = cause
 
     def raise_if_final(self) -> None:
         """Raises RequestError if a retry on another replica would fail too."""
@@ -46,10 +49,12 @@ class Peer(PeerLoad):
     ) -> None:
         """`changed` is called only when the peer's identity, state or role changes."""
         super().__init__()
-        self.status, self._changed = ReplicaStatus(address=address, state=State.STARTING), changed
+        self.status = ReplicaStatus(address=address, state=State.STARTING)
+        self._changed = changed
         self.listed = True  # A peer that the directory no longer lists gets no new work.
-        self.credentials = channel_config.credentials()  # Those of its channel.
-        self.channel, self.metadata = channel_config.open(address), channel_config.metadata
+        self.credentials = channel_config.credentials()  # The channel was opened with these.
+        self.channel = channel_config.open(address)
+        self.metadata = channel_config.metadata
         self.replica = replica_pb2_grpc.ReplicaStub(self.channel)
         self.encoder = encoder_pb2_grpc.EncoderStub(self.channel)
         self.lm = lm_pb2_grpc.LmStub(self.channel)
@@ -57,12 +62,13 @@ class Peer(PeerLoad):
         self._uploading = asyncio.Lock()  # One at a time, since the replica buffers each whole.
         self.calls: set[TrackedCall] = set()
 
-    def update(self, status: ReplicaStatus, *counts: int) -> None:
-        """Applies a poll's result. The counts are those that `take_report` takes."""
-        before, self.status = self.status, status
+    def update(self, status: ReplicaStatus, own: OwnWork = NO_WORK) -> None:
+        """Applies a poll's result. `own` is this gateway's work there when the poll began."""
+        before = self.status
+        self.status = status
         if status.id != before.id:
             self.prefixes.clear()
-        self.take_report(Load.of(status), *counts)
+        self.take_report(load_of(status), own)
         if (status.id, status.state, status.role) != (before.id, before.state, before.role):
             self._changed()
         if status.state == State.STALLED:
@@ -116,7 +122,8 @@ class Peer(PeerLoad):
             self.files -= 1
 
     def track(self, call: Any) -> "TrackedCall":
-        self.calls.add(tracked := TrackedCall(self, call))
+        tracked = TrackedCall(self, call)
+        self.calls.add(tracked)
         return tracked
 
 
@@ -124,25 +131,28 @@ class TrackedCall:
     """A gRPC call that its Peer can fail, as when the replica stalls or stops answering."""
 
     def __init__(self, peer: Peer, call: Any) -> None:
-        self._peer, self._call = peer, call
+        self._peer = peer
+        self._call = call
         self.cause = "the call ended early"
 
     async def wait(self, reading: Awaitable[T]) -> T:
         """Awaits a message of the call. Raises PeerError for every way in which that can fail."""
         try:
-            if (message := await reading) is not aio.EOF:
+            message = await reading
+            if message is not aio.EOF:
                 return message
-            code, cause = StatusCode.UNAVAILABLE, self.cause
         except aio.AioRpcError as error:
-            code, cause = error.code(), error.details() or ""
-            if code not in (*FINAL_CODES, StatusCode.ABORTED, StatusCode.NOT_FOUND):
+            if error.code() not in (*FINAL_CODES, StatusCode.ABORTED, StatusCode.NOT_FOUND):
                 self._peer.mark_unreachable()
+            raise await self._failure(error.code(), error.details() or "") from None
         except asyncio.CancelledError:
             if is_own_cancellation():
                 raise
-            code, cause = StatusCode.UNAVAILABLE, self.cause
+        raise await self._failure(StatusCode.UNAVAILABLE, self.cause)
+
+    async def _failure(self, code: StatusCode, cause: str) -> PeerError:
         accepted = ACCEPTED[0] in await self._call.initial_metadata()
-        raise PeerError(self._peer, code, cause, accepted)
+        return PeerError(self._peer, code, cause, accepted)
 
     def close(self) -> None:
         self._peer.calls.discard(self)

@@ -3,43 +3,66 @@
 import bisect
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from triptych.protos.v1.admin_pb2 import LmLoad, ReplicaLoad
 from triptych.services.runtime.load import Load
 
 
+class OwnWork(NamedTuple):
+    """The work that one gateway has on a replica at some moment."""
+
+    units: int = 0
+    files: int = 0
+    streams: int = 0
+    kv_blocks: int = 0
+
+
+NO_WORK = OwnWork()
+
+
 class PeerLoad:
-    """A replica's last report of its load, and the work that this gateway has there."""
+    """A replica's last reported load, and the work that this gateway has there."""
 
     def __init__(self) -> None:
-        self.load = Load()
         # These count this gateway's work in flight on the replica, and are fresher than any poll.
-        self.units = self.streams = self.prefill_tokens = self.kv_blocks = 0
-        self.files = self.others_files = 0  # Those that an encoder is decoding.
-        # The last poll gives other gateways' work there, and an encoder's capacity and speed.
-        self.others_units = self.others_streams = self.others_kv_blocks = self.max_units = 0
-        self.unit_seconds = 1.0
+        self.units = 0
+        self.files = 0  # The files that an encoder is decoding.
+        self.streams = 0
+        self.prefill_tokens = 0
+        self.kv_blocks = 0
         # The block hashes sent to the replica, least recent first, are a guess at its prefix cache.
         self.prefixes: OrderedDict[bytes, None] = OrderedDict()
+        self.take_report(ReplicaLoad())
 
-    def take_report(
-        self, load: Load, units: int = 0, streams: int = 0, kv_blocks: int = 0, files: int = 0
-    ) -> None:
-        """The counts were this gateway's own when it asked for the report."""
-        self.load, running = load, load.requests_running + load.requests_waiting
-        self.others_streams = max(0, running - max(streams, self.streams))
-        self.others_units = max(0, load.units_pending - max(units, self.units))
-        self.others_files = max(0, load.files_pending - max(files, self.files))
-        # This includes the blocks that this gateway's answers have grown by.
-        self.others_kv_blocks = max(0, load.kv_blocks_used - max(kv_blocks, self.kv_blocks))
-        self.max_units = 2 * load.batch_units  # An encoder never idles between two batches.
-        self.unit_seconds = load.unit_seconds or 1.0
+    def own_work(self) -> OwnWork:
+        return OwnWork(self.units, self.files, self.streams, self.kv_blocks)
+
+    def take_report(self, load: ReplicaLoad | Load, own: OwnWork = NO_WORK) -> None:
+        """Notes the replica's capacity, and other gateways' work there. `own` is the work that this
+        gateway had there when it asked for the report."""
+        load = load.typed() if isinstance(load, Load) else load
+        encoder = load.encoder
+        self.max_units: int = 2 * encoder.batch_units  # An encoder never idles between two batches.
+        self.unit_seconds: float = encoder.unit_seconds or 1.0
+        self.others_units: int = max(0, encoder.units_pending - max(own.units, self.units))
+        self.others_files: int = max(0, encoder.files_pending - max(own.files, self.files))
+
+        lm = load.lm
+        self.load: LmLoad = lm
+        self.kv_capacity: int = lm.kv_blocks
+        self.context_length: int = lm.context_length
+        streams = lm.requests_running + lm.requests_waiting
+        self.others_streams: int = max(0, streams - max(own.streams, self.streams))
+        # This count includes the blocks that this gateway's answers have grown by.
+        self.others_kv_blocks: int = max(0, lm.kv_blocks_used - max(own.kv_blocks, self.kv_blocks))
 
     def remember_prefix(self, hashes: Sequence[bytes]) -> None:
         """Notes that the replica's prefix cache will have these blocks."""
-        for block_hash in reversed(hashes):  # As there, a prefix's tail is evicted before its head.
+        for block_hash in reversed(hashes):  # A replica evicts a prefix's tail before its head.
             self.prefixes[block_hash] = None
             self.prefixes.move_to_end(block_hash)
-        for _ in range(len(self.prefixes) - self.load.kv_blocks):
+        for _ in range(len(self.prefixes) - self.kv_capacity):
             self.prefixes.popitem(last=False)
 
     def cached_blocks(self, hashes: Sequence[bytes]) -> int:

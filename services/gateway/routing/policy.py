@@ -64,7 +64,9 @@ def _finished_by(encoders: Sequence[PeerLoad], seconds: float) -> int:
 def pick_lm(peers: Sequence[P], hashes: Sequence[bytes], miss_cost: float) -> P:
     """Picks an LM replica by its queue, its streams, its free KV, and the prompt's blocks that it
     lacks. Each token in those blocks costs `miss_cost`."""
-    best, least, block_cost = peers[0], math.inf, BLOCK_TOKENS * miss_cost
+    best = peers[0]
+    least = math.inf
+    block_cost = BLOCK_TOKENS * miss_cost
     for peer in peers:
         used = peer.kv_blocks + peer.others_kv_blocks
         cost = peer.prefill_tokens + STREAM_COST * (peer.streams + peer.others_streams)
@@ -73,11 +75,11 @@ def pick_lm(peers: Sequence[P], hashes: Sequence[bytes], miss_cost: float) -> P:
         threshold = len(hashes) - (least - cost) / block_cost
         if threshold < 0 or (threshold < len(hashes) and hashes[int(threshold)] in peer.prefixes):
             missing = len(hashes) - peer.cached_blocks(hashes)
-            short = max(0, used + missing + 1 - USABLE_KV * peer.load.kv_blocks)
-            if (
-                total := cost + missing * block_cost + short * BLOCK_TOKENS * SHORTAGE_COST
-            ) < least:
-                best, least = peer, total
+            short = max(0, used + missing + 1 - USABLE_KV * peer.kv_capacity)
+            total = cost + missing * block_cost + short * BLOCK_TOKENS * SHORTAGE_COST
+            if total < least:
+                best = peer
+                least = total
     return best
 
 

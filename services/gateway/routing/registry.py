@@ -70,7 +70,7 @@ class PeerRegistry:
         if self._context_length is None:
             stages = (Role.PREFILL, Role.DECODE) if self.prefill_candidates() else ()
             peers = (peer for stage in stages for peer in self.ready(stage))
-            self._context_length = min((p.load.context_length for p in peers), default=0)
+            self._context_length = min((p.context_length for p in peers), default=0)
         return self._context_length
 
     async def wait_for_context_length(self) -> int:
@@ -149,7 +149,7 @@ class PeerRegistry:
             await peer.channel.close()
 
     async def poll(self, peer: Peer) -> None:
-        own = peer.units, peer.streams, peer.kv_blocks, peer.files
+        own = peer.own_work()
         request = replica_pb2.DescribeRequest()
         timeout = self._channel_config.silence_seconds
         try:
@@ -174,4 +174,4 @@ class PeerRegistry:
             status.state = State.INCOMPATIBLE
             if peer.status.state != State.INCOMPATIBLE and not self._directory.pools:
                 log.warning("%s has another model, precision or version; unused.", status.id)
-        peer.update(status, *own)
+        peer.update(status, own)
