@@ -27,6 +27,7 @@ FORWARDED_ENV: dict[str, tuple[Role, ...]] = {
 # all. A gateway takes on a new model as it runs, and a worker's is in its compatibility id.
 ROLES_BY_SETTING: dict[str, tuple[Role, ...]] = {
     **dict.fromkeys(("model", "served_model_name", "precision", "model_impl", "slo"), ()),
+    **dict.fromkeys(("upgrade", "devices"), ()),
     **dict.fromkeys(("host", "grpc_port", "http_port", "allow_no_key"), (Role.GATEWAY,)),
     **dict.fromkeys(("replica_wait_seconds", "otlp_endpoint", "tls", "limits"), (Role.GATEWAY,)),
     **dict.fromkeys(("allow_public_media", "media_folder", "cache_per_key"), (Role.GATEWAY,)),

@@ -1,11 +1,11 @@
 """The one description of a cluster, which files, flags and the Helm chart all produce."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
 from triptych.services.config.settings import ModelSettings, Settings
-from triptych.services.config.topology import MAX_REPLICAS, TOP_LEVEL, Pool, Role, qualified
+from triptych.services.config.topology import TOP_LEVEL, Pool, Role, qualified
 
 VERSION = 1
 
@@ -19,8 +19,6 @@ NOT_INHERITED = {
 class ModelConfig(ModelSettings):
     """One model's settings and its pools."""
 
-    upgrade: Literal["surge", "in-place"] = "surge"
-    devices: Annotated[int, Field(ge=1, le=64 * MAX_REPLICAS)] | None = None
     pools: dict[str, Pool] = Field(default_factory=dict)
 
     @field_validator("pools", mode="before")

@@ -1,30 +1,36 @@
-"""What the operator chose for every replica of a cluster. schema.py adds the pools."""
+"""The keys of a cluster and of its models, each with its declaration. topology.py has a pool's.
+
+docs/config.md explains each key.
+"""
 
 import math
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainValidator,
-    Strict,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from triptych.runners.interface.precision import Precision
+from triptych.services.config.declaration import Amount, Count, Key, Lax, Scope, Seconds, Section
+from triptych.services.config.topology import LM_ROLES, MAX_REPLICAS, Role
 
 LOOPBACK = "127.0.0.1"
 GRPC_PORT = 50051
 HTTP_PORT = 8000
 
-Count = Annotated[int, Field(ge=1)]
-Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Port = Annotated[int, Field(ge=0, le=65535)]
-Lax = Strict(False)  # Lets a string be an enum's value, and a list a tuple.
+
+GATEWAY = (Role.GATEWAY,)
+WORKERS = (Role.ENCODER, *LM_ROLES)
+
+# The declarations that several keys have, named for their scope and their readers. Gateways serve
+# all models, so they must reload each key that models can differ in.
+CLUSTER_ALL = Key(Scope.CLUSTER, read_by=tuple(Role))
+CLUSTER_GATEWAY = Key(Scope.CLUSTER, read_by=GATEWAY)
+INHERITED_GATEWAY = Key(Scope.INHERITED, read_by=GATEWAY, reloads=True)
+INHERITED_WORKERS = Key(Scope.INHERITED, read_by=WORKERS)
+INHERITED_LM = Key(Scope.INHERITED, read_by=LM_ROLES)
+MODEL_GATEWAY = Key(Scope.MODEL, read_by=GATEWAY, reloads=True)
+MODEL_GATEWAY_AND_WORKERS = Key(Scope.MODEL, read_by=GATEWAY + WORKERS, reloads=True)
 
 
 def _off_in_yaml(value: object) -> object:
@@ -39,32 +45,35 @@ def _names(value: object) -> object:
     return value
 
 
-class Section(BaseModel):
-    """A mapping in the config file."""
-
-    model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
+Names = Annotated[str | list[str], PlainValidator(_names)]
+AutoOrOff = Annotated[Literal["auto", "off"], BeforeValidator(_off_in_yaml)]
 
 
 class Limits(Section):
-    """The most that one gateway accepts. docs/reliability.md explains each."""
+    """The most that one gateway accepts. docs/reliability.md explains each.
 
-    requests: Count = 512
-    buffered_mb: Amount = 1024
-    request_mb: Annotated[float, Field(gt=0, lt=2048)] = 128
-    media: Count = 128
-    pages: Count = 128
-    pixels: Count = 128_000_000
-    processed_pixels: Count | None = None  # None means 4,194,304, or the model's default if larger.
-    frames: Count | None = None  # None means 256, or the model's default if larger.
-    media_seconds: Amount = 14_400
-    adapter_mb: Annotated[float, Field(gt=0, le=500)] = 500
-    loaded_adapters_mb: Amount | None = None  # None means fitted to the gateway's memory.
-    json_depth: Annotated[int, Field(ge=1, le=200)] = 64
-    values: Count = 100_000
-    request_seconds: Amount = 3600
-    client_seconds: Amount = 60
-    fetch_seconds: Amount = 20
-    redirects: Annotated[int, Field(ge=0)] = 3
+    A gateway applies the cluster's limits before it knows a request's model.
+    """
+
+    requests: Annotated[Count, INHERITED_GATEWAY] = 512
+    buffered_mb: Annotated[Amount, INHERITED_GATEWAY] = 1024
+    request_mb: Annotated[float, Field(gt=0, lt=2048), CLUSTER_GATEWAY] = 128
+    media: Annotated[Count, INHERITED_GATEWAY] = 128
+    pages: Annotated[Count, INHERITED_GATEWAY] = 128
+    pixels: Annotated[Count, INHERITED_GATEWAY] = 128_000_000
+    # None means 4,194,304 pixels and 256 frames, or the model's default if that is larger.
+    processed_pixels: Annotated[Count | None, INHERITED_GATEWAY] = None
+    frames: Annotated[Count | None, INHERITED_GATEWAY] = None
+    media_seconds: Annotated[Amount, INHERITED_GATEWAY] = 14_400
+    adapter_mb: Annotated[float, Field(gt=0, le=500), INHERITED_GATEWAY] = 500
+    # None means fitted to the gateway's memory.
+    loaded_adapters_mb: Annotated[Amount | None, INHERITED_GATEWAY] = None
+    json_depth: Annotated[int, Field(ge=1, le=200), CLUSTER_GATEWAY] = 64
+    values: Annotated[Count, CLUSTER_GATEWAY] = 100_000
+    request_seconds: Annotated[Amount, CLUSTER_GATEWAY] = 3600
+    client_seconds: Annotated[Amount, CLUSTER_GATEWAY] = 60
+    fetch_seconds: Annotated[Amount, INHERITED_GATEWAY] = 20
+    redirects: Annotated[int, Field(ge=0), INHERITED_GATEWAY] = 3
 
     @property
     def request_bytes(self) -> int:
@@ -121,37 +130,46 @@ class ClusterTls(Section):
 
 
 class ModelSettings(Section):
-    """The keys that each of a cluster's models has for itself. docs/config.md explains each."""
+    """The keys that each of a cluster's models has for itself."""
 
-    model: str  # A hub name, perhaps with @REVISION, or a folder.
-    served_model_name: Annotated[str | list[str], PlainValidator(_names)] | None = None
-    precision: Annotated[Precision, Lax] = Precision.AUTO  # Resolved before any replica starts.
-    model_impl: Literal["auto", "transformers"] = "auto"
+    # A hub name, perhaps with @REVISION, or a folder.
+    model: Annotated[str, MODEL_GATEWAY_AND_WORKERS]
+    served_model_name: Annotated[Names | None, MODEL_GATEWAY] = None
+    # Preflight resolves `auto` before any replica starts.
+    precision: Annotated[
+        Precision, Lax, Key(Scope.INHERITED, read_by=GATEWAY + WORKERS, reloads=True)
+    ] = Precision.AUTO
+    model_impl: Annotated[Literal["auto", "transformers"], MODEL_GATEWAY_AND_WORKERS] = "auto"
 
     limits: Limits = Limits()
-    slo: Slo | None = None
-    media: MediaDefaults = MediaDefaults()
-    chat_template: str | None = None  # Jinja, in place of the checkpoint's.
-    parse_special_tokens: bool = True
-    adapters: dict[str, str] = {}  # By name: a folder or a hub name.
+    slo: Annotated[Slo | None, MODEL_GATEWAY] = None
+    media: Annotated[MediaDefaults, MODEL_GATEWAY] = MediaDefaults()
+    # A Jinja template, in place of the checkpoint's.
+    chat_template: Annotated[str | None, MODEL_GATEWAY] = None
+    parse_special_tokens: Annotated[bool, INHERITED_GATEWAY] = True
+    adapters: Annotated[dict[str, str], MODEL_GATEWAY] = {}  # By name: a folder or a hub name.
 
-    # None means fitted to the machine or the model.
-    threads: Count | None = None
-    kv_cache_mb: Amount | None = None
-    context_length: Annotated[int, Field(ge=2)] | None = None
-    max_sequences: Count | None = None
-    prefill_tokens: Count | None = None  # The most in one step.
-    speculate: Annotated[Literal["auto", "off"], BeforeValidator(_off_in_yaml)] = "auto"
+    # For these keys, None means fitted to the machine or the model.
+    threads: Annotated[Count | None, INHERITED_WORKERS] = None
+    kv_cache_mb: Annotated[Amount | None, INHERITED_LM] = None
+    context_length: Annotated[int | None, Field(ge=2), Key(Scope.MODEL, read_by=LM_ROLES)] = None
+    max_sequences: Annotated[Count | None, INHERITED_LM] = None
+    prefill_tokens: Annotated[Count | None, INHERITED_LM] = None  # The most in one step.
+    encoder_cache_tokens: Annotated[Count | None, INHERITED_LM] = None
+    adapter_cache_mb: Annotated[Amount | None, INHERITED_WORKERS] = None
 
-    encoder_cache_tokens: Count | None = None
-    max_adapters: Count = 16
-    adapter_cache_mb: Amount | None = None  # None means fitted to the memory that is left.
-
+    speculate: Annotated[AutoOrOff, INHERITED_LM] = "auto"
+    max_adapters: Annotated[Count, INHERITED_WORKERS] = 16
     # A decode replica that lacks at most so many text tokens of a prompt prefills them itself.
-    local_prefill_tokens: Annotated[int, Field(ge=0, lt=2**32)] = 128
+    local_prefill_tokens: Annotated[int, Field(ge=0, lt=2**32), INHERITED_GATEWAY] = 128
     # How long a request waits for a pool that has no ready replica: enough to add a node.
-    replica_wait_seconds: Seconds = 300
-    stall_seconds: Amount = 120
+    replica_wait_seconds: Annotated[Seconds, INHERITED_GATEWAY] = 300
+    stall_seconds: Annotated[Amount, INHERITED_WORKERS] = 120
+
+    upgrade: Annotated[Literal["surge", "in-place"], Key(Scope.INHERITED, read_by=())] = "surge"
+    devices: Annotated[
+        int | None, Field(ge=1, le=64 * MAX_REPLICAS), Key(Scope.MODEL, read_by=())
+    ] = None
 
     @property
     def names(self) -> list[str]:
@@ -166,31 +184,40 @@ class ModelSettings(Section):
         return self.names[0]
 
 
-class Settings(ModelSettings):
-    """The keys of the config that a replica reads: its model's, and the whole cluster's."""
+class ClusterSettings(Section):
+    """The keys that all of a cluster's models share."""
 
-    ec: str = "store://"
-    store_mb: Count | None = None  # None means fitted to the memory.
+    ec: Annotated[str, CLUSTER_ALL] = "store://"
+    # None means fitted to the memory.
+    store_mb: Annotated[Count | None, Key(Scope.CLUSTER, read_by=(Role.STORE,))] = None
 
-    host: str = LOOPBACK
-    grpc_port: Port = GRPC_PORT
-    http_port: Port = HTTP_PORT
-    allow_no_key: bool = False
-    allow_media_hosts: Annotated[tuple[str, ...], Lax] = ()
-    allow_public_media: bool = True
-    media_folder: str | None = None
-    tls: Tls | None = None
-    cluster_tls: ClusterTls | None = None
-    cache_per_key: bool | None = None  # None means true if there are several API keys.
+    host: Annotated[str, CLUSTER_GATEWAY] = LOOPBACK
+    grpc_port: Annotated[Port, CLUSTER_GATEWAY] = GRPC_PORT
+    http_port: Annotated[Port, CLUSTER_GATEWAY] = HTTP_PORT
+    allow_no_key: Annotated[bool, CLUSTER_GATEWAY] = False
+    allow_media_hosts: Annotated[tuple[str, ...], Lax, CLUSTER_GATEWAY] = ()
+    allow_public_media: Annotated[bool, CLUSTER_GATEWAY] = True
+    media_folder: Annotated[str | None, CLUSTER_GATEWAY] = None
+    tls: Annotated[Tls | None, CLUSTER_GATEWAY] = None
+    cluster_tls: Annotated[ClusterTls | None, CLUSTER_ALL] = None
+    # None means true if there are several API keys.
+    cache_per_key: Annotated[bool | None, CLUSTER_GATEWAY] = None
+    limits: Limits = Limits()  # These limits apply to a call until it has named its model.
 
-    kv_transport: Literal["auto", "shm", "nixl", "tcp"] = "auto"
-    lease_seconds: Amount = 30
-    drain_seconds: Seconds = 30
-    silence_seconds: Annotated[float, Field(ge=1, le=3600)] = 10
+    kv_transport: Annotated[
+        Literal["auto", "shm", "nixl", "tcp"], Key(Scope.CLUSTER, read_by=(Role.STORE, *WORKERS))
+    ] = "auto"
+    lease_seconds: Annotated[Amount, Key(Scope.CLUSTER, read_by=LM_ROLES)] = 30
+    drain_seconds: Annotated[Seconds, CLUSTER_ALL] = 30
+    silence_seconds: Annotated[float, Field(ge=1, le=3600), CLUSTER_ALL] = 10
 
-    log_format: Literal["text", "json"] = "text"
-    log_requests: bool = True
-    otlp_endpoint: Annotated[str, Field(pattern=r"^https?://")] | None = None
+    log_format: Annotated[Literal["text", "json"], CLUSTER_ALL] = "text"
+    log_requests: Annotated[bool, Key(Scope.CLUSTER, read_by=GATEWAY + LM_ROLES)] = True
+    otlp_endpoint: Annotated[str | None, Field(pattern=r"^https?://"), CLUSTER_GATEWAY] = None
+
+
+class Settings(ClusterSettings, ModelSettings):
+    """What one replica runs with: the keys of its cluster and of its model."""
 
 
 def join_address(host: str, port: int) -> str:

@@ -1,11 +1,12 @@
 """Roles, and the pools that play them."""
 
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated, Literal
 
 from pydantic import Field, PlainValidator
 
-from triptych.services.config.settings import Amount, Count, Lax, Seconds, Section
+from triptych.services.config.declaration import Amount, Count, Key, Lax, Scope, Seconds, Section
 
 AUTO: Literal["auto"] = "auto"
 MAX_REPLICAS = 1000
@@ -40,8 +41,32 @@ class Role(StrEnum):
         """Whether the role holds weights and computes with them. A gateway or store does not."""
         return self not in (Role.GATEWAY, Role.STORE)
 
+    def restarts_for(self, key: Key) -> bool:
+        """Whether a new value of such a key replaces this role's replicas."""
+        return self in key.read_by and not (key.reloads and self is Role.GATEWAY)
+
 
 LM_ROLES = (Role.PREFILL, Role.DECODE, Role.LM)
+
+
+@dataclass(frozen=True, order=True)
+class PoolId:
+    """Identifies a pool in its cluster.
+
+    `str` gives the spelling in commands, statuses, metrics and stored names, such as `vision.lm`.
+    """
+
+    model: str  # The key of the model that the pool runs. A gateway or store pool has none.
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.model}.{self.name}" if self.model else self.name
+
+    @classmethod
+    def parse(cls, spelling: str) -> "PoolId":
+        """Inverts `str`. Any other text gives an id that no pool has."""
+        model, _, name = spelling.rpartition(".")
+        return cls(model, name if model else spelling)
 
 
 class State(StrEnum):
@@ -90,23 +115,28 @@ class Scaling(Section):
     shrink_after_seconds: Seconds = 120
 
 
+POOL_REPLICAS = Key(Scope.POOL, read_by=tuple(Role))
+POOL_SUPERVISOR = Key(Scope.POOL, read_by=())
+
+
 class Pool(Section):
     """Replicas of one role that share their settings, and are scaled together."""
 
-    role: Annotated[Role, Lax]
-    device: Annotated[Device, Lax] = Device.CPU
-    with_encoder: bool = False
-    tensor_parallel: Annotated[int, Field(ge=1, le=64)] = 1
+    role: Annotated[Role, Lax, POOL_REPLICAS]
+    device: Annotated[Device, Lax, POOL_REPLICAS] = Device.CPU
+    with_encoder: Annotated[bool, POOL_REPLICAS] = False
+    tensor_parallel: Annotated[int, Field(ge=1, le=64), POOL_REPLICAS] = 1
 
-    replicas: Annotated[Size, PlainValidator(_size)] | None = None
-    min_replicas: Annotated[int, Field(ge=0, le=MAX_REPLICAS)] | None = None
-    max_replicas: Annotated[int, Field(ge=1, le=MAX_REPLICAS)] | None = None
-    scaling: Scaling = Scaling()
+    replicas: Annotated[Annotated[Size, PlainValidator(_size)] | None, POOL_SUPERVISOR] = None
+    min_replicas: Annotated[int | None, Field(ge=0, le=MAX_REPLICAS), POOL_SUPERVISOR] = None
+    max_replicas: Annotated[int | None, Field(ge=1, le=MAX_REPLICAS), POOL_SUPERVISOR] = None
+    scaling: Annotated[Scaling, POOL_SUPERVISOR] = Scaling()
 
-    resources: dict[str, Amount] = Field(default_factory=dict)
-    labels: dict[str, str] = Field(default_factory=dict)
-    threads: Count | None = None
-    kv_cache_mb: Amount | None = None
+    resources: Annotated[dict[str, Amount], POOL_REPLICAS] = {}
+    labels: Annotated[dict[str, str], POOL_REPLICAS] = {}
+    # A key that a model has too overrides the model's for this pool.
+    threads: Annotated[Count | None, POOL_REPLICAS] = None
+    kv_cache_mb: Annotated[Amount | None, POOL_REPLICAS] = None
 
     @property
     def ranks(self) -> int:
@@ -133,9 +163,11 @@ class Pool(Section):
 
     def can_swap_with(self, other: "Pool") -> bool:
         """Whether replicas can switch between the two pools as they run."""
-        apart = {"role", "scaling", *SIZE_KEYS}
-        alike = self.model_dump(exclude=apart) == other.model_dump(exclude=apart)
-        return alike and {self.role, other.role} == {Role.PREFILL, Role.DECODE}
+        if {self.role, other.role} != {Role.PREFILL, Role.DECODE}:
+            return False
+        switched = self.model_copy(update={"role": other.role})
+        restarts = other.role.restarts_for
+        return switched.values_where(restarts) == other.values_where(restarts)
 
     def size_error(self, size: Size) -> str | None:
         if not isinstance(size, int):

@@ -9,12 +9,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from triptych.runners.interface.errors import SetupError
+from triptych.services.config.declaration import Section
 from triptych.services.config.schema import NOT_INHERITED, VERSION, Config, ModelConfig
 from triptych.services.config.settings import (
     ClusterTls,
     Limits,
     MediaDefaults,
-    Section,
     Slo,
     Tls,
 )

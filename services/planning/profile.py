@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.precision import Precision
-from triptych.services.config.settings import Amount, Count, Seconds
+from triptych.services.config.declaration import Amount, Count, Seconds
 from triptych.services.config.topology import Device
 from triptych.services.planning.costs import EncoderCosts, LmCosts
 from triptych.services.runtime.step_times import StepSample

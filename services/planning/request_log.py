@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from triptych.runners.interface.errors import SetupError
-from triptych.services.config.settings import Seconds
+from triptych.services.config.declaration import Seconds
 from triptych.services.planning.profile import SampleFile
 from triptych.services.planning.traffic import RequestShape, Traffic
 

@@ -74,7 +74,9 @@ class LocalLauncher:
         ]
         gateway = Pool(role=Role.GATEWAY)
         for key, model in self._models.items():
-            self.directory.models[key] = WantedModel(model.settings_for(gateway))
+            self.directory.models[key] = WantedModel(
+                model.settings_for(gateway), is_default=not key
+            )
         self._failures: dict[str, str] = {}  # By the models' keys.
         if not self._static:
             for name, pool in pools:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from triptych.protos.v1.admin_pb2 import PoolChange, PoolStatus, ReplicaStatus
 from triptych.runners.loading.checkpoint import WeightsSummary
 from triptych.services.config.settings import Settings
-from triptych.services.config.topology import Size
+from triptych.services.config.topology import PoolId, Role, Size
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,12 @@ class WantedModel:
     weights: WeightsSummary | None = None
     small_files: dict[str, str] | None = None  # The digests of the checkpoint's other files.
     adapter_digests: dict[str, bytes] = field(default_factory=dict)  # Of the config's, by name.
+    is_default: bool = False  # Whether it is the first choice for a request that names no model.
+
+    def version(self) -> object:
+        """A gateway reopens the model when this value changes."""
+        reloaded = self.settings.values_where(lambda key: key.reloads)
+        return self.compatibility_id, reloaded, self.small_files, self.adapter_digests
 
 
 @dataclass
@@ -39,3 +45,18 @@ class ClusterDirectory:
     cluster_store: MutableMapping[str, bytes] = field(default_factory=dict)
     # By their keys. With none, a gateway serves the model in its own settings.
     models: dict[str, WantedModel] = field(default_factory=dict)
+
+    def peers_of(self, model_key: str) -> list[str]:
+        """The addresses of the replicas that run a model."""
+        pools = self.peer_pools
+        return [p for p in self.peers if PoolId.parse(pools.get(p, "")).model == model_key]
+
+    def pools_of(self, model_key: str) -> list[PoolStatus]:
+        """The pools that run a model."""
+        workers = [pool for pool in self.pools if Role(pool.role).runs_model]
+        return [pool for pool in workers if PoolId.parse(pool.name).model == model_key]
+
+
+def stored_key(model_key: str, name: str) -> str:
+    """The key under which the cluster store holds one of a model's entries."""
+    return f"{model_key}.{name}" if model_key else name

@@ -127,7 +127,7 @@ class ReplicaActor:
             pools = Config.model_validate_json(spec.config_json).all_pools()
             directory.scale = partial(PinnedSizes().put, pools)
             wanted = {
-                k: _wanted_model(*m) if m else directory.models.get(k)
+                k: _wanted_model(k, *m) if m else directory.models.get(k)
                 for k, m in spec.models.items()
             }
             directory.models = {key: model for key, model in wanted.items() if model}
@@ -166,6 +166,7 @@ class ReplicaActor:
 
 
 def _wanted_model(
+    key: str,
     settings: str,
     compatibility_id: str,
     weights: tuple[str, bytes],
@@ -174,5 +175,5 @@ def _wanted_model(
 ) -> WantedModel:
     own = Settings.model_validate_json(settings)
     return WantedModel(
-        own, compatibility_id, WeightsSummary(*weights), small_files, adapter_digests
+        own, compatibility_id, WeightsSummary(*weights), small_files, adapter_digests, not key
     )
