@@ -27,11 +27,11 @@ from triptych.runners.interface.request import (
     DraftCosts,
     MediaItem,
     ModelOutput,
-    SamplingParams,
     ScheduledSequence,
     WindowPool,
 )
 from triptych.runners.interface.runner import Runner, RunnerConfig
+from triptych.runners.interface.sampling import SamplingParams
 from triptych.runners.layers.decoder import Decoder, DecoderLayers
 from triptych.runners.layers.model_state import ModelState
 from triptych.runners.layers.weight_loader import WeightLoader, read_lora_weights

@@ -12,11 +12,11 @@ from triptych.runners.interface.request import (
     DraftCosts,
     MediaItem,
     ModelOutput,
-    SamplingParams,
     ScheduledSequence,
     Unit,
     WindowPool,
 )
+from triptych.runners.interface.sampling import SamplingParams
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from triptych.runners.interface import request
 from triptych.runners.interface.request import BLOCK_TOKENS, ScheduledSequence, Unit
-from triptych.services.lm.block_hashes import BlockHasher
+from triptych.runners.interface.sampling import SamplingParams
+from triptych.services.lm_protocol.block_hashes import BlockHasher
 
 _ids = itertools.count()
 
@@ -18,7 +19,7 @@ class Sequence:
 
     tokens: list[int]
     items: tuple[request.MediaItem, ...]
-    sampling_params: request.SamplingParams
+    sampling_params: SamplingParams
     max_length: int
     stop_tokens: frozenset[int] = frozenset()
     is_kv_producer: bool = False  # It stops after one token, and keeps its blocks for decode.

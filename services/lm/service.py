@@ -12,7 +12,7 @@ from triptych.connectors.kv.consumer import KvConsumer
 from triptych.connectors.kv.producer import KvProducer
 from triptych.connectors.transports.selection import Transports
 from triptych.protos.internal import kv_pb2, kv_pb2_grpc, lm_pb2, lm_pb2_grpc
-from triptych.protos.v1.admin_pb2 import ReplicaStatus
+from triptych.protos.v1.admin_pb2 import LmLoad, ReplicaStatus
 from triptych.runners.execution.family import DecoderFamily
 from triptych.runners.interface.request import MediaItem
 from triptych.runners.interface.runner import Runner
@@ -29,9 +29,8 @@ from triptych.services.lm.sequence import Sequence
 from triptych.services.lm.session import GatewaySession
 from triptych.services.lm.speculation.speculator import Speculator
 from triptych.services.lm.stream import LmStream, StreamShared, send_error
-from triptych.services.lm.wire import read_item, read_sampling_params
+from triptych.services.lm_protocol.wire import read_item, read_sampling_params
 from triptych.services.runtime.adapter_cache import AdapterCache
-from triptych.services.runtime.load import Load
 from triptych.services.runtime.logs import fields
 from triptych.services.runtime.measurements import Measurements
 from triptych.services.runtime.server import GrpcContext, service_names
@@ -100,10 +99,10 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
             kv_pb2_grpc.add_KvServicer_to_server(self._producer, server)
         return service_names(lm_pb2, kv_pb2) if self._producer else service_names(lm_pb2)
 
-    def load(self) -> Load:
+    def load(self) -> LmLoad:
         """The figures are read off the engine's thread, so they may be a step apart."""
         scheduler, stats = self.scheduler, self.engine.stats
-        return Load(
+        return LmLoad(
             requests_running=len(scheduler.running),
             requests_waiting=len(scheduler.waiting),
             requests_decoding=scheduler.decoding,

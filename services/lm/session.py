@@ -7,7 +7,7 @@ from typing import Protocol
 import grpc
 
 from triptych.protos.internal import lm_pb2
-from triptych.services.lm.wire import WINDOW_TOKENS
+from triptych.services.lm_protocol.wire import WINDOW_TOKENS
 from triptych.services.runtime.server import ACCEPTED, GrpcContext
 
 

@@ -20,7 +20,7 @@ from triptych.services.lm import events
 from triptych.services.lm.engine import Engine
 from triptych.services.lm.sequence import Sequence
 from triptych.services.lm.session import GatewaySession
-from triptych.services.lm.wire import token_message
+from triptych.services.lm_protocol.wire import token_message
 from triptych.services.tokenizer.grammars import GrammarCompiler
 
 MAX_MISSES = 3  # For one unit. After the first, it comes through the gateway.

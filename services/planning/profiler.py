@@ -16,7 +16,8 @@ import httpx
 import psutil
 
 from triptych.runners.interface.errors import SetupError
-from triptych.runners.interface.request import BLOCK_TOKENS, SamplingParams
+from triptych.runners.interface.request import BLOCK_TOKENS
+from triptych.runners.interface.sampling import SamplingParams
 from triptych.services.bench.client import BenchError, ChatClient, Part, picture_part
 from triptych.services.bench.inputs import Inputs
 from triptych.services.config.schema import Config

@@ -15,8 +15,9 @@ from triptych.runners.backends.cpu.selection import open_cpu_kernels, open_tower
 from triptych.runners.execution.encoder_runner import EncoderRunner
 from triptych.runners.execution.lm_runner import LmRunner
 from triptych.runners.interface.media import Modality
-from triptych.runners.interface.request import SamplingParams, ScheduledSequence
+from triptych.runners.interface.request import ScheduledSequence
 from triptych.runners.interface.runner import RunnerConfig
+from triptych.runners.interface.sampling import SamplingParams
 from triptych.runners.models.registry import open_model
 from triptych.services.gateway.prompt.builder import PromptBuilder
 from triptych.services.gateway.request.validation import ChatMessage, Conversation, MediaPart

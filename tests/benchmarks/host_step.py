@@ -20,8 +20,9 @@ import torch
 from support import gpus, tiny
 from support.families import FAMILIES
 from triptych.runners.backends.torch.eager import EagerProgram
-from triptych.runners.interface.request import BLOCK_TOKENS, SamplingParams
+from triptych.runners.interface.request import BLOCK_TOKENS
 from triptych.runners.interface.runner import RunnerConfig
+from triptych.runners.interface.sampling import SamplingParams
 from triptych.runners.models.registry import open_model
 from triptych.services.lm.cache.block_pool import BlockPool
 from triptych.services.lm.cache.encoder_cache import EncoderCache

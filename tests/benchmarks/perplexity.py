@@ -7,8 +7,9 @@ from pathlib import Path
 
 from triptych.runners.backends.cpu.selection import open_cpu_kernels
 from triptych.runners.execution.lm_runner import LmRunner
-from triptych.runners.interface.request import PromptOutputs, SamplingParams, ScheduledSequence
+from triptych.runners.interface.request import PromptOutputs, ScheduledSequence
 from triptych.runners.interface.runner import RunnerConfig
+from triptych.runners.interface.sampling import SamplingParams
 from triptych.runners.models.registry import open_model
 from triptych.services.runtime.machine import usable_cores
 from triptych.services.tokenizer.tokenizer import Tokenizer

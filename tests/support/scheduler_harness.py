@@ -9,10 +9,10 @@ from triptych.runners.interface.request import (
     PENDING_TOKEN,
     MediaItem,
     SampledToken,
-    SamplingParams,
     Unit,
     blocks_for,
 )
+from triptych.runners.interface.sampling import SamplingParams
 from triptych.services.lm.cache.block_pool import BlockPool
 from triptych.services.lm.cache.encoder_cache import EncoderCache
 from triptych.services.lm.cache.manager import CacheManager

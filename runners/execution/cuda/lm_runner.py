@@ -14,13 +14,9 @@ from triptych.runners.execution.family import DecoderFamily
 from triptych.runners.execution.lm_runner import LmRunner
 from triptych.runners.execution.parallel.group import TensorParallelGroup
 from triptych.runners.interface.errors import DeviceLostError
-from triptych.runners.interface.request import (
-    ModelOutput,
-    SamplingParams,
-    ScheduledSequence,
-    blocks_for,
-)
+from triptych.runners.interface.request import ModelOutput, ScheduledSequence, blocks_for
 from triptych.runners.interface.runner import RunnerConfig
+from triptych.runners.interface.sampling import SamplingParams
 from triptych.runners.layers.decoder import CacheConfig, Decoder, DecoderLayers
 
 log = logging.getLogger(__name__)

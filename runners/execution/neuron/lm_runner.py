@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from triptych.runners.backends.neuron import sdk
-from triptych.runners.backends.neuron.compile_options import GLOBAL_TOP_K, CompileShape
+from triptych.runners.backends.neuron.compile_options import CompileShape
 from triptych.runners.execution.family import DecoderFamily
 from triptych.runners.execution.neuron.inputs import INPUTS, Arguments, RequestState, TextInputs
 from triptych.runners.execution.neuron.model_config import context_length, decoder_keys
-from triptych.runners.execution.sampling import GREEDY_BELOW, sample_next
+from triptych.runners.execution.neuron.sampler import NeuronSampler
 from triptych.runners.interface.request import (
     MediaItem,
     ModelOutput,
@@ -23,10 +23,6 @@ from triptych.runners.interface.request import (
     blocks_for,
 )
 from triptych.runners.interface.runner import Runner, RunnerConfig
-
-GREEDY = (1.0, 1.0, 1.0)  # The SDK's top_k, top_p and temperature for greedy sampling.
-# The SDK gives a logit of -3000 to tokens past top_k, so a higher temperature would let them in.
-MAX_TEMPERATURE = 100
 
 
 class NeuronRunner(Runner):
@@ -117,40 +113,14 @@ class NeuronRunner(Runner):
         mask: Tensor,
         extra_inputs: Arguments,
     ) -> dict[int, SampledToken | Exception]:
-        settings = {row: _device_sampling_params(seq) for row, seq in by_row.items()}
-        sampling_params = [settings.get(row) or GREEDY for row in range(len(slots))]
+        sampler = NeuronSampler(by_row, self.state.family.decoder.vocab_size)
         output = self._forward(
             input_ids=torch.tensor(tokens, dtype=torch.int32),
             attention_mask=mask.int(),
             position_ids=torch.tensor(positions, dtype=torch.int32),
             seq_ids=torch.tensor(slots, dtype=torch.int32),
-            sampling_params=torch.tensor(sampling_params, dtype=torch.float32),
+            sampling_params=sampler.sdk_params(len(slots)),
             **extra_inputs,
         )
         self._calls += 1
-        vocab_size = self.state.family.decoder.vocab_size  # The SDK may pad it.
-        sampled = not output.tokens.is_floating_point()  # Otherwise they are the logits again.
-        return {
-            seq.sequence_id: SampledToken(int(output.tokens[row]))
-            if sampled and settings[row]
-            else sample_next(seq, output.logits[row].flatten()[:vocab_size].float().numpy())
-            for row, seq in by_row.items()
-        }
-
-
-def _device_sampling_params(seq: ScheduledSequence) -> tuple[float, float, float] | None:
-    """Returns top_k, top_p and temperature, or None if the host must sample this sequence."""
-    params = seq.sampling_params
-    assert params
-    masked = seq.end < params.banned_until or seq.grammar_matcher or params.restricts_tokens
-    if masked or params.has_penalties or params.logit_bias or params.top_logprobs is not None:
-        return None
-    if params.temperature < GREEDY_BELOW:
-        return GREEDY
-    if params.seeded or params.min_p or params.temperature > MAX_TEMPERATURE:
-        return None
-    # To the SDK, a top_k of 0 means a token sampled uniformly. Its top_p drops the token that
-    # crosses the limit, which everyone else keeps.
-    if params.top_p < 1 or not 0 < params.top_k <= GLOBAL_TOP_K:
-        return None
-    return params.top_k, 1.0, params.temperature
+        return sampler.results(output)

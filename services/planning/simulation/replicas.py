@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from triptych.runners.interface.request import BLOCK_TOKENS, SampledToken, ScheduledSequence
+from triptych.protos.v1.admin_pb2 import EncoderLoad, LmLoad, ReplicaLoad
+from triptych.runners.interface.request import BLOCK_TOKENS, NO_END, SampledToken, ScheduledSequence
 from triptych.services.gateway.routing.peer_load import PeerLoad
 from triptych.services.lm import events
 from triptych.services.lm.cache.block_pool import BlockPool
@@ -16,7 +17,6 @@ from triptych.services.lm.step_stats import quick_rows, step_size
 from triptych.services.planning.costs import EncoderCosts, LmCosts
 from triptych.services.planning.simulation.clock import Job, SharedDevice
 from triptych.services.replica.devices import MIN_EMBEDDING_ROWS
-from triptych.services.runtime.load import Load
 
 TOKEN = SampledToken(1)
 # Up to so many steps that only decode are run as one, unless a command comes. That saves the
@@ -33,7 +33,8 @@ class SimulatedEncoder(PeerLoad):
         self._queue: deque[QueuedUnit] = deque()
         self._running = False
         seconds = costs.unit_seconds(costs.typical_rows)
-        self.take_report(Load(batch_units=costs.batch_units, unit_seconds=seconds))
+        load = EncoderLoad(batch_units=costs.batch_units, unit_seconds=seconds)
+        self.take_report(ReplicaLoad(encoder=load))
 
     def encode(self, unit: QueuedUnit) -> None:
         self._queue.append(unit)
@@ -71,7 +72,7 @@ class SimulatedLm(PeerLoad):
         self._commands: deque[Callable[[], None]] = deque()
         self._busy, self._repeats = False, 0
         self._run: tuple[Job, float] | None = None  # A job of several steps, and each one's time.
-        self.take_report(Load(kv_blocks=costs.kv_blocks))
+        self.take_report(ReplicaLoad(lm=LmLoad(kv_blocks=costs.kv_blocks, context_length=NO_END)))
 
     def command(self, command: Callable[[], None]) -> None:
         """Runs it before the next step."""

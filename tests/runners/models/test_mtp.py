@@ -12,8 +12,9 @@ from support.tiny import picture
 from triptych.runners.backends.cpu.selection import open_cpu_kernels
 from triptych.runners.execution import speculation
 from triptych.runners.execution.lm_runner import LmRunner
-from triptych.runners.interface.request import DraftCosts, SamplingParams, ScheduledSequence
+from triptych.runners.interface.request import DraftCosts, ScheduledSequence
 from triptych.runners.interface.runner import RunnerConfig
+from triptych.runners.interface.sampling import SamplingParams
 from triptych.runners.models.registry import open_model
 
 PUBLISHED_NAMES = {

@@ -7,7 +7,7 @@ import pytest
 
 from support.cluster import local_cluster, question
 from triptych.protos.internal import lm_pb2, lm_pb2_grpc
-from triptych.services.lm.wire import WINDOW_TOKENS
+from triptych.services.lm_protocol.wire import WINDOW_TOKENS
 
 
 @pytest.fixture(scope="module")

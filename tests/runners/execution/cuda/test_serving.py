@@ -130,8 +130,9 @@ def test_a_lack_of_memory_fails_one_request(text_model):
 def test_a_step_never_waits_for_the_device(gpu, text_model):
     from triptych.runners.backends.cuda.kernels import GpuKernels
     from triptych.runners.execution.cuda.lm_runner import GpuRunner
-    from triptych.runners.interface.request import SamplingParams, ScheduledSequence
+    from triptych.runners.interface.request import ScheduledSequence
     from triptych.runners.interface.runner import RunnerConfig
+    from triptych.runners.interface.sampling import SamplingParams
 
     runner = GpuRunner(open_model(str(text_model)), GpuKernels(gpu, "bfloat16"), RunnerConfig(4))
     runner.state.add_request(0, [])

@@ -2,7 +2,8 @@
 
 import pytest
 
-from triptych.runners.interface.request import MAX_DRAFTS, DraftCosts, SamplingParams
+from triptych.runners.interface.request import MAX_DRAFTS, DraftCosts
+from triptych.runners.interface.sampling import SamplingParams
 from triptych.services.lm.sequence import Sequence
 from triptych.services.lm.speculation.drafters import NgramDrafter, PredictionDrafter
 from triptych.services.lm.speculation.speculator import Speculator
