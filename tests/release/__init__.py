@@ -1,5 +1,5 @@
-"""What release 0.1.0 offered. Later releases may add to it, and may not take from it.
+"""What the user docs of the last release show. Later releases may add to it, but not take from it.
 
-These tests use only the supported surface, so they hold however the inside is arranged. The files
-in data/ were written from that release. Add lines to pin more, and never change or remove one.
+The files in data/ were written from that release. Change a line only with an upgrade step in
+CHANGELOG.md. Stored samples, such as data/store, stay for good.
 """

@@ -23,23 +23,13 @@ def adapter(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def serve(tmp_path_factory):
-    """The clusters share a cache folder, so that only the first works out the tokenizer."""
-    cache = tmp_path_factory.mktemp("cache")
-
-    def start(*arguments, **variables):
-        log = tmp_path_factory.mktemp("serve") / "log"
-        return served(log, *arguments, XDG_CACHE_HOME=cache, **variables)
-
-    return start
-
-
-@pytest.fixture(scope="package")
-def apart(serve, model):
+def apart(model):
     """Made by flags: encoders, prefill and decode apart, with the built-in store."""
     pools = ("--topology", "e-p-d", "--encoders", 2)
     sizes = ("--threads", 1, "--kv-cache-mb", 2, "--context-length", 1024, "--store-mb", 8)
-    with serve(model, "--served-model-name", MODEL, "--precision", "float32", *pools, *sizes) as it:
+    with served(
+        model, "--served-model-name", MODEL, "--precision", "float32", *pools, *sizes
+    ) as it:
         yield it
 
 
@@ -49,10 +39,10 @@ def store_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def upgraded(serve, model, store_folder):
+def upgraded(model, store_folder):
     """The default topology, on a file:// store that the release filled."""
     flags = ("--precision", "float32", "--threads", 1, "--kv-cache-mb", 2)
-    with serve(model, "--ec", f"file://{store_folder}?max_mb=8", *flags) as it:
+    with served(model, "--ec", f"file://{store_folder}?max_mb=8", *flags) as it:
         yield it
 
 
@@ -75,7 +65,7 @@ def shelf(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def configured(serve, model, adapter, shelf, plug_in_path, tmp_path_factory):
+def configured(model, adapter, shelf, plug_in_path, tmp_path_factory):
     """Made by a config file: an LM with its own encoder, and the plug-in for a store."""
     file = tmp_path_factory.mktemp("config") / "cluster.yaml"
     config = {
@@ -92,5 +82,5 @@ def configured(serve, model, adapter, shelf, plug_in_path, tmp_path_factory):
         "pools": {"both": {"role": "lm", "with_encoder": True, "threads": 1, "kv_cache_mb": 1}},
     }
     file.write_text(json.dumps(config))
-    with serve("--config", file, "--served-model-name", MODEL, PYTHONPATH=plug_in_path) as it:
+    with served("--config", file, "--served-model-name", MODEL, PYTHONPATH=plug_in_path) as it:
         yield it

@@ -5,8 +5,7 @@ It notes each call in the file `calls`, and refuses pushes while the file `full`
 
 from pathlib import Path
 
-from triptych.connectors.ec import EcError
-from triptych.connectors.ec.interface import EcConnector
+from triptych.connectors.ec import EcConnector, EcError
 
 
 class Shelf(EcConnector):

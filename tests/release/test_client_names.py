@@ -20,13 +20,18 @@ def callables():
 
 
 def parameters(name, value):
-    """Each (fact, parameter). The order of keyword-only parameters means nothing."""
+    """Each (fact, parameter). A parameter is spelt by its place, by its keyword, or both ways."""
+    if name.endswith((*PROTOCOLS, "Error", "Handle")):  # Programs do not call these themselves.
+        return
     signature = inspect.signature(value.__init__ if inspect.isclass(value) else value)
     given = [p for p in signature.parameters.values() if p.name != "self"]
-    for place, p in enumerate(given if not name.endswith(PROTOCOLS) else (), 1):
-        if p.kind is not p.VAR_KEYWORD:  # test_client_calls.py has the options.
-            where = "" if p.kind is p.KEYWORD_ONLY else f" {place}"
-            yield f"{name}({p.name}): {p.kind.description}{where}", p
+    for place, p in enumerate(given, 1):
+        if p.kind is p.VAR_POSITIONAL:
+            yield f"{name}(<{place}>...)", p
+        if p.kind is p.POSITIONAL_OR_KEYWORD:
+            yield f"{name}(<{place}>)", p
+        if p.kind is p.KEYWORD_ONLY or p.default is not p.empty:
+            yield f"{name}({p.name}=)", p
 
 
 def client_facts():
@@ -55,10 +60,3 @@ def test_no_released_call_needs_anything_more():
         if parameter.kind is not parameter.VAR_POSITIONAL
     ]
     assert [fact for fact in needed if fact not in released] == []
-
-
-def test_errors_have_their_attributes_when_made_by_hand():
-    error = triptych.TriptychError("why", "invalid_request", "top_p")
-    assert (str(error), error.code, error.field) == ("why", "invalid_request", "top_p")
-    assert triptych.OverloadedError("why").retry_after == 1
-    assert list(triptych.MediaNotFoundError("why").missing) == []

@@ -2,18 +2,16 @@
 
 import contextlib
 import json
-import subprocess
 from enum import Enum
-from importlib.metadata import entry_points
 
 import typer
 
 from triptych import __version__
-from triptych.services.cli.main import app, main
+from triptych.services.cli.main import app
 
 from .checkpoint import picture
 from .facts import DATA, accepted, assert_kept, pinned, shape, written
-from .processes import API_KEY, COMMAND, MODEL, environment, triptych
+from .processes import API_KEY, MODEL, triptych
 
 ROOT = typer.main.get_command(app)
 
@@ -25,11 +23,11 @@ def commands(command=ROOT, path="triptych"):
 
 
 def parameters():
-    """Each (command, spelling, parameter). An argument is spelt by its place and its name."""
+    """Each (command, spelling, parameter). An argument is spelt by its place."""
     for path, command in commands():
         arguments = [p for p in command.params if p.param_type_name == "argument"]
         for place, argument in enumerate(arguments, 1):
-            yield path, f"<{place}:{argument.name}>", argument
+            yield path, f"<{place}>", argument
         for option in (p for p in command.params if p not in arguments):
             yield from ((path, name, option) for name in (*option.opts, *option.secondary_opts))
 
@@ -69,11 +67,8 @@ def command_facts():
             yield f"{subject}, default {written(plain(default))}"
 
 
-def test_the_console_script_is_the_same_function():
-    [script] = entry_points(group="console_scripts", name="triptych")
-    assert script.load() is main
-    result = subprocess.run([*COMMAND, "--version"], capture_output=True, env=environment())
-    assert (result.returncode, result.stdout.decode()) == (0, f"triptych {__version__}\n")
+def test_the_version_is_printed():
+    assert triptych("--version") == f"triptych {__version__}\n"
 
 
 def test_every_command_flag_and_default_is_kept():

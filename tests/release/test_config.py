@@ -22,9 +22,10 @@ def check(tmp_path):
     return checked
 
 
-def test_a_file_that_sets_every_key_is_read_as_it_was_written():
-    read = settings(yaml.safe_load(triptych("check", EVERY_KEY)))
-    assert set(settings(yaml.safe_load(EVERY_KEY.read_text()))) - set(read) == set()
+@pytest.mark.parametrize("file", [EVERY_KEY, DATA / "config-several-models.yaml"])
+def test_a_file_that_sets_every_key_is_read_as_it_was_written(file):
+    read = settings(yaml.safe_load(triptych("check", file)))
+    assert set(settings(yaml.safe_load(file.read_text()))) - set(read) == set()
 
 
 def test_every_default_is_kept(check):

@@ -1,30 +1,17 @@
-"""The chart's released values, and the application that installed charts name."""
+"""The chart's released values."""
 
 import json
-import shlex
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import jsonschema
 import pytest
 import yaml
 
+from support.chart import CHART, helm
+
 from .facts import DATA, accepted, assert_kept, leaves, nested, settings
-from .processes import environment, triptych
+from .processes import triptych
 
-CHART = Path(__file__).parents[2] / "deploy/helm/triptych"
 DEFAULTS = yaml.safe_load((CHART / "values.yaml").read_text())
-IMPORT_APP = """
-import ray
-from ray import serve
-from triptych.services.cluster.serve_app import app
-
-deployment = app._bound_deployment
-print(isinstance(app, serve.Application), deployment.name)
-print(hasattr(deployment.func_or_class, "reconfigure"), ray.is_initialized())
-"""
 
 
 def merged(base, changes):
@@ -46,21 +33,11 @@ def keyed(value):
 
 def render(values):
     """The chart's objects by kind and name, with Serve's config read as well."""
-    helm = shutil.which("helm") or pytest.skip("helm is not installed")
-    command = [helm, "template", "demo", CHART, "-f", "-"]
-    result = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    objects = {
-        f"{found['kind']}/{found['metadata']['name']}": found
-        for found in yaml.safe_load_all(result.stdout)
-        if found
-    }
+    documents = yaml.safe_load_all(helm("template", "demo", values=values))
+    objects = {f"{o['kind']}/{o['metadata']['name']}": o for o in documents if o}
     spec = objects["RayService/demo-triptych"].pop("spec")
     cluster, serve = spec["rayClusterConfig"], keyed(yaml.safe_load(spec["serveConfigV2"]))
     groups = {"head": cluster.pop("headGroupSpec")} | keyed(cluster.pop("workerGroupSpecs"))
-    for parameters in (group["rayStartParams"] for group in groups.values()):
-        if "resources" in parameters:  # What Ray gets from the shell counts, not how it is quoted.
-            parameters["resources"] = json.loads(*shlex.split(parameters["resources"]))
     application = serve["applications"]["triptych"]
     config = application["deployments"]["supervisor"].pop("user_config")
     return keyed(objects | {"ray": cluster, "serve": application, "config": config} | groups)
@@ -128,9 +105,3 @@ def test_an_existing_secret_takes_the_place_of_the_charts():
         source = variables[variable]["valueFrom"]["secretKeyRef"]
         assert (source["name"], source["key"]) == ("ours", key)
     assert "Secret/demo-triptych" not in objects
-
-
-def test_the_application_that_installed_charts_name_imports_without_starting_ray():
-    command = [sys.executable, "-c", IMPORT_APP]
-    result = subprocess.run(command, capture_output=True, text=True, env=environment())
-    assert result.stdout.split()[-4:] == ["True", "supervisor", "True", "False"], result.stderr

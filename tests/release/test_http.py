@@ -28,6 +28,13 @@ def events(response):
     return [*map(json.loads, chunks)]
 
 
+def outcome(response):
+    """Anthropic's routes name an error by its type, and the others by its code."""
+    error = response.json()["error"]
+    is_anthropic = response.url.path.startswith("/v1/messages")
+    return response.status_code, error["type" if is_anthropic else "code"]
+
+
 @pytest.mark.parametrize("route", pinned("http-routes.txt"))
 def test_a_route_answers_under_its_key(apart, route):
     """A POST has no body, so it is refused by the route itself, and not as an unknown route."""
@@ -36,10 +43,10 @@ def test_a_route_answers_under_its_key(apart, route):
     if method == "GET":
         assert response.status_code == 200
     else:
-        assert (response.status_code, response.json()["error"]["code"]) == (400, "invalid_request")
+        assert outcome(response) in ((400, "invalid_request"), (400, "invalid_request_error"))
     for other in KEYS.keys() - {key, "admin"} if key != "none" else ():
         refusal = apart.http.request(method, path, headers=bearer(KEYS[other]))
-        assert (refusal.status_code, refusal.json()["error"]["code"]) == (401, "invalid_api_key")
+        assert outcome(refusal) in ((401, "invalid_api_key"), (401, "authentication_error"))
 
 
 def test_every_field_of_a_response_is_kept(apart, adapter):

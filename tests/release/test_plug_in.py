@@ -1,20 +1,12 @@
 """An EC plug-in that was written for the release, in a running cluster."""
 
-import subprocess
-
-from triptych.connectors import ec
-from triptych.connectors.ec import interface
+from support.processes import port_flags, triptych
 
 from .checkpoint import picture
 from .facts import pinned
-from .processes import environment, port_flags, serve_command
+from .processes import environment
 
 GREEDY = {"temperature": 0, "max_tokens": 8}
-
-
-def test_both_modules_offer_the_same_classes():
-    assert (ec.EcConnector, ec.EcError) == (interface.EcConnector, interface.EcError)
-    assert issubclass(ec.EcError, Exception)
 
 
 def test_the_cluster_keeps_its_embeddings_in_the_plug_in_under_the_released_hashes(
@@ -41,8 +33,9 @@ def test_a_push_that_raises_ec_error_does_not_fail_the_request(configured, shelf
 
 
 def test_ec_error_from_the_entry_point_ends_the_start_with_its_message(model, plug_in_path):
-    command = serve_command(port_flags(), model, "--ec", "shelf://nowhere")
     variables = environment(PYTHONPATH=plug_in_path)
-    result = subprocess.run(command, capture_output=True, text=True, env=variables, timeout=300)
+    result = triptych(
+        "serve", model, "--no-ray", *port_flags(), "--ec", "shelf://nowhere", env=variables
+    )
     assert result.returncode == 1
     assert "a shelf needs a folder" in result.stderr and "Traceback" not in result.stderr

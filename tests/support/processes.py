@@ -29,6 +29,11 @@ def free_ports(count):
         return [s.getsockname()[1] for s in sockets]
 
 
+def port_flags():
+    grpc_port, http_port = free_ports(2)
+    return "--grpc-port", grpc_port, "--http-port", http_port
+
+
 def triptych(*arguments, **options):
     command = [COMMAND, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=500, **options)
@@ -85,12 +90,12 @@ def wait_until_ready(process, http_port):
 
 
 @contextlib.contextmanager
-def served(model, *flags, **options):
-    grpc_port, http_port = free_ports(2)
-    ports = ("--grpc-port", grpc_port, "--http-port", http_port)
+def served(*flags, **options):
+    """Runs `triptych serve` on free ports. The model, if any, is the first of the flags."""
+    ports = _, grpc_port, _, http_port = port_flags()
     if "--config" not in flags and "--precision" not in flags:
         flags = (*flags, "--precision", "float32")  # The reference's, whatever this machine has.
-    with background("serve", model, *ports, *flags, **options) as process:
+    with background("serve", *flags, *ports, **options) as process:
         wait_until_ready(process, http_port)
         client = Client(f"127.0.0.1:{grpc_port}", http_port)
         client.process = process

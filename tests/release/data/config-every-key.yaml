@@ -3,6 +3,14 @@ version: 1
 model: org/model
 served_model_name: served
 precision: bfloat16
+model_impl: transformers
+chat_template: "{{ messages }}"
+parse_special_tokens: false
+speculate: "off"
+kv_transport: tcp
+local_prefill_tokens: 64
+adapter_cache_mb: 90.5
+slo: {ttft_seconds: 2.5, token_seconds: 0.25, attainment: 0.8}
 ec: file:///embeddings?max_mb=64
 upgrade: in-place
 host: 0.0.0.0
@@ -19,6 +27,7 @@ limits:
   buffered_mb: 120.5
   request_mb: 13.5
   media: 14
+  pages: 12
   pixels: 15000000
   processed_pixels: 1600000
   frames: 17
