@@ -13,7 +13,7 @@ import torch
 
 from support.cluster import eventually, local_cluster, paused, question, tokens_of
 from support.tiny import picture
-from triptych.services.gateway.pipeline.lm_call import LmCall
+from triptych.services.gateway.pipeline.lm_session import LmCall
 
 PAIRS = {role: {"replicas": 2} for role in ("encoder", "prefill", "decode")}
 

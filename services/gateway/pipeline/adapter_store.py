@@ -4,7 +4,7 @@ from collections.abc import Collection, MutableMapping
 
 import msgpack
 
-from triptych.services.config.topology import model_of, qualified
+from triptych.services.runtime.directory import stored_key
 
 # An adapter's keys are its model's key, one of these, and its name. Each has its format's version.
 DIGEST = "adapter-digest-1/"  # It is written last and removed first, so it marks a whole adapter.
@@ -21,7 +21,7 @@ class AdapterStore:
         self._base = base.encode()
 
     def _key(self, kind: str, name: str = "") -> str:
-        return qualified(self._model_key, kind + name)
+        return stored_key(self._model_key, kind + name)
 
     def names(self) -> set[str]:
         """Includes the adapters of other checkpoints, which are kept for a rollback."""
@@ -60,7 +60,9 @@ class AdapterStore:
 
 def free_other_models(store: MutableMapping[str, bytes], model_keys: Collection[str]) -> None:
     """Removes the adapters of every model but these."""
+    kinds = (DIGEST, DATA, BASE)
+    kept = {stored_key(model_key, kind) for model_key in model_keys for kind in kinds}
     for key in list(store):
         prefix = key.partition("/")[0] + "/"
-        if prefix.endswith((DIGEST, DATA, BASE)) and model_of(prefix) not in model_keys:
+        if prefix.endswith(kinds) and prefix not in kept:
             del store[key]

@@ -8,11 +8,10 @@ A replica gets an adapter from a gateway when it first meets work that needs it.
 import asyncio
 import contextlib
 import re
-from collections.abc import AsyncIterator, Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-import grpc
 from blake3 import blake3
 
 from triptych.protos.v1.admin_pb2 import AdapterInfo
@@ -49,18 +48,8 @@ class LoraAdapter:
         self.size = sum(map(len, parts.values()))
 
     def digest_of(self, part: str) -> bytes:
-        """Returns the digest of a part's weights, or b"" if the adapter leaves that part alone."""
+        """Returns the digest of a part's weights, or b"" if the adapter does not change it."""
         return self._digests.get(part, b"")
-
-    @contextlib.asynccontextmanager
-    async def send_if_missing(self, part: str) -> AsyncIterator[None]:
-        """Sends the part to a replica that reports it missing, and ends the block for a retry."""
-        try:
-            yield
-        except PeerError as error:
-            if error.code is not grpc.StatusCode.NOT_FOUND or part not in self.parts:
-                raise
-            await error.peer.send_adapter(part, self.parts[part])
 
 
 NO_ADAPTER = LoraAdapter({})
@@ -88,7 +77,8 @@ class LoraRegistry:
         self._configured: dict[str, LoraAdapter] = {}
         self.failure = ""  # Why one of the config's adapters is missing from `_configured`.
         self._cache: dict[str, LoraAdapter] = {}
-        self._threads, self._fetching = ThreadPoolExecutor(4, "adapters"), asyncio.Lock()
+        self._threads = ThreadPoolExecutor(4, "adapters")
+        self._fetching = asyncio.Lock()
         self._loading = asyncio.Lock()
 
     def open(self, digests: Mapping[str, bytes], node: str) -> None:

@@ -87,13 +87,20 @@ class EncodeCoordinator:
         self, peers: PeerRegistry, ec: EcConnector, metrics: Metrics, stores: bool
     ) -> None:
         """`stores` says that entries belong in the store, so one in a reply counts as a fault."""
-        self._peers, self.ec, self._metrics, self._stores = peers, ec, metrics, stores
+        self.ec = ec
+        self._peers = peers
+        self._metrics = metrics
+        self._stores = stores
         self._shared: dict[bytes, Encoding] = {}
         self._quarantine = asyncio.Lock()
         self.dispatcher = EncoderDispatcher(peers)
 
     def __len__(self) -> int:
         return len(self._shared)
+
+    def new_retries(self) -> RetryPolicy:
+        """Returns the retry policy for one piece of an encoder's work: a unit or a file."""
+        return RetryPolicy(self._peers, self._quarantine)
 
     @contextlib.contextmanager
     def claim(
@@ -135,7 +142,8 @@ class EncodeCoordinator:
     def _end(self, encoding: Encoding, task: asyncio.Task[None]) -> None:
         if self._shared.get(encoding.mm_hash) is encoding:
             del self._shared[encoding.mm_hash]
-        if not task.cancelled() and (error := task.exception()) and not encoding.ready.done():
+        error = None if task.cancelled() else task.exception()
+        if error and not encoding.ready.done():
             encoding.ready.set_exception(error)
             encoding.ready.exception()  # Otherwise asyncio may log it as never retrieved.
 
@@ -151,21 +159,19 @@ class EncodeCoordinator:
         if encoding.mm_hash in await asyncio.shield(stored):
             encoding.ready.set_result(lm_pb2.Ready(mm_hash=encoding.mm_hash))
             return
-        retries = RetryPolicy(self._peers, self._quarantine)
-        queued, was_unreadable = time.monotonic(), False
+        retries = self.new_retries()
+        queued = time.monotonic()
+        was_unreadable = False
         while not encoding.ready.done():
-            try:
-                async with (
-                    retries.attempt(),
-                    self.dispatcher.acquire(encoding.position) as peer,
-                    encoding.adapter.send_if_missing("encoder"),
-                ):
-                    await self._encode(peer, encoding, queued, was_unreadable)
-            except PeerError as error:
-                error.raise_if_final()
-                is_unreadable = error.code is StatusCode.ABORTED
-                retries.record_failure(str(error), error.accepted and not is_unreadable)
-                was_unreadable |= is_unreadable
+            async with retries.attempt(), self.dispatcher.acquire(encoding.position) as peer:
+                try:
+                    await self._encode(peer, encoding, queued, only_there=was_unreadable)
+                except PeerError as error:
+                    was_unreadable |= error.code is StatusCode.ABORTED
+                    weights = encoding.adapter.parts.get("encoder")
+                    if error.code is not StatusCode.NOT_FOUND or not weights:
+                        raise
+                    await error.peer.send_adapter("encoder", weights)
 
     async def _encode(
         self, peer: Peer, encoding: Encoding, queued: float, only_there: bool
@@ -184,12 +190,13 @@ class EncodeCoordinator:
                 tracked = stack.enter_context(contextlib.closing(peer.track(call)))
                 reply = await tracked.wait(call.read())
             encoding.run = EncoderRun(
-                peer.status.id, queued, time.monotonic(), reply.encode_seconds
+                peer.status.id, queued=queued, ended=time.monotonic(), seconds=reply.encode_seconds
             )
             self._metrics.encoded_units.inc()
             self._metrics.unit_seconds.observe(reply.encode_seconds)
             self._metrics.unit_wait_seconds.observe(sent + reply.queue_seconds - queued)
-            self._metrics.direct_units.inc(self._stores and encoding.direct)
+            if self._stores and encoding.direct:
+                self._metrics.direct_units.inc()
             encoding.ready.set_result(
                 lm_pb2.Ready(
                     mm_hash=encoding.mm_hash, encoder=peer.status.address, entry=reply.entry
@@ -212,14 +219,12 @@ class EmbeddingProvider:
         self._units = {h: source for file in files for h, source in zip(*file, strict=False)}
 
     async def ensure(
-        self, hashes: Sequence[bytes], direct: bool, on_ready: Callable[[lm_pb2.Ready], None]
-    ) -> None:
-        """Has these units encoded unless they are stored, and reports each as it is ready."""
-        await self._ensure(hashes, direct, on_ready)
-
-    async def _ensure(
-        self, hashes: Sequence[bytes], direct: bool, on_ready: Callable[[lm_pb2.Ready], None]
+        self,
+        hashes: Sequence[bytes],
+        direct: bool = False,
+        on_ready: Callable[[lm_pb2.Ready], None] = lambda _: None,
     ) -> list[Encoding]:
+        """Has these units encoded unless they are stored, and reports each as it is ready."""
         if from_handles := [mm_hash for mm_hash in hashes if mm_hash not in self._units]:
             await self._check_handles(from_handles, direct)
             for mm_hash in from_handles:
@@ -237,7 +242,8 @@ class EmbeddingProvider:
         return encodings
 
     def _record(self, encoding: Encoding) -> None:
-        run, timeline = encoding.run, self._ctx.timeline
+        run = encoding.run
+        timeline = self._ctx.timeline
         if run and timeline not in encoding.recorded_in:
             encoding.recorded_in.add(timeline)
             self._ctx.result.usage.encoded_units += 1
@@ -245,13 +251,12 @@ class EmbeddingProvider:
 
     async def store(self, hashes: Sequence[bytes]) -> None:
         """Has these units encoded, and waits until the store has had its chance to keep them."""
-        encodings = await self._ensure(hashes, False, lambda _: None)
-        if encodings:
+        if encodings := await self.ensure(hashes):
             await asyncio.wait([encoding.task for encoding in encodings])
 
     async def encode_directly(self, hashes: Sequence[bytes]) -> dict[bytes, bytes]:
         """Returns the units' entries by mm_hash, straight from the encoders."""
-        encodings = await self._ensure(hashes, True, lambda _: None)
+        encodings = await self.ensure(hashes, direct=True)
         return {encoding.mm_hash: encoding.ready.result().entry for encoding in encodings}
 
     async def _check_handles(self, needed: list[bytes], failed: bool) -> None:
@@ -259,7 +264,8 @@ class EmbeddingProvider:
         known = list({h for hashes, _ in self._files for h in hashes} - self._units.keys())
         present = await self._coordinator.ec.has(known)
         gone = {mm_hash for mm_hash, has in zip(known, present, strict=True) if not has}
-        if failed or not gone.isdisjoint(needed):
-            gone.update(needed if failed else ())
+        if failed:
+            gone.update(needed)
+        if not gone.isdisjoint(needed):
             indexes = [i for i, (own, _) in enumerate(self._files) if not gone.isdisjoint(own)]
             raise media_not_found(indexes)

@@ -1,37 +1,30 @@
-"""Leads one choice of a request through encoding, prefill and decode."""
+"""Generates one choice of a request: drives attempts over gRPC, until one completes the answer."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
-import grpc
+from grpc import StatusCode
 
-from triptych.protos.internal import kv_pb2, lm_pb2
-from triptych.runners.interface.request import (
-    SampledToken,
-    SamplingParams,
-    blocks_for,
-)
-from triptych.services.config.topology import Role
+from triptych.protos.internal import lm_pb2
+from triptych.runners.interface.request import SampledToken
+from triptych.runners.interface.sampling import SamplingParams
 from triptych.services.gateway.observability.metrics import Metrics
 from triptych.services.gateway.output.processor import OutputProcessor
 from triptych.services.gateway.pipeline import embeddings
+from triptych.services.gateway.pipeline.attempt import Attempt, Call, Failure, State
 from triptych.services.gateway.pipeline.context import RequestContext
-from triptych.services.gateway.pipeline.handoff import Inbox, hand_off
-from triptych.services.gateway.pipeline.lm_call import LmCall
-from triptych.services.gateway.pipeline.lm_session import LmSession
+from triptych.services.gateway.pipeline.lm_session import LmCall, LmSession
 from triptych.services.gateway.pipeline.retries import RetryPolicy
 from triptych.services.gateway.prompt.builder import Prompt
 from triptych.services.gateway.request.errors import too_long
 from triptych.services.gateway.routing.peer import Peer, PeerError
-from triptych.services.gateway.routing.policy import TRANSFER_COST, pick_for_local_prefill, pick_lm
 from triptych.services.gateway.routing.registry import PeerRegistry
-from triptych.services.lm.wire import item_message, sampling_params_message
 from triptych.services.lm_protocol.block_hashes import BlockHasher
+from triptych.services.lm_protocol.wire import item_message, sampling_params_message
 from triptych.services.runtime.logs import fields
 
 log = logging.getLogger(__name__)
@@ -48,6 +41,7 @@ class Pipeline:
     coordinator: embeddings.EncodeCoordinator
     metrics: Metrics
     local_prefill_tokens: int
+    # Generations that are suspected of crashing LM replicas take turns at this lock.
     quarantine: asyncio.Lock = field(default_factory=asyncio.Lock)
     sessions: dict[Peer, LmSession] = field(default_factory=dict)
 
@@ -60,10 +54,10 @@ class GenerationJob:
     files: Sequence[embeddings.FileUnits]
     sampling_params: SamplingParams
     grammar: str = ""
-    # Called before the first token is added, with the message that has the prompt's outputs.
+    # This gets the message with the prompt's outputs, before the first token is added.
     on_prefill: Callable[[lm_pb2.Tokens], None] | None = None
     prediction: Sequence[int] = ()
-    leads: bool = True  # Its prompt's first choice, which reports the prompt's usage and logprobs.
+    leads: bool = True  # A prompt's first choice reports the prompt's usage and logprobs.
     # False if the request has run these units already, as each later pass over a window of speech
     # has. What the job then finds in a cache is the request's own work, and no hit.
     first_pass: bool = True
@@ -72,62 +66,98 @@ class GenerationJob:
 class Generation:
     """Generates one choice. It keeps its job and its tokens, so it can resume through prefill."""
 
+    _attempt: Attempt[Peer]
+
     def __init__(
         self,
         pipeline: Pipeline,
         ctx: RequestContext,
         job: GenerationJob,
         output: OutputProcessor,
-        spawn: Callable[[Coroutine[Any, Any, None]], None],
+        spawn: Callable[[Coroutine[Any, Any, object]], None],
         on_tokens: Callable[[], None],
     ) -> None:
         """`spawn` runs a task until the request ends. `on_tokens` is called as the output grows."""
-        self._pipeline, self._ctx, self._job, self._output = pipeline, ctx, job, output
-        self._spawn, self._on_tokens = spawn, on_tokens
-        self.id, self._timeline = ctx.timeline.request_id, ctx.timeline
+        self._pipeline = pipeline
+        self._ctx = ctx
+        self._job = job
+        self._output = output
+        self._spawn = spawn
+        self._on_tokens = on_tokens
+        self._usage = ctx.result.usage
         self._embeddings = embeddings.EmbeddingProvider(pipeline.coordinator, job.files, ctx)
         self._block_hasher = BlockHasher(job.prompt.items, ctx.prefix_salt)
-        self._retries, self._attempt_tokens = RetryPolicy(pipeline.peers, pipeline.quarantine), 0
-        self._usage = ctx.result.usage
-        self._needed: set[bytes] = set()
-        self._calls: list[LmCall] = []  # Those of the present attempt.
-        self._inbox, self._last_token_time = Inbox(), 0.0
+        self._retries = RetryPolicy(pipeline.peers, pipeline.quarantine)
+        self._needed_units: set[bytes] = set()
+        self._calls: dict[Call[Peer], LmCall] = {}
+        self._state_changed = asyncio.Event()
+        self._crash: Exception | None = None  # Raised in a session's task, for `run` to raise.
+        self._attempt_tokens = 0
+        self._last_token_time = 0.0
 
     async def run(self) -> None:
         while not self._output.finished:
-            self._attempt_tokens = 0
-            try:
-                async with self._retries.attempt(), self._ctx.adapter.send_if_missing("lm"):
-                    await self._attempt()
-            except PeerError as error:
-                error.raise_if_final()
-                replica_is_healthy = error.code == grpc.StatusCode.ABORTED
-                if not replica_is_healthy:
-                    log.warning("A request lost %s", error, extra=fields(request_id=self.id))
-                self._retries.record_failure(str(error), error.accepted and not replica_is_healthy)
-                self._pipeline.metrics.resumes.inc()
+            async with self._retries.attempt():
+                return await self._run_attempt()
+            self._pipeline.metrics.resumes.inc()
+            if (error := self._retries.last_error) and error.code is not StatusCode.ABORTED:
+                extra = fields(request_id=self._ctx.timeline.request_id)
+                log.warning("A request lost %s", error, extra=extra)
 
-    async def _attempt(self) -> None:
+    async def _run_attempt(self) -> None:
+        """Returns once the answer is complete. Raises PeerError or RequestError."""
         peers = self._pipeline.peers
-        candidates = await peers.wait_for("prefill or decode", peers.prefill_candidates)
-        self._fit_context(peers.context_length())
+        prompt = self._job.prompt
+        self._fit_context(await peers.wait_for_context_length())
         if self._output.finished:
-            self._on_tokens()
-            return
-        start, self._inbox = self._start_message(), Inbox()
-        hashes = self._block_hasher.of(self._job.prompt.tokens + self._output.tokens)[:]
+            return self._on_tokens()
+        self._attempt_tokens = 0
+        self._attempt = Attempt(
+            replicas=peers,
+            start=self._start_message(),
+            items=prompt.items,
+            hashes=list(self._block_hasher.of(prompt.tokens + self._output.tokens)),
+            local_prefill_tokens=self._pipeline.local_prefill_tokens,
+        )
         try:
-            if await self._try_local_prefill(start, hashes):
-                return
-            call = self._open_call(pick_lm(candidates, hashes, 1), start, hashes)
-            if not call.hands_off:
-                return await self._finish(call)
-            open_decode = partial(self._open_decode, call.peer, start, hashes)
-            if decode := await hand_off(call, self._inbox, open_decode, self._ctx):
-                await self._finish(decode)
+            while self._attempt.state is not State.CLOSED:
+                await self._wait_in_state()
+            if self._crash:
+                raise self._crash
         finally:
-            while self._calls:
-                self._calls.pop().close()
+            self._attempt.close()
+            self._send_commands()
+
+    async def _wait_in_state(self) -> None:
+        """Does the waiting that the attempt's present state calls for."""
+        attempt = self._attempt
+        match attempt.state:
+            case State.ROUTING_PREFILL | State.ROUTING_DECODE:
+                pool = "decode" if attempt.state is State.ROUTING_DECODE else "prefill or decode"
+                await self._pipeline.peers.wait_for(pool, attempt.candidates)
+                attempt.route()
+            case State.SENDING_ADAPTER:
+                await attempt.failure.peer.send_adapter("lm", self._ctx.adapter.parts["lm"])
+                attempt.on_adapter_sent()
+            case State.FAILED:
+                raise PeerError(**vars(attempt.failure))
+            case _:
+                self._state_changed.clear()
+                await self._state_changed.wait()
+        self._send_commands()
+
+    def _send_commands(self) -> None:
+        """Follows every input to the attempt."""
+        sessions = self._pipeline.sessions
+        while self._attempt.commands:
+            call, command = self._attempt.commands.popleft()
+            if command.HasField("start"):
+                session = sessions.get(call.peer) or LmSession(call.peer, sessions)
+                self._calls[call] = session.open(call, self, confirm=self._retries.has_strikes)
+            lm_call = self._calls.pop(call, None) if command.close else self._calls[call]
+            if lm_call:  # A call whose session failed to open has nothing to close.
+                lm_call.send(command)
+        self._state_changed.set()
 
     def _fit_context(self, context_length: int) -> None:
         """Each replica fits its context to its memory, so a later attempt may have less room."""
@@ -137,151 +167,126 @@ class Generation:
             raise too_long(what, context_length, prompt_tokens=length)
         self._output.fit(context_length - length)
 
-    async def _try_local_prefill(self, start: lm_pb2.Start, hashes: list[bytes]) -> bool:
-        """Skips the hand-off if a decode replica lacks only a few tokens of text. The gateway's
-        view of its cache is a guess, so the replica may refuse. Returns whether it has answered."""
-        peers, most = self._pipeline.peers, self._pipeline.local_prefill_tokens
-        if not most or not (decoders := peers.ready(Role.DECODE)):
-            return False
-        candidates, items = decoders + peers.ready(Role.LM), self._job.prompt.items
-        if not (peer := pick_for_local_prefill(candidates, hashes, len(start.tokens), items, most)):
-            return False
-        start.max_local_prefill = most
-        call = self._open_call(peer, start, hashes)
-        start.max_local_prefill = 0
-        try:
-            await self._finish(call)
-        except PeerError as error:
-            if error.code is not grpc.StatusCode.FAILED_PRECONDITION:
-                raise
-            call.close()
-        return self._output.finished
-
-    async def _open_decode(
-        self, prefill: Peer, start: lm_pb2.Start, hashes: list[bytes], ticket: kv_pb2.KvTicket
-    ) -> LmCall:
-        peers = self._pipeline.peers
-
-        def others() -> list[Peer]:
-            """If prefill has switched to decode, it could wait for the blocks that it holds."""
-            decoders = peers.ready(Role.DECODE)
-            return [p for p in decoders if p is not prefill] if prefill in decoders else decoders
-
-        candidates = await peers.wait_for("decode", others)
-        peer = pick_lm(candidates, hashes, TRANSFER_COST)
-        if peer.load.context_length < start.max_length:  # It became ready during this attempt.
-            raise PeerError(peer, grpc.StatusCode.ABORTED, "its context is shorter", accepted=False)
-        start.ticket.CopyFrom(ticket)
-        return self._open_call(peer, start, hashes)
-
-    async def _finish(self, call: LmCall) -> None:
-        """Waits while a call's tokens arrive, until the answer is complete."""
-        while (news := await self._inbox.get())[1] is not None:
-            if isinstance(error := news[1], Exception) and not news[0].closed:
-                raise error
-        # A chat's next turn begins with this answer. Its last token has no KV.
-        tokens = self._job.prompt.tokens + self._output.tokens[:-1]
-        call.peer.remember_prefix(self._block_hasher.of(tokens))
-
     def _start_message(self) -> lm_pb2.Start:
-        prompt, output, params = self._job.prompt, self._output, self._job.sampling_params
-        if params.prompt_logprobs is not None and (output.tokens or not self._job.leads):
-            params = replace(params, prompt_logprobs=None)  # They have come already.
+        job = self._job
+        output = self._output
+        params = job.sampling_params
+        if params.prompt_logprobs is not None and (output.tokens or not job.leads):
+            params = replace(params, prompt_logprobs=None)  # The client has them already.
         return lm_pb2.Start(
             compatibility_id=self._pipeline.peers.compatibility_id,
-            request_id=self.id,
-            tokens=prompt.tokens + output.tokens,
-            items=map(item_message, prompt.items),
+            request_id=self._ctx.timeline.request_id,
+            tokens=job.prompt.tokens + output.tokens,
+            items=map(item_message, job.prompt.items),
             sampling_params=sampling_params_message(params),
-            max_length=len(prompt.tokens) + max(1, output.max_tokens),
+            max_length=len(job.prompt.tokens) + max(1, output.max_tokens),
             stop_tokens=output.stop_tokens,
             priority=self._ctx.priority,
             salt=self._ctx.prefix_salt,
-            grammar=self._job.grammar,
-            prediction=self._job.prediction,
+            grammar=job.grammar,
+            prediction=job.prediction,
             adapter=self._ctx.adapter.digest_of("lm"),
         )
 
-    def _open_call(self, peer: Peer, start: lm_pb2.Start, hashes: list[bytes]) -> LmCall:
-        sessions = self._pipeline.sessions
-        session = sessions.get(peer) or LmSession(peer, sessions)
-        blocks = blocks_for(len(start.tokens)) - peer.cached_blocks(hashes)
-        peer.remember_prefix(hashes)
-        self._calls.append(LmCall(session, start, self, blocks, self._retries.has_strikes))
-        return self._calls[-1]
-
-    def on_event(self, call: LmCall, event: lm_pb2.LmEvent) -> None:
+    def on_event(self, lm_call: LmCall, event: lm_pb2.LmEvent) -> None:
+        call = lm_call.call
         match event.WhichOneof("kind"):
-            case "need":  # At any time, since a preemption repeats the prefill.
+            case "need":  # It may come at any time, since a preemption repeats the prefill.
                 need = event.need
-                self._needed.update(need.mm_hashes)
+                self._needed_units.update(need.mm_hashes)
                 # This task outlives a failed call, so that the encodings go on for the next one.
-                self._spawn(self._embeddings.ensure(need.mm_hashes, need.again, call.send_ready))
-            case "tokens":
-                if is_first := bool(call.prefill_tokens):
-                    self._record_prefill(call, event.tokens)
-                for token in event.tokens.tokens:
-                    self.on_token(call, token)
-                if is_first and call.hands_off:
-                    self._inbox.put_nowait((call, event))
+                self._spawn(self._embeddings.ensure(need.mm_hashes, need.again, lm_call.send_ready))
+                return
             case "drafts":
-                self._record_drafts(event.drafts)
-            case _:
-                self._inbox.put_nowait((call, event))
+                return self._record_drafts(event.drafts)
+            case "tokens":
+                if call.prefill_tokens:
+                    self._record_prefill(lm_call, event.tokens)
+                for token in event.tokens.tokens:
+                    self.on_token(lm_call, token)
+                if not call.prefill_tokens:
+                    return
+            case "handoff":
+                lm_call.keep_renewing_lease(event.handoff.lease_seconds)
+            case "pulled":
+                pulled = event.pulled
+                self._ctx.timeline.add(
+                    "transfer", lm_call.replica, lm_call.opened, pulled.tokens, pulled.seconds
+                )
+            case "error":
+                code = StatusCode[event.error.code]
+                if code is StatusCode.UNAVAILABLE:
+                    call.peer.mark_unreachable()
+                self._attempt.on_failure(call, Failure(call.peer, code, event.error.cause))
+                return self._send_commands()
+        self._attempt.on_event(call, event)
+        self._send_commands()
 
-    def on_error(self, call: LmCall, error: Exception) -> None:
-        self._inbox.put_nowait((call, error))
+    def on_error(self, lm_call: LmCall, error: Exception) -> None:
+        if isinstance(error, PeerError):
+            failure = Failure(error.peer, error.code, error.cause, error.accepted)
+            self._attempt.on_failure(lm_call.call, failure)
+        else:
+            self._crash = error
+            self._attempt.close()
+        self._send_commands()
 
-    def on_token(self, call: LmCall, token: SampledToken | lm_pb2.SampledToken) -> None:
-        output, metrics, now = self._output, self._pipeline.metrics, time.monotonic()
-        if output.finished:  # By a stop string, of which the replica knows nothing.
+    def on_token(self, lm_call: LmCall, token: SampledToken | lm_pb2.SampledToken) -> None:
+        output = self._output
+        if output.finished:  # A stop string has ended it, in the midst of a message.
             return
         output.add(token)
+        metrics = self._pipeline.metrics
         result = self._ctx.result
+        now = time.monotonic()
         if output.max_tokens:
             self._usage.completion_tokens += 1
             metrics.generated_tokens.inc()
         if self._attempt_tokens:
-            seconds = now - self._last_token_time
-            metrics.token_seconds.observe(seconds)
-            self._timeline.add("decode", call.replica, self._last_token_time, 1, seconds, now)
+            last = self._last_token_time
+            metrics.token_seconds.observe(now - last)
+            self._ctx.timeline.add("decode", lm_call.replica, last, 1, now - last, now)
+        else:
+            result.first_token_at = result.first_token_at or now
+            self._retries.note_progress()
         self._last_token_time = result.last_token_at = now
-        result.first_token_at = result.first_token_at or now
         self._attempt_tokens += 1
-        self._retries.note_progress()
         if self._attempt_tokens == PROBATION_TOKENS:
             self._retries.clear_strikes()
         if output.finished:
-            call.ended = not output.hit_stop_string
-            self._inbox.put_nowait((call, None))
+            with_kv = self._job.prompt.tokens + output.tokens[:-1]
+            hashes = self._block_hasher.of(with_kv)
+            self._attempt.on_last_token(hashes, freed=not output.hit_stop_string)
+            self._send_commands()
         self._on_tokens()
 
     def _record_drafts(self, drafts: lm_pb2.Drafts) -> None:
-        usage, counter = self._usage, self._pipeline.metrics.draft_tokens
+        counter = self._pipeline.metrics.draft_tokens
         counter.labels(drafts.drafter, "accepted").inc(drafts.accepted)
         counter.labels(drafts.drafter, "rejected").inc(drafts.rejected)
-        usage.accepted_draft_tokens += drafts.accepted
-        usage.rejected_draft_tokens += drafts.rejected
+        self._usage.accepted_draft_tokens += drafts.accepted
+        self._usage.rejected_draft_tokens += drafts.rejected
         if drafts.drafter == "prediction":
-            usage.accepted_prediction_tokens += drafts.accepted
-            usage.rejected_prediction_tokens += drafts.rejected
+            self._usage.accepted_prediction_tokens += drafts.accepted
+            self._usage.rejected_prediction_tokens += drafts.rejected
 
-    def _record_prefill(self, call: LmCall, message: lm_pb2.Tokens) -> None:
-        job, metrics, cached = self._job, self._pipeline.metrics, message.cached_tokens
-        computed = call.prefill_tokens - cached
-        self._timeline.add("prefill", call.replica, call.opened, computed, message.prefill_seconds)
-        call.end_prefill()
+    def _record_prefill(self, lm_call: LmCall, message: lm_pb2.Tokens) -> None:
+        job = self._job
+        metrics = self._pipeline.metrics
+        timeline = self._ctx.timeline
+        computed = lm_call.call.prefill_tokens - message.cached_tokens
+        timeline.add("prefill", lm_call.replica, lm_call.opened, computed, message.prefill_seconds)
         self._ctx.until_prefill.close()
         # A resume or a later choice finds the request's own work in the cache, which is no hit.
         if self._output.tokens or not job.leads:
             return
         if not self._usage.completion_tokens:
-            metrics.first_token_seconds.observe(time.monotonic() - self._timeline.arrived)
+            metrics.first_token_seconds.observe(time.monotonic() - timeline.arrived)
         metrics.prompt_tokens.inc(len(job.prompt.tokens))
         if job.first_pass:
-            self._usage.cached_tokens += cached
-            metrics.cached_tokens.inc(cached)
+            self._usage.cached_tokens += message.cached_tokens
+            metrics.cached_tokens.inc(message.cached_tokens)
             units = sum(len(item.units) for item in job.prompt.items)
-            metrics.reused_units.labels("lm").inc(units - len(self._needed))
+            metrics.reused_units.labels("lm").inc(units - len(self._needed_units))
         if job.on_prefill:
             job.on_prefill(message)

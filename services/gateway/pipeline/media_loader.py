@@ -20,9 +20,7 @@ from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.pipeline.embeddings import EmbeddingProvider, UnitSource
 from triptych.services.gateway.pipeline.generation import Pipeline
 from triptych.services.gateway.pipeline.remote_file import RemoteFile, RemoteUnit
-from triptych.services.gateway.pipeline.retries import RetryPolicy
 from triptych.services.gateway.request.validation import MediaPart
-from triptych.services.gateway.routing.peer import PeerError
 from triptych.services.media.decode_job import DecodeJob
 from triptych.services.media.documents import PageOptions
 from triptych.services.runtime.budget import Budget
@@ -46,9 +44,14 @@ class LoadedMedia:
 
     @property
     def info(self) -> MediaInfo:
-        (width, height), plan = self.plan.size, self.plan
-        frames, units = len(plan.frames), len(plan.units)
-        return MediaInfo(width=width, height=height, frames=frames, units=units, tokens=plan.tokens)
+        width, height = self.plan.size
+        return MediaInfo(
+            width=width,
+            height=height,
+            frames=len(self.plan.frames),
+            units=len(self.plan.units),
+            tokens=self.plan.tokens,
+        )
 
 
 class MediaLoader:
@@ -66,7 +69,6 @@ class MediaLoader:
         self._handles = LRUCache(CACHED_HANDLES)
         # Requests that bring the same file at once share its decoding.
         self._remote_files = weakref.WeakValueDictionary[object, RemoteFile]()
-        self._quarantine = asyncio.Lock()
 
     async def load(
         self,
@@ -84,17 +86,19 @@ class MediaLoader:
         unknown = (
             file for file in files if isinstance(file, InspectedFile) and self._unknown(file)
         )
-        if size := min(sum(map(_unit_bytes, unknown)), self._unit_bytes.total // 2):
+        size = min(sum(map(_unit_bytes, unknown)), self._unit_bytes.total // 2)
+        if size:
             await self._unit_bytes.take(size, ctx.priority)
             ctx.until_prefill.callback(self._unit_bytes.give_back, size)
         tasks = [asyncio.create_task(self._load_file(file, max_tokens, ctx)) for file in files]
-        loaded, tokens = [], 0
+        loaded = []
+        tokens = 0
         try:
             for part, task in zip(parts, tasks, strict=True):
                 with inspection.errors_for(part.field):
                     loaded.append(await task)
                 tokens += sum(page.plan.tokens for page in loaded[-1])
-                inspection.check_tokens(tokens, max_tokens, part)  # Now with any sound's.
+                inspection.check_tokens(tokens, max_tokens, part)  # A sound's are now known too.
         finally:
             for task in tasks:
                 discard(task)
@@ -102,7 +106,7 @@ class MediaLoader:
         return loaded
 
     def _unknown(self, file: InspectedFile) -> list[int]:
-        """The places of the pages that must be decoded before their hashes are known."""
+        """Returns the places of the pages that must be decoded before their hashes are known."""
         return [n for n, page in enumerate(file.pages) if (file.key, page) not in self._handles]
 
     async def _load_file(
@@ -113,7 +117,8 @@ class MediaLoader:
             return [LoadedMedia(file.handle, file.plans[0], hashes, ())]
         remote = self._remote_file(file, max_tokens)
         ctx.until_prefill.enter_context(remote.held())
-        loaded, early_units = list[LoadedMedia](), 0
+        loaded: list[LoadedMedia] = []
+        early_units = 0
         for number, page in enumerate(file.pages):
             known: Handle | None = self._handles.get((file.key, page))
             self._pipeline.metrics.media_files.labels("hit" if known else "miss").inc()
@@ -157,27 +162,22 @@ class MediaLoader:
         self, file: InspectedFile, remote: RemoteFile, number: int, ctx: RequestContext
     ) -> encoder_pb2.DecodedPage:
         """Waits for a page, and has another encoder go on if its own is lost."""
-        dispatcher = self._pipeline.coordinator.dispatcher
-        retries = RetryPolicy(self._pipeline.peers, self._quarantine)
+        coordinator = self._pipeline.coordinator
+        retries = coordinator.new_retries()
         while True:
-            try:
-                async with retries.attempt(), dispatcher.decoder() as peer:
-                    call = remote.find(number)
-                    if not call:
-                        later = (n for n in self._unknown(file) if n > number)
-                        call = remote.decode(peer, [number, *later])
-                    page = await call.page(number)
-            except PeerError as error:
-                error.raise_if_final()
-                retries.record_failure(str(error), error.accepted)
-            else:
+            async with retries.attempt(), coordinator.dispatcher.decoder() as peer:
+                call = remote.find(number)
+                if not call:
+                    later = (n for n in self._unknown(file) if n > number)
+                    call = remote.decode(peer, [number, *later])
+                page = await call.page(number)
                 ctx.timeline.add("read", call.peer.status.id, call.opened, 1, page.seconds)
                 return page
 
     def _encode_early(self, page: LoadedMedia, ctx: RequestContext) -> None:
         """A failure is ignored, since the LM replica's own request for the units will meet it."""
         provider = EmbeddingProvider(self._pipeline.coordinator, [(page.hashes, page.units)], ctx)
-        task = asyncio.create_task(provider.ensure(page.hashes, False, lambda _: None))
+        task = asyncio.create_task(provider.ensure(page.hashes))
         ctx.until_prefill.callback(discard, task)
 
     async def close(self) -> None:

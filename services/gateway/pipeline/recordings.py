@@ -11,8 +11,6 @@ from triptych.protos.internal import encoder_pb2
 from triptych.services.config.settings import Limits
 from triptych.services.config.topology import Role
 from triptych.services.gateway.pipeline.generation import Pipeline
-from triptych.services.gateway.pipeline.retries import RetryPolicy
-from triptych.services.gateway.routing.peer import PeerError
 from triptych.services.media import jobs, workers
 from triptych.services.media.audio import Samples
 from triptych.services.media.errors import MediaError
@@ -33,21 +31,19 @@ async def read_recording(
         window_samples=window_samples,
         max_seconds=limits.media_seconds,
     )
-    retries = RetryPolicy(peers, asyncio.Lock())
+    retries = pipeline.coordinator.new_retries()
     while True:
-        try:
-            async with retries.attempt(), pipeline.coordinator.dispatcher.decoder() as peer:
+        async with retries.attempt():
+            async with pipeline.coordinator.dispatcher.decoder() as peer:
                 call: Any = peer.encoder.ReadRecording(request, metadata=peer.metadata)
             with contextlib.closing(peer.track(call)) as tracked, peer.decoding():
-                while samples := (window := await tracked.wait(call.read())).samples:
+                window = await tracked.wait(call.read())
+                while window.samples:
                     request.skipped_windows += 1
                     retries.note_progress()
-                    retries.clear_strikes()
-                    yield np.frombuffer(samples, "<i2")
-        except PeerError as error:
-            error.raise_if_final()
-            retries.record_failure(str(error), error.accepted)
-        else:
-            break
-    if window.error:
-        raise MediaError(window.error)
+                    retries.clear_strikes()  # A slow reader must not hold the quarantine.
+                    yield np.frombuffer(window.samples, "<i2")
+                    window = await tracked.wait(call.read())
+            if window.error:
+                raise MediaError(window.error)
+            return

@@ -31,13 +31,18 @@ class ResponseStream:
         """There is a job for each prompt, and each has an equal run of the outputs. Those of a
         resumed stream have tokens already, and may have finished."""
         self.resume_token = resume_token
-        self._pipeline, self._ctx, self._jobs = pipeline, ctx, jobs
-        self.id, self._outputs, self._media = ctx.timeline.request_id, outputs, media
+        self.id = ctx.timeline.request_id
+        self._pipeline = pipeline
+        self._ctx = ctx
+        self._jobs = jobs
+        self._outputs = outputs
+        self._media = media
         self._choices = len(outputs) // len(jobs)
         self.usage = ctx.result.usage  # The usage grows as the request runs.
-        self._has_output, self._ended = asyncio.Event(), asyncio.Event()
+        self._has_output = asyncio.Event()
+        self._ended = asyncio.Event()
         self._error: RequestError | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[object]] = set()
         self.delivered = False  # This is set once the reader has had the last delta.
         ctx.result.max_tokens += sum(output.max_tokens for output in outputs)
         for index, job in enumerate(jobs):
@@ -53,12 +58,20 @@ class ResponseStream:
             self._notify(())
 
     def _start_choice(self, index: int, later: Iterable[int] = ()) -> None:
-        job, output = self._jobs[index // self._choices], self._outputs[index]
-        if later_choice := index % self._choices:
-            params = replace(job.sampling_params, choice=job.sampling_params.choice + later_choice)
+        prompt, choice = divmod(index, self._choices)
+        job = self._jobs[prompt]
+        if choice:
+            params = replace(job.sampling_params, choice=job.sampling_params.choice + choice)
             job = replace(job, sampling_params=params, leads=False)
-        notify = partial(self._notify, later)
-        self._spawn(Generation(self._pipeline, self._ctx, job, output, self._spawn, notify).run())
+        generation = Generation(
+            pipeline=self._pipeline,
+            ctx=self._ctx,
+            job=job,
+            output=self._outputs[index],
+            spawn=self._spawn,
+            on_tokens=partial(self._notify, later),
+        )
+        self._spawn(generation.run())
 
     def _notify(self, later: Iterable[int]) -> None:
         # A prompt's later choices wait for its first token, and so find it in the prefix cache.
@@ -94,14 +107,15 @@ class ResponseStream:
         for task in self._tasks:
             task.cancel()
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, work: Coroutine[Any, Any, object]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._on_task_done)
 
-    def _on_task_done(self, task: asyncio.Task[None]) -> None:
+    def _on_task_done(self, task: asyncio.Task[object]) -> None:
         self._tasks.discard(task)
-        if task.cancelled() or (error := task.exception()) is None:
+        error = None if task.cancelled() else task.exception()
+        if error is None:
             return
         if not isinstance(error, RequestError):
             error = unexpected(error, self.id)

@@ -10,22 +10,33 @@ import contextlib
 import time
 from collections.abc import AsyncIterator
 
+from grpc import StatusCode
+
 from triptych.services.gateway.request.errors import unavailable
+from triptych.services.gateway.routing.peer import PeerError
 from triptych.services.gateway.routing.registry import PeerRegistry
 
-SUSPECT_STRIKES, MAX_STRIKES = 2, 3
+SUSPECT_STRIKES = 2
+MAX_STRIKES = 3
 # A suspect waits this long for lost replicas to come back, rather than risk the remaining ones.
 RECOVERY_SECONDS = 30
-MIN_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.02, 1.0
+MIN_BACKOFF_SECONDS = 0.02
+MAX_BACKOFF_SECONDS = 1.0
 
 
 class RetryPolicy:
-    """Paces the attempts at one generation or encoding, and counts its strikes."""
+    """Paces the attempts at one generation, encoding or file, and counts its strikes."""
 
     def __init__(self, peers: PeerRegistry, quarantine: asyncio.Lock) -> None:
-        self._peers, self._quarantine = peers, quarantine
-        self._ready_count, self._holds_quarantine = peers.ready_count(), False
-        self._strikes, self._backoff, self._failing_since = 0, 0.0, 0.0
+        """All work for one kind of replica must share its `quarantine`."""
+        self.last_error: PeerError | None = None
+        self._peers = peers
+        self._quarantine = quarantine
+        self._holds_quarantine = False
+        self._ready_count = peers.ready_count()
+        self._strikes = 0
+        self._backoff = 0.0
+        self._failing_since = 0.0
 
     @property
     def has_strikes(self) -> bool:
@@ -33,6 +44,8 @@ class RetryPolicy:
 
     @contextlib.asynccontextmanager
     async def attempt(self) -> AsyncIterator[None]:
+        """Runs the block once its turn has come. A PeerError ends the block, for the caller's loop
+        to try again; it becomes a RequestError if no other attempt is allowed."""
         if self._backoff:
             await asyncio.sleep(self._backoff)
         if self._strikes >= SUSPECT_STRIKES:
@@ -43,18 +56,23 @@ class RetryPolicy:
             self._holds_quarantine = await self._quarantine.acquire()
         try:
             yield
+        except PeerError as error:
+            self._record_failure(error)
         finally:
             self._leave_quarantine()
 
-    def record_failure(self, cause: str, strike: bool) -> None:
-        """Counts a failed attempt, and raises RequestError if no other is allowed."""
-        self._strikes += strike
+    def _record_failure(self, error: PeerError) -> None:
+        error.raise_if_final()
+        # A traceback would hold the attempt's frames, and so its buffers, in a reference cycle.
+        self.last_error = error.with_traceback(None)
         self._backoff = min(MAX_BACKOFF_SECONDS, 2 * self._backoff + MIN_BACKOFF_SECONDS)
         self._failing_since = self._failing_since or time.monotonic()
-        if self._strikes > MAX_STRIKES:
-            raise unavailable(f"{self._strikes} replicas in a row failed on it, last {cause}")
-        if not strike and time.monotonic() - self._failing_since > self._peers.wait_seconds:
-            raise unavailable(f"no replica took it in {self._peers.wait_seconds:g} s; last {cause}")
+        if error.accepted and error.code is not StatusCode.ABORTED:  # ABORTED: the replica is well.
+            self._strikes += 1
+            if self._strikes > MAX_STRIKES:
+                raise unavailable(f"{self._strikes} replicas in a row failed on it, last {error}")
+        elif time.monotonic() - self._failing_since > self._peers.wait_seconds:
+            raise unavailable(f"no replica took it in {self._peers.wait_seconds:g} s; last {error}")
 
     def note_progress(self) -> None:
         """Resets the backoff, once the work has advanced at all."""

@@ -23,7 +23,8 @@ def check_count(field: str, count: int) -> None:
 
 
 def group_into_units(texts: Iterable[Text]) -> list[UnitData]:
-    units, group = list[UnitData](), list[Text]()
+    units: list[UnitData] = []
+    group: list[Text] = []
     for text in texts:
         group.append(text)
         if sum(map(len, group)) >= GROUP_TOKENS:
@@ -36,8 +37,8 @@ async def encode_texts(
     units: Sequence[UnitData], coordinator: embeddings.EncodeCoordinator, ctx: RequestContext
 ) -> NDArray[np.float32]:
     """Returns a row for each text of the units, and counts their tokens in the request's usage."""
-    hashes, makers = embeddings.hash_units(units, ctx.mm_hasher)
-    provider = embeddings.EmbeddingProvider(coordinator, [(hashes, makers)], ctx)
+    hashes, sources = embeddings.hash_units(units, ctx.mm_hasher)
+    provider = embeddings.EmbeddingProvider(coordinator, [(hashes, sources)], ctx)
     entries = await provider.encode_directly(hashes)
     ctx.result.usage.prompt_tokens = sum(unit.shape[0] for unit in units)
     return np.concatenate([codec.decode_array(key, entries[key]) for key in hashes])

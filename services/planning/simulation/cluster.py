@@ -1,4 +1,4 @@
-"""Leads simulated requests through encoders, prefill and decode, as a gateway does."""
+"""Drives the gateway's attempts on simulated replicas, and plays the network between them."""
 
 import itertools
 from collections import deque
@@ -7,15 +7,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from triptych.runners.interface.request import (
-    BLOCK_TOKENS,
-    MediaItem,
-    SamplingParams,
-    Unit,
-    blocks_for,
-)
+from grpc import StatusCode
+
+from triptych.protos.internal import lm_pb2
+from triptych.protos.v1.admin_pb2 import LmLoad, ReplicaLoad
+from triptych.runners.interface.request import BLOCK_TOKENS, NO_END, MediaItem, Unit, blocks_for
+from triptych.runners.interface.sampling import SamplingParams
 from triptych.services.config.topology import Role
+from triptych.services.gateway.pipeline.attempt import Attempt, Call, Failure, State
+from triptych.services.gateway.pipeline.retries import MIN_BACKOFF_SECONDS
 from triptych.services.gateway.routing import policy
+from triptych.services.gateway.routing.peer_load import PeerLoad
+from triptych.services.gateway.routing.registry import EAGER_POLL_SECONDS
 from triptych.services.lm import events
 from triptych.services.lm.sequence import Sequence
 from triptych.services.planning.layout import LOCAL_PREFILL_TOKENS, Layout
@@ -29,6 +32,9 @@ from triptych.services.planning.simulation.replicas import (
 from triptych.services.planning.traffic import RequestShape
 
 GREEDY = SamplingParams()
+FIRST_TOKEN = lm_pb2.LmEvent(tokens=lm_pb2.Tokens(tokens=[lm_pb2.SampledToken(id=TOKEN.id)]))
+LEASE = lm_pb2.LmEvent(handoff=lm_pb2.Handoff())
+PULLED = lm_pb2.LmEvent(pulled=lm_pb2.Pulled())
 
 
 @dataclass(eq=False)
@@ -36,20 +42,19 @@ class SimulatedRequest:
     shape: RequestShape
     arrived: float
     skips: Collection[Role]  # The pools that it passes in no time, and without loading them.
-    # When its last unit was encoded, and its first and last tokens came. 0 until then.
+    # The times of its last unit's encoding and of its first and last tokens, or 0 until then.
     encoded_at: float = 0.0
     first_token_at: float = 0.0
     ended_at: float = 0.0
     is_local: bool = False  # Whether a decode replica prefills it.
-    tokens: list[int] = field(default_factory=list)
     items: tuple[MediaItem, ...] = ()
-    hashes: list[bytes] = field(default_factory=list)  # Of its answer's blocks too.
+    hashes: list[bytes] = field(default_factory=list)  # These cover its answer's blocks too.
     is_encoded: dict[bytes, bool] = field(default_factory=dict)  # The units that were asked for.
-    calls: list["_Call"] = field(default_factory=list)
+    calls: list["_SimulatedCall"] = field(default_factory=list)  # Prefill's comes before decode's.
 
     @property
-    def prompt_hashes(self) -> list[bytes]:
-        return self.hashes[: len(self.tokens) // BLOCK_TOKENS]
+    def max_length(self) -> int:
+        return self.shape.prompt_tokens + self.shape.answer_tokens
 
 
 class _Sequence(Sequence):
@@ -63,27 +68,50 @@ class _Sequence(Sequence):
 
 
 @dataclass(eq=False)
-class _Call:
+class _SimulatedCall:
+    """An attempt's call, as its replica sees it."""
+
     request: SimulatedRequest
-    replica: SimulatedLm
+    attempt: Attempt[Any]
+    call: Call[SimulatedLm]
     sequence: Sequence
-    prefill_tokens: int
-    kv_blocks: int
+    has_lease: bool = False
+    reserved_at: float | None = None  # When decode had room for the KV, and began to read it.
+    has_first_token: bool = False
+
+
+@dataclass(frozen=True)
+class _Replicas:
+    """The replicas that one request can go to."""
+
+    pools: dict[Role, list[Any]]
+
+    def ready(self, stage: Role) -> list[Any]:
+        return self.pools[stage]
+
+    def prefill_candidates(self) -> list[Any]:
+        return self.pools[Role.PREFILL] or self.pools[Role.LM]
 
 
 class SimulatedCluster:
     """Its pools can change as it runs. A replica that is taken out finishes its work."""
 
     def __init__(self, layout: Layout) -> None:
-        self.clock, self._layout = Clock(), layout
+        self.clock = Clock()
         self.pools: dict[Role, list[Any]] = {role: [] for role in Role}
         self.waiting_units: deque[QueuedUnit] = deque()
-        self.calls: dict[Sequence, _Call] = {}
+        self.calls: dict[Sequence, _SimulatedCall] = {}
+        self._layout = layout
         self._numbers = itertools.count(1)
         self._first = first = layout.nodes[layout.prefills]
         self._machine = SharedDevice(self.clock, first.sharing) if layout.one_machine else None
         link = 8 * first.lm.kv_token_bytes / layout.link_gbps / 1e9
         self._link_token_seconds = 0 if layout.one_machine else link
+        # A stand-in takes the calls to a pool that a request skips, and answers them at once.
+        self._stand_ins = {role: PeerLoad() for role in (layout.prefills, layout.decodes)}
+        for role, stand_in in self._stand_ins.items():
+            load = LmLoad(kv_blocks=layout.nodes[role].lm.kv_blocks, context_length=NO_END)
+            stand_in.take_report(ReplicaLoad(lm=load))
         for role, size in layout.sizes.items():
             for _ in range(size):
                 self.add_replica(role)
@@ -99,129 +127,167 @@ class SimulatedCluster:
 
     def submit(self, shape: RequestShape, skips: Collection[Role] = ()) -> SimulatedRequest:
         request = SimulatedRequest(shape, self.clock.now, skips)
+        self._write_prompt(request)
         delay = shape.prepare_seconds or self._first.request_seconds
-        self.clock.after(delay, partial(self._start, request))
+        self.clock.after(delay, partial(self._start_attempt, request, shape.prompt_tokens))
         return request
 
     def _write_prompt(self, request: SimulatedRequest) -> None:
         """All prompts begin alike for as long as they are to be cached. New units come next."""
-        shape, number = request.shape, next(self._numbers)
-        cached, new = shape.cached_tokens, shape.prompt_tokens - shape.cached_tokens
-        request.tokens = [TOKEN.id] * shape.prompt_tokens
+        shape = request.shape
+        number = next(self._numbers)
         encoder = self._layout.nodes[self._layout.encodes].encoder
         if encoder and shape.new_units and self._layout.encodes not in request.skips:
             rows = shape.unit_rows or round(encoder.costs.typical_rows)
-            span = min(rows, (new - 1) / shape.new_units)  # Cross-attention has fewer tokens.
-            starts = (cached + int(index * span) for index in range(shape.new_units))
+            new_tokens = shape.prompt_tokens - shape.cached_tokens
+            span = min(rows, (new_tokens - 1) / shape.new_units)  # Cross-attention has fewer.
+            starts = (shape.cached_tokens + int(index * span) for index in range(shape.new_units))
             units = tuple(
                 Unit(b"%d/%d" % (number, index), start, start + max(1, int(span)), rows)
                 for index, start in enumerate(starts)
             )
             request.items = (MediaItem(units),)
-        shared, blocks = cached // BLOCK_TOKENS, blocks_for(self._max_length(request))
-        request.hashes = [b"%d/%d" % (number * (i >= shared), i) for i in range(blocks)]
+        shared = shape.cached_tokens // BLOCK_TOKENS
+        blocks = range(blocks_for(request.max_length))
+        request.hashes = [b"%d/%d" % (0 if i < shared else number, i) for i in blocks]
 
-    def _start(self, request: SimulatedRequest, may_be_local: bool = True) -> None:
-        if not request.tokens:
-            self._write_prompt(request)
-        layout, shape, hashes = self._layout, request.shape, request.prompt_hashes
-        if may_be_local and not shape.new_units and (decoders := self.pools[Role.DECODE]):
-            most = LOCAL_PREFILL_TOKENS
-            if Role.DECODE in request.skips:
-                if shape.prompt_tokens - shape.cached_tokens <= most:
-                    return
-            elif peer := policy.pick_for_local_prefill(
-                decoders, hashes, len(request.tokens), request.items, most
-            ):
-                request.is_local = True
-                return self._open(request, peer, max_local_prefill=most)
-        request.is_local = False
-        if layout.prefills not in request.skips:
-            peer = policy.pick_lm(self.pools[layout.prefills], hashes, 1)
-            return self._open(request, peer, is_kv_producer=layout.prefills is Role.PREFILL)
-        for item in request.items:
-            self._encode(request, item.units)
-        self._hand_off(request)
-
-    def _hand_off(self, request: SimulatedRequest) -> None:
-        if self.pools[Role.DECODE] and Role.DECODE not in request.skips:
-            peer = policy.pick_lm(
-                self.pools[Role.DECODE], request.prompt_hashes, policy.TRANSFER_COST
-            )
-            if len(request.tokens) + 1 < self._max_length(request):
-                return self._open(request, peer, is_kv_consumer=True)
-        self._close_all(request)
-
-    def _max_length(self, request: SimulatedRequest) -> int:
-        return request.shape.prompt_tokens + request.shape.answer_tokens
-
-    def _open(self, request: SimulatedRequest, replica: SimulatedLm, **kind: Any) -> None:
-        tokens, hashes = request.tokens, request.prompt_hashes
-        sequence = _Sequence(tokens[:], request.items, GREEDY, self._max_length(request), **kind)
-        sequence.names = request.hashes
-        blocks = blocks_for(len(tokens)) - replica.cached_blocks(hashes)
-        call = _Call(
-            request, replica, sequence, len(tokens) * (not sequence.is_kv_consumer), blocks
+    def _start_attempt(self, request: SimulatedRequest, length: int) -> None:
+        """`length` counts the prompt, and the tokens that earlier attempts have made."""
+        skipped = {role: [peer] for role, peer in self._stand_ins.items() if role in request.skips}
+        attempt = Attempt(
+            replicas=_Replicas(self.pools | skipped),
+            start=lm_pb2.Start(tokens=[TOKEN.id] * length, max_length=request.max_length),
+            items=request.items,
+            hashes=request.hashes[: length // BLOCK_TOKENS],
+            local_prefill_tokens=LOCAL_PREFILL_TOKENS,
         )
-        replica.remember_prefix(hashes)
-        replica.streams += 1
-        replica.prefill_tokens += call.prefill_tokens
-        replica.kv_blocks += blocks
-        self.calls[sequence] = call
-        request.calls.append(call)
-        replica.command(partial(replica.scheduler.add, sequence))
+        self._route(request, attempt)
 
-    def _close(self, call: _Call) -> None:
-        replica = call.replica
-        replica.streams -= 1
-        replica.prefill_tokens -= call.prefill_tokens
-        replica.kv_blocks -= call.kv_blocks
-        del self.calls[call.sequence]
-        call.request.calls.remove(call)
-        replica.command(partial(replica.scheduler.remove, call.sequence))
+    def _route(self, request: SimulatedRequest, attempt: Attempt[Any]) -> None:
+        attempt.route()
+        self._send_commands(request, attempt)
 
-    def _close_all(self, request: SimulatedRequest) -> None:
-        while request.calls:
-            self._close(request.calls[0])
+    def _send_commands(self, request: SimulatedRequest, attempt: Attempt[Any]) -> None:
+        while attempt.commands:
+            call, command = attempt.commands.popleft()
+            if not isinstance(call.peer, SimulatedLm):
+                self._answer_at_once(request, attempt, call, command)
+            elif command.HasField("start"):
+                self._open(request, attempt, call, command.start)
+            else:
+                [own] = (each for each in request.calls if each.call is call)
+                if command.close:
+                    self._close(own)
+                else:
+                    own.has_first_token = True
+                    self._transfer_if_ready(own)
+        if attempt.state in (State.ROUTING_PREFILL, State.ROUTING_DECODE):
+            self.clock.after(EAGER_POLL_SECONDS, partial(self._route, request, attempt))
+
+    def _answer_at_once(
+        self,
+        request: SimulatedRequest,
+        attempt: Attempt[Any],
+        call: Call[PeerLoad],
+        command: lm_pb2.LmCommand,
+    ) -> None:
+        """Plays a skipped pool's replica. The request's units still load the encoders."""
+        if command.close or command.start.HasField("ticket"):
+            return
+        if command.HasField("start"):
+            self._encode(request, [unit for item in request.items for unit in item.units])
+        decodes = call.peer is self._stand_ins[self._layout.decodes]
+        if decodes or len(command.start.tokens) + 1 == request.max_length:
+            attempt.close()
+            request.hashes = []
+        else:
+            attempt.on_event(call, LEASE)
+            attempt.on_event(call, FIRST_TOKEN)
+
+    def _open(
+        self,
+        request: SimulatedRequest,
+        attempt: Attempt[Any],
+        call: Call[SimulatedLm],
+        start: lm_pb2.Start,
+    ) -> None:
+        request.is_local = bool(start.max_local_prefill)
+        has_ticket = start.HasField("ticket")
+        is_split = self._layout.prefills is Role.PREFILL
+        sequence = _Sequence(
+            [TOKEN.id] * len(start.tokens),
+            request.items,
+            GREEDY,
+            start.max_length,
+            is_kv_producer=is_split and not has_ticket and not request.is_local,
+            is_kv_consumer=has_ticket,
+            max_local_prefill=start.max_local_prefill or None,
+        )
+        sequence.names = request.hashes
+        self.calls[sequence] = _SimulatedCall(request, attempt, call, sequence)
+        request.calls.append(self.calls[sequence])
+        call.peer.command(partial(call.peer.scheduler.add, sequence))
+
+    def _close(self, own: _SimulatedCall) -> None:
+        del self.calls[own.sequence]
+        own.request.calls.remove(own)
+        own.call.peer.command(partial(own.call.peer.scheduler.remove, own.sequence))
 
     def _on_event(self, replica: SimulatedLm, sequence: Sequence, event: events.Event) -> None:
-        if not (call := self.calls.get(sequence)):
+        """Tells an attempt what a replica's LmStream would."""
+        own = self.calls.get(sequence)
+        if not own:
             return
-        request, now = call.request, self.clock.now
+        request = own.request
         match event:
             case events.EmbeddingsExpected(units) | events.EmbeddingsNeeded(units):
                 self._encode(request, units)
+            case events.NewToken(last=False):
+                request.first_token_at = request.first_token_at or self.clock.now
+                own.attempt.on_event(own.call, FIRST_TOKEN)
             case events.NewToken():
-                request.first_token_at = request.first_token_at or now
-                replica.prefill_tokens -= call.prefill_tokens
-                call.prefill_tokens = 0
-                if event.last:
-                    request.ended_at = now
-                    self._close_all(request)
-                    request.tokens, request.hashes = [], []
-            case events.PagesComputed(complete=True):
-                self._hand_off(request)
+                request.first_token_at = request.first_token_at or self.clock.now
+                request.ended_at = self.clock.now
+                with_kv = (request.max_length - 1) // BLOCK_TOKENS
+                own.attempt.on_last_token(request.hashes[:with_kv], freed=True)
+                request.hashes = []
+            case events.PagesComputed() if not own.has_lease:
+                own.has_lease = True
+                own.attempt.on_event(own.call, LEASE)
+            case events.Preempted():
+                own.has_lease = False
+                for reader in request.calls[1:]:
+                    self._fail(reader, StatusCode.ABORTED)
             case events.PagesReserved():
-                self.clock.after(self._transfer_seconds(call), partial(self._end_transfer, call))
-            case events.PrefillRefused() | events.SequenceLost():
-                if len(sequence.tokens) > len(request.tokens):  # It resumes with its answer so far.
-                    request.tokens = sequence.tokens[:]
-                self._close_all(request)
-                self.clock.after(0, partial(self._start, request, False))
+                own.reserved_at = self.clock.now
+                self._transfer_if_ready(own)
+            case events.PrefillRefused():
+                self._fail(own, StatusCode.FAILED_PRECONDITION)
+            case events.SequenceLost():
+                self._fail(own, StatusCode.ABORTED)
+        self._send_commands(request, own.attempt)
 
-    def _transfer_seconds(self, call: _Call) -> float:
-        """What is left to move once prefill ends: its last chunk, or more on a slow link."""
-        costs, tokens = self._first.lm.costs, call.sequence.remaining
-        overlap = costs.prefill_seconds(max(1, tokens), 0)
-        last_chunk = min(tokens, costs.prefill_tokens) * self._link_token_seconds
-        left = max(last_chunk, tokens * self._link_token_seconds - overlap)
-        return float(left) + self._first.request_seconds
+    def _fail(self, own: _SimulatedCall, code: StatusCode) -> None:
+        own.attempt.on_failure(own.call, Failure(own.call.peer, code, cause=None))
+        if own.attempt.state is State.FAILED:
+            resume = partial(self._start_attempt, own.request, len(own.sequence.tokens))
+            self.clock.after(MIN_BACKOFF_SECONDS, resume)
 
-    def _end_transfer(self, call: _Call) -> None:
-        if len(call.request.calls) > 1:
-            self._close(call.request.calls[0])
-        scheduler = call.replica.scheduler
-        call.replica.command(partial(scheduler.finish_kv_transfer, call.sequence, TOKEN.id))
+    def _transfer_if_ready(self, reader: _SimulatedCall) -> None:
+        """Once prefill has ended, its last chunk is left to move, or more on a slow link."""
+        if reader.reserved_at is None or not reader.has_first_token:
+            return
+        tokens = reader.sequence.remaining
+        last_chunk = min(tokens, self._first.lm.costs.prefill_tokens) * self._link_token_seconds
+        unread = tokens * self._link_token_seconds - (self.clock.now - reader.reserved_at)
+        seconds = max(last_chunk, unread) + self._first.request_seconds
+        self.clock.after(seconds, partial(self._end_transfer, reader))
+
+    def _end_transfer(self, reader: _SimulatedCall) -> None:
+        reader.attempt.on_event(reader.call, PULLED)
+        self._send_commands(reader.request, reader.attempt)
+        replica = reader.call.peer
+        replica.command(partial(replica.scheduler.finish_kv_transfer, reader.sequence, TOKEN.id))
 
     def _encode(self, request: SimulatedRequest, units: Collection[Unit]) -> None:
         for unit in units:
@@ -246,6 +312,6 @@ class SimulatedCluster:
         self._dispatch()
 
     def _give_embedding(self, request: SimulatedRequest, unit: Unit) -> None:
-        for call in request.calls[:1]:
-            cache = call.replica.scheduler.cache.encoder_cache
-            call.replica.command(partial(cache.put, unit.mm_hash, True))
+        for own in request.calls[:1]:
+            cache = own.call.peer.scheduler.cache.encoder_cache
+            own.call.peer.command(partial(cache.put, unit.mm_hash, True))

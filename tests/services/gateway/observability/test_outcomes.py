@@ -92,7 +92,7 @@ def post(cluster, **fields):
     [
         (validation, "validate", ValueError),
         (validation, "validate", TimeoutError),
-        (Generation, "_open_call", ValueError),
+        (Generation, "_start_message", ValueError),
         (ChatCompletion, "whole", ValueError),
     ],
 )

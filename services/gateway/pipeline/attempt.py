@@ -1,0 +1,257 @@
+"""One attempt at an answer, from the choice of replicas to the last token: a state machine.
+
+An attempt does no I/O and reads no clock. Its driver reports what replicas say, and sends the
+commands that the attempt queues. The gateway, the planner's simulation and the tests each drive it.
+
+    State            Input                               Next state
+    ROUTING_PREFILL  decode lacks only a few tokens      LOCAL_PREFILL
+                     a replica can prefill               PREFILLING
+    LOCAL_PREFILL    refusal                             ROUTING_PREFILL
+                     first token                         GENERATING
+    PREFILLING       lease                               ROUTING_DECODE
+                     first token                         GENERATING
+    ROUTING_DECODE   another replica can decode          TRANSFERRING
+    TRANSFERRING     first token, which decode is sent   TRANSFERRING
+                     lease lost before the first token   LEASE_LOST
+                     new lease, after a preemption       ROUTING_DECODE
+                     decode has pulled the KV            GENERATING
+    LEASE_LOST       new lease, or first token           ROUTING_DECODE
+    GENERATING       lease, which came after its token   ROUTING_DECODE
+    SENDING_ADAPTER  the replica has the adapter         ROUTING_PREFILL or ROUTING_DECODE
+    any              a new call lacks the adapter        SENDING_ADAPTER
+                     any other failure                   FAILED
+                     the answer is complete or unwanted  CLOSED
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Generic, Protocol, TypeVar
+
+from grpc import StatusCode
+
+from triptych.protos.internal import kv_pb2, lm_pb2
+from triptych.runners.interface.request import MediaItem, blocks_for
+from triptych.services.config.topology import Role
+from triptych.services.gateway.routing import policy
+from triptych.services.gateway.routing.peer_load import PeerLoad
+
+P = TypeVar("P", bound=PeerLoad)
+
+
+class State(Enum):
+    ROUTING_PREFILL = "waits for a replica to start on"
+    LOCAL_PREFILL = "a decode replica computes the prompt, unless it refuses"
+    PREFILLING = "a prefill or lm replica computes the prompt"
+    ROUTING_DECODE = "has a lease, and waits for a decode replica"
+    TRANSFERRING = "decode reads the KV, while prefill may still compute"
+    LEASE_LOST = "prefill computes on, with no reader"
+    SENDING_ADAPTER = "waits until the replica in `failure` has the adapter"
+    GENERATING = "one replica makes the answer's tokens"
+    FAILED = "has ended for the reason in `failure`"
+    CLOSED = "has ended"
+
+
+class Replicas(Protocol[P]):
+    """The LM replicas that an attempt may choose from at this moment."""
+
+    def ready(self, stage: Role) -> list[P]: ...
+
+    def prefill_candidates(self) -> list[P]: ...
+
+
+@dataclass(eq=False)
+class Call(Generic[P]):
+    """An attempt's sequence on one replica, and what that adds to the replica's load."""
+
+    peer: P
+    prefill_tokens: int  # 0 from its first token on, and for a call that reads its KV.
+    kv_blocks: int  # A guess at the blocks that the prompt adds to those in use.
+    freed: bool = False  # The replica has freed the sequence, so its `close` need not be sent.
+
+
+@dataclass(frozen=True)
+class Failure(Generic[P]):
+    """Why a call has ended. `accepted` says whether the request could have harmed the replica."""
+
+    peer: P
+    code: StatusCode
+    cause: str | None
+    accepted: bool = False
+
+
+class Attempt(Generic[P]):
+    """After each input, the driver must empty `commands` in order. A call's first command is its
+    `start` and its last is its `close`. Inputs about a closed call are ignored."""
+
+    failure: Failure[P]
+
+    def __init__(
+        self,
+        replicas: Replicas[P],
+        start: lm_pb2.Start,
+        items: Sequence[MediaItem],
+        hashes: Sequence[bytes],
+        local_prefill_tokens: int,
+    ) -> None:
+        """`items` and `hashes` are the media and the block hashes of `start.tokens`."""
+        self.state = State.ROUTING_PREFILL
+        self.commands = deque[tuple[Call[P], lm_pb2.LmCommand]]()
+        self._replicas = replicas
+        self._start = start
+        self._items = items
+        self._hashes = hashes
+        self._local_prefill_tokens = local_prefill_tokens
+        self._source: Call[P] | None = None  # The call that makes the answer's next token.
+        self._reader: Call[P] | None = None  # The decode call that is reading the source's KV.
+        self._ticket: kv_pb2.KvTicket | None = None
+        self._first_token: int | None = None
+
+    def candidates(self) -> list[P]:
+        """Returns the replicas that could take the next call."""
+        if not self._source:
+            return self._replicas.prefill_candidates()
+        # A prefill replica that has switched to decode could wait for the blocks that it holds.
+        return [peer for peer in self._replicas.ready(Role.DECODE) if peer is not self._source.peer]
+
+    def route(self) -> None:
+        """Starts the call that a ROUTING state waits for, if a replica can take it."""
+        if self.state is State.ROUTING_PREFILL and (candidates := self.candidates()):
+            self._start_prefill(candidates)
+        elif self.state is State.ROUTING_DECODE and (candidates := self.candidates()):
+            self._start_decode(candidates)
+
+    def on_event(self, call: Call[P], event: lm_pb2.LmEvent) -> None:
+        """Takes a call's first `tokens`, a `handoff` or `pulled`."""
+        if call is self._reader and event.HasField("pulled"):
+            self._close_source(freed=True)  # Decode has released the lease.
+            self._source = self._reader
+            self._reader = None
+            self.state = State.GENERATING
+        elif call is self._source and event.HasField("handoff"):
+            self._ticket = event.handoff.ticket
+            self._close_reader()
+            if self.state is not State.SENDING_ADAPTER:
+                self._route_next_call()
+        elif call is self._source and call.prefill_tokens:
+            call.peer.prefill_tokens -= call.prefill_tokens
+            call.prefill_tokens = 0
+            self._first_token = event.tokens.tokens[0].id
+            if self.state in (State.LOCAL_PREFILL, State.PREFILLING):
+                self.state = State.GENERATING
+            elif self.state is State.LEASE_LOST:  # Only the read had failed, and the lease holds.
+                self._route_next_call()
+            else:
+                self._send_first_token()
+
+    def on_failure(self, call: Call[P], failure: Failure[P]) -> None:
+        if call not in (self._source, self._reader):
+            return
+        call.freed = True
+        self.failure = failure
+        is_reader = call is self._reader
+        is_new = is_reader or self.state in (State.LOCAL_PREFILL, State.PREFILLING)
+        self._close_reader()
+        if not is_reader:
+            self._close_source()
+        match failure.code:
+            case StatusCode.FAILED_PRECONDITION if self.state is State.LOCAL_PREFILL:
+                self._local_prefill_tokens = 0
+                self._route_next_call()
+            case StatusCode.ABORTED if is_reader and self._first_token is None:
+                self.state = State.LEASE_LOST
+            case StatusCode.NOT_FOUND if is_new and self._start.adapter:
+                self.state = State.SENDING_ADAPTER
+            case _:
+                self.close(State.FAILED)
+
+    def on_adapter_sent(self) -> None:
+        if self.state is State.SENDING_ADAPTER:
+            self._route_next_call()
+
+    def on_last_token(self, hashes: Sequence[bytes], freed: bool) -> None:
+        """`hashes` cover the answer too, with which a chat's next turn begins. `freed` is False
+        after a stop string, of which the replica knows nothing."""
+        if self._source:
+            self._source.peer.remember_prefix(hashes)
+            self._close_source(freed)
+            self.close()
+
+    def close(self, state: State = State.CLOSED) -> None:
+        """Ends the attempt, and frees all that it holds on any replica."""
+        self._close_reader()
+        self._close_source()
+        self.state = state
+
+    def _route_next_call(self) -> None:
+        self.state = State.ROUTING_DECODE if self._source else State.ROUTING_PREFILL
+        self.route()
+
+    def _start_prefill(self, candidates: list[P]) -> None:
+        command = lm_pb2.LmCommand(start=self._start)
+        tokens = len(self._start.tokens)
+        if peer := self._pick_for_local_prefill():
+            self.state = State.LOCAL_PREFILL
+            command.start.max_local_prefill = self._local_prefill_tokens
+        else:
+            self.state = State.PREFILLING
+            peer = policy.pick_lm(candidates, self._hashes, miss_cost=1)
+        self._source = self._open(peer, command, prefill_tokens=tokens)
+
+    def _pick_for_local_prefill(self) -> P | None:
+        """The gateway's view of a replica's cache is a guess, so the replica may refuse."""
+        decoders = self._replicas.ready(Role.DECODE)
+        if not decoders or not self._local_prefill_tokens:
+            return None
+        return policy.pick_for_local_prefill(
+            peers=decoders + self._replicas.ready(Role.LM),
+            hashes=self._hashes,
+            tokens=len(self._start.tokens),
+            items=self._items,
+            most=self._local_prefill_tokens,
+        )
+
+    def _start_decode(self, candidates: list[P]) -> None:
+        assert self._ticket is not None
+        command = lm_pb2.LmCommand(start=self._start)
+        command.start.ticket.CopyFrom(self._ticket)
+        self.state = State.TRANSFERRING
+        peer = policy.pick_lm(candidates, self._hashes, miss_cost=policy.TRANSFER_COST)
+        self._reader = self._open(peer, command, prefill_tokens=0)
+        self._send_first_token()
+
+    def _send_first_token(self) -> None:
+        if self._reader and self._first_token is not None:
+            self.commands.append((self._reader, lm_pb2.LmCommand(first_token=self._first_token)))
+
+    def _open(self, peer: P, command: lm_pb2.LmCommand, prefill_tokens: int) -> Call[P] | None:
+        if peer.context_length < self._start.max_length:  # It became ready during this attempt.
+            self.failure = Failure(peer, StatusCode.ABORTED, "its context is shorter")
+            self.close(State.FAILED)
+            return None
+        kv_blocks = blocks_for(len(self._start.tokens)) - peer.cached_blocks(self._hashes)
+        peer.remember_prefix(self._hashes)
+        peer.streams += 1
+        peer.prefill_tokens += prefill_tokens
+        peer.kv_blocks += kv_blocks
+        call = Call(peer, prefill_tokens, kv_blocks)
+        self.commands.append((call, command))
+        return call
+
+    def _close_source(self, freed: bool = False) -> None:
+        if self._source:
+            self._source.freed |= freed
+            self._close(self._source)
+            self._source = None
+
+    def _close_reader(self) -> None:
+        if self._reader:
+            self._close(self._reader)
+            self._reader = None
+
+    def _close(self, call: Call[P]) -> None:
+        call.peer.streams -= 1
+        call.peer.prefill_tokens -= call.prefill_tokens
+        call.peer.kv_blocks -= call.kv_blocks
+        self.commands.append((call, lm_pb2.LmCommand(close=True)))
