@@ -49,7 +49,7 @@ def test_switching_again_and_again_under_load_changes_no_answer_and_repeats_no_w
 def test_a_prompt_is_handed_to_another_replica_if_its_own_has_become_a_decoder(vision_model):
     with local_cluster(vision_model, "e-p-d") as cluster:
         prefill, decode = cluster.replica("prefill"), cluster.replica("decode")
-        with paused(prefill.services[0].engine._scheduler, "add") as entered:
+        with paused(prefill.services[0].scheduler, "add") as entered:
             call = cluster.generate.future(question("Switch now"))
             assert entered.wait(60)
             switch(prefill)

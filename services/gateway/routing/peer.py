@@ -52,6 +52,7 @@ class Peer(PeerLoad):
         self.status = ReplicaStatus(address=address, state=State.STARTING)
         self._changed = changed
         self.listed = True  # A peer that the directory no longer lists gets no new work.
+        self.poll_due = asyncio.Event()  # Setting it brings the next poll forward.
         self.credentials = channel_config.credentials()  # The channel was opened with these.
         self.channel = channel_config.open(address)
         self.metadata = channel_config.metadata
@@ -73,6 +74,10 @@ class Peer(PeerLoad):
             self._changed()
         if status.state == State.STALLED:
             self.fail_calls("it has stalled")
+
+    @property
+    def is_connecting(self) -> bool:
+        return self.status.state in (State.STARTING, State.UNREACHABLE)
 
     def serves(self, stage: Role) -> bool:
         if stage is Role.ENCODER:

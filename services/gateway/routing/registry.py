@@ -10,14 +10,15 @@ import grpc
 
 from triptych.connectors.channels import ChannelConfig, is_own_cancellation
 from triptych.protos.internal import replica_pb2
-from triptych.services.config.topology import TOP_LEVEL, Role, State, model_of
+from triptych.services.config.topology import Role, State
 from triptych.services.gateway.request.errors import unavailable
 from triptych.services.gateway.routing.peer import Peer
 from triptych.services.runtime.directory import ClusterDirectory
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS, EAGER_POLL_SECONDS = 2.0, 0.2
+POLL_SECONDS = 2.0
+EAGER_POLL_SECONDS = 0.2
 
 T = TypeVar("T")
 
@@ -31,21 +32,23 @@ class PeerRegistry:
         compatibility_id: str,
         wait_seconds: float,
         channel_config: ChannelConfig,
-        model_key: str = TOP_LEVEL,
+        model_key: str = "",
     ) -> None:
         self._model_key = model_key
-        self._directory, self._channel_config = directory, channel_config
-        self.compatibility_id, self.wait_seconds = compatibility_id, wait_seconds
+        self._directory = directory
+        self._channel_config = channel_config
+        self.compatibility_id = compatibility_id
+        self.wait_seconds = wait_seconds
         self._peers: dict[str, Peer] = {}
         self._pollers: dict[str, asyncio.Task[None]] = {}
-        self._polls_due: dict[str, asyncio.Event] = {}
         self._changed = asyncio.Event()
         # These are cached until a peer changes, so that routing does not scan every peer.
         self._ready: dict[Role, list[Peer]] = {}
         self._context_length: int | None = None
 
     def _on_peer_change(self) -> None:
-        self._ready, self._context_length = {}, None
+        self._ready = {}
+        self._context_length = None
         self.notify()
 
     def all(self) -> list[Peer]:
@@ -105,46 +108,40 @@ class PeerRegistry:
                 poller.cancel()
 
     def _read_directory(self) -> None:
-        directory, pools = self._directory, self._directory.peer_pools
-        own = (peer for peer in directory.peers if model_of(pools.get(peer, "")) == self._model_key)
-        listed = {*directory.stores, *own}
+        listed = {*self._directory.stores, *self._directory.peers_of(self._model_key)}
         for address in listed - self._peers.keys():
-            peer = self._peers[address] = Peer(address, self._channel_config, self._on_peer_change)
-            due = self._polls_due[address] = asyncio.Event()
-            self._pollers[address] = asyncio.create_task(self._keep_polling(peer, due))
+            self._peers[address] = Peer(address, self._channel_config, self._on_peer_change)
+            self._pollers[address] = asyncio.create_task(self._keep_polling(self._peers[address]))
         for address, peer in list(self._peers.items()):
             if peer.listed != (address in listed):
                 peer.listed = not peer.listed
                 self._on_peer_change()
-            if peer.status.state == State.READY and pools.get(address, "") not in (
-                "",
-                peer.status.pool,
-            ):
-                self._polls_due[address].set()  # It has switched roles.
+            pool = self._directory.peer_pools.get(address)
+            if pool and peer.status.state == State.READY and str(pool) != peer.status.pool:
+                peer.poll_due.set()  # The replica has switched roles.
             unwanted = not peer.listed or self._needs_new_channel(peer)
             if unwanted and not peer.units and not peer.files and not peer.streams:
-                del self._peers[address], self._polls_due[address]
+                del self._peers[address]
                 self._pollers.pop(address).cancel()
 
     def _needs_new_channel(self, peer: Peer) -> bool:
         """Whether the peer's channel is trying to connect with a certificate since renewed."""
-        connecting = peer.status.state in (State.STARTING, State.UNREACHABLE)
-        return connecting and peer.credentials is not self._channel_config.credentials()
+        return peer.is_connecting and peer.credentials is not self._channel_config.credentials()
 
     async def poll_all(self) -> None:
         """Returns once every listed peer has answered or failed to."""
         self._read_directory()
         await asyncio.gather(*map(self.poll, self.all()))
 
-    async def _keep_polling(self, peer: Peer, due: asyncio.Event) -> None:
+    async def _keep_polling(self, peer: Peer) -> None:
         try:
             while True:
                 await self.poll(peer)
-                due.clear()
-                awaited = peer.status.state in (State.STARTING, State.UNREACHABLE)
+                peer.poll_due.clear()
+                seconds = EAGER_POLL_SECONDS if peer.is_connecting else POLL_SECONDS
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(EAGER_POLL_SECONDS if awaited else POLL_SECONDS):
-                        await due.wait()
+                    async with asyncio.timeout(seconds):
+                        await peer.poll_due.wait()
         finally:
             await peer.channel.close()
 
