@@ -3,12 +3,14 @@
 import itertools
 import math
 from functools import partial
+from typing import NamedTuple
 
-from triptych.protos.v1.admin_pb2 import ReplicaStatus
-from triptych.services.cluster.autoscaler import Autoscaler
-from triptych.services.cluster.slo_needs import Backlog, SloNeeds
-from triptych.services.config.topology import Role, Topology
-from triptych.services.config.validation import parse_config
+from triptych.protos.v1.admin_pb2 import ReplicaLoad
+from triptych.services.cluster.sizing.autoscaler import Autoscaler
+from triptych.services.cluster.sizing.changes import SizeChanges
+from triptych.services.cluster.sizing.observation import Observation, ObservedPool
+from triptych.services.config.settings import Settings
+from triptych.services.config.topology import Pool, Role, Topology
 from triptych.services.planning.layout import Layout
 from triptych.services.planning.simulation.cluster import SimulatedCluster
 from triptych.services.planning.simulation.prediction import latencies
@@ -23,14 +25,20 @@ from triptych.services.runtime.step_times import StepSample
 
 ROLES = (Role.ENCODER, Role.PREFILL, Role.DECODE)
 TICK_SECONDS = 4
+LOCAL_PREFILL_TOKENS = Settings.model_fields["local_prefill_tokens"].default
 PATIENCE_SECONDS = 300  # How long the last requests get to end.
 # A fixed split with so many is minutes behind, and falling further. Simulating on would be slow.
 HOPELESS_CALLS = 300
 
 
+class SizingConfig(NamedTuple):
+    slo: object
+    devices: int | None
+    pools: dict
+
+
 def config_for(slo, devices=None, most=64):
-    pools = {role.value: {"max_replicas": most} for role in ROLES}
-    return parse_config({"model": "m", "slo": slo.model_dump(), "devices": devices, "pools": pools})
+    return SizingConfig(slo, devices, {role: Pool(role=role, max_replicas=most) for role in ROLES})
 
 
 def cluster_of(profile, sizes):
@@ -83,7 +91,8 @@ class Supervised:
     def __init__(self, profile, config, sizes, start_seconds=30, steps_of=None):
         """`steps_of` is the profile that the replicas report, if not the one that they run at."""
         self.cluster, self._config = cluster_of(profile, sizes), config
-        self._autoscaler, self._needs, self._start_seconds = Autoscaler(), SloNeeds(), start_seconds
+        self._autoscaler = Autoscaler(SizeChanges())
+        self._start_seconds = start_seconds
         self._starting, self._leaving = dict.fromkeys(ROLES, 0), []
         self.requests, self.history = [], []  # The latter has the sizes at each tick.
         lm, encoder = (steps_of or profile).lm, (steps_of or profile).encoder
@@ -114,18 +123,29 @@ class Supervised:
             verdict(request, self._config.slo) if ended else None,
         )
 
+    def _observe(self, role):
+        replicas = self.cluster.pools[role]
+        loads = {str(index): ReplicaLoad() for index in range(len(replicas))}
+        if role is not Role.ENCODER:
+            for load, replica in zip(loads.values(), replicas, strict=True):
+                load.lm.prefill_tokens_queued = replica.scheduler.queued_tokens
+        pool = self._config.pools[role]
+        return ObservedPool(pool, loads, len(replicas), measurements=self._measured[role])
+
     def _tick(self):
-        cluster, config, now = self.cluster, self._config, self.cluster.clock.now
-        pools, ready = cluster.pools, {role: len(cluster.pools[role]) for role in ROLES}
-        units = len(cluster.waiting_units) + sum(encoder.units for encoder in pools[Role.ENCODER])
-        tokens = sum(lm.scheduler.queued_tokens for lm in pools[Role.PREFILL] + pools[Role.DECODE])
+        cluster, now = self.cluster, self.cluster.clock.now
+        units = len(cluster.waiting_units) + sum(e.units for e in cluster.pools[Role.ENCODER])
         recent = (r for r in self.requests[-RECORDS:] if r.arrived > now - RECORD_SECONDS)
-        records = [list(map(self._record, recent))]
-        seen = self._measured, records, Backlog(units, tokens), now
-        needs = self._needs.needs(config, dict.fromkeys(ROLES, "auto"), ready, *seen)
-        statuses = {role: [ReplicaStatus()] * count for role, count in ready.items()}
-        given = units, needs, config.devices
-        sizes = self._autoscaler.sizes(config.pools, {}, statuses, ready, now, *given)
+        observed = Observation(
+            now,
+            {role: self._observe(role) for role in ROLES},
+            devices=self._config.devices,
+            slo=self._config.slo,
+            local_prefill_tokens=LOCAL_PREFILL_TOKENS,
+            units_queued=units,
+            requests=[list(map(self._record, recent))],
+        )
+        sizes = self._autoscaler.sizes(observed)
         self.history.append(tuple(sizes[role] for role in ROLES))
         self._resize(sizes)
         cluster.clock.after(TICK_SECONDS, self._tick)

@@ -6,8 +6,10 @@ import random
 
 from triptych.connectors.channels import ChannelConfig
 from triptych.protos.v1.admin_pb2 import EncoderLoad, LmLoad, ReplicaStatus
-from triptych.services.cluster.autoscaler import Autoscaler
-from triptych.services.config.validation import parse_config
+from triptych.services.cluster.sizing.autoscaler import Autoscaler
+from triptych.services.cluster.sizing.changes import SizeChanges
+from triptych.services.cluster.sizing.observation import Observation, ObservedPool
+from triptych.services.config.topology import Pool
 from triptych.services.gateway.routing.peer import Peer
 from triptych.services.gateway.routing.policy import assign_units
 from triptych.services.gateway.routing.registry import PeerRegistry
@@ -45,10 +47,11 @@ def registry(**counts):
 
 class Simulation:
     def __init__(self, pools, unit_seconds, start_seconds=20):
-        self.pools = parse_config({"model": "", "pools": {"gateway": {}, "lm": {}} | pools}).pools
+        """`pools` has the keys of each encoder pool's config, by the pool's name."""
+        self.pools = {name: Pool(**{"role": "encoder"} | keys) for name, keys in pools.items()}
         self.unit_seconds, self.start_seconds = unit_seconds, start_seconds
         self.encoders = {name: [] for name in pools}
-        self.autoscaler, self.random, self.now = Autoscaler(), random.Random(0), 0
+        self.autoscaler, self.random, self.now = Autoscaler(SizeChanges()), random.Random(0), 0
         self.waiting, self.in_hand, self.sizes = 0, [], []
 
     def ready(self, name):
@@ -71,7 +74,7 @@ class Simulation:
         while self.in_hand and self.in_hand[0][0] <= now:
             encoder = heapq.heappop(self.in_hand)[2]
             encoder.units -= 1
-            encoder.status.gauges["busy_seconds"] += encoder.unit_seconds
+            encoder.status.load.encoder.busy_seconds += encoder.unit_seconds
         for encoder, _ in assign_units(encoders, self.waiting):
             self.waiting -= 1
             encoder.free_at = max(encoder.free_at, now) + encoder.unit_seconds
@@ -79,9 +82,11 @@ class Simulation:
 
     def _scale(self):
         units = self.waiting + len(self.in_hand)
-        replicas = {name: [e.status for e in self.ready(name)] for name in self.encoders}
-        replicas |= {"gateway": [], "lm": []}
-        sizes = self.autoscaler.sizes(self.pools, {}, replicas, {}, self.now, units)
+        pools = {
+            name: ObservedPool(pool, {e.status.id: e.status.load for e in self.ready(name)})
+            for name, pool in self.pools.items()
+        }
+        sizes = self.autoscaler.sizes(Observation(self.now, pools, units_queued=units))
         for name, encoders in self.encoders.items():
             del encoders[sizes[name] :]
             while len(encoders) < sizes[name]:

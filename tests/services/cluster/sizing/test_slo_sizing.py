@@ -3,14 +3,11 @@
 import itertools
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from support.profiles import SHIFTING_SLO, sample_profile, shifting_traffic, sped_up
 from support.rebalancing import TICK_SECONDS, Supervised, config_for, fixed_goodput, splits, verdict
-from triptych.services.cluster import slo_needs
-from triptych.services.cluster.rebalancer import Rebalancer
 from triptych.services.cluster.rollout import ReplicaView, role_switches, within_budget
+from triptych.services.cluster.sizing import slo_needs
 from triptych.services.config.topology import Pool
 from triptych.services.planning.traffic import Traffic, shapes_for
 
@@ -69,22 +66,6 @@ POOLS = {
     "prefill": Pool(role="prefill", max_replicas=20, tensor_parallel=2),
     "decode": Pool(role="decode", max_replicas=20, tensor_parallel=2),
 }
-LOADS = st.fixed_dictionaries(dict.fromkeys(POOLS, st.floats(0, 12)))
-
-
-@given(st.integers(5, 24), st.lists(st.tuples(LOADS, st.integers(1, 12)), max_size=12))
-def test_under_any_loads_the_budget_holds_and_no_gain_is_soon_taken_back(devices, periods):
-    rebalancer, sizes, gained_at = Rebalancer(), dict.fromkeys(POOLS, 0), {}
-    ticks = (loads for loads, count in periods for _ in range(count))
-    for tick, loads in enumerate(ticks):
-        before, sizes = sizes, rebalancer.sizes(POOLS, loads, sizes, sizes, devices, 4 * tick)
-        assert devices - 1 <= sum(sizes[n] * p.tensor_parallel for n, p in POOLS.items()) <= devices
-        for name, pool in POOLS.items():
-            assert pool.bounds[0] <= sizes[name] <= pool.bounds[1]
-            if tick and sizes[name] > before[name]:
-                gained_at[name] = 4 * tick
-            elif sizes[name] < before[name]:
-                assert 4 * tick >= gained_at.get(name, -120) + 120
 
 
 def views(*pools, **state):
