@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from triptych.protos.internal import kv_pb2 as _kv_pb2
+from triptych.protos.v1 import inference_pb2 as _inference_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -262,78 +263,35 @@ Global___PromptUnit: _TypeAlias = PromptUnit  # noqa: Y015
 
 @_typing.final
 class SamplingParams(_message.Message):
-    """Sampling settings with every default filled in."""
+    """SamplingParams in runners/interface/sampling.py, which explains each field."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    @_typing.final
-    class LogitBiasEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.int
-        value: _builtins.float
-        def __init__(
-            self,
-            *,
-            key: _builtins.int = ...,
-            value: _builtins.float = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-    TEMPERATURE_FIELD_NUMBER: _builtins.int
-    TOP_K_FIELD_NUMBER: _builtins.int
-    TOP_P_FIELD_NUMBER: _builtins.int
-    SEED_FIELD_NUMBER: _builtins.int
-    TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
-    MIN_P_FIELD_NUMBER: _builtins.int
-    PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
-    FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
-    REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
-    LOGIT_BIAS_FIELD_NUMBER: _builtins.int
+    OPTIONS_FIELD_NUMBER: _builtins.int
     ANSWER_START_FIELD_NUMBER: _builtins.int
-    BANNED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
-    BANNED_UNTIL_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
     SEEDED_FIELD_NUMBER: _builtins.int
-    ALLOWED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    BANNED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    BANNED_UNTIL_FIELD_NUMBER: _builtins.int
     BAD_TOKEN_SEQUENCES_FIELD_NUMBER: _builtins.int
-    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    BAD_OPENINGS_FIELD_NUMBER: _builtins.int
     SCORED_TOKEN_ID_FIELD_NUMBER: _builtins.int
     ALIGNED_ROWS_FIELD_NUMBER: _builtins.int
-    BAD_OPENINGS_FIELD_NUMBER: _builtins.int
-    temperature: _builtins.float
-    top_k: _builtins.int
-    top_p: _builtins.float
-    seed: _builtins.int
-    top_logprobs: _builtins.int
-    """Unset for no logprobs."""
-    min_p: _builtins.float
-    presence_penalty: _builtins.float
-    frequency_penalty: _builtins.float
-    repetition_penalty: _builtins.float
     answer_start: _builtins.int
-    """Where the answer starts among the tokens, which a resumed request's Start does not show."""
-    banned_until: _builtins.int
+    """The gateway derives the other fields."""
     choice: _builtins.int
     seeded: _builtins.bool
-    prompt_logprobs: _builtins.int
-    """runners/interface/request.py explains these three."""
+    banned_until: _builtins.int
     scored_token_id: _builtins.int
     aligned_rows: _builtins.int
     @_builtins.property
-    def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
-    @_builtins.property
-    def banned_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """These tokens are not drawn before that position."""
+    def options(self) -> _inference_pb2.Sampling:
+        """The client's options that a sampler reads, checked and with the model's defaults filled in.
+        An unset one is neutral.
+        """
 
     @_builtins.property
-    def allowed_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def banned_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def bad_token_sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenIds]: ...
     @_builtins.property
@@ -341,44 +299,24 @@ class SamplingParams(_message.Message):
     def __init__(
         self,
         *,
-        temperature: _builtins.float = ...,
-        top_k: _builtins.int = ...,
-        top_p: _builtins.float = ...,
-        seed: _builtins.int = ...,
-        top_logprobs: _builtins.int | None = ...,
-        min_p: _builtins.float = ...,
-        presence_penalty: _builtins.float = ...,
-        frequency_penalty: _builtins.float = ...,
-        repetition_penalty: _builtins.float = ...,
-        logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        options: _inference_pb2.Sampling | None = ...,
         answer_start: _builtins.int = ...,
-        banned_token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        banned_until: _builtins.int = ...,
         choice: _builtins.int = ...,
         seeded: _builtins.bool = ...,
-        allowed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        banned_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        banned_until: _builtins.int = ...,
         bad_token_sequences: _abc.Iterable[Global___TokenIds] | None = ...,
-        prompt_logprobs: _builtins.int | None = ...,
+        bad_openings: _abc.Iterable[Global___TokenIds] | None = ...,
         scored_token_id: _builtins.int | None = ...,
         aligned_rows: _builtins.int = ...,
-        bad_openings: _abc.Iterable[Global___TokenIds] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "_scored_token_id", b"_scored_token_id", "_top_logprobs", b"_top_logprobs", "prompt_logprobs", b"prompt_logprobs", "scored_token_id", b"scored_token_id", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_scored_token_id", b"_scored_token_id", "options", b"options", "scored_token_id", b"scored_token_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "_scored_token_id", b"_scored_token_id", "_top_logprobs", b"_top_logprobs", "aligned_rows", b"aligned_rows", "allowed_token_ids", b"allowed_token_ids", "answer_start", b"answer_start", "bad_openings", b"bad_openings", "bad_token_sequences", b"bad_token_sequences", "banned_token_ids", b"banned_token_ids", "banned_until", b"banned_until", "choice", b"choice", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "scored_token_id", b"scored_token_id", "seed", b"seed", "seeded", b"seeded", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_scored_token_id", b"_scored_token_id", "aligned_rows", b"aligned_rows", "answer_start", b"answer_start", "bad_openings", b"bad_openings", "bad_token_sequences", b"bad_token_sequences", "banned_token_ids", b"banned_token_ids", "banned_until", b"banned_until", "choice", b"choice", "options", b"options", "scored_token_id", b"scored_token_id", "seeded", b"seeded"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
-    _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__scored_token_id: _TypeAlias = _typing.Literal["scored_token_id"]  # noqa: Y015
     _WhichOneofArgType__scored_token_id: _TypeAlias = _typing.Literal["_scored_token_id", b"_scored_token_id"]  # noqa: Y015
-    _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
-    _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
-    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__scored_token_id) -> _WhichOneofReturnType__scored_token_id | None: ...
-    @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__top_logprobs) -> _WhichOneofReturnType__top_logprobs | None: ...
 
 Global___SamplingParams: _TypeAlias = SamplingParams  # noqa: Y015
 

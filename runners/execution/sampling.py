@@ -1,4 +1,7 @@
-"""Samples tokens on the host: a batch in one call to the native kernels, or one row in NumPy.
+"""Samples tokens on the host: one row in NumPy, or a batch in one call to the native kernels.
+
+The NumPy sampler, `sample_next`, has every option. Each other sampler lists the options that it
+has, and passes the rows that need more to `sample_next`.
 
 The random number comes from (seed, choice, position) alone. No generator state exists, so a token
 is the same on any replica, in any batch, and after a resume.
@@ -11,18 +14,24 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
-from triptych.runners.interface import request
+from triptych.runners.execution.sampling_row import SamplingRow
 from triptych.runners.interface.errors import GrammarError
-from triptych.runners.interface.request import (
-    ModelOutput,
-    SampledToken,
-    SamplingParams,
-    ScheduledSequence,
-)
+from triptych.runners.interface.request import ModelOutput, SampledToken
+from triptych.runners.interface.sampling import SamplingParams
 
 # Below this, dividing by the temperature overflows, and sampling is all but greedy anyway.
 GREEDY_BELOW = 1e-5
 BANNED_LOGIT = -3e32  # A score that stays finite, even at the least temperature.
+
+# The options that choose among scores and change none. A greedy row may ignore them.
+DRAW_OPTIONS = frozenset({"temperature", "top_k", "top_p", "min_p", "seeded"})
+PENALTY_OPTIONS = frozenset({"presence_penalty", "frequency_penalty", "repetition_penalty"})
+_RAW_LOGITS_OPTIONS = DRAW_OPTIONS | {"top_logprobs"}  # With only these, scores are the logits.
+# The native kernel only draws. `sample_batch` applies the other options before and after it.
+NATIVE_OPTIONS = _RAW_LOGITS_OPTIONS.union(
+    PENALTY_OPTIONS,
+    {"logit_bias", "allowed_token_ids", "banned_token_ids", "bad_token_sequences", "bad_openings"},
+)
 
 # A family's own limits on the next token. Given scores, the sequence and where its answer starts,
 # it returns new scores. Such a family's logprobs are taken from those, and not from the logits.
@@ -38,125 +47,147 @@ class BadLogitsError(ArithmeticError):
         super().__init__("the model's logits are not finite")
 
 
-def seeded_uniform(seed: int, choice: int, position: int) -> float:
-    """Returns the random number in [0, 1) that samples the token at this position."""
-    digest = blake3(_draw_key(seed, choice, position)).digest(8)
-    return (int.from_bytes(digest, "little") >> 11) / (1 << 53)
+def seeded_bits(row: SamplingRow) -> bytes:
+    """Returns the 64 random bits, in little-endian order, that sample the row's token."""
+    params = row.sampling_params
+    return blake3(_draw_key(params.seed, params.choice, row.end)).digest(8)
 
 
-def seeded_bits(seqs: Sequence[ScheduledSequence]) -> NDArray[np.int64]:
-    """Returns the 64 bits of each sequence's next random number, which `seeded_uniform` scales."""
-    digests = [
-        blake3(_draw_key(params.seed, params.choice, seq.start + len(seq.tokens))).digest(8)
-        for seq in seqs
-        if (params := seq.sampling_params)
-    ]
-    return np.frombuffer(b"".join(digests), "<i8")
+def _seeded_uniform(row: SamplingRow) -> float:
+    """Scales the row's random bits to [0, 1)."""
+    return (int.from_bytes(seeded_bits(row), "little") >> 11) / (1 << 53)
 
 
 def top_token_ids(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
-    """The ids of the largest logits, largest first, and lowest id first among equals."""
+    """Returns the ids of the largest logits: largest first, and lowest id first among equals."""
     count = min(count, len(logits))
     ids = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
     return ids[np.argsort(-logits[ids], kind="stable")[:count]]
 
 
 def sample_next(
-    seq: ScheduledSequence, logits: NDArray[np.float32], processor: LogitsProcessor | None = None
+    row: SamplingRow, logits: NDArray[np.float32], processor: LogitsProcessor | None = None
 ) -> SampledToken | Exception:
-    """Samples a sequence's next token. An error is returned, since it fails this sequence alone."""
-    params = seq.sampling_params
-    assert params
-    try:
-        return sample(logits, params, seq.end, seq.history, seq.grammar_matcher, processor)
-    except (BadLogitsError, GrammarError) as error:
-        return error
+    """Samples a row's token in NumPy. An error is returned, since it fails this sequence alone."""
+    params = row.sampling_params
+    scores = _scores(row, logits, processor)
+    if isinstance(scores, Exception):
+        return scores
+    token = int(scores.argmax())
+    if params.temperature >= GREEDY_BELOW:
+        token = _sample_random(scores - scores[token], params, _seeded_uniform(row))
+    if params.top_logprobs is None:
+        return SampledToken(token)
+    return _with_logprobs(token, scores if processor else logits, params.top_logprobs)
 
 
 def sample_batch(
-    seqs: Sequence[ScheduledSequence],
+    rows: Sequence[SamplingRow],
     logits: NDArray[np.float32],
     processor: LogitsProcessor | None,
-    sample_rows: Callable[[Sequence[tuple[float, ...]], int], list[int]],
+    native_sample: Callable[[Sequence[tuple[float, ...]], int], list[int]],
 ) -> ModelOutput:
-    """Gives what `sample_next` would for each row, with one call of NativeKernels.sample."""
+    """Returns what `sample_next` would for each row, with one call of NativeKernels.sample."""
     output: dict[int, SampledToken | Exception] = {}
-    rows, pending, first_row, stride = [], [], logits.ctypes.data, logits.strides[0]
-    for index, seq in enumerate(seqs):
-        params, position, scores = seq.sampling_params, seq.end, None
-        assert params
-        if processor or seq.grammar_matcher or _has_penalties(params, position):
-            try:
-                limits = seq.history, seq.grammar_matcher, processor
-                scores = np.ascontiguousarray(
-                    _scores(logits[index], params, position, *limits), "f4"
-                )
-            except (BadLogitsError, GrammarError) as error:
-                output[seq.sequence_id] = error
-                continue
-        address = first_row + index * stride if scores is None else scores.ctypes.data
-        if params.temperature < GREEDY_BELOW:
-            rows.append((address, 0.0, 1.0, 0.0, 0.0, 0, 0))
+    native_rows = {}  # By index in the batch.
+    edited = {}  # Keeps edited scores alive, since the kernel gets only their addresses.
+    first_address = logits.ctypes.data
+    stride = logits.strides[0]
+    vocab_size = logits.shape[1]
+    for index, row in enumerate(rows):
+        needs = row.sampling_params.needs(row.end)
+        if needs <= _RAW_LOGITS_OPTIONS and not processor and not row.grammar_matcher:
+            native_rows[index] = _native_row(row, first_address + index * stride, vocab_size)
+        elif needs <= NATIVE_OPTIONS:
+            scores = _scores(row, logits[index], processor)
+            if isinstance(scores, Exception):
+                output[row.sequence_id] = scores
+            else:
+                edited[index] = np.ascontiguousarray(scores, np.float32)
+                native_rows[index] = _native_row(row, edited[index].ctypes.data, vocab_size)
         else:
-            uniform = seeded_uniform(params.seed, params.choice, position)
-            top_k = min(params.top_k, logits.shape[1])
-            rows.append(
-                (address, uniform, params.top_p, params.temperature, params.min_p, top_k, 0)
-            )
-        pending.append((index, params.top_logprobs, scores))  # This keeps the scores alive.
-    for (index, top, scores), token in zip(
-        pending, sample_rows(rows, logits.shape[1]), strict=True
-    ):
-        sequence_id = seqs[index].sequence_id
+            output[row.sequence_id] = sample_next(row, logits[index], processor)
+
+    tokens = native_sample(list(native_rows.values()), vocab_size)
+    for index, token in zip(native_rows, tokens, strict=True):
+        row = rows[index]
+        top_count = row.sampling_params.top_logprobs
         if token < 0:
-            output[sequence_id] = BadLogitsError()
-        elif top is None:
-            output[sequence_id] = SampledToken(token)
+            output[row.sequence_id] = BadLogitsError()
+        elif top_count is None:
+            output[row.sequence_id] = SampledToken(token)
         else:
-            own = scores if processor and scores is not None else logits[index]
-            output[sequence_id] = _with_logprobs(token, own, top)
+            source = edited[index] if processor else logits[index]
+            output[row.sequence_id] = _with_logprobs(token, source, top_count)
     return output
 
 
-def sample(
-    logits: NDArray[np.float32],
-    params: SamplingParams,
-    position: int,
-    history: Sequence[int] = (),
-    matcher: request.GrammarMatcher | None = None,
-    logits_processor: LogitsProcessor | None = None,
-) -> SampledToken:
-    scores = _scores(logits, params, position, history, matcher, logits_processor)
-    token = int(scores.argmax())
-    if params.temperature >= GREEDY_BELOW:
-        uniform = seeded_uniform(params.seed, params.choice, position)
-        token = _sample_random(scores - scores[token], params, uniform)
-    if params.top_logprobs is None:
-        return SampledToken(token)
-    return _with_logprobs(token, scores if logits_processor else logits, params.top_logprobs)
+def _native_row(row: SamplingRow, address: int, vocab_size: int) -> tuple[float, ...]:
+    """Returns the fields of an ops.SAMPLING_ROW, whose scores are at `address`."""
+    params = row.sampling_params
+    if params.temperature < GREEDY_BELOW:
+        return address, 0.0, 1.0, 0.0, 0.0, 0, 0
+    top_k = min(params.top_k, vocab_size)
+    return address, _seeded_uniform(row), params.top_p, params.temperature, params.min_p, top_k, 0
 
 
 def _scores(
-    logits: NDArray[np.float32],
-    params: SamplingParams,
-    position: int,
-    history: Sequence[int],
-    matcher: request.GrammarMatcher | None,
-    logits_processor: LogitsProcessor | None,
-) -> NDArray[np.float32]:
-    """The logits after penalties, the family's limits and the grammar's mask."""
+    row: SamplingRow, logits: NDArray[np.float32], processor: LogitsProcessor | None
+) -> NDArray[np.float32] | Exception:
+    """Returns the logits after penalties, bans, the family's limits and the grammar's mask."""
     if not np.isfinite(logits.max()):
-        raise BadLogitsError
+        return BadLogitsError()
     scores = logits
-    if _has_penalties(params, position):
-        scores = _apply_penalties(logits, params, position, history)
-    if logits_processor:
-        scores = logits_processor(scores, history, params.answer_start)
-    if matcher:
-        bits = np.frombuffer(matcher.token_bitmask(history), np.uint8)
+    if not row.sampling_params.needs(row.end) <= _RAW_LOGITS_OPTIONS:
+        scores = logits.copy()
+        _apply_penalties(scores, row)
+        _apply_bans(scores, row)
+    if processor:
+        scores = processor(scores, row.history, row.sampling_params.answer_start)
+    if row.grammar_matcher:
+        try:
+            bits = np.frombuffer(row.grammar_matcher.token_bitmask(row.history), np.uint8)
+        except GrammarError as error:
+            return error
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little")
         scores = np.where(allowed, scores, -np.inf)
     return scores
+
+
+def _apply_penalties(scores: NDArray[np.float32], row: SamplingRow) -> None:
+    """Applies the biases and the penalties, in place."""
+    params = row.sampling_params
+    scores[list(params.logit_bias)] += np.array(list(params.logit_bias.values()), np.float32)
+    penalty = np.float32(params.repetition_penalty)
+    if penalty != 1:
+        seen = np.array(row.history, np.intp)
+        seen = seen[seen < len(scores)]  # A placeholder may lie beyond the logits.
+        scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+    if params.presence_penalty or params.frequency_penalty:
+        answer = np.array(row.history[params.answer_start :], np.intp)
+        ids, counts = np.unique(answer, return_counts=True)
+        penalties = params.presence_penalty + params.frequency_penalty * counts
+        scores[ids] -= penalties.astype(np.float32)
+
+
+def _apply_bans(scores: NDArray[np.float32], row: SamplingRow) -> None:
+    """Lowers the scores of the tokens that may not come next, in place."""
+    params = row.sampling_params
+    if row.end < params.banned_until:
+        scores[list(params.banned_token_ids)] = BANNED_LOGIT
+    for *head, last in params.bad_token_sequences:
+        start = len(row.history) - len(head)
+        if start >= params.answer_start and list(row.history[start:]) == head:
+            scores[last] = BANNED_LOGIT
+    for *head, last in params.bad_openings:
+        is_next = row.end == params.answer_start + len(head)
+        if is_next and list(row.history[params.answer_start :]) == head:
+            scores[last] = BANNED_LOGIT
+    if params.allowed_token_ids:
+        allowed = list(params.allowed_token_ids)
+        kept = scores[allowed]
+        scores.fill(-np.inf)
+        scores[allowed] = kept
 
 
 def _with_logprobs(token: int, logits: NDArray[np.float32], top_count: int) -> SampledToken:
@@ -164,43 +195,6 @@ def _with_logprobs(token: int, logits: NDArray[np.float32], top_count: int) -> S
     logprobs -= np.log(np.exp(logprobs).sum())
     top = top_token_ids(logits, top_count).tolist() if top_count else []
     return SampledToken(token, float(logprobs[token]), top, logprobs[top].tolist())
-
-
-def _has_penalties(params: SamplingParams, position: int) -> bool:
-    """Whether any penalty, bias or ban applies at this position."""
-    banned = position < params.banned_until or params.restricts_tokens
-    return banned or bool(params.logit_bias) or params.has_penalties
-
-
-def _apply_penalties(
-    logits: NDArray[np.float32], params: SamplingParams, position: int, history: Sequence[int]
-) -> NDArray[np.float32]:
-    """Returns a copy with the biases and penalties."""
-    banned = params.banned_token_ids if position < params.banned_until else ()
-    scores = logits.copy()
-    scores[list(params.logit_bias)] += np.array(list(params.logit_bias.values()), np.float32)
-    if (penalty := np.float32(params.repetition_penalty)) != 1:
-        seen = np.array(history, np.intp)
-        seen = seen[seen < len(scores)]  # A placeholder may lie beyond the logits.
-        scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
-    if params.presence_penalty or params.frequency_penalty:
-        answer = np.array(history[params.answer_start :], np.intp)
-        ids, counts = np.unique(answer, return_counts=True)
-        penalties = params.presence_penalty + params.frequency_penalty * counts
-        scores[ids] -= penalties.astype(np.float32)
-    scores[list(banned)] = BANNED_LOGIT
-    for *head, last in params.bad_token_sequences:
-        start = len(history) - len(head)
-        if start >= params.answer_start and list(history[start:]) == head:
-            scores[last] = BANNED_LOGIT
-    for *head, last in params.bad_openings:
-        is_next = position == params.answer_start + len(head)
-        if is_next and list(history[params.answer_start :]) == head:
-            scores[last] = BANNED_LOGIT
-    if allowed := list(params.allowed_token_ids):
-        kept, scores = scores[allowed], np.full_like(scores, -np.inf)
-        scores[allowed] = kept
-    return scores
 
 
 def _sample_random(logits: NDArray[np.float32], params: SamplingParams, uniform: float) -> int:

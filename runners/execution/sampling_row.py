@@ -9,7 +9,7 @@ from triptych.runners.interface.sampling import SamplingParams
 
 
 class SamplingRow(Protocol):
-    """A request whose next token is due. A sampler changes no row, and keeps none after a call."""
+    """A request whose next token is due. A sampler only reads it, and only during the step."""
 
     @property
     def sequence_id(self) -> int: ...

@@ -1,39 +1,96 @@
-"""How a request's tokens are sampled."""
+"""Declares each sampling option: its type, its bounds and its neutral value."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import math
+import sys
+from collections.abc import Mapping, Sequence, Sized
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Annotated, get_type_hints
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The values that a client may give an option, ends included. They hold for a map's values."""
+
+    least: float
+    most: float
+    wording: str = ""
+
+    def __contains__(self, value: float) -> bool:
+        return self.least <= value <= self.most
+
+    def __str__(self) -> str:
+        return self.wording or f"from {self.least} to {self.most}"
+
+
+FINITE = Bounds(0, sys.float_info.max, "a finite number, 0 or more")
+COUNT_OR_ALL = Bounds(-1, math.inf, "positive, or 0 or -1 for all tokens")
+NONZERO_SHARE = Bounds(math.ulp(0), 1, "above 0 and at most 1")
+LOGPROB_COUNT = Bounds(0, 20, "0 to 20")
 
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """How tokens are sampled. A top_k of 0 means all; a top_logprobs of None, no logprobs."""
+    """How a request's tokens are sampled. Each default is neutral: it asks for nothing.
 
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
+    A field that has the name of one in inference.proto's Sampling is the client's option. By that
+    name it is read, checked against its Bounds, and carried to the replica. A sampler that does
+    not list a field leaves the rows that use it to the NumPy sampler.
+    """
+
+    temperature: Annotated[float, FINITE] = 0.0
+    top_k: Annotated[int, COUNT_OR_ALL] = 0  # The gateway turns -1 into 0.
+    top_p: Annotated[float, NONZERO_SHARE] = 1.0
     seed: int = 0
-    top_logprobs: int | None = None
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    answer_start: int = 0  # Presence and frequency penalties count tokens from this position on.
+    top_logprobs: Annotated[int | None, LOGPROB_COUNT] = None  # None means no logprobs.
+    min_p: Annotated[float, Bounds(0, 1)] = 0.0
+    presence_penalty: Annotated[float, Bounds(-2, 2)] = 0.0
+    frequency_penalty: Annotated[float, Bounds(-2, 2)] = 0.0
+    repetition_penalty: Annotated[float, Bounds(0.01, 100)] = 1.0
+    logit_bias: Annotated[Mapping[int, float], Bounds(-100, 100)] = field(default_factory=dict)
+    allowed_token_ids: Sequence[int] = ()  # If any, no other token is sampled.
+    prompt_logprobs: Annotated[int | None, LOGPROB_COUNT] = None  # For the prompt's own tokens.
+
+    # The gateway derives the other fields, and lm.proto's SamplingParams has one for each.
+    answer_start: int = 0  # The position of the answer's first token.
+    choice: int = 0  # The index among all of a request's answers, which keys the random numbers.
+    seeded: bool = False  # The client chose the seed, so the sampler must draw from it.
     banned_token_ids: Sequence[int] = ()  # These are not sampled before position banned_until.
     banned_until: int = 0
-    choice: int = 0  # The index among all of a request's answers, which keys the random numbers.
-    seeded: bool = False  # The client chose the seed, and so counts on it.
-    allowed_token_ids: Sequence[int] = ()  # If any, no other token is sampled.
     bad_token_sequences: Sequence[Sequence[int]] = ()  # The answer completes none of these.
-    prompt_logprobs: int | None = None  # Like top_logprobs, for the prompt's own tokens.
+    bad_openings: Sequence[Sequence[int]] = ()  # The answer begins with none of these.
     scored_token_id: int | None = None  # Prompt logprobs are of this token, at every position.
     aligned_rows: int = 0  # If any, the prompt is aligned with so many rows of its media.
-    bad_openings: Sequence[Sequence[int]] = ()  # The answer begins with none of these.
 
-    @property
-    def restricts_tokens(self) -> bool:
-        return bool(self.allowed_token_ids or self.bad_token_sequences or self.bad_openings)
+    def needs(self, position: int) -> frozenset[str]:
+        """Returns the options that a sampler must have, to sample the token at this position."""
+        if position < self.banned_until:
+            return self._lasting_needs | {"banned_token_ids"}
+        return self._lasting_needs
 
-    @property
-    def has_penalties(self) -> bool:
-        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+    @cached_property
+    def _lasting_needs(self) -> frozenset[str]:
+        names = (
+            each.name
+            for each in fields(self)
+            if not _is_neutral(getattr(self, each.name), each.default)
+        )
+        return frozenset(names) - _NO_LASTING_NEED
+
+
+# These fields only qualify another, hold for part of an answer, or concern the prompt.
+_NO_LASTING_NEED = {
+    *("seed", "choice", "answer_start"),
+    *("banned_token_ids", "banned_until"),
+    *("prompt_logprobs", "scored_token_id", "aligned_rows"),
+}
+
+BOUNDS: dict[str, Bounds] = {
+    name: hint.__metadata__[0]
+    for name, hint in get_type_hints(SamplingParams, include_extras=True).items()
+    if hasattr(hint, "__metadata__")
+}
+
+
+def _is_neutral(value: object, default: object) -> bool:
+    return not value if isinstance(value, Sized) else value == default

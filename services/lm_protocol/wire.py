@@ -1,8 +1,13 @@
 """Requests and tokens, to and from the LM protocol's messages."""
 
+from collections.abc import Mapping, MutableSequence
 from dataclasses import fields
+from typing import Any
+
+from google.protobuf.message import Message
 
 from triptych.protos.internal import lm_pb2
+from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.interface.request import MediaItem, SampledToken, Unit
 from triptych.runners.interface.sampling import SamplingParams
 
@@ -10,7 +15,9 @@ from triptych.runners.interface.sampling import SamplingParams
 # falls behind gets several steps in a frame, and catches up by writing several tokens at a time.
 WINDOW_TOKENS = 256
 
-_SAMPLING_FIELDS = [field.name for field in fields(SamplingParams)]
+_SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
+_OPTIONS = _SAMPLING_FIELDS & set(api.Sampling.DESCRIPTOR.fields_by_name)
+_DERIVED_FIELDS = _SAMPLING_FIELDS - _OPTIONS
 _SEQUENCE_FIELDS = ("bad_token_sequences", "bad_openings")
 
 
@@ -25,22 +32,33 @@ def read_item(item: lm_pb2.PromptItem) -> MediaItem:
 
 
 def sampling_params_message(params: SamplingParams) -> lm_pb2.SamplingParams:
-    values = dict(vars(params))
+    options = {name: getattr(params, name) for name in _OPTIONS}
+    derived = {name: getattr(params, name) for name in _DERIVED_FIELDS}
     for name in _SEQUENCE_FIELDS:
-        values[name] = [{"ids": ids} for ids in values[name]]
-    return lm_pb2.SamplingParams(**values)
+        derived[name] = [{"ids": ids} for ids in derived[name]]
+    return lm_pb2.SamplingParams(options=api.Sampling(**options), **derived)
 
 
-def read_sampling_params(params: lm_pb2.SamplingParams) -> SamplingParams:
-    values = {name: getattr(params, name) for name in _SAMPLING_FIELDS}
-    for name in ("top_logprobs", "prompt_logprobs", "scored_token_id"):
-        values[name] = values[name] if params.HasField(name) else None
-    values["logit_bias"] = dict(params.logit_bias)
-    values["banned_token_ids"] = tuple(params.banned_token_ids)
-    values["allowed_token_ids"] = tuple(params.allowed_token_ids)
-    for name in _SEQUENCE_FIELDS:
-        values[name] = [tuple(each.ids) for each in values[name]]
+def read_sampling_params(message: lm_pb2.SamplingParams) -> SamplingParams:
+    values = sampling_values(message.options) | sampling_values(message)
+    for name in values.keys() & _SEQUENCE_FIELDS:
+        values[name] = tuple(tuple(each.ids) for each in values[name])
     return SamplingParams(**values)
+
+
+def sampling_values(message: Message) -> dict[str, Any]:
+    """Returns the fields of SamplingParams that a message sets, as plain Python values."""
+    return {
+        field.name: _plain(value)
+        for field, value in message.ListFields()
+        if field.name in _SAMPLING_FIELDS
+    }
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return tuple(value) if isinstance(value, MutableSequence) else value
 
 
 def token_message(token: SampledToken) -> lm_pb2.SampledToken:

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from triptych.runners.backends.neuron.compile_options import GLOBAL_TOP_K
-from triptych.runners.execution.sampling import GREEDY_BELOW, sample_next
+from triptych.runners.execution.sampling import DRAW_OPTIONS, GREEDY_BELOW, sample_next
 from triptych.runners.execution.sampling_row import SamplingRow
 from triptych.runners.interface.request import SampledToken
 
+# The SDK's sampler takes no seed, and its top_p drops the token that crosses the limit, which
+# every other sampler keeps.
+OPTIONS = frozenset({"temperature", "top_k"})
 # The SDK gives a logit of -3000 to tokens past top_k, so a higher temperature would let them in.
 MAX_TEMPERATURE = 100
 
@@ -55,13 +58,13 @@ class NeuronSampler:
 def _sdk_settings(row: SamplingRow) -> SdkSettings | None:
     """Returns None if the host must sample this row."""
     params = row.sampling_params
-    masked = row.end < params.banned_until or row.grammar_matcher or params.restricts_tokens
-    if masked or params.has_penalties or params.logit_bias or params.top_logprobs is not None:
+    is_greedy = params.temperature < GREEDY_BELOW
+    options = DRAW_OPTIONS if is_greedy else OPTIONS
+    if row.grammar_matcher or not params.needs(row.end) <= options:
         return None
-    if params.temperature < GREEDY_BELOW:
+    if is_greedy:
         return GREEDY
-    if params.seeded or params.min_p or params.temperature > MAX_TEMPERATURE:
-        return None
-    if params.top_p < 1 or not 0 < params.top_k <= GLOBAL_TOP_K:
+    # To the SDK, a top_k of 0 means a token sampled uniformly.
+    if params.temperature > MAX_TEMPERATURE or not 0 < params.top_k <= GLOBAL_TOP_K:
         return None
     return SdkSettings(top_k=params.top_k, temperature=params.temperature)

@@ -1,19 +1,27 @@
-"""A request's sampling options, with their defaults and ranges."""
+"""Validates a request's sampling options, and fills in the model's defaults."""
 
 import math
 import secrets
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.runners.interface.sampling import SamplingParams
+from triptych.runners.interface.sampling import BOUNDS, Bounds, SamplingParams
 from triptych.services.gateway.request.errors import invalid
+from triptych.services.lm_protocol.wire import sampling_values
 
-MAX_TOP_LOGPROBS = 20
-MAX_STOPS, MAX_STOP_LENGTH = 64, 256
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 256
 MAX_NAMED_TOKENS = 4096
 MAX_CHOICES = 128
 MAX_BAD_WORDS = 256
+
+_TOKEN_ID_FIELDS = [
+    name
+    for name in api.Sampling.DESCRIPTOR.fields_by_name
+    if name == "logit_bias" or name.endswith("_token_ids")
+]
 
 
 @dataclass(frozen=True)
@@ -33,7 +41,11 @@ class SamplingOptions:
 
 
 def default_sampling(generation_config: dict[str, Any]) -> api.Sampling:
-    """Reads a checkpoint's sampling defaults. Any that it lacks are as in OpenAI's API."""
+    """Reads a checkpoint's sampling defaults. Any that it lacks are as in OpenAI's API.
+
+    A resume token holds a digest of the result, so a new option must stay unset unless the
+    checkpoint sets it.
+    """
     config = {key: value for key, value in generation_config.items() if value is not None}
     return api.Sampling(
         temperature=config.get("temperature", 1.0) if config.get("do_sample", True) else 0.0,
@@ -51,25 +63,18 @@ def read_sampling(
     sampling = api.Sampling()
     sampling.CopyFrom(model.default_sampling)
     sampling.MergeFrom(given)
-    _check_ranges(sampling, least_tokens=0 if returns_prompt else 1)
-    _check_tokens(sampling, model.vocabulary_size)
-    params = SamplingParams(
-        sampling.temperature,
-        max(0, sampling.top_k),
-        sampling.top_p,
-        sampling.seed if sampling.HasField("seed") else secrets.randbits(63),
-        sampling.top_logprobs if sampling.logprobs else None,
-        sampling.min_p,
-        sampling.presence_penalty,
-        sampling.frequency_penalty,
-        sampling.repetition_penalty,
-        dict(sampling.logit_bias),
-        seeded=sampling.HasField("seed"),
-        allowed_token_ids=tuple(sampling.allowed_token_ids),
-        prompt_logprobs=sampling.prompt_logprobs if sampling.HasField("prompt_logprobs") else None,
-    )
+    _check_texts("stop", sampling.stop, MAX_STOPS)
+    _check_texts("bad_words", sampling.bad_words, MAX_BAD_WORDS)
+    _check_token_ids(sampling, model.vocabulary_size)
+    _check_bounds(sampling, least_tokens=0 if returns_prompt else 1)
+    values = sampling_values(sampling) | {
+        "top_k": max(0, sampling.top_k),
+        "seed": sampling.seed if sampling.HasField("seed") else secrets.randbits(63),
+        "seeded": sampling.HasField("seed"),
+        "top_logprobs": sampling.top_logprobs if sampling.logprobs else None,
+    }
     return SamplingOptions(
-        params,
+        sampling_params=SamplingParams(**values),
         max_tokens=sampling.max_tokens if sampling.HasField("max_tokens") else None,
         stops=tuple(filter(None, sampling.stop)),
         ignore_eos=sampling.ignore_eos,
@@ -83,43 +88,38 @@ def read_sampling(
     )
 
 
-def _check_ranges(s: api.Sampling, least_tokens: int) -> None:
-    most_tokens = s.max_tokens if s.HasField("max_tokens") else math.inf
-    for field, valid, rule in (
-        ("max_tokens", most_tokens >= least_tokens, f"at least {least_tokens}"),
-        ("temperature", 0 <= s.temperature < math.inf, "a finite number, 0 or more"),
-        ("top_k", s.top_k >= -1, "positive, or 0 or -1 for all tokens"),
-        ("top_p", 0 < s.top_p <= 1, "above 0 and at most 1"),
-        ("n", 1 <= s.n <= MAX_CHOICES or not s.HasField("n"), f"from 1 to {MAX_CHOICES}"),
-        ("min_p", 0 <= s.min_p <= 1, "from 0 to 1"),
-        ("presence_penalty", -2 <= s.presence_penalty <= 2, "from -2 to 2"),
-        ("frequency_penalty", -2 <= s.frequency_penalty <= 2, "from -2 to 2"),
-        ("repetition_penalty", 0.01 <= s.repetition_penalty <= 100, "from 0.01 to 100"),
-        ("min_tokens", 0 <= s.min_tokens <= most_tokens, "from 0 to max_tokens"),
-        ("top_logprobs", 0 <= s.top_logprobs <= MAX_TOP_LOGPROBS, f"0 to {MAX_TOP_LOGPROBS}"),
-        ("top_logprobs", s.logprobs or not s.top_logprobs, "0 unless logprobs is true"),
-        ("prompt_logprobs", 0 <= s.prompt_logprobs <= MAX_TOP_LOGPROBS, f"0 to {MAX_TOP_LOGPROBS}"),
-    ):
-        if not valid:
-            raise invalid(field, f"must be {rule}, not {getattr(s, field)}")
-    for field, texts, most in (
-        ("stop", s.stop, MAX_STOPS),
-        ("bad_words", s.bad_words, MAX_BAD_WORDS),
-    ):
-        if len(texts) > most:
-            raise invalid(field, f"must have at most {most} strings, not {len(texts)}")
-        if (longest := max(map(len, texts), default=0)) > MAX_STOP_LENGTH:
-            raise invalid(field, f"must be at most {MAX_STOP_LENGTH} characters, not {longest}")
+def _check_bounds(sampling: api.Sampling, least_tokens: int) -> None:
+    most_tokens = sampling.max_tokens if sampling.HasField("max_tokens") else math.inf
+    # The options that only the gateway reads have their bounds here.
+    bounds = BOUNDS | {
+        "max_tokens": Bounds(least_tokens, math.inf, f"at least {least_tokens}"),
+        "min_tokens": Bounds(0, most_tokens, "from 0 to max_tokens"),
+        "n": Bounds(1, MAX_CHOICES),
+    }
+    for field, given in sampling.ListFields():
+        if field.name in bounds:
+            for value in given.values() if isinstance(given, Mapping) else [given]:
+                if value not in bounds[field.name]:
+                    raise invalid(field.name, f"must be {bounds[field.name]}, not {value}")
+    if sampling.top_logprobs and not sampling.logprobs:
+        cause = f"must be 0 unless logprobs is true, not {sampling.top_logprobs}"
+        raise invalid("top_logprobs", cause)
 
 
-def _check_tokens(s: api.Sampling, vocab_size: int) -> None:
-    for field in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
-        ids = getattr(s, field)
+def _check_texts(field: str, texts: Sequence[str], most: int) -> None:
+    if len(texts) > most:
+        raise invalid(field, f"must have at most {most} strings, not {len(texts)}")
+    longest = max(map(len, texts), default=0)
+    if longest > MAX_STOP_LENGTH:
+        raise invalid(field, f"must be at most {MAX_STOP_LENGTH} characters, not {longest}")
+
+
+def _check_token_ids(sampling: api.Sampling, vocab_size: int) -> None:
+    for field in _TOKEN_ID_FIELDS:
+        ids = getattr(sampling, field)
         most = vocab_size if field == "allowed_token_ids" else MAX_NAMED_TOKENS
         if len(ids) > most:
             raise invalid(field, f"must name at most {most} tokens, not {len(ids)}")
-        if (largest := max(ids, default=0)) >= vocab_size:
+        largest = max(ids, default=0)
+        if largest >= vocab_size:
             raise invalid(field, f"token ids must be below {vocab_size}, not {largest}")
-    for bias in s.logit_bias.values():
-        if not -100 <= bias <= 100:
-            raise invalid("logit_bias", f"must be from -100 to 100, not {bias}")

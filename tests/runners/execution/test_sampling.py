@@ -14,10 +14,15 @@ from transformers import (
 from triptych.runners.backends.cpu.build import library_path
 from triptych.runners.backends.cpu.kernels import NativeKernels
 from triptych.runners.backends.cpu.library import FOLDER, usable_variants
-from triptych.runners.execution.sampling import BadLogitsError, sample, sample_batch, sample_next
-from triptych.runners.interface.request import SamplingParams, ScheduledSequence
+from triptych.runners.execution.sampling import BadLogitsError, sample_batch, sample_next
+from triptych.runners.execution.sampling_row import PlainRow
+from triptych.runners.interface.sampling import SamplingParams
 
 LOGITS = np.random.default_rng(0).normal(0, 2, 30).astype(np.float32)
+
+
+def sample(logits, params, position):
+    return sample_next(PlainRow(0, params, range(position)), logits)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +50,9 @@ def test_presence_and_frequency_count_only_the_answer():
     logits, history = np.array([3, 2.1, 1.4, 0], np.float32), [2, 2, 2, 0, 0, 1]
 
     def greedy(**penalties):
-        return sample(logits, SamplingParams(answer_start=3, **penalties), 6, history).id
+        return sample_next(
+            PlainRow(0, SamplingParams(answer_start=3, **penalties), history), logits
+        ).id
 
     assert [greedy(frequency_penalty=x) for x in (0.5, 1)] == [0, 2]
     assert [greedy(presence_penalty=x) for x in (1.5, 1.7)] == [0, 2]
@@ -58,7 +65,8 @@ def test_a_sample_depends_on_seed_and_position_alone():
         ]
 
     assert tokens(-5) == tokens(-5) != tokens(6)
-    assert len(set(tokens(6))) > 5
+    # A seed keeps its answer from one release to the next.
+    assert tokens(6) == [22, 25, 27, 19, 25, 29, 23, 7, 14, 2, 9, 10, 1, 17, 21, 23, 6, 21, 11, 6]
 
 
 @pytest.mark.parametrize(
@@ -82,8 +90,8 @@ def test_logprobs_are_those_before_temperature():
 
 
 def test_nan_is_an_error():
-    with pytest.raises(BadLogitsError):
-        sample(np.array([0, np.nan], np.float32), SamplingParams(), 0)
+    result = sample(np.array([0, np.nan], np.float32), SamplingParams(), 0)
+    assert isinstance(result, BadLogitsError)
 
 
 class EvenTokens:
@@ -109,7 +117,7 @@ def random_sequence(rng, number, vocabulary):
         banned_until=rng.choice([0, 0, 99]),
     )
     matcher = EvenTokens(vocabulary) if rng.random() < 0.2 else None
-    return ScheduledSequence(number, 3, [1], [], params, [0, 1, 2, 1], matcher)
+    return PlainRow(number, params, [0, 1, 2, 1], matcher)
 
 
 @pytest.mark.parametrize("vocabulary", [3, 30, 257, 5000, 49_153])
@@ -130,6 +138,6 @@ def test_bad_logits_fail_their_row_of_a_batch_alone(native, bad, at):
     logits[0, at] = logits[1, at] = bad
     logits[2, 7] = 1
     params = [SamplingParams(1.0), SamplingParams(logit_bias={1: 1}), SamplingParams()]
-    seqs = [ScheduledSequence(n, 0, [0], [], each) for n, each in enumerate(params)]
+    seqs = [PlainRow(n, each, [0]) for n, each in enumerate(params)]
     output = sample_batch(seqs, logits, None, native)
     assert (type(output[0]), type(output[1]), output[2].id) == (BadLogitsError, BadLogitsError, 7)

@@ -8,9 +8,9 @@ from pydantic import Field, ValidationError
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.gateway.api.openai import messages as parts
 from triptych.services.gateway.api.openai.messages import Int32, StrictModel, UInt32
+from triptych.services.gateway.api.openai.proto_fields import Int64 as Int64
+from triptych.services.gateway.api.openai.proto_fields import with_fields_of
 from triptych.services.gateway.request.errors import invalid
-
-Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 
 
 def _listed(value: Any) -> Any:
@@ -61,33 +61,18 @@ class Prediction(StrictModel):
     content: Annotated[list[PredictedText], parts.widened(_text_parts, list[PredictedText] | str)]
 
 
+# Each route spells logprobs in its own way.
+@with_fields_of(api.Sampling.DESCRIPTOR, but=("logprobs", "top_logprobs"))
 class CompletionBody(CommonBody):
     """The fields that chat and text completions share."""
 
     # The answer's text is always its tokens' own bytes, with no spaces added.
     ignored_fields = (*CommonBody.ignored_fields, "spaces_between_special_tokens")
-    n: Int32 | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    max_tokens: Int32 | None = None
-    temperature: float | None = None
-    top_k: Int32 | None = None
-    top_p: float | None = None
-    seed: Int64 | None = None
+    # These two sampling options take other values over HTTP than their protobuf types do.
     stop: Annotated[list[str], parts.widened(_listed, list[str] | str)] = []
-    ignore_eos: bool | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: dict[UInt32, float] = {}
-    min_tokens: Int32 | None = None
-    stop_token_ids: list[UInt32] = []
-    bad_words: list[str] = []
     allowed_token_ids: Annotated[list[UInt32], Field(min_length=1)] | None = None
-    skip_special_tokens: bool | None = None
-    include_stop_str_in_output: bool | None = None
-    prompt_logprobs: Int32 | None = None
     return_token_ids: bool = False
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Int32 = 0
@@ -110,15 +95,13 @@ class CompletionBody(CommonBody):
 
     def to_request(self) -> api.GenerateRequest:
         constraint = self.response_format.to_message()
-        if (structured := self._structured_outputs()) and (
-            other := structured.to_message()
-        ).ByteSize():
+        structured = self._structured_outputs()
+        if structured and structured.to_message().ByteSize():
             if constraint.json_schema:
                 raise invalid("structured_outputs", "cannot be used with response_format")
-            constraint = other
-        sampling = api.Sampling(**{name: getattr(self, name) for name in SAMPLING_FIELDS})
+            constraint = structured.to_message()
         return api.GenerateRequest(
-            sampling=sampling,
+            sampling=api.Sampling(**self.model_dump(include=SAMPLING_FIELDS)),
             constraint=constraint,
             add_special_tokens=self.add_special_tokens,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
@@ -172,9 +155,14 @@ class ChatBody(CompletionBody, ChatFields):
     top_logprobs: Int32 | None = None
 
     def to_request(self) -> api.GenerateRequest:
-        self.write_into(request := super().to_request())
-        own: dict[str, Any] = {"logprobs": self.logprobs, "top_logprobs": self.top_logprobs}
-        request.sampling.MergeFrom(api.Sampling(max_tokens=self.max_completion_tokens, **own))
+        request = super().to_request()
+        self.write_into(request)
+        own = api.Sampling(
+            max_tokens=self.max_completion_tokens,
+            logprobs=self.logprobs,
+            top_logprobs=self.top_logprobs,
+        )
+        request.sampling.MergeFrom(own)
         return request
 
 
@@ -193,10 +181,14 @@ class TextBody(CompletionBody):
         request.return_prompt |= self.echo
         if self.parse_special_tokens is not None:
             request.parse_special_tokens = self.parse_special_tokens
-        if self.echo and self.logprobs is not None and self.prompt_logprobs is None:
+        if (
+            self.echo
+            and self.logprobs is not None
+            and not request.sampling.HasField("prompt_logprobs")
+        ):
             request.sampling.prompt_logprobs = self.logprobs
         if self.logprobs is not None:
-            request.sampling.logprobs, request.sampling.top_logprobs = True, self.logprobs
+            request.sampling.MergeFrom(api.Sampling(logprobs=True, top_logprobs=self.logprobs))
         return request
 
 
@@ -207,7 +199,8 @@ class TokenizeBody(CommonBody, ChatFields):
 
     def to_request(self) -> api.GenerateRequest:
         own = self.model_dump(include={"add_special_tokens", "parse_special_tokens"})
-        self.write_into(request := api.GenerateRequest(**own, **self.common()))
+        request = api.GenerateRequest(**own, **self.common())
+        self.write_into(request)
         if self.prompt is not None:
             request.prompt.CopyFrom(api.Prompt(text=self.prompt))
         return request

@@ -2,6 +2,7 @@ import os
 import random
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ import torch
 from support.hardware import ON_GPU
 from support.processes import ROOT
 from triptych.runners.execution.sampling import BadLogitsError, sample_next
-from triptych.runners.interface.request import SamplingParams, ScheduledSequence
+from triptych.runners.execution.sampling_row import PlainRow
+from triptych.runners.interface.sampling import SamplingParams
 
 SIZE = 64
 CHOICES = {
@@ -24,6 +26,7 @@ CHOICES = {
     "repetition_penalty": [1, 1.6],
     "logit_bias": [{}, {3: 4.0, 9: -100}],
     "banned_token_ids": [(), range(20)],
+    "allowed_token_ids": [(), (), (), range(10, 40)],
 }
 
 
@@ -59,12 +62,10 @@ def test_it_samples_what_the_host_samples_as_sequences_come_and_go(gpu, sampler,
     for step in range(steps):
         if step % 2 == 0:  # A batch's second step finds its settings on the device.
             members = chance.sample(range(step // 4, step // 4 + 12), 8)
-        seqs = []
-        for n in members:
-            own, matcher = histories[n], None if n % 5 else EvenTokens()
-            seqs.append(
-                ScheduledSequence(n, len(own) - 1, own[-1:], [], all_params[n], own, matcher)
-            )
+        seqs = [
+            PlainRow(n, all_params[n], histories[n], None if n % 5 else EvenTokens())
+            for n in members
+        ]
         logits = torch.randn(8, SIZE, generator=generator) * 2
         results = sampler.sample(seqs, logits.to(gpu.device))
         for seq, row in zip(seqs, logits.numpy(), strict=True):
@@ -74,10 +75,40 @@ def test_it_samples_what_the_host_samples_as_sequences_come_and_go(gpu, sampler,
             histories[seq.sequence_id].append(ours.id)
 
 
+def test_steps_run_ahead_beside_a_row_that_the_host_samples(gpu, sampler):
+    logits = torch.linspace(1, 0, SIZE).repeat(2, 1)
+    all_params = [
+        SamplingParams(answer_start=1, presence_penalty=2),
+        SamplingParams(answer_start=1, bad_token_sequences=[[0], [1, 1], [2, 1], [2, 2]]),
+    ]
+    histories = [[9], [9]]
+    rows = [PlainRow(n, all_params[n], histories[n]) for n in range(2)]
+    output = sampler.sample(rows, logits.to(gpu.device))
+    for end in (2, 3, 4):
+        rows = [
+            SimpleNamespace(
+                sequence_id=n,
+                sampling_params=all_params[n],
+                end=end,
+                history=histories[n],
+                grammar_matcher=None,
+                is_ahead=True,
+            )
+            for n in range(2)
+        ]
+        fed = sampler.pending_tokens(rows).tolist()
+        following = sampler.sample(rows, logits.to(gpu.device))
+        for n in range(2):
+            assert fed[n] == output[n].id
+            histories[n].append(output[n].id)
+        output = following
+    assert histories == [[9, 0, 1, 2], [9, 1, 2, 3]]
+
+
 def test_logits_that_are_not_finite_fail_their_row_alone(gpu, sampler):
     logits = torch.eye(SIZE)[:2] * 99
     logits[0, 5] = torch.nan
-    seqs = [ScheduledSequence(n, 0, [0], [], SamplingParams(1.0, top_p=0.5), [0]) for n in range(2)]
+    seqs = [PlainRow(n, SamplingParams(1.0, top_p=0.5), [0]) for n in range(2)]
     results = sampler.sample(seqs, logits.to(gpu.device))
     assert isinstance(results[0], BadLogitsError)
     assert results[1].id == 1
@@ -106,7 +137,7 @@ def test_ties_and_extremes_over_several_blocks(gpu, monkeypatch, rows):
         )
         for n in range(rows)
     ]
-    seqs = [ScheduledSequence(n, 0, [0], [], params) for n, params in enumerate(all_params)]
+    seqs = [PlainRow(n, params, [0]) for n, params in enumerate(all_params)]
     ours = sampler.Sampler(GpuKernels(gpu, "float32"), rows, size)
     results = ours.sample(seqs, torch.from_numpy(logits).to(gpu.device))
     assert list(results.values()) == list(map(sample_next, seqs, logits))
