@@ -41,22 +41,27 @@ class Service(Protocol):
 
 
 class StallClock:
-    """Entered around each step, to time how long that has gone without finishing any operation."""
+    """Times how long a step has run without finishing any operation. Enter it around each step."""
 
     def __init__(self, progress: Callable[[], int]) -> None:
-        self._progress, self._seen = progress, 0
-        self._running, self._since = False, 0.0
+        self._progress = progress
+        self._seen = 0
+        self._running = False
+        self._since = 0.0
 
     def __enter__(self) -> None:
-        self._since, self._running = time.monotonic(), True
+        self._since = time.monotonic()
+        self._running = True
 
     def __exit__(self, *_: object) -> None:
         self._running = False
 
     @property
     def seconds(self) -> float:
-        if (progress := self._progress()) != self._seen:
-            self._seen, self._since = progress, time.monotonic()
+        progress = self._progress()
+        if progress != self._seen:
+            self._seen = progress
+            self._since = time.monotonic()
         return time.monotonic() - self._since if self._running else 0.0
 
 

@@ -1,12 +1,12 @@
 """The gateway's Prometheus metrics: its own counts, and the figures that replicas report to it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from triptych.protos.v1.admin_pb2 import ClusterStatus
+from triptych.protos.v1.admin_pb2 import ClusterStatus, ReplicaStatus
 
 BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100)
 # The replicas' gauges that only grow, and so are exported as counters.
@@ -14,18 +14,22 @@ MONOTONIC_GAUGES = ("busy_seconds", "preemptions", "units_encoded", "evictions")
 CHANGE_CAUSES = ("config", "pin", "load", "slo", "devices")
 TOLERANT_ROUTES = ("/v1/responses", "/v1/messages", "/v1/messages/count_tokens")
 
+Samples = Iterable[tuple[dict[str, str], float]]  # Each has labels and a value.
+
 
 class Metrics:
     """One model's counters and histograms."""
 
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
+        self.registry = CollectorRegistry()
 
         def counter(name: str, doc: str, *labels: str) -> Counter:
-            return Counter(f"triptych_{name}", doc, labels, registry=registry)
+            return Counter(f"triptych_{name}", doc, labels, registry=self.registry)
 
         def seconds(name: str, doc: str, *labels: str) -> Histogram:
-            return Histogram(f"triptych_{name}", doc, labels, buckets=BUCKETS, registry=registry)
+            return Histogram(
+                f"triptych_{name}", doc, labels, buckets=BUCKETS, registry=self.registry
+            )
 
         self.requests = counter("requests", "Requests that have ended", "outcome")
         self.slo_requests = counter("slo_requests", "Requests by how they kept the SLO", "verdict")
@@ -61,12 +65,13 @@ class GatewayCollector(Collector):
     def __init__(
         self, status: Callable[[], ClusterStatus], models: Callable[[], Mapping[str, Metrics]]
     ) -> None:
-        self._status, self._models = status, models
+        self._status = status
+        self._models = models
 
     def collect(self) -> Iterator[Metric]:
         cluster = self._status()
-        yield from self._cluster_metrics(cluster)
-        yield from self._model_states(cluster)
+        yield from _cluster_metrics(cluster)
+        yield from _replica_metrics(cluster)
         merged: dict[str, Metric] = {}
         for key, metrics in self._models().items():
             for family in metrics.registry.collect():
@@ -75,47 +80,56 @@ class GatewayCollector(Collector):
                 merged.setdefault(family.name, family).samples += samples
         yield from merged.values()
 
-    def _model_states(self, cluster: ClusterStatus) -> Iterator[Metric]:
-        ready = GaugeMetricFamily("triptych_model_ready", "1 if a model's pools are ready")
-        doc = "The share of the latest requests that kept the SLO"
-        attainment = GaugeMetricFamily("triptych_slo_attainment", doc)
-        for model in cluster.models:
-            ready.add_sample(ready.name, _model_label(model.key), model.ready)
-            if model.slo.requests:
-                share = model.slo.met / model.slo.requests
-                attainment.add_sample(attainment.name, _model_label(model.key), share)
-        doc = "Changes of a pool's size"
-        changes = CounterMetricFamily("triptych_pool_changes", doc, labels=["pool", "cause"])
-        for pool in cluster.pools:
-            for cause in CHANGE_CAUSES:  # From 0, or Prometheus would see no first increase.
-                changes.add_metric([pool.name, cause], pool.changes.get(cause, 0))
-        yield from (ready, attainment, changes)
 
-    def _cluster_metrics(self, cluster: ClusterStatus) -> Iterator[Metric]:
-        yield GaugeMetricFamily("triptych_ready", "1 if every pool has its minimum", cluster.ready)
-        for figure in ("target", "ready"):
-            name = f"triptych_pool_{figure}_replicas"
-            sizes = GaugeMetricFamily(name, f"A pool's {figure} replicas", labels=["pool"])
-            for pool in cluster.pools:
-                sizes.add_metric([pool.name], getattr(pool, figure))
-            yield sizes
-        for gauge in sorted({gauge for replica in cluster.replicas for gauge in replica.gauges}):
-            kind = CounterMetricFamily if gauge in MONOTONIC_GAUGES else GaugeMetricFamily
-            labels = ["pool", "role", "replica"]
-            family = kind(f"triptych_replica_{gauge}", f"A replica's {gauge}", labels=labels)
-            for r in cluster.replicas:
-                if gauge in r.gauges:
-                    family.add_metric([r.pool, r.role, r.id], r.gauges[gauge])
-            yield family
-        for figure in ("bytes", "seconds"):
-            doc = f"The {figure} of a replica's reads from other replicas"
-            labels = ["pool", "role", "replica", "payload", "transport"]
-            family = CounterMetricFamily(f"triptych_transfer_{figure}", doc, labels=labels)
-            for r in cluster.replicas:
-                for t in r.transfers:
-                    values = [r.pool, r.role, r.id, t.payload, t.transport]
-                    family.add_metric(values, getattr(t, figure))
-            yield family
+def _cluster_metrics(cluster: ClusterStatus) -> Iterator[Metric]:
+    yield _family("gauge", "ready", "1 if every pool has its minimum", [({}, cluster.ready)])
+    ready = [(_model_label(model.key), model.ready) for model in cluster.models]
+    yield _family("gauge", "model_ready", "1 if a model's pools are ready", ready)
+    shares = [
+        (_model_label(model.key), model.slo.met / model.slo.requests)
+        for model in cluster.models
+        if model.slo.requests
+    ]
+    yield _family(
+        "gauge", "slo_attainment", "The share of the latest requests that kept the SLO", shares
+    )
+    for figure in ("target", "ready"):
+        sizes = [({"pool": pool.name}, getattr(pool, figure)) for pool in cluster.pools]
+        yield _family("gauge", f"pool_{figure}_replicas", f"A pool's {figure} replicas", sizes)
+    changes = [
+        ({"pool": pool.name, "cause": cause}, pool.changes.get(cause, 0))
+        for pool in cluster.pools
+        for cause in CHANGE_CAUSES  # From 0, or Prometheus would see no first increase.
+    ]
+    yield _family("counter", "pool_changes", "Changes of a pool's size", changes)
+
+
+def _replica_metrics(cluster: ClusterStatus) -> Iterator[Metric]:
+    for name in sorted({name for replica in cluster.replicas for name in replica.gauges}):
+        kind = "counter" if name in MONOTONIC_GAUGES else "gauge"
+        values = [(_labels(r), r.gauges[name]) for r in cluster.replicas if name in r.gauges]
+        yield _family(kind, f"replica_{name}", f"A replica's {name}", values)
+    for figure in ("bytes", "seconds"):
+        reads = [
+            (_labels(r) | {"payload": t.payload, "transport": t.transport}, getattr(t, figure))
+            for r in cluster.replicas
+            for t in r.transfers
+        ]
+        doc = f"The {figure} of a replica's reads from other replicas"
+        yield _family("counter", f"transfer_{figure}", doc, reads)
+
+
+def _family(kind: str, name: str, doc: str, samples: Samples) -> Metric:
+    family = Metric(f"triptych_{name}", doc, kind)
+    for labels, value in samples:
+        family.add_sample(
+            f"{family.name}_total" if kind == "counter" else family.name, labels, value
+        )
+    return family
+
+
+def _labels(replica: ReplicaStatus) -> dict[str, str]:
+    return {"pool": replica.pool, "role": replica.role, "replica": replica.id}
 
 
 def _model_label(key: str) -> dict[str, str]:
