@@ -47,7 +47,7 @@ class PinnedSizes:
         configured = {str(pool_id): _over(pool) for pool_id, pool in pools.items()}
         records = {key: json.loads(self._store[key]) for key in sorted(self._keys())}
         latest = {name: key for key, record in records.items() for name in record}
-        pins = {}
+        pins: dict[str, Any] = {}
         self._read_keys.clear()
         for key, record in records.items():  # Oldest first, so that a crash revives no pin.
             kept = {
