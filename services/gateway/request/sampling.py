@@ -67,7 +67,7 @@ def read_sampling(
     _check_texts("bad_words", sampling.bad_words, MAX_BAD_WORDS)
     _check_token_ids(sampling, model.vocabulary_size)
     _check_bounds(sampling, least_tokens=0 if returns_prompt else 1)
-    values = sampling_values(sampling) | {
+    values: dict[str, Any] = sampling_values(sampling) | {
         "top_k": max(0, sampling.top_k),
         "seed": sampling.seed if sampling.HasField("seed") else secrets.randbits(63),
         "seeded": sampling.HasField("seed"),
