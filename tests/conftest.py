@@ -16,6 +16,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share clusters run in one process: those of a file, and all of tests/release."""
+    for item in items:
+        file = item.nodeid.partition("::")[0]
+        item.add_marker(pytest.mark.xdist_group("release" if "/release/" in file else file))
+
+
 @pytest.fixture(scope="session")
 def vision_model(tmp_path_factory):
     return tiny.write_vision_model(tmp_path_factory.mktemp("vision"))

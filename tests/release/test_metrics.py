@@ -14,6 +14,7 @@ from .processes import triptych
 
 BOUNDS = {0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, math.inf}
 NAMED_LABELS = ("outcome", "source", "memo", "stage", "role")  # Whose values are ours to keep.
+FAULTS = [("One", {"top_p": 2}), ("One", {"model": "another"}), (b"junk", {}), ("a" * 3000, {})]
 
 
 def scrape(cluster):
@@ -32,9 +33,9 @@ def clusters(apart, upgraded):
         cluster.client.encode([picture()], cache_salt="metrics")
         for opening in ("One", "Two"):
             cluster.client.generate([opening, picture()], **options)
-        for fault in ({"top_p": 2}, {"model": "another"}):
+        for prompt, fault in FAULTS:
             with pytest.raises(InvalidRequestError):
-                cluster.client.generate("One", **fault)
+                cluster.client.generate(prompt, **fault)
         cluster.status()  # The gateway asks each replica afresh.
     return apart, upgraded
 
