@@ -24,10 +24,10 @@ commands that the attempt queues. The gateway, the planner's simulation and the 
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 from grpc import StatusCode
 
@@ -51,14 +51,6 @@ class State(Enum):
     GENERATING = "one replica makes the answer's tokens"
     FAILED = "has ended for the reason in `failure`"
     CLOSED = "has ended"
-
-
-class Replicas(Protocol[P]):
-    """The LM replicas that an attempt may choose from at this moment."""
-
-    def ready(self, stage: Role) -> list[P]: ...
-
-    def prefill_candidates(self) -> list[P]: ...
 
 
 @dataclass(eq=False)
@@ -89,31 +81,32 @@ class Attempt(Generic[P]):
 
     def __init__(
         self,
-        replicas: Replicas[P],
+        ready: Callable[[Role], list[P]],
         start: lm_pb2.Start,
         items: Sequence[MediaItem],
         hashes: Sequence[bytes],
         local_prefill_tokens: int,
     ) -> None:
-        """`items` and `hashes` are the media and the block hashes of `start.tokens`."""
+        """`ready` gives the replicas that can serve a stage at that moment. `items` and `hashes`
+        are the media and the block hashes of `start.tokens`."""
         self.state = State.ROUTING_PREFILL
         self.commands = deque[tuple[Call[P], lm_pb2.LmCommand]]()
-        self._replicas = replicas
+        self._ready = ready
         self._start = start
         self._items = items
         self._hashes = hashes
         self._local_prefill_tokens = local_prefill_tokens
         self._source: Call[P] | None = None  # The call that makes the answer's next token.
         self._reader: Call[P] | None = None  # The decode call that is reading the source's KV.
-        self._ticket: kv_pb2.KvTicket | None = None
+        self._ticket = kv_pb2.KvTicket()
         self._first_token: int | None = None
 
     def candidates(self) -> list[P]:
         """Returns the replicas that could take the next call."""
         if not self._source:
-            return self._replicas.prefill_candidates()
+            return policy.prefill_candidates(self._ready)
         # A prefill replica that has switched to decode could wait for the blocks that it holds.
-        return [peer for peer in self._replicas.ready(Role.DECODE) if peer is not self._source.peer]
+        return [peer for peer in self._ready(Role.DECODE) if peer is not self._source.peer]
 
     def route(self) -> None:
         """Starts the call that a ROUTING state waits for, if a replica can take it."""
@@ -125,13 +118,13 @@ class Attempt(Generic[P]):
     def on_event(self, call: Call[P], event: lm_pb2.LmEvent) -> None:
         """Takes a call's first `tokens`, a `handoff` or `pulled`."""
         if call is self._reader and event.HasField("pulled"):
-            self._close_source(freed=True)  # Decode has released the lease.
+            self._close(self._source, freed=True)  # Decode has released the lease.
             self._source = self._reader
             self._reader = None
             self.state = State.GENERATING
         elif call is self._source and event.HasField("handoff"):
             self._ticket = event.handoff.ticket
-            self._close_reader()
+            self._close(self._reader)
             if self.state is not State.SENDING_ADAPTER:
                 self._route_next_call()
         elif call is self._source and call.prefill_tokens:
@@ -148,13 +141,10 @@ class Attempt(Generic[P]):
     def on_failure(self, call: Call[P], failure: Failure[P]) -> None:
         if call not in (self._source, self._reader):
             return
-        call.freed = True
         self.failure = failure
         is_reader = call is self._reader
         is_new = is_reader or self.state in (State.LOCAL_PREFILL, State.PREFILLING)
-        self._close_reader()
-        if not is_reader:
-            self._close_source()
+        self._close(call, freed=True)
         match failure.code:
             case StatusCode.FAILED_PRECONDITION if self.state is State.LOCAL_PREFILL:
                 self._local_prefill_tokens = 0
@@ -175,13 +165,13 @@ class Attempt(Generic[P]):
         after a stop string, of which the replica knows nothing."""
         if self._source:
             self._source.peer.remember_prefix(hashes)
-            self._close_source(freed)
+            self._close(self._source, freed)
             self.close()
 
     def close(self, state: State = State.CLOSED) -> None:
         """Ends the attempt, and frees all that it holds on any replica."""
-        self._close_reader()
-        self._close_source()
+        self._close(self._reader)
+        self._close(self._source)
         self.state = state
 
     def _route_next_call(self) -> None:
@@ -190,22 +180,21 @@ class Attempt(Generic[P]):
 
     def _start_prefill(self, candidates: list[P]) -> None:
         command = lm_pb2.LmCommand(start=self._start)
-        tokens = len(self._start.tokens)
         if peer := self._pick_for_local_prefill():
             self.state = State.LOCAL_PREFILL
             command.start.max_local_prefill = self._local_prefill_tokens
         else:
             self.state = State.PREFILLING
             peer = policy.pick_lm(candidates, self._hashes, miss_cost=1)
-        self._source = self._open(peer, command, prefill_tokens=tokens)
+        self._source = self._open(peer, command, prefill_tokens=len(self._start.tokens))
 
     def _pick_for_local_prefill(self) -> P | None:
         """The gateway's view of a replica's cache is a guess, so the replica may refuse."""
-        decoders = self._replicas.ready(Role.DECODE)
+        decoders = self._ready(Role.DECODE)
         if not decoders or not self._local_prefill_tokens:
             return None
         return policy.pick_for_local_prefill(
-            peers=decoders + self._replicas.ready(Role.LM),
+            peers=decoders + self._ready(Role.LM),
             hashes=self._hashes,
             tokens=len(self._start.tokens),
             items=self._items,
@@ -213,7 +202,6 @@ class Attempt(Generic[P]):
         )
 
     def _start_decode(self, candidates: list[P]) -> None:
-        assert self._ticket is not None
         command = lm_pb2.LmCommand(start=self._start)
         command.start.ticket.CopyFrom(self._ticket)
         self.state = State.TRANSFERRING
@@ -239,18 +227,14 @@ class Attempt(Generic[P]):
         self.commands.append((call, command))
         return call
 
-    def _close_source(self, freed: bool = False) -> None:
-        if self._source:
-            self._source.freed |= freed
-            self._close(self._source)
+    def _close(self, call: Call[P] | None, freed: bool = False) -> None:
+        if call is None:
+            return
+        if call is self._source:
             self._source = None
-
-    def _close_reader(self) -> None:
-        if self._reader:
-            self._close(self._reader)
+        else:
             self._reader = None
-
-    def _close(self, call: Call[P]) -> None:
+        call.freed = freed
         call.peer.streams -= 1
         call.peer.prefill_tokens -= call.prefill_tokens
         call.peer.kv_blocks -= call.kv_blocks

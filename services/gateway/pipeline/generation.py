@@ -113,7 +113,7 @@ class Generation:
             return self._on_tokens()
         self._attempt_tokens = 0
         self._attempt = Attempt(
-            replicas=peers,
+            ready=peers.ready,
             start=self._start_message(),
             items=prompt.items,
             hashes=list(self._block_hasher.of(prompt.tokens + self._output.tokens)),
@@ -153,7 +153,7 @@ class Generation:
             call, command = self._attempt.commands.popleft()
             if command.HasField("start"):
                 session = sessions.get(call.peer) or LmSession(call.peer, sessions)
-                self._calls[call] = session.open(call, self, confirm=self._retries.has_strikes)
+                self._calls[call] = session.open(call, self, confirm=self._retries.strikes > 0)
             lm_call = self._calls.pop(call, None) if command.close else self._calls[call]
             if lm_call:  # A call whose session failed to open has nothing to close.
                 lm_call.send(command)

@@ -68,7 +68,7 @@ class RemoteFile:
 
     def __init__(self, data: bytes, job: DecodeJob, compatibility_id: str) -> None:
         self._data = data
-        self._job = job
+        self.job = job
         self._compatibility_id = compatibility_id
         self._calls: list[DecodeCall] = []
         self._holders = 0
@@ -97,16 +97,13 @@ class RemoteFile:
         return next((call for call in calls if call.has(number)), None)
 
     def decode(self, peer: Peer, numbers: Sequence[int]) -> DecodeCall:
-        pages = [self._job.pages[number] for number in numbers]
-        job = self._job.model_copy(update={"pages": pages}).model_dump_json(exclude_defaults=True)
+        pages = [self.job.pages[number] for number in numbers]
+        job = self.job.model_copy(update={"pages": pages}).model_dump_json(exclude_defaults=True)
         request = encoder_pb2.DecodeRequest(
             compatibility_id=self._compatibility_id, file=self._data, job=job
         )
         self._calls.append(DecodeCall(peer, request, numbers))
         return self._calls[-1]
-
-    def numbers_from(self, first: int) -> range:
-        return range(first, len(self._job.pages))
 
 
 @dataclass(frozen=True)
@@ -121,9 +118,11 @@ class RemoteUnit:
     async def locate(self, peer: Peer, only_there: bool) -> AsyncIterator[encoder_pb2.Unit]:
         file = self.file
         with file.held(LINGER_SECONDS):
-            call = file.find(self.page, peer) or (None if only_there else file.find(self.page))
+            call = file.find(self.page, peer)
+            if not call and not only_there:
+                call = file.find(self.page)
             # A prompt is computed in order, so the later pages will be needed too.
-            call = call or file.decode(peer, file.numbers_from(self.page))
+            call = call or file.decode(peer, range(self.page, len(file.job.pages)))
             page = await call.page(self.page)
             unit = page.units[self.index]
             yield encoder_pb2.Unit(shape=unit.shape, memory=page.memory, offset=unit.offset)

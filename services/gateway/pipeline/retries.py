@@ -34,13 +34,9 @@ class RetryPolicy:
         self._quarantine = quarantine
         self._holds_quarantine = False
         self._ready_count = peers.ready_count()
-        self._strikes = 0
+        self.strikes = 0
         self._backoff = 0.0
         self._failing_since = 0.0
-
-    @property
-    def has_strikes(self) -> bool:
-        return self._strikes > 0
 
     @contextlib.asynccontextmanager
     async def attempt(self) -> AsyncIterator[None]:
@@ -48,7 +44,7 @@ class RetryPolicy:
         to try again; it becomes a RequestError if no other attempt is allowed."""
         if self._backoff:
             await asyncio.sleep(self._backoff)
-        if self._strikes >= SUSPECT_STRIKES:
+        if self.strikes >= SUSPECT_STRIKES:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(RECOVERY_SECONDS):
                     while self._peers.ready_count() < self._ready_count:
@@ -68,9 +64,9 @@ class RetryPolicy:
         self._backoff = min(MAX_BACKOFF_SECONDS, 2 * self._backoff + MIN_BACKOFF_SECONDS)
         self._failing_since = self._failing_since or time.monotonic()
         if error.accepted and error.code is not StatusCode.ABORTED:  # ABORTED: the replica is well.
-            self._strikes += 1
-            if self._strikes > MAX_STRIKES:
-                raise unavailable(f"{self._strikes} replicas in a row failed on it, last {error}")
+            self.strikes += 1
+            if self.strikes > MAX_STRIKES:
+                raise unavailable(f"{self.strikes} replicas in a row failed on it, last {error}")
         elif time.monotonic() - self._failing_since > self._peers.wait_seconds:
             raise unavailable(f"no replica took it in {self._peers.wait_seconds:g} s; last {error}")
 
@@ -80,7 +76,7 @@ class RetryPolicy:
 
     def clear_strikes(self) -> None:
         """Clears the work of suspicion, once it has run well for long enough."""
-        self._strikes = 0
+        self.strikes = 0
         self._leave_quarantine()
 
     def _leave_quarantine(self) -> None:

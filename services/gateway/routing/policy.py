@@ -2,11 +2,12 @@
 
 import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import TypeVar
 
 from triptych.runners.interface.request import BLOCK_TOKENS, MediaItem
+from triptych.services.config.topology import Role
 from triptych.services.gateway.routing.peer_load import PeerLoad
 
 P = TypeVar("P", bound=PeerLoad)
@@ -59,6 +60,11 @@ def _finished_by(encoders: Sequence[PeerLoad], seconds: float) -> int:
     """Returns how many more units the encoders that are full will finish within `seconds`."""
     full = (peer for peer in encoders if peer.units >= peer.max_units)
     return sum(max(0, int(seconds / p.unit_seconds) - p.units - p.others_units) for p in full)
+
+
+def prefill_candidates(ready: Callable[[Role], list[P]]) -> list[P]:
+    """Returns the replicas that can start a request. A prefill replica needs a decode one."""
+    return ready(Role.PREFILL) if ready(Role.DECODE) else ready(Role.LM)
 
 
 def pick_lm(peers: Sequence[P], hashes: Sequence[bytes], miss_cost: float) -> P:

@@ -80,19 +80,6 @@ class _SimulatedCall:
     has_first_token: bool = False
 
 
-@dataclass(frozen=True)
-class _Replicas:
-    """The replicas that one request can go to."""
-
-    pools: dict[Role, list[Any]]
-
-    def ready(self, stage: Role) -> list[Any]:
-        return self.pools[stage]
-
-    def prefill_candidates(self) -> list[Any]:
-        return self.pools[Role.PREFILL] or self.pools[Role.LM]
-
-
 class SimulatedCluster:
     """Its pools can change as it runs. A replica that is taken out finishes its work."""
 
@@ -155,7 +142,7 @@ class SimulatedCluster:
         """`length` counts the prompt, and the tokens that earlier attempts have made."""
         skipped = {role: [peer] for role, peer in self._stand_ins.items() if role in request.skips}
         attempt = Attempt(
-            replicas=_Replicas(self.pools | skipped),
+            ready=lambda role: skipped.get(role, self.pools[role]),
             start=lm_pb2.Start(tokens=[TOKEN.id] * length, max_length=request.max_length),
             items=request.items,
             hashes=request.hashes[: length // BLOCK_TOKENS],
@@ -242,15 +229,14 @@ class SimulatedCluster:
         match event:
             case events.EmbeddingsExpected(units) | events.EmbeddingsNeeded(units):
                 self._encode(request, units)
-            case events.NewToken(last=False):
-                request.first_token_at = request.first_token_at or self.clock.now
-                own.attempt.on_event(own.call, FIRST_TOKEN)
             case events.NewToken():
                 request.first_token_at = request.first_token_at or self.clock.now
-                request.ended_at = self.clock.now
-                with_kv = (request.max_length - 1) // BLOCK_TOKENS
-                own.attempt.on_last_token(request.hashes[:with_kv], freed=True)
-                request.hashes = []
+                if event.last:
+                    request.ended_at = self.clock.now
+                    with_kv = (request.max_length - 1) // BLOCK_TOKENS
+                    own.attempt.on_last_token(request.hashes[:with_kv], freed=True)
+                    request.hashes = []
+                own.attempt.on_event(own.call, FIRST_TOKEN)
             case events.PagesComputed() if not own.has_lease:
                 own.has_lease = True
                 own.attempt.on_event(own.call, LEASE)
