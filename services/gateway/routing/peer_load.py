@@ -5,8 +5,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from triptych.protos.v1.admin_pb2 import LmLoad, ReplicaLoad
-from triptych.services.runtime.load import Load
+from triptych.protos.v1.admin_pb2 import ReplicaLoad
 
 
 class OwnWork(NamedTuple):
@@ -38,10 +37,9 @@ class PeerLoad:
     def own_work(self) -> OwnWork:
         return OwnWork(self.units, self.files, self.streams, self.kv_blocks)
 
-    def take_report(self, load: ReplicaLoad | Load, own: OwnWork = NO_WORK) -> None:
+    def take_report(self, load: ReplicaLoad, own: OwnWork = NO_WORK) -> None:
         """Notes the replica's capacity, and other gateways' work there. `own` is the work that this
         gateway had there when it asked for the report."""
-        load = load.typed() if isinstance(load, Load) else load
         encoder = load.encoder
         self.max_units: int = 2 * encoder.batch_units  # An encoder never idles between two batches.
         self.unit_seconds: float = encoder.unit_seconds or 1.0
@@ -49,7 +47,6 @@ class PeerLoad:
         self.others_files: int = max(0, encoder.files_pending - max(own.files, self.files))
 
         lm = load.lm
-        self.load: LmLoad = lm
         self.kv_capacity: int = lm.kv_blocks
         self.context_length: int = lm.context_length
         streams = lm.requests_running + lm.requests_waiting

@@ -13,6 +13,7 @@ from triptych.protos.internal import replica_pb2
 from triptych.services.config.topology import Role, State
 from triptych.services.gateway.request.errors import unavailable
 from triptych.services.gateway.routing.peer import Peer
+from triptych.services.gateway.routing.policy import prefill_candidates
 from triptych.services.runtime.directory import ClusterDirectory
 
 log = logging.getLogger(__name__)
@@ -61,9 +62,7 @@ class PeerRegistry:
         return self._ready[stage]
 
     def prefill_candidates(self) -> list[Peer]:
-        """Returns the replicas that can start a request. A prefill replica needs a decode one."""
-        peers = self.ready(Role.PREFILL)
-        return peers if self.ready(Role.DECODE) else self.ready(Role.LM)
+        return prefill_candidates(self.ready)
 
     def ready_count(self) -> int:
         return sum(len(self.ready(stage)) for stage in (Role.ENCODER, Role.PREFILL, Role.DECODE))
