@@ -4,14 +4,14 @@ import asyncio
 import json
 from collections import Counter
 from pathlib import Path
-from typing import IO, Annotated
+from typing import IO, Annotated, Any
 
 import typer
 from rich.progress import MofNCompleteColumn, Progress
 
 from triptych.runners.interface.errors import SetupError
 from triptych.services.cli import batch_files
-from triptych.services.cli.batch_files import CHAT, EMBEDDINGS, Json, Key, RequestLine, Results
+from triptych.services.cli.batch_files import EMBEDDINGS, Json, Key, RequestLine, Results
 from triptych.services.cli.connection import Address
 from triptych.services.cli.lifecycle import console
 from triptych.services.client.clients import LOCAL_GATEWAY, AsyncClient
@@ -94,7 +94,7 @@ async def _run(
 
 async def _answer(client: AsyncClient, model: str, route: str, body: object) -> Json:
     """Runs one request. An error that is not its fault is raised, so that a later run retries."""
-    from triptych.services.gateway.api.openai.response import error_body
+    from triptych.services.gateway.api.http.exchange import error_body
     from triptych.services.gateway.request.errors import RequestError, http_status
 
     while True:
@@ -113,25 +113,17 @@ async def _answer(client: AsyncClient, model: str, route: str, body: object) -> 
             return {"status_code": 200, "request_id": request_id, "body": answer}
 
 
-async def _send(
-    client: AsyncClient, model: str, route: str, body: bytes
-) -> tuple[str | None, Json]:
+async def _send(client: AsyncClient, model: str, path: str, body: bytes) -> tuple[str | None, Json]:
     """Reads a body and writes its answer as the gateway's HTTP routes would, but goes by gRPC."""
-    from triptych.services.gateway.api.openai import completions, embeddings
-    from triptych.services.gateway.api.openai import request as bodies
-    from triptych.services.gateway.api.openai import response as shapes
+    from triptych.services.gateway.api.http.bodies import read_body
+    from triptych.services.gateway.api.routes import POST_ROUTES
 
-    if route == EMBEDDINGS:
-        fields = bodies.read_body(embeddings.EmbeddingsBody, body)
-        (texts := fields.to_request()).priority = LOWEST_PRIORITY
-        vectors = await client._call("Embed", texts, None)
-        return None, embeddings.embeddings_body(
-            vectors, fields.model or model, fields.encoding_format
-        )
-    kind: type[bodies.CompletionBody] = bodies.ChatBody if route == CHAT else bodies.TextBody
-    shape = shapes.ChatCompletion if route == CHAT else shapes.TextCompletion
-    _, options, request = completions.read_completion(bodies.read_body(kind, body))
-    response = await client.generate(request, priority=LOWEST_PRIORITY)
-    return response.request_id, shape(response.request_id, request.model or model, options).whole(
-        response
-    )
+    route = POST_ROUTES[path]
+    exchange: Any = route.exchange(read_body(route.body, body))
+    exchange.model = exchange.model or model
+    if path == EMBEDDINGS:
+        exchange.request.priority = LOWEST_PRIORITY
+        return None, exchange.whole(await client._call("Embed", exchange.request, None))
+    response = await client.generate(exchange.request, priority=LOWEST_PRIORITY)
+    exchange.request_id = response.request_id
+    return response.request_id, exchange.whole(response)

@@ -1,6 +1,5 @@
 """The gateway: takes clients' requests and leads them through the pools.
 
-It may import lm, tokenizer, runtime and config. Within it, imports run down this list: service.py,
-api, gateway.py, call.py, served_model.py, tasks, pipeline, routing, then prompt, output and media,
-observability, request.
+A protocol in api/ begins a call (call.py). The call finds its model in the catalog (catalog/), and
+runs one of the registry's tasks (tasks/), which drives the replicas (pipeline/).
 """

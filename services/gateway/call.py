@@ -1,119 +1,167 @@
-"""One client's call, from before its body is read until its last byte is sent."""
+"""A client's call: the one place where it begins, meets its model and its task, and ends."""
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Sequence
-from typing import Protocol, TypeVar
+import math
+import time
+from collections.abc import AsyncIterator, Awaitable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-from triptych.protos.v1 import inference_pb2 as api
-from triptych.runners.interface.task import Task
-from triptych.services.gateway.catalog import ModelCatalog
-from triptych.services.gateway.model_slot import ModelSlot
+from triptych.services.config.settings import Settings
+from triptych.services.gateway.catalog.catalog import ModelCatalog
+from triptych.services.gateway.catalog.slot import ModelSlot
+from triptych.services.gateway.catalog.version import ModelVersion
+from triptych.services.gateway.observability.attainment import judge
+from triptych.services.gateway.observability.request_log import RequestLog
 from triptych.services.gateway.observability.timeline import Timeline
 from triptych.services.gateway.pipeline.context import RequestContext
-from triptych.services.gateway.pipeline.response_stream import ResponseStream
-from triptych.services.gateway.request.admission import AdmissionTicket
-from triptych.services.gateway.request.errors import too_slow
+from triptych.services.gateway.request import errors
+from triptych.services.gateway.request.admission import AdmissionControl, AdmissionTicket
 from triptych.services.gateway.request.result import RequestResult
-from triptych.services.gateway.request.validation import check_salt
-from triptych.services.gateway.served_model import ServedModel
-from triptych.services.gateway.tasks.transcribe import Transcriber
-from triptych.services.runtime.identity import cache_salt
+from triptych.services.gateway.tasks.registry import Request, Result, TaskEntry
+from triptych.services.runtime.identity import MmHasher, cache_salt
+from triptych.services.runtime.keys import Keys
 
-T = TypeVar("T")
-
-
-class TaskRequest(Protocol):
-    """The fields that the request messages of all tasks share."""
-
-    model: str
-    priority: int
-    cache_salt: str
+# A request that arrives this soon into a drain was sent before its client could know.
+LATE_ARRIVAL_SECONDS = 1.0
+MAX_SALT_LENGTH = 256
 
 
-class ClientCall:
-    """An admitted call, through which a protocol's handler runs a task on a served model."""
+@dataclass
+class Call:
+    """An admitted call, which runs one task whichever protocol it came by."""
 
-    def __init__(
-        self,
-        ticket: AdmissionTicket,
-        timeline: Timeline,
-        result: RequestResult,
-        tenant: str,
-        models: ModelCatalog,
-        held: contextlib.ExitStack,
-    ) -> None:
-        self.ticket, self._timeline, self._result, self._tenant = ticket, timeline, result, tenant
-        self._models, self._held = models, held
-        self.slot: ModelSlot | None = None  # Once the request's model is known.
-        self._stream: ResponseStream | None = None
-        self._finished = False
+    models: ModelCatalog
+    tenant: str
+    timeline: Timeline
+    slot: ModelSlot | None  # The model that the call counts against, once that is known.
+    result: RequestResult = field(default_factory=RequestResult)
+    held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # Until it ends.
+    ticket: AdmissionTicket = field(init=False)
+    version: ModelVersion = field(init=False)  # This is set by `run`.
 
-    async def enter(
-        self, request: TaskRequest, task: Task, choices: int = 1
-    ) -> tuple[ServedModel, RequestContext]:
-        """Binds the call to its model's current version until it ends, and counts it as running."""
-        self.slot = slot = await self._models.find(request.model, task)
-        self.model = model = slot.serving()
-        self._held.enter_context(model.in_use())
-        adapter = await self._models.adapter(slot, request.model)
-        model.check_task(task)
-        check_salt(request.cache_salt)
-        self._result.choices = choices
-        slot.recent.add(self._timeline.arrived, self._result)
-        self.ticket.move_to(slot.admission)
-        self.ticket.start(request.priority, choices)
-        salt = cache_salt(self._tenant, request.cache_salt)
-        mm_hasher = model.mm_hasher(salt, adapter.digest_of("encoder"))
-        ticket, timeline, result, held = self.ticket, self._timeline, self._result, self._held
-        ctx = RequestContext(ticket, timeline, result, held, request.priority, adapter, mm_hasher)
-        return model, ctx
-
-    async def finish(self, work: Awaitable[T]) -> T:
-        """Awaits the call's last piece of work, after which the call counts as `ok`."""
-        result, self._finished = await work, True
-        return result
-
-    async def generate(self, request: api.GenerateRequest) -> ResponseStream:
-        model, ctx = await self.enter(
-            request, Task.GENERATE, max(1, request.sampling.n) * max(1, len(request.prompts))
+    async def run(self, task: TaskEntry[Any, Request, Result], request: Request) -> Result:
+        """Runs a task on the current version of the request's model, which stays open until the
+        call ends. So does a result that streams. Raises RequestError."""
+        self.slot = await self.models.find(request.model, task.needs)
+        self.version = self.held.enter_context(self.slot.serving().in_use())
+        adapter = await self.version.find_adapter(request.model)
+        handler = self.version.handler(task)
+        if len(request.cache_salt) > MAX_SALT_LENGTH:
+            raise errors.invalid("cache_salt", f"must be at most {MAX_SALT_LENGTH} characters")
+        self.result.choices = task.choices(request)
+        self.slot.recent.add(self.timeline.arrived, self.result)
+        self.ticket.move_to(self.slot.admission)
+        self.ticket.start(request.priority, self.result.choices)
+        salt = cache_salt(self.tenant, request.cache_salt)
+        ctx = RequestContext(
+            ticket=self.ticket,
+            timeline=self.timeline,
+            result=self.result,
+            held=self.held,
+            priority=request.priority,
+            adapter=adapter,
+            mm_hasher=MmHasher(self.version.identity, salt, adapter.digest_of("encoder")),
         )
-        self._stream = await model.chat.begin(request, ctx)
-        return self._stream
+        return await task.run(handler, request, ctx)
 
-    async def tokenize(self, request: api.GenerateRequest) -> api.TokenizeResponse:
-        model, ctx = await self.enter(request, Task.GENERATE)
-        return await self.finish(model.chat.tokenize(request, ctx))
-
-    async def detokenize(self, request: TaskRequest, token_ids: Sequence[int]) -> str:
-        model, _ = await self.enter(request, Task.GENERATE)
-        return await self.finish(model.chat.detokenize(token_ids))
-
-    async def encode(self, request: api.EncodeRequest) -> api.EncodeResponse:
-        model, ctx = await self.enter(request, Task.GENERATE)
-        return await self.finish(model.chat.encode(request, ctx))
-
-    async def transcribe(self, request: api.TranscribeRequest) -> api.Transcript:
-        model, ctx = await self.enter(request, Task.TRANSCRIPTION)
-        return await self.finish(Transcriber(model.speech, request, ctx).whole(request.audio))
-
-    async def embed(self, request: api.EmbedRequest) -> api.EmbedResponse:
-        model, ctx = await self.enter(request, Task.EMBED)
-        return await self.finish(model.embedder.embed(request, ctx))
-
-    async def rerank(self, request: api.RerankRequest) -> api.RerankResponse:
-        model, ctx = await self.enter(request, Task.RERANK)
-        return await self.finish(model.reranker.rerank(request, ctx))
-
-    async def client_io(self, transfer: Awaitable[T]) -> T:
+    async def client_io(self, transfer: Awaitable[Result]) -> Result:
         """Awaits a read from or a write to the client, for at most `limits.client_seconds`."""
         seconds = self.ticket.limits.client_seconds
         try:
             async with asyncio.timeout(seconds):
                 return await transfer
         except TimeoutError:
-            raise too_slow(seconds) from None
+            raise errors.too_slow(seconds) from None
+
+
+class Calls:
+    """Admits a gateway's calls until it drains, and records how each one ends."""
+
+    def __init__(
+        self, settings: Settings, models: ModelCatalog, log: RequestLog, gateway_id: str
+    ) -> None:
+        self.settings = settings
+        self.models = models
+        self._log = log
+        self._gateway_id = gateway_id
+        self.keys = Keys.from_environment()
+        # Among several models, a call counts here until its body has said which one it is for.
+        # Its limits are the gateway's own, and may change while the gateway runs.
+        self.intake = AdmissionControl(settings.limits)
+        self._open_calls = 0
+        self._admits_until = math.inf
+
+    @contextlib.asynccontextmanager
+    async def begin(
+        self, headers: Mapping[str, str], disconnect: tuple[type[Exception], ...] = ()
+    ) -> AsyncIterator[Call]:
+        """Admits a call. It is `ok` if the block ends normally, and is recorded however it ends.
+
+        `headers` may hold the caller's key and trace. Leaving the block stops the call's work in
+        every stage. `disconnect` is what the protocol raises when the client has gone. It passes
+        through, as a task's cancellation does, and both count as `cancelled`. Any other exception
+        that is not a RequestError is logged and becomes the error `internal`.
+        """
+        call = Call(
+            models=self.models,
+            tenant=self.keys.tenant(headers.get("authorization", ""), self.settings.cache_per_key),
+            timeline=Timeline(self._gateway_id),
+            slot=self.models.first if len(self.models.slots) == 1 else None,
+        )
+        deadline = asyncio.timeout(self.settings.limits.request_seconds)
+        self._open_calls += 1
+        try:
+            if time.monotonic() >= self._admits_until:
+                raise errors.draining()
+            admission = call.slot.admission if call.slot else self.intake
+            with admission.enter() as call.ticket, call.held:
+                async with deadline:
+                    yield call
+                call.result.outcome = "ok"
+        except disconnect:
+            raise
+        except Exception as error:
+            failure = self._as_request_error(error, call, deadline)
+            call.result.outcome = failure.code
+            raise failure from None
+        finally:
+            self._open_calls -= 1
+            self._record(call, headers)
+
+    def _as_request_error(
+        self, error: Exception, call: Call, deadline: asyncio.Timeout
+    ) -> errors.RequestError:
+        if isinstance(error, errors.RequestError):
+            return error
+        if isinstance(error, TimeoutError) and deadline.expired():
+            return errors.past_deadline(self.settings.limits.request_seconds)
+        return errors.unexpected(error, call.timeline.request_id)
+
+    def _record(self, call: Call, headers: Mapping[str, str]) -> None:
+        call.result.ended = True
+        slot = call.slot
+        if slot and slot.settings.slo:
+            call.result.verdict = judge(call.result, call.timeline.arrived, slot.settings.slo)
+            if call.result.verdict:
+                slot.recent.add_verdict(call.result.verdict)
+                slot.metrics.slo_requests.labels(call.result.verdict).inc()
+        self._log.record(
+            call.timeline,
+            call.result,
+            headers,
+            metrics=slot.metrics if slot else self.models.unlabelled_metrics,
+            model_key=slot.key if slot else "",
+        )
+
+    def begin_drain(self) -> None:
+        self._admits_until = time.monotonic() + LATE_ARRIVAL_SECONDS
 
     @property
-    def delivered(self) -> bool:
-        return self._finished or bool(self._stream and self._stream.delivered)
+    def draining(self) -> bool:
+        return self._admits_until < math.inf
+
+    def busy(self) -> bool:
+        """Whether a call is open, or a drain still awaits late arrivals."""
+        return self._open_calls > 0 or (self.draining and time.monotonic() < self._admits_until)

@@ -8,27 +8,33 @@ from typing import Any
 
 from triptych.protos.v1.inference_pb2 import MediaOptions
 from triptych.runners.interface.media import MediaProcessor, ProcessingOptions
-from triptych.services.config.settings import Limits, Settings
+from triptych.services.config.settings import Limits, ModelSettings
 from triptych.services.gateway.request.errors import invalid
 from triptych.services.media.documents import PageOptions
 from triptych.services.media.errors import MediaError
 
 FRAME_OPTIONS = {"num_frames", "fps"}
-MIN_DPI, MAX_DPI = 18, 1200
+MIN_DPI = 18
+MAX_DPI = 1200
 MAX_PAGE_RANGES = 1024
 # These limits hold if the config sets none, unless the model's own defaults are higher.
-PROCESSED_PIXELS, FRAMES = 4_194_304, 256
+PROCESSED_PIXELS = 4_194_304
+FRAMES = 256
 
 
 def read_options(
-    given: MediaOptions, supported: Collection[str], settings: Settings
+    given: MediaOptions, supported: Collection[str], settings: ModelSettings
 ) -> ProcessingOptions:
-    asked: dict[str, Any] = {field.name: value for field, value in given.ListFields()}
-    asked = {name: value for name, value in asked.items() if name not in ("pages", "dpi")}
+    asked: dict[str, Any] = {
+        field.name: value
+        for field, value in given.ListFields()
+        if field.name not in ("pages", "dpi")
+    }
     defaults = settings.media.model_dump(exclude_none=True)
     if asked.keys() & FRAME_OPTIONS:
         defaults = {name: value for name, value in defaults.items() if name not in FRAME_OPTIONS}
-    for name, value in (values := defaults | asked).items():
+    values = defaults | asked
+    for name, value in values.items():
         if name not in supported:
             cause = f"is not an option of this model's, which has {', '.join(supported) or 'none'}"
             raise invalid(name, cause)
@@ -68,7 +74,8 @@ def cap_options(
         ("num_frames", frames, "limits.frames"),
         ("fps", 1000, "a frame a millisecond"),
     ):
-        if not 0 <= (value := getattr(options, name)) <= maximum:
+        value = getattr(options, name)
+        if not 0 <= value <= maximum:
             raise invalid(name, f"must be at most {maximum} ({limit}), not {value}")
     if options.num_frames and options.fps:
         raise invalid("fps", "cannot be used with num_frames")

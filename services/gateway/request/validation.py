@@ -16,7 +16,6 @@ from triptych.services.gateway.request.sampling import MAX_CHOICES, SamplingOpti
 ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 # The fields of a message that only one role may set.
 FIELD_ROLES = {"tool_calls": "assistant", "reasoning": "assistant", "tool_call_id": "tool"}
-MAX_SALT_LENGTH = 256
 MAX_VARIABLES_LENGTH = 16_384
 MAX_TOOLS = 128
 REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -66,7 +65,8 @@ class Conversation:
 
     def with_pages(self, counts: Sequence[int]) -> "Conversation":
         """Repeats each file's part, once for each of its pages."""
-        count, messages = iter(counts), []
+        count = iter(counts)
+        messages = []
         for message in self.messages:
             runs = ([p] * (next(count) if isinstance(p, MediaPart) else 1) for p in message.parts)
             messages.append(replace(message, parts=tuple(part for run in runs for part in run)))
@@ -96,16 +96,17 @@ class ChatRequest:
     parse_special_tokens: bool
     truncate_prompt_tokens: int
     returns_prompt: bool
+    least_answer: int  # The room that the context must have after a prompt.
 
 
 def validate(request: api.GenerateRequest, model: api.ModelInfo, settings: Settings) -> ChatRequest:
     raw = _raw_prompts(request, model)
     if not raw and not request.messages:
         raise invalid("messages", "must not be empty")
-    check_salt(request.cache_salt)
     if not re.fullmatch("[!-~]{0,128}", request.request_id):
         raise invalid("request_id", "must be up to 128 visible ASCII characters")
-    if (kept := request.truncate_prompt_tokens) < -1:
+    kept = request.truncate_prompt_tokens
+    if kept < -1:
         raise invalid("truncate_prompt_tokens", f"must be -1 or more, not {kept}")
     reader = _JsonReader(settings.limits)
     chat = _conversation(request, model, reader)
@@ -113,26 +114,32 @@ def validate(request: api.GenerateRequest, model: api.ModelInfo, settings: Setti
     sampling = read_sampling(request.sampling, model, returns_prompt)
     if len(raw) * sampling.choices > MAX_CHOICES:
         raise invalid("prompt", f"all prompts together may have at most {MAX_CHOICES} answers")
-    if (constraint := _constraint(request, reader)) or chat.allowed_tools:
+    constraint = _constraint(request, reader)
+    if constraint or chat.allowed_tools:
         for name in ("ignore_eos", "allowed_token_ids"):
             if getattr(request.sampling, name):
                 raise invalid(name, "cannot be used with a constraint or tools")
     texts = (part for m in chat.messages for part in (*m.parts, m.extras.get("reasoning")))
-    characters = sum(len(text) + 1 for text in texts if isinstance(text, str))
-    characters += sum(tool.ByteSize() for tool in request.tools)
-    characters += sum(call.ByteSize() for m in request.messages for call in m.tool_calls)
+    characters = (
+        sum(len(text) + 1 for text in texts if isinstance(text, str))
+        + sum(tool.ByteSize() for tool in request.tools)
+        + sum(call.ByteSize() for m in request.messages for call in m.tool_calls)
+    )
+    # A default max_tokens is cut to fit the context, and so needs no room.
+    required = 0 if request.fit_max_tokens else request.sampling.max_tokens
     return ChatRequest(
-        chat,
-        raw,
-        characters,
-        sampling,
-        constraint,
+        conversation=chat,
+        raw_prompts=raw,
+        characters=characters,
+        sampling=sampling,
+        constraint=constraint,
         must_call=request.tool_choice.mode == api.ToolChoice.MODE_REQUIRED,
         single_call=request.tool_choice.single,
         add_special_tokens=_given(request, "add_special_tokens", None),
         parse_special_tokens=_given(request, "parse_special_tokens", settings.parse_special_tokens),
         truncate_prompt_tokens=kept,
         returns_prompt=returns_prompt,
+        least_answer=required or request.sampling.min_tokens or 1,
     )
 
 
@@ -149,7 +156,8 @@ def _conversation(
     if request.prompt_files:
         messages = [_prompt_as_message(request, model)]
     tools, allowed = _tools(request, reader)
-    continues, effort = request.continue_final_message, request.reasoning_effort
+    continues = request.continue_final_message
+    effort = request.reasoning_effort
     opens_turn = _given(request, "add_generation_prompt", not continues)
     if continues and opens_turn:
         raise invalid("continue_final_message", "cannot be used with add_generation_prompt")
@@ -158,8 +166,15 @@ def _conversation(
     if effort and effort not in REASONING_EFFORTS:
         cause = f"must be one of {', '.join(REASONING_EFFORTS)}, not {effort[:40]!r}"
         raise invalid("reasoning_effort", cause)
-    variables = _variables(request.chat_template_kwargs, reader)
-    return Conversation(messages, variables, tools, allowed, opens_turn, continues, effort)
+    return Conversation(
+        messages=messages,
+        variables=_variables(request.chat_template_kwargs, reader),
+        tools=tools,
+        allowed_tools=allowed,
+        add_generation_prompt=opens_turn,
+        continue_final_message=continues,
+        reasoning_effort=effort,
+    )
 
 
 def _prompt_as_message(request: api.GenerateRequest, model: api.ModelInfo) -> ChatMessage:
@@ -168,21 +183,16 @@ def _prompt_as_message(request: api.GenerateRequest, model: api.ModelInfo) -> Ch
         raise invalid("prompt_files", "needs one prompt, of text")
     if any(part.HasField("text") for part in request.prompt_files):
         raise invalid("prompt_files", "must be files, and no text")
-    parts = enumerate(request.prompt_files)
-    files = [media_part(f"prompt_files[{i}]", part, model) for i, part in parts]
+    files = media_parts("prompt_files", request.prompt_files, model)
     return ChatMessage("user", (*files, request.prompt.text))
-
-
-def check_salt(salt: str) -> None:
-    if len(salt) > MAX_SALT_LENGTH:
-        raise invalid("cache_salt", f"must be at most {MAX_SALT_LENGTH} characters")
 
 
 class _JsonReader:
     """Parses the JSON within a request's strings, all of which shares one `limits.values`."""
 
     def __init__(self, limits: Limits) -> None:
-        self._limits, self._values = limits, 0
+        self._limits = limits
+        self._values = 0
 
     def object(self, path: str, text: str) -> Json:
         self._values = check_json(text.encode(), self._limits, self._values)
@@ -198,7 +208,7 @@ class _JsonReader:
 
 
 def _raw_prompts(request: api.GenerateRequest, model: api.ModelInfo) -> list[str | list[int]]:
-    prompts = [request.prompt] * request.HasField("prompt") + list(request.prompts)
+    prompts = [request.prompt, *request.prompts] if request.HasField("prompt") else request.prompts
     chats = request.messages or request.chat_template_kwargs or request.tools
     for prompt in prompts:
         if chats or (prompt.text and prompt.token_ids):
@@ -210,8 +220,8 @@ def _raw_prompts(request: api.GenerateRequest, model: api.ModelInfo) -> list[str
 
 
 def check_token_ids(field: str, ids: Sequence[int], model: api.ModelInfo) -> None:
-    if (largest := max(ids, default=0)) >= model.vocabulary_size:
-        raise invalid(field, f"token ids must be below {model.vocabulary_size}, not {largest}")
+    if max(ids, default=0) >= model.vocabulary_size:
+        raise invalid(field, f"token ids must be below {model.vocabulary_size}, not {max(ids)}")
 
 
 def _variables(text: str, reader: _JsonReader) -> Json:
@@ -224,18 +234,22 @@ def _variables(text: str, reader: _JsonReader) -> Json:
 
 
 def _constraint(request: api.GenerateRequest, reader: _JsonReader) -> Constraint | None:
-    if not (fields := request.constraint.ListFields()):
+    given = {field.name: value for field, value in request.constraint.ListFields()}
+    if not given:
         return None
-    if len(fields) > 1:
-        raise invalid(fields[1][0].name, f"cannot be used with {fields[0][0].name}")
-    kind, value = fields[0][0].name, fields[0][1]
+    kind, *others = given
+    if others:
+        raise invalid(others[0], f"cannot be used with {kind}")
+    value = given[kind]
     if request.constraint.ByteSize() > MAX_GRAMMAR_LENGTH:
         raise invalid(kind, f"must be within {MAX_GRAMMAR_LENGTH} bytes")
     return Constraint(kind, reader.object(kind, value) if kind == "json_schema" else value)
 
 
 def _tools(request: api.GenerateRequest, reader: _JsonReader) -> tuple[list[Json], ToolSchemas]:
-    choice, tools, schemas = request.tool_choice, [], ToolSchemas()
+    choice = request.tool_choice
+    tools = []
+    schemas: ToolSchemas = {}
     size = sum(tool.ByteSize() for tool in request.tools)
     if len(request.tools) > MAX_TOOLS or size > MAX_GRAMMAR_LENGTH:
         raise invalid("tools", f"must be at most {MAX_TOOLS}, within {MAX_GRAMMAR_LENGTH} bytes")
@@ -262,7 +276,8 @@ def _tools(request: api.GenerateRequest, reader: _JsonReader) -> tuple[list[Json
 def _message(
     path: str, message: api.Message, model: api.ModelInfo, reader: _JsonReader
 ) -> ChatMessage:
-    if (role := ROLES.get(message.role)) is None:
+    role = ROLES.get(message.role)
+    if role is None:
         cause = f"must be one of {', '.join(ROLES)}, not {message.role[:40]!r}"
         raise invalid(f"{path}.role", cause)
     for name, owner in FIELD_ROLES.items():
@@ -276,7 +291,7 @@ def _message(
         tool_call = {"id": call.id, "type": "function", "function": function}
         extras.setdefault("tool_calls", []).append(tool_call)
     parts = [
-        part.text if part.HasField("text") else media_part(f"{path}.content[{i}]", part, model)
+        part.text if part.HasField("text") else _media_part(f"{path}.content[{i}]", part, model)
         for i, part in enumerate(message.content)
     ]
     return ChatMessage(role, tuple(parts) or ("",), extras)
@@ -292,12 +307,17 @@ def _past_arguments(text: str, reader: _JsonReader) -> Json:
         return {"unparsed_arguments": text}
 
 
-def media_part(path: str, part: api.Part, model: api.ModelInfo) -> MediaPart:
+def media_parts(path: str, parts: Sequence[api.Part], model: api.ModelInfo) -> list[MediaPart]:
+    return [_media_part(f"{path}[{index}]", part, model) for index, part in enumerate(parts)]
+
+
+def _media_part(path: str, part: api.Part, model: api.ModelInfo) -> MediaPart:
     # A handle alone takes the place of a picture, or of a sound for a model that only hears.
     hears_only = Modality.AUDIO in model.modalities and Modality.IMAGE not in model.modalities
     kind = Modality(part.WhichOneof("kind") or (Modality.AUDIO if hears_only else Modality.IMAGE))
     file = getattr(part, kind)
-    if (source := file.WhichOneof("source")) is None and not part.handle:
+    source = file.WhichOneof("source")
+    if source is None and not part.handle:
         raise invalid(path, "must have text, a handle, or a file's data or url")
     if kind not in model.modalities:
         raise invalid(path, f"{model.name} takes only {' and '.join(model.modalities)}")

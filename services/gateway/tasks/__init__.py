@@ -1,4 +1,4 @@
-"""Each file here handles one kind of request, from its validation to its result.
+"""Each task handles one kind of request, from its validation to its result.
 
-This package may import pipeline and the layers below it.
+To add one, write a TaskHandler in a file here, and give it an entry in registry.py.
 """

@@ -10,37 +10,34 @@ from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.models.pooling.family import Embedder
 from triptych.runners.models.pooling.units import Text, make_text
 from triptych.services.gateway.pipeline.context import RequestContext
-from triptych.services.gateway.pipeline.embeddings import EncodeCoordinator
 from triptych.services.gateway.pipeline.texts import check_count, encode_texts, group_into_units
 from triptych.services.gateway.prompt.framing import TextTokenizer
 from triptych.services.gateway.request.errors import invalid, too_long
 from triptych.services.gateway.request.validation import check_token_ids
+from triptych.services.gateway.tasks.handler import TaskHandler
 
 
-class EmbedTask:
-    """Answers embedding requests."""
-
-    def __init__(
-        self, family: Embedder, info: api.ModelInfo, coordinator: EncodeCoordinator
-    ) -> None:
-        self._family, self._info, self._coordinator = family, info, coordinator
-        self._tokenizer, info.dimensions = TextTokenizer(family), family.dimensions
-        info.prompt_names.extend(family.texts.prompts)
+class EmbedTask(TaskHandler[Embedder]):
+    def open(self) -> None:
+        self._tokenizer = TextTokenizer(self.family)
+        self.info.dimensions = self.family.dimensions
+        self.info.prompt_names.extend(self.family.texts.prompts)
 
     async def embed(self, request: api.EmbedRequest, ctx: RequestContext) -> api.EmbedResponse:
         check_count("input", len(request.inputs))
-        if (dimensions := request.dimensions or self._info.dimensions) > self._info.dimensions:
-            cause = f"must be at most this model's {self._info.dimensions}, not {dimensions}"
+        if request.dimensions > self.info.dimensions:
+            cause = f"must be at most this model's {self.info.dimensions}, not {request.dimensions}"
             raise invalid("dimensions", cause)
         units = await asyncio.to_thread(group_into_units, self._read_texts(request))
-        rows = await encode_texts(units, self._coordinator, ctx)
+        rows = await encode_texts(units, self.pipeline.coordinator, ctx)
         response = api.EmbedResponse(usage=ctx.result.usage)
-        for row in self._shorten(rows, dimensions):
+        for row in self._shorten(rows, request.dimensions or self.info.dimensions):
             response.embeddings.add(values=row.tolist())
         return response
 
     def _choose_prompt(self, request: api.EmbedRequest) -> str:
-        texts, name = self._family.texts, request.prompt_name
+        texts = self.family.texts
+        name = request.prompt_name
         if not request.HasField("prompt_name"):
             return texts.default_prompt
         if name and name not in texts.prompts:
@@ -49,40 +46,47 @@ class EmbedTask:
         return texts.prompts.get(name, "")
 
     def _read_texts(self, request: api.EmbedRequest) -> Iterator[Text]:
-        prompt, tokenizer = self._choose_prompt(request), self._tokenizer
-        unpooled = 0 if self._family.pooling.includes_prompt else tokenizer.prompt_length(prompt)
+        prompt = self._choose_prompt(request)
+        pools_prompt = self.family.pooling.includes_prompt
+        unpooled = 0 if pools_prompt else self._tokenizer.prompt_length(prompt)
         for index, given in enumerate(request.inputs):
-            field, tokens, whole = f"input[{index}]", list(given.token_ids), True
-            if bool(given.text) == bool(tokens):
+            field = f"input[{index}]"
+            if bool(given.text) == bool(given.token_ids):
                 raise invalid(field, "must be text or token ids, and not empty")
-            if not tokens:
-                tokens, whole = tokenizer.encode(given.text, prompt)
-                tokens, _ = tokenizer.single.around(tokens)
+            if given.text:
+                tokens, whole = self._tokenizer.encode(given.text, prompt)
+                tokens, _ = self._tokenizer.single.around(tokens)
+                yield make_text(self._fit(field, tokens, whole, request), unpooled=unpooled)
             elif request.prompt_name:
                 raise invalid("prompt_name", f"is for text, and {field} is token ids")
             else:
+                tokens = list(given.token_ids)
                 self._check_ids(field, tokens)
-            if not tokens:
-                raise invalid(field, "has no tokens")
-            fitted = self._fit(field, tokens, whole, request)
-            yield make_text(fitted, unpooled=unpooled if given.text else 0)
+                yield make_text(self._fit(field, tokens, True, request), unpooled=0)
 
     def _check_ids(self, field: str, tokens: list[int]) -> None:
-        start, end = self._tokenizer.single.start, self._tokenizer.single.end
+        start = self._tokenizer.single.start
+        end = self._tokenizer.single.end
         if tokens[: len(start)] != start or tokens[len(tokens) - len(end) :] != end:
             sides = {"start": start, "end": end}
             needs = [f"{side} with {' '.join(map(str, ids))}" for side, ids in sides.items() if ids]
-            cause = f"token ids must {' and '.join(needs)}, so these are another tokenizer's. "
-            cause += "Send text; in LangChain, set check_embedding_ctx_length=False"
+            cause = (
+                f"token ids must {' and '.join(needs)}, so these are another tokenizer's. "
+                "Send text; in LangChain, set check_embedding_ctx_length=False"
+            )
             raise invalid(field, cause)
-        check_token_ids(field, tokens, self._info)
+        check_token_ids(field, tokens, self.info)
 
     def _fit(
         self, field: str, tokens: list[int], whole: bool, request: api.EmbedRequest
     ) -> list[int]:
-        limit, end = self._family.texts.max_length, self._tokenizer.single.end
+        """Cuts a text to fit, if the request allows. `whole` is false if it is cut already."""
+        if not tokens:
+            raise invalid(field, "has no tokens")
+        limit = self.family.texts.max_length
+        end = self._tokenizer.single.end
         if (len(tokens) > limit or not whole) and not (request.truncate or request.truncate_tokens):
-            why = ", more than the model's sliding window," if limit == self._family.window else ""
+            why = ", more than the model's sliding window," if limit == self.family.window else ""
             raise too_long(f"{len(tokens)} tokens or more{why}", limit, field)
         kept = min(limit, request.truncate_tokens or limit)
         return tokens if len(tokens) <= kept else tokens[: max(0, kept - len(end))] + end
@@ -90,6 +94,6 @@ class EmbedTask:
     def _shorten(self, rows: NDArray[np.float32], dimensions: int) -> NDArray[np.float32]:
         """Keeps each vector's first values. One that had unit length gets it again."""
         kept = rows[:, :dimensions]
-        if dimensions < rows.shape[1] and self._family.pooling.normalizes:
+        if dimensions < rows.shape[1] and self.family.pooling.normalizes:
             kept /= np.linalg.norm(kept, axis=1, keepdims=True).clip(min=1e-12)
         return kept

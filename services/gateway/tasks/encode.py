@@ -17,19 +17,19 @@ from triptych.services.gateway.request.errors import internal
 async def encode_media(
     media: Sequence[LoadedMedia], with_embeddings: bool, pipeline: Pipeline, ctx: RequestContext
 ) -> api.EncodeResponse:
-    coordinator = pipeline.coordinator
-    provider = EmbeddingProvider(coordinator, [(file.hashes, file.units) for file in media], ctx)
-    response, usage = api.EncodeResponse(), ctx.result.usage
-    usage.media_units = sum(len(file.hashes) for file in media)
-    hashes = list(dict.fromkeys(mm_hash for file in media for mm_hash in file.hashes))
-    await provider.store(hashes)
+    files = [(file.hashes, file.units) for file in media]
+    provider = EmbeddingProvider(pipeline.coordinator, files, ctx)
+    hashes = [mm_hash for file in media for mm_hash in file.hashes]
+    ctx.result.usage.media_units = len(hashes)
+    await provider.store(list(dict.fromkeys(hashes)))
+    response = api.EncodeResponse()
     for file in media:
         encoded = response.media.add(handle=file.handle.serialize(), info=file.info)
         for mm_hash in file.hashes if with_embeddings else ():
-            tensor = await _get_tensor(mm_hash, coordinator.ec, provider)
+            tensor = await _get_tensor(mm_hash, pipeline.coordinator.ec, provider)
             ctx.ticket.reserve(ctx.ticket.bytes + len(tensor.data))
             encoded.embeddings.append(tensor)
-    response.usage.CopyFrom(usage)
+    response.usage.CopyFrom(ctx.result.usage)
     return response
 
 

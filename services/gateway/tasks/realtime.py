@@ -23,22 +23,27 @@ class RealtimeTranscriber:
     def __init__(self, transcriber: Transcriber, rate: int) -> None:
         if not LOWEST_RATE <= rate <= HIGHEST_RATE:
             raise invalid("sample_rate", f"must be {LOWEST_RATE} to {HIGHEST_RATE}, not {rate}")
-        self._transcriber, self._input_rate = transcriber, rate
-        self._rate, self._window = transcriber.task.audio.rate, transcriber.task.audio.samples
+        self._transcriber = transcriber
+        self._input_rate = rate
+        self._rate = transcriber.audio.rate
+        self._window = transcriber.audio.samples
         self._buffer = audio.NO_SAMPLES  # These samples have no final transcript yet.
         self._offset = 0  # This many samples came before the buffer.
         self._has_partial = False  # The client has a partial text that no final one has replaced.
-        self._arrived, self._drained = asyncio.Event(), asyncio.Event()
+        self._arrived = asyncio.Event()
+        self._drained = asyncio.Event()
 
     async def run(self, chunks: AsyncIterator[bytes], send: SendUpdate) -> None:
-        # `reported` is the buffer's length at the last partial transcript.
-        receiving, reported = asyncio.create_task(self._receive(chunks)), 0
+        receiving = asyncio.create_task(self._receive(chunks))
         receiving.add_done_callback(lambda _: self._arrived.set())
+        reported = 0  # The buffer's length at the last partial transcript.
         try:
-            while not (ended := receiving.done() and receiving.result()) or len(self._buffer):
-                if cut := self._end_of_utterance(ended):
-                    update, reported = await self._transcribe(cut, final=True), 0
-                    self._buffer, self._offset = self._buffer[cut:], self._offset + cut
+            while not _has_ended(receiving) or len(self._buffer):
+                if cut := self._end_of_utterance(ended=receiving.done()):
+                    update = await self._transcribe(cut, final=True)
+                    reported = 0
+                    self._buffer = self._buffer[cut:]
+                    self._offset += cut
                     self._drained.set()
                 elif len(self._buffer) >= reported + PARTIAL_SECONDS * self._rate:
                     reported = len(self._buffer)
@@ -52,19 +57,22 @@ class RealtimeTranscriber:
         finally:
             receiving.cancel()
 
-    async def _receive(self, chunks: AsyncIterator[bytes]) -> bool:
+    async def _receive(self, chunks: AsyncIterator[bytes]) -> None:
         """Buffers the client's audio, and makes a client that is faster than the model wait."""
-        resampler, odd, second = audio.Resampler(self._rate), b"", 2 * self._input_rate
+        resampler = audio.Resampler(self._rate)
+        second = 2 * self._input_rate  # In bytes.
+        data = b""
         async for chunk in chunks:
-            data = odd + chunk
-            data, odd = data[: len(data) & ~1], data[len(data) & ~1 :]
-            for start in range(0, len(data), second):
+            data += chunk
+            end = len(data) - len(data) % 2  # Half a sample waits for the next chunk.
+            for start in range(0, end, second):
                 while len(self._buffer) > 2 * self._window:
                     self._drained.clear()
                     await self._drained.wait()
-                self._append(resampler.add_pcm(data[start : start + second], self._input_rate))
+                pcm = data[start : min(end, start + second)]
+                self._append(resampler.add_pcm(pcm, self._input_rate))
+            data = data[end:]
         self._append(resampler.finish())
-        return True
 
     def _append(self, samples: audio.Samples) -> None:
         self._buffer = np.concatenate([self._buffer, samples])
@@ -82,19 +90,25 @@ class RealtimeTranscriber:
     async def _transcribe(self, length: int, final: bool) -> api.TranscriptUpdate | None:
         """Transcribes the buffer's first `length` samples. Returns None if they are silent, and no
         partial text needs replacing."""
-        transcriber, start = self._transcriber, self._offset / self._rate
-        language, samples = transcriber.language, self._buffer[:length]
+        samples = self._buffer[:length]
         if not self._has_partial and is_steady(samples, self._rate):
             return None
         self._has_partial = not final
-        segments = await transcriber.transcribe_window(samples, start)
+        start = self._offset / self._rate
+        language = self._transcriber.language
+        segments = await self._transcriber.transcribe_window(samples, start)
         update = api.TranscriptUpdate(
             text="".join(segment.text for segment in segments),
             final=final,
             start_seconds=start,
             end_seconds=start + length / self._rate,
-            language=transcriber.language,
+            language=self._transcriber.language,
         )
         if not final:  # A second of sound is too little to settle the language.
-            transcriber.language = language
+            self._transcriber.language = language
         return update
+
+
+def _has_ended(receiving: asyncio.Task[None]) -> bool:
+    """Whether all of the audio has come. Raises the error of a read that has failed."""
+    return receiving.done() and receiving.result() is None

@@ -16,10 +16,10 @@ from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.models.bert.family import CrossEncoder
 from triptych.runners.models.pooling.units import TOKEN, Text, make_text
 from triptych.services.gateway.pipeline.context import RequestContext
-from triptych.services.gateway.pipeline.embeddings import EncodeCoordinator
 from triptych.services.gateway.pipeline.texts import check_count, encode_texts, group_into_units
 from triptych.services.gateway.prompt.framing import TextTokenizer, longest_first
 from triptych.services.gateway.request.errors import invalid, too_long
+from triptych.services.gateway.tasks.handler import TaskHandler
 
 # This bounds a request's work at about five times that of the most documents that it may have.
 MAX_PAIRS = 10_000
@@ -40,15 +40,13 @@ class Pair(NamedTuple):
     window: Sequence[int]
 
 
-class RerankTask:
+class RerankTask(TaskHandler[CrossEncoder]):
     """Answers reranking requests. A pair's score is that of sentence-transformers' CrossEncoder."""
 
-    def __init__(self, family: CrossEncoder, coordinator: EncodeCoordinator) -> None:
-        self._family = family
-        self._coordinator = coordinator
-        self._tokenizer = TextTokenizer(family)
+    def open(self) -> None:
+        self._tokenizer = TextTokenizer(self.family)
         # A piece ends before a space if it can, since no token spans that place.
-        size = family.texts.max_length * PIECE_CHARACTERS_PER_TOKEN
+        size = self.family.texts.max_length * PIECE_CHARACTERS_PER_TOKEN
         self._piece = re.compile(rf".{{1,{size}}}(?= |\Z)|.{{{size}}}", re.DOTALL)
 
     async def rerank(self, request: api.RerankRequest, ctx: RequestContext) -> api.RerankResponse:
@@ -61,10 +59,10 @@ class RerankTask:
         ctx.ticket.reserve(ctx.ticket.bytes + repeated * TOKEN.itemsize)
         texts = (self._join(query[: pair.query_length], pair.window) for pair in pairs)
         units = await asyncio.to_thread(group_into_units, texts)
-        rows = await encode_texts(units, self._coordinator, ctx)
+        rows = await encode_texts(units, self.pipeline.coordinator, ctx)
         logits = np.full(len(request.documents), -np.inf)
         np.maximum.at(logits, [pair.document for pair in pairs], rows[:, 0])
-        scores = np.exp(-np.logaddexp(0, -logits)) if self._family.applies_sigmoid else logits
+        scores = np.exp(-np.logaddexp(0, -logits)) if self.family.applies_sigmoid else logits
         response = api.RerankResponse(request_id=ctx.timeline.request_id, usage=ctx.result.usage)
         for index in np.argsort(-logits, kind="stable")[: request.top_n or None].tolist():
             response.results.add(index=index, relevance_score=float(scores[index]))
@@ -72,13 +70,13 @@ class RerankTask:
 
     def _make_pairs(self, request: api.RerankRequest) -> tuple[list[int], list[Pair]]:
         """Returns the query's tokens, and at least one pair for each document."""
-        limit = self._family.texts.max_length
+        limit = self.family.texts.max_length
         frame = self._tokenizer.pair.length
         room = min(limit, request.truncate_tokens or limit) - frame
         if room < 2:
             cause = f"a pair needs at least {frame + 2} tokens"
             raise invalid("truncate_tokens", f"{cause}, not {request.truncate_tokens}")
-        query, whole = self._tokenizer.encode(request.query, self._family.texts.default_prompt)
+        query, whole = self._tokenizer.encode(request.query, self.family.texts.default_prompt)
         if not whole and not request.truncate_tokens:
             raise too_long(f"{len(request.query)} characters", limit, "query")
         pairs: list[Pair] = []
@@ -113,11 +111,11 @@ class RerankTask:
             return [tokens]
         if width < room * MIN_WINDOW_SHARE:
             what = f"{query_length} tokens, with a document or a useful window of it,"
-            raise too_long(what, self._family.texts.max_length, "query")
+            raise too_long(what, self.family.texts.max_length, "query")
         last = len(tokens) - width
         starts = [*range(0, last, width - int(width * OVERLAP_SHARE)), last]
         return [tokens[start : start + width] for start in starts]
 
     def _join(self, query: Sequence[int], document: Sequence[int]) -> Text:
         ids, types = self._tokenizer.pair.around(query, document)
-        return make_text(ids, types if self._family.reads_token_types else 0)
+        return make_text(ids, types if self.family.reads_token_types else 0)

@@ -59,7 +59,7 @@ class Resumer:
 
     def __init__(self, info: api.ModelInfo, end_tokens: Collection[int]) -> None:
         self._info = info
-        self._defaults = info.default_sampling.SerializeToString(), sorted(end_tokens)
+        self._defaults = [info.default_sampling.SerializeToString(), sorted(end_tokens)]
 
     def token(self, ctx: RequestContext, prompts: Sequence[Prompt], seed: int) -> bytes:
         return ResumeToken(
@@ -72,13 +72,19 @@ class Resumer:
             encoded_units=ctx.result.usage.encoded_units,
         ).serialize()
 
-    def read(self, resume: api.Resume, ctx: RequestContext) -> ResumeToken:
-        """Makes the checks that need no prompt, and so can come before any file is loaded."""
-        token = ResumeToken.parse(resume.token)
+    def read(self, request: api.GenerateRequest, ctx: RequestContext) -> ResumeToken | None:
+        """Returns the token of a request that resumes a stream, and gives it that stream's id.
+
+        Only the checks that need no prompt are made here, before any file is loaded.
+        """
+        if not request.HasField("resume"):
+            return None
+        token = ResumeToken.parse(request.resume.token)
         if token.model_digest != self._model_digest(ctx):
             raise invalid("resume.token", "the model or adapter has changed since the stream began")
-        for place, choice in enumerate(resume.choices):
+        for place, choice in enumerate(request.resume.choices):
             check_token_ids(f"resume.choices[{place}].token_ids", choice.token_ids, self._info)
+        ctx.timeline.request_id = token.request_id
         return token
 
     async def restore(
@@ -95,10 +101,10 @@ class Resumer:
         unseen = dict(enumerate(outputs))
         open_ended = request.fit_max_tokens or not request.sampling.HasField("max_tokens")
         for place, choice in enumerate(request.resume.choices):
-            if (output := unseen.pop(choice.index, None)) is None:
+            if choice.index not in unseen:
                 cause = f"must be below {len(outputs)} and come once, not {choice.index}"
                 raise invalid(f"resume.choices[{place}].index", cause)
-            await _replay(f"resume.choices[{place}]", choice, output, open_ended)
+            await _replay(f"resume.choices[{place}]", choice, unseen.pop(choice.index), open_ended)
         units = sum(len(item.units) for prompt in prompts for item in prompt.items)
         usage.completion_tokens = sum(len(output.tokens) for output in outputs)
         usage.cached_tokens = min(token.cached_tokens, sum(len(p.tokens) for p in prompts))

@@ -13,21 +13,22 @@ from dataclasses import dataclass, replace
 from triptych.protos.internal import lm_pb2
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.interface.media import UnitData
-from triptych.runners.interface.request import NO_END, MediaItem, SamplingParams, Unit
+from triptych.runners.interface.request import NO_END, MediaItem, Unit
+from triptych.runners.interface.sampling import SamplingParams
 from triptych.runners.models.whisper.family import Whisper
 from triptych.runners.models.whisper.tokens import TIMESTAMP_SECONDS
-from triptych.services.config.settings import Limits
 from triptych.services.gateway.media.speech import amplify_if_quiet, is_steady
 from triptych.services.gateway.output.processor import OutputProcessor
 from triptych.services.gateway.output.words import group_words
 from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.pipeline.embeddings import hash_units
-from triptych.services.gateway.pipeline.generation import GenerationJob, Pipeline
+from triptych.services.gateway.pipeline.generation import GenerationJob
 from triptych.services.gateway.pipeline.recordings import read_recording
 from triptych.services.gateway.pipeline.response_stream import ResponseStream
 from triptych.services.gateway.prompt.builder import Prompt
 from triptych.services.gateway.request.errors import bad_media, invalid, too_long
 from triptych.services.gateway.request.sampling import read_sampling
+from triptych.services.gateway.tasks.handler import TaskHandler
 from triptych.services.media.audio import Samples, quietest_cut
 from triptych.services.media.errors import MediaError
 from triptych.services.runtime.tasks import discard
@@ -93,17 +94,23 @@ def _is_invented(logprobs: Sequence[float], no_speech: float) -> bool:
     )
 
 
-class TranscribeTask:
-    """Holds what all of a speech model's transcription requests share."""
-
-    def __init__(self, family: Whisper, limits: Limits, info: api.ModelInfo, pipeline: Pipeline):
-        self.audio, self.special_tokens = family.audio, family.special_tokens
-        self.tokenizer = Tokenizer(family.checkpoint)
+class TranscribeTask(TaskHandler[Whisper]):
+    def open(self) -> None:
+        self.info.modalities[:] = ["audio"]
+        self.tokenizer = Tokenizer(self.family.checkpoint)
         # Timestamps are not flagged as special, yet a user's prompt must not write them either.
         self.tokenizer.reserve(
             [name for name in self.tokenizer.added_tokens if name.startswith("<|")]
         )
-        self.limits, self.info, self.pipeline = limits, info, pipeline
+
+    async def begin(self, request: api.TranscribeRequest, ctx: RequestContext) -> "Transcriber":
+        """Validates a request's options. The caller then gives the transcriber its audio."""
+        return Transcriber(self, request, ctx)
+
+    async def transcribe(
+        self, request: api.TranscribeRequest, ctx: RequestContext
+    ) -> api.Transcript:
+        return await Transcriber(self, request, ctx).whole(request.audio)
 
 
 class Transcriber:
@@ -112,26 +119,38 @@ class Transcriber:
     def __init__(
         self, task: TranscribeTask, request: api.TranscribeRequest, ctx: RequestContext
     ) -> None:
-        self.task, self._ctx, self._special_tokens = task, ctx, task.special_tokens
-        self._translate, self._times_words = request.translate, request.word_timestamps
+        self._task = task
+        self._request = request
+        self._ctx = ctx
+        self.audio = task.family.audio
+        self._special = task.family.special_tokens
         self._timestamps = request.timestamps or request.word_timestamps
-        known = self._special_tokens.languages
-        language = re.split("[-_]", request.language.strip().lower())[0]  # As in "en-US".
-        self.language = language if known else "en"
-        if language and language not in (known or ["en"]):
-            names = " ".join(sorted(known) or ["en"])
-            raise invalid("language", f"must be one of {names}, not {request.language[:40]!r}")
-        if request.translate and not known:
-            raise invalid("model", f"{task.info.name} knows only English, and cannot translate")
-        sampling = api.Sampling(temperature=request.temperature, logprobs=True, prompt_logprobs=0)
-        if request.HasField("seed"):
-            sampling.seed = request.seed
+        self.language = self._read_language()
+        self._language_lock = asyncio.Lock()
+        sampling = api.Sampling(
+            temperature=request.temperature,
+            seed=request.seed if request.HasField("seed") else None,
+            logprobs=True,
+            prompt_logprobs=0,
+        )
         params = read_sampling(sampling, task.info).sampling_params
-        self._sampling_params = replace(params, scored_token_id=self._special_tokens.no_speech)
-        self._seed = request.seed  # Retries are seeded, so that a file always gives one text.
+        self._sampling_params = replace(params, scored_token_id=self._special.no_speech)
         previous = task.tokenizer.escape(request.prompt[-MAX_PROMPT_CHARACTERS:].strip())
         self._previous_tokens = task.tokenizer.encode(f" {previous}") if previous else []
-        self._language_lock, self.seconds = asyncio.Lock(), 0.0
+        self.seconds = 0.0
+
+    def _read_language(self) -> str:
+        """Returns the request's language, or "" if it is to be detected."""
+        asked = self._request.language
+        known = self._special.languages
+        language = re.split("[-_]", asked.strip().lower())[0]  # As in "en-US".
+        if language and language not in (known or ["en"]):
+            names = " ".join(sorted(known) or ["en"])
+            raise invalid("language", f"must be one of {names}, not {asked[:40]!r}")
+        if self._request.translate and not known:
+            name = self._task.info.name
+            raise invalid("model", f"{name} knows only English, and cannot translate")
+        return language if known else "en"
 
     async def whole(self, file: bytes) -> api.Transcript:
         async with contextlib.aclosing(self.segments(file)) as stream:
@@ -146,16 +165,20 @@ class Transcriber:
 
     async def segments(self, file: bytes) -> AsyncGenerator[api.Segment, None]:
         """Yields a file's segments in order, while later windows are being transcribed."""
-        audio, running = self.task.audio, deque[asyncio.Task[list[api.Segment]]]()
+        running: deque[asyncio.Task[list[api.Segment]]] = deque()
         windows = read_recording(
-            file, audio.rate, audio.samples, self.task.limits, self.task.pipeline
+            file,
+            self.audio.rate,
+            self.audio.samples,
+            self._task.settings.limits,
+            self._task.pipeline,
         )
         try:
             while (window := await anext(windows, None)) is not None or running:
                 if window is not None:
                     work = self.transcribe_window(window, self.seconds)
                     running.append(asyncio.create_task(work))
-                    self.seconds += len(window) / audio.rate
+                    self.seconds += len(window) / self.audio.rate
                 if window is None or len(running) == MAX_RUNNING_WINDOWS or running[0].done():
                     for segment in await running.popleft():
                         yield segment
@@ -172,7 +195,7 @@ class Transcriber:
         If the model loops or reaches the token limit, the window is split in two, or else tried
         again at higher temperatures.
         """
-        rate = self.task.audio.rate
+        rate = self.audio.rate
         if is_steady(samples, rate):
             return []
         seconds = len(samples) / rate
@@ -191,7 +214,7 @@ class Transcriber:
             return []
         self.language = self.language or language
         segments, resume = self._split_segments(reading, start, seconds)
-        if self._times_words:
+        if self._request.word_timestamps:
             await self._time_words(window, segments, start)
         if MIN_RESUME_SECONDS <= resume <= seconds - MIN_RESUME_SECONDS:
             rest = samples[round(resume * rate) :]
@@ -200,10 +223,11 @@ class Transcriber:
 
     async def _detect_language(self, window: Window) -> str:
         """Returns a window's language, and keeps it for the request if the window has speech."""
-        special = self._special_tokens
         params = replace(self._sampling_params, temperature=0)
-        choice, prefill = await self._generate(window, [special.start], params, 1)
-        language = next(str(n) for n, id_ in special.languages.items() if [id_] == choice.token_ids)
+        choice, prefill = await self._generate(window, [self._special.start], params, 1)
+        language = next(
+            str(n) for n, id_ in self._special.languages.items() if [id_] == choice.token_ids
+        )
         if math.exp(prefill.prompt_logprobs[0].logprob) <= NO_SPEECH_PROBABILITY:
             self.language = language
         return language
@@ -212,21 +236,24 @@ class Transcriber:
         self, window: Window, language: str, params: SamplingParams, previous: list[int]
     ) -> Reading:
         """Generates a window's text, as it would follow the `previous` tokens."""
-        special = self._special_tokens
-        context_length = await self.task.pipeline.peers.wait_for_context_length()
+        context_length = await self._task.pipeline.peers.wait_for_context_length()
         skipped = max(0, len(previous) - context_length // 2 + 1)
-        prompt = special.prompt(language, self._translate, self._timestamps, previous[skipped:])
+        prompt = self._special.prompt(
+            language, self._request.translate, self._timestamps, previous[skipped:]
+        )
         choice, prefill = await self._generate(window, prompt, params, context_length - len(prompt))
         logprobs = [token.chosen.logprob for token in choice.logprobs]
         text = self._text(choice.token_ids).strip().encode()
-        at_start = prefill.prompt_logprobs[prompt.index(special.start)]
+        at_start = prefill.prompt_logprobs[prompt.index(self._special.start)]
         figures = api.Segment(
             mean_logprob=math.fsum(logprobs) / len(logprobs),
             no_speech_probability=math.exp(at_start.logprob),
             compression_ratio=len(text) / len(zlib.compress(text)),
             temperature=params.temperature,
         )
-        of_words = [t.chosen.logprob for t in choice.logprobs if t.chosen.token_id < special.end]
+        of_words = [
+            t.chosen.logprob for t in choice.logprobs if t.chosen.token_id < self._special.end
+        ]
         repeats = figures.compression_ratio > LOOP_COMPRESSION_RATIO
         is_too_fast = len(of_words) > MAX_TOKENS_PER_SECOND * window.seconds
         return Reading(
@@ -243,8 +270,9 @@ class Transcriber:
         """Returns the first reading that does not fail. If all do, the one that repeats least."""
         readings = [failed]
         for temperature in RETRY_TEMPERATURES:
+            # Retries are seeded, so that a file always gives one text.
             params = replace(
-                self._sampling_params, temperature=temperature, seed=self._seed, seeded=True
+                self._sampling_params, temperature=temperature, seed=self._request.seed, seeded=True
             )
             previous = self._previous_tokens if temperature <= MAX_PROMPTED_TEMPERATURE else []
             readings.append(await self._read(window, language, params, previous))
@@ -252,52 +280,53 @@ class Transcriber:
                 return readings[-1]
         complete = [reading for reading in readings if not reading.is_cut]
         if not complete:
-            limit = await self.task.pipeline.peers.wait_for_context_length()
+            limit = await self._task.pipeline.peers.wait_for_context_length()
             raise too_long(f"the tokens of the speech at {start:.1f} s", limit, "file")
         return min(complete, key=lambda reading: reading.figures.compression_ratio)
 
     async def _time_words(self, window: Window, segments: list[api.Segment], start: float) -> None:
         """Has the model read the window's text again, and say where it attends at each token."""
-        special = self._special_tokens
         tokens = [token for segment in segments for token in segment.token_ids]
-        opening = special.prompt(self.language, self._translate, False, [])
-        room = await self.task.pipeline.peers.wait_for_context_length() - len(opening) - 2
+        opening = self._special.prompt(self.language, self._request.translate, False, [])
+        room = await self._task.pipeline.peers.wait_for_context_length() - len(opening) - 2
         rows = max(1, round(window.seconds / TIMESTAMP_SECONDS))
-        prompt, params = [*opening, *tokens[:room], special.end], SamplingParams(aligned_rows=rows)
-        _, prefill = await self._generate(window, prompt, params, 0)
+        prompt = [*opening, *tokens[:room], self._special.end]
+        _, prefill = await self._generate(window, prompt, SamplingParams(aligned_rows=rows), 0)
         token_rows = prefill.token_rows[len(opening) :]
         token_rows += token_rows[-1:] * len(tokens[room:])
         spans = itertools.pairwise(start + row * TIMESTAMP_SECONDS for row in token_rows)
         for segment in segments:
-            timed = ((self.task.tokenizer.text_bytes(t), *next(spans)) for t in segment.token_ids)
-            segment.words.extend(group_words(timed, "en" if self._translate else self.language))
+            timed = ((self._task.tokenizer.text_bytes(t), *next(spans)) for t in segment.token_ids)
+            segment.words.extend(
+                group_words(timed, "en" if self._request.translate else self.language)
+            )
 
     async def _generate(
         self, window: Window, prompt: list[int], params: SamplingParams, max_tokens: int
     ) -> tuple[api.Choice, lm_pb2.Tokens]:
         """Returns the answer, and the message with the prompt's outputs."""
-        task = self.task
         hashes, makers = hash_units([window.unit], self._ctx.mm_hasher)
         window.passes += 1
-        item = MediaItem((Unit(hashes[0], 0, NO_END, task.audio.rows),))
-        params, prefill = replace(params, answer_start=len(prompt)), lm_pb2.Tokens()
+        item = MediaItem((Unit(hashes[0], 0, NO_END, self.audio.rows),))
+        prefill = lm_pb2.Tokens()
         job = GenerationJob(
-            Prompt(prompt, (item,)),
-            [(hashes, makers)],
-            params,
+            prompt=Prompt(prompt, (item,)),
+            files=[(hashes, makers)],
+            sampling_params=replace(params, answer_start=len(prompt)),
             on_prefill=prefill.CopyFrom,
             first_pass=window.passes == 1,
         )
-        stop_tokens, logprobs = [self._special_tokens.end], params.top_logprobs is not None
-        output = OutputProcessor(task.tokenizer, max_tokens, stop_tokens, (), logprobs)
-        with contextlib.closing(
-            ResponseStream(task.pipeline, self._ctx, [job], [output])
-        ) as stream:
+        logprobs = params.top_logprobs is not None
+        output = OutputProcessor(
+            self._task.tokenizer, max_tokens, [self._special.end], (), logprobs
+        )
+        stream = ResponseStream(self._task.pipeline, self._ctx, [job], [output])
+        with contextlib.closing(stream):
             return (await stream.whole()).choices[0], prefill
 
     def _text(self, tokens: Iterable[int]) -> str:
-        words = (token for token in tokens if token < self._special_tokens.end)
-        return b"".join(map(self.task.tokenizer.text_bytes, words)).decode(errors="replace")
+        words = (token for token in tokens if token < self._special.end)
+        return b"".join(map(self._task.tokenizer.text_bytes, words)).decode(errors="replace")
 
     def _split_segments(
         self, reading: Reading, start: float, seconds: float
@@ -306,22 +335,30 @@ class Transcriber:
 
         If the model opened a segment and left it empty, also returns the time to resume from.
         """
-        special, segments, words = self._special_tokens, list[api.Segment](), list[int]()
-        opened, is_open = 0.0, False
+        segments: list[api.Segment] = []
+        words: list[int] = []
+        opened = 0.0
+        is_open = False
 
         def close(end: float) -> None:
-            segment = api.Segment(text=self._text(words), token_ids=words)
+            segment = api.Segment(
+                text=self._text(words),
+                token_ids=words,
+                start_seconds=start + opened,
+                end_seconds=start + end,
+            )
             segment.MergeFrom(reading.figures)
-            segment.start_seconds, segment.end_seconds = start + opened, start + end
             segments.append(segment)
 
         for token in reading.tokens:
-            if token >= special.first_timestamp and self._timestamps:
-                time = min(seconds, (token - special.first_timestamp) * TIMESTAMP_SECONDS)
-                if not (is_open := not words):
+            if token >= self._special.first_timestamp and self._timestamps:
+                time = min(seconds, (token - self._special.first_timestamp) * TIMESTAMP_SECONDS)
+                is_open = not words
+                if words:
                     close(time)
-                opened, words = time, []
-            elif token < special.end:
+                opened = time
+                words = []
+            elif token < self._special.end:
                 words.append(token)
         if words:
             close(seconds)

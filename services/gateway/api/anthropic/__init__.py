@@ -1,1 +1,1 @@
-"""Anthropic's Messages API. It may import `openai/`, for the HTTP call and an answer's blocks."""
+"""Anthropic's Messages API. It imports from `openai/` only the chat options that it refuses."""

@@ -4,8 +4,8 @@ import json
 from typing import Annotated, Any, Literal
 
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.services.gateway.api.openai import messages as parts
-from triptych.services.gateway.api.openai.messages import OpenModel, text_as, widened
+from triptych.services.gateway.api.http import parts
+from triptych.services.gateway.api.http.bodies import OpenModel, text_as, widened
 from triptych.services.gateway.request.errors import invalid
 
 # What a tool's result starts with, by its status.

@@ -3,11 +3,13 @@
 import json
 
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.services.gateway.api.anthropic.request import CountBody, MessagesBody
-from triptych.services.gateway.api.openai.blocks import Block, Blocks
-from triptych.services.gateway.api.openai.call import HttpCall
-from triptych.services.gateway.api.openai.response import Json, named_event
+from triptych.services.gateway.api.anthropic.request import MessagesBody
+from triptych.services.gateway.api.http.blocks import Block, Blocks
+from triptych.services.gateway.api.http.bodies import Json
+from triptych.services.gateway.api.http.events import named_event
+from triptych.services.gateway.api.http.exchange import Exchange, GenerationExchange
 from triptych.services.gateway.request.errors import RequestError
+from triptych.services.gateway.tasks.registry import TOKENIZE
 
 ERROR_TYPES = {
     401: "authentication_error",
@@ -29,35 +31,9 @@ DELTAS = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
-PING = named_event({"type": "ping"})
 
 
-async def create(http: HttpCall) -> None:
-    streams, ignored, request = await http.read(
-        MessagesBody, lambda body: (body.stream, body.check_unknown_fields(), body.to_request())
-    )
-    if streams:
-        http.error_events = lambda error: named_event(error_body(error))
-        http.keep_alive(PING)
-    stream, model = await http.generate(request)
-    del request
-    http.count_ignored_fields(ignored)
-    writer = MessageWriter(stream.id, model, stream.usage)
-    if not streams:
-        return await http.send(writer.whole(await stream.whole()))
-    await http.relay(stream, writer.events)
-
-
-async def count_tokens(http: HttpCall) -> None:
-    ignored, request = await http.read(
-        CountBody, lambda body: (body.check_unknown_fields(), body.to_request())
-    )
-    tokens = await http.call.tokenize(request)
-    http.count_ignored_fields(ignored)
-    await http.send({"input_tokens": len(tokens.token_ids)})
-
-
-def error_body(error: RequestError) -> Json:
+def _error_body(error: RequestError) -> Json:
     kind = ERROR_TYPES.get(error.http_status, "invalid_request_error")
     message = str(error)
     if error.code == "context_length_exceeded":
@@ -68,29 +44,48 @@ def error_body(error: RequestError) -> Json:
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
-class MessageWriter:
-    def __init__(self, request_id: str, model: str, usage: api.Usage) -> None:
-        """`usage` grows as the request runs."""
-        self._head = {
-            "id": f"msg_{request_id}",
-            "type": "message",
-            "role": "assistant",
-            "model": model,
-        }
-        self._usage, self._blocks, self._begun = usage, Blocks(), False
+class CountTokens(Exchange):
+    task = TOKENIZE
+    error_body = staticmethod(_error_body)
+
+    def whole(self, response: api.TokenizeResponse) -> Json:
+        return {"input_tokens": len(response.token_ids)}
+
+
+class Messages(GenerationExchange):
+    keep_alive_event = named_event({"type": "ping"})
+    error_body = staticmethod(_error_body)
+
+    def __init__(self, body: MessagesBody) -> None:
+        super().__init__(body)
+        self._blocks = Blocks()
+        self._begun = False
+
+    def error_events(self, error: RequestError) -> bytes:
+        return named_event(_error_body(error))
 
     def whole(self, response: api.GenerateResponse) -> Json:
         [choice] = response.choices
         list(self._blocks.add(choice))
-        content = list(map(_content, self._blocks.all))
-        return self._head | _ending(choice) | {"content": content, "usage": self._counts()}
+        return self._message(choice)
+
+    def _message(self, last: api.Choice) -> Json:
+        """Writes the message as it stands after the `last` delta."""
+        return {
+            "id": f"msg_{self.request_id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self.model,
+            **_ending(last),
+            "content": [_content(block) for block in self._blocks.all],
+            "usage": self._counts(),
+        }
 
     def events(self, delta: api.GenerateResponse) -> bytes:
         events: list[Json] = []
         if not self._begun:
             self._begun = True
-            message = self._head | _ending(api.Choice()) | {"content": [], "usage": self._counts()}
-            events.append({"type": "message_start", "message": message})
+            events.append({"type": "message_start", "message": self._message(api.Choice())})
         for choice in delta.choices:
             for change, block in self._blocks.add(choice):
                 event: Json = {"type": "content_block_stop", "index": block.index}
@@ -112,7 +107,7 @@ class MessageWriter:
 
     def _counts(self) -> Json:
         """Unlike OpenAI's, Anthropic's count of input tokens leaves out the cached ones."""
-        usage = self._usage
+        usage = self.usage
         return {
             "input_tokens": usage.prompt_tokens - usage.cached_tokens,
             "cache_read_input_tokens": usage.cached_tokens,

@@ -8,9 +8,9 @@ from pydantic import Field
 
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.gateway.api.anthropic.content import Contents, Message
-from triptych.services.gateway.api.openai import messages as parts
-from triptych.services.gateway.api.openai.messages import Int32, OpenModel, StrictModel
-from triptych.services.gateway.api.openai.tolerant_body import GENERATION_OPTIONS, TolerantBody
+from triptych.services.gateway.api.http import parts
+from triptych.services.gateway.api.http.bodies import Int32, OpenModel, StrictModel, TolerantBody
+from triptych.services.gateway.api.openai.chat_options import GENERATION_OPTIONS
 from triptych.services.gateway.request.errors import invalid
 
 MODES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
@@ -52,9 +52,10 @@ class ToolChoice(StrictModel):
 
     def to_message(self) -> api.ToolChoice:
         named = self.type == "tool"
-        single = named or self.disable_parallel_tool_use
         return api.ToolChoice(
-            mode=parts.MODES[MODES[self.type]], names=[self.name] * named, single=single
+            mode=parts.MODES[MODES[self.type]],
+            names=[self.name] if named else [],
+            single=named or self.disable_parallel_tool_use,
         )
 
 
@@ -122,7 +123,8 @@ class CountBody(TolerantBody):
         if self.output_config.format:
             request.constraint.json_schema = json.dumps(self.output_config.format.schema_)
         # A last message of the assistant's is the start of the answer.
-        for last in request.messages[-1:]:
+        if request.messages:
+            last = request.messages[-1]
             request.continue_final_message = last.role == "assistant" and not last.tool_calls
         return request
 

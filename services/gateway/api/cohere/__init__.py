@@ -1,1 +1,1 @@
-"""Cohere's reranking route, which vLLM and Jina share. It may import the openai folder."""
+"""Cohere's reranking route, which vLLM and Jina share. It imports no other protocol."""

@@ -6,11 +6,17 @@ from typing import Annotated, Any, Literal
 from pydantic import field_validator
 
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.services.gateway.api.openai.call import HttpCall
-from triptych.services.gateway.api.openai.embeddings import PoolingBody
-from triptych.services.gateway.api.openai.messages import OpenModel, UInt32, widened, wrapped_in
-from triptych.services.gateway.api.openai.response import Json
+from triptych.services.gateway.api.http.bodies import (
+    Json,
+    OpenModel,
+    PoolingBody,
+    UInt32,
+    widened,
+    wrapped_in,
+)
+from triptych.services.gateway.api.http.exchange import Exchange
 from triptych.services.gateway.request.errors import invalid
+from triptych.services.gateway.tasks.registry import RERANK
 
 # The fields in which clients put a document's media, such as Jina's `image`.
 MEDIA_FIELD = re.compile(r"(input_)?(image|video|audio)s?(_(urls?|data|bytes|base64|embeds))?")
@@ -53,15 +59,20 @@ class RerankBody(PoolingBody):
         )
 
 
-async def rerank(http: HttpCall) -> None:
-    echoes, request = await http.read(RerankBody, lambda b: (b.return_documents, b.to_request()))
-    response = await http.call.rerank(request)
-    results: list[Json] = [
-        {"index": result.index, "relevance_score": result.relevance_score}
-        for result in response.results
-    ]
-    for result in results if echoes else ():
-        result["document"] = {"text": request.documents[result["index"]]}
-    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), response.usage.prompt_tokens)
-    model = request.model or http.model_name
-    await http.send({"id": response.request_id, "model": model, "results": results, "usage": usage})
+class Rerank(Exchange):
+    task = RERANK
+
+    def __init__(self, body: RerankBody) -> None:
+        super().__init__(body)
+        self._echoed = self.request.documents if body.return_documents else None
+
+    def whole(self, response: api.RerankResponse) -> Json:
+        results: list[Json] = [
+            {"index": result.index, "relevance_score": result.relevance_score}
+            for result in response.results
+        ]
+        if self._echoed:
+            for result in results:
+                result["document"] = {"text": self._echoed[result["index"]]}
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), response.usage.prompt_tokens)
+        return {"id": response.request_id, "model": self.model, "results": results, "usage": usage}

@@ -5,12 +5,16 @@ one that is slow gives up its turn and reserves the largest size that it could h
 """
 
 import asyncio
+import functools
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from triptych.services.config.settings import Limits
-from triptych.services.gateway.request.admission import SMALL_BYTES, AdmissionTicket
+from triptych.services.gateway.request.admission import (
+    SMALL_BYTES,
+    AdmissionControl,
+    AdmissionTicket,
+)
 from triptych.services.gateway.request.complexity import check_protobuf
 from triptych.services.gateway.request.errors import invalid, too_slow
 from triptych.services.runtime.server import GrpcContext
@@ -26,19 +30,21 @@ M = TypeVar("M", bound=Message)
 class GrpcReader:
     """Reads and parses requests, and charges their bytes to their admission tickets."""
 
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
-        self._turns = asyncio.Semaphore(max(2, int(limits.buffered_mb / limits.request_mb / 2)))
+    def __init__(self, intake: AdmissionControl) -> None:
+        self._intake = intake
+        # A semaphore for each number of turns, since the limits may change.
+        self._turns = functools.cache(asyncio.Semaphore)
 
     async def read(self, context: GrpcContext, ticket: AdmissionTicket, kind: type[M]) -> M:
-        limits = self._limits
-        await self._turns.acquire()
+        limits = self._intake.limits
+        turns = self._turns(max(2, int(limits.buffered_mb / limits.request_mb / 2)))
+        await turns.acquire()
         reading = asyncio.ensure_future(context.read())
         try:
             try:
                 await asyncio.wait([reading], timeout=TURN_SECONDS)
             finally:
-                self._turns.release()
+                turns.release()
             if not reading.done():
                 ticket.reserve(limits.request_bytes)
                 await asyncio.wait([reading], timeout=limits.client_seconds)
@@ -58,7 +64,7 @@ class GrpcReader:
         return self._parse(data, kind)
 
     def _parse(self, data: bytes, kind: type[M]) -> M:
-        check_protobuf(data, self._limits, kind.DESCRIPTOR)  # type: ignore[arg-type]
+        check_protobuf(data, self._intake.limits, kind.DESCRIPTOR)  # type: ignore[arg-type]
         try:
             return kind.FromString(data)
         except DecodeError:

@@ -8,20 +8,20 @@ from typing import Any, TypeAlias
 
 import grpc
 from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
 from google.rpc import status_pb2
 from grpc_status import rpc_status
 
 from triptych.protos.v1 import admin_pb2 as admin
 from triptych.protos.v1 import admin_pb2_grpc
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.runners.interface.task import Task
 from triptych.services.config.topology import AUTO
-from triptych.services.gateway.api.grpc.reader import CANCELLATION_SECONDS, GrpcReader, M
-from triptych.services.gateway.call import ClientCall
+from triptych.services.gateway.api.grpc.reader import CANCELLATION_SECONDS, GrpcReader
+from triptych.services.gateway.call import Call, Calls
 from triptych.services.gateway.gateway import Gateway
 from triptych.services.gateway.request.errors import RequestError, check_key, internal, invalid
+from triptych.services.gateway.tasks import registry as tasks
 from triptych.services.gateway.tasks.realtime import RealtimeTranscriber
-from triptych.services.gateway.tasks.transcribe import Transcriber
 from triptych.services.runtime.server import GrpcContext
 
 log = logging.getLogger(__name__)
@@ -30,19 +30,19 @@ INFERENCE = api.DESCRIPTOR.services_by_name["Inference"].full_name
 ADMIN = admin.DESCRIPTOR.services_by_name["Admin"].full_name
 
 # gRPC raises this from a write to a call that has been cancelled, before it cancels the handler.
-DISCONNECT = grpc.aio.InternalError
+DISCONNECT = (grpc.aio.InternalError,)
 
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 
 
 @contextlib.asynccontextmanager
 async def authorized(
-    gateway: Gateway, context: GrpcContext, as_admin: bool = False
+    calls: Calls, context: GrpcContext, as_admin: bool = False
 ) -> AsyncIterator[dict[str, str]]:
     """Checks the caller's key, yields the call's metadata, and gives errors their details."""
     headers = {k: v for k, v in context.invocation_metadata() or () if isinstance(v, str)}
     try:
-        check_key(gateway.keys, headers.get("authorization", ""), as_admin)
+        check_key(calls.keys, headers.get("authorization", ""), as_admin)
         try:
             yield headers
         except (RequestError, grpc.aio.BaseError):
@@ -64,9 +64,9 @@ async def authorized(
 
 
 @contextlib.asynccontextmanager
-async def admitted(gateway: Gateway, context: GrpcContext) -> AsyncIterator[ClientCall]:
+async def admitted(calls: Calls, context: GrpcContext) -> AsyncIterator[Call]:
     """Authorizes and admits a gRPC call that carries one request."""
-    async with authorized(gateway, context) as headers, gateway.admit(headers, DISCONNECT) as call:
+    async with authorized(calls, context) as headers, calls.begin(headers, DISCONNECT) as call:
         yield call
 
 
@@ -93,36 +93,35 @@ def streaming_handler(method: Callable[[Any, GrpcContext], Awaitable[None]]) -> 
 class InferenceApi:
     """The gRPC service triptych.v1.Inference."""
 
-    def __init__(self, gateway: Gateway, reader: GrpcReader) -> None:
-        self._gateway, self._reader = gateway, reader
+    def __init__(self, calls: Calls, reader: GrpcReader) -> None:
+        self._calls = calls
+        self._reader = reader
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods = {
-            "Generate": self._unary(api.GenerateRequest, _generate),
+            **{task.rpc: self._unary(task) for task in tasks.TASKS if task.rpc},
             "GenerateStream": streaming_handler(self._generate_stream),
-            "Tokenize": self._unary(api.GenerateRequest, ClientCall.tokenize),
-            "Encode": self._unary(api.EncodeRequest, ClientCall.encode),
-            "Transcribe": self._unary(api.TranscribeRequest, ClientCall.transcribe),
             "TranscribeStream": streaming_handler(self._transcribe_stream),
-            "Embed": self._unary(api.EmbedRequest, ClientCall.embed),
-            "Rerank": self._unary(api.RerankRequest, ClientCall.rerank),
             "GetModelInfo": grpc.unary_unary_rpc_method_handler(
                 self._model_info, api.GetModelInfoRequest.FromString, serialize
             ),
         }
         return grpc.method_handlers_generic_handler(INFERENCE, methods)
 
-    def _unary(self, kind: type[M], run: Callable[[ClientCall, M], Awaitable[Message]]) -> Handler:
+    def _unary(self, task: tasks.TaskEntry[Any, Any, Message]) -> Handler:
+        method = api.DESCRIPTOR.services_by_name["Inference"].methods_by_name[task.rpc]
+        kind = GetMessageClass(method.input_type)
+
         async def handle(_: object, context: GrpcContext) -> Message:
-            async with admitted(self._gateway, context) as call:
-                return await run(call, await self._reader.read(context, call.ticket, kind))
+            async with admitted(self._calls, context) as call:
+                return await call.run(task, await self._reader.read(context, call.ticket, kind))
 
         return unary_handler(handle)
 
     async def _generate_stream(self, _: object, context: GrpcContext) -> None:
-        async with admitted(self._gateway, context) as call:
+        async with admitted(self._calls, context) as call:
             request = await self._reader.read(context, call.ticket, api.GenerateRequest)
-            stream = await call.generate(request)
+            stream = await call.run(tasks.GENERATE_STREAM, request)
             first = await stream.next_delta()
             first.resume_token = stream.resume_token()
             await call.client_io(context.write(first))
@@ -130,34 +129,28 @@ class InferenceApi:
                 await call.client_io(context.write(await stream.next_delta()))
 
     async def _transcribe_stream(self, _: object, context: GrpcContext) -> None:
-        reader = self._reader
-        async with admitted(self._gateway, context) as call:
-            first = await reader.read(context, call.ticket, api.AudioChunk)
+        async with admitted(self._calls, context) as call:
+            first = await self._reader.read(context, call.ticket, api.AudioChunk)
             for name in ("audio", "timestamps"):
                 if getattr(first.options, name):
                     raise invalid(f"options.{name}", "is not for a stream")
-            model, ctx = await call.enter(first.options, Task.REALTIME)
+            transcriber = await call.run(tasks.TRANSCRIBE_REALTIME, first.options)
 
             async def chunks() -> AsyncIterator[bytes]:
                 yield first.pcm
                 while (data := await call.client_io(context.read())) is not grpc.aio.EOF:
-                    yield (await reader.parse(data, call.ticket, api.AudioChunk)).pcm
+                    yield (await self._reader.parse(data, call.ticket, api.AudioChunk)).pcm
 
-            transcriber = Transcriber(model.speech, first.options, ctx)
             realtime = RealtimeTranscriber(transcriber, first.sample_rate or 16_000)
             await realtime.run(chunks(), lambda update: call.client_io(context.write(update)))
             # The audio's end may have been a cancellation, which must not count as `ok`.
-            await call.finish(asyncio.sleep(CANCELLATION_SECONDS))
+            await asyncio.sleep(CANCELLATION_SECONDS)
 
     async def _model_info(
         self, request: api.GetModelInfoRequest, context: GrpcContext
     ) -> api.ModelInfo:
-        async with authorized(self._gateway, context):
-            return await self._gateway.models.info(request.model)
-
-
-async def _generate(call: ClientCall, request: api.GenerateRequest) -> api.GenerateResponse:
-    return await (await call.generate(request)).whole()
+        async with authorized(self._calls, context):
+            return await self._calls.models.info(request.model)
 
 
 class AdminApi(admin_pb2_grpc.AdminServicer):
@@ -167,11 +160,11 @@ class AdminApi(admin_pb2_grpc.AdminServicer):
         self._gateway = gateway
 
     async def Status(self, _: admin.StatusRequest, context: GrpcContext) -> admin.ClusterStatus:
-        async with authorized(self._gateway, context, as_admin=True):
+        async with authorized(self._gateway.calls, context, as_admin=True):
             return await self._gateway.status()
 
     async def Scale(self, request: admin.ScaleRequest, context: GrpcContext) -> admin.ScaleReply:
-        async with authorized(self._gateway, context, as_admin=True):
+        async with authorized(self._gateway.calls, context, as_admin=True):
             if not (request.auto or request.HasField("replicas")):
                 raise invalid("size", "set replicas, or auto to true")
             size = AUTO if request.auto else request.replicas
@@ -181,7 +174,7 @@ class AdminApi(admin_pb2_grpc.AdminServicer):
     async def LoadAdapter(
         self, request: admin.LoadAdapterRequest, context: GrpcContext
     ) -> admin.AdapterInfo:
-        async with authorized(self._gateway, context, as_admin=True):
+        async with authorized(self._gateway.calls, context, as_admin=True):
             return await self._gateway.models.load_adapter(
                 request.name, request.source, request.model
             )
@@ -189,6 +182,6 @@ class AdminApi(admin_pb2_grpc.AdminServicer):
     async def UnloadAdapter(
         self, request: admin.UnloadAdapterRequest, context: GrpcContext
     ) -> admin.UnloadAdapterReply:
-        async with authorized(self._gateway, context, as_admin=True):
+        async with authorized(self._gateway.calls, context, as_admin=True):
             await self._gateway.models.unload_adapter(request.name)
             return admin.UnloadAdapterReply()

@@ -9,16 +9,15 @@ from google.protobuf.message import Message
 
 from triptych import __version__
 from triptych.protos.internal import kserve_pb2 as kserve
-from triptych.runners.interface.task import Task
-from triptych.services.config.settings import Limits
 from triptych.services.gateway.api.grpc import services as rpc
 from triptych.services.gateway.api.grpc.reader import GrpcReader
 from triptych.services.gateway.api.kserve.tensors import FINAL, INPUTS, OUTPUTS, InferExchange
-from triptych.services.gateway.call import ClientCall
+from triptych.services.gateway.call import Call
 from triptych.services.gateway.gateway import Gateway
 from triptych.services.gateway.pipeline.response_stream import ResponseStream
 from triptych.services.gateway.request.complexity import peek_text
 from triptych.services.gateway.request.errors import RequestError, invalid
+from triptych.services.gateway.tasks.registry import GENERATE_STREAM
 from triptych.services.runtime.server import GrpcContext
 
 SERVICE = "inference.GRPCInferenceService"
@@ -29,8 +28,10 @@ Send = Callable[[kserve.StreamResponse], Awaitable[None]]
 class KserveApi:
     """The gRPC service inference.GRPCInferenceService."""
 
-    def __init__(self, gateway: Gateway, reader: GrpcReader, limits: Limits) -> None:
-        self._gateway, self._reader, self._limits = gateway, reader, limits
+    def __init__(self, gateway: Gateway, reader: GrpcReader) -> None:
+        self._gateway = gateway
+        self._calls = gateway.calls
+        self._reader = reader
 
     def handler(self) -> grpc.GenericRpcHandler:
         def about_server(respond: Callable[[], Message]) -> rpc.Handler:
@@ -57,17 +58,16 @@ class KserveApi:
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
     async def _model_ready(self, model: kserve.ModelName, context: GrpcContext) -> Message:
-        async with rpc.authorized(self._gateway, context):
+        async with rpc.authorized(self._calls, context):
             try:
-                await self._gateway.models.info(model.name)
-                slot = await self._gateway.models.find(model.name)
+                slot = await self._gateway.models.resolve(model.name)
             except RequestError:
                 return kserve.BoolResponse(value=False)
             return kserve.BoolResponse(value=bool(model.name) and self._gateway.ready(slot))
 
     async def _model_metadata(self, model: kserve.ModelName, context: GrpcContext) -> Message:
-        async with rpc.authorized(self._gateway, context):
-            await self._gateway.models.info(model.name)
+        async with rpc.authorized(self._calls, context):
+            await self._gateway.models.resolve(model.name)
         inputs, outputs = (
             [kserve.Tensor(name=name, datatype=kind, shape=[-1]) for name, kind in tensors.items()]
             for tensors in (INPUTS, OUTPUTS)
@@ -76,15 +76,16 @@ class KserveApi:
             name=model.name, versions=["1"], platform="triptych", inputs=inputs, outputs=outputs
         )
 
-    async def _generate(self, call: ClientCall, exchange: InferExchange) -> ResponseStream:
-        models = self._gateway.models
-        await models.adapter(await models.find(exchange.model, Task.GENERATE), exchange.model)
-        return await call.generate(exchange.request)
+    async def _generate(self, call: Call, exchange: InferExchange) -> ResponseStream:
+        """Checks the request's model too, whose name an adapter's may have replaced."""
+        await call.models.resolve(exchange.model, GENERATE_STREAM.needs)
+        return await call.run(GENERATE_STREAM, exchange.request)
 
     async def _infer(self, _: object, context: GrpcContext) -> Message:
-        async with rpc.admitted(self._gateway, context) as call:
+        async with rpc.admitted(self._calls, context) as call:
             message = await self._reader.read(context, call.ticket, kserve.InferRequest)
-            if (exchange := InferExchange(message, self._limits)).streams:
+            exchange = InferExchange(message, self._calls.intake.limits)
+            if exchange.streams:
                 raise invalid("stream", "needs the streaming call")
             stream = await self._generate(call, exchange)
             return next(exchange.responses(await stream.whole(), stream.usage.prompt_tokens))
@@ -92,7 +93,7 @@ class KserveApi:
     async def _stream_infer(self, _: object, context: GrpcContext) -> None:
         """Serves a stream of any number of concurrent requests, each of which fails alone."""
         send = partial(_send, context, asyncio.Lock())
-        async with rpc.authorized(self._gateway, context) as headers:
+        async with rpc.authorized(self._calls, context) as headers:
             try:
                 async with asyncio.TaskGroup() as tasks:
                     while (data := await context.read()) is not grpc.aio.EOF:
@@ -107,10 +108,10 @@ class KserveApi:
         self, data: bytes, headers: Mapping[str, str], parsed: asyncio.Event, send: Send
     ) -> None:
         try:
-            async with self._gateway.admit(headers, rpc.DISCONNECT) as call:
+            async with self._calls.begin(headers, rpc.DISCONNECT) as call:
                 message = await self._reader.parse(data, call.ticket, kserve.InferRequest)
                 parsed.set()
-                exchange = InferExchange(message, self._limits)
+                exchange = InferExchange(message, self._calls.intake.limits)
                 stream = await self._generate(call, exchange)
                 while not stream.delivered:
                     output = await (stream.next_delta() if exchange.streams else stream.whole())

@@ -8,9 +8,9 @@ from typing import Any, Literal
 from triptych.protos.internal import kserve_pb2 as kserve
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.config.settings import Limits
-from triptych.services.gateway.api.openai.messages import Int32
-from triptych.services.gateway.api.openai.request import CompletionBody, read_body
-from triptych.services.gateway.api.openai.response import FINISH_REASONS
+from triptych.services.gateway.api.http.bodies import Int32, read_body
+from triptych.services.gateway.api.openai.completions import FINISH_REASONS
+from triptych.services.gateway.api.openai.request import CompletionBody
 from triptych.services.gateway.request.complexity import check_json
 from triptych.services.gateway.request.errors import invalid
 
@@ -60,12 +60,14 @@ class InferExchange:
         text = next(iter(inputs.get("sampling_parameters", ())), json.dumps(given).encode())
         check_json(text, limits)
         parameters = read_body(Parameters, text)
-        self.model, self.request = message.model_name, parameters.to_request()
+        self.model = message.model_name
+        self.request = parameters.to_request()
         self.request.model = parameters.lora_name or message.model_name
         if parameters.parse_special_tokens is not None:
             self.request.parse_special_tokens = parameters.parse_special_tokens
         self.request.sampling.logprobs = "cumulative_logprob" in self._outputs
-        self._echo = self._write_prompt(inputs) * echoes
+        prompt = self._write_prompt(inputs)
+        self._echo = prompt if echoes else ""
         self._logprobs: dict[int, float] = {}  # The cumulative logprob of each choice.
         self._reasons: dict[int, str] = {}
 
@@ -119,7 +121,8 @@ def _value_of(parameter: kserve.Parameter) -> Any:
 def _pack(datatype: str, value: Any) -> bytes:
     if datatype != "BYTES":
         return struct.pack("<f" if datatype == "FP32" else "<I", value)
-    return struct.pack("<I", len(data := value.encode())) + bytes(data)
+    data: bytes = value.encode()
+    return struct.pack("<I", len(data)) + data
 
 
 def _read_inputs(message: kserve.InferRequest, limits: Limits) -> dict[str, list[Any]]:
@@ -127,7 +130,8 @@ def _read_inputs(message: kserve.InferRequest, limits: Limits) -> dict[str, list
         raise invalid("raw_input_contents", "must have an entry for each input")
     inputs: dict[str, list[Any]] = {}
     for index, tensor in enumerate(message.inputs):
-        if (datatype := INPUTS.get(tensor.name)) is None:
+        datatype = INPUTS.get(tensor.name)
+        if datatype is None:
             raise invalid(tensor.name[:80], f"is not supported; the inputs are {', '.join(INPUTS)}")
         if tensor.datatype != datatype:
             raise invalid(tensor.name, f"must be {datatype}, not {tensor.datatype[:20]!r}")
@@ -143,7 +147,8 @@ def _read_inputs(message: kserve.InferRequest, limits: Limits) -> dict[str, list
 
 def _strings(name: str, data: bytes, limit: int) -> list[bytes]:
     """Splits a raw BYTES tensor, in which each string follows its length in four bytes."""
-    strings, at = list[bytes](), 0
+    strings: list[bytes] = []
+    at = 0
     while at < len(data):
         end = at + 4 + int.from_bytes(data[at : at + 4], "little")
         if end > len(data) or len(strings) == limit:

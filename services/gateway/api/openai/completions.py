@@ -1,64 +1,207 @@
-"""The HTTP routes for chat and text completions, tokenizing, and encoding media."""
+"""The routes for chat and text completions: writes answers in the shapes of OpenAI's API."""
 
-import base64
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from json.encoder import encode_basestring_ascii
 
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.services.gateway.api.openai import request as bodies
-from triptych.services.gateway.api.openai import response as shapes
-from triptych.services.gateway.api.openai.call import HttpCall
+from triptych.services.gateway.api.http.bodies import Json
+from triptych.services.gateway.api.http.events import END_OF_STREAM, sse_event
+from triptych.services.gateway.api.http.exchange import GenerationExchange
+from triptych.services.gateway.api.openai.request import CompletionBody, TextBody
+
+FINISH_REASONS = {
+    api.FINISH_REASON_STOP: "stop",
+    api.FINISH_REASON_LENGTH: "length",
+    api.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity, and OpenAI's API uses this floor.
+DRAFT_COUNTS = [
+    f"{outcome}_{kind}_tokens"
+    for kind in ("prediction", "draft")
+    for outcome in ("accepted", "rejected")
+]
 
 
-def read_completion(
-    body: bodies.CompletionBody,
-) -> tuple[bool, shapes.ResponseOptions, api.GenerateRequest]:
-    """Returns whether to stream, what the response is to hold, and the request."""
-    counts = body.stream_options
-    options = shapes.ResponseOptions(
-        include_usage=counts.include_usage,
-        continuous_usage=counts.include_usage and counts.continuous_usage_stats,
-        echo=isinstance(body, bodies.TextBody) and body.echo,
-        token_ids=body.return_token_ids,
-        prompt_logprobs=body.prompt_logprobs is not None,
-    )
-    return body.stream, options, body.to_request()
+def media_info(info: api.MediaInfo) -> Json:
+    return {field.name: getattr(info, field.name) for field in info.DESCRIPTOR.fields}
 
 
-async def complete(kind: type[bodies.CompletionBody], http: HttpCall) -> None:
-    streams, options, request = await http.read(kind, read_completion)
-    if streams:
-        http.keep_alive()
-    stream, model = await http.generate(request)
-    del request  # It can be large, and the response can take long.
-    shape = shapes.ChatCompletion if kind is bodies.ChatBody else shapes.TextCompletion
-    completion = shape(stream.id, model, options)
-    if not streams:
-        return await http.send(completion.whole(await stream.whole()))
-    usage = stream.usage if options.continuous_usage else None
-    await http.relay(stream, lambda delta: completion.events(delta, usage))
+class ChatCompletion(GenerationExchange):
+    """Writes one request's chat completion, whole or as server-sent events."""
+
+    ID_PREFIX = "chatcmpl"
+    OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
+
+    def __init__(self, body: CompletionBody) -> None:
+        super().__init__(body)
+        self._created = int(time.time())
+        self._include_usage = body.stream_options.include_usage
+        self._continuous_usage = self._include_usage and body.stream_options.continuous_usage_stats
+        self._token_ids = body.return_token_ids
+        self._prompt_logprobs = "prompt_logprobs" in body.model_fields_set
+        self._started_choices: set[int] = set()
+        self._templates: dict[int, tuple[bytes, bytes, bytes]] = {}
+
+    def _write_choice(self, choice: api.Choice, streamed: bool) -> Json:
+        message: Json = {"content": choice.text}
+        if choice.reasoning:  # Clients read reasoning under one name or the other.
+            message |= dict.fromkeys(("reasoning", "reasoning_content"), choice.reasoning)
+        if choice.tool_calls:
+            message["tool_calls"] = [_tool_call(call, streamed) for call in choice.tool_calls]
+        if not streamed:
+            if choice.tool_calls and not choice.text.strip():
+                message["content"] = None
+            return _chat_choice(choice, message={"role": "assistant", "refusal": None} | message)
+        role = {} if choice.index in self._started_choices else {"role": "assistant"}
+        return _chat_choice(choice, delta=role | message)
+
+    def whole(self, response: api.GenerateResponse) -> Json:
+        return self._head(response.choices[0]) | {
+            "object": self.OBJECT,
+            "choices": [self._choice(choice, streamed=False) for choice in response.choices],
+            "usage": _usage(response.usage, response.media),
+        }
+
+    def _choice(self, choice: api.Choice, streamed: bool) -> Json:
+        token_ids = {"token_ids": list(choice.token_ids)} if self._token_ids else {}
+        return self._write_choice(choice, streamed) | token_ids
+
+    def _head(self, choice: api.Choice) -> Json:
+        """A chat has one prompt, so what is returned of it stands beside the choices."""
+        head = {
+            "id": f"{self.ID_PREFIX}-{self.request_id}",
+            "created": self._created,
+            "model": self.model,
+        }
+        return head | self._prompt_fields(choice)
+
+    def _prompt_fields(self, choice: api.Choice) -> Json:
+        fields: Json = {}
+        if self._token_ids and choice.HasField("prompt"):
+            fields["prompt_token_ids"] = list(choice.prompt.token_ids)
+        if self._prompt_logprobs and choice.HasField("prompt"):
+            fields["prompt_logprobs"] = [None, *map(_ranked, choice.prompt.logprobs[1:])]
+        return fields
+
+    def events(self, delta: api.GenerateResponse) -> bytes:
+        """Writes a chunk for each choice, since many clients read only a chunk's first choice."""
+        events = b"".join([self._event(choice) for choice in delta.choices])
+        if not delta.HasField("usage"):
+            return events
+        if self._include_usage:
+            events += self._chunk(None, _usage(delta.usage, delta.media))
+        return events + END_OF_STREAM
+
+    def _event(self, choice: api.Choice) -> bytes:
+        """Most chunks differ only in their text, and are filled into a template."""
+        special = choice.finish_reason or choice.reasoning or choice.logprobs or choice.tool_calls
+        is_first = choice.index not in self._started_choices
+        if special or is_first or self._continuous_usage or self._token_ids:
+            chunk = self._chunk(choice, _usage(self.usage) if self._continuous_usage else None)
+            self._started_choices.add(choice.index)
+            return chunk
+        if choice.index not in self._templates:
+            blank = api.Choice(index=choice.index, text="?")
+            self._templates[choice.index] = self._chunk(blank, None).rpartition(b'"?"')
+        before, _, after = self._templates[choice.index]
+        return before + encode_basestring_ascii(choice.text).encode() + after
+
+    def _chunk(self, choice: api.Choice | None, usage: Json | None) -> bytes:
+        choices = [self._choice(choice, streamed=True)] if choice else []
+        chunk = self._head(choice or api.Choice()) | {
+            "object": self.CHUNK_OBJECT,
+            "choices": choices,
+        }
+        return sse_event(chunk | {"usage": usage} if self._include_usage else chunk)
 
 
-async def detokenize(http: HttpCall) -> None:
-    body = await http.read(bodies.DetokenizeBody, lambda body: body)
-    await http.send(
-        {"prompt": await http.call.detokenize(api.GenerateRequest(**body.common()), body.tokens)}
-    )
+class TextCompletion(ChatCompletion):
+    """Writes one request's text completion, whole or as server-sent events."""
+
+    ID_PREFIX = "cmpl"
+    OBJECT = CHUNK_OBJECT = "text_completion"
+
+    def __init__(self, body: TextBody) -> None:
+        super().__init__(body)
+        self._echo = body.echo
+        self._offsets: Counter[int] = Counter()
+
+    def _head(self, choice: api.Choice) -> Json:
+        """Each choice has a prompt of its own, so none stands beside them."""
+        return super()._head(api.Choice())
+
+    def _write_choice(self, choice: api.Choice, streamed: bool) -> Json:
+        columns: dict[str, list[object]] = defaultdict(list)
+        echoed = choice.prompt if self._echo else api.ReturnedPrompt()
+        for place, token in enumerate([*echoed.logprobs, *choice.logprobs]):
+            chosen, *others = map(_logprob, (token.chosen, *token.top))
+            # Parts of characters share a spelling, which then stands for the likeliest of them.
+            top = {x["token"]: x["logprob"] for x in (chosen, *reversed(others))}
+            is_predicted = place > 0 or not echoed.logprobs
+            columns["tokens"].append(chosen["token"])
+            columns["token_logprobs"].append(chosen["logprob"] if is_predicted else None)
+            columns["top_logprobs"].append(dict(reversed(top.items())) if is_predicted else None)
+            columns["text_offset"].append(self._offsets[choice.index])
+            self._offsets[choice.index] += len(chosen["token"])
+        return self._prompt_fields(choice) | {
+            "index": choice.index,
+            "text": echoed.text + choice.text,
+            "logprobs": columns or None,
+            "finish_reason": FINISH_REASONS.get(choice.finish_reason),
+        }
 
 
-async def tokenize(http: HttpCall) -> None:
-    request = await http.read(bodies.TokenizeBody, bodies.TokenizeBody.to_request)
-    tokens = list((await http.call.tokenize(request)).token_ids)
-    context = http.call.model.info().context_length
-    await http.send({"count": len(tokens), "max_model_len": context, "tokens": tokens})
+def _ranked(token: api.TokenLogprobs) -> Json:
+    """A prompt token and the likeliest in its place, by id, as vLLM writes them."""
+    ranked = [(token.chosen.rank, token.chosen), *enumerate(token.top, 1)]
+    return {
+        str(entry.token_id): {
+            "logprob": max(entry.logprob, LOWEST_LOGPROB),
+            "rank": rank,
+            "decoded_token": entry.token.decode(errors="replace"),
+        }
+        for rank, entry in ranked
+    }
 
 
-async def encode(http: HttpCall) -> None:
-    request = await http.read(bodies.EncodeBody, bodies.EncodeBody.to_request)
-    response, media = await http.call.encode(request), []
-    del request
-    for file in response.media:
-        tensors = [
-            {"shape": list(tensor.shape), "data": base64.b64encode(tensor.data).decode()}
-            for tensor in file.embeddings
-        ]
-        media.append(shapes.media_info(file.info) | {"handle": file.handle, "embeddings": tensors})
-    await http.send({"media": media, "encoded_units": response.usage.encoded_units})
+def _chat_choice(choice: api.Choice, **content: Json) -> Json:
+    logprobs = [
+        _logprob(token.chosen) | {"top_logprobs": [_logprob(other) for other in token.top]}
+        for token in choice.logprobs
+    ]
+    return {
+        "index": choice.index,
+        **content,
+        "logprobs": {"content": logprobs, "refusal": None} if logprobs else None,
+        "finish_reason": FINISH_REASONS.get(choice.finish_reason),
+    }
+
+
+def _tool_call(call: api.ToolCall, streamed: bool) -> Json:
+    function = {"arguments": call.arguments} | ({"name": call.name} if call.name else {})
+    shape: Json = {"id": call.id, "type": "function"} if call.name else {}
+    return shape | {"function": function} | ({"index": call.index} if streamed else {})
+
+
+def _logprob(entry: api.Logprob) -> Json:
+    text = entry.token.decode(errors="replace")
+    return {
+        "token": text,
+        "logprob": max(entry.logprob, LOWEST_LOGPROB),
+        "bytes": list(entry.token),
+    }
+
+
+def _usage(usage: api.Usage, media: Sequence[api.MediaInfo] = ()) -> Json:
+    files = {"media": list(map(media_info, media))} if media else {}
+    drafts = {name: getattr(usage, name) for name in DRAFT_COUNTS}
+    details = {"completion_tokens_details": drafts} if any(drafts.values()) else {}
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens} | files,
+    } | details

@@ -1,33 +1,15 @@
 """OpenAI's route for embeddings."""
 
 import base64
-from typing import Annotated, Any, Literal
+from typing import Literal
 
 import numpy as np
-from pydantic import Field, model_validator
 
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.services.gateway.api.openai.call import HttpCall
-from triptych.services.gateway.api.openai.messages import Int32, UInt32
-from triptych.services.gateway.api.openai.request import CommonBody, Prompts, prompt_message
-from triptych.services.gateway.api.openai.response import Json
-from triptych.services.gateway.request.errors import invalid
-
-
-class PoolingBody(CommonBody):
-    """The fields that embedding and reranking share."""
-
-    # As in vLLM, -1 is the context length.
-    truncate_prompt_tokens: Annotated[Int32, Field(ge=-1)] = 0
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_left_truncation(cls, data: Any) -> Any:
-        """StrictModel drops "left", which is how a prompt is cut. These are cut at the end."""
-        cuts = isinstance(data, dict) and data.get("truncate_prompt_tokens")
-        if cuts and data.get("truncation_side") == "left":
-            raise invalid("truncation_side", "is not supported; a text is cut at its end")
-        return data
+from triptych.services.gateway.api.http.bodies import Json, PoolingBody, UInt32
+from triptych.services.gateway.api.http.exchange import Exchange
+from triptych.services.gateway.api.openai.request import Prompts, prompt_message
+from triptych.services.gateway.tasks.registry import EMBED
 
 
 class EmbeddingsBody(PoolingBody):
@@ -47,19 +29,18 @@ class EmbeddingsBody(PoolingBody):
         )
 
 
-async def embed(http: HttpCall) -> None:
-    encoding, request = await http.read(
-        EmbeddingsBody, lambda b: (b.encoding_format, b.to_request())
-    )
-    response = await http.call.embed(request)
-    await http.send(embeddings_body(response, request.model or http.model_name, encoding))
+class Embeddings(Exchange):
+    task = EMBED
 
+    def __init__(self, body: EmbeddingsBody) -> None:
+        super().__init__(body)
+        self._as_base64 = body.encoding_format == "base64"
 
-def embeddings_body(response: api.EmbedResponse, model: str, encoding: str) -> Json:
-    data = []
-    for index, embedding in enumerate(response.embeddings):
-        row = np.array(embedding.values, "<f4")
-        values = base64.b64encode(row.tobytes()).decode() if encoding == "base64" else row.tolist()
-        data.append({"object": "embedding", "index": index, "embedding": values})
-    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), response.usage.prompt_tokens)
-    return {"object": "list", "data": data, "model": model, "usage": usage}
+    def whole(self, response: api.EmbedResponse) -> Json:
+        data = []
+        for index, embedding in enumerate(response.embeddings):
+            row = np.array(embedding.values, "<f4")
+            values = base64.b64encode(row.tobytes()).decode() if self._as_base64 else row.tolist()
+            data.append({"object": "embedding", "index": index, "embedding": values})
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), response.usage.prompt_tokens)
+        return {"object": "list", "data": data, "model": self.model, "usage": usage}

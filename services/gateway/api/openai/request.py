@@ -1,15 +1,23 @@
 """Reads the bodies of OpenAI's completion calls."""
 
 import json
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from triptych.protos.v1 import inference_pb2 as api
+from triptych.services.gateway.api.http.bodies import (
+    CommonBody,
+    Int32,
+    StrictModel,
+    UInt32,
+    text_as,
+    widened,
+    wrapped_in,
+)
+from triptych.services.gateway.api.http.parts import ProcessorOptions
+from triptych.services.gateway.api.http.proto_fields import with_fields_of
 from triptych.services.gateway.api.openai import messages as parts
-from triptych.services.gateway.api.openai.messages import Int32, StrictModel, UInt32
-from triptych.services.gateway.api.openai.proto_fields import Int64 as Int64
-from triptych.services.gateway.api.openai.proto_fields import with_fields_of
 from triptych.services.gateway.request.errors import invalid
 
 
@@ -24,22 +32,7 @@ def _prompts(value: Any) -> Any:
 
 
 _OnePrompt = str | list[UInt32]
-Prompts = Annotated[list[_OnePrompt], parts.widened(_prompts, list[_OnePrompt] | _OnePrompt)]
-
-
-class CommonBody(StrictModel):
-    """The fields that the bodies of all inference routes have."""
-
-    ignored_fields: ClassVar[tuple[str, ...]] = (
-        *("user", "metadata", "safety_identifier", "store"),
-        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
-    )
-    model: str = ""
-    priority: Int32 = 0
-    cache_salt: str = ""
-
-    def common(self) -> dict[str, Any]:
-        return {"model": self.model, "priority": self.priority, "cache_salt": self.cache_salt}
+Prompts = Annotated[list[_OnePrompt], widened(_prompts, list[_OnePrompt] | _OnePrompt)]
 
 
 class StreamOptions(StrictModel):
@@ -52,13 +45,9 @@ class PredictedText(StrictModel):
     text: str
 
 
-def _text_parts(value: Any) -> Any:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
-
-
 class Prediction(StrictModel):
     type: Literal["content"]
-    content: Annotated[list[PredictedText], parts.widened(_text_parts, list[PredictedText] | str)]
+    content: Annotated[list[PredictedText], widened(text_as("text"), list[PredictedText] | str)]
 
 
 # Each route spells logprobs in its own way.
@@ -71,7 +60,7 @@ class CompletionBody(CommonBody):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     # These two sampling options take other values over HTTP than their protobuf types do.
-    stop: Annotated[list[str], parts.widened(_listed, list[str] | str)] = []
+    stop: Annotated[list[str], widened(_listed, list[str] | str)] = []
     allowed_token_ids: Annotated[list[UInt32], Field(min_length=1)] | None = None
     return_token_ids: bool = False
     add_special_tokens: bool | None = None
@@ -120,10 +109,10 @@ class ChatFields(StrictModel):
 
     messages: list[parts.Message] = []
     chat_template_kwargs: dict[str, Any] = {}
-    mm_processor_kwargs: parts.ProcessorOptions = parts.ProcessorOptions()
+    mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
     tools: list[parts.Tool] = []
     tool_choice: Annotated[
-        parts.ToolChoice, parts.widened(parts.wrapped_in("type"), parts.ToolChoice | str)
+        parts.ToolChoice, widened(wrapped_in("type"), parts.ToolChoice | str)
     ] = parts.ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     add_generation_prompt: bool | None = None
@@ -209,10 +198,13 @@ class TokenizeBody(CommonBody, ChatFields):
 class DetokenizeBody(CommonBody):
     tokens: list[UInt32]
 
+    def to_request(self) -> api.GenerateRequest:
+        return api.GenerateRequest(prompt=api.Prompt(token_ids=self.tokens), **self.common())
+
 
 class EncodeBody(CommonBody):
     content: list[parts.Part]
-    mm_processor_kwargs: parts.ProcessorOptions = parts.ProcessorOptions()
+    mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
     return_embeddings: bool = False
 
     def to_request(self) -> api.EncodeRequest:
@@ -232,17 +224,3 @@ class AdapterBody(StrictModel):
 
 def prompt_message(prompt: str | list[int]) -> api.Prompt:
     return api.Prompt(text=prompt) if isinstance(prompt, str) else api.Prompt(token_ids=prompt)
-
-
-B = TypeVar("B", bound=StrictModel)
-
-
-def read_body(kind: type[B], body: bytes | bytearray) -> B:
-    try:
-        return kind.model_validate_json(body)
-    except ValidationError as errors:
-        error = errors.errors(include_input=False)[0]
-        path = "".join(f"[{x}]" if isinstance(x, int) else f".{x:.80}" for x in error["loc"])
-        unsupported = error["type"] in ("extra_forbidden", "none_required")
-        cause = "is not supported" if unsupported else error["msg"]
-        raise invalid(path.removeprefix("."), cause) from None

@@ -6,11 +6,12 @@ import uuid
 from collections.abc import Iterator
 
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.services.gateway.api.openai.blocks import Block, Blocks, Change
-from triptych.services.gateway.api.openai.call import HttpCall
-from triptych.services.gateway.api.openai.response import Json, named_event
+from triptych.services.gateway.api.http.blocks import Block, Blocks, Change
+from triptych.services.gateway.api.http.bodies import Json
+from triptych.services.gateway.api.http.events import named_event
+from triptych.services.gateway.api.http.exchange import GenerationExchange
 from triptych.services.gateway.api.openai.responses_request import ResponsesBody
-from triptych.services.gateway.api.openai.responses_tools import CallForm, custom_input
+from triptych.services.gateway.api.openai.responses_tools import custom_input
 from triptych.services.gateway.request.errors import RequestError
 
 # For each kind of block: its id's prefix, and the name of its text in events.
@@ -22,46 +23,33 @@ KINDS = {
 }
 
 
-async def respond(http: HttpCall) -> None:
-    streams, ignored, request, writer = await http.read(ResponsesBody, _read)
-    if streams:
-        http.error_events = writer.error_events
-        http.keep_alive()
-    stream, model = await http.generate(request)
-    del request
-    http.count_ignored_fields(ignored)
-    writer.identify(stream.id, model)
-    if not streams:
-        return await http.send(writer.whole(await stream.whole()))
-    await http.relay(stream, writer.events)
-
-
-def _read(body: ResponsesBody) -> tuple[bool, int, api.GenerateRequest, "ResponseWriter"]:
-    """Returns whether to stream, how many fields are ignored, the request, and its writer."""
-    ignored = body.check_unknown_fields()
-    request = body.to_request()
-    writer = ResponseWriter(body.settings(), body.call_forms())
-    writer.identify(uuid.uuid4().hex, body.model)  # For a stream that fails before it generates.
-    return body.stream, ignored, request, writer
-
-
-class ResponseWriter:
-    def __init__(self, settings: Json, call_forms: dict[str, CallForm]) -> None:
-        self._call_forms = call_forms
+class Responses(GenerationExchange):
+    def __init__(self, body: ResponsesBody) -> None:
+        super().__init__(body)
+        self.request_id = uuid.uuid4().hex  # For a stream that fails before it generates.
+        self._call_forms = body.call_forms()
+        self._settings = body.settings() | {"created_at": int(time.time())}
         self._blocks = Blocks()
         self._numbers = itertools.count()
-        self._head = settings | {"object": "response", "store": False}
-        self._head |= {"created_at": int(time.time()), "error": None, "incomplete_details": None}
         self._begun = False
         self._status = "completed"
 
-    def identify(self, request_id: str, model: str) -> None:
-        self._id = request_id
-        self._head |= {"id": f"resp_{request_id}", "model": model}
+    def _response(self, status: str, **fields: object) -> Json:
+        return self._settings | {
+            "id": f"resp_{self.request_id}",
+            "object": "response",
+            "model": self.model,
+            "store": False,
+            "status": status,
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            **fields,
+        }
 
     def whole(self, response: api.GenerateResponse) -> Json:
         list(self._changes(response))
-        return self._response(response.usage)
+        return self._ended(response.usage)
 
     def events(self, delta: api.GenerateResponse) -> bytes:
         events = self._opening()
@@ -69,13 +57,13 @@ class ResponseWriter:
             events += self._block_events(change, block)
         if delta.HasField("usage"):
             events.append(
-                {"type": f"response.{self._status}", "response": self._response(delta.usage)}
+                {"type": f"response.{self._status}", "response": self._ended(delta.usage)}
             )
         return self._numbered(events)
 
     def error_events(self, error: RequestError) -> bytes:
         failure = {"code": "server_error", "message": str(error)}
-        response = self._head | {"status": "failed", "output": [], "error": failure}
+        response = self._response("failed", error=failure)
         event = {
             "type": "error",
             "code": error.code,
@@ -91,7 +79,7 @@ class ResponseWriter:
         if self._begun:
             return []
         self._begun = True
-        empty = self._head | {"status": "in_progress", "output": []}
+        empty = self._response("in_progress")
         return [
             {"type": f"response.{name}", "response": empty} for name in ("created", "in_progress")
         ]
@@ -105,7 +93,7 @@ class ResponseWriter:
                 self._status = "incomplete"
             yield from self._blocks.add(choice)
 
-    def _response(self, usage: api.Usage) -> Json:
+    def _ended(self, usage: api.Usage) -> Json:
         counts = {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
@@ -115,12 +103,7 @@ class ResponseWriter:
         }
         cut = {"reason": "max_output_tokens"} if self._status == "incomplete" else None
         output = [self._item(block, done=True) for block in self._blocks.all]
-        return self._head | {
-            "status": self._status,
-            "incomplete_details": cut,
-            "output": output,
-            "usage": counts,
-        }
+        return self._response(self._status, incomplete_details=cut, output=output, usage=counts)
 
     def _kind(self, block: Block) -> str:
         if block.kind == "call" and self._call_forms[block.name].is_custom:
@@ -128,7 +111,7 @@ class ResponseWriter:
         return block.kind
 
     def _item_id(self, block: Block) -> str:
-        return f"{KINDS[self._kind(block)][0]}_{self._id}_{block.index}"
+        return f"{KINDS[self._kind(block)][0]}_{self.request_id}_{block.index}"
 
     def _item(self, block: Block, done: bool) -> Json:
         ending = self._status if block is self._blocks.all[-1] else "completed"

@@ -7,15 +7,18 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.services.gateway.api.openai import messages as parts
-from triptych.services.gateway.api.openai.messages import (
+from triptych.services.gateway.api.http import parts
+from triptych.services.gateway.api.http.bodies import (
     Int32,
+    Int64,
     OpenModel,
     StrictModel,
+    TolerantBody,
     text_as,
     widened,
+    wrapped_in,
 )
-from triptych.services.gateway.api.openai.request import Int64
+from triptych.services.gateway.api.openai.chat_options import GENERATION_OPTIONS
 from triptych.services.gateway.api.openai.responses_tools import (
     CallForm,
     Tool,
@@ -24,7 +27,6 @@ from triptych.services.gateway.api.openai.responses_tools import (
     function_name,
     functions,
 )
-from triptych.services.gateway.api.openai.tolerant_body import GENERATION_OPTIONS, TolerantBody
 from triptych.services.gateway.request.errors import invalid
 
 NO_STATE = "needs stored state, which this server does not keep; send the whole history as input"
@@ -167,8 +169,8 @@ class ResponsesBody(TolerantBody):
     top_p: float | None = None
     seed: Int64 | None = None
     tools: list[TopLevelTool] = []
-    tool_choice: Annotated[ToolChoice, widened(parts.wrapped_in("type"), ToolChoice | str)] = (
-        ToolChoice(type="auto")
+    tool_choice: Annotated[ToolChoice, widened(wrapped_in("type"), ToolChoice | str)] = ToolChoice(
+        type="auto"
     )
     parallel_tool_calls: bool = True
     text: Text = Text()
@@ -232,7 +234,8 @@ class ResponsesBody(TolerantBody):
 
 def _add_item(request: api.GenerateRequest, path: str, item: Item) -> None:
     """Joins an assistant's reasoning, text and calls, which come as items, into one message."""
-    messages, content = request.messages, [part.to_message() for part in item.content]
+    messages = request.messages
+    content = [part.to_message() for part in item.content]
     if item.type == "item_reference" or (item.type == "message" and not item.role):
         raise invalid(path, f"an item_reference {NO_STATE}")
     if item.type in RESULT_TYPES:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.services.gateway.api.openai.messages import OpenModel
-from triptych.services.gateway.api.openai.response import Json
+from triptych.services.gateway.api.http.bodies import Json, OpenModel
 from triptych.services.gateway.request.errors import invalid
 
 MAX_NAME_LENGTH = 64

@@ -24,20 +24,20 @@ class Preview(TypedDict):
 class Previewer:
     """Reads and decodes one file at a time, since previews are outside admission control."""
 
-    def __init__(self, limits: Limits) -> None:
-        self._limits, self._lock = limits, asyncio.Lock()
+    def __init__(self) -> None:
+        self._lock = asyncio.Lock()
 
-    async def preview(self, body: AsyncIterator[bytes]) -> Preview:
+    async def preview(self, body: AsyncIterator[bytes], limits: Limits) -> Preview:
         """Raises RequestError."""
         async with self._lock:
-            file = await self._read(body)
+            file = await self._read(body, limits)
             try:
-                return await asyncio.to_thread(self._render, file)
+                return await asyncio.to_thread(self._render, file, limits)
             except MediaError as error:
                 raise errors.bad_media("", error) from None
 
-    async def _read(self, body: AsyncIterator[bytes]) -> bytes:
-        limits, file = self._limits, bytearray()
+    async def _read(self, body: AsyncIterator[bytes], limits: Limits) -> bytes:
+        file = bytearray()
         try:
             async with asyncio.timeout(limits.client_seconds):
                 async for chunk in body:
@@ -49,11 +49,12 @@ class Previewer:
             raise errors.too_slow(limits.client_seconds) from None
         return bytes(file)
 
-    def _render(self, file: bytes) -> Preview:
-        pages = list_pages(file, PageOptions(), self._limits)
-        pictures = read_pages(SharedFile(file), is_pdf(file), pages[:1], self._limits)
+    def _render(self, file: bytes, limits: Limits) -> Preview:
+        pages = list_pages(file, PageOptions(), limits)
+        pictures = read_pages(SharedFile(file), is_pdf(file), pages[:1], limits)
         [picture] = (as_image(pixels).convert("RGB") for pixels in pictures)
         picture.thumbnail((LONGEST_EDGE, LONGEST_EDGE))
-        picture.save(jpeg := io.BytesIO(), "JPEG", quality=85)
+        jpeg = io.BytesIO()
+        picture.save(jpeg, "JPEG", quality=85)
         data = base64.b64encode(jpeg.getvalue()).decode()
         return Preview(url=f"data:image/jpeg;base64,{data}", pages=len(pages))

@@ -11,7 +11,6 @@ from starlette.types import Scope
 
 from triptych.protos.v1.inference_pb2 import ModelInfo
 from triptych.runners.interface.media import Modality
-from triptych.services.config.settings import Limits
 from triptych.services.gateway.api.page.preview import Previewer
 from triptych.services.gateway.gateway import Gateway
 from triptych.services.gateway.request.errors import invalid
@@ -31,11 +30,12 @@ class _RevalidatedFiles(StaticFiles):
         return response
 
 
-def add_status_page(app: FastAPI, gateway: Gateway, limits: Limits) -> None:
-    html, previewer = (STATIC_DIR / "index.html").read_text(), Previewer(limits)
+def add_status_page(app: FastAPI, gateway: Gateway) -> None:
+    html = (STATIC_DIR / "index.html").read_text()
+    previewer = Previewer()
 
     def infos() -> dict[str, ModelInfo]:
-        return {key: s.current.info() for key, s in gateway.models.slots.items() if s.current}
+        return {key: version.info() for key, version in gateway.models.current().items()}
 
     @app.get("/")
     async def page() -> Response:
@@ -56,7 +56,9 @@ def add_status_page(app: FastAPI, gateway: Gateway, limits: Limits) -> None:
         if all(Modality.IMAGE not in info.modalities for info in infos().values()):
             raise invalid("", "this model takes no pictures")
         try:
-            return JSONResponse(await previewer.preview(request.stream()))
+            return JSONResponse(
+                await previewer.preview(request.stream(), gateway.calls.intake.limits)
+            )
         except ClientDisconnect:
             return Response(status_code=400)
 
@@ -66,11 +68,11 @@ def add_status_page(app: FastAPI, gateway: Gateway, limits: Limits) -> None:
         cluster = MessageToDict(
             known, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
         )
-        metrics = gateway.metrics().values()
+        metrics = gateway.models.metrics().values()
         names = ("prompt_tokens", "cached_tokens", "encoded_units", "reused_units")
         totals = {name: sum(m.total(getattr(m, name)) for m in metrics) for name in names}
         extras = {"totals": totals, "recent": list(gateway.request_log.recent)}
-        encodes = any(s.current and s.current.has_encoder for s in gateway.models.slots.values())
+        encodes = any(version.has_encoder for version in gateway.models.current().values())
         return JSONResponse(cluster | extras | {"has_media": encodes})
 
     app.mount("/page", _RevalidatedFiles(directory=STATIC_DIR))  # Last, or it would hide a route.

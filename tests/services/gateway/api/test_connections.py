@@ -11,13 +11,13 @@ import pytest
 
 from support.cluster import local_cluster, question, tokens_of
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.services.gateway.api import idle_connections
+from triptych.services.gateway.api.http import server as http_server
 
 REQUEST = b"GET /version HTTP/1.1\r\nhost: localhost\r\n\r\n"
 
 
 def test_silent_connections_are_closed_and_the_file_limit_is_raised(text_model, monkeypatch):
-    monkeypatch.setattr(idle_connections, "KEEP_ALIVE_SECONDS", 1)
+    monkeypatch.setattr(http_server, "KEEP_ALIVE_SECONDS", 1)
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard - 1, hard))
     with (

@@ -10,8 +10,9 @@ import pytest
 
 from support import tiny
 from support.cluster import local_cluster, paused
-from triptych.services.gateway.api.openai import call
-from triptych.services.gateway.call import ClientCall
+from triptych.services.gateway.api.http import call
+from triptych.services.gateway.api.http.exchange import GenerationExchange
+from triptych.services.gateway.call import Call
 from triptych.services.gateway.request.errors import unavailable
 
 GO = [{"role": "user", "content": "Go"}]
@@ -30,7 +31,7 @@ ROUTES = {
 
 @pytest.fixture
 def often(monkeypatch):
-    monkeypatch.setattr(call, "KEEP_ALIVE_SECONDS", 0.02, raising=False)
+    monkeypatch.setattr(call, "KEEP_ALIVE_SECONDS", 0.02)
 
 
 def rest_after_a_stall(runner, signal, url, **request):
@@ -64,12 +65,12 @@ def test_a_transcription_is_kept_alive(often):
 
 
 def test_tokens_that_are_held_back_end_no_silence(cluster, often, monkeypatch):
-    async def relay(http, stream, events):
+    async def stream(exchange, result, send):
         while True:
-            await http.send_events(b"", more=True)
+            await send(b"", True)
             await asyncio.sleep(0)
 
-    monkeypatch.setattr(call.HttpCall, "relay", relay)
+    monkeypatch.setattr(GenerationExchange, "stream", stream)
     body = {"prompt": "Go", "stream": True}
     with httpx.stream("POST", f"{cluster.url}/v1/completions", json=body, timeout=20) as response:
         assert next(response.iter_lines()) == COMMENT[0]
@@ -87,7 +88,7 @@ def test_sdks_raise_an_error_that_follows_a_keep_alive(cluster, often, monkeypat
         await asyncio.sleep(0.2)
         raise unavailable("no replica")
 
-    monkeypatch.setattr(ClientCall, "generate", wait_and_fail)
+    monkeypatch.setattr(Call, "run", wait_and_fail)
     client = openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="key", max_retries=0)
     chunks = client.chat.completions.create(model="tiny", messages=GO, stream=True)
     with pytest.raises(openai.APIError, match="no replica"):

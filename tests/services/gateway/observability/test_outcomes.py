@@ -14,7 +14,7 @@ from grpc_status import rpc_status
 from support.cluster import eventually, paused, question
 from triptych.protos.internal import kserve_pb2 as kserve
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.services.gateway.api.openai.response import ChatCompletion
+from triptych.services.gateway.api.openai.completions import ChatCompletion
 from triptych.services.gateway.pipeline.generation import Generation
 from triptych.services.gateway.pipeline.response_stream import ResponseStream
 from triptych.services.gateway.request import validation

@@ -14,6 +14,7 @@ from support.cluster import chat, local_cluster, paused, question, tokens_of
 from support.schemas import SCHEMAS
 from support.tiny import picture
 from triptych.protos.v1 import inference_pb2 as api
+from triptych.services.gateway.tasks.registry import GENERATE
 
 
 def constrained(*parts, seed=0, **constraint):
@@ -119,7 +120,7 @@ def test_a_grammar_that_would_crash_a_process_fails_alone(cluster):
 def test_compiling_stalls_no_other_stream(cluster, where):
     service = cluster.service(where)
     slow = (
-        (service.gateway.model.chat._grammar_validator, "_ask_worker")
+        (service.gateway.model.handler(GENERATE)._grammar_validator, "_ask_worker")
         if where == "gateway"
         else (service._grammars, "_compiled")
     )

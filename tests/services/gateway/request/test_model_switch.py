@@ -16,10 +16,11 @@ def own_cluster(text_model):
 
 async def switch(cluster):
     """Returns a list that gains an entry when the old model has closed."""
-    gateway, settings = cluster.service("gateway").gateway, cluster.replica("gateway").settings
+    gateway = cluster.service("gateway").gateway
     closed = []
     gateway.model._closing.callback(closed.append, True)
-    await gateway.models.first.switch_to(gateway.models.first.open(WantedModel(settings)))
+    slot = gateway.models.first
+    await slot.switch_to(slot.open_version(WantedModel(slot.settings), "this node"))
     return closed
 
 

@@ -18,14 +18,16 @@ async def upload(stalls=False):
 
 
 async def test_a_stalled_upload_times_out_and_the_next_preview_follows():
-    previewer = Previewer(Limits(client_seconds=0.05))
-    stalled = asyncio.create_task(previewer.preview(upload(stalls=True)))
+    previewer = Previewer()
+    stalled = asyncio.create_task(
+        previewer.preview(upload(stalls=True), Limits(client_seconds=0.05))
+    )
     await asyncio.sleep(0)
-    assert (await previewer.preview(upload()))["pages"] == 1
+    assert (await previewer.preview(upload(), Limits()))["pages"] == 1
     assert "limits.client_seconds" in str(stalled.exception())
 
 
 async def test_a_picture_with_too_many_pixels_is_refused(monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", None)  # Restores what decoding sets.
     with pytest.raises(RequestError, match=r"limits\.pixels"):
-        await Previewer(Limits(pixels=1000)).preview(upload())
+        await Previewer().preview(upload(), Limits(pixels=1000))

@@ -2,15 +2,12 @@
 
 from collections.abc import Callable, Collection
 from types import GenericAlias
-from typing import Annotated, Any, TypeVar, cast
+from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
-from pydantic import Field, create_model
+from pydantic import create_model
 
-from triptych.services.gateway.api.openai.messages import Int32, StrictModel, UInt32
-
-Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
-Body = TypeVar("Body", bound=type[StrictModel])
+from triptych.services.gateway.api.http.bodies import Body, Int32, Int64, StrictModel, UInt32
 
 _SCALARS: dict[int, Any] = {
     FieldDescriptor.TYPE_BOOL: bool,
@@ -22,13 +19,12 @@ _SCALARS: dict[int, Any] = {
 }
 
 
-def with_fields_of(message: Any, but: Collection[str]) -> Callable[[Body], Body]:
+def with_fields_of(message: Any, but: Collection[str]) -> Callable[[type[Body]], type[Body]]:
     """A class decorator that adds the fields of a message's descriptor that the body lacks."""
 
-    def decorate(body: Body) -> Body:
+    def decorate(body: type[Body]) -> type[Body]:
         fields = _fields(message, but={*but, *body.model_fields})
-        extended = create_model(body.__name__, __base__=body, __doc__=body.__doc__, **fields)
-        return cast(Body, extended)
+        return create_model(body.__name__, __base__=body, __doc__=body.__doc__, **fields)
 
     return decorate
 

@@ -6,13 +6,16 @@ from typing import Literal
 
 from triptych.protos.v1 import inference_pb2 as api
 
+Kind = Literal["reasoning", "text", "call"]
+Change = Literal["open", "add", "close"]
+
 
 @dataclass
 class Block:
     """A run of reasoning, a run of text, or one tool call with its arguments as the text."""
 
     index: int
-    kind: Literal["reasoning", "text", "call"]
+    kind: Kind
     call_id: str = ""
     name: str = ""
     parts: list[str] = field(default_factory=list)
@@ -20,9 +23,6 @@ class Block:
     @property
     def text(self) -> str:
         return "".join(self.parts)
-
-
-Change = Literal["open", "add", "close"]
 
 
 class Blocks:
@@ -33,27 +33,28 @@ class Blocks:
 
     def add(self, choice: api.Choice) -> Iterator[tuple[Change, Block]]:
         """Yields each change before it makes the next, so a block is seen as it then stands."""
-        pieces = [
-            Block(0, "reasoning", parts=[choice.reasoning]),
-            Block(0, "text", parts=[choice.text]),
-        ]
-        pieces += (Block(0, "call", c.id, c.name, [c.arguments]) for c in choice.tool_calls)
-        for piece in pieces:
-            if not (text := piece.parts.pop()) and not piece.name:
-                continue
-            if piece.name or not self.all or self.all[-1].kind != piece.kind:
-                yield from self._open(piece)
-            if text:
-                self.all[-1].parts.append(text)
-                yield "add", self.all[-1]
+        yield from self._append("reasoning", choice.reasoning)
+        yield from self._append("text", choice.text)
+        for call in choice.tool_calls:
+            if call.name:
+                yield from self._open("call", call.id, call.name)
+            yield from self._append("call", call.arguments)
         if choice.finish_reason:
             if not self.all:  # Clients expect an answer to have some content.
-                yield from self._open(Block(0, "text"))
+                yield from self._open("text")
             yield "close", self.all[-1]
 
-    def _open(self, block: Block) -> Iterator[tuple[Change, Block]]:
+    def _append(self, kind: Kind, text: str) -> Iterator[tuple[Change, Block]]:
+        if text:
+            if not self.all or self.all[-1].kind != kind:
+                yield from self._open(kind)
+            self.all[-1].parts.append(text)
+            yield "add", self.all[-1]
+
+    def _open(
+        self, kind: Kind, call_id: str = "", name: str = ""
+    ) -> Iterator[tuple[Change, Block]]:
         if self.all:
             yield "close", self.all[-1]
-        block.index = len(self.all)
-        self.all.append(block)
-        yield "open", block
+        self.all.append(Block(len(self.all), kind, call_id, name))
+        yield "open", self.all[-1]

@@ -5,17 +5,14 @@ from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
 from triptych import __version__
-from triptych.services.gateway.api.openai.response import Json
-from triptych.services.gateway.api.openai.transcriptions import TranscriptionForm
-from triptych.services.gateway.api.routes import POST_ROUTES
-
-UPLOAD = {"properties": {"file": {"type": "string", "format": "binary"}}, "required": ["file"]}
+from triptych.services.gateway.api.http.bodies import Json
+from triptych.services.gateway.api.http.routes import Routes
 
 
-def describe(app: FastAPI) -> Json:
+def describe(app: FastAPI, routes: Routes) -> Json:
     """The app's own routes give the GET paths. Responses are described only by their summaries."""
     document = get_openapi(title="Triptych", version=__version__, routes=app.routes)
-    bodies = dict.fromkeys(route.body for route in POST_ROUTES.values())
+    bodies = dict.fromkeys(route.body for route in routes.values())
     references, schemas = models_json_schema(
         [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"
     )
@@ -26,15 +23,13 @@ def describe(app: FastAPI) -> Json:
         "header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
     }
     document["security"] = [{"bearer": []}, {"header": []}, {}]
-    form = components["schemas"][TranscriptionForm.__name__]
-    form |= UPLOAD | {"properties": form["properties"] | UPLOAD["properties"]}
-    for path, route in POST_ROUTES.items():
-        kind = "multipart/form-data" if route.body is TranscriptionForm else "application/json"
-        content = {kind: {"schema": references[route.body, "validation"]}}
+    for path, route in routes.items():
+        content = {route.media_type: {"schema": references[route.body, "validation"]}}
         responses = {"200": {"description": route.summary}, "default": {"description": "An error"}}
         operation = {
             "summary": route.summary,
             "requestBody": {"required": True, "content": content},
+            "responses": responses,
         }
-        document["paths"][path] = {"post": operation | {"responses": responses}}
+        document["paths"][path] = {"post": operation}
     return document

@@ -1,0 +1,1 @@
+"""What all HTTP protocols share. It imports none of them."""

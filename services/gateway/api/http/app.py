@@ -1,0 +1,101 @@
+"""The gateway's HTTP application: access, the POST routes, health, metrics and errors."""
+
+import asyncio
+import functools
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from triptych import __version__
+from triptych.services.gateway.api.http.auth import check_access
+from triptych.services.gateway.api.http.call import HttpCall
+from triptych.services.gateway.api.http.exchange import Exchange, error_body
+from triptych.services.gateway.api.http.openapi import describe
+from triptych.services.gateway.api.http.routes import Routes, error_response
+from triptych.services.gateway.gateway import Gateway
+from triptych.services.gateway.observability.metrics import GatewayCollector
+from triptych.services.gateway.request.errors import RequestError, internal
+from triptych.services.runtime.keys import is_loopback
+
+
+def build_app(gateway: Gateway, routes: Routes, others: FastAPI) -> ASGIApp:
+    """Serves the POST `routes`, and leaves every other request to `others`, which it completes."""
+    _add_probes(others, gateway)
+    _add_descriptions(others, routes)
+    _add_error_handlers(others)
+    on_loopback = is_loopback(gateway.calls.settings.host)
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        """Inference bypasses FastAPI, whose layers each wrap the sending of every token."""
+        request = Request(scope, receive)
+        path = scope["path"]
+        try:
+            check_access(path, request.headers, gateway.calls.keys, on_loopback)
+        except RequestError as error:
+            above = (route.exchange for own, route in routes.items() if path.startswith(own))
+            return await error_response(error, next(above, Exchange))(scope, receive, send)
+        if scope["method"] == "POST" and path in routes:
+            await HttpCall(gateway.calls, routes[path], request, send).run()
+        else:
+            await others(scope, receive, send)
+
+    return app
+
+
+def _add_descriptions(app: FastAPI, routes: Routes) -> None:
+    description = functools.cache(lambda: describe(app, routes))
+    # So that FastAPI answers another method with 405, and redirects a path with a final slash.
+    for path in routes:
+        app.post(path, include_in_schema=False)(lambda: None)
+
+    @app.get("/version")
+    async def version() -> Response:
+        return JSONResponse({"version": __version__})
+
+    @app.get("/openapi.json")
+    async def openapi() -> Response:
+        return JSONResponse(await asyncio.to_thread(description))
+
+
+def _add_probes(app: FastAPI, gateway: Gateway) -> None:
+    collector = GatewayCollector(gateway.known_status, gateway.models.metrics)
+
+    @app.get("/health/live")
+    async def live() -> Response:
+        return JSONResponse({"live": True})
+
+    @app.get("/health")
+    @app.get("/health/ready")
+    async def ready(model: str = "") -> Response:
+        # These routes take no key, so a wrong name is not told the right ones.
+        slot = gateway.models.named(model)
+        ready = bool(slot) and gateway.ready(slot) if model else gateway.ready()
+        return JSONResponse({"ready": ready}, 200 if ready else 503)
+
+    @app.get("/health/accepting")
+    async def accepting() -> Response:
+        accepting = gateway.accepting()
+        return JSONResponse({"accepting": accepting}, 200 if accepting else 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
+
+
+def _add_error_handlers(app: FastAPI) -> None:
+    @app.exception_handler(RequestError)
+    async def refused(_: Request, error: RequestError) -> Response:
+        return error_response(error)
+
+    @app.exception_handler(Exception)
+    async def failed(_: Request, error: Exception) -> Response:
+        """Starlette raises the error again once this is sent, and so uvicorn logs it."""
+        return error_response(internal("the gateway failed; its log has the cause"))
+
+    @app.exception_handler(HTTPException)
+    async def no_route(_: Request, error: HTTPException) -> Response:
+        body = error_body(error.status_code, error.detail)
+        return JSONResponse(body, error.status_code, error.headers)

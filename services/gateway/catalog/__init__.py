@@ -1,0 +1,1 @@
+"""The models that a gateway serves. The catalog has a slot for each, which holds its versions."""
