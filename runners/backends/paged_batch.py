@@ -55,19 +55,24 @@ class PagedBatch:
         """Lays the segments out as consecutive rows, and their tables end to end. Returns the
         number of rows. A table that is a tuple is not written again while it keeps its place."""
         self.sequences.clear()
-        before, self._tuples, entry = self._tuples, {}, 0
+        before = self._tuples
+        self._tuples = {}
+        entry = 0
         # Lists first, since writing a slice of an array costs as much as a whole decoding row.
         positions, table_starts, visible, skipped = (list[int]() for _ in range(4))
         for start, end, table, sees in segments:
-            row, count = len(positions), end - start
+            row = len(positions)
+            count = end - start
             positions += range(start, end)
             table_starts += [entry] * count
             if sees is None:
-                first, last = 0, min(len(table), blocks_for(end))
+                first = 0
+                last = min(len(table), blocks_for(end))
                 visible += range(start + 1, end + 1)
                 skipped += [0] * count
             else:
-                (first, offset), last = divmod(sees.start, BLOCK_TOKENS), len(table)
+                first, offset = divmod(sees.start, BLOCK_TOKENS)
+                last = len(table)
                 visible += [sees.stop - first * BLOCK_TOKENS] * count
                 skipped += [offset] * count
             # At least one entry, since segments are told apart by their tables' starts.
@@ -75,36 +80,39 @@ class PagedBatch:
                 self.write_table(entry, table[first:last] or [0])
             if isinstance(table, tuple):
                 self._tuples[entry, first, last] = table
-            entries = slice(entry, entry := entry + max(1, last - first))
+            entries = slice(entry, entry + max(1, last - first))
+            entry = entries.stop
             self.sequences.append((slice(row, row + count), entries))
         self.by_row[:4, : len(positions)] = positions, table_starts, visible, skipped
         return len(positions)
 
     def fill_causal(self, starts: list[int], ends: list[int], table_starts: list[int]) -> int:
         """Like `fill`, for causal segments whose tables `write_table` has already put in place."""
-        self.sequences, rows = [], 0
+        self.sequences = []
+        rows = 0
         self._tuples.clear()
         for start, end, first in zip(starts, ends, table_starts, strict=True):
             entries = slice(first, first - (-end // BLOCK_TOKENS))
-            self.sequences.append((slice(rows, rows := rows + end - start), entries))
+            self.sequences.append((slice(rows, rows + end - start), entries))
+            rows += end - start
         if rows == len(starts):
-            self.positions[:rows], self.table_starts[:rows] = starts, table_starts
+            self.positions[:rows] = starts
+            self.table_starts[:rows] = table_starts
         else:
             for start, (span, entries) in zip(starts, self.sequences, strict=True):
                 self.positions[span] = np.arange(start, start + span.stop - span.start)
                 self.table_starts[span] = entries.start
-        self.visible[:rows], self.skipped[:rows] = self.positions[:rows] + 1, 0
+        self.visible[:rows] = self.positions[:rows] + 1
+        self.skipped[:rows] = 0
         return rows
 
-    def advance(self) -> list[int]:
-        """Moves each row on by one position, in a batch of one causal row a sequence. Returns the
-        rows that enter a new block, which the caller must put in their tables' last entries."""
+    def advance(self) -> None:
+        """Moves each row on by one position, in a batch of one causal row a sequence. The tables
+        must already have any block that a row enters."""
         rows = len(self.sequences)
         positions = self.positions[:rows]
         positions += 1
         self.visible[:rows] = positions + 1
-        growing: list[int] = (positions % BLOCK_TOKENS == 0).nonzero()[0].tolist()
-        for row in growing:
+        for row in (positions % BLOCK_TOKENS == 0).nonzero()[0].tolist():
             span, entries = self.sequences[row]
             self.sequences[row] = span, slice(entries.start, entries.stop + 1)
-        return growing

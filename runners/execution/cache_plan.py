@@ -1,8 +1,13 @@
 """Divides an LM replica's memory among its kinds of cache."""
 
-import math
-
 from triptych.runners.interface.errors import SetupError
+from triptych.runners.interface.kv_cache import (
+    CrossBlocks,
+    KvCacheConfig,
+    KvKind,
+    RecurrentPool,
+    WindowPool,
+)
 from triptych.runners.interface.request import BLOCK_TOKENS, AttentionWindow, blocks_for
 from triptych.runners.layers.decoder import CacheConfig, DecoderLayers
 
@@ -17,22 +22,37 @@ def plan_cache(
 ) -> CacheConfig:
     """Recurrent state takes up to half of the `free` bytes, and KV blocks the rest."""
     slots = window_blocks = 0
-    if slot_bytes := 4 * math.prod(layers.slot_shape):
+    if slot_bytes := layers.page_bytes(KvKind.RECURRENT):
         slots = min(free // 2 // slot_bytes, sequences * (1 + SNAPSHOTS_PER_SEQUENCE))
         free -= slots * slot_bytes
     if window := layers.config.window:
         window_blocks = _window_blocks(layers, window, free, sequences, context, rows)
-        free -= window_blocks * layers.block_bytes(True)
+        free -= window_blocks * layers.page_bytes(KvKind.WINDOW)
     entries = sequences * blocks_for(context)
-    if block_bytes := layers.block_bytes(False):
+    if block_bytes := layers.page_bytes(KvKind.FULL):
         blocks = free // block_bytes
     else:
         blocks = blocks_for(context) + EMPTY_BLOCKS_PER_WINDOW_BLOCK * window_blocks
-    if not layers.cross_attentions:
+    if not layers.specs[KvKind.CROSS]:
         blocks = min(blocks, entries)
     if blocks < 1 or (slot_bytes and not slots) or (window and not window_blocks):
         raise SetupError("there is no memory left for KV after loading the weights")
     return CacheConfig(rows, logit_rows, entries, blocks, slots, window_blocks)
+
+
+def describe_cache(layers: DecoderLayers, cache: CacheConfig, step_tokens: int) -> KvCacheConfig:
+    """Returns the plan as the scheduler sees it."""
+    window = layers.config.window
+    full_layers = len(layers.specs[KvKind.FULL])
+    cross_layers = len(layers.specs[KvKind.CROSS])
+    return KvCacheConfig(
+        blocks=cache.blocks,
+        has_full_layers=bool(full_layers),
+        window=WindowPool(window, cache.window_blocks, step_tokens) if window else None,
+        # A block of media has its full layers' pages dealt out to the cross-attention layers.
+        cross=CrossBlocks(full_layers // cross_layers * BLOCK_TOKENS) if cross_layers else None,
+        recurrent=RecurrentPool(cache.slots) if cache.slots else None,
+    )
 
 
 def _window_blocks(
@@ -45,7 +65,9 @@ def _window_blocks(
 ) -> int:
     """Windowed layers get room for half as many tokens as the others, or for down to a quarter if
     that lets the others hold a whole context. They always get what one sequence needs."""
-    full, windowed, span = layers.block_bytes(False), layers.block_bytes(True), _span(window, rows)
+    full = layers.page_bytes(KvKind.FULL)
+    windowed = layers.page_bytes(KvKind.WINDOW)
+    span = _span(window, rows)
     half = free // (2 * full + windowed)
     beside_context = (free - blocks_for(context) * full) // windowed
     # Twice what all sequences can hold at once, so that as much again is left to the prefix cache.

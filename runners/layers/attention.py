@@ -1,32 +1,38 @@
 """A decoder's attention: to its own sequence, or to an encoder's embeddings."""
 
 from triptych.runners.backends.interface import Attention, Heads, Norm, Program, Scale
+from triptych.runners.interface.kv_cache import KvKind
+from triptych.runners.layers.cached_layer import CachedLayer, LayerSpec
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.layers.weight_loader import WeightLoader
 from triptych.runners.layers.workspace import Workspace
 from triptych.runners.loading.shard import MatrixSlice
 
 
-class KvLayer:
-    """A layer that keeps KV of its own sequence. DecoderWeights gives each such layer pages."""
+class KvLayer(CachedLayer):
+    """A layer that keeps KV of its own sequence."""
 
-    index = 0  # Its number among the layers of its kind, windowed or not.
     windowed = False
     heads: Heads  # This rank's.
     all_heads: Heads  # Those of all ranks together.
+
+    @property
+    def spec(self) -> LayerSpec:
+        kind = KvKind.WINDOW if self.windowed else KvKind.FULL
+        return LayerSpec(kind, (self.heads.kv, self.heads.dim), self.all_heads)
 
 
 class AttentionBase:
     """This rank's heads, output projection and QK norms, which every kind of attention has."""
 
     row_local = False
-    index = 0  # DecoderWeights numbers the layers of each kind.
 
     def __init__(self, config: DecoderConfig, weights: WeightLoader) -> None:
-        dim, hidden = config.head_dim, config.hidden
-        epsilon, offset = config.epsilon, config.norm_offset
+        dim = config.head_dim
+        hidden = config.hidden
         queries, kv = weights.shard.heads(config.heads, config.kv_heads)
-        self.heads, self._width = Heads(len(queries), len(kv), dim), len(queries) * dim
+        self.heads = Heads(len(queries), len(kv), dim)
+        self._width = len(queries) * dim
         self.all_heads = Heads(config.heads, config.kv_heads, dim)
         self._q_slice = weights.shard.column_parallel(config.heads * dim, hidden)
         kv_rows = range(kv.start * dim, kv.stop * dim)
@@ -35,7 +41,9 @@ class AttentionBase:
         out = "out_proj" if weights.has_linear("out_proj") else "o_proj"
         self._out = weights.linear({out: weights.shard.row_parallel(hidden, config.heads * dim)})
         self._q_norm, self._k_norm = (
-            weights.norm(name, dim, epsilon, offset) if f"{name}.weight" in weights else None
+            weights.norm(name, dim, config.epsilon, config.norm_offset)
+            if f"{name}.weight" in weights
+            else None
             for name in ("q_norm", "k_norm")
         )
 
@@ -45,8 +53,11 @@ class SelfAttention(AttentionBase, KvLayer):
 
     def __init__(self, config: DecoderConfig, weights: WeightLoader, norm: Norm) -> None:
         super().__init__(config, weights)
-        self._rotary_dim, self._gate, self.windowed = config.rotary_dim, None, bool(config.window)
-        queries, dim = self._q_slice, config.head_dim
+        self._rotary_dim = config.rotary_dim
+        self._gate = None
+        self.windowed = bool(config.window)
+        queries = self._q_slice
+        dim = config.head_dim
         if config.gated_attention:  # In q_proj, each head's rows precede those of its output gate.
             rows = [row + row // dim * dim for row in queries.rows]
             queries = MatrixSlice((2 * config.heads * dim, config.hidden), rows, queries.columns)
@@ -55,10 +66,10 @@ class SelfAttention(AttentionBase, KvLayer):
         self._qkv = weights.linear({"q_proj": queries} | self._kv_slices, norm)
 
     def record(self, program: Program, workspace: Workspace) -> None:
-        qkv, caches = workspace.buffer("qkv", self._qkv.outputs), workspace.caches
+        qkv = workspace.buffer("qkv", self._qkv.outputs)
         attended = workspace.buffer("attended", self._width)
         rotation = workspace.input("rotation", self._rotary_dim) if self._rotary_dim else None
-        paged = caches.paged(self.windowed, self.index)
+        paged = workspace.caches.paged(self.windowed, self.index)
         attention = Attention(self.heads, *paged, rotation, self._q_norm, self._k_norm)
         program.linear(workspace.hidden, self._qkv, qkv)
         program.attention(qkv, attention, attended)
@@ -69,7 +80,7 @@ class SelfAttention(AttentionBase, KvLayer):
         workspace.add_to_hidden(program, attended, self._out)
 
 
-class CrossAttention(AttentionBase):
+class CrossAttention(AttentionBase, CachedLayer):
     """Attention to the stored keys and values of a request's media, scaled by any `factor`."""
 
     queries_buffer = "queries"  # A layer with a name of its own here keeps its queries past a step.
@@ -82,18 +93,24 @@ class CrossAttention(AttentionBase):
         self._query = weights.linear({"q_proj": self._q_slice}, norm)
         self._key_value = weights.linear(self._kv_slices)
 
+    @property
+    def spec(self) -> LayerSpec:
+        return LayerSpec(KvKind.CROSS, (self.heads.kv, self.heads.dim), self.all_heads)
+
     def record_cross_kv(self, program: Program, workspace: Workspace) -> None:
         """Stores the keys and values of the embeddings in `hidden`."""
-        kv, caches = workspace.buffer("kv", self._key_value.outputs), workspace.caches
-        heads, pages = Heads(0, self.heads.kv, self.heads.dim), caches.kv.cross_pages(self.index)
+        kv = workspace.buffer("kv", self._key_value.outputs)
+        heads = Heads(0, self.heads.kv, self.heads.dim)
+        pages = workspace.caches.kv.cross_pages(self.index)
         program.linear(workspace.hidden, self._key_value, kv)
-        attention = Attention(heads, caches.cross_batch, pages, key_norm=self._k_norm)
+        attention = Attention(heads, workspace.caches.cross_batch, pages, key_norm=self._k_norm)
         program.attention(kv, attention, None)
 
     def record(self, program: Program, workspace: Workspace) -> None:
         queries = workspace.buffer(self.queries_buffer, self._width)
         attended = workspace.buffer("attended", self._width)
-        batch, pages = workspace.caches.cross_batch, workspace.caches.kv.cross_pages(self.index)
+        batch = workspace.caches.cross_batch
+        pages = workspace.caches.kv.cross_pages(self.index)
         attention = Attention(self.heads, batch, pages, query_norm=self._q_norm, stores=False)
         program.linear(workspace.hidden, self._query, queries)
         program.attention(queries, attention, attended)

@@ -1,8 +1,9 @@
 """A decoder: a family's sublayers, recorded on the buffers and caches of one rank."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -17,15 +18,14 @@ from triptych.runners.backends.interface import (
 )
 from triptych.runners.backends.paged_batch import PagedBatch
 from triptych.runners.backends.paged_kv import PagedKv
-from triptych.runners.layers.attention import CrossAttention, KvLayer
+from triptych.runners.interface.kv_cache import KvKind
+from triptych.runners.layers.attention import CrossAttention
+from triptych.runners.layers.cached_layer import CachedLayer, LayerSpec
 from triptych.runners.layers.decoder_config import DecoderConfig
-from triptych.runners.layers.gated_delta import GatedDeltaNet
 from triptych.runners.layers.mtp import MtpHead
 from triptych.runners.layers.weight_loader import WeightLoader
 from triptych.runners.layers.workspace import Caches, Sublayer, Workspace
 from triptych.runners.loading.shard import Shard
-
-Kind = TypeVar("Kind")
 
 
 @dataclass(frozen=True)
@@ -61,53 +61,47 @@ class DecoderLayers:
 
     def __init__(self, config: DecoderConfig, kernels: Kernels, parts: Sequence[object]) -> None:
         """`parts` includes every layer that keeps anything between steps."""
+        self.config = config
+        self.kernels = kernels
+        self.cross_attentions = [part for part in parts if isinstance(part, CrossAttention)]
+        self.specs: dict[KvKind, list[LayerSpec]] = {kind: [] for kind in KvKind}
+        for part in parts:
+            if isinstance(part, CachedLayer):
+                alike = self.specs[part.spec.kind]
+                part.index = len(alike)
+                alike.append(part.spec)
 
-        def of_kind(kind: type[Kind]) -> list[Kind]:
-            return [part for part in parts if isinstance(part, kind)]
+    def page_shape(self, kind: KvKind) -> tuple[int, ...]:
+        """Returns the number of a kind's layers, and then the shape in their spec."""
+        if specs := self.specs[kind]:
+            return len(specs), *specs[0].shape
+        return (0, 0) if kind is KvKind.RECURRENT else (0, 0, 0)
 
-        self.config, self.kernels = config, kernels
-        self.attentions = [layer for layer in of_kind(KvLayer) if not layer.windowed]
-        self.window_attentions = [layer for layer in of_kind(KvLayer) if layer.windowed]
-        self.cross_attentions, self.delta_layers = of_kind(CrossAttention), of_kind(GatedDeltaNet)
-        for layers in (
-            self.attentions,
-            self.window_attentions,
-            self.cross_attentions,
-            self.delta_layers,
-        ):
-            _number(layers)
-
-    def kv_shape(self, windowed: bool) -> tuple[int, int, int]:
-        layers = self.window_attentions if windowed else self.attentions
-        return (len(layers), layers[0].heads.kv, layers[0].heads.dim) if layers else (0, 0, 0)
-
-    def block_bytes(self, windowed: bool) -> int:
-        return PagedKv.block_values(*self.kv_shape(windowed)) * self.kernels.kv_dtype.itemsize
-
-    @property
-    def slot_shape(self) -> tuple[int, int]:
-        layers = self.delta_layers
-        return len(layers), sum(layers[0].delta.slot_widths) if layers else 0
+    def page_bytes(self, kind: KvKind) -> int:
+        """Returns the size of one block or slot, over all of a kind's layers."""
+        if kind is KvKind.RECURRENT:
+            return math.prod(self.page_shape(kind)) * torch.float32.itemsize
+        return PagedKv.block_values(*self.page_shape(kind)) * self.kernels.kv_dtype.itemsize
 
     def pool_heads(self, shard: Shard) -> list[range | None]:
         """Returns a rank's KV heads in each page pool. Every rank has all of a pool with None."""
-        firsts = [
-            layers[0].all_heads for layers in (self.attentions, self.window_attentions) if layers
-        ]
-        heads: list[range | None] = [shard.heads(each.queries, each.kv)[1] for each in firsts]
-        return heads + [None] * bool(self.delta_layers)
+        pools = (specs for kind, specs in self.specs.items() if kind is not KvKind.CROSS)
+        heads = (specs[0].all_heads for specs in pools if specs)
+        return [shard.heads(each.queries, each.kv)[1] if each else None for each in heads]
 
     def allocate(self, config: CacheConfig) -> Caches:
         rows = config.rows
+        kernels = self.kernels
         # A table may be there twice, for rows that see all of it and for rows that see a part.
-        cross_entries = 2 * (config.blocks * len(self.attentions) + rows)
+        cross_entries = 2 * (config.blocks * len(self.specs[KvKind.FULL]) + rows)
+        slot_shape = self.page_shape(KvKind.RECURRENT)
         return Caches(
-            allocate_kv(self.kernels, config.blocks, *self.kv_shape(False)),
-            PagedBatch(rows, config.table_entries),
-            PagedBatch(rows, cross_entries if self.cross_attentions else 0),
-            self.kernels.buffer(config.slots, *self.slot_shape, dtype=torch.float32),
-            allocate_kv(self.kernels, config.window_blocks, *self.kv_shape(True)),
-            PagedBatch(rows, config.table_entries if self.window_attentions else 0),
+            kv=allocate_kv(kernels, config.blocks, *self.page_shape(KvKind.FULL)),
+            batch=PagedBatch(rows, config.table_entries),
+            cross_batch=PagedBatch(rows, cross_entries if self.specs[KvKind.CROSS] else 0),
+            states=kernels.buffer(config.slots, *slot_shape, dtype=torch.float32),
+            window_kv=allocate_kv(kernels, config.window_blocks, *self.page_shape(KvKind.WINDOW)),
+            window_batch=PagedBatch(rows, config.table_entries if self.specs[KvKind.WINDOW] else 0),
         )
 
 
@@ -115,7 +109,8 @@ class DecoderWeights(DecoderLayers):
     """Loads a native family's layers."""
 
     def __init__(self, family: LayerSource, weights: WeightLoader) -> None:
-        config, self.is_leader = family.decoder, weights.shard.rank == 0
+        config = family.decoder
+        self.is_leader = weights.shard.rank == 0
         layers = weights.layers(f"{config.prefix}.layers", config.layers)
         self.sublayers = [s for i, w in enumerate(layers) for s in family.load_layer(i, w)]
         # Loaded even with speculation off, so that all of a model's replicas have pages alike.
@@ -127,12 +122,14 @@ class DecoderWeights(DecoderLayers):
         self.head = self._load_head(weights) if self.is_leader else None
 
     def _load_head(self, weights: WeightLoader) -> PackedLinear:
-        config, prefix = self.config, self.config.prefix
+        config = self.config
         norm = None if self.mtp_head else self.norm  # An MTP head puts its own norm before this.
         if weights.has_linear("lm_head"):
             head = weights.projection({"lm_head": (config.vocab_size, config.hidden)}, norm)
-        else:  # It is tied: check_tensors has refused a checkpoint that is not.
-            head = weights.projection({f"{prefix}.embed_tokens": config.embedding_shape}, norm)
+        else:  # The head is tied: check_tensors has refused a checkpoint that is not.
+            head = weights.projection(
+                {f"{config.prefix}.embed_tokens": config.embedding_shape}, norm
+            )
         parts = [head.parts[0]._replace(module="lm_head")]
         return self.kernels.pack(replace(head, parts=parts, least_bits=8))
 
@@ -147,10 +144,11 @@ class Decoder:
         all_reduce: Callable[[Tensor], object] | None = None,
     ) -> None:
         self._kernels = kernels = weights.kernels
-        rows, logit_rows = cache_config.rows, cache_config.logit_rows
+        logit_rows = cache_config.logit_rows
         self.caches = caches = weights.allocate(cache_config)
-        width, is_leader = weights.config.hidden, weights.is_leader
-        self.workspace = Workspace(kernels, rows, width, caches, all_reduce, is_leader)
+        width = weights.config.hidden
+        is_leader = weights.is_leader
+        self.workspace = Workspace(kernels, cache_config.rows, width, caches, all_reduce, is_leader)
         self._last = Workspace(kernels, logit_rows, width, caches, all_reduce, is_leader)
 
         # Only the rows that are sampled from go through the last feed-forward network.
@@ -163,11 +161,9 @@ class Decoder:
         for cross in weights.cross_attentions:
             cross.record_cross_kv(self._cross_kv, self.workspace)
         self.logits = torch.empty(logit_rows, 0)
-        self._mtp_body, self._mtp_tail, last = (
-            kernels.program(),
-            kernels.program(),
-            self._last.hidden,
-        )
+        self._mtp_body = kernels.program()
+        self._mtp_tail = kernels.program()
+        last = self._last.hidden
         if mtp_head := weights.mtp_head:
             mtp_head.record(self._mtp_body, self.workspace, weights.norm)
             self.tail.normalize(last, weights.norm, last)
@@ -220,11 +216,6 @@ class Decoder:
         """Copies a recurrent-state slot. With no source, resets the target to an empty sequence."""
         states = self.caches.states
         states[target] = 0 if source is None else states[source]
-
-
-def _number(layers: Sequence[KvLayer | CrossAttention | GatedDeltaNet]) -> None:
-    for index, layer in enumerate(layers):
-        layer.index = index
 
 
 def _adapters_of(rows: Sequence[int], lora_spans: LoraSpans) -> list[tuple[int, object]]:

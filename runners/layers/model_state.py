@@ -1,12 +1,14 @@
 """What is specific to a model within a step, kept out of the runners' shared loop."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from triptych.runners.interface.request import MediaItem, ScheduledSequence, Unit
+from triptych.runners.interface.request import MediaItem, Unit
+from triptych.runners.interface.request_state import Requests, RequestState
 from triptych.runners.layers.decoder import Decoder
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.layers.rope import RotaryEmbedding
@@ -16,67 +18,75 @@ from triptych.runners.layers.workspace import Workspace
 Embeddings = Mapping[bytes, Tensor]
 
 
+class UnitRead(NamedTuple):
+    """The part of a unit that one step reads."""
+
+    request: RequestState
+    item: MediaItem
+    unit: Unit
+    part: slice  # Of the unit's positions.
+    rows: slice  # Of the step.
+
+
+def scheduled_units(batch: Requests) -> Iterator[UnitRead]:
+    row = 0
+    for request in batch:
+        for item in request.items:
+            shift = row - request.start
+            for unit in item.units if item.units[-1].end > request.start else ():
+                start = max(unit.start, request.start)
+                end = min(unit.end, request.end)
+                if start < end:
+                    part = slice(start - unit.start, end - unit.start)
+                    yield UnitRead(request, item, unit, part, slice(start + shift, end + shift))
+        row += request.end - request.start
+
+
 class ModelState:
     """Fills a step's inputs. This base has plain RoPE, and media that replace placeholders.
 
-    All that it keeps of a request follows from its items, so any replica can make it again.
+    What it derives from a request follows from the items, and is kept in the RequestState.
     """
 
     def __init__(self, config: DecoderConfig, weights: WeightLoader) -> None:
-        self.config, self.kernels = config, weights.kernels
+        self.config = config
+        self.kernels = weights.kernels
         decoder = weights.at(config.prefix)
         self._embedding = decoder.tensor("embed_tokens.weight", *config.embedding_shape)
         self.rope = RotaryEmbedding(config, weights.kernels)
-        self.items: dict[int, Sequence[MediaItem]] = {}
-
-    def add_request(self, sequence_id: int, items: Sequence[MediaItem]) -> None:
-        self.items[sequence_id] = items
-
-    def remove_request(self, sequence_id: int) -> None:
-        del self.items[sequence_id]
 
     def embedding_shape(self, unit: Unit) -> tuple[int, ...]:
         """Returns the shape of a unit's embedding. Safe to call from any thread."""
         return unit.rows, self.config.hidden
 
-    def cross_blocks(self, items: Sequence[MediaItem]) -> int:
-        """Counts the blocks of these items' cross-attention KV. Safe to call from any thread."""
-        return 0
-
-    def write_cross_kv(self, seq: ScheduledSequence, media: Embeddings, decoder: Decoder) -> None:
-        """Fills the cross-attention blocks of the items in `seq.cross_attention_inputs`."""
+    def write_cross_kv(
+        self, request: RequestState, index: int, media: Embeddings, decoder: Decoder
+    ) -> None:
+        """Fills the cross-attention blocks of the request's item with this index."""
         raise TypeError("this model has no cross-attention")
 
-    def align(self, seq: ScheduledSequence, span: slice, workspace: Workspace) -> None:
+    def align(self, request: RequestState, rows: slice, workspace: Workspace) -> None:
         """After each chunk of a prompt, works towards its PromptOutputs.token_rows."""
         raise TypeError("this model cannot align a prompt with its media")
 
     def fill(
-        self,
-        seqs: Sequence[ScheduledSequence],
-        tokens: Tensor,
-        media: Embeddings,
-        workspace: Workspace,
+        self, batch: Requests, tokens: Tensor, media: Embeddings, workspace: Workspace
     ) -> None:
         """Writes a row of each input for each token, and leaves `tokens` as it is. `media` has
         every unit that they read."""
         rows = tokens.shape[0]
         workspace.hidden[:rows] = self.embed(tokens)
-        self.fill_media(seqs, media, workspace)
-        self.fill_positions(seqs, rows, workspace)
+        self.fill_media(batch, media, workspace)
+        self.fill_positions(batch, rows, workspace)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self._embedding.index_select(0, tokens)
 
-    def fill_media(
-        self, seqs: Sequence[ScheduledSequence], media: Embeddings, workspace: Workspace
-    ) -> None:
-        for _, unit, part, rows in self.scheduled_units(seqs):
-            workspace.hidden[rows] = media[unit.mm_hash][part]
+    def fill_media(self, batch: Requests, media: Embeddings, workspace: Workspace) -> None:
+        for read in scheduled_units(batch):
+            workspace.hidden[read.rows] = media[read.unit.mm_hash][read.part]
 
-    def fill_positions(
-        self, seqs: Sequence[ScheduledSequence], rows: int, workspace: Workspace
-    ) -> None:
+    def fill_positions(self, batch: Requests, rows: int, workspace: Workspace) -> None:
         self.fill_rotation(self.rope, workspace, workspace.inputs["rotation"][:rows])
 
     def fill_rotation(self, rope: RotaryEmbedding, workspace: Workspace, out: Tensor) -> None:
@@ -85,33 +95,15 @@ class ModelState:
         torch.index_select(table, 0, self.kernels.integers(positions), out=out)
 
     def scatter_media(
-        self, seqs: Sequence[ScheduledSequence], media: Embeddings, placeholder: int, hidden: Tensor
+        self, batch: Requests, media: Embeddings, placeholder: int, hidden: Tensor
     ) -> list[int]:
         """Writes embeddings whose placeholders have other tokens among them. Returns their rows."""
-        written, first_row = list[int](), 0
-        for seq in seqs:
-            for _, unit, part, rows in self.scheduled_units([seq]):
-                marks = np.array(seq.history[unit.start : unit.end]) == placeholder
-                first, own = (
-                    marks[: part.start].sum(),
-                    first_row + rows.start + np.flatnonzero(marks[part]),
-                )
-                hidden[self.kernels.integers(own)] = media[unit.mm_hash][first : first + len(own)]
-                written += own.tolist()
-            first_row += len(seq.tokens)
+        written: list[int] = []
+        for read in scheduled_units(batch):
+            marks = np.array(read.request.history[read.unit.start : read.unit.end]) == placeholder
+            first = marks[: read.part.start].sum()
+            rows = read.rows.start + np.flatnonzero(marks[read.part])
+            embedding = media[read.unit.mm_hash]
+            hidden[self.kernels.integers(rows)] = embedding[first : first + len(rows)]
+            written += rows.tolist()
         return written
-
-    def scheduled_units(
-        self, seqs: Sequence[ScheduledSequence]
-    ) -> Iterator[tuple[MediaItem, Unit, slice, slice]]:
-        """Yields each unit that the step reads, the part of its span, and the step's rows."""
-        row = 0
-        for seq in seqs if any(self.items.values()) else ():
-            for item in self.items[seq.sequence_id]:
-                shift = row - seq.start
-                for unit in item.units if item.units[-1].end > seq.start else ():
-                    start, end = max(unit.start, seq.start), min(unit.end, seq.end)
-                    if start < end:
-                        part = slice(start - unit.start, end - unit.start)
-                        yield item, unit, part, slice(start + shift, end + shift)
-            row += len(seq.tokens)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from triptych.runners.interface.request import PromptOutputs, SampledToken, Unit
+from triptych.runners.interface.request import SampledToken, Unit
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,6 @@ class NewToken:
     sampled: SampledToken
     first: bool
     last: bool
-    prompt_outputs: PromptOutputs | None  # With the first token, if asked for.
 
 
 class DraftVerified(NamedTuple):

@@ -6,20 +6,17 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from triptych.runners.interface.errors import GrammarError
-from triptych.runners.interface.request import (
-    BLOCK_TOKENS,
-    ModelOutput,
-    SampledToken,
-    ScheduledSequence,
-)
+from triptych.runners.interface.request import BLOCK_TOKENS, ModelOutput, SampledToken
+from triptych.runners.interface.scheduler_output import SchedulerOutput
 from triptych.services.lm import events
 from triptych.services.lm.cache.manager import CacheManager
-from triptych.services.lm.decode_run import DecodeRun
 from triptych.services.lm.sequence import Sequence
 from triptych.services.lm.speculation.drafters import Draft
 from triptych.services.lm.speculation.speculator import MAX_SEQUENCES, Speculator
 
-RANK = attrgetter("priority", "id")
+RANK = attrgetter("request.priority", "id")
+
+Plan = dict[Sequence, int]  # How many tokens each sequence gets in a step.
 
 
 @dataclass(frozen=True)
@@ -39,9 +36,12 @@ class Scheduler:
     def __init__(
         self, config: SchedulerConfig, cache: CacheManager, speculator: Speculator | None = None
     ) -> None:
-        self._config, self.cache, self.speculator = config, cache, speculator
+        self._config = config
+        self.cache = cache
+        self._media = cache.encoder_cache
+        self._speculator = speculator
+        self._next = SchedulerOutput()  # It collects the changes until it is handed over.
         self._drafts: dict[Sequence, Draft] = {}  # Those of the last step that was scheduled.
-        self._decode_run: DecodeRun | None = None
         self.sequences: dict[int, Sequence] = {}
         self.waiting: list[Sequence] = []  # Both by rank.
         self.running: list[Sequence] = []
@@ -55,9 +55,8 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence.id] = sequence
         bisect.insort(self.waiting, sequence, key=RANK)
-        encodes = (
-            sequence.units and not sequence.is_kv_consumer and sequence.max_local_prefill is None
-        )
+        request = sequence.request
+        encodes = request.items and not request.is_kv_consumer and request.max_local_prefill is None
         if encodes and (units := self.cache.missing_units(sequence)):
             self.outbox.append((sequence, events.EmbeddingsExpected(units)))
 
@@ -65,13 +64,9 @@ class Scheduler:
         """Frees a sequence that has finished, been cancelled or failed. May be called again."""
         if self.sequences.pop(sequence.id, None) is None:
             return
-        self._decode_run = None
-        for queue in (self.running, self.waiting):
-            if sequence in queue:
-                queue.remove(sequence)
-        self.cache.free(sequence)
-        if self.speculator:
-            self.speculator.forget(sequence)
+        self._release(sequence)
+        if self._speculator:
+            self._speculator.forget(sequence)
         if event:
             self.outbox.append((sequence, event))
 
@@ -79,10 +74,10 @@ class Scheduler:
         """Lets a sequence decode, now that its KV and first token have come from prefill."""
         self.cache.advance(sequence, len(sequence.tokens))
         sequence.tokens.append(first_token)
-        sequence.waiting_for_remote_kv = False
+        self._next.new_tokens.append((sequence.id, first_token))
 
-    def schedule(self) -> list[ScheduledSequence]:
-        """The next step's work. If there is none, nothing can run until a command arrives."""
+    def schedule(self) -> SchedulerOutput:
+        """The next step. If it has no positions, nothing can run until a command arrives."""
         while True:
             # Before every step, so that requests which arrive together share their prefill.
             for sequence in self.running:
@@ -91,112 +86,151 @@ class Scheduler:
             self._request_embeddings()
             preemptions = self.preemptions
             self._admit()
-            scheduled = self._allocate(self._plan()) + self._schedule_cross_attention()
-            if scheduled or preemptions == self.preemptions:
-                self._announce_pages(scheduled)
-                self._add_drafts(scheduled)
-                return scheduled
+            plan = self._plan()
+            self._allocate(plan)
+            self._plan_cross_attention(plan)
+            if plan or preemptions == self.preemptions:
+                break
+        for sequence, count in plan.items():
+            start = sequence.num_computed_tokens
+            self._next.positions[sequence.id] = range(start, start + count)
+            if sequence.request.is_kv_producer:
+                self._announce_pages(sequence)
+        self._next.embeddings = self._media.pinned_embeddings(plan)
+        self._add_drafts()
+        return self._hand_over()
 
-    def schedule_ahead(self, in_flight: list[ScheduledSequence]) -> list[ScheduledSequence]:
+    def schedule_ahead(self, in_flight: SchedulerOutput) -> SchedulerOutput | None:
         """Async scheduling: the step after one that is not yet committed, if that step is sure to
         decode the same sequences and needs nothing of the host.
 
-        Only `commit` may come between two calls for consecutive steps. A step that this returned
-        is not valid after the call that follows its commit.
+        Only `commit` may have been called since `in_flight` was scheduled.
         """
-        run = self._decode_run
-        if run is None or run.latest is not in_flight:
-            run = self._start_decode_run(in_flight)
-        self._decode_run = None
-        if run is None or run.steps_left < 1:
-            return []
-        if self.speculator and self.speculator.choose(run.sequences, len(in_flight)):
-            return []  # Drafts need the last token on the host.
-        # Snapshots fall due, and blocks run out, only at a block's end.
-        for sequence, end in run.at_block_ends():
-            if self.cache.states.is_snapshot_due(sequence, end):
-                return []
-            if not self.cache.allocate(sequence, end + 1):
-                return []
-        self._decode_run = run
-        return run.next_step()
+        if self._next.finished_ids or not (
+            in_flight.is_ahead or self._only_decodes_follow(in_flight)
+        ):
+            return None
+        sequences = list(map(self.sequences.__getitem__, in_flight.positions))
+        if self._speculator and self._speculator.choose(sequences, len(sequences)):
+            return None  # Drafts need the last token on the host.
+        positions = {}
+        for sequence, last in zip(sequences, in_flight.positions.values(), strict=True):
+            start = last.stop
+            if start + 1 >= sequence.request.max_length:
+                return None
+            # Stops fall due, and blocks run out, only at a block's end.
+            if not start % BLOCK_TOKENS and not self._extend_ahead(sequence, start):
+                return None
+            positions[sequence.id] = range(start, start + 1)
+        self._next.positions = positions
+        self._next.is_ahead = True
+        return self._hand_over()
 
-    def _start_decode_run(self, step: list[ScheduledSequence]) -> DecodeRun | None:
-        own = [self.sequences[s.sequence_id] for s in step if s.sequence_id in self.sequences]
-        if not own or len(own) < len(step) or any(sequence.is_kv_producer for sequence in own):
-            return None
-        if any(not scheduled.sampling_params or scheduled.prompt_outputs for scheduled in step):
-            return None
-        others = set(self.running).difference(own)
-        if any(map(self._runnable, others)):
-            return None
-        return DecodeRun(own, step)
-
-    def commit(self, step: list[ScheduledSequence], output: ModelOutput) -> None:
+    def commit(self, scheduled: SchedulerOutput, output: ModelOutput) -> None:
         """Takes in a step's tokens and failures."""
-        results, commit_decode = dict(output.items()), self.cache.commit_decode
-        for scheduled in step:
-            sequence = self.sequences.get(scheduled.sequence_id)
-            result = results.get(scheduled.sequence_id)
+        results = dict(output.items())
+        for sequence_id, positions in scheduled.positions.items():
+            sequence = self.sequences.get(sequence_id)
             if sequence is None:  # It ended in the step before, after this one had begun.
                 continue
-            if type(result) is SampledToken and len(scheduled.tokens) == 1:
-                # Nearly every token is in the midst of an answer, where there is little to do.
-                tokens, token = sequence.tokens, result.id
-                in_midst = sequence.prompt_length < len(tokens) < sequence.max_length - 1
-                if in_midst and token not in sequence.stop_tokens and not sequence.is_kv_producer:
-                    tokens.append(token)
-                    sequence.mtp_draft = result.next_draft
-                    self.outbox.append((sequence, events.NewToken(result, False, False, None)))
-                    commit_decode(sequence, scheduled)
-                    continue
-            if isinstance(result, Exception):
-                self.remove(
-                    sequence, events.SequenceFailed(str(result), isinstance(result, GrammarError))
-                )
-            elif result is None:
-                self.cache.commit(sequence, scheduled)
-            else:
-                self._take_tokens(
-                    sequence, scheduled, result if isinstance(result, list) else [result]
-                )
+            result = results.get(sequence_id)
+            end = positions.stop
+            if isinstance(result, list):
+                end = self._accept_drafts(sequence, positions, result)
+                result = result[-1]
+            if isinstance(result, SampledToken):
+                is_last = self._append(sequence, result)
+                self.cache.advance(sequence, end)
+                if is_last:
+                    self.remove(sequence)
+                elif sequence.request.is_kv_producer:
+                    self._hand_off(sequence)
+            elif result is not None:
+                by_grammar = isinstance(result, GrammarError)
+                self.remove(sequence, events.SequenceFailed(str(result), by_grammar))
+            elif sequence_id in scheduled.cross_inputs:
+                self._media.drop_first_unit(sequence)
+            elif end < len(sequence.tokens):  # Otherwise a step ahead has failed, and is repeated.
+                self.cache.advance(sequence, end)
 
-    def _take_tokens(
-        self, sequence: Sequence, scheduled: ScheduledSequence, tokens: list[SampledToken]
-    ) -> None:
-        rejected = scheduled.drafts + 1 - len(tokens)
-        if scheduled.drafts:
-            drafter = self._drafts[sequence].drafter
-            self.outbox.append((sequence, events.DraftVerified(drafter, len(tokens) - 1, rejected)))
-        for token in tokens:
-            sequence.tokens.append(token.id)
-            first, last = len(sequence.tokens) == sequence.prompt_length + 1, sequence.finished
-            self.outbox.append(
-                (sequence, events.NewToken(token, first, last, sequence.prompt_outputs))
-            )
-        sequence.prompt_outputs, sequence.mtp_draft = None, token.next_draft
-        self.cache.commit(sequence, scheduled, rejected)
-        if last:
-            self.remove(sequence)
-        elif sequence.is_kv_producer:
-            self.running.remove(sequence)
-            pages = [page for _, page in self.cache.handoff_pages(sequence)]
-            self.outbox.append((sequence, events.PagesComputed(pages, complete=True)))
+    def _hand_over(self) -> SchedulerOutput:
+        scheduled = self._next
+        self._next = SchedulerOutput()
+        self.cache.report(scheduled)
+        return scheduled
 
-    def _add_drafts(self, step: list[ScheduledSequence]) -> None:
+    def _append(self, sequence: Sequence, token: SampledToken) -> bool:
+        """Adds a token to a sequence's answer, and returns whether it ends that."""
+        tokens = sequence.tokens
+        is_first = len(tokens) == sequence.prompt_length
+        tokens.append(token.id)
+        sequence.mtp_draft = token.next_draft
+        request = sequence.request
+        is_last = len(tokens) >= request.max_length or token.id in request.stop_tokens
+        self._next.new_tokens.append((sequence.id, token.id))
+        self.outbox.append((sequence, events.NewToken(token, is_first, is_last)))
+        return is_last
+
+    def _accept_drafts(
+        self, sequence: Sequence, positions: range, drawn: list[SampledToken]
+    ) -> int:
+        """Appends all but the last of the drawn tokens. Returns how many tokens have KV."""
+        accepted = drawn[:-1]
+        rejected = len(positions) - len(drawn)
+        verified = events.DraftVerified(self._drafts[sequence].drafter, len(accepted), rejected)
+        self.outbox.append((sequence, verified))
+        for token in accepted:
+            self._append(sequence, token)
+        return self.cache.settle_drafts(sequence, positions.stop - rejected, rejected)
+
+    def _hand_off(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        pages = [page for _, page in self.cache.handoff_pages(sequence)]
+        self.outbox.append((sequence, events.PagesComputed(pages, complete=True)))
+
+    def _announce_pages(self, sequence: Sequence) -> None:
+        """Lets decode read the blocks of earlier steps while this one computes. It waits until all
+        of a prompt's embeddings are here, so that decode holds no blocks while encoders work."""
+        hands_off = sequence.length + 1 < sequence.request.max_length
+        if hands_off and not self._media.is_awaited_by(sequence):
+            blocks = sequence.num_computed_tokens // BLOCK_TOKENS
+            pages = [page for _, page in self.cache.handoff_pages(sequence, before=blocks)]
+            self.outbox.append((sequence, events.PagesComputed(pages, complete=False)))
+
+    def _continuing(self, scheduled: SchedulerOutput) -> list[Sequence]:
+        """The sequences that sample in a step, and need only that token to decode in the next."""
+        sequences = map(self.sequences.__getitem__, scheduled.positions)
+        return [
+            sequence
+            for sequence, positions in zip(sequences, scheduled.positions.values(), strict=True)
+            if positions.stop == len(sequence.tokens)
+            and not (sequence.request.is_kv_producer or sequence.wants_prompt_outputs)
+        ]
+
+    def _only_decodes_follow(self, scheduled: SchedulerOutput) -> bool:
+        others = (sequence for sequence in self.running if sequence.id not in scheduled.positions)
+        if any(map(self._runnable, others)):
+            return False
+        return len(self._continuing(scheduled)) == len(scheduled.positions)
+
+    def _extend_ahead(self, sequence: Sequence, start: int) -> bool:
+        must_stop = self.cache.next_stop(sequence, start - 1) == start
+        return not must_stop and self.cache.allocate(sequence, start + 1)
+
+    def _add_drafts(self) -> None:
         """Drafts take only the blocks that the step has left over, and so preempt nobody."""
-        if not self.speculator or self.decoding > MAX_SEQUENCES:
+        if not self._speculator or self.decoding > MAX_SEQUENCES:
             return
-        sampling = {self.sequences[each.sequence_id]: each for each in step if each.sampling_params}
-        going_on = [s for s in sampling if not s.is_kv_producer and not s.prompt_outputs]
-        rows = sum(len(scheduled.tokens) for scheduled in step)
-        self._drafts = self.speculator.choose([s for s in going_on if s.is_decoding], rows)
+        scheduled = self._next
+        continuing = self._continuing(scheduled)
+        rows = sum(map(len, scheduled.positions.values()))
+        self._drafts = self._speculator.choose([s for s in continuing if s.is_decoding], rows)
         for sequence, draft in self._drafts.items():
-            scheduled = sampling[sequence]
-            scheduled.drafts = self.cache.allocate_drafts(sequence, len(draft.tokens))
-            scheduled.tokens = [*scheduled.tokens, *draft.tokens[: scheduled.drafts]]
-        for sequence in self.speculator.wanting_mtp_drafts(going_on, rows):
-            sampling[sequence].wants_draft = True
+            if count := self.cache.allocate_drafts(sequence, len(draft.tokens)):
+                start = sequence.num_computed_tokens
+                scheduled.drafts[sequence.id] = draft.tokens[:count]
+                scheduled.positions[sequence.id] = range(start, start + 1 + count)
+        scheduled.mtp_ids = [s.id for s in self._speculator.wanting_mtp_drafts(continuing, rows)]
 
     def _admit(self) -> None:
         """Admits a sequence if all of its tokens fit beside all those of the running ones.
@@ -206,121 +240,118 @@ class Scheduler:
         """
         turned_away: Sequence | None = None  # The first with media that had to wait.
         for sequence in list(self.waiting):
-            if turned_away and sequence.priority > turned_away.priority:
+            if turned_away and sequence.request.priority > turned_away.request.priority:
                 return
-            fits, fits_on_loan = self._fits(sequence)
-            while (
-                not fits
-                and (last := next(self._preemptible(), None))
-                and last.priority > sequence.priority
-            ):
-                self._preempt(last)
-                fits, fits_on_loan = self._fits(sequence)
-            if not fits_on_loan:
+            fits = self._make_room(sequence)
+            if not fits and not self._fits_on_loan(sequence):
                 return
-            if sequence.items and (turned_away or not fits):
+            if sequence.request.items and (turned_away or not fits):
                 turned_away = turned_away or sequence
             else:
                 self._start(sequence)
 
-    def _fits(self, sequence: Sequence) -> tuple[bool, bool]:
-        """Whether a sequence fits without the blocks of those that wait for media, and with."""
-        stalled = [s for s in self.running if self._lacks_media(s)]
-        if len(self.running) - len(stalled) >= self._config.max_sequences:
-            return False, False
-        lenders = [s for s in stalled if s.priority >= sequence.priority]
-        return self.cache.fits(sequence, self.running, lenders)
+    def _make_room(self, sequence: Sequence) -> bool:
+        """Preempts less urgent sequences until this one fits, and returns whether it does."""
+        while not (self._has_seat() and self.cache.fits(sequence, self.running)):
+            last = next(self._preemptible(), None)
+            if last is None or last.request.priority <= sequence.request.priority:
+                return False
+            self._preempt(last)
+        return True
+
+    def _fits_on_loan(self, sequence: Sequence) -> bool:
+        if sequence.request.is_kv_consumer:  # It needs its blocks at once.
+            return False
+        stalled = self._media.stalled(self.running)
+        lenders = [s for s in stalled if s.request.priority >= sequence.request.priority]
+        return (
+            bool(lenders) and self._has_seat() and self.cache.fits(sequence, self.running, lenders)
+        )
+
+    def _has_seat(self) -> bool:
+        active = len(self.running) - len(self._media.stalled(self.running))
+        return active < self._config.max_sequences
 
     def _start(self, sequence: Sequence) -> None:
         self.waiting.remove(sequence)
         bisect.insort(self.running, sequence, key=RANK)
         self.cache.admit(sequence)
-        if sequence.is_kv_consumer:
-            cached = self.cache.handoff_pages(
-                sequence, sequence.num_computed_tokens // BLOCK_TOKENS
-            )
+        self._next.new_requests[sequence.id] = sequence.to_new_request()
+        max_prefill = sequence.request.max_local_prefill
+        has_units = self._media.has_unread_units(sequence)
+        if sequence.request.is_kv_consumer:
+            blocks = sequence.num_computed_tokens // BLOCK_TOKENS
+            cached = self.cache.handoff_pages(sequence, before=blocks)
             targets = self.cache.handoff_pages(sequence)
             self.outbox.append((sequence, events.PagesReserved(targets, len(cached))))
-        elif (most := sequence.max_local_prefill) is not None:
-            if sequence.remaining > most or sequence.unpinned:
-                self.remove(sequence, events.PrefillRefused())
-        elif sequence.unpinned:
+        elif max_prefill is not None and (sequence.remaining > max_prefill or has_units):
+            self.remove(sequence, events.PrefillRefused())
+        elif has_units:
             self._request_embeddings()
 
-    def _announce_pages(self, step: list[ScheduledSequence]) -> None:
-        """Lets decode read the blocks of earlier steps while this one computes. It waits until all
-        of a prompt's embeddings are here, so that decode holds no blocks while encoders work."""
-        for scheduled in step:
-            sequence = self.sequences[scheduled.sequence_id]
-            hands_off = sequence.is_kv_producer and sequence.length + 1 < sequence.max_length
-            if hands_off and not self._lacks_media(sequence):
-                computed = self.cache.handoff_pages(sequence, scheduled.start // BLOCK_TOKENS)
-                pages = [page for _, page in computed]
-                self.outbox.append((sequence, events.PagesComputed(pages, complete=False)))
-
     def _request_embeddings(self) -> None:
-        for sequence, units in self.cache.encoder_cache.pin_ahead(self.running):
+        for sequence, units in self._media.pin_ahead(self.running):
             self.outbox.append((sequence, events.EmbeddingsNeeded(units)))
 
     def _runnable(self, sequence: Sequence) -> int:
         """How many of a sequence's tokens could be computed now."""
-        return (
-            0 if sequence.waiting_for_remote_kv else self.cache.encoder_cache.ready_tokens(sequence)
-        )
+        return 0 if sequence.waiting_for_remote_kv else self._media.ready_tokens(sequence)
 
-    def _lacks_media(self, sequence: Sequence) -> bool:
-        unread = (sequence.pinned or sequence.unpinned) and not sequence.waiting_for_remote_kv
-        return bool(unread) and self._runnable(sequence) < sequence.remaining
-
-    def _plan(self) -> dict[Sequence, int]:
-        """How many tokens each sequence gets in this step."""
-        plan: dict[Sequence, int] = {}
-        prefills: dict[Sequence, int] = {}
+    def _plan(self) -> Plan:
+        plan: Plan = {}
+        prefills: Plan = {}  # The most that each could take.
         in_progress: set[bytes] = set()
         for sequence in self.running:
             if sequence.is_decoding:
                 plan[sequence] = 1
-            else:
-                runnable, block_hash = self._runnable(sequence), sequence.next_block_hash
+            elif runnable := self._runnable(sequence):
+                block_hash = sequence.next_block_hash
                 # A block that an older sequence is computing will be cached after this step.
-                if not runnable or block_hash in in_progress:
+                if block_hash in in_progress:
                     continue
                 if block_hash:
                     in_progress.add(block_hash)
-                runnable = self.cache.states.until_snapshot(sequence, runnable)
-                (plan if sequence.remaining == 1 else prefills)[sequence] = runnable
+                start = sequence.num_computed_tokens
+                share = plan if sequence.remaining == 1 else prefills
+                share[sequence] = min(runnable, self.cache.next_stop(sequence, start) - start)
             if len(plan) + len(prefills) == self._config.max_sequences:
                 break
+        waiting = sum(s.remaining for s in self.waiting if not s.request.is_kv_consumer)
+        self.decoding = len(plan)
+        self.queued_tokens = sum(prefills.values()) + waiting
+        if prefills:
+            self._share_budget(plan, prefills)
+            self._keep_units_whole(plan, prefills)
+        return plan
 
-        waiting = sum(s.remaining for s in self.waiting if not s.is_kv_consumer)
-        self.decoding, self.queued_tokens = len(plan), sum(prefills.values()) + waiting
-        budget, spent = self._config.prefill_tokens, 0
+    def _share_budget(self, plan: Plan, prefills: Plan) -> None:
+        """Half of the budget goes to the shortest prompts, so that a long one holds nobody up, and
+        the rest to the oldest, so that it is not starved."""
+        budget = self._config.prefill_tokens
         if plan:
-            beside = self._config.prefill_tokens_beside_decodes, self.quick_prefill_tokens
-            budget = min(budget, max(*beside, len(plan)))
-        # Half goes to the shortest, so that a long prompt holds nobody up, and the rest to the
-        # oldest, so that it is not starved.
-        shortest_first = sorted(prefills, key=attrgetter("priority", "remaining"))
+            beside_decodes = self._config.prefill_tokens_beside_decodes
+            budget = min(budget, max(beside_decodes, self.quick_prefill_tokens, len(plan)))
+        spent = 0
+        shortest_first = sorted(prefills, key=attrgetter("request.priority", "remaining"))
         for order, limit in ((shortest_first, budget // 2), (list(prefills), budget)):
             for sequence in order:
                 if tokens := min(prefills[sequence] - plan.get(sequence, 0), limit - spent):
                     plan[sequence] = plan.get(sequence, 0) + tokens
                     spent += tokens
-        self._keep_units_whole(plan, prefills)
-        return plan
 
-    def _keep_units_whole(self, plan: dict[Sequence, int], prefills: Iterable[Sequence]) -> None:
+    def _keep_units_whole(self, plan: Plan, prefills: Iterable[Sequence]) -> None:
         """Moves each chunk's end out of any bidirectional unit. The first such chunk grows, even
         beyond the budget, and the others shrink."""
         grown = False
-        for sequence in prefills:
+        for sequence in filter(plan.__contains__, prefills):
             start = sequence.num_computed_tokens
-            if sequence in plan and (unit := sequence.unit_split_at(start + plan[sequence])):
-                plan[sequence], grown = (unit.start if grown else unit.end) - start, True
+            if unit := self._media.unit_split_at(sequence, start + plan[sequence]):
+                plan[sequence] = (unit.start if grown else unit.end) - start
+                grown = True
                 if plan[sequence] <= 0:
                     del plan[sequence]
 
-    def _allocate(self, plan: dict[Sequence, int]) -> list[ScheduledSequence]:
+    def _allocate(self, plan: Plan) -> None:
         """Gets blocks for the plan, by preempting sequences until they suffice."""
         for sequence in sorted(plan, key=RANK):
             end = sequence.num_computed_tokens + plan.get(sequence, 0)
@@ -328,34 +359,40 @@ class Scheduler:
                 victim = self._victim(sequence)
                 plan.pop(victim, None)
                 self._preempt(victim)
-        return [sequence.to_scheduled(count) for sequence, count in plan.items()]
 
-    def _schedule_cross_attention(self) -> list[ScheduledSequence]:
+    def _plan_cross_attention(self, plan: Plan) -> None:
         """One unit a step becomes cross-attention KV. A cached prefix never stands in for that."""
-        for sequence in self.running:
-            if sequence.pinned and (
-                inputs := self.cache.encoder_cache.next_cross_attention_input(sequence)
-            ):
-                return [sequence.to_scheduled(0, inputs)]
-        return []
+        if found := self._media.next_cross_input(self.running):
+            sequence, index = found
+            plan[sequence] = 0
+            self._next.cross_inputs[sequence.id] = index
 
     def _preemptible(self) -> Iterator[Sequence]:
         """Last first. One that waits for remote KV is left out: a transport is writing to it."""
         return (s for s in reversed(self.running) if not s.waiting_for_remote_kv)
 
     def _victim(self, needy: Sequence) -> Sequence:
-        holders = [s for s in self._preemptible() if s.all_blocks or s is needy]
-        last = (s for s in holders if s.priority == holders[0].priority)
-        return next(filter(self._lacks_media, last), holders[0])
+        holders = [s for s in self._preemptible() if s is needy or self.cache.holds_blocks(s)]
+        last = (s for s in holders if s.request.priority == holders[0].request.priority)
+        return next(filter(self._media.is_awaited_by, last), holders[0])
 
     def _preempt(self, sequence: Sequence) -> None:
-        self.preemptions, self._decode_run = self.preemptions + 1, None
-        if sequence.is_kv_consumer or sequence.max_local_prefill is not None:
+        self.preemptions += 1
+        request = sequence.request
+        if request.is_kv_consumer or request.max_local_prefill is not None:
             self.remove(sequence, events.SequenceLost("preempted"))
             return
-        self.running.remove(sequence)
-        self.cache.free(sequence)
+        self._release(sequence)
         sequence.preempted = True
-        if sequence.is_kv_producer:
+        if request.is_kv_producer:
             self.outbox.append((sequence, events.Preempted()))
         bisect.insort(self.waiting, sequence, key=RANK)
+
+    def _release(self, sequence: Sequence) -> None:
+        """Takes a sequence out of its queue, the caches and the runner."""
+        for queue in (self.running, self.waiting):
+            if sequence in queue:
+                queue.remove(sequence)
+        self.cache.free(sequence)
+        self._next.new_requests.pop(sequence.id, None)
+        self._next.finished_ids.append(sequence.id)

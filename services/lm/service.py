@@ -18,14 +18,11 @@ from triptych.runners.interface.request import MediaItem
 from triptych.runners.interface.runner import Runner
 from triptych.services.config.settings import Settings
 from triptych.services.config.topology import Role
-from triptych.services.lm.cache.block_pool import BlockPool
-from triptych.services.lm.cache.encoder_cache import EncoderCache
 from triptych.services.lm.cache.manager import CacheManager
-from triptych.services.lm.cache.recurrent_state import RecurrentStatePool
-from triptych.services.lm.cache.window import WindowCache
-from triptych.services.lm.engine import Engine, Events
+from triptych.services.lm.engine import Events
+from triptych.services.lm.engine_thread import EngineThread
 from triptych.services.lm.scheduler import Scheduler, SchedulerConfig
-from triptych.services.lm.sequence import Sequence
+from triptych.services.lm.sequence import Request, Sequence
 from triptych.services.lm.session import GatewaySession
 from triptych.services.lm.speculation.speculator import Speculator
 from triptych.services.lm.stream import LmStream, StreamShared, send_error
@@ -56,14 +53,11 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         adapters: AdapterCache,
     ) -> None:
         self.runner = runner
-        slots = runner.state_slots
-        states = RecurrentStatePool(slots, runner.keeps_snapshots) if slots else None
-        encoder_cache = EncoderCache(encoder_cache_tokens)
-        window = WindowCache(runner.window_pool) if runner.window_pool else None
-        cache = CacheManager(BlockPool(runner.num_blocks), encoder_cache, states, window)
-        budgets = runner.prefill_tokens, runner.prefill_tokens_beside_decodes
+        config = SchedulerConfig(
+            runner.max_sequences, runner.prefill_tokens, runner.prefill_tokens_beside_decodes
+        )
+        cache = CacheManager(runner.kv_cache, encoder_cache_tokens)
         costs = runner.measure_draft_costs()
-        config = SchedulerConfig(runner.max_sequences, *budgets)
         self.scheduler = Scheduler(config, cache, Speculator(costs) if costs else None)
         self._producer = self._consumer = None
         if replica.role != Role.LM:
@@ -83,16 +77,17 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
         call_soon = asyncio.get_running_loop().call_soon_threadsafe
-        engine = Engine(self.runner, self.scheduler, lambda news: call_soon(self._deliver, news))
-        self.engine = engine
+        self._thread = EngineThread(
+            self.runner, self.scheduler, lambda news: call_soon(self._deliver, news)
+        )
+        self.engine = self._thread.engine
         self._shared = StreamShared(
-            engine,
-            self.runner.state,
-            self.embeddings,
-            self._grammars,
-            self._producer,
-            self._consumer,
-            self._forget,
+            engine=self.engine,
+            embeddings=self.embeddings,
+            grammars=self._grammars,
+            producer=self._producer,
+            consumer=self._consumer,
+            on_freed=self._forget,
         )
         lm_pb2_grpc.add_LmServicer_to_server(self, server)
         if self._producer:
@@ -101,7 +96,8 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
 
     def load(self) -> LmLoad:
         """The figures are read off the engine's thread, so they may be a step apart."""
-        scheduler, stats = self.scheduler, self.engine.stats
+        scheduler = self.scheduler
+        stats = self.engine.stats
         return LmLoad(
             requests_running=len(scheduler.running),
             requests_waiting=len(scheduler.waiting),
@@ -120,12 +116,13 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         )
 
     def measure(self, into: Measurements) -> None:
-        runner, into.lm_steps = self.runner, self.engine.stats.times.samples()
+        runner = self.runner
+        into.lm_steps = self.engine.stats.times.samples()
         chunks = runner.prefill_tokens, runner.prefill_tokens_beside_decodes
-        into.lm_limits = runner.num_blocks, runner.max_sequences, *chunks
+        into.lm_limits = runner.kv_cache.blocks, runner.max_sequences, *chunks
 
     def step_seconds(self) -> float:
-        return self.engine.clock.seconds
+        return self._thread.clock.seconds
 
     def begin_drain(self) -> None:
         for session in self._sessions:
@@ -135,7 +132,7 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         return bool(self._streams)
 
     async def close(self) -> None:
-        await asyncio.to_thread(self.engine.close)
+        await asyncio.to_thread(self._thread.close)
         if self._consumer:
             await self._consumer.close()
         await self.embeddings.close()
@@ -147,7 +144,8 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
                 stream.handle(event)
 
     async def Session(self, _: object, context: GrpcContext) -> None:  # type: ignore[override]
-        self._sessions.add(session := GatewaySession(context))
+        session = GatewaySession(context)
+        self._sessions.add(session)
         try:
             await session.run(self._start)
         finally:
@@ -157,37 +155,42 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         items = tuple(map(read_item, start.items))
         if refusal := self._refusal(start, items):
             return send_error(session, call, *refusal)
+        with contextlib.ExitStack() as use:
+            adapter = (
+                use.enter_context(self.adapters.using(start.adapter)) if start.adapter else None
+            )
+            sequence = Sequence(list(start.tokens), self._request(start, items, adapter))
+            unsupported = self.runner.unsupported_output(sequence.sampling_params)
+            if sequence.wants_prompt_outputs and unsupported:
+                return send_error(session, call, StatusCode.OUT_OF_RANGE, unsupported)
+            self._adapter_uses[sequence] = use.pop_all()
+        stream = LmStream(self._shared, session, call, sequence, start)
+        session.calls[call] = self._streams[sequence] = stream
+        stream.submit(start.grammar)
+
+    def _request(
+        self, start: lm_pb2.Start, items: tuple[MediaItem, ...], adapter: object
+    ) -> Request:
         has_ticket = start.HasField("ticket")
         is_local = self._consumer and start.max_local_prefill and not has_ticket
-        sequence = Sequence(
-            list(start.tokens),
-            items,
-            read_sampling_params(start.sampling_params),
-            start.max_length,
-            frozenset(start.stop_tokens),
+        return Request(
+            sampling_params=read_sampling_params(start.sampling_params),
+            max_length=start.max_length,
+            items=items,
+            stop_tokens=frozenset(start.stop_tokens),
             is_kv_producer=bool(self._producer) and not has_ticket and not is_local,
             is_kv_consumer=has_ticket,
             max_local_prefill=start.max_local_prefill if is_local else None,
             priority=start.priority,
             salt=start.salt,
-            cross_blocks=self.runner.state.cross_blocks(items),
-            prediction=list(start.prediction),
+            adapter=adapter,
+            prediction=tuple(start.prediction),
         )
-        if sequence.prompt_outputs and (
-            reason := self.runner.unsupported_output(sequence.sampling_params)
-        ):
-            return send_error(session, call, StatusCode.OUT_OF_RANGE, reason)
-        if start.adapter:
-            use = self._adapter_uses[sequence] = contextlib.ExitStack()
-            sequence.adapter = use.enter_context(self.adapters.using(start.adapter))
-        stream = LmStream(self._shared, session, call, sequence, start)
-        session.calls[call] = self._streams[sequence] = stream
-        stream.submit(start.grammar)
 
     def _forget(self, stream: LmStream) -> None:
-        del self._streams[sequence := stream.sequence]
-        if use := self._adapter_uses.pop(sequence, None):
-            use.close()
+        sequence = stream.sequence
+        del self._streams[sequence]
+        self._adapter_uses.pop(sequence).close()
         if self._logs:
             counts = {"tokens": sequence.prompt_length, "generated": sequence.num_generated_tokens}
             log.info("Stream ended.", extra=fields(request_id=stream.request_id, **counts))
@@ -198,7 +201,8 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         if start.compatibility_id != self._compatibility_id:
             return StatusCode.UNAVAILABLE, f"its compatibility id is {self._compatibility_id}"
         # These would leave the scheduler waiting for ever.
-        length, context = len(start.tokens) + start.HasField("ticket"), self.runner.context_length
+        length = len(start.tokens) + (1 if start.HasField("ticket") else 0)
+        context = self.runner.context_length
         if not start.tokens or not length < start.max_length <= context:
             cause = f"cannot grow {length} tokens to {start.max_length} in a context of {context}"
             return StatusCode.INVALID_ARGUMENT, cause

@@ -30,9 +30,11 @@ class GatewaySession:
         self._token_calls: list[int] = []
         self._token_ids: list[int] = []
         self._with_events: set[int] = set()
-        self._unsent, self._writing = asyncio.Event(), asyncio.Lock()
+        self._unsent = asyncio.Event()
+        self._writing = asyncio.Lock()
         self._draining = False
-        self._window, self._window_grew = WINDOW_TOKENS, asyncio.Event()
+        self._window = WINDOW_TOKENS
+        self._window_grew = asyncio.Event()
 
     async def run(self, start: Callable[["GatewaySession", int, lm_pb2.Start], None]) -> None:
         """Serves the gateway until it leaves or has been drained, and then closes its calls."""
@@ -94,11 +96,14 @@ class GatewaySession:
 
     async def _write(self) -> None:
         async with self._writing:
-            frame, self._frame = self._frame, lm_pb2.LmEvents()
+            frame = self._frame
+            self._frame = lm_pb2.LmEvents()
             frame.token_calls.extend(self._token_calls)
             frame.token_ids.extend(self._token_ids)
             self._window -= len(self._token_ids)
-            self._token_calls, self._token_ids, self._with_events = [], [], set()
+            self._token_calls = []
+            self._token_ids = []
+            self._with_events = set()
             self._unsent.clear()
             if frame.accepted or frame.token_calls or frame.events:
                 await self._context.write(frame)

@@ -1,24 +1,37 @@
 """Timings of an LM's steps, for its load report, its prefill budget and the cost model."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
-from triptych.runners.interface.request import BLOCK_TOKENS, ScheduledSequence
+from triptych.runners.interface.request import BLOCK_TOKENS, ModelOutput
+from triptych.runners.interface.scheduler_output import SchedulerOutput
 from triptych.services.runtime.step_times import StepTimes
 
 QUICK_STEP_SECONDS = 0.01  # A pause that no reader of a stream notices.
 
 
-def step_size(step: Sequence[ScheduledSequence]) -> tuple[int, int, int, int]:
-    """A step's size, as in StepSample."""
-    rows = sampled = decode_keys = prefill_keys = 0
-    for each in step:
-        if (count := len(each.tokens)) == 1:
-            decode_keys += each.start
+class StepSize(NamedTuple):
+    """The `size` of an LM's StepSample."""
+
+    rows: int
+    sampled_rows: int
+    decode_keys: int
+    prefill_keys: int
+
+
+def step_size(scheduled: SchedulerOutput, output: ModelOutput) -> StepSize:
+    rows = decode_keys = prefill_keys = 0
+    for positions in scheduled.positions.values():
+        count = len(positions)
+        if count == 1:
+            decode_keys += positions.start
         else:
-            prefill_keys += count * (each.start + count // 2)
-        rows += count or BLOCK_TOKENS  # A unit that becomes cross-attention KV has no tokens.
-        sampled += 1 + each.drafts if each.sampling_params else 0
-    return rows, sampled, decode_keys, prefill_keys
+            prefill_keys += count * (positions.start + count // 2)
+        rows += count or BLOCK_TOKENS  # A unit that becomes cross-attention KV has no positions.
+    return StepSize(rows, len(output) + _draft_rows(scheduled), decode_keys, prefill_keys)
+
+
+def _draft_rows(scheduled: SchedulerOutput) -> int:
+    return sum(map(len, scheduled.drafts.values()))
 
 
 def quick_rows(rows: int, seconds: float) -> int:
@@ -33,11 +46,13 @@ class StepStats:
         self.quick_prefill_tokens = 0  # At the last prefill's pace.
         self.times = StepTimes()
 
-    def add(self, step: Sequence[ScheduledSequence], seconds: float) -> None:
-        rows = [len(each.tokens) - each.drafts or BLOCK_TOKENS for each in step]
-        self.prefill_seconds += seconds * (1 - rows.count(1) / sum(rows))
-        if max(rows) > 1:
-            self.quick_prefill_tokens = quick_rows(sum(rows), seconds)
-        if 1 in rows:
+    def add(self, scheduled: SchedulerOutput, output: ModelOutput, seconds: float) -> None:
+        size = step_size(scheduled, output)
+        rows = size.rows - _draft_rows(scheduled)
+        decodes = list(map(len, scheduled.positions.values())).count(1) + len(scheduled.drafts)
+        self.prefill_seconds += seconds * (1 - decodes / rows)
+        if rows > decodes:
+            self.quick_prefill_tokens = quick_rows(rows, seconds)
+        if decodes:
             self.token_seconds += 0.1 * (seconds - self.token_seconds)
-        self.times.add(step_size(step), seconds)
+        self.times.add(size, seconds)

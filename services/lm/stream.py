@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from grpc import StatusCode
@@ -15,7 +15,6 @@ from triptych.connectors.kv.producer import KvProducer, Lease
 from triptych.protos.internal import lm_pb2
 from triptych.runners.interface.errors import GrammarError
 from triptych.runners.interface.request import Unit
-from triptych.runners.interface.runner import RequestStates
 from triptych.services.lm import events
 from triptych.services.lm.engine import Engine
 from triptych.services.lm.sequence import Sequence
@@ -31,7 +30,6 @@ class StreamShared:
     """What all of a replica's streams share."""
 
     engine: Engine
-    state: RequestStates
     embeddings: reader.EmbeddingReader
     grammars: GrammarCompiler
     # Prefill and decode replicas have both, and an lm replica has neither.
@@ -58,8 +56,12 @@ class LmStream:
         sequence: Sequence,
         start: lm_pb2.Start,
     ) -> None:
-        self._shared, self._session, self._call = shared, session, call
-        self.sequence, self.request_id, self._ticket = sequence, start.request_id, start.ticket
+        self._shared = shared
+        self._session = session
+        self._call = call
+        self.sequence = sequence
+        self.request_id = start.request_id
+        self._ticket = start.ticket
         # Units that the gateway was asked for; those of them that it has reported ready; and those
         # that have space in the encoder cache. A unit is pulled once it is ready and has space.
         self._asked = set[bytes]()
@@ -81,9 +83,10 @@ class LmStream:
 
     async def _compile(self, grammar: str) -> None:
         sequence = self.sequence
-        sequence.grammar_matcher = await self._shared.grammars.start_async(
+        matcher = await self._shared.grammars.start_async(
             grammar, sequence.tokens, sequence.sampling_params.answer_start
         )
+        sequence.request = replace(sequence.request, grammar_matcher=matcher)
         self.submit()
 
     def command(self, command: lm_pb2.LmCommand) -> None:
@@ -137,12 +140,12 @@ class LmStream:
                 self._fail(StatusCode.DATA_LOSS, cause)
 
     def _send_token(self, token: events.NewToken) -> None:
-        if token.first or self.sequence.sampling_params.top_logprobs is not None:
+        if token.first or self.sequence.request.sampling_params.top_logprobs is not None:
             message = self._session.event(self._call).tokens
             message.tokens.append(token_message(token.sampled))
             message.cached_tokens = self.sequence.cached_tokens
             message.prefill_seconds = self.sequence.prefill_seconds
-            if outputs := token.prompt_outputs:
+            if outputs := token.sampled.prompt_outputs:
                 message.prompt_logprobs.extend(map(token_message, outputs.logprobs))
                 message.token_rows.extend(outputs.token_rows)
         else:
@@ -162,7 +165,8 @@ class LmStream:
             embedding = await reader.decode(key, entry)
         else:
             embedding = await self._shared.embeddings.read(key, ready.encoder)
-        if embedding is not None and embedding.shape == self._shared.state.embedding_shape(unit):
+        shape = self._shared.engine.runner.embedding_shape(unit)
+        if embedding is not None and embedding.shape == shape:
             self._asked.discard(key)
             self._reserved.pop(key, None)
             self._shared.engine.put_embedding(key, embedding)

@@ -22,7 +22,7 @@ from triptych.services.bench.client import BenchError, ChatClient, Part, picture
 from triptych.services.bench.inputs import Inputs
 from triptych.services.config.schema import Config
 from triptych.services.config.topology import Device, Role
-from triptych.services.lm.sequence import Sequence
+from triptych.services.lm.sequence import Request, Sequence
 from triptych.services.planning.profile import (
     VERSION,
     EncoderProfile,
@@ -71,9 +71,11 @@ class _Profiler:
 
     def __init__(self, launcher: LocalLauncher, report: Report) -> None:
         services: dict[Role, list[Any]] = {r.pool.role: r.services for r in launcher.replicas}
-        [self._gateway], self._lm = services[Role.GATEWAY], services[Role.LM][-1]
+        [self._gateway] = services[Role.GATEWAY]
+        self._lm = services[Role.LM][-1]
         self._encoder = services[Role.LM][0] if len(services[Role.LM]) > 1 else None
-        self._report, self._inputs = report, Inputs(0)
+        self._report = report
+        self._inputs = Inputs(0)
         self._info = self._gateway.gateway.model.info()
 
     async def run(self, config: Config, name: str) -> Profile:
@@ -102,14 +104,15 @@ class _Profiler:
         )
 
     async def _measure_lm(self, hands_off: bool) -> LmProfile:
-        runner, times = self._lm.runner, self._lm.engine.stats.times
+        runner = self._lm.runner
+        times = self._lm.engine.stats.times
         pools = runner.page_pools() if hands_off else []
         block_bytes = sum(math.prod(pool.shape[1:]) * pool.dtype.itemsize for pool in pools[:1])
 
         def measured() -> LmProfile:
             return LmProfile(
                 steps=times.samples(),
-                kv_blocks=runner.num_blocks,
+                kv_blocks=runner.kv_cache.blocks,
                 max_sequences=runner.max_sequences,
                 prefill_tokens=runner.prefill_tokens,
                 prefill_tokens_beside_decodes=runner.prefill_tokens_beside_decodes,
@@ -125,11 +128,11 @@ class _Profiler:
                 costs = measured().costs
                 # The first sequences decode while the others are prefilled.
                 steps = count * tokens // max(count, costs.prefill_tokens_beside_decodes)
-                steps = steps * (count > 1) + DECODE_STEPS
+                steps = DECODE_STEPS + (steps if count > 1 else 0)
                 seconds = count * costs.prefill_seconds(tokens, 0)
                 seconds += steps * costs.seconds(count / 2, count / 2, count * tokens / 2, 0)
                 length = tokens + steps + BLOCK_TOKENS
-                fits = count * length < 0.9 * runner.num_blocks * BLOCK_TOKENS
+                fits = count * length < 0.9 * runner.kv_cache.blocks * BLOCK_TOKENS
                 fits &= length < runner.context_length and count <= runner.max_sequences
                 if seconds > ROUND_SECONDS or not fits:
                     continue
@@ -147,9 +150,10 @@ class _Profiler:
 
     @contextlib.contextmanager
     def _decoding(self, count: int, tokens: int) -> Iterator[list[Sequence]]:
-        words, context = range(self._info.vocabulary_size), self._lm.runner.context_length
+        words = range(self._info.vocabulary_size)
+        request = Request(SamplingParams(), max_length=self._lm.runner.context_length)
         prompts = (self._inputs.random.choices(words, k=tokens) for _ in range(count))
-        sequences = [Sequence(prompt, (), SamplingParams(), context) for prompt in prompts]
+        sequences = [Sequence(prompt, request) for prompt in prompts]
         for sequence in sequences:
             self._lm.engine.add(sequence)
         try:
@@ -161,7 +165,8 @@ class _Profiler:
     async def _overhead(self) -> float:
         """The time of a short request outside its one step."""
         stats = self._lm.engine.stats
-        before, seconds = stats.prefill_seconds, await self._ask([self._inputs.words(4)])
+        before = stats.prefill_seconds
+        seconds = await self._ask([self._inputs.words(4)])
         return float(max(0, seconds - (stats.prefill_seconds - before)))
 
     async def _preparation(self, detail: str) -> float:
@@ -188,7 +193,8 @@ class _Profiler:
     def _file(self, detail: str) -> Part:
         if "image" in self._info.modalities:
             return picture_part(self._inputs.photo(), detail)
-        with wave.open(file := io.BytesIO(), "wb") as sound:
+        file = io.BytesIO()
+        with wave.open(file, "wb") as sound:
             sound.setparams((1, 2, 16_000, 0, "NONE", ""))
             sound.writeframes(random.randbytes(32_000 * (5 if detail == "low" else 30)))
         data = base64.b64encode(file.getvalue()).decode()
@@ -196,10 +202,12 @@ class _Profiler:
 
     async def _measure_encoder(self) -> dict[str, Any]:
         assert self._encoder
-        text_tokens, files = self._entry["prompt_tokens"], dict[str, SampleFile]()
+        text_tokens = self._entry["prompt_tokens"]
+        files: dict[str, SampleFile] = {}
         for done, detail in ((0.7, "low"), (0.8, "high")):
             self._report(f"Timing a file in {detail} detail", done)
-            overheads, began = list[float](), time.monotonic()
+            overheads: list[float] = []
+            began = time.monotonic()
             try:
                 while len(overheads) < FILE_REPEATS and time.monotonic() < began + FILE_SECONDS:
                     overheads.append(await self._preparation(detail))
@@ -224,24 +232,30 @@ class _Profiler:
     async def _sharing(self, alone: EncoderProfile) -> tuple[float, float]:
         """The encoder's and the LM's speeds while both run, as shares of their speeds alone."""
         assert self._encoder
-        encoder, tokens, seconds = self._encoder, 0, 0.0
+        encoder = self._encoder
+        tokens = 0
+        seconds = 0.0
         encoder.times.steps.clear()
         with self._decoding(1, 8) as [stream]:
             await asyncio.sleep(1)
             began = time.monotonic()
-            pace, busy = self._lm.engine.stats.token_seconds, encoder.load().busy_seconds
+            pace = self._lm.engine.stats.token_seconds
+            busy = encoder.load().busy_seconds
             for _ in range(FILE_REPEATS):
                 asking = asyncio.create_task(self._client.ask([self._file("low")], 1))
                 while not asking.done():
-                    before, was_encoding = (len(stream.tokens), time.monotonic()), encoder.busy()
+                    length = len(stream.tokens)
+                    since = time.monotonic()
+                    was_encoding = encoder.busy()
                     await asyncio.sleep(0.02)
                     if was_encoding and encoder.busy():
-                        tokens += len(stream.tokens) - before[0]
-                        seconds += time.monotonic() - before[1]
+                        tokens += len(stream.tokens) - length
+                        seconds += time.monotonic() - since
                 await asking
                 if time.monotonic() > began + FILE_SECONDS:
                     break
-        samples, busy = encoder.times.steps.samples(), encoder.load().busy_seconds - busy
+        samples = encoder.times.steps.samples()
+        busy = encoder.load().busy_seconds - busy
         batches = ((s.steps, [s.size[1] / s.size[0]] * round(s.size[0])) for s in samples)
         due = sum(steps * alone.costs.seconds(rows) for steps, rows in batches)
         encoding = min(1, max(0.05, due / busy))

@@ -55,7 +55,9 @@ class ModelServices:
 
     def build(self, join: Callable[[Kernels], TensorParallelGroup]) -> list[Service]:
         """`join` starts an LM's other ranks, if there are to be any."""
-        settings, pool, status = self._settings, self._pool, self._status
+        settings = self._settings
+        pool = self._pool
+        status = self._status
         status.compatibility_id = compatibility_id(self._family, settings.precision)
         devices.check_pool(self._family, pool, settings.precision)
         status.kernels = devices.kernel_name(pool)
@@ -70,11 +72,13 @@ class ModelServices:
         return [service for service in parts.values() if service]
 
     def _lm(self, join: Callable[[Kernels], TensorParallelGroup]) -> LmService:
-        settings, pool, family = self._settings, self._pool, self._family
+        settings = self._settings
+        pool = self._pool
+        family = self._family
         assert isinstance(family, DecoderFamily)
         runner = devices.open_lm(family, settings, pool, join)
         device_heap = self._device_heap(runner)
-        row_values = math.prod(runner.state.embedding_shape(Unit(b"", 0, 1, rows=1)))
+        row_values = math.prod(runner.embedding_shape(Unit(b"", 0, 1, rows=1)))
         row_bytes = row_values * devices.embedding_value_bytes(settings, pool)
         tokens = devices.encoder_cache_tokens(settings, pool, runner, row_bytes)
         # On a CPU, the cache's tensors stay in the heap, where they were read to.
@@ -85,7 +89,8 @@ class ModelServices:
         return LmService(settings, family, runner, reader, tokens, *shared)
 
     def _encoder(self) -> EncoderService:
-        settings, family = self._settings, self._family
+        settings = self._settings
+        family = self._family
         runner = devices.open_encoder(family, settings, self._pool)
         heap = HostHeap(TRANSIT_BYTES, self._transports)
         outbox = EmbeddingOutbox(self._ec, heap, self._device_heap(runner))

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import torch
 
-from support import tiny
+from support import steps, tiny
 from support.processes import SMOLVLM
 from triptych.runners.backends.cpu.selection import open_cpu_kernels, open_tower_kernels
 from triptych.runners.execution.encoder_runner import EncoderRunner
 from triptych.runners.execution.lm_runner import LmRunner
 from triptych.runners.interface.media import Modality
-from triptych.runners.interface.request import ScheduledSequence
 from triptych.runners.interface.runner import RunnerConfig
 from triptych.runners.interface.sampling import SamplingParams
+from triptych.runners.interface.scheduler_output import NewRequest
 from triptych.runners.models.registry import open_model
 from triptych.services.gateway.prompt.builder import PromptBuilder
 from triptych.services.gateway.request.validation import ChatMessage, Conversation, MediaPart
@@ -42,13 +42,14 @@ class Model:
 
     def answer(self, prompt, embeddings, length, forced=None, end=None):
         media = dict(zip((u.mm_hash for u in prompt.items[0].units), embeddings, strict=True))
-        self.lm.state.add_request(0, prompt.items)
-        seq = ScheduledSequence(0, 0, prompt.tokens, range(self.lm.num_blocks), SamplingParams())
-        chosen = []
+        steps.start(
+            self.lm, NewRequest(tuple(prompt.tokens), SamplingParams(), tuple(prompt.items))
+        )
+        chosen = [steps.step(self.lm, range(len(prompt.tokens)), embeddings=media)[0].id]
         while len(chosen) < length and end not in chosen:
-            chosen.append(self.lm.step([seq], media)[0].id)
             fed = (forced or chosen)[len(chosen) - 1]
-            seq = ScheduledSequence(0, seq.end, [fed], seq.block_table, SamplingParams())
+            start = len(prompt.tokens) + len(chosen) - 1
+            chosen.append(steps.step(self.lm, range(start, start + 1), [fed])[0].id)
         return chosen
 
 

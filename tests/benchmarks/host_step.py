@@ -20,16 +20,15 @@ import torch
 from support import gpus, tiny
 from support.families import FAMILIES
 from triptych.runners.backends.torch.eager import EagerProgram
+from triptych.runners.interface.kv_cache import KvCacheConfig
 from triptych.runners.interface.request import BLOCK_TOKENS
 from triptych.runners.interface.runner import RunnerConfig
 from triptych.runners.interface.sampling import SamplingParams
 from triptych.runners.models.registry import open_model
-from triptych.services.lm.cache.block_pool import BlockPool
-from triptych.services.lm.cache.encoder_cache import EncoderCache
 from triptych.services.lm.cache.manager import CacheManager
-from triptych.services.lm.engine import Engine
+from triptych.services.lm.engine_thread import EngineThread
 from triptych.services.lm.scheduler import Scheduler, SchedulerConfig
-from triptych.services.lm.sequence import Sequence
+from triptych.services.lm.sequence import Request, Sequence
 
 STREAMS, CONTEXTS, STEPS, TARGET_MS = 64, (256, 8192, 32_768), 640, 1
 SAMPLED = {"temperature": 0.7, "top_p": 0.9}
@@ -62,7 +61,7 @@ def step_ms(runner, context, options, steps, runs_ahead):
     streams, times, done = runner.max_sequences, [], threading.Event()
     # With no kernel to write KV, blocks need no memory.
     blocks = streams * (runner.context_length // BLOCK_TOKENS + 2)
-    cache = CacheManager(BlockPool(blocks), EncoderCache(1))
+    cache = CacheManager(KvCacheConfig(blocks), 1)
     scheduler = Scheduler(SchedulerConfig(streams, *[runner.prefill_tokens] * 2), cache)
 
     def deliver(events):
@@ -75,17 +74,15 @@ def step_ms(runner, context, options, steps, runs_ahead):
     for number in range(streams):  # They share a prefix, which only shortens the wait for prefill.
         prompt = [7] * (context - BLOCK_TOKENS) + [number] * (8 + number % BLOCK_TOKENS)
         params = SamplingParams(seed=number, answer_start=len(prompt), **options)
-        sequences.append(Sequence(prompt, (), params, len(prompt) + steps))
+        sequences.append(Sequence(prompt, Request(params, len(prompt) + steps)))
     with mock.patch.object(
         runner, "is_pending", runner.is_pending if runs_ahead else lambda _: False
     ):
-        engine = Engine(runner, scheduler, deliver)
+        thread = EngineThread(runner, scheduler, deliver)
         for sequence in sequences:
-            engine.add(sequence)
+            thread.engine.add(sequence)
         done.wait()
-        for sequence in sequences:
-            engine.remove(sequence)
-        engine.close()
+        thread.close()
     assert all(sequence.num_generated_tokens == steps for sequence in sequences)
     rounds = itertools.pairwise(times[::BLOCK_TOKENS])
     return 1e3 * statistics.median(later - earlier for earlier, later in rounds) / BLOCK_TOKENS

@@ -5,11 +5,12 @@ import math
 import statistics
 from pathlib import Path
 
+from support import steps
 from triptych.runners.backends.cpu.selection import open_cpu_kernels
 from triptych.runners.execution.lm_runner import LmRunner
-from triptych.runners.interface.request import PromptOutputs, ScheduledSequence
 from triptych.runners.interface.runner import RunnerConfig
 from triptych.runners.interface.sampling import SamplingParams
+from triptych.runners.interface.scheduler_output import NewRequest
 from triptych.runners.models.registry import open_model
 from triptych.services.runtime.machine import usable_cores
 from triptych.services.tokenizer.tokenizer import Tokenizer
@@ -18,9 +19,9 @@ TOKENS = 512
 
 
 def logprobs(runner, tokens):
-    outputs, table = PromptOutputs(SamplingParams(prompt_logprobs=0)), range(runner.num_blocks)
-    seq = ScheduledSequence(0, 0, tokens, table, outputs.params, tokens, prompt_outputs=outputs)
-    runner.step([seq], {})
+    params = SamplingParams(prompt_logprobs=0)
+    steps.start(runner, NewRequest(tuple(tokens), params, wants_prompt_outputs=True))
+    outputs = steps.step(runner, range(len(tokens)))[0].prompt_outputs
     return [token.logprob for token in outputs.logprobs]
 
 
@@ -36,7 +37,6 @@ def main():
     for precision in options.precisions.split(","):
         kernels = open_cpu_kernels(usable_cores(), precision)
         runner = LmRunner(family, kernels, RunnerConfig(64, TOKENS, TOKENS))
-        runner.state.add_request(0, [])
         means = [statistics.mean(logprobs(runner, tokens)) for tokens in texts]
         each = ", ".join(f"{math.exp(-mean):.2f}" for mean in means)
         print(f"{precision:8} {math.exp(-statistics.mean(means)):.3f} ({each})", flush=True)

@@ -140,12 +140,12 @@ class LocalCluster(Client):
         reached, released = queue.Queue(), threading.Event()
         for replica in (r for r in self.launcher.replicas if r.status().role == "decode"):
 
-            def step(chunks, media, replica=replica, real=replica.services[0].runner.step):
-                if chunks[0].start > chunks[0].sampling_params.answer_start + after and not killed:
+            def step(batch, scheduled, replica=replica, real=replica.services[0].runner.step):
+                if batch[0].start > batch[0].sampling_params.answer_start + after and not killed:
                     killed.append(replica)
                     reached.put(replica.status().id)
                     released.wait()
-                return real(chunks, media)
+                return real(batch, scheduled)
 
             replica.services[0].runner.step = step
         killed, killing = [], threading.Thread(target=lambda: self.kill(reached.get(timeout=60)))

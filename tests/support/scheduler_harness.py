@@ -1,45 +1,37 @@
-"""Runs the scheduler with a model of integers, whose tokens change if any KV is wrong."""
+"""Drives the engine with a model of integers, whose tokens change if any KV is wrong."""
 
 import zlib
 
 import pytest
 
+from triptych.runners.interface.kv_cache import KvCacheConfig, KvKind
 from triptych.runners.interface.request import (
     BLOCK_TOKENS,
-    PENDING_TOKEN,
+    NO_END,
     MediaItem,
     SampledToken,
     Unit,
     blocks_for,
 )
+from triptych.runners.interface.runner import Runner
 from triptych.runners.interface.sampling import SamplingParams
-from triptych.services.lm.cache.block_pool import BlockPool
-from triptych.services.lm.cache.encoder_cache import EncoderCache
+from triptych.services.lm import events
 from triptych.services.lm.cache.manager import CacheManager
-from triptych.services.lm.cache.recurrent_state import RecurrentStatePool
-from triptych.services.lm.cache.window import WindowCache
-from triptych.services.lm.events import (
-    EmbeddingsNeeded,
-    NewToken,
-    PagesComputed,
-    PagesReserved,
-    Preempted,
-    PrefillRefused,
-    SequenceLost,
-)
+from triptych.services.lm.engine import Engine
 from triptych.services.lm.scheduler import Scheduler, SchedulerConfig
-from triptych.services.lm.sequence import Sequence
-from triptych.services.lm.speculation import speculator
+from triptych.services.lm.sequence import Request, Sequence
+from triptych.services.lm.speculation.speculator import Speculator
+
+UNIT_ROWS = 20
 
 
-def inputs_of(sequence, tokens):
-    """A placeholder's input is its unit's hash."""
+def inputs_of(items, tokens):
+    """A placeholder's input is its unit's hash. With cross-attention, the first input has all."""
     inputs = list(tokens)
-    for unit in sequence.units:
-        for at in range(unit.start, 1 if sequence.cross_blocks else unit.end):
-            inputs[at] = (
-                (*inputs[at], unit.mm_hash) if isinstance(inputs[at], tuple) else (unit.mm_hash,)
-            )
+    for unit in (unit for item in items for unit in item.units):
+        for at in range(unit.start, 1 if unit.end == NO_END else unit.end):
+            earlier = inputs[at] if isinstance(inputs[at], tuple) else ()
+            inputs[at] = (*earlier, unit.mm_hash)
     return inputs
 
 
@@ -47,196 +39,160 @@ def next_token(kv):
     return zlib.crc32(repr(kv).encode()) % 5 + 1
 
 
+def right_tokens(sequence):
+    inputs = inputs_of(sequence.request.items, sequence.tokens)
+    while True:
+        inputs.append(next_token(inputs))
+        yield inputs[-1]
+
+
 def request(*parts, answer=5, cross=False, bidirectional=False, **options):
     """A part is a list of tokens, or 20 tokens that read a unit for each of so many bytes."""
-    tokens, items = [], []
+    tokens = []
+    items = []
     for part in parts:
         if isinstance(part, bytes):
-            span = (0, 1 << 30) if cross else (len(tokens), len(tokens) + 20)
-            items.append(
-                MediaItem(
-                    tuple(Unit(bytes([byte]), *span, 20, bidirectional) for byte in part),
-                    (len(tokens),),
-                )
-            )
-        tokens += [0] * 20 if isinstance(part, bytes) else part
-    options["cross_blocks"] = cross * sum(len(item.units) for item in items)
-    return Sequence(tokens, tuple(items), SamplingParams(), len(tokens) + answer, **options)
+            span = (0, NO_END) if cross else (len(tokens), len(tokens) + UNIT_ROWS)
+            units = tuple(Unit(bytes([byte]), *span, UNIT_ROWS, bidirectional) for byte in part)
+            items.append(MediaItem(units, (len(tokens),)))
+        tokens += [0] * UNIT_ROWS if isinstance(part, bytes) else part
+    return Sequence(
+        tokens, Request(SamplingParams(), len(tokens) + answer, tuple(items), **options)
+    )
+
+
+class IntegerRunner(Runner):
+    """Computes from what SchedulerOutputs have told it. It sees the pools only to check that it
+    writes no shared block, and reads no freed one."""
+
+    def __init__(self, kv_cache, pools):
+        super().__init__()
+        self.kv_cache = kv_cache
+        self._pools = pools
+        # A block is a dict of inputs by offset. Recurrent state is the list of inputs so far.
+        self.pages = {kind: {} for kind in pools}
+        self.failing = None  # The id of a sequence whose result is an error.
+        self.may_run_ahead = self.steps_ahead = self.accepted = self.rejected = 0
+        self._last_output = {}
+
+    def take_embedding(self, embedding):
+        return embedding
+
+    def synchronize(self):
+        pass
+
+    def copy_state(self, source, target):
+        states = self.pages[KvKind.RECURRENT]
+        states[target] = [] if source is None else states.get(source)
+
+    def is_pending(self, output):
+        return self.may_run_ahead and all(type(each) is SampledToken for each in output.values())
+
+    def step(self, batch, scheduled):
+        try:
+            output = {state.sequence_id: self._compute(state, scheduled) for state in batch}
+        except Exception as error:  # `execute` would take it for one request's failure.
+            pytest.fail(f"the step is wrong: {error!r}")
+        self.steps_ahead += scheduled.is_ahead
+        self.may_run_ahead -= scheduled.is_ahead
+        self._last_output = {id_: result for id_, result in output.items() if result}
+        return self._last_output
+
+    def _compute(self, state, scheduled):
+        units = [unit for item in state.items for unit in item.units]
+        if state.sequence_id in scheduled.cross_inputs:
+            index = scheduled.cross_inputs[state.sequence_id]
+            assert units[index].mm_hash in scheduled.embeddings and state.start == state.end
+            self.pages[KvKind.FULL][state.tables[KvKind.CROSS][index]] = {0: units[index].mm_hash}
+            return None
+        drafts = scheduled.drafts.get(state.sequence_id, [])
+        pending = [self._last_output[state.sequence_id].id] if state.is_ahead else []
+        inputs = (inputs_of(state.items, state.history) + pending + drafts)[: state.end]
+        assert len(inputs) == state.end
+        assert not any(u.bidirectional and u.start < state.end < u.end for u in units)
+        if self.kv_cache.cross:
+            written = [self.pages[KvKind.FULL][block][0] for block in state.tables[KvKind.CROSS]]
+            assert written == [unit.mm_hash for unit in units]
+        else:
+            read = (each for each in inputs[state.start :] if isinstance(each, tuple))
+            assert all(scheduled.embeddings.keys() >= set(hashes) for hashes in read)
+        self._attend(KvKind.FULL, state, inputs, 0)
+        if window := self.kv_cache.window:
+            self._attend(KvKind.WINDOW, state, inputs, window.window.first_visible(state.start))
+        if self.kv_cache.recurrent:
+            states = self.pages[KvKind.RECURRENT]
+            slot = state.tables[KvKind.RECURRENT][0]
+            assert states[slot] == inputs[: state.start]
+            states[slot] = inputs
+        if state.sequence_id == self.failing:
+            return RuntimeError()
+        if drafts:
+            return self._verify(inputs, len(drafts))
+        return SampledToken(next_token(inputs)) if state.samples else None
+
+    def _attend(self, kind, state, inputs, first):
+        for index in range(first // BLOCK_TOKENS, blocks_for(state.end)):
+            block = state.tables[kind][index]
+            page = self.pages[kind].setdefault(block, {})
+            start = index * BLOCK_TOKENS
+            end = min(state.end, start + BLOCK_TOKENS)
+            written = range(max(start, state.start), end)
+            assert self._pools[kind].ref_count(block) == 1 or not written
+            assert self._pools[kind].ref_count(block)
+            page |= {at - start: inputs[at] for at in written}
+            seen = max(start, first)
+            assert [page[at - start] for at in range(seen, end)] == inputs[seen:end]
+
+    def _verify(self, inputs, drafts):
+        drawn = []
+        for at in range(len(inputs) - drafts, len(inputs) + 1):
+            drawn.append(SampledToken(next_token(inputs[:at])))
+            if inputs[at : at + 1] != [drawn[-1].id]:
+                break
+        self.accepted += len(drawn) - 1
+        self.rejected += drafts + 1 - len(drawn)
+        return drawn
 
 
 class Harness:
-    def __init__(
-        self, blocks=100, media=1000, budget=(8, 64, 16), slots=0, costs=None, window=None
-    ):
-        states = RecurrentStatePool(slots) if slots else None
-        self.cache = CacheManager(
-            BlockPool(blocks), EncoderCache(media), states, window and WindowCache(window)
-        )
-        self.window, self.window_slots = window and window.window, {}
-        self.scheduler = Scheduler(
-            SchedulerConfig(*budget), self.cache, costs and speculator.Speculator(costs)
-        )
-        self.steps_ahead = self.accepted = self.rejected = 0
-        self.slots, self.asked, self.pending, self.done = {}, [], [], []
-        self.kept_tables = {}
-        self.leased = {}  # For each producer, the pages that decode may be reading.
-        self.states = {}  # Recurrent state, as the list of inputs that it has taken in.
+    """Plays the engine's thread, the encoders, and the other end of each hand-off."""
 
-    def copy_states(self):
-        for source, target in self.cache.states.take_copies():
-            self.states[target] = [] if source is None else self.states.get(source)
+    def __init__(self, blocks=100, media=1000, budget=(8, 64, 16), costs=None, **kinds):
+        config = KvCacheConfig(blocks, **kinds)
+        self.cache = CacheManager(config, media)
+        speculator = Speculator(costs) if costs else None
+        self.scheduler = Scheduler(SchedulerConfig(*budget), self.cache, speculator)
+        self.runner = IntegerRunner(config, {each.kind: each.pool for each in self.cache.managers})
+        self.engine = Engine(self.runner, self.scheduler, self._take_events, lambda: None, float)
+        self.expected = []  # The units of every EmbeddingsExpected.
+        self.asked = []  # The units of every EmbeddingsNeeded.
+        self.pending = []  # What `deliver` has yet to answer.
+        self.done = []
+        self.leased = {}  # For each producer, the pages that decode may be reading.
+        self._removed = set()
 
     def add(self, sequence):
-        self.scheduler.add(sequence)
+        self.engine.add(sequence)
         return sequence
 
-    def slot(self, table, position):
-        return table[position // BLOCK_TOKENS], position % BLOCK_TOKENS
+    def remove(self, sequence):
+        self._removed.add(sequence)
+        self.leased.pop(sequence, None)
+        self.engine.remove(sequence)
 
     def step(self, failing=None, ahead=0):
-        """Like the engine on a GPU, it runs up to `ahead` more steps, each before the commit of the
-        step before it."""
-        first = step = self.scheduler.schedule()
-        self.take_events()
-        output = self.execute(step, {}, failing)
-        while True:
-            pending = ahead and not any(isinstance(x, Exception) for x in output.values())
-            pending = pending and not any(chunk.drafts for chunk in step)
-            following = self.scheduler.schedule_ahead(step) if pending else []
-            next_output = self.execute(following, output)
-            self.commit(step, output)
-            if not following:
-                return first
-            step, output, ahead = following, next_output, ahead - 1
-            self.steps_ahead += 1
-
-    def execute(self, step, on_device, failing=None):
-        """`on_device` has the tokens of a step that is not yet committed."""
-        embeddings, output = self.cache.encoder_cache.embeddings, {}
-        for chunk in step:
-            sequence = self.scheduler.sequences[chunk.sequence_id]
-            inputs = inputs_of(sequence, sequence.tokens)
-            if chunk.tokens == [PENDING_TOKEN]:
-                inputs.append(on_device[sequence.id].id)
-            inputs += chunk.tokens[len(chunk.tokens) - chunk.drafts :]
-            assert chunk.end < sequence.max_length
-            for index in chunk.cross_attention_inputs:
-                mm_hash = sequence.units[index].mm_hash
-                assert mm_hash in embeddings
-                self.slots[chunk.cross_table[index], 0] = mm_hash
-            if not chunk.tokens:
-                continue
-            self.check_unchanged_blocks(chunk)
-            if sequence.cross_blocks:
-                written = [self.slots[block, 0] for block in chunk.cross_table]
-                assert written == [unit.mm_hash for unit in sequence.units]
-            if sequence.state_slot is not None:
-                assert self.states[chunk.state_slot] == inputs[: chunk.start]
-                self.states[chunk.state_slot] = inputs[: chunk.end]
-            for at in range(chunk.start, chunk.end):
-                if isinstance(inputs[at], tuple) and not sequence.cross_blocks:
-                    assert embeddings.keys() >= set(inputs[at])
-                assert self.cache.blocks.ref_count(self.slot(chunk.block_table, at)[0]) == 1
-                self.slots[self.slot(chunk.block_table, at)] = inputs[at]
-            kv = [self.slots[self.slot(chunk.block_table, at)] for at in range(chunk.end)]
-            assert kv == inputs[: chunk.end]
-            assert not any(u.bidirectional and u.start < chunk.end < u.end for u in sequence.units)
-            if self.window:
-                self.attend_within_window(chunk, inputs)
-            if chunk.sampling_params:
-                output[sequence.id] = SampledToken(next_token(kv))
-            if chunk.drafts:
-                drawn = output[sequence.id] = []
-                for at in range(chunk.end - chunk.drafts, chunk.end + 1):
-                    drawn.append(SampledToken(next_token(kv[:at])))
-                    if kv[at : at + 1] != [drawn[-1].id]:
-                        break
-                self.accepted += len(drawn) - 1
-                self.rejected += chunk.drafts + 1 - len(drawn)
-            if sequence is failing:
-                output[sequence.id] = RuntimeError()
-        return output
-
-    def check_unchanged_blocks(self, chunk):
-        """A runner that keeps the tables, and reads only what may have changed, has them right."""
-        known, end = chunk.unchanged_blocks, blocks_for(chunk.end)
-        kept = self.kept_tables.setdefault(chunk.sequence_id, ([], []))
-        for own, table in zip(kept, (chunk.block_table, chunk.window_table), strict=True):
-            own[known:] = table[known:end]
-            assert own[:end] == table[:end]
-        if chunk.tokens == [PENDING_TOKEN]:
-            assert end - known == (chunk.start % BLOCK_TOKENS == 0), "only a new block is read"
-
-    def attend_within_window(self, chunk, inputs):
-        pool, table = self.cache.window.blocks, chunk.window_table
-        for at in range(self.window.first_visible(chunk.start), chunk.end):
-            if at >= chunk.start:
-                assert pool.ref_count(self.slot(table, at)[0]) == 1
-                self.window_slots[self.slot(table, at)] = inputs[at]
-            assert pool.ref_count(self.slot(table, at)[0])
-            assert self.window_slots[self.slot(table, at)] == inputs[at]
-
-    def handed_off(self, tokens):
-        """For each page of a hand-off, in order: the memory that it is in, and its positions."""
-        for start in range(0, tokens, BLOCK_TOKENS):
-            yield self.slots, (positions := range(start, min(tokens, start + BLOCK_TOKENS)))
-            if self.window and start + BLOCK_TOKENS > self.window.first_visible(tokens):
-                yield self.window_slots, positions
-
-    def commit(self, step, output):
-        self.scheduler.commit(step, output)
-        self.take_events()
-
-    def take_events(self):
-        scheduler = self.scheduler
-        self.copy_states()
-        for sequence, event in scheduler.outbox:
-            complete = isinstance(event, PagesComputed) and event.complete
-            if isinstance(event, EmbeddingsNeeded):
-                self.asked += [unit.mm_hash for unit in event.units]
-                self.pending += [(sequence, unit) for unit in event.units]
-            elif isinstance(event, PagesReserved) or complete:
-                self.pending.append((sequence, event))
-            if isinstance(event, PagesComputed):
-                earlier = self.leased.get(sequence, [])
-                assert event.pages[: len(earlier)] == earlier
-                self.leased[sequence] = event.pages
-            elif isinstance(event, Preempted):
-                self.leased.pop(sequence, None)
-            ended = isinstance(event, NewToken) and event.last
-            if complete or ended or isinstance(event, SequenceLost | PrefillRefused):
-                self.done.append(sequence)
-        for sequence, pages in self.leased.items():
-            if sequence.id in scheduler.sequences:
-                inputs = inputs_of(sequence, sequence.tokens[: sequence.prompt_length])
-                for page, (slots, positions) in zip(
-                    pages, self.handed_off(len(inputs)), strict=False
-                ):
-                    assert all(slots[page, at % BLOCK_TOKENS] == inputs[at] for at in positions)
-        scheduler.outbox.clear()
-        self.cache.audit(scheduler.sequences.values())
-        assert self.cache.encoder_cache.size <= max(20, self.cache.encoder_cache.capacity) + 20
-
-    def deliver(self, index=0):
-        sequence, what = self.pending.pop(index)
-        if isinstance(what, Unit):
-            self.cache.encoder_cache.put(what.mm_hash, "embedding")
-        elif isinstance(what, PagesComputed):
-            self.scheduler.remove(sequence)
-        elif sequence.id in self.scheduler.sequences:
-            inputs, pages = inputs_of(sequence, sequence.tokens), [page for _, page in what.targets]
-            moved = list(zip(pages, self.handed_off(len(inputs)), strict=False))[what.start :]
-            for page, (slots, positions) in moved:
-                slots |= {(page, at % BLOCK_TOKENS): inputs[at] for at in positions}
-            for block, unit in zip(sequence.cross_table, sequence.units, strict=False):
-                assert (0, block) in what.targets
-                self.slots[block, 0] = unit.mm_hash
-            if sequence.state_slot is not None:
-                self.states[pages[-1]] = inputs
-            self.scheduler.finish_kv_transfer(sequence, next_token(inputs))
+        """Runs a step, and up to `ahead` more as on a GPU. Returns the first one's positions."""
+        self.runner.failing = failing.id if failing else None
+        self.runner.may_run_ahead = ahead
+        step = self.engine.begin_step()
+        self._check()
+        while self.engine.in_flight:
+            self.engine.end_step()
+            self.scheduler.quick_prefill_tokens = 0  # The budget would follow the stopped clock.
+            self._check()
+        return step.scheduled.positions if step else {}
 
     def settle(self, ahead=0):
-        """Like the engine, it takes a step with no chunks to mean that it must wait for news."""
         for _ in range(5000):
             if not self.step(ahead=ahead):
                 if not self.pending:
@@ -244,9 +200,69 @@ class Harness:
                 self.deliver()
         pytest.fail("livelock")
 
+    def deliver(self, index=0):
+        sequence, what = self.pending.pop(index)
+        if isinstance(what, Unit):
+            self.engine.put_embedding(what.mm_hash, "embedding")
+        elif isinstance(what, events.PagesComputed):
+            self.remove(sequence)
+        elif sequence not in self._removed:
+            moved = list(zip(what.targets, self._handed_off(sequence), strict=True))[what.start :]
+            for (place, page), (kind, content) in moved:
+                assert sorted(self.runner.pages.keys() - {KvKind.CROSS})[place] is kind
+                self.runner.pages[kind][page] = content
+            self.engine.finish_kv_transfer(sequence, next(right_tokens(sequence)))
 
-def right_tokens(sequence):
-    inputs = inputs_of(sequence, sequence.tokens)
-    while True:
-        inputs.append(next_token(inputs))
-        yield inputs[-1]
+    def _handed_off(self, sequence):
+        """For each page of a hand-off, in order: the kind of its pool, and what it must hold."""
+        config = self.runner.kv_cache
+        inputs = inputs_of(sequence.request.items, sequence.tokens[: sequence.prompt_length])
+        for start in range(0, len(inputs), BLOCK_TOKENS):
+            block = inputs[start : start + BLOCK_TOKENS]
+            yield KvKind.FULL, dict(enumerate(block))
+            window = config.window and config.window.window
+            if window and start + BLOCK_TOKENS > window.first_visible(len(inputs)):
+                yield KvKind.WINDOW, dict(enumerate(block))
+        for unit in sequence.request.units if config.cross else ():
+            yield KvKind.FULL, {0: unit.mm_hash}
+        if config.recurrent:
+            yield KvKind.RECURRENT, inputs
+
+    def _take_events(self, news):
+        for sequence, event in news:
+            match event:
+                case events.EmbeddingsExpected(units):
+                    self.expected += [unit.mm_hash for unit in units]
+                case events.EmbeddingsNeeded(units):
+                    self.asked += [unit.mm_hash for unit in units]
+                    self.pending += [(sequence, unit) for unit in units]
+                case events.PagesReserved():
+                    self.pending.append((sequence, event))
+                case events.PagesComputed(pages, complete):
+                    earlier = self.leased.get(sequence, [])
+                    assert pages[: len(earlier)] == earlier
+                    self.leased[sequence] = pages
+                    if complete:
+                        assert len(pages) == len(list(self._handed_off(sequence)))
+                        self.pending.append((sequence, event))
+                        self.done.append(sequence)
+                case events.Preempted() | events.SequenceFailed():
+                    self.leased.pop(sequence, None)
+                case events.NewToken(last=True) | events.SequenceLost() | events.PrefillRefused():
+                    self.leased.pop(sequence, None)
+                    self.done.append(sequence)
+
+    def _check(self):
+        for sequence, pages in self.leased.items():
+            for page, (kind, content) in zip(pages, self._handed_off(sequence), strict=False):
+                held = self.runner.pages[kind][page]
+                assert held == content or held.items() >= content.items()
+        sequences = self.scheduler.sequences
+        self.cache.audit(sequences.values())
+        for sequence_id, state in self.runner.requests.items():
+            if sequence := sequences.get(sequence_id):
+                assert (
+                    state.history is not sequence.tokens and state.end < sequence.request.max_length
+                )
+        encoder_cache = self.cache.encoder_cache
+        assert encoder_cache.size <= max(UNIT_ROWS, encoder_cache.capacity) + UNIT_ROWS

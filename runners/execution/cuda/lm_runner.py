@@ -1,7 +1,7 @@
 """The LM runner for GPUs. A step only queues work, so the next can be prepared while it runs."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,10 +13,14 @@ from triptych.runners.execution.cuda.sampler_check import check_sampler
 from triptych.runners.execution.family import DecoderFamily
 from triptych.runners.execution.lm_runner import LmRunner
 from triptych.runners.execution.parallel.group import TensorParallelGroup
+from triptych.runners.execution.sampling_row import PlainRow, SamplingRow
 from triptych.runners.interface.errors import DeviceLostError
-from triptych.runners.interface.request import ModelOutput, ScheduledSequence, blocks_for
+from triptych.runners.interface.kv_cache import KvKind
+from triptych.runners.interface.request import ModelOutput, blocks_for
+from triptych.runners.interface.request_state import Requests
 from triptych.runners.interface.runner import RunnerConfig
 from triptych.runners.interface.sampling import SamplingParams
+from triptych.runners.interface.scheduler_output import SchedulerOutput
 from triptych.runners.layers.decoder import CacheConfig, Decoder, DecoderLayers
 
 log = logging.getLogger(__name__)
@@ -61,62 +65,62 @@ class GpuRunner(LmRunner):
 
     def _available_kv_bytes(self, weights: DecoderLayers, config: RunnerConfig) -> int:
         """Profiles the largest step on dummy inputs, with the costliest kind of sampling."""
-        count, logit_rows = config.max_sequences, config.max_sequences + self._max_drafts
+        count = config.max_sequences
+        logit_rows = count + self._max_drafts
         rows = logit_rows + self.prefill_tokens + weights.config.bidirectional_tokens
 
         def profile() -> None:
-            blocks, slots = blocks_for(rows), 1 if weights.delta_layers else 0
-            decoder = Decoder(weights, CacheConfig(rows, logit_rows, blocks, blocks, slots, blocks))
+            blocks = blocks_for(rows)
+            cache = CacheConfig(
+                rows, logit_rows, table_entries=blocks, blocks=blocks, slots=1, window_blocks=blocks
+            )
+            decoder = Decoder(weights, cache)
             decoder.caches.batch.fill([Segment(0, rows, range(blocks))])
-            if weights.window_attentions:
+            if weights.specs[KvKind.WINDOW]:
                 decoder.caches.window_batch.fill([Segment(0, rows, range(blocks))])
-            if weights.cross_attentions:
+            if weights.specs[KvKind.CROSS]:
                 decoder.caches.cross_batch.fill([Segment(0, rows, [], range(0))])
-            params = SamplingParams(1.0, 0, 0.9, 0, 20, repetition_penalty=1.1)
-            seqs = [ScheduledSequence(-2 - i, 0, [0], [0], params, [0]) for i in range(count)]
+            params = SamplingParams(
+                temperature=1.0, top_p=0.9, top_logprobs=20, repetition_penalty=1.1
+            )
             logits = decoder.forward(rows, range(count))
             if not self._sampler_fault:
-                dict(self._sampler.sample(seqs, logits) or {})
+                dummies = [PlainRow(-2 - index, params, [0]) for index in range(count)]
+                dict(self._sampler.sample(dummies, logits))
 
         return int(self.kernels.gpu.free_memory_during(profile) * KV_MEMORY_FRACTION)
 
-    def step(self, seqs: Sequence[ScheduledSequence], media: Mapping[bytes, Tensor]) -> ModelOutput:
+    def step(self, batch: Requests, scheduled: SchedulerOutput) -> ModelOutput:
         try:
-            return super().step(seqs, media)
+            return super().step(batch, scheduled)
         except torch.AcceleratorError as error:  # Unlike a lack of memory, these do not clear.
             raise DeviceLostError(str(error)) from error
 
-    def compute(
-        self, seqs: Sequence[ScheduledSequence], media: Mapping[bytes, Tensor]
-    ) -> tuple[list[ScheduledSequence], Tensor]:
-        only_decoded, self._only_decoded, rows = self._only_decoded, False, len(seqs)
-        if not only_decoded or not seqs[0].is_ahead:
-            result = super().compute(seqs, media)
-            self._only_decoded = all(len(seq.tokens) == 1 for seq in seqs)
-            return result
+    def compute(self, batch: Requests, scheduled: SchedulerOutput) -> tuple[Requests, Tensor]:
+        if not (scheduled.is_ahead and self._only_decoded):
+            self._only_decoded = all(request.end - request.start == 1 for request in batch)
+            return super().compute(batch, scheduled)
         # Most steps are the last one again, a position further on.
-        self._tables.advance(seqs)
-        if self._config.window:
-            self._window_tables.advance(seqs)
-            self._skip_to_windows(rows)
-        self.state.fill(seqs, self._tokens(seqs), media, self.decoder.workspace)
-        lora_spans = [(slice(i, i + 1), seq.adapter) for i, seq in enumerate(seqs) if seq.adapter]
-        logits = self.decoder.forward(rows, range(rows), lora_spans)
-        self._only_decoded = True
-        return list(seqs), logits
+        rows = len(batch)
+        for tables in self._tables.values():
+            tables.paged.advance()
+        self._skip_to_windows(rows)
+        self.state.fill(batch, self._tokens(batch, scheduled), {}, self.decoder.workspace)
+        lora_spans = [(slice(i, i + 1), r.adapter) for i, r in enumerate(batch) if r.adapter]
+        return batch, self.decoder.forward(rows, range(rows), lora_spans)
 
-    def sample(self, seqs: Sequence[ScheduledSequence], logits: Tensor) -> ModelOutput:
-        on_host = not seqs or self._logits_processor or self._sampler_fault
-        output = None if on_host else self._sampler.sample(seqs, logits)
-        return output or super().sample(seqs, logits.float().cpu())
+    def sample(self, rows: Sequence[SamplingRow], logits: Tensor) -> ModelOutput:
+        if not rows or self._logits_processor or self._sampler_fault:
+            return super().sample(rows, logits.float().cpu())
+        return self._sampler.sample(rows, logits)
 
     def is_pending(self, output: ModelOutput) -> bool:
         return output is self._sampler.last_output and not self._mtp  # An MTP head has waited.
 
-    def _tokens(self, seqs: Sequence[ScheduledSequence]) -> Tensor:
-        if not seqs[0].is_ahead:
-            return super()._tokens(seqs)
-        return self._sampler.pending_tokens(seqs)
+    def _tokens(self, batch: Requests, scheduled: SchedulerOutput) -> Tensor:
+        if scheduled.is_ahead:
+            return self._sampler.pending_tokens(batch)
+        return super()._tokens(batch, scheduled)
 
     def take_embedding(self, embedding: Tensor) -> Tensor:
         embedding = embedding.to(self.kernels.dtype)

@@ -15,44 +15,36 @@ from triptych.runners.layers.mrope import mrope_positions, slice_positions
 
 
 @dataclass
-class RequestState:
-    """What the Neuron runner keeps of a request between steps."""
+class NeuronRequest:
+    """A request's `model_state` on Neuron."""
 
     items: Sequence[MediaItem]
     media: dict[bytes, Tensor] = field(default_factory=dict)  # Embeddings held for the prefill.
-    length: int = 0  # The positions that have KV on the device.
+    # The positions that have KV on the device. Never 0, which would make a decode step a prefill.
+    length: int = 1
 
 
 Arguments = dict[str, Tensor]
 
 
 class TextInputs:
-    """The request states of a text-only model, which takes no further arguments."""
+    """The inputs of a text-only model, which takes no further arguments."""
 
     def __init__(self, family: DecoderFamily, shape: CompileShape) -> None:
-        self.family, self.shape = family, shape
-        self.requests: dict[int, RequestState] = {}
-
-    def add_request(self, sequence_id: int, items: Sequence[MediaItem]) -> None:
-        self.requests[sequence_id] = RequestState(items)
-
-    def remove_request(self, sequence_id: int) -> None:
-        del self.requests[sequence_id]
+        self.family = family
+        self.shape = shape
 
     def embedding_shape(self, unit: Unit) -> tuple[int, ...]:
         return ()
 
-    def cross_blocks(self, items: Sequence[MediaItem]) -> int:
-        return 0
-
     def unsupported_reason(self, items: Sequence[MediaItem]) -> str | None:
         return None
 
-    def for_prefill(self, request: RequestState, length: int) -> Arguments:
+    def for_prefill(self, request: NeuronRequest, length: int) -> Arguments:
         """Returns the further arguments for one prompt of `length` tokens."""
         return {}
 
-    def for_decode(self, requests: Sequence[RequestState]) -> Arguments:
+    def for_decode(self, requests: Sequence[NeuronRequest]) -> Arguments:
         """Returns the further arguments for a decode step, given a request for every slot."""
         return {}
 
@@ -67,7 +59,7 @@ class EmbeddingInputs(TextInputs):
     def embedding_shape(self, unit: Unit) -> tuple[int, ...]:
         return unit.rows, self.family.decoder.hidden * (1 + self._levels)
 
-    def for_prefill(self, request: RequestState, length: int) -> Arguments:
+    def for_prefill(self, request: NeuronRequest, length: int) -> Arguments:
         units = [unit for item in request.items for unit in item.units]
         hidden = self.family.decoder.hidden
         places = [place for unit in units for place in range(unit.start, unit.end)]
@@ -86,7 +78,7 @@ class EmbeddingInputs(TextInputs):
             "rotary_position_ids": torch.from_numpy(positions)[:, None].contiguous(),
         }
 
-    def for_decode(self, requests: Sequence[RequestState]) -> Arguments:
+    def for_decode(self, requests: Sequence[NeuronRequest]) -> Arguments:
         nothing = torch.zeros(0, dtype=self.shape.dtype)
         positions = [
             slice_positions(mrope_positions(r.items), r.length, r.length + 1) for r in requests
@@ -105,13 +97,13 @@ class NoPictureInputs(TextInputs):
     def unsupported_reason(self, items: Sequence[MediaItem]) -> str | None:
         return NO_PICTURES if items else None
 
-    def for_prefill(self, request: RequestState, length: int) -> Arguments:
+    def for_prefill(self, request: NeuronRequest, length: int) -> Arguments:
         tower = self.family.config["vision_config"]
         shape = 1, 1, tower["max_num_tiles"], 3, tower["image_size"], tower["image_size"]
         pixels = torch.zeros(shape, dtype=self.shape.dtype)
         return self.for_decode([request]) | {"pixel_values": pixels}
 
-    def for_decode(self, requests: Sequence[RequestState]) -> Arguments:
+    def for_decode(self, requests: Sequence[NeuronRequest]) -> Arguments:
         row = {
             "aspect_ratios": [[1, 1]],
             "vision_mask": [[0, -1]],

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from triptych.runners.interface.request import ScheduledSequence
+from triptych.runners.interface.request_state import Requests
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.layers.model_state import Embeddings, ModelState
 from triptych.runners.layers.rope import RotaryEmbedding
@@ -34,19 +34,16 @@ class GemmaState(ModelState):
             )
 
     def fill(
-        self,
-        seqs: Sequence[ScheduledSequence],
-        tokens: Tensor,
-        media: Embeddings,
-        workspace: Workspace,
+        self, batch: Requests, tokens: Tensor, media: Embeddings, workspace: Workspace
     ) -> None:
         for placeholder in self._placeholders:
             tokens = tokens.masked_fill(
                 tokens == placeholder, self.config.raw.get("pad_token_id", 0)
             )
-        super().fill(seqs, tokens, media, workspace)
+        super().fill(batch, tokens, media, workspace)
         if self._per_layer is not None:
-            count, inputs = len(tokens), workspace.inputs
+            count = len(tokens)
+            inputs = workspace.inputs
             inputs["embeddings"][:count] = workspace.hidden[:count]
             parts = self._per_layer.index_select(0, tokens).chunk(self.config.layers, dim=1)
             for index, part in enumerate(parts):
@@ -55,8 +52,6 @@ class GemmaState(ModelState):
     def embed(self, tokens: Tensor) -> Tensor:
         return super().embed(tokens).to(self.kernels.dtype).mul_(self.config.hidden**0.5)
 
-    def fill_positions(
-        self, seqs: Sequence[ScheduledSequence], rows: int, workspace: Workspace
-    ) -> None:
+    def fill_positions(self, batch: Requests, rows: int, workspace: Workspace) -> None:
         for name, rope in self._ropes.items():
             self.fill_rotation(rope, workspace, workspace.inputs[name][:rows])

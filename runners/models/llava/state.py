@@ -1,13 +1,13 @@
 """The model state of LLaVA-NeXT, whose prompt reads a row of tiles one row of patches at a time."""
 
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from triptych.runners.interface.request import MediaItem, ScheduledSequence, Unit
+from triptych.runners.interface.request import MediaItem, Unit
+from triptych.runners.interface.request_state import Requests
 from triptych.runners.layers.decoder_config import DecoderConfig
-from triptych.runners.layers.model_state import Embeddings, ModelState
+from triptych.runners.layers.model_state import Embeddings, ModelState, scheduled_units
 from triptych.runners.layers.weight_loader import WeightLoader
 from triptych.runners.layers.workspace import Workspace
 
@@ -18,22 +18,24 @@ class LlavaNextState(ModelState):
     def __init__(self, config: DecoderConfig, weights: WeightLoader, side: int) -> None:
         super().__init__(config, weights)
         newline = weights.float32("model.image_newline", config.hidden)
-        self._side, self._newline = side, newline.to(weights.kernels.dtype)
+        self._side = side
+        self._newline = newline.to(weights.kernels.dtype)
 
-    def fill_media(
-        self, seqs: Sequence[ScheduledSequence], media: Embeddings, workspace: Workspace
-    ) -> None:
-        for item, unit, part, rows in self.scheduled_units(seqs):
-            tile_row = [other for other in item.units if other.start == unit.start]
-            if unit is tile_row[0]:
+    def fill_media(self, batch: Requests, media: Embeddings, workspace: Workspace) -> None:
+        for read in scheduled_units(batch):
+            tile_row = [unit for unit in read.item.units if unit.start == read.unit.start]
+            if read.unit is tile_row[0]:
                 tiles = [media[tile.mm_hash] for tile in tile_row]
-                workspace.hidden[rows] = self._span(item, unit, tiles)[part]
+                workspace.hidden[read.rows] = self._span(read.item, read.unit, tiles)[read.part]
 
     def _span(self, item: MediaItem, first: Unit, tiles: list[Tensor]) -> Tensor:
-        (top, left, _, width), side, tokens = item.layout, self._side, first.end - first.start
+        top, left, _, width = item.layout
+        side = self._side
+        tokens = first.end - first.start
         if first is item.units[0]:
             return torch.cat([tiles[0], self._newline.expand(tokens - first.rows, -1)])
-        top, left = top % side if first is item.units[1] else 0, left % side
+        top = top % side if first is item.units[1] else 0
+        left %= side
         grid = torch.cat([tile.view(side, side, -1) for tile in tiles], dim=1)
         grid = grid[top : top + tokens // (width + 1), left : left + width]
         return torch.cat([grid, self._newline.expand(len(grid), 1, -1)], dim=1).flatten(0, 1)

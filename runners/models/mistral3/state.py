@@ -1,8 +1,7 @@
 """The model state of Mistral 3, whose prompt has a token between a picture's rows."""
 
-from collections.abc import Sequence
 
-from triptych.runners.interface.request import ScheduledSequence
+from triptych.runners.interface.request_state import Requests
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.layers.model_state import Embeddings, ModelState
 from triptych.runners.layers.weight_loader import WeightLoader
@@ -14,7 +13,5 @@ class Mistral3State(ModelState):
         super().__init__(config, weights)
         self._placeholder = placeholder
 
-    def fill_media(
-        self, seqs: Sequence[ScheduledSequence], media: Embeddings, workspace: Workspace
-    ) -> None:
-        self.scatter_media(seqs, media, self._placeholder, workspace.hidden)
+    def fill_media(self, batch: Requests, media: Embeddings, workspace: Workspace) -> None:
+        self.scatter_media(batch, media, self._placeholder, workspace.hidden)

@@ -1,15 +1,15 @@
 """Qwen-VL's inputs to a decoder step: M-RoPE positions, and DeepStack features."""
 
-from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from triptych.runners.backends.interface import Program, Scale
-from triptych.runners.interface.request import MediaItem, ScheduledSequence, Unit
+from triptych.runners.interface.request import Unit
+from triptych.runners.interface.request_state import Requests
 from triptych.runners.layers.decoder_config import DecoderConfig
-from triptych.runners.layers.model_state import Embeddings, ModelState
-from triptych.runners.layers.mrope import Positions, mrope_positions, step_positions
+from triptych.runners.layers.model_state import Embeddings, ModelState, scheduled_units
+from triptych.runners.layers.mrope import step_positions
 from triptych.runners.layers.weight_loader import WeightLoader
 from triptych.runners.layers.workspace import Workspace
 
@@ -35,40 +35,28 @@ class MropeState(ModelState):
     ) -> None:
         super().__init__(config, weights)
         self._levels = levels
-        sections, half = config.rope["mrope_section"], config.rotary_dim // 2
+        sections = config.rope["mrope_section"]
+        half = config.rotary_dim // 2
         axes = np.repeat(range(3), sections)
         if interleaved:
             axes = np.array([i % 3 if i < 3 * sections[i % 3] else 0 for i in range(half)])
         self._axes = weights.kernels.integers(np.tile(axes, 2))  # For each column of a rotation.
-        self._positions: dict[int, Positions] = {}
-
-    def add_request(self, sequence_id: int, items: Sequence[MediaItem]) -> None:
-        super().add_request(sequence_id, items)
-        self._positions[sequence_id] = mrope_positions(items)
-
-    def remove_request(self, sequence_id: int) -> None:
-        super().remove_request(sequence_id)
-        del self._positions[sequence_id]
 
     def embedding_shape(self, unit: Unit) -> tuple[int, ...]:
         return unit.rows, self.config.hidden * (1 + self._levels)
 
-    def fill_media(
-        self, seqs: Sequence[ScheduledSequence], media: Embeddings, workspace: Workspace
-    ) -> None:
+    def fill_media(self, batch: Requests, media: Embeddings, workspace: Workspace) -> None:
         levels = [workspace.inputs[f"level {index}"] for index in range(self._levels)]
         count = workspace.caches.batch.sequences[-1][0].stop
         for level in levels:
             level[:count].zero_()
-        for _, unit, span, rows in self.scheduled_units(seqs):
-            parts = media[unit.mm_hash][span].chunk(1 + self._levels, dim=1)
+        for read in scheduled_units(batch):
+            parts = media[read.unit.mm_hash][read.part].chunk(1 + self._levels, dim=1)
             for target, part in zip([workspace.hidden, *levels], parts, strict=True):
-                target[rows] = part
+                target[read.rows] = part
 
-    def fill_positions(
-        self, seqs: Sequence[ScheduledSequence], rows: int, workspace: Workspace
-    ) -> None:
-        positions = step_positions(self._positions, seqs)
+    def fill_positions(self, batch: Requests, rows: int, workspace: Workspace) -> None:
+        positions = step_positions(batch)
         table = self.rope.up_to(int(positions.max()) + 1)
         index = self.kernels.integers(positions.T).index_select(1, self._axes)
         torch.gather(table, 0, index, out=workspace.inputs["rotation"][:rows])

@@ -1,6 +1,5 @@
 """A transformers model as a decoder with one sublayer: all of it, up to its LM head."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -12,11 +11,12 @@ from torch import Tensor, nn
 from triptych.runners.backends.interface import Kernels, Program
 from triptych.runners.backends.paged_batch import Segment
 from triptych.runners.backends.torch.eager import soft_cap
-from triptych.runners.interface.request import MediaItem, ScheduledSequence, Unit
+from triptych.runners.interface.request import Unit
+from triptych.runners.interface.request_state import Requests
 from triptych.runners.layers.decoder import CacheConfig, Decoder, DecoderLayers
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.layers.model_state import Embeddings, ModelState
-from triptych.runners.layers.mrope import Positions, mrope_positions, slice_positions
+from triptych.runners.layers.mrope import step_positions
 from triptych.runners.layers.weight_loader import WeightLoader
 from triptych.runners.layers.workspace import Workspace
 from triptych.runners.loading.layout import WeightLayout
@@ -43,7 +43,10 @@ class ModelBody:
     row_local = False
 
     def __init__(self, model: Any, kernels: Kernels, width: int, has_mrope: bool) -> None:
-        self.model, self._kernels, self._width, self.has_mrope = model, kernels, width, has_mrope
+        self.model = model
+        self._kernels = kernels
+        self._width = width
+        self.has_mrope = has_mrope
         self.layers: list[attention.PagedLayer] = []
         self.media_rows: Tensor | None = None  # The step's rows that `media` has an embedding for.
         model.get_decoder().register_forward_pre_hook(self._insert_media, with_kwargs=True)
@@ -89,40 +92,25 @@ class TransformersState(ModelState):
     def __init__(
         self, config: DecoderConfig, kernels: Kernels, body: ModelBody, placeholder: int
     ) -> None:
-        self.config, self.kernels, self.items = config, kernels, {}
-        self._body, self._placeholder, self._mrope = body, placeholder, dict[int, Positions]()
-
-    def add_request(self, sequence_id: int, items: Sequence[MediaItem]) -> None:
-        super().add_request(sequence_id, items)
-        self._mrope[sequence_id] = mrope_positions(items if self._body.has_mrope else ())
-
-    def remove_request(self, sequence_id: int) -> None:
-        super().remove_request(sequence_id)
-        del self._mrope[sequence_id]
+        self.config = config
+        self.kernels = kernels
+        self._body = body
+        self._placeholder = placeholder
 
     def embedding_shape(self, unit: Unit) -> tuple[int, ...]:
         return unit.rows, self._body.media.shape[1]
 
     def fill(
-        self,
-        seqs: Sequence[ScheduledSequence],
-        tokens: Tensor,
-        media: Embeddings,
-        workspace: Workspace,
+        self, batch: Requests, tokens: Tensor, media: Embeddings, workspace: Workspace
     ) -> None:
-        body, rows = (
-            self._body,
-            self.scatter_media(seqs, media, self._placeholder, self._body.media),
-        )
+        body = self._body
+        rows = self.scatter_media(batch, media, self._placeholder, body.media)
         body.tokens[: len(tokens)] = tokens
         body.media_rows = self.kernels.integers(rows) if rows else None
         if body.media_rows is not None:
             body.tokens[body.media_rows] = 0  # A placeholder may lie beyond the embedding table.
         if body.has_mrope:
-            parts = [slice_positions(self._mrope[s.sequence_id], s.start, s.end) for s in seqs]
-            body.rope_positions[:, : len(tokens)] = self.kernels.integers(
-                np.concatenate(parts, axis=1)
-            )
+            body.rope_positions[:, : len(tokens)] = self.kernels.integers(step_positions(batch))
 
 
 def load_decoder(
@@ -134,7 +122,8 @@ def load_decoder(
         for name in architecture["towers"]:
             model.set_submodule(name, nn.Identity())
 
-    model, kernels = load_model(layout, weights, drop_towers, packs_all=True), weights.kernels
+    model = load_model(layout, weights, drop_towers, packs_all=True)
+    kernels = weights.kernels
     body = ModelBody(model, kernels, architecture["width"], architecture["has_mrope"])
     tokens = kernels.integers(
         np.random.default_rng(0).integers(16, 256, CHECKED_TOKENS) % config.vocab_size
@@ -146,16 +135,17 @@ def load_decoder(
         body.use_attention(attention.IMPLEMENTATION)
         with attention.answering(survey := attention.Survey()):
             body.head_input(tokens)
-        body.layers, windows = survey.layers, {layer.window for layer in survey.layers} - {None}
-        if len(windows) > 1 or len({(x.windowed, x.heads) for x in body.layers}) != len(
-            {x.windowed for x in body.layers}
-        ):
+        body.layers = survey.layers
+        windows = {layer.window for layer in body.layers} - {None}
+        specs = {layer.spec for layer in body.layers}
+        if len(windows) > 1 or len(specs) > len({spec.kind for spec in specs}):
             raise refusal(model.config, "its attention layers are of too many shapes")
         config = replace(
             config, window=next(iter(windows), None), logit_scale=scale, logit_softcap=softcap
         )
         layers = DecoderLayers(config, kernels, body.layers)
-        layers.sublayers, layers.head = [body], model.get_output_embeddings().packed
+        layers.sublayers = [body]
+        layers.head = model.get_output_embeddings().packed
         _check(layers, body, tokens, expected)
     return layers, TransformersState(config, kernels, body, architecture["placeholder"])
 
@@ -169,7 +159,8 @@ def _logit_transform(model: Any, tokens: Tensor, vocab_size: int) -> tuple[float
     hook = model.get_output_embeddings().register_forward_hook(lambda *_: given[None].clone())
     logits = model(input_ids=tokens[None], use_cache=False).logits[0].float()
     hook.remove()
-    scale, top = float(f"{logits[0, 0] / 1e-2:.6g}"), float(logits[1, 0])
+    scale = float(f"{logits[0, 0] / 1e-2:.6g}")
+    top = float(logits[1, 0])
     softcap = top if top < scale * 1e6 / 2 else 0.0
     expected = soft_cap(given[2] * scale, softcap)
     if logits.shape != given.shape or not torch.allclose(logits[2], expected, atol=1e-2):
@@ -181,7 +172,9 @@ def _check(layers: DecoderLayers, body: ModelBody, tokens: Tensor, expected: Ten
     """Computes the tokens in three steps, each after another sequence's rows. That gives what
     transformers' own attention did only if a row reads other rows through attention alone, and
     takes its position from `position_ids`."""
-    decoder, results = Decoder(layers, CacheConfig(2 * len(tokens), 1, 4, 4, 0, 4)), []
+    cache = CacheConfig(2 * len(tokens), logit_rows=1, table_entries=4, blocks=4, window_blocks=4)
+    decoder = Decoder(layers, cache)
+    results = []
     for other, own in (
         (range(7), range(3)),
         (range(7, 8), range(3, 4)),
@@ -190,7 +183,8 @@ def _check(layers: DecoderLayers, body: ModelBody, tokens: Tensor, expected: Ten
         segments = [Segment(other.start, other.stop, [0]), Segment(own.start, own.stop, [1, 2])]
         rows = decoder.caches.batch.fill(segments)
         if window := layers.config.window:
-            (batch := decoder.caches.window_batch).fill(segments)
+            batch = decoder.caches.window_batch
+            batch.fill(segments)
             batch.skipped[:rows] = window.first_visible(batch.positions[:rows])
         body.tokens[:rows] = torch.cat([tokens[: len(other)].flip(0), tokens[own.start : own.stop]])
         body.rope_positions[:, :rows] = layers.kernels.integers([*other, *own])

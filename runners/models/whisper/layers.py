@@ -1,13 +1,12 @@
 """Whisper's decoder layers, and its learned positions."""
 
 import itertools
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from triptych.runners.backends.paged_kv import split_pages
-from triptych.runners.interface.request import ScheduledSequence
+from triptych.runners.interface.request_state import Requests, RequestState
 from triptych.runners.layers.attention import CrossAttention, SelfAttention
 from triptych.runners.layers.cross_attention_state import CrossAttentionState
 from triptych.runners.layers.decoder_config import DecoderConfig
@@ -40,36 +39,30 @@ class WhisperState(CrossAttentionState):
         half = range(config.layers // 2, config.layers)  # Whisper's default is all of their heads.
         self._heads = tokens.alignment_heads or list(itertools.product(half, range(config.heads)))
         self._no_timestamps = tokens.no_timestamps
-        self._queries: dict[int, list[Tensor]] = {}  # By sequence: each chunk's, of those heads.
 
-    def remove_request(self, sequence_id: int) -> None:
-        super().remove_request(sequence_id)
-        self._queries.pop(sequence_id, None)
-
-    def align(self, seq: ScheduledSequence, span: slice, workspace: Workspace) -> None:
-        outputs = seq.prompt_outputs
+    def align(self, request: RequestState, rows: slice, workspace: Workspace) -> None:
+        outputs = request.prompt_outputs
         assert outputs
+        dim = self.config.head_dim
+        layout = self.layout(request)
 
         def queries(layer: int, head: int) -> Tensor:
-            return workspace.buffer(f"queries {layer}", width)[span, head * dim : (head + 1) * dim]
+            buffer = workspace.buffer(f"queries {layer}", self.config.hidden)
+            return buffer[rows, head * dim : (head + 1) * dim]
 
         def keys(layer: int, head: int) -> Tensor:
-            pages = workspace.caches.kv.cross_pages(layer)[self.page_table(seq), head]
+            pages = workspace.caches.kv.cross_pages(layer)[list(layout.pages), head]
             return split_pages(pages, dim)[0].flatten(0, 1)[: outputs.params.aligned_rows]
 
-        dim, width = self.config.head_dim, self.config.hidden
-        chunks = self._queries[seq.sequence_id] = (
-            self._queries[seq.sequence_id] if seq.start else []
-        )
-        chunks.append(torch.stack([queries(*head) for head in self._heads]))
-        if seq.sampling_params:
+        if not request.start:  # A step that failed may have left its chunk.
+            layout.queries.clear()
+        layout.queries.append(torch.stack([queries(*head) for head in self._heads]))
+        if request.samples:
             stored = torch.stack([keys(*head) for head in self._heads])
-            scores = torch.cat(chunks, 1) @ stored.to(chunks[0]).mT
-            first = list(seq.history).index(self._no_timestamps) + 1
+            scores = torch.cat(layout.queries, 1) @ stored.to(layout.queries[0]).mT
+            first = request.history.index(self._no_timestamps) + 1
             outputs.token_rows = token_rows(scores * dim**-0.5, first)
 
-    def fill_positions(
-        self, seqs: Sequence[ScheduledSequence], rows: int, workspace: Workspace
-    ) -> None:
+    def fill_positions(self, batch: Requests, rows: int, workspace: Workspace) -> None:
         positions = self.kernels.integers(workspace.caches.batch.positions[:rows])
         workspace.hidden[:rows] += self._positions.index_select(0, positions)

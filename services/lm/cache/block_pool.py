@@ -74,7 +74,8 @@ class BlockPool:
         """Enters a full block in the prefix cache, unless that has one with this hash.
         The block must never be written again."""
         if block_hash not in self._blocks:
-            self._blocks[block_hash], self._hashes[block] = block, block_hash
+            self._blocks[block_hash] = block
+            self._hashes[block] = block_hash
 
     def free(self, table: Sequence[int]) -> None:
         # Backwards, so that a prefix's tail is evicted before its head.

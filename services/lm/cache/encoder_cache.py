@@ -15,9 +15,12 @@ class EncoderCache:
     """Embeddings by mm_hash. Pinning a unit reserves its space before its embedding is pulled,
     and keeps it from eviction. Sizes are in tokens."""
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self.size, self.pinned_size = capacity, 0, 0
+    def __init__(self, capacity: int, cross_attention: bool = False) -> None:
+        """With `cross_attention`, a sequence's units all become KV before it computes a token."""
+        self.capacity = capacity
+        self.size = self.pinned_size = 0
         self.embeddings: dict[bytes, Any] = {}
+        self._cross_attention = cross_attention
         self._pins: dict[bytes, int] = {}
         self._sizes: dict[bytes, int] = {}
         self._evictable: OrderedDict[bytes, None] = OrderedDict()  # Oldest first.
@@ -30,42 +33,90 @@ class EncoderCache:
         """Pins each sequence's next units, and yields those whose embeddings must be fetched."""
         full = False  # Once a sequence finds no space, younger ones must not take what comes free.
         for sequence in running:
+            handle = sequence.cache
             needed = []
-            while sequence.unpinned:
-                unit = sequence.unpinned[0]
-                # Units that share a span are of use only together, so they are pinned together.
-                joined = bool(sequence.pinned) and sequence.pinned[-1].start == unit.start
-                joined = joined and not sequence.cross_blocks
-                if len(sequence.pinned) >= WINDOW_UNITS and not joined:
+            while handle.num_pinned < len(handle.units):
+                unit = handle.units[handle.num_pinned]
+                joined = self._joins_last_pinned(sequence, unit)
+                if handle.num_pinned >= WINDOW_UNITS and not joined:
                     break
                 shut_out = full and not joined and unit.mm_hash not in self
                 if shut_out or not self._pin(unit, force=joined):
                     full = True
                     break
-                sequence.pinned.append(sequence.unpinned.popleft())
+                handle.num_pinned += 1
                 if unit.mm_hash not in self.embeddings:
                     needed.append(unit)
             if needed:
                 yield sequence, needed
 
+    def _joins_last_pinned(self, sequence: Sequence, unit: Unit) -> bool:
+        """Units that share a span are of use only together, so they are pinned together."""
+        handle = sequence.cache
+        if self._cross_attention or not handle.num_pinned:
+            return False
+        return handle.units[handle.num_pinned - 1].start == unit.start
+
+    def has_unread_units(self, sequence: Sequence) -> bool:
+        return bool(sequence.cache.units)
+
     def ready_tokens(self, sequence: Sequence) -> int:
         """How many tokens a sequence can compute before it meets a unit that is not here."""
-        if sequence.cross_blocks and (sequence.pinned or sequence.unpinned):
-            return 0
-        for unit in sequence.pinned:
-            if unit.mm_hash not in self.embeddings:
+        for index, unit in enumerate(sequence.cache.units):
+            if self._cross_attention:
+                return 0
+            if index == sequence.cache.num_pinned or unit.mm_hash not in self.embeddings:
                 return max(0, unit.start - sequence.num_computed_tokens)
-        if sequence.unpinned:
-            return max(0, sequence.unpinned[0].start - sequence.num_computed_tokens)
         return sequence.remaining
 
-    def next_cross_attention_input(self, sequence: Sequence) -> range:
-        """The index of the next unit to turn into cross-attention KV, if its embedding is here."""
-        pinned = sequence.pinned
-        if not (sequence.cross_blocks and pinned and pinned[0].mm_hash in self.embeddings):
-            return range(0)
-        first = len(sequence.units) - len(pinned) - len(sequence.unpinned)
-        return range(first, first + 1)
+    def is_awaited_by(self, sequence: Sequence) -> bool:
+        """Whether a sequence lacks any embedding that its tokens need."""
+        return self.ready_tokens(sequence) < sequence.remaining
+
+    def stalled(self, sequences: Iterable[Sequence]) -> list[Sequence]:
+        return [each for each in sequences if each.cache.units and self.is_awaited_by(each)]
+
+    def unit_split_at(self, sequence: Sequence, end: int) -> Unit | None:
+        """The bidirectional unit that a step would split by ending here, if there is one."""
+        split = (u for u in sequence.cache.pinned if u.bidirectional and u.start < end < u.end)
+        return next(split, None)
+
+    def next_cross_input(self, running: Iterable[Sequence]) -> tuple[Sequence, int] | None:
+        """The first sequence with an embedding to turn into cross-attention KV, and its index."""
+        for sequence in running if self._cross_attention else ():
+            handle = sequence.cache
+            if handle.num_pinned and handle.units[0].mm_hash in self.embeddings:
+                return sequence, len(sequence.request.units) - len(handle.units)
+        return None
+
+    def pinned_embeddings(self, sequences: Iterable[Sequence]) -> dict[bytes, Any]:
+        """The embeddings that are here for these sequences' next steps."""
+        return {
+            unit.mm_hash: self.embeddings[unit.mm_hash]
+            for sequence in sequences
+            if sequence.cache.num_pinned
+            for unit in sequence.cache.pinned
+            if unit.mm_hash in self.embeddings
+        }
+
+    def release(self, sequence: Sequence) -> None:
+        """Drops a sequence's units that end within its computed tokens."""
+        units = sequence.cache.units
+        while units and units[0].end <= sequence.num_computed_tokens:
+            self.drop_first_unit(sequence)
+
+    def drop_first_unit(self, sequence: Sequence) -> None:
+        unit = sequence.cache.units.popleft()
+        if sequence.cache.num_pinned:
+            sequence.cache.num_pinned -= 1
+            self._unpin(unit)
+
+    def free(self, sequence: Sequence) -> None:
+        # Backwards, so that a prompt's last embeddings are evicted before its first.
+        for unit in reversed(sequence.cache.pinned):
+            self._unpin(unit)
+        sequence.cache.num_pinned = 0
+        sequence.cache.units.clear()
 
     def _pin(self, unit: Unit, force: bool) -> bool:
         """Reserves a unit's space; False if none is left. A unit larger than the cache may
@@ -85,7 +136,7 @@ class EncoderCache:
         self._pins[mm_hash] = self._pins.get(mm_hash, 0) + 1
         return True
 
-    def unpin(self, unit: Unit) -> None:
+    def _unpin(self, unit: Unit) -> None:
         mm_hash = unit.mm_hash
         self._pins[mm_hash] -= 1
         if not self._pins[mm_hash]:
@@ -95,11 +146,6 @@ class EncoderCache:
                 self._evictable[mm_hash] = None
             else:
                 self._drop(mm_hash)
-
-    def put(self, mm_hash: bytes, embedding: Any) -> None:
-        """Stores a pinned unit's embedding. Ignored if the unit has been dropped meanwhile."""
-        if mm_hash in self:
-            self.embeddings.setdefault(mm_hash, embedding)
 
     def _drop(self, mm_hash: bytes) -> None:
         self.size -= self._sizes.pop(mm_hash)

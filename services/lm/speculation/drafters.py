@@ -1,13 +1,15 @@
 """Drafters, which guess a sequence's next tokens."""
 
 import itertools
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 from triptych.runners.interface.request import GrammarMatcher
 from triptych.services.lm.sequence import Sequence
 
-MOST_TOKENS = 23  # With the token before them, they fill whole tiles of the CPU's kernels.
-SHORTEST_MATCH, LONGEST_SEARCH = 2, 8
+MOST_TOKENS = 23  # In one draft. The speculator cuts it further, by the runner's costs.
+SHORTEST_MATCH = 2
+LONGEST_SEARCH = 8
 SEARCHED_TOKENS = 32_768  # A search looks this far back, so that it takes tens of microseconds.
 
 
@@ -26,12 +28,14 @@ class Drafter(Protocol):
 
 
 def drafters_for(sequence: Sequence) -> list[Drafter]:
-    drafters: list[Drafter] = [PredictionDrafter(sequence)] if sequence.prediction else []
-    drafters += [GrammarDrafter(sequence.grammar_matcher)] if sequence.grammar_matcher else []
+    request = sequence.request
+    drafters: list[Drafter] = [PredictionDrafter(sequence)] if request.prediction else []
+    if request.grammar_matcher:
+        drafters.append(GrammarDrafter(request.grammar_matcher))
     return [*drafters, NgramDrafter(), MtpDrafter()]
 
 
-def _as_text(tokens: list[int]) -> str:
+def _as_text(tokens: Iterable[int]) -> str:
     """A character for each token, so that str's fast search serves and no index is needed."""
     return "".join(map(chr, tokens))
 
@@ -59,13 +63,17 @@ class NgramDrafter:
         new = _as_text(sequence.tokens[len(self._text) :])
         self._text += new
         if self._matched and self._source.startswith(new, self._at):
-            self._at, self._matched = self._at + len(new), self._matched + len(new)
+            self._at += len(new)
+            self._matched += len(new)
             return
-        at, self._matched = self._at, 0
+        at = self._at
+        self._matched = 0
         for length in range(SHORTEST_MATCH, min(LONGEST_SEARCH, len(self._text)) + 1):
-            if (found := self._find(self._text[-length:], at)) < 0:
+            found = self._find(self._text[-length:], at)
+            if found < 0:
                 break
-            self._at, self._matched = found + length, length
+            self._at = found + length
+            self._matched = length
 
     def _find(self, ending: str, last_match: int) -> int:
         return self._text.rfind(ending, -SEARCHED_TOKENS, -1)
@@ -78,7 +86,9 @@ class PredictionDrafter(NgramDrafter):
 
     def __init__(self, sequence: Sequence) -> None:
         self._text = _as_text(sequence.tokens[: sequence.sampling_params.answer_start])
-        self._prediction, self._at, self._matched = _as_text(sequence.prediction), 0, self.TRUST
+        self._prediction = _as_text(sequence.request.prediction)
+        self._at = 0
+        self._matched = self.TRUST
 
     @property
     def _source(self) -> str:
@@ -86,7 +96,7 @@ class PredictionDrafter(NgramDrafter):
 
     def propose(self, sequence: Sequence) -> Draft | None:
         self._follow(sequence)
-        tokens = sequence.prediction[self._at : self._at + MOST_TOKENS]
+        tokens = list(sequence.request.prediction[self._at : self._at + MOST_TOKENS])
         return Draft("prediction", tokens, self._matched) if self._matched and tokens else None
 
     def _find(self, ending: str, last_match: int) -> int:
@@ -111,7 +121,8 @@ class GrammarDrafter:
 class MtpDrafter:
     """Passes on the token that the model's MTP head guessed in the last step."""
 
-    NAME, TRUST = "mtp", 8
+    NAME = "mtp"
+    TRUST = 8
 
     def propose(self, sequence: Sequence) -> Draft | None:
         token = sequence.mtp_draft

@@ -4,6 +4,8 @@ import itertools
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import NamedTuple
 
 from triptych.runners.interface.request import MAX_DRAFTS, DraftCosts
 from triptych.services.lm.sequence import Sequence
@@ -12,8 +14,6 @@ from triptych.services.lm.speculation.drafters import Draft, Drafter, MtpDrafter
 
 MAX_SEQUENCES = 32  # A larger batch has little arithmetic to spare, and drafting costs the host.
 PROBE_STEPS = 16  # An MTP head that does not pay is still asked this often, in case it starts to.
-# Matrix units take rows in tiles. On AMX, the row that opens a tile costs as much as ten others.
-TILE_ROWS, NEW_TILE_ROWS = 16, 10
 
 
 @dataclass
@@ -25,12 +25,19 @@ class _Drafting:
     drafts: list[Draft] = field(default_factory=list)
 
 
+class _Candidate(NamedTuple):
+    draft: Draft
+    chances: list[float]  # Of its leading tokens, as far as they are worth a row.
+
+
 class Speculator:
     """A step's rate is its tokens over its time. A drafted token raises that if its chance of being
     accepted is more than the tokens that the step would make in the time that its row adds."""
 
     def __init__(self, costs: DraftCosts) -> None:
-        self._costs, self._acceptance, self._steps = costs, AcceptanceRates(), 0
+        self._costs = costs
+        self._acceptance = AcceptanceRates()
+        self._steps = 0
         self._drafting: dict[Sequence, _Drafting] = {}
 
     def forget(self, sequence: Sequence) -> None:
@@ -40,27 +47,36 @@ class Speculator:
         """Returns drafts for a step of so many rows, in which these sequences decode."""
         if not 0 < len(decoding) <= MAX_SEQUENCES:
             return {}
-        row_cost, plain_rate = self._costs.row, self._plain_rate(rows)
-        best = {s: found for s in decoding if (found := self._best(s, plain_rate * row_cost))}
-        offers = [(chance, s) for s, (chances, _) in best.items() for chance in chances]
-        offers.sort(key=lambda offer: -offer[0])
-        tokens, cost = float(rows), rows / plain_rate + self._costs.step
-        best_rate, taken = plain_rate, 0
-        for index, (chance, _) in enumerate(offers[:MAX_DRAFTS]):
-            opens_tile = (rows + index) % TILE_ROWS == 0
-            tokens, cost = tokens + chance, cost + row_cost * (NEW_TILE_ROWS if opens_tile else 1)
-            if tokens / cost > best_rate:
-                best_rate, taken = tokens / cost, index + 1
+        floor = self._plain_rate(rows) * self._costs.row
+        best = {sequence: self._best(sequence, floor) for sequence in decoding}
+        offers = [(chance, s) for s, found in best.items() if found for chance in found.chances]
+        offers.sort(key=itemgetter(0), reverse=True)
+        taken = self._worth_taking([chance for chance, _ in offers[:MAX_DRAFTS]], rows)
         counts = Counter(sequence for _, sequence in offers[:taken])
         return {
-            s: draft._replace(tokens=draft.tokens[: counts[s]])
-            for s, (_, draft) in best.items()
-            if counts[s]
+            s: found.draft._replace(tokens=found.draft.tokens[: counts[s]])
+            for s, found in best.items()
+            if found and counts[s]
         }
+
+    def _worth_taking(self, chances: list[float], rows: int) -> int:
+        """How many drafted tokens with these falling chances give the step its highest rate."""
+        best_rate = self._plain_rate(rows)
+        tokens = float(rows)
+        cost = rows / best_rate + self._costs.step
+        taken = 0
+        for index, chance in enumerate(chances):
+            tokens += chance
+            cost += self._costs.of_row(rows + index)
+            if tokens / cost > best_rate:
+                best_rate = tokens / cost
+                taken = index + 1
+        return taken
 
     def wanting_mtp_drafts(self, decoding: Collection[Sequence], rows: int) -> list[Sequence]:
         """The sequences for which this step should ask the model's MTP head."""
-        costs, self._steps = self._costs, self._steps + 1
+        costs = self._costs
+        self._steps += 1
         if costs.mtp_head is None or not 0 < len(decoding) <= MAX_SEQUENCES:
             return []
         cost = costs.row + (costs.mtp_head + costs.step) / len(decoding)
@@ -71,19 +87,23 @@ class Speculator:
     def _plain_rate(self, rows: int) -> float:
         return rows / (1 + self._costs.row * (rows - 1))
 
-    def _best(self, sequence: Sequence, floor: float) -> tuple[list[float], Draft] | None:
-        """The draft that promises most, with its tokens' chances."""
-        best, most = None, 0.0
+    def _best(self, sequence: Sequence, floor: float) -> _Candidate | None:
+        """The draft that promises most."""
+        best = None
+        most = 0.0
+        request = sequence.request
         for draft in self._propose(sequence):
             # The sequence can then end only at the token after its drafts.
-            room = sequence.max_length - len(sequence.tokens) - 1
+            room = request.max_length - len(sequence.tokens) - 1
             usable = itertools.takewhile(
-                lambda t: t not in sequence.stop_tokens, draft.tokens[:room]
+                lambda t: t not in request.stop_tokens, draft.tokens[:room]
             )
             draft = draft._replace(tokens=list(usable))
             chances = self._acceptance.chances(draft, _greedy(sequence), floor)
-            if (gain := sum(chances) - floor * len(chances)) > most:
-                best, most = (chances, draft), gain
+            gain = sum(chances) - floor * len(chances)
+            if gain > most:
+                best = _Candidate(draft, chances)
+                most = gain
                 if draft.drafter == "prediction":  # So that usage credits the client's prediction.
                     break
         return best
@@ -101,4 +121,4 @@ class Speculator:
 
 
 def _greedy(sequence: Sequence) -> bool:
-    return not sequence.sampling_params.temperature
+    return not sequence.request.sampling_params.temperature

@@ -20,7 +20,7 @@ from triptych.services.gateway.routing import policy
 from triptych.services.gateway.routing.peer_load import PeerLoad
 from triptych.services.gateway.routing.registry import EAGER_POLL_SECONDS
 from triptych.services.lm import events
-from triptych.services.lm.sequence import Sequence
+from triptych.services.lm.sequence import Request, Sequence
 from triptych.services.planning.layout import LOCAL_PREFILL_TOKENS, Layout
 from triptych.services.planning.simulation.clock import Clock, SharedDevice
 from triptych.services.planning.simulation.replicas import (
@@ -201,24 +201,24 @@ class SimulatedCluster:
         request.is_local = bool(start.max_local_prefill)
         has_ticket = start.HasField("ticket")
         is_split = self._layout.prefills is Role.PREFILL
-        sequence = _Sequence(
-            [TOKEN.id] * len(start.tokens),
-            request.items,
-            GREEDY,
-            start.max_length,
+        asked = Request(
+            sampling_params=GREEDY,
+            max_length=start.max_length,
+            items=request.items,
             is_kv_producer=is_split and not has_ticket and not request.is_local,
             is_kv_consumer=has_ticket,
             max_local_prefill=start.max_local_prefill or None,
         )
+        sequence = _Sequence([TOKEN.id] * len(start.tokens), asked)
         sequence.names = request.hashes
         self.calls[sequence] = _SimulatedCall(request, attempt, call, sequence)
         request.calls.append(self.calls[sequence])
-        call.peer.command(partial(call.peer.scheduler.add, sequence))
+        call.peer.engine.add(sequence)
 
     def _close(self, own: _SimulatedCall) -> None:
         del self.calls[own.sequence]
         own.request.calls.remove(own)
-        own.call.peer.command(partial(own.call.peer.scheduler.remove, own.sequence))
+        own.call.peer.engine.remove(own.sequence)
 
     def _on_event(self, replica: SimulatedLm, sequence: Sequence, event: events.Event) -> None:
         """Tells an attempt what a replica's LmStream would."""
@@ -272,8 +272,7 @@ class SimulatedCluster:
     def _end_transfer(self, reader: _SimulatedCall) -> None:
         reader.attempt.on_event(reader.call, PULLED)
         self._send_commands(reader.request, reader.attempt)
-        replica = reader.call.peer
-        replica.command(partial(replica.scheduler.finish_kv_transfer, reader.sequence, TOKEN.id))
+        reader.call.peer.engine.finish_kv_transfer(reader.sequence, TOKEN.id)
 
     def _encode(self, request: SimulatedRequest, units: Collection[Unit]) -> None:
         for unit in units:
@@ -299,5 +298,4 @@ class SimulatedCluster:
 
     def _give_embedding(self, request: SimulatedRequest, unit: Unit) -> None:
         for own in request.calls[:1]:
-            cache = own.call.peer.scheduler.cache.encoder_cache
-            own.call.peer.command(partial(cache.put, unit.mm_hash, True))
+            own.call.peer.engine.put_embedding(unit.mm_hash, True)

@@ -3,17 +3,21 @@
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from triptych.protos.v1.admin_pb2 import EncoderLoad, LmLoad, ReplicaLoad
-from triptych.runners.interface.request import BLOCK_TOKENS, NO_END, SampledToken, ScheduledSequence
+from triptych.runners.interface.kv_cache import KvCacheConfig
+from triptych.runners.interface.request import BLOCK_TOKENS, NO_END, ModelOutput, SampledToken
+from triptych.runners.interface.request_state import Requests
+from triptych.runners.interface.runner import Runner
+from triptych.runners.interface.scheduler_output import SchedulerOutput
 from triptych.services.gateway.routing.peer_load import PeerLoad
 from triptych.services.lm import events
-from triptych.services.lm.cache.block_pool import BlockPool
-from triptych.services.lm.cache.encoder_cache import EncoderCache
 from triptych.services.lm.cache.manager import CacheManager
+from triptych.services.lm.engine import Engine, Events
 from triptych.services.lm.scheduler import Scheduler, SchedulerConfig
 from triptych.services.lm.sequence import Sequence
-from triptych.services.lm.step_stats import quick_rows, step_size
+from triptych.services.lm.step_stats import step_size
 from triptych.services.planning.costs import EncoderCosts, LmCosts
 from triptych.services.planning.simulation.clock import Job, SharedDevice
 from triptych.services.replica.devices import MIN_EMBEDDING_ROWS
@@ -29,7 +33,8 @@ QueuedUnit = tuple[int, Callable[[], None]]  # Its rows, and what to call once i
 class SimulatedEncoder(PeerLoad):
     def __init__(self, costs: EncoderCosts, device: SharedDevice) -> None:
         super().__init__()
-        self._costs, self._device = costs, device
+        self._costs = costs
+        self._device = device
         self._queue: deque[QueuedUnit] = deque()
         self._running = False
         seconds = costs.unit_seconds(costs.typical_rows)
@@ -43,7 +48,8 @@ class SimulatedEncoder(PeerLoad):
     def _next_batch(self) -> None:
         if self._queue and not self._running:
             batch = [self._queue.popleft() for _ in range(self._costs.batch_units) if self._queue]
-            seconds, self._running = self._costs.seconds([rows for rows, _ in batch]), True
+            seconds = self._costs.seconds([rows for rows, _ in batch])
+            self._running = True
             self._device.start(Job(seconds, True, partial(self._end_batch, batch)))
 
     def _end_batch(self, batch: list[QueuedUnit]) -> None:
@@ -54,8 +60,25 @@ class SimulatedEncoder(PeerLoad):
             on_encoded()
 
 
+class _NullRunner(Runner):
+    """Samples TOKEN at once, and computes nothing."""
+
+    def __init__(self, kv_blocks: int) -> None:
+        super().__init__()
+        self.kv_cache = KvCacheConfig(kv_blocks)
+
+    def step(self, batch: Requests, scheduled: SchedulerOutput) -> ModelOutput:
+        return {request.sequence_id: TOKEN for request in batch if request.samples}
+
+    def take_embedding(self, embedding: Any) -> Any:
+        return embedding
+
+    def synchronize(self) -> None:
+        pass
+
+
 class SimulatedLm(PeerLoad):
-    """The engine's loop around the real scheduler and cache manager."""
+    """Drives the real engine, and lets the time of each step pass on a simulated device."""
 
     def __init__(
         self,
@@ -65,68 +88,68 @@ class SimulatedLm(PeerLoad):
     ) -> None:
         """`deliver` gets every event but the tokens in the midst of an answer."""
         super().__init__()
-        self._costs, self._device, self._deliver = costs, device, deliver
-        chunks = costs.prefill_tokens, costs.prefill_tokens_beside_decodes
-        cache = CacheManager(BlockPool(costs.kv_blocks), EncoderCache(MIN_EMBEDDING_ROWS))
-        self.scheduler = Scheduler(SchedulerConfig(costs.max_sequences, *chunks), cache)
-        self._commands: deque[Callable[[], None]] = deque()
-        self._busy, self._repeats = False, 0
+        self._costs = costs
+        self._device = device
+        self._deliver = deliver
+        runner = _NullRunner(costs.kv_blocks)
+        config = SchedulerConfig(
+            costs.max_sequences, costs.prefill_tokens, costs.prefill_tokens_beside_decodes
+        )
+        self.scheduler = Scheduler(config, CacheManager(runner.kv_cache, MIN_EMBEDDING_ROWS))
+        # The engine's clock counts the time that steps would take on a device of their own.
+        self._seconds = 0.0
+        self.engine = Engine(
+            runner, self.scheduler, self._filter, self._wake, lambda: self._seconds
+        )
+        self._busy = False
+        self._repeats = 0  # How many more steps like its first the present job stands for.
         self._run: tuple[Job, float] | None = None  # A job of several steps, and each one's time.
         self.take_report(ReplicaLoad(lm=LmLoad(kv_blocks=costs.kv_blocks, context_length=NO_END)))
 
-    def command(self, command: Callable[[], None]) -> None:
-        """Runs it before the next step."""
-        self._commands.append(command)
+    def _wake(self) -> None:
         if self._run:
             self._repeats -= self._device.shorten(*self._run)
             self._run = None
         if not self._busy:
-            self._next_step()
+            self._begin_step()
 
-    def _next_step(self) -> None:
-        self._busy, step = True, list[ScheduledSequence]()
-        while not step:
-            while self._commands:
-                self._commands.popleft()()
-            step = self.scheduler.schedule()
-            self._flush()
-            if not step and not self._commands:
-                self._busy = False
-                return
-        size = step_size(step)
+    def _begin_step(self) -> None:
+        self._busy = True
+        step = self.engine.begin_step()
+        if step is None:
+            self._busy = False
+            return
+        size = step_size(step.scheduled, step.output)
         seconds = float(self._costs.seconds(*size))
-        if only_decodes := size[0] == size[1] == len(step):
-            self._repeats = 0 if self._commands else self._safe_repeats(step)
-        else:
-            self.scheduler.quick_prefill_tokens = quick_rows(size[0], seconds)
-        job = Job(seconds * (1 + self._repeats), False, partial(self._end_step, step))
-        self._run = (job, seconds) if only_decodes and self._repeats else None
+        self._seconds += seconds
+        sequences = [self.scheduler.sequences[id_] for id_ in step.scheduled.positions]
+        only_decodes = size.rows == size.sampled_rows == len(sequences)
+        self._repeats = self._safe_repeats(sequences) if only_decodes else 0
+        job = Job(seconds * (1 + self._repeats), False, partial(self._end_step, sequences))
+        self._run = (job, seconds) if self._repeats else None
         self._device.start(job)
 
-    def _safe_repeats(self, step: list[ScheduledSequence]) -> int:
+    def _safe_repeats(self, sequences: list[Sequence]) -> int:
         """How often a step of decodes can run again, with no sequence ending or preempted."""
-        sequences = [self.scheduler.sequences[each.sequence_id] for each in step]
-        if any(s.is_kv_producer or not s.num_generated_tokens for s in sequences):
+        if self.engine.commands or any(len(s.tokens) == s.prompt_length for s in sequences):
             return 0
-        left = min(s.max_length - len(s.tokens) for s in sequences) - 2
-        room = BLOCK_TOKENS * (self.scheduler.cache.blocks.available // len(step) - 1)
+        left = min(s.request.max_length - len(s.tokens) for s in sequences) - 2
+        room = BLOCK_TOKENS * (self.scheduler.cache.blocks.available // len(sequences) - 1)
         return max(0, min(left, room, RUN_STEPS))
 
-    def _end_step(self, step: list[ScheduledSequence]) -> None:
-        scheduler, repeats, self._run, self._repeats = self.scheduler, self._repeats, None, 0
-        scheduler.commit(step, {each.sequence_id: TOKEN for each in step if each.sampling_params})
-        for each in step if repeats else ():
-            sequence = scheduler.sequences[each.sequence_id]
-            sequence.tokens += [TOKEN.id] * repeats
-            scheduler.cache.allocate(sequence, len(sequence.tokens) - 1)
-            scheduler.cache.advance(sequence, len(sequence.tokens) - 1)
-        self._flush()
+    def _end_step(self, sequences: list[Sequence]) -> None:
+        cache = self.scheduler.cache
+        self._run = None
+        self.engine.end_step()
+        for sequence in sequences if self._repeats else ():
+            sequence.tokens += [TOKEN.id] * self._repeats
+            cache.allocate(sequence, len(sequence.tokens) - 1)
+            cache.advance(sequence, len(sequence.tokens) - 1)
         # As a poll would tell the router.
-        self.others_kv_blocks = max(0, scheduler.cache.blocks.used - self.kv_blocks)
-        self._next_step()
+        self.others_kv_blocks = max(0, cache.blocks.used - self.kv_blocks)
+        self._begin_step()
 
-    def _flush(self) -> None:
-        outbox, self.scheduler.outbox = self.scheduler.outbox, []
-        for sequence, event in outbox:
+    def _filter(self, news: Events) -> None:
+        for sequence, event in news:
             if type(event) is not events.NewToken or event.first or event.last:
                 self._deliver(self, sequence, event)

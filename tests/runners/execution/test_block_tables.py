@@ -1,5 +1,6 @@
 """The device's copy of a batch and a follower's stay right, though they get only the changes."""
 
+import itertools
 import random
 
 import numpy as np
@@ -11,7 +12,11 @@ from triptych.runners.backends.torch.eager import EagerKernels
 from triptych.runners.execution.block_tables import BlockTables
 from triptych.runners.execution.parallel.follower import _load_batch
 from triptych.runners.execution.parallel.leader import serialize_batch
-from triptych.runners.interface.request import BLOCK_TOKENS, ScheduledSequence, blocks_for
+from triptych.runners.interface.kv_cache import KvKind
+from triptych.runners.interface.request import BLOCK_TOKENS, blocks_for
+from triptych.runners.interface.request_state import RequestState
+from triptych.runners.interface.sampling import SamplingParams
+from triptych.runners.interface.scheduler_output import NewRequest, TableEdit
 
 
 class CountingKernels(EagerKernels):
@@ -24,73 +29,85 @@ class CountingKernels(EagerKernels):
         return tensor
 
 
-def assert_holds(device_batch, seqs, padded):
+def new_request(number):
+    return RequestState(number, NewRequest((), SamplingParams()))
+
+
+def schedule(tables, request, start, end, numbers):
+    """Gives a request new blocks from `start` on, as the scheduler and the runner would."""
+    table = request.tables[KvKind.FULL]
+    first = len(table) if start == request.end else start // BLOCK_TOKENS
+    table[first:] = [next(numbers) for _ in range(first, blocks_for(end))]
+    tables.edit(TableEdit(request.sequence_id, KvKind.FULL, first, table[first:]))
+    request.start = start
+    request.end = end
+
+
+def assert_holds(device_batch, batch, padded):
     row = 0
-    for index, seq in enumerate(seqs):
-        span, table = (
-            slice(row, row := row + len(seq.tokens)),
-            seq.block_table[: blocks_for(seq.end)],
-        )
-        assert device_batch.positions[span].tolist() == list(range(seq.start, seq.end))
-        assert device_batch.visible[span].tolist() == list(range(seq.start + 1, seq.end + 1))
+    for index, request in enumerate(batch):
+        positions = list(range(request.start, request.end))
+        span = slice(row, row + len(positions))
+        row = span.stop
+        table = request.tables[KvKind.FULL]
+        assert device_batch.positions[span].tolist() == positions
+        assert device_batch.visible[span].tolist() == [position + 1 for position in positions]
         [first] = set(device_batch.table_starts[span].tolist())
         assert device_batch.tables[first:][: len(table)].tolist() == table
-        assert device_batch.runs[2 * index :][:2].tolist() == [span.start, len(seq.tokens)]
+        assert device_batch.runs[2 * index :][:2].tolist() == [span.start, len(positions)]
     assert device_batch.positions[row:padded].tolist() == [-1] * (padded - row)
-    assert device_batch.run_count == len(seqs) + padded - row
+    assert device_batch.run_count == len(batch) + padded - row
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_copies_follow_any_change_of_batch_and_tables(seed):
-    chance, (leader, follower) = random.Random(seed), (PagedBatch(70, 3 * 40) for _ in range(2))
-    tables, changes = BlockTables(leader, 3), leader.watch()
-    copies = [DeviceBatch(batch, EagerKernels(1)) for batch in (leader, leader, follower)]
-    last, seqs = {}, []  # Each sequence's last step, and the last step.
+    chance = random.Random(seed)
+    leader, follower = (PagedBatch(70, 3 * 40) for _ in range(2))
+    tables = BlockTables(leader, KvKind.FULL, 3)
+    changes = leader.watch()
+    copies = [DeviceBatch(paged, EagerKernels(1)) for paged in (leader, leader, follower)]
+    requests = list(map(new_request, range(5)))
+    numbers = itertools.count()
+    batch = []
     for _ in range(120):
-        if seqs and all(len(seq.tokens) == 1 for seq in seqs) and chance.random() < 0.7:
-            seqs, lay_out = [seq.next_decode() for seq in seqs], tables.advance
+        if batch and all(r.end - r.start == 1 for r in batch) and chance.random() < 0.7:
+            for request in batch:
+                schedule(tables, request, request.end, request.end + 1, numbers)
+            leader.advance()
         else:
-            seqs, lay_out = [], tables.fill
-            for number in chance.sample(range(5), chance.randint(1, 3)):
-                start, table = (
-                    (last[number].end, last[number].block_table) if number in last else (0, [])
-                )
-                if (
-                    chance.random() < 0.2 or start > 400
-                ):  # Preemption, prefix reuse or wrong drafts.
+            batch = chance.sample(requests, chance.randint(1, 3))
+            for request in batch:
+                start = request.end
+                if chance.random() < 0.2 or start > 400:  # Preemption, reuse or wrong drafts.
                     start = chance.randint(0, min(start, 300))
-                    del table[start // BLOCK_TOKENS :]
-                tokens = [0] * chance.choice([1, 1, 1, 20])
-                seqs.append(ScheduledSequence(number, start, tokens, table, None))
-                seqs[-1].unchanged_blocks = len(table)
-        for seq in seqs:
-            seq.block_table += chance.sample(
-                range(9999), blocks_for(seq.end) - len(seq.block_table)
-            )
-            last[seq.sequence_id] = seq
-        lay_out(seqs)
-        rows = sum(len(seq.tokens) for seq in seqs)
+                schedule(tables, request, start, start + chance.choice([1, 1, 1, 20]), numbers)
+            tables.fill(batch)
+        rows = sum(request.end - request.start for request in batch)
         _load_batch(follower, rows, *serialize_batch(leader, rows, changes))
-        for seq, (_, entries) in zip(seqs, follower.sequences, strict=True):
-            assert follower.block_tables[entries].tolist() == seq.block_table
+        for request, (_, entries) in zip(batch, follower.sequences, strict=True):
+            assert follower.block_tables[entries].tolist() == request.tables[KvKind.FULL]
         for copy in chance.sample(copies, 2):  # Not every program runs in every step.
-            copy.upload(rows, padded := rows + chance.choice([0, 0, 3]))
-            assert_holds(copy, seqs, padded)
+            padded = rows + chance.choice([0, 0, 3])
+            copy.upload(rows, padded)
+            assert_holds(copy, batch, padded)
 
 
 def test_what_a_decode_step_sends_does_not_grow_with_the_context():
     def sent(context):
-        batch, kernels = PagedBatch(context, blocks_for(context) + 2), CountingKernels()
-        tables, changes = BlockTables(batch, 1), batch.watch()
-        layers = [DeviceBatch(batch, kernels) for _ in range(3)]  # As in the transformers tier.
-        seq = ScheduledSequence(0, context - 1, [0], list(range(blocks_for(context) + 2)), None)
-        for _ in range(2):
+        paged = PagedBatch(context, blocks_for(context) + 2)
+        kernels = CountingKernels()
+        tables = BlockTables(paged, KvKind.FULL, 1)
+        changes = paged.watch()
+        layers = [DeviceBatch(paged, kernels) for _ in range(3)]  # As in the transformers tier.
+        request = new_request(0)
+        request.end = context - 1
+        for start in (context - 1, context):
             kernels.uploads.clear()
-            tables.fill([seq])
+            schedule(tables, request, start, start + 1, itertools.count())
+            tables.fill([request])
             for layer in layers:
                 layer.upload(1, 1)
-            _, to_followers, _ = serialize_batch(batch, 1, changes)
-            seq = seq.next_decode()
+            _, to_followers, _ = serialize_batch(paged, 1, changes)
         return kernels.uploads, [len(entries) for _, entries in to_followers]
 
     assert sent(32) == sent(8192) == ([2 * (5 + 1)], [4])

@@ -7,14 +7,16 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpLayer
 
+from support import steps
 from support.cluster import local_cluster, question, tokens_of
 from support.tiny import picture
 from triptych.runners.backends.cpu.selection import open_cpu_kernels
 from triptych.runners.execution import speculation
 from triptych.runners.execution.lm_runner import LmRunner
-from triptych.runners.interface.request import DraftCosts, ScheduledSequence
+from triptych.runners.interface.request import DraftCosts
 from triptych.runners.interface.runner import RunnerConfig
 from triptych.runners.interface.sampling import SamplingParams
+from triptych.runners.interface.scheduler_output import NewRequest
 from triptych.runners.models.registry import open_model
 
 PUBLISHED_NAMES = {
@@ -58,27 +60,25 @@ def test_drafts_match_transformers_through_chunks_and_accepted_drafts(with_head)
     runner = LmRunner(open_model(str(folder)), open_cpu_kernels(2, "float32"), config)
     costs = runner.measure_draft_costs()
     assert costs.mtp_head is not None and costs.row > 0
-    runner.state.add_request(0, [])
+    assert (costs.tile_rows > 1) == (runner.kernels.name == "amx")
+    prompt = NewRequest(tuple(range(30, 55)), SamplingParams())
 
-    def step(tokens, start, end, drafts=()):
-        params = SamplingParams() if end == len(tokens) else None
-        seq = ScheduledSequence(0, start, [*tokens[start:end], *drafts], range(4), params, tokens)
-        seq.drafts, seq.wants_draft = len(drafts), True
-        return runner.step([seq], {}).get(0)
-
-    tokens, found = list(range(30, 55)), []
-    runner.copy_state(None, 0)
-    step(tokens, 0, 9)
-    for start in (9, *range(25, 40)):
-        sampled = step(tokens, start, len(tokens))
-        tokens.append(sampled.id)
-        found.append(sampled.next_draft)
+    steps.start(runner, prompt)
+    steps.step(runner, range(9))
+    sampled = [steps.step(runner, range(9, 25), mtp_ids=[0])[0]]
+    for start in range(25, 40):
+        sampled.append(
+            steps.step(runner, range(start, start + 1), [sampled[-1].id], mtp_ids=[0])[0]
+        )
+    tokens = [*prompt.tokens, *(token.id for token in sampled)]
+    found = [token.next_draft for token in sampled]
     assert found == expected(tokens)[24:]
     assert len(set(found)) > 5
 
-    runner.copy_state(None, 0)
-    step(tokens, 0, 24)
-    *accepted, last = step(tokens[:25], 24, 25, [*tokens[25:28], tokens[28] ^ 1, 5])
+    steps.start(runner, prompt)
+    steps.step(runner, range(24))
+    drafts = {0: [*tokens[25:28], tokens[28] ^ 1, 5]}
+    *accepted, last = steps.step(runner, range(24, 30), drafts=drafts, mtp_ids=[0])[0]
     assert ([t.id for t in accepted], last.id, last.next_draft) == (
         tokens[25:28],
         tokens[28],

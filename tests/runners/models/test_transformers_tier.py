@@ -49,7 +49,7 @@ def test_a_rope_that_changes_with_length_is_served_up_to_that_length(tmp_path):
 
 @pytest.mark.parametrize("precision", ["bfloat16", "int8", "int4"])
 def test_it_starts_in_every_precision(architecture, precision):
-    assert load_lm(architecture("llama4_text")[0], precision).window_pool.window.chunked
+    assert load_lm(architecture("llama4_text")[0], precision).kv_cache.window.window.chunked
 
 
 @pytest.mark.parametrize(("name", "form"), [("mixtral", "awq"), ("llama4_text", "float channel")])

@@ -5,90 +5,169 @@ import random
 import pytest
 
 from support.drafts import UnreliableDrafter
-from support.scheduler_harness import Harness, inputs_of, next_token, request, right_tokens
-from triptych.runners.interface.request import (
-    BLOCK_TOKENS,
-    AttentionWindow,
-    DraftCosts,
-    WindowPool,
+from support.scheduler_harness import (
+    UNIT_ROWS,
+    Harness,
+    inputs_of,
+    next_token,
+    request,
+    right_tokens,
 )
-from triptych.services.lm.events import (
-    EmbeddingsExpected,
-)
+from triptych.runners.interface.kv_cache import CrossBlocks, RecurrentPool, WindowPool
+from triptych.runners.interface.request import BLOCK_TOKENS, AttentionWindow, DraftCosts
 from triptych.services.lm.speculation import speculator
+from triptych.services.lm.speculation.drafters import Draft
+
+PARTS = [[1] * 16, [2] * 23, [3], [4] * 9, b"a", b"b", b"cd"]
+
+
+def random_harness(rng, kinds, drafts):
+    budget = (rng.choice([1, 3, 8]), rng.choice([1, 7, 64]), 5)
+    blocks = rng.choice([10, 14, 40])
+    caches = {}
+    if "cross" in kinds:
+        blocks += 10
+        caches["cross"] = CrossBlocks(UNIT_ROWS)
+    if "recurrent" in kinds:
+        caches["recurrent"] = RecurrentPool(rng.choice([1, 3, 12]))
+    if "windowed" in kinds:
+        window = AttentionWindow(rng.choice([5, 16, 35]), chunked=rng.random() < 0.2)
+        step_tokens = budget[1] + UNIT_ROWS
+        least = min(blocks, (window.tokens + step_tokens) // BLOCK_TOKENS + 2)
+        caches["window"] = WindowPool(window, least + rng.choice([0, 3, 30]), step_tokens)
+    costs = DraftCosts(0.01) if drafts else None
+    return Harness(blocks, rng.choice([10, 45, 500]), budget, costs, **caches)
+
+
+def random_request(rng, kinds, role, priority):
+    is_consumer = role == "decode" and rng.random() < 0.7
+    return request(
+        *rng.choices(PARTS, k=rng.randint(1, 5)),
+        [5],
+        answer=rng.randint(1, 40) + is_consumer,
+        cross="cross" in kinds,
+        bidirectional="windowed" in kinds,
+        priority=priority,
+        # A stop token ends a sequence while the step after it may already be running.
+        stop_tokens=frozenset([2] if rng.random() < 0.3 else []),
+        is_kv_producer=role == "prefill",
+        is_kv_consumer=is_consumer,
+        max_local_prefill=20 if role == "decode" and not is_consumer else None,
+    )
 
 
 @pytest.mark.parametrize(
     ("role", "drafts"), [("lm", 0), ("prefill", 0), ("decode", 0), ("lm", 1), ("decode", 1)]
 )
-@pytest.mark.parametrize("kind", ["spliced", "cross", "recurrent", "windowed"])
+@pytest.mark.parametrize(
+    "kinds", ["spliced", "cross", "recurrent", "windowed", "windowed, recurrent"]
+)
 @pytest.mark.parametrize("seed", range(40))
-def test_any_interleaving_keeps_the_books_and_the_answers(seed, kind, role, drafts, monkeypatch):
+def test_any_interleaving_keeps_the_books_and_the_answers(seed, kinds, role, drafts, monkeypatch):
     rng = random.Random(seed)
     drafter = UnreliableDrafter(right_tokens, seed)
     monkeypatch.setattr(speculator, "drafters_for", lambda _: [drafter])
-    budget = (rng.choice([1, 3, 8]), rng.choice([1, 7, 64]), 5)
-    blocks = rng.choice([10, 14, 40]) + 10 * (kind == "cross")
-    slots = rng.choice([1, 3, 12]) * (kind == "recurrent")
-    media, window = rng.choice([10, 45, 500]), None
-    if kind == "windowed":
-        size, step_tokens = rng.choice([5, 16, 35]), budget[1] + 20
-        least = min(blocks, (size + step_tokens) // BLOCK_TOKENS + 2)
-        window = AttentionWindow(size, chunked=seed % 5 == 0)
-        window = WindowPool(window, least + rng.choice([0, 3, 30]), step_tokens)
-    harness = Harness(blocks, media, budget, slots, drafts and DraftCosts(0.01), window)
-    parts = [[1] * 16, [2] * 23, [3], [4] * 9, b"a", b"b", b"cd"]
-    options = {
-        "cross": kind == "cross",
-        "bidirectional": kind == "windowed",
-        "is_kv_producer": role == "prefill",
-        "is_kv_consumer": role == "decode",
-    }
-    wanted = {}
+    harness = random_harness(rng, kinds, drafts)
+    runner = harness.runner
+    wanted = []
     for _ in range(150):
-        action, options["priority"] = rng.random(), rng.randint(-1, 1) * (seed % 2)
+        action = rng.random()
         if action < 0.15:
-            prompt = rng.choices(parts, k=rng.randint(1, 5))
-            # A stop token ends a sequence while the step after it may already be running.
-            options["stop_tokens"] = frozenset([2] * (rng.random() < 0.3))
-            options["grammar_matcher"] = object() if rng.random() < 0.05 else None
-            if role == "decode":
-                options["is_kv_consumer"] = rng.random() < 0.7
-                options["max_local_prefill"] = None if options["is_kv_consumer"] else 20
-            answer = rng.randint(1, 40) + options["is_kv_consumer"]
-            sequence = request(*prompt, [5], answer=answer, **options)
-            wanted[harness.add(sequence)] = len(sequence.tokens)
+            priority = rng.randint(-1, 1) if seed % 2 else 0
+            wanted.append(harness.add(random_request(rng, kinds, role, priority)))
         elif action < 0.18 and wanted:
-            cancelled = rng.choice(list(wanted))
-            harness.scheduler.remove(cancelled)
-            del wanted[cancelled]
+            harness.remove(wanted.pop(rng.randrange(len(wanted))))
         elif action < 0.2 and wanted:
-            harness.step(failing := rng.choice(list(wanted)))
+            failing = rng.choice(wanted)
+            harness.step(failing)
             if failing not in harness.done and failing.id not in harness.scheduler.sequences:
-                del wanted[failing]
+                wanted.remove(failing)
         elif action < 0.45 and harness.pending:
             harness.deliver(rng.randrange(len(harness.pending)))
         else:
             harness.step(ahead=rng.choice([0, 1, 20]))
-    harness.settle(ahead=20 * (seed % 3 == 0))
-    assert role != "decode" or not harness.asked
-    if not drafts:  # Whatever has happened before, a lone answer runs ahead, except on prefill.
-        harness.steps_ahead = 0
-        harness.add(request([6] * 3, answer=9, is_kv_producer=role == "prefill"))
-        harness.settle(ahead=20)
-        assert bool(harness.steps_ahead) == (role != "prefill")
-    assert bool(harness.accepted) == bool(drafts and slots != 1)
-    assert harness.rejected or not drafts or slots
+    harness.settle(ahead=0 if seed % 3 else 20)
+    if role == "decode":
+        assert not harness.asked
 
-    assert not harness.scheduler.sequences
-    assert harness.cache.blocks.used == harness.cache.encoder_cache.pinned_size == 0
-    for sequence, prompt in wanted.items():
+    # Whatever has happened before, a lone answer runs ahead or has drafts, as far as it can.
+    runner.steps_ahead = runner.accepted = runner.rejected = 0
+    monkeypatch.setattr(speculator, "drafters_for", lambda _: [ThirdIsWrong()])
+    harness.add(request([6] * 3, answer=9, is_kv_producer=role == "prefill"))
+    harness.settle(ahead=0 if drafts else 20)
+    assert bool(runner.steps_ahead) == (role != "prefill" and not drafts)
+    has_spare_slot = runner.kv_cache.recurrent != RecurrentPool(1)
+    assert bool(runner.accepted) == bool(runner.rejected) == bool(drafts and has_spare_slot)
+
+    assert not harness.scheduler.sequences and not runner.requests
+    assert not any(manager.pool.used for manager in harness.cache.managers)
+    assert not harness.cache.encoder_cache.pinned_size
+    for sequence in wanted:
         assert sequence in harness.done
-        assert sequence.cached_tokens < prompt + sequence.is_kv_consumer
-        inputs = inputs_of(sequence, sequence.tokens)
-        assert all(inputs[at] == next_token(inputs[:at]) for at in range(prompt, len(inputs)))
-        assert len(inputs) <= sequence.max_length
-        assert not sequence.stop_tokens & set(inputs[prompt + sequence.is_kv_consumer : -1])
+        assert sequence.cached_tokens < sequence.prompt_length
+        inputs = inputs_of(sequence.request.items, sequence.tokens)
+        answer = range(sequence.prompt_length - sequence.request.is_kv_consumer, len(inputs))
+        assert all(inputs[at] == next_token(inputs[:at]) for at in answer)
+        assert len(inputs) <= sequence.request.max_length
+        assert not sequence.request.stop_tokens & set(inputs[sequence.prompt_length : -1])
+
+
+class ThirdIsWrong:
+    def propose(self, sequence):
+        right = right_tokens(sequence)
+        return Draft("third", [next(right), next(right), next(right) + 1], 64)
+
+
+def test_a_prefix_is_resumed_only_where_both_a_window_and_a_snapshot_are_cached():
+    window = WindowPool(AttentionWindow(32), 100, 64)
+    harness = Harness(window=window, recurrent=RecurrentPool(8))
+    first = harness.add(request([1] * 600, answer=1))  # It has snapshots at 256, 512 and 592.
+    harness.settle()
+
+    def cached_tokens():
+        later = request([1] * 590, [2])
+        return harness.cache._resumable(later, later.block_hashes) * BLOCK_TOKENS
+
+    assert cached_tokens() == 512
+    pool = harness.cache.managers[1].pool
+    lost = pool.find(first.block_hashes[512 // BLOCK_TOKENS - 1])
+    pool._evictable.move_to_end(lost, last=False)
+    pool.free([pool.allocate() for _ in range(len(pool._free_blocks) + 1)])
+    assert cached_tokens() == 256
+    later = harness.add(request([1] * 590, [2]))
+    harness.settle()
+    assert later in harness.done and later.cached_tokens >= 256
+
+
+@pytest.mark.parametrize("recurrent", [None, RecurrentPool(8)])
+@pytest.mark.parametrize("ahead", [0, 20])
+def test_a_step_that_raises_fails_only_its_culprit_unless_state_has_moved_on(recurrent, ahead):
+    harness = Harness(recurrent=recurrent)
+    good, bad = (harness.add(request([token] * 3, answer=9)) for token in (1, 2))
+
+    def step(batch, scheduled, real=harness.runner.step):
+        if any(state.sequence_id == bad.id and state.start > 5 for state in batch):
+            raise RuntimeError("poisoned")
+        return real(batch, scheduled)
+
+    harness.runner.step = step
+    harness.settle(ahead)
+    assert harness.done == ([] if recurrent else [good])
+    assert bad.num_generated_tokens == 4 and not harness.scheduler.sequences
+
+
+def test_a_step_of_decodes_carries_only_new_tokens_and_new_blocks():
+    harness = Harness(blocks=200)
+    sequence = harness.add(request([1] * 2000, answer=40))
+    while not sequence.num_generated_tokens:
+        harness.step()
+    for start in range(2000, 2020):
+        scheduled = harness.engine.begin_step().scheduled
+        assert scheduled.new_tokens == [(sequence.id, sequence.tokens[start])]
+        edits = [(edit.first, len(edit.blocks)) for edit in scheduled.table_edits]
+        assert edits == ([] if start % BLOCK_TOKENS else [(start // BLOCK_TOKENS, 1)])
+        assert not scheduled.new_requests and not scheduled.finished_ids
+        harness.engine.end_step()
 
 
 def test_a_window_frees_old_blocks_and_a_prefix_needs_only_its_last_window():
@@ -109,7 +188,7 @@ def test_priority_orders_admission_prefill_and_preemption():
     while background.num_generated_tokens < 3:
         harness.step()
     normal, urgent = (harness.add(request([n + 5] * 40, priority=n)) for n in (0, -1))
-    assert [chunk.sequence_id for chunk in harness.step()] == [urgent.id]
+    assert list(harness.step()) == [urgent.id]
     assert (background.preempted, normal.preempted) == (True, False)
     harness.settle()
     assert harness.done == [urgent, normal, background]
@@ -155,8 +234,8 @@ def test_requests_that_arrive_together_share_their_prefill():
     harness, num_computed_tokens = Harness(), 0
     for ending in range(4):
         harness.add(request([1] * 320, [ending], answer=1))
-    while chunks := harness.step():
-        num_computed_tokens += sum(len(chunk.tokens) for chunk in chunks)
+    while positions := harness.step():
+        num_computed_tokens += sum(map(len, positions.values()))
     assert num_computed_tokens == 320 + 4
 
 
@@ -165,12 +244,12 @@ def test_a_long_prompt_neither_stalls_streams_nor_holds_up_a_short_one():
     stream = harness.add(request([1], answer=100))
     harness.step()
     long, short = harness.add(request([2] * 900)), harness.add(request([3] * 6))
-    sizes = {chunk.sequence_id: len(chunk.tokens) for chunk in harness.step()}
+    sizes = {id_: len(positions) for id_, positions in harness.step().items()}
     assert sizes == {stream.id: 1, short.id: 6, long.id: 10}
 
 
 def test_recurrent_state_resumes_after_a_file_and_at_a_prompts_end():
-    harness = Harness(slots=8)
+    harness = Harness(recurrent=RecurrentPool(8))
     harness.add(request([1] * 20, b"a", [2] * 60))
     harness.settle()
     later = [
@@ -183,10 +262,10 @@ def test_recurrent_state_resumes_after_a_file_and_at_a_prompts_end():
 
 
 def test_a_snapshot_is_never_taken_of_a_state_that_has_run_ahead():
-    harness = Harness(slots=8)
+    harness = Harness(recurrent=RecurrentPool(8))
     first = harness.add(request([1] * 250, answer=20))
     harness.settle(ahead=20)
-    assert harness.steps_ahead
+    assert harness.runner.steps_ahead
     later = harness.add(request(first.tokens))
     harness.settle()
     assert later.cached_tokens == 256
@@ -199,11 +278,20 @@ def test_a_sequence_that_waits_for_blocks_already_names_its_missing_units():
     harness.add(request([2] * 100, answer=20))
     harness.step()
     waiting = harness.add(request(b"a", [1] * 20, b"b", b"c", [3]))
-    [(_, event)] = harness.scheduler.outbox
-    assert isinstance(event, EmbeddingsExpected)
-    assert [unit.mm_hash for unit in event.units] == [b"b", b"c"]
     harness.step()
+    assert harness.expected == [b"a", b"b", b"c"]
     assert harness.scheduler.waiting == [waiting]
+
+
+def test_a_consumer_takes_no_loan_from_a_sequence_that_waits_for_media():
+    harness = Harness(blocks=6)
+    harness.add(request([1] * 64, b"a", [2]))
+    harness.step()
+    consumer = harness.add(request([3] * 70, is_kv_consumer=True))
+    harness.step()
+    assert harness.scheduler.waiting == [consumer]
+    harness.settle()
+    assert consumer in harness.done
 
 
 def test_prefill_announces_each_chunks_blocks_but_none_while_it_waits_for_media():

@@ -26,7 +26,6 @@ async def session(cluster):
 def start(cluster, call, tokens, **changes):
     fields = {"tokens": [5, 6, call], "max_length": 3 + tokens}
     fields["compatibility_id"] = cluster.replica("lm").status().compatibility_id
-    fields["sampling_params"] = {"top_p": 1, "repetition_penalty": 1}
     return lm_pb2.LmCommand(call=call, start=fields | changes)
 
 

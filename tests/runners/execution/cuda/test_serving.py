@@ -4,7 +4,7 @@ import grpc
 import pytest
 import torch
 
-from support import packing
+from support import packing, steps
 from support.adapters import write_adapter
 from support.cluster import local_cluster, question, tokens_of
 from support.drafts import UnreliableDrafter
@@ -85,11 +85,12 @@ def test_decoding_replays_padded_graphs_and_runs_ahead(gpu, text_model, monkeypa
         replay = record(self, work)
         return lambda: (replays.append(work.args), replay())
 
-    def step(self, seqs, media, real=GpuRunner.step):
-        fed.extend(seq.tokens[0] for seq in seqs if seq.grammar_matcher)
-        return real(self, seqs, media)
+    def step(self, batch, scheduled, real=GpuRunner.step):
+        ahead.extend(request.is_ahead for request in batch if request.grammar_matcher)
+        return real(self, batch, scheduled)
 
-    replays, fed = [], []
+    replays = []
+    ahead = []
     monkeypatch.setattr(type(gpu), "capture", capture)
     monkeypatch.setattr(GpuRunner, "step", step)
     own = [question(text, max_tokens=8) for text in "ABC"]
@@ -97,7 +98,7 @@ def test_decoding_replays_padded_graphs_and_runs_ahead(gpu, text_model, monkeypa
     ours = answers(text_model, {"lm": GPU}, own, kv_cache_mb=None)  # Sized by a profiling run.
     assert ours == answers(text_model, {"lm": {}}, own)
     assert (4,) in replays, "three sequences take the graph of four"
-    assert -1 in fed, "a step with a grammar was queued before the host had the last one's tokens"
+    assert any(ahead), "a step with a grammar was queued before the host had the last one's tokens"
 
 
 @slow
@@ -105,7 +106,7 @@ def test_a_faulty_sampler_is_found_at_start_and_left_out(text_model, monkeypatch
     from triptych.runners.execution.cuda import sampler_check
 
     monkeypatch.setattr(sampler_check, "_passed", set())
-    monkeypatch.setattr(sampling, "seeded_bits", lambda seqs: [0] * len(seqs))
+    monkeypatch.setattr(sampling, "seeded_bits", lambda row: bytes(8))
     own, settings = [question("A", max_tokens=3, temperature=2, seed=1)], {"max_sequences": 1}
     assert answers(text_model, {"lm": GPU}, own, **settings) == answers(text_model, {"lm": {}}, own)
     assert "its tokens differ from the host's" in caplog.text
@@ -115,10 +116,10 @@ def test_a_lack_of_memory_fails_one_request(text_model):
     with local_cluster(text_model, pools={"lm": GPU}, **SMALL) as cluster:
         runner, small = cluster.service("lm").runner, question("A", max_tokens=4)
 
-        def compute(seqs, media, real=runner.compute):
-            if any(len(seq.history) > 40 for seq in seqs):
+        def compute(batch, scheduled, real=runner.compute):
+            if any(len(request.history) > 40 for request in batch):
                 raise torch.OutOfMemoryError("CUDA out of memory")
-            return real(seqs, media)
+            return real(batch, scheduled)
 
         expected, runner.compute = tokens_of(cluster.generate(small)), compute
         calls = [cluster.generate.future(r) for r in (small, question("x" * 50), small)]
@@ -130,17 +131,17 @@ def test_a_lack_of_memory_fails_one_request(text_model):
 def test_a_step_never_waits_for_the_device(gpu, text_model):
     from triptych.runners.backends.cuda.kernels import GpuKernels
     from triptych.runners.execution.cuda.lm_runner import GpuRunner
-    from triptych.runners.interface.request import ScheduledSequence
     from triptych.runners.interface.runner import RunnerConfig
     from triptych.runners.interface.sampling import SamplingParams
+    from triptych.runners.interface.scheduler_output import NewRequest
 
     runner = GpuRunner(open_model(str(text_model)), GpuKernels(gpu, "bfloat16"), RunnerConfig(4))
-    runner.state.add_request(0, [])
     params = SamplingParams(1.0, 5, 0.9, top_logprobs=2, repetition_penalty=1.1)
+    steps.start(runner, NewRequest((5, 6), params))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        runner.step([ScheduledSequence(0, 0, [5, 6], [0], params, [5, 6])], {})
-        pending = runner.step([ScheduledSequence(0, 2, [-1], [0], params, [5, 6])], {})
+        steps.step(runner, range(2))
+        pending = steps.step(runner, range(2, 3), is_ahead=True)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert pending[0].logprob <= 0

@@ -4,7 +4,7 @@ import pytest
 
 from triptych.runners.interface.request import MAX_DRAFTS, DraftCosts
 from triptych.runners.interface.sampling import SamplingParams
-from triptych.services.lm.sequence import Sequence
+from triptych.services.lm.sequence import Request, Sequence
 from triptych.services.lm.speculation.drafters import NgramDrafter, PredictionDrafter
 from triptych.services.lm.speculation.speculator import Speculator
 
@@ -12,7 +12,9 @@ PASSAGE = list(range(100, 200))
 
 
 def sequence(*tokens, **options):
-    return Sequence(list(tokens), (), SamplingParams(answer_start=len(tokens)), 10_000, **options)
+    return Sequence(
+        list(tokens), Request(SamplingParams(answer_start=len(tokens)), 10_000, **options)
+    )
 
 
 def test_the_longest_earlier_match_is_continued():
@@ -31,9 +33,9 @@ def test_a_loop_is_drafted_past_the_end_of_the_text():
 
 
 def test_a_prediction_is_found_again_after_an_edit_at_the_next_place_that_fits():
-    own = sequence(50, prediction=[1, 2, 3, 4, 5, 1, 2, 6, 1, 2, 7])
+    own = sequence(50, prediction=(1, 2, 3, 4, 5, 1, 2, 6, 1, 2, 7))
     drafter = PredictionDrafter(own)
-    assert drafter.propose(own).tokens == own.prediction
+    assert drafter.propose(own).tokens == list(own.request.prediction)
     own.tokens += [1, 2, 3]
     assert drafter.propose(own).tokens[0] == 4
     own.tokens += [40]
@@ -57,12 +59,14 @@ def test_fewer_tokens_are_drafted_as_rows_cost_more_or_the_batch_grows():
 
 
 def test_a_doubtful_draft_fills_a_tile_of_rows_but_does_not_open_one():
-    def rows(others):
+    def rows(others, **tiles):
         doubtful = sequence(*PASSAGE, *PASSAGE[:2])
-        drafts = Speculator(DraftCosts(0.02)).choose([doubtful], 1 + others)
+        drafts = Speculator(DraftCosts(0.02, **tiles)).choose([doubtful], 1 + others)
         return 1 + others + sum(len(draft.tokens) for draft in drafts.values())
 
-    assert rows(14) == rows(15) == 16
+    tiles = {"tile_rows": 16, "opening_rows": 10}
+    assert rows(14, **tiles) == rows(15, **tiles) == 16
+    assert rows(15) > 16, "a back end without tiles has no such edge"
 
 
 @pytest.mark.parametrize("right", [True, False])
