@@ -12,16 +12,16 @@ from triptych.runners.interface.errors import SetupError
 from triptych.services.cli import flags
 from triptych.services.cli.lifecycle import announce, console, follow, say_ready
 from triptych.services.config.file import read_config
+from triptych.services.config.spelling import spell
 
 File = Annotated[Path, typer.Argument(help="A cluster's config.")]
 
 
 def check(file: File) -> None:
     """Check a config without its model, and print it with every default filled in."""
-    fields = read_config(file).model_dump(mode="json", exclude_none=True)
-    ordered = {"version": fields["version"]} | fields
+    fields = spell(read_config(file), exclude_none=True)
     # The output is UTF-8 in any locale, since a config is read as that.
-    yaml.safe_dump(ordered, sys.stdout.buffer, sort_keys=False, allow_unicode=True, encoding="utf8")
+    yaml.safe_dump(fields, sys.stdout.buffer, sort_keys=False, allow_unicode=True, encoding="utf8")
 
 
 def deploy(
@@ -40,18 +40,24 @@ def deploy(
     deployment = Deployment(ray_address)
     if not deployment.exists():
         check_ports(config)
-    code, deadline = code_digest(), time.monotonic() + timeout
+    code = code_digest()
+    deadline = time.monotonic() + timeout
     # `ray up` updates the workers after the head, and nothing may be replaced until it has.
-    if behind := deployment.nodes_behind(code) if deployment.exists() else []:
+    behind = deployment.nodes_behind(code) if deployment.exists() else []
+    if behind:
         console.print(f"Waiting for {', '.join(behind)} to get the same Triptych")
-    while behind and (behind := deployment.nodes_behind(code, behind)):
+    while behind:
         if time.monotonic() > deadline:
             raise SetupError(f"nothing was changed: {', '.join(behind)} has another Triptych")
         time.sleep(3)
-    pending, said = PendingRelease(config), ""
+        behind = deployment.nodes_behind(code, behind)
+    pending = PendingRelease(config)
+    said = ""
     while not (release := pending.poll()):
-        if (reason := pending.waits_for()) != said:
-            console.print(f"Not starting yet: {(said := reason)}")
+        reason = pending.waits_for()
+        if reason != said:
+            console.print(f"Not starting yet: {reason}")
+            said = reason
         if time.monotonic() > deadline:
             raise SetupError(f"nothing was changed in {timeout:g} s: {reason}")
         time.sleep(0.2)

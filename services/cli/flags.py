@@ -11,7 +11,7 @@ import typer
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.precision import Precision
 from triptych.services.config.file import read_config
-from triptych.services.config.schema import Config
+from triptych.services.config.schema import ClusterConfig
 from triptych.services.config.settings import Settings
 from triptych.services.config.topology import Device
 from triptych.services.config.validation import parse_config
@@ -90,7 +90,7 @@ ApiKeys = Annotated[
 RayAddress = Annotated[str, typer.Option(help="A running Ray cluster. Run this on its head.")]
 
 
-def config_from(context: typer.Context, file: Path | None) -> Config:
+def config_from(context: typer.Context, file: Path | None) -> ClusterConfig:
     """Builds the config from the file, and each command parameter that is named for a setting."""
     given = {
         name: value
@@ -113,13 +113,20 @@ def config_from(context: typer.Context, file: Path | None) -> Config:
         os.environ[API_KEY] = ",".join(keys)
     config = read_config(file, given) if file else parse_config(given)
     if revision := context.params.get("revision"):
-        if Path(config.model).is_dir():
-            raise SetupError("--revision is for a hub model, and not for a folder")
         if given.get("model", "").partition("@")[2] not in ("", revision):
-            raise SetupError(f"--revision {revision} is not the revision in {config.model}")
-        config = config.model_copy(update={"model": f"{config.model.partition('@')[0]}@{revision}"})
+            raise SetupError(f"--revision {revision} is not the revision in {given['model']}")
+        config = _at_revision(config, revision)
     configure_logging(config.log_format)
     return config
+
+
+def _at_revision(config: ClusterConfig, revision: str) -> ClusterConfig:
+    """Flags override the top level's keys, so the revision is that of the model written there."""
+    model, *others = config.models
+    if model.key or Path(model.model).is_dir():
+        raise SetupError("--revision is for a hub model, and not for a folder")
+    source = f"{model.model.partition('@')[0]}@{revision}"
+    return config.with_models(model.model_copy(update={"model": source}), *others)
 
 
 def _by_key(models: Sequence[str]) -> dict[str, str]:

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from triptych.runners.interface.errors import SetupError
 from triptych.services.client.clients import TLS_SCHEME
-from triptych.services.config.schema import Config
+from triptych.services.config.schema import ClusterConfig
 from triptych.services.config.settings import LOOPBACK, join_address
 from triptych.services.config.topology import PoolState, Role
 from triptych.services.runtime.heap import freezing_gc
@@ -79,10 +79,12 @@ def follow(
     poll: Callable[[], "ClusterProgress"], timeout: float = math.inf, began: float = 0
 ) -> "ClusterProgress":
     """Prints the pools' progress until the cluster has settled. Raises SetupError."""
-    began, before = began or time.monotonic(), dict[str, str]()
+    began = began or time.monotonic()
+    before: dict[str, str] = {}
     with console.status("Starting", refresh_per_second=4) as spinner:
         while True:
-            progress, seconds = poll(), time.monotonic() - began
+            progress = poll()
+            seconds = time.monotonic() - began
             if progress.all_failed:
                 raise SetupError(failures(progress))
             for name in before.keys() - progress.unsettled.keys():
@@ -107,27 +109,27 @@ def failures(progress: "ClusterProgress") -> str:
     return "; ".join(f"{name}: {cause}" for name, cause in progress.failed_models.items())
 
 
-def gateway_address(config: Config) -> str:
+def gateway_address(config: ClusterConfig) -> str:
     host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(config.host, config.host)
     return join_address(host, config.grpc_port)
 
 
-def announce(config: Config, where: str) -> None:
-    console.print(f"Starting {', '.join(config.all_pools())} {where}")
-    for name, pool in config.pools.items():
+def announce(config: ClusterConfig, where: str) -> None:
+    console.print(f"Starting {', '.join(map(str, config.pools))} {where}")
+    for name, pool in config.shared_pools.items():
         may_move = pool.role is Role.GATEWAY and (pool.labels or pool.resources)
         if may_move and config.host == LOOPBACK:
             warning = f"{name} may be placed on another node, yet its host is {LOOPBACK}"
             console.print(f"warning: {warning}")
 
 
-def say_ready(config: Config, progress: "ClusterProgress") -> None:
-    names = (model.name for model in config.by_model().values())
+def say_ready(config: ClusterConfig, progress: "ClusterProgress") -> None:
+    names = (model.name for model in config.models)
     if progress.failed_models:
         console.print(f"warning: {failures(progress)}")
     console.print(f"Ready: {', '.join(n for n in names if n not in progress.failed_models)}")
     for address in progress.gateways or [gateway_address(config)]:
-        secure = "s" if config.tls else ""
-        http = f"http{secure}://{address.rpartition(':')[0]}:{config.http_port}"
-        grpc = f"{secure and TLS_SCHEME}{address}"
+        scheme = "https" if config.tls else "http"
+        http = f"{scheme}://{address.rpartition(':')[0]}:{config.http_port}"
+        grpc = TLS_SCHEME + address if config.tls else address
         console.print(f"  OpenAI  {http}/v1\n  gRPC    {grpc}\n  Status  {http}/")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 import yaml
@@ -218,15 +218,12 @@ def _profile_here(context: typer.Context, name: str, device: Device, degree: int
 
     if not re.fullmatch(NODE_NAME, name):
         raise SetupError("--name takes small letters, digits, dots and hyphens, a letter first")
+    config = flags.config_from(context, None)
     # Drafts would hide what a step costs, and how many are accepted depends on the text.
-    own: dict[str, Any] = {
-        "grpc_port": 0,
-        "http_port": 0,
-        "log_requests": False,
-        "speculate": "off",
-    }
-    config = flags.config_from(context, None).model_copy(update=own)
-    if Task.GENERATE not in check_model(config).tasks:
+    served = config.models[0].model_copy(update={"speculate": "off"})
+    own = {"grpc_port": 0, "http_port": 0, "log_requests": False, "models": [served]}
+    config = config.model_copy(update=own)
+    if Task.GENERATE not in check_model(served).tasks:
         raise SetupError("only a model that generates text can be planned; `slo` sizes any model")
     config = complete_config(config, Topology.EPD, 1, device, degree)
     with _progress() as report:

@@ -9,9 +9,9 @@ import typer
 from triptych.runners.interface.errors import SetupError
 from triptych.services.cli import flags
 from triptych.services.cli.lifecycle import announce, console, running, say_ready
-from triptych.services.config.schema import Config
+from triptych.services.config.schema import ClusterConfig
 from triptych.services.config.settings import join_address
-from triptych.services.config.topology import Device, Pool, Role, Topology
+from triptych.services.config.topology import Device, Pool, PoolId, Role, Topology
 
 if TYPE_CHECKING:
     from triptych.services.replica.launcher import Launcher
@@ -67,7 +67,7 @@ def serve(
     chosen = flags.config_from(context, config)
     if no_ray and ray_address:
         raise SetupError("--no-ray and --ray-address exclude each other")
-    has_pools = all(model.pools for model in chosen.by_model().values())
+    has_pools = all(model.pools for model in chosen.models)
     if has_pools and (topology or encoders or device is not Device.CPU or tensor_parallel > 1):
         pool_flags = "--topology, --encoders, --device and --tensor-parallel"
         raise SetupError(f"{pool_flags} would overrule the pools in {config}")
@@ -117,9 +117,7 @@ def run(
     api_key: flags.ApiKeys = None,
 ) -> None:
     """Run one service with static peers, under your own orchestrator."""
-    from triptych.connectors.ec import STORE_URL
-    from triptych.runners.execution.family import DecoderFamily
-    from triptych.services.cluster.preflight import check_model, check_pools, resolve_config
+    from triptych.services.cluster import preflight
     from triptych.services.replica.launcher import LocalLauncher
     from triptych.services.runtime.directory import ClusterDirectory
     from triptych.services.runtime.keys import require_key, require_token
@@ -127,31 +125,35 @@ def run(
     if config and not model:
         del context.params["model"]
     chosen = flags.config_from(context, config)
-    if chosen.models:
+    if any(each.key for each in chosen.models):
         raise SetupError(f"{config}: `models` needs `triptych serve` or `triptych deploy`")
-    chosen = resolve_config(chosen, device)
+    preflight.check_connections(chosen)
     if with_encoder and role not in (Role.PREFILL, Role.LM):
         raise SetupError("--with-encoder is for the prefill and lm roles")
     if bool(peer) != (role is Role.GATEWAY):
         raise SetupError("a gateway, and only a gateway, needs --peer")
     (require_key if role is Role.GATEWAY else require_token)(chosen)
     own = Pool(role=role, with_encoder=with_encoder, device=device, tensor_parallel=tensor_parallel)
-    pools = {role.value: own}
+    pools = {PoolId("", role.value): own}
+    served = preflight.resolve_model(chosen.models[0], device).with_pools(pools)
     if role is not Role.STORE:
-        if not chosen.model:
+        if not served.model:
             raise SetupError(f"the {role} role needs a MODEL")
-        check_pools(chosen, family := check_model(chosen), pools)
-        stores_embeddings = family.encoder_spec and isinstance(family, DecoderFamily)
-        if stores_embeddings and chosen.ec == STORE_URL and role is not Role.DECODE and not store:
+        family = preflight.check_model(served)
+        preflight.check_pools(served, family)
+        if preflight.stores_embeddings(chosen, family) and role is not Role.DECODE and not store:
             raise SetupError(f"the {role} role needs --store HOST:PORT, or another --ec")
-    alone = chosen.model_copy(update={"pools": pools})
+    if role.runs_model:
+        alone = chosen.model_copy(update={"models": [served], "shared_pools": {}})
+    else:
+        alone = chosen.model_copy(update={"models": [served.with_pools({})], "shared_pools": pools})
     with running(LocalLauncher(alone, ClusterDirectory(peer or [], store or []), advertise)):
         console.print(f"Ready: {role} on {join_address(chosen.host, chosen.grpc_port)}")
         _wait_for_signal()
 
 
 def launcher_for(
-    config: Config, no_ray: bool = False, ray_address: str | None = None
+    config: ClusterConfig, no_ray: bool = False, ray_address: str | None = None
 ) -> "Launcher":
     from triptych.services.cluster.ray.launcher import RayLauncher
     from triptych.services.replica.launcher import LocalLauncher

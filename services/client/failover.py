@@ -47,13 +47,16 @@ class Attempts:
     def __init__(
         self, gateways: Gateways, method: str, request: Any, timeout: float | None
     ) -> None:
-        self._gateways, self._method, self._request = gateways, method, request
+        self._gateways = gateways
+        self._method = method
+        self._request = request
         self._deadline = None if timeout is None else time.monotonic() + timeout
-        self._index, self.pause = gateways.current, 0.0
-        # Since the last piece: the attempts that failed, and when the first of them did.
-        self._failures, self._lost_at = 0, 0.0
-        self._begun = self.complete = False  # Whether a stream's first and last pieces have come.
-        self._resuming = False  # Whether this attempt is a resume that has had no piece yet.
+        self._index = gateways.current
+        self.pause = 0.0
+        self._failures = 0  # The attempts that have failed since the last piece.
+        self._lost_at = 0.0  # When the first of those failed.
+        self._begun = False  # Whether a stream's first piece has come.
+        self.complete = False  # Whether its last piece has come.
         self._handles: HandleFallback | None = None
         self._received: dict[int, api.ReceivedChoice] = {}
         if isinstance(request, api.GenerateRequest):
@@ -64,7 +67,7 @@ class Attempts:
         """Calls the method, and returns what its stub does."""
         if self._gateways.closed and self._failures:
             raise errors.UnavailableError("the client was closed")
-        self.pause, self._resuming = 0.0, self._begun
+        self.pause = 0.0
         method = getattr(self._gateways.stubs[self._index], self._method)
         timeout = self._deadline and self._deadline - time.monotonic()
         return method(self._request, timeout=timeout, metadata=self._gateways.metadata)
@@ -74,9 +77,8 @@ class Attempts:
         resume = self._request.resume
         if piece.resume_token:
             resume.token = piece.resume_token
-        elif self._resuming:
-            raise _ResumeIgnoredError
-        self._begun, self._resuming, self._failures = True, False, 0
+        self._begun = True
+        self._failures = 0
         self.complete = piece.HasField("usage")
         for choice in piece.choices:
             if (received := self._received.get(choice.index)) is None:
@@ -90,15 +92,12 @@ class Attempts:
         """Types the block's errors, and swallows one after which there may be another attempt."""
         try:
             yield
-        except _ResumeIgnoredError:
-            cause = "the stream was lost, and the gateway that answers is too old to resume it"
-            if not self._move_on():
-                raise errors.UnavailableError(cause) from None
         except grpc.RpcError as failure:
             error = errors.typed_error(failure)
+            was_resuming = self._begun and self._failures > 0
             if self.complete or self._can_recover(failure, error):
                 return
-            if self._resuming and isinstance(
+            if was_resuming and isinstance(
                 error, errors.InvalidRequestError | errors.OverloadedError
             ):
                 # The caller's request is not at fault, and may be sent again from its start.
@@ -107,7 +106,7 @@ class Attempts:
             raise error from None
 
     def _can_recover(self, failure: grpc.RpcError, error: errors.TriptychError) -> bool:
-        if self._gateways.closed or (self._begun and not self._request.resume.token):
+        if self._gateways.closed:
             return False
         if isinstance(error, errors.MediaNotFoundError):
             return bool(self._handles and self._handles.restore_files(error.missing))
@@ -120,8 +119,10 @@ class Attempts:
 
     def _move_on(self, round_seconds: float = ROUND_SECONDS) -> bool:
         """Turns to the next address. Returns whether another attempt is allowed."""
-        gateways, now = self._gateways, time.monotonic()
-        failed, self._index = self._index, (self._index + 1) % len(gateways.stubs)
+        gateways = self._gateways
+        now = time.monotonic()
+        failed = self._index
+        self._index = (failed + 1) % len(gateways.stubs)
         if gateways.current == failed:
             gateways.current = self._index
         self._lost_at = self._lost_at if self._failures else now
@@ -133,7 +134,3 @@ class Attempts:
         if self._begun:
             return now - self._lost_at < gateways.resume_seconds
         return rounds < ROUNDS
-
-
-class _ResumeIgnoredError(Exception):
-    """A gateway from before `resume` has ignored that field, and begun the answer again."""

@@ -1,5 +1,6 @@
 """Fits a config to its models, and finds what can be found wrong before any replica starts."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from triptych.connectors.ec import STORE_URL, EcError, open_connector
@@ -12,20 +13,23 @@ from triptych.runners.loading.checkpoint import Checkpoint, is_local, small_file
 from triptych.runners.loading.hub import split_revision
 from triptych.runners.loading.lora import adapter_at_commit, read_peft_adapter
 from triptych.runners.models.registry import create_family, open_model
-from triptych.services.config.schema import Config, ModelConfig
+from triptych.services.config.schema import ClusterConfig, ModelConfig
 from triptych.services.config.topology import (
     AUTO,
     LM_ROLES,
     MAX_REPLICAS,
-    TOP_LEVEL,
     Device,
     Pool,
+    PoolId,
     Role,
     Topology,
-    model_of,
-    qualified,
 )
-from triptych.services.config.validation import NO_GENERATOR, ConfigError, about_model, pool_errors
+from triptych.services.config.validation import (
+    NO_GENERATOR,
+    ConfigError,
+    about_model,
+    check_pool_keys,
+)
 from triptych.services.gateway.media.options import cap_options, read_options
 from triptych.services.gateway.pipeline.adapters import LoraAdapter
 from triptych.services.gateway.request.errors import RequestError
@@ -36,136 +40,147 @@ from triptych.services.runtime.tls import open_cluster_tls
 
 
 def complete_config(
-    config: Config,
+    config: ClusterConfig,
     topology: Topology = Topology.E_PD,
     encoders: int = 1,
     device: Device = Device.CPU,
     tensor_parallel: int = 1,
     download: bool = True,
-) -> Config:
-    """Downloads the models, and adds the gateway and store pools that the config leaves out.
+) -> ClusterConfig:
+    """Downloads the models, and adds the pools that the config leaves out.
 
-    Without `download`, a hub model's weights stay there. The other arguments give the pools of a
-    model that has none.
+    Without `download`, a hub model's weights stay on the hub. The other arguments give the pools
+    of a model that has none.
     """
     require_key(config)
-    _check_connections(config)
-    completed, defaults, needs_store = dict[str, Config](), dict[str, Pool](), False
-    for key, own in config.by_model().items():
-        given = {name.rpartition(".")[2]: pool for name, pool in own.pools.items()}
-        with about_model(key):
-            own = _resolve_model(own, device)
-            family = check_model(own, download)
-            pools = given or _default_pools(family, topology, encoders, device, tensor_parallel)
-            check_pools(own, family, pools)
-            _check_stages(family, pools if config.models else config.shared_pools | pools)
-        if encoders != 1 and not config.models and Role.ENCODER not in pools:
-            cause = f"{topology} has no encoder pool"
-            cause = cause if family.encoder_spec else "this model is text-only"
-            raise SetupError(f"--encoders {encoders} cannot be honoured: {cause}")
-        needs_store |= bool(family.encoder_spec) and isinstance(family, DecoderFamily)
-        defaults |= {} if given else {qualified(key, name): pool for name, pool in pools.items()}
-        completed[key] = own.model_copy(update={"pools": _up_to_budget(pools, own.devices)})
-    for name, pool in _sharing_gpus(defaults).items() if device is Device.GPU else ():
-        completed[model_of(name)].pools[name.rpartition(".")[2]] = pool
+    check_connections(config)
+    models = []
+    shared_roles = [Role.GATEWAY]
+    for written in config.models:
+        with about_model(written.key):
+            model = resolve_model(written, device)
+            family = check_model(model, download)
+            if not model.pools:
+                pools = _default_pools(family, topology, encoders, device, tensor_parallel)
+                model = model.with_pools({PoolId(model.key, p.role.value): p for p in pools})
+            check_pools(model, family)
+            _check_stages(family, model.pools)
+        if not config.models[-1].key:  # All that the file and the flags ask is of this model.
+            _check_stages(family, config.pools | model.pools)
+            _check_encoders_flag(model, family, topology, encoders)
+        if stores_embeddings(config, family):
+            shared_roles.append(Role.STORE)
+        models.append(_with_budget_as_bound(model))
+    if device is Device.GPU:
+        models = _sharing_gpus(models, given=config.pools)
+    present = {pool.role for pool in config.shared_pools.values()}
+    added = {PoolId("", r.value): Pool(role=r) for r in shared_roles if r not in present}
+    return config.model_copy(update={"models": models, "shared_pools": added | config.shared_pools})
 
-    implied = (
-        [Role.GATEWAY, Role.STORE] if needs_store and config.ec == STORE_URL else [Role.GATEWAY]
-    )
-    roles = {pool.role for pool in config.pools.values()}
-    added = {role.value: Pool(role=role) for role in implied if role not in roles}
-    top = completed.pop(TOP_LEVEL, config)
-    models = {
-        key: ModelConfig(**{name: getattr(own, name) for name in ModelConfig.model_fields})
-        for key, own in completed.items()
-    }
-    return top.model_copy(update={"pools": added | config.pools | top.pools, "models": models})
+
+def stores_embeddings(config: ClusterConfig, family: ModelFamily) -> bool:
+    """Whether a model needs the built-in store."""
+    has_media = family.encoder_spec is not None
+    return has_media and isinstance(family, DecoderFamily) and config.ec == STORE_URL
 
 
 def _default_pools(
     family: ModelFamily, topology: Topology, encoders: int, device: Device, degree: int
-) -> dict[str, Pool]:
-    pools = topology.pools(family.encoder_spec is not None, encoders)
+) -> list[Pool]:
+    pools = list(topology.pools(family.encoder_spec is not None, encoders).values())
     if not isinstance(family, DecoderFamily):
         if degree > 1:
             raise SetupError("--tensor-parallel cannot be honoured: this model has only encoders")
-        pools = {"encoder": Pool(role=Role.ENCODER, replicas=encoders)}
-    placed = {}
-    for name, pool in pools.items():
+        pools = [Pool(role=Role.ENCODER, replicas=encoders)]
+    placed = []
+    for pool in pools:
         own: dict[str, object] = {"device": device, "tensor_parallel": degree}
         if pool.role is Role.ENCODER:
             own["tensor_parallel"] = 1
             if device is Device.NEURON and not can_trace_encoder(family):
                 own["device"] = Device.CPU
-        placed[name] = pool.model_copy(update=own)
+        placed.append(pool.model_copy(update=own))
     return placed
 
 
-def _sharing_gpus(pools: dict[str, Pool]) -> dict[str, Pool]:
-    """If this machine has too few GPUs for the pools, their replicas share one."""
+def _check_encoders_flag(
+    model: ModelConfig, family: ModelFamily, topology: Topology, encoders: int
+) -> None:
+    if encoders != 1 and PoolId(model.key, Role.ENCODER) not in model.pools:
+        cause = "this model is text-only"
+        if family.encoder_spec:
+            cause = f"{topology} has no encoder pool"
+        raise SetupError(f"--encoders {encoders} cannot be honoured: {cause}")
+
+
+def _sharing_gpus(models: list[ModelConfig], given: Collection[PoolId]) -> list[ModelConfig]:
+    """If this machine has too few GPUs for the default pools, their replicas share one."""
     from triptych.runners.backends.cuda.device import gpu_count
 
+    pools = {id_: p for model in models for id_, p in model.pools.items() if id_ not in given}
     wanted = sum(pool.minimum * pool.ranks for pool in pools.values())
-    if not 0 < (count := gpu_count()) < wanted:
-        return pools
+    count = gpu_count()
+    if not 0 < count < wanted:
+        return models
     if any(pool.ranks > 1 for pool in pools.values()):
         cause = f"these pools need {wanted} GPUs, and there are {count}"
         raise SetupError(f"{cause}; try --topology epd")
-    weight = {name: 1 if pool.role is Role.ENCODER else 4 for name, pool in pools.items()}
-    total = sum(weight[name] * pool.minimum for name, pool in pools.items())
-    shares = {name: {"GPU": int(100 * weight[name] / total) / 100} for name in pools}
-    return {name: p.model_copy(update={"resources": shares[name]}) for name, p in pools.items()}
+    weights = {id_: 1 if pool.role is Role.ENCODER else 4 for id_, pool in pools.items()}
+    total = sum(weights[id_] * pool.minimum for id_, pool in pools.items())
+    for id_, pool in pools.items():
+        share = int(100 * weights[id_] / total) / 100
+        pools[id_] = pool.model_copy(update={"resources": {"GPU": share}})
+    return [m.with_pools({id_: pools.get(id_, p) for id_, p in m.pools.items()}) for m in models]
 
 
-def _up_to_budget(pools: dict[str, Pool], devices: int | None) -> dict[str, Pool]:
-    """Under a budget, a pool on `auto` may grow as far as that allows, unless it says otherwise."""
-    most = {"max_replicas": min(devices or 0, MAX_REPLICAS)}
-    return {
-        name: p.model_copy(update=most) if devices and p.size == AUTO and not p.max_replicas else p
-        for name, p in pools.items()
-    }
+def _with_budget_as_bound(model: ModelConfig) -> ModelConfig:
+    """Under a budget of devices, a pool on `auto` with no bound may grow as far as that allows."""
+    pools = dict(model.pools)
+    for pool_id, pool in pools.items():
+        if model.devices and pool.size == AUTO and not pool.max_replicas:
+            most = min(model.devices, MAX_REPLICAS)
+            pools[pool_id] = pool.model_copy(update={"max_replicas": most})
+    return model.with_pools(pools)
 
 
-def _check_stages(family: ModelFamily, pools: dict[str, Pool]) -> None:
+def _check_stages(family: ModelFamily, pools: dict[PoolId, Pool]) -> None:
     """Checks that the pools are those that the model needs."""
-    roles, has_media = {pool.role for pool in pools.values()}, family.encoder_spec is not None
+    roles = {pool.role for pool in pools.values()}
+    has_media = family.encoder_spec is not None
     if not isinstance(family, DecoderFamily):
-        for name, pool in pools.items():
+        for pool_id, pool in pools.items():
             if pool.role not in (Role.GATEWAY, Role.ENCODER):
                 cause = "this model only embeds, which takes only encoders"
-                raise ConfigError(("pools", name), cause)
+                raise ConfigError(("pools", pool_id.name), cause)
         return
     if roles.isdisjoint(LM_ROLES):
         raise ConfigError(("pools",), NO_GENERATOR)
-    for name, pool in pools.items():
+    for pool_id, pool in pools.items():
         if not has_media and (pool.with_encoder or pool.role in (Role.ENCODER, Role.STORE)):
-            raise ConfigError(("pools", name), "this model is text-only, so it encodes nothing")
+            cause = "this model is text-only, so it encodes nothing"
+            raise ConfigError(("pools", pool_id.name), cause)
     if has_media and Role.ENCODER not in roles and not any(p.with_encoder for p in pools.values()):
         cause = "this model takes media; add an encoder pool, or with_encoder to another"
         raise ConfigError(("pools",), cause)
 
 
-def check_pools(config: Config, family: ModelFamily, pools: dict[str, Pool]) -> None:
-    for name, pool in pools.items():
-        for key, cause in pool_errors(name, pool):
-            raise ConfigError(("pools", name, *key), cause)
+def check_pools(model: ModelConfig, family: ModelFamily) -> None:
+    """Checks that each pool's device can run the model."""
+    check_pool_keys(model.pools)
+    for pool_id, pool in model.pools.items():
         try:
-            check_pool(family, pool, config.precision)
+            check_pool(family, pool, model.precision)
         except SetupError as error:
-            raise ConfigError(("pools", name), str(error)) from None
-    devices = {pool.device for pool in pools.values() if pool.role.runs_model}
-    has_adapters, is_mixed = bool(config.adapters), len(devices) > 1
-    if Device.NEURON in devices and (fault := cluster_error(family, has_adapters, is_mixed)):
-        raise ConfigError(fault[:1], fault[1])
+            raise ConfigError(("pools", pool_id.name), str(error)) from None
+    devices = {pool.device for pool in model.pools.values()}
+    if Device.NEURON not in devices:
+        return
+    if fault := cluster_error(family, bool(model.adapters), len(devices) > 1):
+        key, cause = fault
+        raise ConfigError((key,), cause)
 
 
-def resolve_config(config: Config, device: Device = Device.CPU) -> Config:
-    """Decides, once for all replicas, what depends on this machine or its working folder."""
-    _check_connections(config)
-    return _resolve_model(config, device)
-
-
-def _check_connections(config: Config) -> None:
+def check_connections(config: ClusterConfig) -> None:
     open_cluster_tls(config)
     try:
         open_connector(config.ec, list)
@@ -173,15 +188,16 @@ def _check_connections(config: Config) -> None:
         raise ConfigError(("ec",), str(error)) from None
 
 
-def _resolve_model(config: Config, device: Device) -> Config:
-    devices = {device, *(pool.device for pool in config.pools.values())}
+def resolve_model(model: ModelConfig, device: Device) -> ModelConfig:
+    """Decides, once for all replicas, what depends on this machine or its working folder."""
+    devices = {device, *(pool.device for pool in model.pools.values())}
     decided = {
-        "model": _absolute(config.model),
-        "adapters": {name: _absolute(source) for name, source in config.adapters.items()},
-        "served_model_name": config.served_model_name or split_revision(config.model)[0],
-        "precision": resolve_precision(config.precision, accelerated=devices != {Device.CPU}),
+        "model": _absolute(model.model),
+        "adapters": {name: _absolute(source) for name, source in model.adapters.items()},
+        "served_model_name": model.served_model_name or split_revision(model.model)[0],
+        "precision": resolve_precision(model.precision, accelerated=devices != {Device.CPU}),
     }
-    return config.model_copy(update=decided)
+    return model.model_copy(update=decided)
 
 
 def _absolute(source: str) -> str:
@@ -190,14 +206,15 @@ def _absolute(source: str) -> str:
     return str(folder.resolve()) if source and folder.is_dir() else source
 
 
-def check_ports(config: Config) -> None:
+def check_ports(config: ClusterConfig) -> None:
     with listen(config.host, config.grpc_port), listen(config.host, config.http_port):
         pass
 
 
-def check_model(config: Config, download: bool = True) -> ModelFamily:
-    """Without the weights, it leaves `check_adapters` to the release."""
-    if has_weights := download or is_local(config.model):
+def check_model(config: ModelConfig, download: bool = True) -> ModelFamily:
+    """Opens a model, and checks its keys. Without the weights, a release checks the adapters."""
+    has_weights = download or is_local(config.model)
+    if has_weights:
         family = open_model(config.model, config.model_impl)
     else:
         family = create_family(Checkpoint(small_files_folder(config.model)), config.model_impl)
@@ -220,7 +237,9 @@ def check_model(config: Config, download: bool = True) -> ModelFamily:
     return family
 
 
-def check_adapters(config: Config, family: ModelFamily) -> tuple[dict[str, str], dict[str, bytes]]:
+def check_adapters(
+    config: ModelConfig, family: ModelFamily
+) -> tuple[dict[str, str], dict[str, bytes]]:
     """Returns the adapters' sources, with hub names at their commits, and their digests."""
     sources = {}
     digests = {}

@@ -4,11 +4,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache, reduce
-from typing import Annotated
+from operator import getitem
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, Strict
-
-KeyPath = tuple[str, ...]  # Such as ("limits", "requests").
 
 Count = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -43,19 +42,24 @@ class Section(BaseModel):
 
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
 
-    def values_where(self, is_wanted: Callable[[Key], bool]) -> dict[KeyPath, object]:
-        """Returns the values of the keys that have such a declaration."""
+    def fields_of(self, base: type["Section"]) -> dict[str, Any]:
+        """Returns the values of the keys that a base class defines."""
+        return {name: getattr(self, name) for name in base.model_fields}
+
+    def values_where(self, is_wanted: Callable[[Key], bool]) -> dict[str, Any]:
+        """Returns the JSON values of the keys that have such a declaration, by dotted path."""
+        values = self.model_dump(mode="json")
         paths = [path for path, key in declarations(type(self)).items() if is_wanted(key)]
-        return {path: reduce(getattr, path, self) for path in paths}
+        return {".".join(path): reduce(getitem, path, values) for path in paths}
 
 
 @cache
-def declarations(section: type[Section]) -> dict[KeyPath, Key]:
-    """Returns the declaration of each of a section's keys. Raises TypeError if one has none.
+def declarations(section: type[Section]) -> dict[tuple[str, ...], Key]:
+    """Returns the declaration of each key, by its path. Raises TypeError if a key has none.
 
     A nested section is declared either as a whole, or key by key.
     """
-    found: dict[KeyPath, Key] = {}
+    found: dict[tuple[str, ...], Key] = {}
     for name, field in section.model_fields.items():
         declared = [item for item in field.metadata if isinstance(item, Key)]
         if declared:

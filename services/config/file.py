@@ -7,14 +7,15 @@ from typing import Any
 import yaml
 
 from triptych.runners.interface.errors import SetupError
-from triptych.services.config.schema import VERSION, Config
+from triptych.services.config.schema import VERSION, ClusterConfig
 from triptych.services.config.validation import ConfigError, KeyPath, parse_config
 
 # These limits are far above any real file. They bound what YAML aliases can expand to.
-MAX_KEYS, MAX_DEPTH = 20_000, 16
+MAX_KEYS = 20_000
+MAX_DEPTH = 16
 
 
-def read_config(path: Path, overrides: Mapping[str, object] | None = None) -> Config:
+def read_config(path: Path, overrides: Mapping[str, object] | None = None) -> ClusterConfig:
     try:
         loader = yaml.SafeLoader(path.read_bytes())
         root = loader.get_single_node()
@@ -33,15 +34,7 @@ def read_config(path: Path, overrides: Mapping[str, object] | None = None) -> Co
         if isinstance(fields, dict):
             if "version" not in fields:
                 raise ConfigError((), f"the file needs the line `version: {VERSION}`")
-            models = fields.get("models")
-            for key, own in models.items() if isinstance(models, dict) else ():
-                fields["models"][key] = _with_folders_from(path.parent, own)
-            fields = _with_folders_from(path.parent, fields)
-            tls = fields.get("cluster_tls")
-            for name, file in tls.items() if isinstance(tls, dict) else ():
-                if isinstance(file, str) and file.startswith("."):
-                    fields["cluster_tls"][name] = str(path.parent / file)
-            fields |= overrides or {}
+            fields = _resolve_paths(path.parent, fields) | dict(overrides or {})
         return parse_config(fields)
     except ConfigError as error:
         parents = (error.key_path[:length] for length in range(len(error.key_path), 0, -1))
@@ -49,7 +42,19 @@ def read_config(path: Path, overrides: Mapping[str, object] | None = None) -> Co
         raise SetupError(f"{path}{line}: {error}") from None
 
 
-def _with_folders_from(folder: Path, model: Any) -> Any:
+def _resolve_paths(folder: Path, fields: dict[str, Any]) -> dict[str, Any]:
+    """Makes each path that starts with a dot relative to the config's folder."""
+    resolved: dict[str, Any] = _resolve_sources(folder, fields)
+    if isinstance(models := fields.get("models"), dict):
+        resolved["models"] = {key: _resolve_sources(folder, own) for key, own in models.items()}
+    if isinstance(tls := fields.get("cluster_tls"), dict):
+        for name, file in tls.items():
+            if isinstance(file, str) and file.startswith("."):
+                tls[name] = str(folder / file)
+    return resolved
+
+
+def _resolve_sources(folder: Path, model: Any) -> Any:
     """Resolves a model's and its adapters' sources that start with a dot."""
     if isinstance(model, str):
         return str((folder / model).resolve()) if model.startswith(".") else model
@@ -57,9 +62,9 @@ def _with_folders_from(folder: Path, model: Any) -> Any:
         return model
     resolved = dict(model)
     if isinstance(source := model.get("model"), str):
-        resolved["model"] = _with_folders_from(folder, source)
+        resolved["model"] = _resolve_sources(folder, source)
     if isinstance(adapters := model.get("adapters"), dict):
-        resolved["adapters"] = {k: _with_folders_from(folder, v) for k, v in adapters.items()}
+        resolved["adapters"] = {k: _resolve_sources(folder, v) for k, v in adapters.items()}
     return resolved
 
 

@@ -147,7 +147,8 @@ class ModelSettings(Section):
     # A Jinja template, in place of the checkpoint's.
     chat_template: Annotated[str | None, MODEL_GATEWAY] = None
     parse_special_tokens: Annotated[bool, INHERITED_GATEWAY] = True
-    adapters: Annotated[dict[str, str], MODEL_GATEWAY] = {}  # By name: a folder or a hub name.
+    # By name: a folder or a hub name.
+    adapters: Annotated[dict[str, str], MODEL_GATEWAY] = Field(default_factory=dict)
 
     # For these keys, None means fitted to the machine or the model.
     threads: Annotated[Count | None, INHERITED_WORKERS] = None

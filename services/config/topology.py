@@ -15,18 +15,6 @@ DEFAULT_MAX_REPLICAS = 4
 Size = int | Literal["auto"]
 SIZE_KEYS = {"replicas", "min_replicas", "max_replicas"}
 
-TOP_LEVEL = ""  # The key of the model that a config names at its top level.
-
-
-def qualified(model: str, name: str) -> str:
-    """The name that a model's pool has in the whole cluster."""
-    return f"{model}.{name}" if model else name
-
-
-def model_of(pool: str) -> str:
-    """The key of the model that a pool serves, from its qualified name."""
-    return pool.rpartition(".")[0]
-
 
 class Role(StrEnum):
     GATEWAY = "gateway"
@@ -132,8 +120,8 @@ class Pool(Section):
     max_replicas: Annotated[int | None, Field(ge=1, le=MAX_REPLICAS), POOL_SUPERVISOR] = None
     scaling: Annotated[Scaling, POOL_SUPERVISOR] = Scaling()
 
-    resources: Annotated[dict[str, Amount], POOL_REPLICAS] = {}
-    labels: Annotated[dict[str, str], POOL_REPLICAS] = {}
+    resources: Annotated[dict[str, Amount], POOL_REPLICAS] = Field(default_factory=dict)
+    labels: Annotated[dict[str, str], POOL_REPLICAS] = Field(default_factory=dict)
     # A key that a model has too overrides the model's for this pool.
     threads: Annotated[Count | None, POOL_REPLICAS] = None
     kv_cache_mb: Annotated[Amount | None, POOL_REPLICAS] = None

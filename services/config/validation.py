@@ -4,37 +4,22 @@ import contextlib
 import difflib
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_args, get_origin
 
 from pydantic import ValidationError
 
 from triptych.runners.interface.errors import SetupError
-from triptych.services.config.declaration import Section
-from triptych.services.config.schema import NOT_INHERITED, VERSION, Config, ModelConfig
-from triptych.services.config.settings import (
-    ClusterTls,
-    Limits,
-    MediaDefaults,
-    Slo,
-    Tls,
-)
-from triptych.services.config.topology import (
-    AUTO,
-    LM_ROLES,
-    TOP_LEVEL,
-    Device,
-    Pool,
-    Role,
-    Scaling,
-)
+from triptych.services.config.declaration import Scope
+from triptych.services.config.schema import VERSION, ClusterConfig, ModelConfig
+from triptych.services.config.settings import ModelSettings
+from triptych.services.config.spelling import WrittenConfig, WrittenModel
+from triptych.services.config.topology import AUTO, LM_ROLES, Device, Pool, PoolId, Role
 
 KeyPath = tuple[object, ...]
 
 NO_GENERATOR = "no pool generates; add an lm pool, or prefill and decode"
 
 NAME = re.compile(r"[a-z]([a-z0-9-]{0,28}[a-z0-9])?")  # Of a pool, and a model's key.
-# A gateway applies these before it knows a request's model.
-GATEWAY_LIMITS = ("request_mb", "json_depth", "values", "request_seconds", "client_seconds")
 
 
 class ConfigError(SetupError):
@@ -42,54 +27,40 @@ class ConfigError(SetupError):
 
     def __init__(self, key_path: KeyPath, cause: str) -> None:
         super().__init__(f"{'.'.join(map(str, key_path))}: {cause}" if key_path else cause)
-        self.key_path, self.cause = key_path, cause
+        self.key_path = key_path
+        self.cause = cause
 
 
 @contextlib.contextmanager
 def about_model(key: str) -> Iterator[None]:
-    """Makes an error say which of `models` it is about."""
+    """Makes an error say which of `models` it is about, if the model is written there."""
     try:
         yield
     except SetupError as error:
-        if key == TOP_LEVEL:
+        if not key:
             raise
         if isinstance(error, ConfigError):
             raise ConfigError(("models", key, *error.key_path), error.cause) from None
         raise ConfigError(("models", key), str(error)) from None
 
 
-# The section that holds a key, by the top-level key above it and the key's own depth.
-SECTIONS: dict[KeyPath, type[Section]] = {
-    ("limits", 2): Limits,
-    ("slo", 2): Slo,
-    ("tls", 2): Tls,
-    ("cluster_tls", 2): ClusterTls,
-    ("media", 2): MediaDefaults,
-    ("pools", 3): Pool,
-    ("pools", 4): Scaling,
-}
-
-
-def parse_config(fields: object) -> Config:
-    """Checks all that can be checked without the model. Raises ConfigError."""
+def parse_config(fields: object) -> ClusterConfig:
+    """Checks all that can be checked without the models. Raises ConfigError."""
     if not isinstance(fields, dict):
         raise ConfigError((), "a config is a mapping of keys to values")
     if (version := fields.get("version", VERSION)) != VERSION:
         cause = f"this release reads version {VERSION}, not {version!r:.40}"
         raise ConfigError(("version",), cause)
     try:
-        config = Config.model_validate(fields)
+        written = WrittenConfig.model_validate(fields)
     except ValidationError as error:
         # A misspelt key is also a missing one, and the misspelling is the better clue.
         raise _explain(min(error.errors(), key=lambda e: e["type"] == "missing")) from None
-    _check_model(config, shares_pools=bool(config.models))
-    if config.models:
-        _check_models(config)
-    stores = (name for name, pool in config.pools.items() if pool.role is Role.STORE)
-    if config.ec != "store://" and (name := next(stores, None)):
-        raise ConfigError(("pools", name), "a store is used only with ec: store://")
-    if config.cluster_tls:
-        _check_encrypted(config)
+    _check_top_level(written)
+    for key, entry in written.models.items():
+        _check_entry(key, entry, written)
+    config = written.to_cluster()
+    _check_cluster(config)
     return config
 
 
@@ -98,11 +69,10 @@ def _explain(error: Any) -> ConfigError:
     if error["type"] == "missing":
         return ConfigError(key_path, "this key is required")
     if error["type"] == "extra_forbidden":
-        inner = key_path[2:] if key_path[0] == "models" else key_path
-        if inner != key_path and len(inner) == 1 and inner[0] in Config.model_fields:
+        section = _section_at(key_path[:-1])
+        if section is WrittenModel and key_path[-1] in WrittenConfig.model_fields:
             return ConfigError(key_path, "all models share this key, so set it at the top level")
-        outermost = Config if inner == key_path else ModelConfig
-        keys = list((SECTIONS[inner[0], len(inner)] if inner[1:] else outermost).model_fields)
+        keys = list(section.model_fields)
         close = difflib.get_close_matches(str(key_path[-1]).lower(), keys, 1)
         hint = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(keys)}"
         return ConfigError(key_path, f"unknown key; {hint}")
@@ -110,7 +80,77 @@ def _explain(error: Any) -> ConfigError:
     return ConfigError(key_path, f"{cause}, not {error['input']!r:.80}")
 
 
-def pool_errors(name: str, pool: Pool) -> Iterator[tuple[KeyPath, str]]:
+def _section_at(key_path: KeyPath) -> Any:
+    """Follows the keys' types down to the class of the section that a path names."""
+    holder: Any = WrittenConfig
+    for name in key_path:
+        if get_origin(holder) is dict:  # Such as `pools`, whose keys are the user's names.
+            holder = get_args(holder)[1]
+        else:
+            holder = holder.model_fields[name].annotation
+        if type(None) in get_args(holder):
+            holder = get_args(holder)[0]
+    return holder
+
+
+def _values_in(scope: Scope, model: ModelSettings) -> dict[str, Any]:
+    settings = ModelSettings(**model.fields_of(ModelSettings))
+    return settings.values_where(lambda key: key.scope is scope)
+
+
+def _check_top_level(written: WrittenConfig) -> None:
+    """Checks that the top level has a model's keys and pools only if it has a model."""
+    workers = [name for name, pool in written.pools.items() if pool.role.runs_model]
+    if written.pools and not workers and not written.models:
+        raise ConfigError(("pools",), NO_GENERATOR)
+    if written.model or not written.models:
+        return
+    defaults = _values_in(Scope.MODEL, ModelSettings(model=""))
+    for path, value in _values_in(Scope.MODEL, written).items():
+        if value != defaults[path]:
+            raise ConfigError((path,), "the top level has no `model`, so set this under `models`")
+    for name in workers:
+        raise ConfigError(("pools", name), "the top level has no `model`, so put it under `models`")
+
+
+def _check_entry(key: str, entry: WrittenModel, top_level: WrittenConfig) -> None:
+    """Checks that an entry of `models` has nothing that belongs to the cluster."""
+    if not NAME.fullmatch(key):
+        cause = "a model's key is up to 30 small letters, digits and hyphens"
+        raise ConfigError(("models", key), f"{cause}; its name for clients is served_model_name")
+    with about_model(key):
+        if not entry.model:
+            raise ConfigError(("model",), "this key is required")
+        for name, pool in entry.pools.items():
+            if not pool.role.runs_model:
+                cause = "all models share it, so list it at the top level"
+                raise ConfigError(("pools", name), cause)
+        shared = _values_in(Scope.CLUSTER, top_level)
+        for path, value in _values_in(Scope.CLUSTER, entry).items():
+            if value != shared[path]:
+                raise ConfigError(tuple(path.split(".")), "all models share the top level's")
+
+
+def _check_cluster(config: ClusterConfig) -> None:
+    check_pool_keys(config.shared_pools)
+    for model in config.models:
+        with about_model(model.key):
+            _check_model(model)
+    _check_names_differ(config.models)
+    for pool_id, pool in config.shared_pools.items():
+        if pool.role is Role.STORE and config.ec != "store://":
+            raise ConfigError(("pools", pool_id.name), "a store is used only with ec: store://")
+    if config.cluster_tls:
+        _check_encrypted(config)
+
+
+def check_pool_keys(pools: dict[PoolId, Pool]) -> None:
+    for pool_id, pool in pools.items():
+        for key_path, cause in _pool_errors(pool_id.name, pool):
+            raise ConfigError(("pools", pool_id.name, *key_path), cause)
+
+
+def _pool_errors(name: str, pool: Pool) -> Iterator[tuple[KeyPath, str]]:
     if not NAME.fullmatch(name):
         yield (), "a pool's name is up to 30 small letters, digits and hyphens"
     if name in (Role.GATEWAY, Role.STORE) and pool.role != name:
@@ -141,7 +181,7 @@ def pool_errors(name: str, pool: Pool) -> Iterator[tuple[KeyPath, str]]:
         yield ("replicas",), cause
 
 
-def _check_encrypted(config: Config) -> None:
+def _check_encrypted(config: ClusterConfig) -> None:
     """Refuses what would carry KV or embeddings past cluster_tls."""
     if config.kv_transport == "nixl":
         cause = "nixl cannot be used with cluster_tls, since it does not encrypt; use auto"
@@ -152,65 +192,39 @@ def _check_encrypted(config: Config) -> None:
         raise ConfigError(("ec",), f"{cause}; use store:// or valkeys://")
 
 
-def _served_names(config: ModelConfig) -> list[str]:
-    return config.names if config.served_model_name else [config.model.partition("@")[0]]
+def _served_names(model: ModelConfig) -> list[str]:
+    return model.names if model.served_model_name else [model.model.partition("@")[0]]
 
 
-def _check_model(config: ModelConfig, shares_pools: bool) -> None:
-    """With `shares_pools`, it may list gateways and stores alone."""
-    for name, pool in config.pools.items():
-        for key, cause in pool_errors(name, pool):
-            raise ConfigError(("pools", name, *key), cause)
-    for name in config.adapters.keys() & set(_served_names(config)):
+def _check_model(model: ModelConfig) -> None:
+    check_pool_keys(model.pools)
+    for name in model.adapters.keys() & {model.key, *_served_names(model)}:
         raise ConfigError(("adapters", name), "the model itself has this name")
-    names = {pool.role: name for name, pool in config.pools.items()}
+    names = {pool.role: pool_id.name for pool_id, pool in model.pools.items()}
     for role, partner in ((Role.PREFILL, Role.DECODE), (Role.DECODE, Role.PREFILL)):
         if role in names and partner not in names:
             cause = f"a {role} pool needs a {partner} pool; the lm role does both"
             raise ConfigError(("pools", names[role]), cause)
-    if names and not shares_pools and not any(role.runs_model for role in names):
-        raise ConfigError(("pools",), NO_GENERATOR)
-    if config.slo and not (config.slo.ttft_seconds or config.slo.token_seconds):
+    if model.slo and not (model.slo.ttft_seconds or model.slo.token_seconds):
         raise ConfigError(("slo",), "set ttft_seconds, token_seconds or both")
-    if config.devices:
-        own = [pool for pool in config.pools.values() if pool.role.runs_model]
-        if not config.slo:
+    if model.devices:
+        pools = model.pools.values()
+        if not model.slo:
             raise ConfigError(("devices",), "sharing devices between pools needs an `slo`")
-        if all(pool.size != AUTO for pool in own):
+        if all(pool.size != AUTO for pool in pools):
             raise ConfigError(("devices",), "no pool has `replicas: auto`, so none can get them")
-        if (least := sum(pool.minimum * pool.tensor_parallel for pool in own)) > config.devices:
+        least = sum(pool.minimum * pool.tensor_parallel for pool in pools)
+        if least > model.devices:
             raise ConfigError(("devices",), f"the pools take at least {least}")
 
 
-def _check_models(config: Config) -> None:
-    for key in () if config.model else sorted(NOT_INHERITED - {"model", "pools"}):
-        if getattr(config, key) != Config.model_fields[key].default:
-            raise ConfigError((key,), "the top level has no `model`, so set this under `models`")
-    for name in () if config.model else config.pools.keys() - config.shared_pools.keys():
-        raise ConfigError(("pools", name), "the top level has no `model`, so put it under `models`")
-    for key, model in config.models.items():
-        if not NAME.fullmatch(key):
-            cause = "a model's key is up to 30 small letters, digits and hyphens"
-            raise ConfigError(
-                ("models", key), f"{cause}; its name for clients is served_model_name"
-            )
-        with about_model(key):
-            if not model.model:
-                raise ConfigError(("model",), "this key is required")
-            for name in (name for name, pool in model.pools.items() if not pool.role.runs_model):
-                raise ConfigError(
-                    ("pools", name), "all models share it, so list it at the top level"
-                )
-            for limit in GATEWAY_LIMITS:
-                if getattr(model.limits, limit) != getattr(config.limits, limit):
-                    raise ConfigError(("limits", limit), "all models share the top level's")
-            if key in model.adapters:
-                raise ConfigError(("adapters", key), "the model itself has this name")
-            _check_model(model, shares_pools=False)
+def _check_names_differ(models: list[ModelConfig]) -> None:
+    """Checks that each name which a request may give means one model."""
     owners: dict[str, str] = {}
-    for key, own in config.by_model().items():
-        for name in filter(None, {key, *_served_names(own), *own.adapters}):
-            if (owner := owners.setdefault(name, key)) != key:
+    for model in models:
+        for name in filter(None, {model.key, *_served_names(model), *model.adapters}):
+            owner = owners.setdefault(name, model.key)
+            if owner != model.key:
                 other = f"models.{owner}" if owner else "the top level's model"
                 cause = f"{other} has the name {name!r} too; set another served_model_name"
-                raise ConfigError(("models", key), cause)
+                raise ConfigError(("models", model.key), cause)

@@ -20,8 +20,8 @@ from triptych.runners.interface.request import BLOCK_TOKENS
 from triptych.runners.interface.sampling import SamplingParams
 from triptych.services.bench.client import BenchError, ChatClient, Part, picture_part
 from triptych.services.bench.inputs import Inputs
-from triptych.services.config.schema import Config
-from triptych.services.config.topology import Device, Role
+from triptych.services.config.schema import ClusterConfig
+from triptych.services.config.topology import Device, PoolId, Role
 from triptych.services.lm.sequence import Request, Sequence
 from triptych.services.planning.profile import (
     VERSION,
@@ -50,7 +50,7 @@ FILE_SECONDS, FILE_REPEATS = 8, 8  # Sending a kind of file ends at the first of
 Report = Callable[[str, float], None]  # It takes what is being measured, and the share done.
 
 
-def measure_profile(config: Config, name: str, report: Report) -> Profile:
+def measure_profile(config: ClusterConfig, name: str, report: Report) -> Profile:
     """`config` is completed, with one LM pool that hosts any encoder. Raises SetupError."""
     report("Loading the model", 0)
     launcher = LocalLauncher(config)
@@ -78,8 +78,9 @@ class _Profiler:
         self._inputs = Inputs(0)
         self._info = self._gateway.gateway.model.info()
 
-    async def run(self, config: Config, name: str) -> Profile:
-        pool, memory_mb = config.pools[Role.LM], psutil.Process().memory_info().rss >> 20
+    async def run(self, config: ClusterConfig, name: str) -> Profile:
+        pool = config.pools[PoolId("", Role.LM)]
+        memory_mb = psutil.Process().memory_info().rss >> 20
         lm = await self._measure_lm(hands_off=pool.device is not Device.NEURON)
         url = f"http://{config.host}:{self._gateway.http_port}/v1/"
         headers = dict(bearer_metadata(client_key(API_KEY)))
@@ -93,7 +94,7 @@ class _Profiler:
             version=VERSION,
             name=name,
             model=self._info.name,
-            precision=config.precision,
+            precision=config.models[0].precision,
             device=pool.device,
             tensor_parallel=pool.tensor_parallel,
             threads=self._lm.runner.threads,

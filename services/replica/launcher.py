@@ -8,9 +8,9 @@ from typing import Protocol
 
 from triptych.protos.v1.admin_pb2 import PoolStatus
 from triptych.runners.interface.errors import SetupError
-from triptych.services.config.schema import Config
+from triptych.services.config.schema import ClusterConfig
 from triptych.services.config.settings import LOOPBACK
-from triptych.services.config.topology import Pool, PoolState, Role, State, model_of
+from triptych.services.config.topology import PoolState, Role, State
 from triptych.services.replica.replica import Replica
 from triptych.services.runtime.directory import ClusterDirectory, WantedModel
 
@@ -52,38 +52,37 @@ class LocalLauncher:
 
     def __init__(
         self,
-        config: Config,
+        config: ClusterConfig,
         directory: ClusterDirectory | None = None,
         advertise: str | None = None,
     ) -> None:
         """Given a directory, the config's one pool joins a cluster that someone else launches."""
-        self._config, self._advertise, self._static = config, advertise, directory is not None
+        self._config = config
+        self._advertise = advertise
+        self._static = directory is not None
         self.directory = directory or ClusterDirectory()
-        # Pools cannot grow here, so none starts empty. Gateways cannot share a port here.
-        pools, self._models = config.all_pools().items(), config.by_model()
-        sizes = {name: 1 if p.role is Role.GATEWAY else max(1, p.minimum) for name, p in pools}
-        self.replicas = [
-            Replica(
-                self._models.get(model_of(name), config).settings_for(pool),
-                name,
-                pool,
-                self.directory,
-            )
-            for name, pool in pools
-            for _ in range(sizes[name])
-        ]
-        gateway = Pool(role=Role.GATEWAY)
-        for key, model in self._models.items():
-            self.directory.models[key] = WantedModel(
-                model.settings_for(gateway), is_default=not key
-            )
-        self._failures: dict[str, str] = {}  # By the models' keys.
-        if not self._static:
-            for name, pool in pools:
-                status = PoolStatus(name=name, role=pool.role, device=pool.device)
-                status.target = status.minimum = status.ready = sizes[name]
-                status.state = PoolState.READY
+        self.directory.models = {
+            model.key: WantedModel(config.model_settings(model), is_default=not model.key)
+            for model in config.models
+        }
+        self.replicas: list[Replica] = []
+        for pool_id, pool in config.pools.items():
+            # Pools cannot grow here, so none starts empty. Gateways cannot share a port here.
+            size = 1 if pool.role is Role.GATEWAY else max(1, pool.minimum)
+            settings = config.pool_settings(pool_id)
+            self.replicas += [Replica(settings, pool_id, pool, self.directory) for _ in range(size)]
+            if not self._static:
+                status = PoolStatus(
+                    name=str(pool_id),
+                    role=pool.role,
+                    device=pool.device,
+                    target=size,
+                    minimum=size,
+                    ready=size,
+                    state=PoolState.READY,
+                )
                 self.directory.pools.append(status)
+        self._failures: dict[str, str] = {}  # By the models' keys.
         self._loop = asyncio.new_event_loop()
         self._started: Future[None] | None = None
 
@@ -102,19 +101,21 @@ class LocalLauncher:
             except SetupError as error:
                 self._note_failure(replica, error)
                 continue
-            status, is_store = replica.status(), replica.pool.role is Role.STORE
-            self.directory.peer_pools[status.address] = status.pool
-            (self.directory.stores if is_store else self.directory.peers).append(status.address)
+            address = replica.status().address
+            self.directory.peer_pools[address] = replica.pool_id
+            is_store = replica.pool.role is Role.STORE
+            (self.directory.stores if is_store else self.directory.peers).append(address)
 
     def _note_failure(self, replica: Replica, error: SetupError) -> None:
         """Raises the error unless another model may still work."""
-        name = replica.status().pool
-        self._failures[model_of(name)] = f"the {name} pool failed: {error}"
-        if not replica.pool.role.runs_model or self._failures.keys() == self._models.keys():
+        self._failures[replica.pool_id.model] = f"the {replica.pool_id} pool failed: {error}"
+        if not replica.pool.role.runs_model or len(self._failures) == len(self._config.models):
             raise error
         for pool in self.directory.pools:
-            if pool.name == name:
-                pool.state, pool.message, pool.ready = PoolState.FAILED, f"failed: {error}", 0
+            if pool.name == str(replica.pool_id):
+                pool.state = PoolState.FAILED
+                pool.message = f"failed: {error}"
+                pool.ready = 0
 
     def progress(self) -> ClusterProgress:
         done = bool(self._started and self._started.done())
@@ -125,12 +126,14 @@ class LocalLauncher:
         models = [model for status in statuses for model in status.models]
         failures = {model.key: model.message for model in models if model.message} | self._failures
         ready = [model.ready for model in models if model.key not in failures]
-        failed = {self._models[key].name: cause for key, cause in failures.items()}
-        serving, all_failed = (
-            self._static or (bool(ready) and all(ready)),
-            bool(models) and not ready,
+        return ClusterProgress(
+            unsettled=unsettled,
+            serving=self._static or (bool(ready) and all(ready)),
+            failed_models={
+                m.name: failures[m.key] for m in self._config.models if m.key in failures
+            },
+            all_failed=bool(models) and not ready,
         )
-        return ClusterProgress(unsettled, [], serving, failed, all_failed)
 
     def stop(self, drain: bool = True) -> None:
         if self._started:

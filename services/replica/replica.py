@@ -19,13 +19,13 @@ from triptych.protos.internal import replica_pb2, replica_pb2_grpc
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.runners.interface.errors import SetupError
 from triptych.services.config.settings import Settings, join_address
-from triptych.services.config.topology import TOP_LEVEL, Pool, Role, State
+from triptych.services.config.topology import Pool, PoolId, Role, State
 from triptych.services.replica.ranks import FollowerRanks, StartRank, start_process
 from triptych.services.runtime.adapter_cache import AdapterCache
 from triptych.services.runtime.directory import ClusterDirectory
 from triptych.services.runtime.heap import keep_freed_memory
 from triptych.services.runtime.keys import CLUSTER_TOKEN, client_key
-from triptych.services.runtime.load import Load, replica_gauges
+from triptych.services.runtime.load import set_load
 from triptych.services.runtime.measurements import Measurements
 from triptych.services.runtime.server import GrpcContext, internal_server, listen, public_server
 from triptych.services.runtime.service import Service
@@ -43,7 +43,7 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
     def __init__(
         self,
         settings: Settings,
-        name: str,
+        pool_id: PoolId,
         pool: Pool,
         directory: ClusterDirectory,
         shares_ports: bool = False,
@@ -51,12 +51,15 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
         start_rank: StartRank = start_process,
     ) -> None:
         """With `shares_ports`, a gateway may listen where the one that it replaces still does."""
-        self.settings, self.pool, self._directory = settings, pool, directory
+        self.settings = settings
+        self.pool_id = pool_id
+        self.pool = pool
+        self._directory = directory
         self.shares_ports = shares_ports and pool.role is Role.GATEWAY
         self._own_host = own_host
         self._status = ReplicaStatus(
-            id=f"{name}-{secrets.token_hex(3)}",
-            pool=name,
+            id=f"{pool_id}-{secrets.token_hex(3)}",
+            pool=str(pool_id),
             role=pool.role,
             state=State.STARTING,
             device=pool.device,
@@ -72,30 +75,16 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
     async def start(self, host: str, port: int = 0, advertise: str | None = None) -> None:
         """Returns once the replica is warm and serving. Raises SetupError."""
         listen(host, port, self.shares_ports).close()  # gRPC's own error does not name the cause.
-        token, tls = client_key(CLUSTER_TOKEN) or "", open_cluster_tls(self.settings)
+        token = client_key(CLUSTER_TOKEN) or ""
+        tls = open_cluster_tls(self.settings)
         self.channel_config = ChannelConfig(token, self.settings.silence_seconds, tls)
-        is_gateway, address = self.pool.role is Role.GATEWAY, join_address(host, port)
-        if is_gateway:
-            self._server = public_server(self.settings, self.shares_ports)
-        else:
-            self._server = internal_server(self.channel_config)
-            replica_pb2_grpc.add_ReplicaServicer_to_server(self, self._server)
-            replica_pb2_grpc.add_AdaptersServicer_to_server(self._adapters, self._server)
-        if not is_gateway:
-            port = self.channel_config.add_port(self._server, address)
-        elif self.settings.tls:
-            port = self._server.add_secure_port(address, server_credentials(self.settings.tls))
-        else:
-            port = self._server.add_insecure_port(address)
-        own_host = self._own_host or socket.gethostname() if host in ("0.0.0.0", "::") else host
-        self._status.address = address = advertise or join_address(own_host, port)
+        port = self._open_server(join_address(host, port))
+        own_host = host
+        if host in ("0.0.0.0", "::"):
+            own_host = self._own_host or socket.gethostname()
+        self._status.address = advertise or join_address(own_host, port)
         try:
-            settings, directory, channels = self.settings, self._directory, self.channel_config
-            if not is_gateway:
-                urgent = self.pool.role is not Role.STORE  # No request waits for a store's reads.
-                self.transports = Transports(settings.kv_transport, host, address, channels, urgent)
-                self.transports.add_to_server(self._server)
-            self._ec = open_connector(settings.ec, lambda: directory.stores, channels)
+            self._open_connectors(host)
         except (EcError, TransportError) as error:
             raise SetupError(str(error)) from None
         try:
@@ -105,6 +94,32 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             raise
 
         keep_freed_memory()  # Only now, so that what loading the model has freed goes back.
+        await self._serve(services)
+
+    def _open_server(self, address: str) -> int:
+        """Makes the gRPC server, and returns the port that it has bound."""
+        if self.pool.role is not Role.GATEWAY:
+            self._server = internal_server(self.channel_config)
+            replica_pb2_grpc.add_ReplicaServicer_to_server(self, self._server)
+            replica_pb2_grpc.add_AdaptersServicer_to_server(self._adapters, self._server)
+            return self.channel_config.add_port(self._server, address)
+        self._server = public_server(self.settings, self.shares_ports)
+        if self.settings.tls:
+            return self._server.add_secure_port(address, server_credentials(self.settings.tls))
+        return self._server.add_insecure_port(address)
+
+    def _open_connectors(self, host: str) -> None:
+        channels = self.channel_config
+        if self.pool.role is not Role.GATEWAY:
+            urgent = self.pool.role is not Role.STORE  # No request waits for a store's reads.
+            address = self._status.address
+            self.transports = Transports(
+                self.settings.kv_transport, host, address, channels, urgent
+            )
+            self.transports.add_to_server(self._server)
+        self._ec = open_connector(self.settings.ec, lambda: self._directory.stores, channels)
+
+    async def _serve(self, services: list[Service]) -> None:
         self._health = health.aio.HealthServicer()
         names = [name for service in services for name in await service.start(self._server)]
         self.services = services
@@ -121,15 +136,18 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
         codes = health_pb2.HealthCheckResponse
         while True:
             status = self.status()
-            serving = status.state == State.READY and Load.of(status).ready
+            serving = status.state == State.READY and (
+                not self.gateway or status.load.gateway.ready
+            )
             for service in ("", name):
                 await self._health.set(service, codes.SERVING if serving else codes.NOT_SERVING)
             await asyncio.sleep(HEALTH_SECONDS)
 
     def _build(self, ec: EcConnector, host: str) -> list[Service]:
         """Makes the role's services. Imports are by role, so a gateway or store loads no torch."""
-        settings, role, status = self.settings, self.pool.role, self._status
-        channels, transports = self.channel_config, self.transports
+        settings = self.settings
+        role = self.pool.role
+        transports = self.transports
         if role is Role.STORE:
             from triptych.services.store.service import StoreService, store_bytes
 
@@ -140,19 +158,21 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             from triptych.services.gateway.gateway import Gateway
             from triptych.services.gateway.service import GatewayService
 
-            self.gateway = Gateway(settings, ec, self._directory, channels, self.status)
+            self.gateway = Gateway(settings, ec, self._directory, self.channel_config, self.status)
             return [GatewayService(settings, self.gateway, self.shares_ports)]
 
         from triptych.services.replica.model_services import ModelServices
 
         assert transports
-        model = ModelServices(settings, self.pool, status, ec, transports, self._adapters)
+        model = ModelServices(settings, self.pool, self._status, ec, transports, self._adapters)
         return model.build(partial(self._ranks.join, host))
 
-    def switch_role(self, pool: str, role: Role) -> None:
+    def switch_role(self, pool_id: PoolId, role: Role) -> None:
         """Moves a replica between a prefill and a decode pool. All that it runs goes on."""
         self.pool = self.pool.model_copy(update={"role": role})
-        self._status.pool, self._status.role = pool, role
+        self.pool_id = pool_id
+        self._status.pool = str(pool_id)
+        self._status.role = role
 
     def measurements(self) -> Measurements:
         measurements = Measurements()
@@ -164,11 +184,9 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
         status = ReplicaStatus()
         status.CopyFrom(self._status)
         status.transfers.extend(self.transports.status() if self.transports else ())
-        for slot in self.gateway.models.all_slots() if self.gateway else ():
-            status.models.append(slot.status())
-            if slot.key == TOP_LEVEL:
-                status.compatibility_id = slot.compatibility_id
-        status.gauges.update(replica_gauges([service.load() for service in self.services]))
+        if self.gateway:
+            status.models.extend(slot.status() for slot in self.gateway.models.all_slots())
+        set_load(status, [service.load() for service in self.services])
         for service in self.services:
             if status.state == State.READY and service.step_seconds() > self.settings.stall_seconds:
                 status.state = State.STALLED
@@ -186,7 +204,7 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
             service.begin_drain()
         self._watcher.cancel()
         await self._health.enter_graceful_shutdown()
-        seconds = self.settings.drain_seconds * drain
+        seconds = self.settings.drain_seconds if drain else 0
         deadline = time.monotonic() + seconds
         if self.pool.role is Role.GATEWAY:  # This tells clients to take new calls elsewhere.
             await self._server.stop(grace=seconds or None)

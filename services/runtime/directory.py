@@ -33,8 +33,8 @@ class ClusterDirectory:
 
     peers: list[str] = field(default_factory=list)
     stores: list[str] = field(default_factory=list)
-    # By address. A peer that is not here serves the top level's model.
-    peer_pools: dict[str, str] = field(default_factory=dict)
+    # By address. Static peers have no pools, and serve their gateway's only model.
+    peer_pools: dict[str, PoolId] = field(default_factory=dict)
     changes: list[PoolChange] = field(default_factory=list)
     pools: list[PoolStatus] = field(default_factory=list)
     # Replicas that take no work from a gateway: other gateways, and those that come or go.
@@ -43,13 +43,12 @@ class ClusterDirectory:
     scale: Callable[[Mapping[str, Size]], None] | None = None
     # What a cluster's gateways share, and keep across their restarts. It blocks.
     cluster_store: MutableMapping[str, bytes] = field(default_factory=dict)
-    # By their keys. With none, a gateway serves the model in its own settings.
-    models: dict[str, WantedModel] = field(default_factory=dict)
+    models: dict[str, WantedModel] = field(default_factory=dict)  # By their keys.
 
     def peers_of(self, model_key: str) -> list[str]:
         """The addresses of the replicas that run a model."""
         pools = self.peer_pools
-        return [p for p in self.peers if PoolId.parse(pools.get(p, "")).model == model_key]
+        return [p for p in self.peers if p not in pools or pools[p].model == model_key]
 
     def pools_of(self, model_key: str) -> list[PoolStatus]:
         """The pools that run a model."""

@@ -6,9 +6,10 @@ import os
 from dataclasses import dataclass, field
 
 from triptych.runners.interface.errors import SetupError
-from triptych.services.config.settings import Settings
+from triptych.services.config.settings import ClusterSettings
 
-API_KEY, ADMIN_KEY = "TRIPTYCH_API_KEY", "TRIPTYCH_ADMIN_KEY"
+API_KEY = "TRIPTYCH_API_KEY"
+ADMIN_KEY = "TRIPTYCH_ADMIN_KEY"
 CLUSTER_TOKEN = "TRIPTYCH_CLUSTER_TOKEN"
 
 
@@ -19,7 +20,7 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def require_key(settings: Settings, variable: str = API_KEY) -> None:
+def require_key(settings: ClusterSettings, variable: str = API_KEY) -> None:
     if not (is_loopback(settings.host) or settings.allow_no_key or _listed(variable)):
         raise SetupError(
             f"anyone who can reach {settings.host} could use this server; "
@@ -27,7 +28,7 @@ def require_key(settings: Settings, variable: str = API_KEY) -> None:
         )
 
 
-def require_token(settings: Settings) -> None:
+def require_token(settings: ClusterSettings) -> None:
     require_key(settings, CLUSTER_TOKEN)
 
 
@@ -72,7 +73,8 @@ class Keys:
     def rejection_reason(self, authorization: str, admin: bool) -> str | None:
         """Why an authorization header is refused, if it is. With API keys and no admin key,
         nobody is an administrator."""
-        accepted, variable = (self.admin, ADMIN_KEY) if admin else (self.api, API_KEY)
+        accepted = self.admin if admin else self.api
+        variable = ADMIN_KEY if admin else API_KEY
         if not accepted:
             closed = admin and self.api
             return f"administration is off, since the server has no {variable}" if closed else None

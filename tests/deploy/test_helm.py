@@ -42,6 +42,10 @@ EVERYTHING = {
 }
 
 
+def pools_of(service):
+    return {str(id_): pool for id_, pool in parse_config(user_config(service)).pools.items()}
+
+
 def custom_resources(group):
     """As KubeRay reads them: it trims the quotes, and undoes no escapes."""
     return json.loads(group["rayStartParams"]["resources"].strip("'\"` "))
@@ -51,18 +55,19 @@ def custom_resources(group):
 def test_each_pool_has_a_group_of_locked_down_pods(values):
     helm("lint", "--strict", values=values)
     objects = render(values | {"serviceMonitor": {"enabled": True}})
-    config = parse_config(user_config(service := objects["RayService"]))
-    assert config.pools.keys() == groups(service).keys()
+    service = objects["RayService"]
+    pools = pools_of(service)
+    assert pools.keys() == groups(service).keys()
     selected = []
     for name, group in groups(service).items():
         assert (custom_resources(group), group["replicas"]) == (
-            config.pools[name].resources,
-            config.pools[name].minimum,
+            pools[name].resources,
+            pools[name].minimum,
         )
         pod, labels = group["template"]["spec"], group["template"]["metadata"]["labels"]
         assert (pod["securityContext"]["runAsNonRoot"], pod["enableServiceLinks"]) == (True, False)
         limits = pod["containers"][0]["resources"].get("limits", {})
-        assert limits.get("nvidia.com/gpu") == (1 if config.pools[name].device == "gpu" else None)
+        assert limits.get("nvidia.com/gpu") == (1 if pools[name].device == "gpu" else None)
         selected += [name] * (objects["Service"]["spec"]["selector"].items() <= labels.items())
     assert selected == ["gateway"]
     monitored = objects["ServiceMonitor"]["spec"]["selector"]["matchLabels"]
@@ -76,7 +81,7 @@ def test_each_pool_has_a_group_of_locked_down_pods(values):
 def test_a_pod_holds_all_the_ranks_of_a_replica(device, limit, ranks):
     service = render({"pools": {"lm": {"device": device, "tensorParallel": 4}}})["RayService"]
     group = groups(service)["lm"]
-    assert parse_config(user_config(service)).pools["lm"].ranks == ranks
+    assert pools_of(service)["lm"].ranks == ranks
     assert custom_resources(group)["pool-lm"] == ranks
     assert group["template"]["spec"]["containers"][0]["resources"]["limits"][limit] == 4
 
@@ -102,7 +107,8 @@ types = autoscaling_config._derive_autoscaling_config_from_ray_cr(cluster)["avai
 fits = {}
 for name, pool in parse_config(config).pools.items():
     demand = [resource_demand(pool)] * pool.ranks
-    fits[name] = [n for n in types if not get_bin_pack_residual([types[n]["resources"]], demand)[0]]
+    left = {n: get_bin_pack_residual([types[n]["resources"]], demand)[0] for n in types}
+    fits[str(name)] = [n for n in types if not left[n]]
 print(json.dumps(fits))
 """
     spec = service["spec"]["rayClusterConfig"]
@@ -151,13 +157,14 @@ def test_the_notes_say_how_to_keep_pins_and_adapters_over_a_swap():
     notes = helm("install", "demo", "--dry-run=client").partition("NOTES:")[2]
     assert all(word in notes for word in ("swap", "pools.POOL.replicas", "config.adapters.NAME"))
     values = {"pools": {"lm": {"replicas": 3}}, "config": {"adapters": {"sql": "/models/sql"}}}
-    config = parse_config(user_config(render(values)["RayService"]))
-    assert (config.pools["lm"].minimum, config.adapters) == (3, {"sql": "/models/sql"})
+    service = render(values)["RayService"]
+    [model] = parse_config(user_config(service)).models
+    assert (pools_of(service)["lm"].minimum, model.adapters) == (3, {"sql": "/models/sql"})
 
 
 def test_a_model_may_have_several_names():
     service = render({"config": {"served_model_name": ["a", "b"]}})["RayService"]
-    assert parse_config(user_config(service)).names == ["a", "b"]
+    assert parse_config(user_config(service)).models[0].names == ["a", "b"]
 
 
 def test_the_head_has_a_mirrors_address_and_each_secret_as_a_file_unless_env_sets_it():
@@ -212,15 +219,16 @@ def test_each_of_several_models_has_its_own_groups_and_keys():
         "audio-encoder",
         "audio-prefill",
     ]
-    asked = {resource for pool in config.all_pools().values() for resource in pool.resources}
+    asked = {resource for pool in config.pools.values() for resource in pool.resources}
     assert asked == {f"pool-{name}" for name in groups(service)}
-    audio = config.models["audio"]
-    assert (set(config.by_model()), audio.limits.requests, audio.devices) == (
+    models = {model.key: model for model in config.models}
+    audio = models["audio"]
+    assert (set(models), audio.limits.requests, audio.devices) == (
         {"audio", "embedder"},
         9,
         4,
     )
-    assert audio.pools["prefill"].can_swap_with(audio.pools["decode"])
+    assert pools_of(service)["audio.prefill"].can_swap_with(pools_of(service)["audio.decode"])
 
 
 def test_adding_changing_and_disabling_a_model_leave_the_other_groups_as_they_are():

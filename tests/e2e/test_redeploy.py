@@ -87,7 +87,8 @@ def test_only_the_nodes_that_compute_download_weights(
     assert first["gateway"].id == second["gateway"].id
     for found, folder in ((first, vision_model), (second, new_model)):
         expected = compatibility_id(open_model(str(folder)), Precision.FLOAT32)
-        assert {found[pool].compatibility_id for pool in ("gateway", "encoder", "lm")} == {expected}
+        holders = (found["gateway"].models[0], found["encoder"], found["lm"])
+        assert {holder.compatibility_id for holder in holders} == {expected}
 
 
 def test_a_changed_template_and_generation_config_take_effect(tmp_path, text_model):

@@ -3,6 +3,7 @@
 Ray's API for that store is private, so no other file calls it.
 """
 
+import secrets
 from collections.abc import Iterator, MutableMapping
 from enum import StrEnum
 
@@ -54,3 +55,9 @@ class ClusterStore(MutableMapping[str, bytes]):
         """Returns the entries whose keys have this prefix, by the rest of the key."""
         values = {key.removeprefix(prefix): self.get(key) for key in self if key.startswith(prefix)}
         return {key: value for key, value in values.items() if value is not None}
+
+
+def cluster_token() -> str:
+    """The token that replicas show each other. Ray keeps it, so every supervisor gives the same."""
+    fresh = secrets.token_hex(32).encode()
+    return ClusterStore(Section.SECRETS).setdefault("token", fresh).decode()

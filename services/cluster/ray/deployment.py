@@ -8,20 +8,21 @@ from typing import Any
 import ray
 
 from triptych.services.cluster.ray.launcher import connect
+from triptych.services.cluster.ray.named_replica import find_actor, replica_names
 from triptych.services.cluster.ray.placement import this_node
-from triptych.services.cluster.ray.replica_handle import find_actor, replica_names
 from triptych.services.cluster.ray.supervisor import Supervisor, take_down
 from triptych.services.cluster.ray.trust import check_same_trust
 from triptych.services.cluster.release import Release
 from triptych.services.replica.launcher import UPDATING, ClusterProgress
 from triptych.services.runtime.logs import configure_logging
 
-NAMESPACE, SUPERVISOR = "triptych", "supervisor"
+NAMESPACE = "triptych"
+SUPERVISOR = "supervisor"
 PROBE_SECONDS = 60
 
 
 class SupervisorActor:
-    """Hosts the supervisor. Later releases call `drain_seconds` to undeploy, so it must stay."""
+    """Hosts the supervisor. `undeploy` of any release asks it how long a drain may take."""
 
     def __init__(self, release: Release) -> None:
         configure_logging(release.config.log_format, SUPERVISOR)
@@ -54,7 +55,8 @@ class Deployment:
 
             return code_digest()
 
-        probe, calls = ray.remote(num_cpus=0, max_calls=1)(installed_code), {}
+        probe = ray.remote(num_cpus=0, max_calls=1)(installed_code)
+        calls = {}
         for node in ray.nodes():
             if node["Alive"] and (among is None or node["NodeManagerAddress"] in among):
                 there = probe.options(label_selector={"ray.io/node-id": node["NodeID"]})
@@ -65,7 +67,8 @@ class Deployment:
                 is_behind = ray.get(call, timeout=PROBE_SECONDS) != code
             except ray.exceptions.RayError:
                 is_behind = among is not None
-            behind += [address] * is_behind
+            if is_behind:
+                behind.append(address)
         return behind
 
     def apply(self, release: Release) -> None:

@@ -10,7 +10,7 @@ import psutil
 from triptych.runners.interface.errors import SetupError
 from triptych.services.cluster.ray.local import end_processes, private_environment
 from triptych.services.cluster.release import Release
-from triptych.services.config.schema import Config
+from triptych.services.config.schema import ClusterConfig
 from triptych.services.config.topology import PoolState
 from triptych.services.replica.launcher import ClusterProgress
 from triptych.services.runtime.machine import usable_cores
@@ -31,8 +31,9 @@ def connect(address: str, namespace: str, **options: Any) -> None:
 class RayLauncher:
     """Starts replicas on Ray. It imports Ray late, since Ray reads its environment at import."""
 
-    def __init__(self, config: Config, address: str | None) -> None:
-        self._release, self._address = Release.of(config), address
+    def __init__(self, config: ClusterConfig, address: str | None) -> None:
+        self._release = Release.of(config)
+        self._address = address
         self._cleanup = contextlib.ExitStack()
         self._drain_seconds = config.drain_seconds
 
@@ -62,7 +63,8 @@ class RayLauncher:
         return progress
 
     def stop(self, drain: bool = True) -> None:
-        self._drain_seconds *= drain
+        if not drain:
+            self._drain_seconds = 0
         self._cleanup.close()
 
     def _disconnect(self) -> None:

@@ -2,150 +2,142 @@
 
 import logging
 import time
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from triptych.services.cluster.autoscaler import Autoscaler
-from triptych.services.cluster.ray.replica_handle import ReplicaHandle
+from triptych.services.cluster.ray.named_replica import NamedReplica
+from triptych.services.cluster.ray.replica_set import ReplicaSet, reporting
 from triptych.services.cluster.ray.served_configs import ServedConfigs
 from triptych.services.cluster.release import ModelRelease, Release
-from triptych.services.cluster.rollout import next_step, role_switches, within_budget
-from triptych.services.cluster.size_changes import SizeChanges
-from triptych.services.cluster.slo_needs import Backlog, Need, SloNeeds
-from triptych.services.config.schema import Config
-from triptych.services.config.topology import AUTO, Pool, Role, Size, model_of
-from triptych.services.runtime.load import Load
+from triptych.services.cluster.rollout import ReplicaView, next_step, role_switches, within_budget
+from triptych.services.cluster.sizing.autoscaler import Autoscaler
+from triptych.services.cluster.sizing.changes import SizeChanges
+from triptych.services.cluster.sizing.observation import Observation, ObservedPool
+from triptych.services.config.schema import ClusterConfig, ModelConfig
+from triptych.services.config.topology import Pool, PoolId, Role, Size
 
 log = logging.getLogger(__name__)
 
-PLAN_SECONDS = 4  # Between two workings-out of what an SLO needs.
-
-Start = Callable[[Release, str], None]
+Pins = Mapping[PoolId, Size]
 
 
-def existing_sizes(
-    release: Release, pools: Mapping[str, Pool], replicas: Sequence[ReplicaHandle]
-) -> dict[str, int]:
-    counts = Counter((r.pool, r.is_current(release)) for r in replicas if not r.retiring)
-    return {name: max(counts[name, True], counts[name, False]) for name in pools}
+def observe_pools(
+    release: Release, pools: Mapping[PoolId, Pool], replicas: Sequence[NamedReplica], pins: Pins
+) -> dict[PoolId, ObservedPool]:
+    observed = {}
+    for pool_id, pool in pools.items():
+        staying = [r for r in replicas if r.pool == pool_id and not r.retiring]
+        current = [r for r in staying if r.is_current(release)]
+        observed[pool_id] = ObservedPool(
+            pool,
+            loads={r.status.id: r.status.load for r in reporting(staying) if r.ready},
+            existing=max(len(current), len(staying) - len(current)),
+            pin=pins.get(pool_id),
+            measurements=[r.measurements for r in reporting(current) if r.ready and r.measurements],
+        )
+    return observed
 
 
 class ModelControl:
-    """It goes on after its model has left the config, until the last replica has."""
+    """Controls one model's workers. It outlasts the model's place in the config, until they end."""
 
-    def __init__(self, key: str, changes: SizeChanges, start: Start) -> None:
-        self._key, self._changes, self._start = key, changes, start
-        self._autoscaler, self._slo_needs = Autoscaler(), SloNeeds()
+    def __init__(self, key: str, replicas: ReplicaSet, changes: SizeChanges) -> None:
+        self._key = key
+        self._replicas = replicas
+        self.autoscaler = Autoscaler(changes)
         self.served_configs = ServedConfigs(key)
         self.offer: ModelRelease | None = None  # The version that gateways should serve, if known.
-        self.planner_failure = ""
-        self._needs: dict[str, Need] = {}
-        self._planned_at = 0.0
 
-    def reconcile(
-        self, release: Release, replicas: Sequence[ReplicaHandle], pins: Mapping[str, Size]
-    ) -> dict[str, int]:
+    def reconcile(self, release: Release, pins: Pins) -> dict[PoolId, int]:
         """Switches, starts and retires the model's replicas, and returns its pools' sizes."""
-        key, model = self._key, release.models.get(self._key)
-        own = {r.name: r for r in replicas if r.role.runs_model and model_of(r.pool) == key}
-        gateways = [r for r in replicas if r.role is Role.GATEWAY]
-        pools = model.config.pools if model else {}
-        sizes = (
-            self._sizes(release, model.config, list(own.values()), gateways, pins) if model else {}
+        model = release.models.get(self._key)
+        if not model:
+            views = self._views(release)
+            self._retire(next_step(views, pools={}, sizes={}).retire)
+            return {}
+        sizes = self._sizes(release, model.config, pins)
+        self._switch_roles(release, model.config, sizes)
+        self._roll_out(release, model, sizes, pins)
+        return sizes
+
+    def _workers(self) -> list[NamedReplica]:
+        return [r for r in self._replicas.all() if r.role.runs_model and r.pool.model == self._key]
+
+    def _views(self, release: Release) -> list[ReplicaView]:
+        """The model's workers, and the gateways that may give them work."""
+        workers = self._workers()
+        gateways: Sequence[NamedReplica] = self._replicas.gateways()
+        if reporting(workers) != workers:  # Another release runs this model too.
+            gateways = [r for r in self._replicas.all() if r.role is Role.GATEWAY]
+        return [replica.view(release, self._key) for replica in (*workers, *gateways)]
+
+    def _retire(self, names: Sequence[str]) -> None:
+        for worker in self._workers():
+            if worker.name in names:
+                worker.retire()
+
+    def _sizes(self, release: Release, model: ModelConfig, pins: Pins) -> dict[PoolId, int]:
+        workers = self._workers()
+        gateways = [gateway for gateway in self._replicas.gateways() if gateway.ready]
+        reports = [g.measurements for g in gateways if g.measurements and g.is_current(release)]
+        observed = Observation(
+            now=time.monotonic(),
+            pools=observe_pools(release, model.pools, workers, pins),
+            devices=model.devices,
+            slo=model.slo,
+            local_prefill_tokens=model.local_prefill_tokens,
+            units_queued=sum(gateway.model(self._key).units_queued for gateway in gateways),
+            requests=[r.requests[self._key] for r in reports if self._key in r.requests],
         )
-
-        # A gateway of an earlier release would take a switch for a call of the other kind.
-        if all(gateway.is_current(release) for gateway in gateways):
-            idle_first = sorted(own.values(), key=lambda r: Load.of(r.status).requests_running)
-            views = [replica.view(release, key) for replica in idle_first]
-            for name, pool in role_switches(views, pools, sizes).items():
-                log.info("%s switches to %s.", own[name].status.id, pool)
-                own[name].switch_to(pool, pools[pool].role)
-
-        workers = [replica.view(release, key) for replica in own.values()]
-        views = [gateway.view(release, key) for gateway in gateways]
-        served, old_requests = {v.model for v in views}, any(v.old_requests for v in views)
-        earlier = self.served_configs.earlier(model, served, old_requests)
-        encoders = {
-            id_: own_pool for id_, old in earlier.items() if (own_pool := _encoder_pool(old, pins))
-        }
-        wanted, in_place = "", False
-        if model:
-            wanted, in_place = model.compatibility_id, model.config.upgrade == "in-place"
-        step = next_step(workers + views, pools, sizes, wanted, in_place, encoders if model else {})
-        for name in own.keys() & set(step.retire):
-            own[name].retire()
-        if model:
-            for id_ in step.revive:
-                old = replace(model, config=earlier[id_], compatibility_id=id_)
-                self._start(replace(release, models={key: old}), encoders[id_])
-            if devices := model.config.devices:
-                step.start = within_budget(step.start, workers, pools, sizes, devices)
-            for pool in step.start:
-                self._start(release, pool)
-            self.offer = self.served_configs.offer(model if step.switch else None, release.code)
+        sizes = self.autoscaler.sizes(observed)
+        if self.autoscaler.planned_at == observed.now:  # The next plan needs new measurements.
+            for replica in (*reporting(workers), *gateways):
+                if replica.ready and replica.is_current(release):
+                    replica.request_measurements()
         return sizes
 
-    def _sizes(
-        self,
-        release: Release,
-        config: Config,
-        own: Sequence[ReplicaHandle],
-        gateways: Sequence[ReplicaHandle],
-        pins: Mapping[str, Size],
-    ) -> dict[str, int]:
-        pools, now = config.pools, time.monotonic()
-        existing = existing_sizes(release, pools, own)
-        ready = {name: [r for r in own if r.pool == name and r.ready] for name in pools}
-        units = sum(gateway.model(self._key).units_queued for gateway in gateways if gateway.ready)
-        wanted = {name: pins.get(name, pool.size) for name, pool in pools.items()}
-        if not config.slo or AUTO not in wanted.values():
-            self._needs, self.planner_failure = {}, ""
-        elif now > self._planned_at + PLAN_SECONDS:
-            self._planned_at = now
-            try:
-                self._needs = self._plan(release, config, wanted, ready, gateways, units)
-                self.planner_failure = ""
-            except Exception as error:
-                if not self.planner_failure:
-                    log.exception("The planner failed; the pools keep their sizes.")
-                self.planner_failure = f"keeps its size, since the planner failed: {error!r}"
-        if self.planner_failure:
-            held = self._autoscaler.present_sizes(pools, existing)
-            pins = {name: held[name] if size == AUTO else size for name, size in wanted.items()}
-        statuses = {name: [r.status for r in replicas] for name, replicas in ready.items()}
-        given = units, self._needs, config.devices
-        sizes = self._autoscaler.sizes(pools, pins, statuses, existing, now, *given)
-        self._changes.note(sizes, existing, self._autoscaler.reasons)
-        return sizes
+    def _switch_roles(
+        self, release: Release, model: ModelConfig, sizes: Mapping[PoolId, int]
+    ) -> None:
+        workers = reporting(self._workers())
+        workers.sort(key=lambda worker: worker.status.load.lm.requests_running)
+        switches = role_switches([w.view(release, self._key) for w in workers], model.pools, sizes)
+        for worker in workers:
+            if target := switches.get(worker.name):
+                log.info("%s switches to %s.", worker.status.id, target)
+                worker.switch_to(target, model.pools[target].role)
 
-    def _plan(
-        self,
-        release: Release,
-        config: Config,
-        wanted: Mapping[str, Size],
-        ready: Mapping[str, Sequence[ReplicaHandle]],
-        gateways: Sequence[ReplicaHandle],
-        units: int,
-    ) -> dict[str, Need]:
-        """Works from the measurements that it asked for last time."""
-        workers = [replica for replicas in ready.values() for replica in replicas]
-        asked = [r for r in (*workers, *gateways) if r.ready and r.is_current(release)]
-        for replica in asked:
-            replica.request_measurements()
-        reports = [(r, r.measurements) for r in asked if r.measurements]
-        requests = [m.requests[self._key] for _, m in reports if self._key in m.requests]
-        if not requests:  # No gateway has answered yet, which is not the same as no traffic.
-            return self._needs
-        measured = {name: [m for r, m in reports if r.pool == name] for name in ready}
-        backlog = Backlog(units, sum(Load.of(r.status).prefill_tokens_queued for r in workers))
-        counts = {name: len(replicas) for name, replicas in ready.items()}
-        now = self._planned_at
-        return self._slo_needs.needs(config, wanted, counts, measured, requests, backlog, now)
+    def _roll_out(
+        self, release: Release, model: ModelRelease, sizes: Mapping[PoolId, int], pins: Pins
+    ) -> None:
+        pools = model.config.pools
+        views = self._views(release)
+        gateways = [view for view in views if view.role is Role.GATEWAY]
+        earlier = self.served_configs.earlier(release, gateways)
+        encoders = {id_: _encoder_pool(config, pins) for id_, config in earlier.items()}
+        step = next_step(
+            views,
+            pools,
+            sizes,
+            model=model.compatibility_id,
+            in_place=model.config.upgrade == "in-place",
+            earlier_encoders={id_: pool for id_, pool in encoders.items() if pool},
+        )
+        self._retire(step.retire)
+        for id_, pool in step.revive.items():
+            old = replace(model, config=earlier[id_].models[0], compatibility_id=id_)
+            self._replicas.start(
+                replace(release, config=earlier[id_], models={self._key: old}), pool
+            )
+        if model.config.devices:
+            workers = [view for view in views if view.role.runs_model]
+            step.start = within_budget(step.start, workers, pools, sizes, model.config.devices)
+        for pool in step.start:
+            self._replicas.start(release, pool)
+        self.offer = self.served_configs.offer(model if step.switch else None, release.code)
 
 
-def _encoder_pool(config: Config, pins: Mapping[str, Size]) -> str | None:
-    """The name of an encoder pool that the operator has not set to zero, if there is one."""
-    encoders = {name: pool for name, pool in config.pools.items() if pool.role is Role.ENCODER}
-    return next((name for name, pool in encoders.items() if pins.get(name, pool.size) != 0), None)
+def _encoder_pool(config: ClusterConfig, pins: Pins) -> PoolId | None:
+    """An encoder pool that the operator has not set to zero, if there is one."""
+    encoders = {id_: pool for id_, pool in config.pools.items() if pool.role is Role.ENCODER}
+    return next((id_ for id_, pool in encoders.items() if pins.get(id_, pool.size) != 0), None)

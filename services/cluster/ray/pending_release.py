@@ -14,7 +14,7 @@ from triptych.runners.loading.checkpoint import Checkpoint, WeightsSummary, at_c
 from triptych.runners.loading.hub import hub_environment, use_hub
 from triptych.services.cluster.ray.placement import actor_options, nodes_for, pending_reason
 from triptych.services.cluster.release import ModelRelease, Release
-from triptych.services.config.schema import Config
+from triptych.services.config.schema import ClusterConfig, ModelConfig
 from triptych.services.config.validation import about_model
 
 
@@ -29,16 +29,18 @@ def _summarize(model: str, hub: dict[str, str]) -> WeightsSummary | SetupError:
 class PendingRelease:
     """A completed config, on its way to being a release. No method waits for another node."""
 
-    def __init__(self, config: Config) -> None:
-        self._config, self._models = config, dict[str, ModelRelease]()
-        self._pending = {key: _PendingModel(own) for key, own in config.by_model().items()}
+    def __init__(self, config: ClusterConfig) -> None:
+        self._config = config
+        self._models: dict[str, ModelRelease] = {}
+        self._pending = {model.key: _PendingModel(model) for model in config.models}
 
     def poll(self) -> Release | None:
         """Returns the release once it is known. Raises SetupError."""
         for key, pending in self._pending.items():
             with about_model(key):
-                if not (model := self._models.get(key) or pending.poll()):
-                    return None
+                model = self._models.get(key) or pending.poll()
+            if not model:
+                return None
             self._models[key] = model
         return Release.of(self._config, self._models)
 
@@ -52,13 +54,13 @@ class PendingRelease:
 
 
 class _PendingModel:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self._config = config.model_copy(update={"model": at_commit(config.model)})
         self._call: Any = None
         if is_local(self._config.model):
             return
         pools = config.pools
-        self._pool = min(pools, key=lambda name: pools[name].minimum == 0)
+        self._pool = min(pools, key=lambda pool_id: pools[pool_id].minimum == 0)
         here = ray.get_runtime_context().get_node_id()
         if nodes := [node["NodeID"] for pool in pools.values() for node in nodes_for(pool)]:
             # The task reserves nothing, since running replicas may hold all that the node has.

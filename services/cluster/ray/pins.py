@@ -104,9 +104,3 @@ def _is_pin(value: bytes) -> bool:
         pin = json.loads(value)
         return set(pin) == {"size", "over"} and set(pin["over"]) == SIZE_KEYS
     return False
-
-
-def cluster_token() -> str:
-    """The token that replicas show each other. Ray keeps it, so every supervisor gives the same."""
-    fresh = secrets.token_hex(32).encode()
-    return ClusterStore(Section.SECRETS).setdefault("token", fresh).decode()

@@ -56,13 +56,14 @@ def pending_reason(pool: Pool, seconds: float) -> str | None:
         nodes = [node for node in nodes if node["Labels"].get(key) == value]
         if not nodes:
             return f"waits for a node with the label {key}={value}"
-    kind, demand = "such node" if pool.labels else "node", resource_demand(pool)
+    kind = "such node" if pool.labels else "node"
+    demand = resource_demand(pool)
     for name, amount in demand.items():
         nodes = [node for node in nodes if node["Resources"].get(name, 0) >= amount]
         if not nodes:
             return f"waits for {amount:g} {name}, which no {kind} has"
     wanted = [f"{amount:g} {name}" for name, amount in demand.items() if amount != NOMINAL_AMOUNT]
     if wanted and seconds > PROCESS_START_SECONDS:
-        times = f", for each of {pool.ranks} ranks" * (pool.ranks > 1)
+        times = f", for each of {pool.ranks} ranks" if pool.ranks > 1 else ""
         return f"waits for {' and '.join(wanted)} to come free on one node{times}"
     return None

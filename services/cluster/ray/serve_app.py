@@ -6,6 +6,7 @@ So `supervisor` only checks a config and stores it, and a second deployment acts
 """
 
 import asyncio
+import json
 import logging
 import pickle
 import threading
@@ -23,7 +24,7 @@ from triptych.services.cluster.ray.supervisor import Supervisor
 from triptych.services.cluster.ray.trust import check_same_trust
 from triptych.services.cluster.release import Release, code_digest, forwarded_environment
 from triptych.services.cluster.secret_files import read_secret_files
-from triptych.services.config.schema import Config
+from triptych.services.config.spelling import spell
 from triptych.services.config.validation import parse_config
 from triptych.services.runtime.logs import configure_logging
 
@@ -31,7 +32,8 @@ log = logging.getLogger(__name__)
 
 WANTED_CONFIG = "wanted-config-1"  # The last config that passed its checks, as JSON.
 RELEASE_PREFIX = "release/"  # Then comes the digest of the code, which alone can read this pickle.
-POLL_SECONDS, RETRY_SECONDS = 0.5, 15
+POLL_SECONDS = 0.5
+RETRY_SECONDS = 15
 
 
 class ConfigReceiver:
@@ -47,7 +49,7 @@ class ConfigReceiver:
             check_same_trust(config)
         except SetupError as error:
             raise SetupError(f"the config is refused, and nothing has changed: {error}") from None
-        ClusterStore(Section.SUPERVISOR)[WANTED_CONFIG] = config.model_dump_json().encode()
+        ClusterStore(Section.SUPERVISOR)[WANTED_CONFIG] = json.dumps(spell(config)).encode()
 
 
 class ControlLoop:
@@ -55,7 +57,8 @@ class ControlLoop:
 
     async def __init__(self) -> None:  # type: ignore[misc]
         configure_logging("text", "supervisor")
-        self._store, self._key = ClusterStore(Section.SUPERVISOR), RELEASE_PREFIX + code_digest()
+        self._store = ClusterStore(Section.SUPERVISOR)
+        self._key = RELEASE_PREFIX + code_digest()
         self._supervisor: Supervisor | None = None
         self._closing = threading.Event()
         read_secret_files()
@@ -75,7 +78,8 @@ class ControlLoop:
         while not self._closing.wait(POLL_SECONDS):
             try:
                 self._follow_secrets()
-                if (wanted := self._store.get(WANTED_CONFIG)) and wanted != applied:
+                wanted = self._store.get(WANTED_CONFIG)
+                if wanted and wanted != applied:
                     applied = wanted if self._apply(wanted) else None
             except Exception as error:
                 text = "The config cannot be applied yet, so nothing has changed: %s"
@@ -91,10 +95,13 @@ class ControlLoop:
 
     def _apply(self, wanted: bytes) -> bool:
         """Gives up, and returns False, if another config comes while this one waits."""
-        pending, said = PendingRelease(Config.model_validate_json(wanted)), ""
+        pending = PendingRelease(parse_config(json.loads(wanted)))
+        said = ""
         while not (release := pending.poll()):
-            if (reason := pending.waits_for()) != said:
-                log.info("The config is not applied yet: %s.", said := reason)
+            reason = pending.waits_for()
+            if reason != said:
+                log.info("The config is not applied yet: %s.", reason)
+                said = reason
             self._follow_secrets()
             if self._closing.wait(POLL_SECONDS) or self._store.get(WANTED_CONFIG) != wanted:
                 pending.cancel()

@@ -1,15 +1,15 @@
 """Refuses a config whose replicas could not talk to those that are running."""
 
 from triptych.runners.interface.errors import SetupError
-from triptych.services.cluster.ray.replica_handle import ReplicaHandle, replica_names
+from triptych.services.cluster.ray.named_replica import NamedReplica, replica_names
 from triptych.services.cluster.release import trust_id
-from triptych.services.config.schema import Config
+from triptych.services.config.schema import ClusterConfig
 
 
-def check_same_trust(config: Config) -> None:
+def check_same_trust(config: ClusterConfig) -> None:
     """An upgrade runs old and new replicas side by side, so both must trust one CA, or none."""
     for name in replica_names():
-        running = ReplicaHandle(name, None).revision.partition("-")[2]
+        running = NamedReplica(name, None).revision.partition("-")[2]
         if running == trust_id(config):
             continue
         if running and config.cluster_tls:

@@ -16,6 +16,7 @@ from support.tiny import picture
 from triptych.runners.interface.errors import SetupError
 from triptych.services.cli.main import app
 from triptych.services.config.file import read_config
+from triptych.services.config.topology import PoolId
 from triptych.services.config.validation import parse_config
 from triptych.services.planning.profile import read_profile
 
@@ -80,14 +81,15 @@ def test_mixed_hardware_gives_a_config_helm_values_and_a_chart_that_agree(tmp_pa
     rendered = parse_config(chart.user_config(service))
     for each in (written, rendered):
         placed = {
-            name: (pool.device, pool.tensor_parallel)
-            for name, pool in each.by_model()[""].pools.items()
+            name.name: (pool.device, pool.tensor_parallel)
+            for name, pool in each.models[0].pools.items()
         }
         assert placed == {"encoder": ("cpu", 1), "lm": ("gpu", 2)}
     assert {name: rendered.pools[name].size for name in written.pools} == {
         name: pool.size for name, pool in written.pools.items()
     }
-    assert (rendered.slo, written.pools["lm"].labels) == (written.slo, {"node-type": "big"})
+    assert rendered.models[0].slo == written.models[0].slo
+    assert written.pools[PoolId("", "lm")].labels == {"node-type": "big"}
 
 
 def test_with_no_plan_that_meets_the_slo_it_fails_and_writes_no_config(tmp_path):

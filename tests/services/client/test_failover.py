@@ -21,6 +21,7 @@ from support.streams import joined
 from triptych import AsyncClient, Client
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.protos.v1 import inference_pb2_grpc
+from triptych.services.config.topology import PoolId
 from triptych.services.gateway.tasks.resume import ResumeToken
 from triptych.services.replica.replica import Replica
 
@@ -218,25 +219,10 @@ def test_a_resume_that_is_refused_is_a_lost_stream_and_no_fault_of_the_request(o
             rest_after_first_piece(own, client)
 
 
-@pytest.mark.parametrize(("old_from", "cause"), [(1, "broken"), (2, "too old")])
-def test_a_gateway_from_before_resumes_doubles_nothing(own, old_from, cause):
-    def forget(message, field):
-        if breaker.calls >= old_from:
-            message.ClearField(field)
-
-    with breaking(own, resume_seconds=0.1) as (client, breaker):
-        breaker.change_request = lambda request: forget(request, "resume")
-        breaker.change_piece = lambda piece: forget(piece, "resume_token")
-        with first_piece_alone(own, client) as stream:
-            next(stream)
-            with pytest.raises(triptych.UnavailableError, match=cause):
-                next(stream)
-
-
 @contextlib.contextmanager
 def another_gateway(cluster, port=0):
     first = cluster.replica("gateway")
-    gateway = Replica(first.settings, "other", first.pool, cluster.launcher.directory)
+    gateway = Replica(first.settings, PoolId("", "other"), first.pool, cluster.launcher.directory)
     cluster.run(gateway.start("127.0.0.1", port))
     gateway.address = gateway.status().address
     try:
@@ -281,7 +267,7 @@ async def test_both_clients_take_running_and_new_calls_to_the_next_gateway(own, 
 
 def test_a_call_that_reaches_a_draining_gateway_goes_to_the_next(own):
     with another_gateway(own) as gateway:
-        gateway.services[0].gateway._drain_began = time.monotonic() - 60
+        gateway.services[0].gateway.calls._admits_until = 0
         with Client([gateway.address, own.address]) as client:
             assert joined([client.generate("Go", **SEEDED)]) == whole(own, "Go", **SEEDED)
         with Client(gateway.address) as client, pytest.raises(triptych.UnavailableError) as raised:

@@ -33,7 +33,7 @@ def test_a_changed_file_replaces_the_pools_that_read_it(vision_model, tmp_path, 
         opened.write("\n")
     new = release_of(folder)
     assert [
-        name for name in old.revisions if old.revisions[name] != new.revisions[name]
+        str(name) for name in old.revisions if old.revisions[name] != new.revisions[name]
     ] == replaced
     assert old.models[""].compatibility_id == new.models[""].compatibility_id
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from triptych.services.cluster.rollout import ReplicaView, next_step
+from triptych.services.cluster.rollout import OTHER_RELEASE, ReplicaView, RolloutStep, next_step
 from triptych.services.config.topology import Pool, Role
 
 POOLS = {name: Pool(role=name) for name in ("gateway", "store", "encoder", "lm")}
@@ -131,3 +131,21 @@ def test_a_model_that_never_loads_takes_no_requests(world):
         world.check()
     assert {m.model for m in world.members.values() if m.role is Role.GATEWAY} == {"old"}
     world.settle("old", 1, world.check)
+
+
+def test_another_releases_gateway_moves_after_the_store_and_its_store_drains_last():
+    def step(*replicas):
+        pools = {name: POOLS[name] for name in ("gateway", "store")}
+        return next_step(replicas, pools, dict.fromkeys(pools, 1))
+
+    def view(pool, is_ours):
+        model = "" if is_ours else OTHER_RELEASE
+        return ReplicaView(f"{model} {pool}", pool, Role(pool), is_ours, model, ready=True)
+
+    old_gateway, old_store = (view(pool, is_ours=False) for pool in ("gateway", "store"))
+    gateway, store = (view(pool, is_ours=True) for pool in ("gateway", "store"))
+    assert step(old_gateway, old_store) == RolloutStep(switch=False, start=["store"])
+    assert step(old_gateway, old_store, store) == RolloutStep(switch=True, start=["gateway"])
+    assert step(old_gateway, old_store, store, gateway).retire == [old_gateway.name]
+    assert step(replace(old_gateway, retiring=True), old_store, store, gateway).retire == []
+    assert step(old_store, store, gateway).retire == [old_store.name]

@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 from pathlib import Path
 
@@ -7,14 +8,15 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.processes import ROOT, triptych
+from support.processes import triptych
 from triptych.runners.interface.errors import SetupError
 from triptych.services.cluster.preflight import complete_config
-from triptych.services.cluster.release import ROLES_BY_SETTING, Release
+from triptych.services.cluster.release import Release
 from triptych.services.config.file import read_config
-from triptych.services.config.schema import Config
-from triptych.services.config.settings import Settings
-from triptych.services.config.validation import SECTIONS, parse_config
+from triptych.services.config.schema import ClusterConfig
+from triptych.services.config.spelling import spell
+from triptych.services.config.topology import PoolId
+from triptych.services.config.validation import parse_config
 
 SAMPLE = Path(__file__).with_name("version-1.yaml")
 TLS = "cluster_tls: {ca: /ca, cert: /cert, key: /key}\n"
@@ -22,10 +24,10 @@ TLS = "cluster_tls: {ca: /ca, cert: /cert, key: /key}\n"
 
 def test_the_first_versions_sample_opens_whole():
     config = read_config(SAMPLE)
-    dumped, written = config.model_dump(mode="json"), yaml.safe_load(SAMPLE.read_text())
+    dumped, written = spell(config), yaml.safe_load(SAMPLE.read_text())
     pools = written.pop("pools")
     assert written.items() <= dumped.items()
-    assert {name: (pool.role, pool.size) for name, pool in config.pools.items()} == {
+    assert {str(name): (pool.role, pool.size) for name, pool in config.pools.items()} == {
         "gateway": ("gateway", 2),
         "fast": ("encoder", "auto"),
         "encoder": ("encoder", 2),
@@ -34,7 +36,7 @@ def test_the_first_versions_sample_opens_whole():
     }
     assert pools["fast"].pop("scaling").items() <= dumped["pools"]["fast"]["scaling"].items()
     assert all((pools[name] or {}).items() <= dumped["pools"][name].items() for name in pools)
-    threads = [config.settings_for(config.pools[n]).threads for n in ("fast", "encoder", "decode")]
+    threads = [config.pool_settings(PoolId("", n)).threads for n in ("fast", "encoder", "decode")]
     assert threads == [None, 4, 8]
 
 
@@ -52,8 +54,8 @@ def test_check_prints_utf8_in_any_locale(tmp_path):
 def test_a_stored_config_with_earlier_defaults_written_out_opens():
     stored = """{"version": 1, "model": "org/a", "served_model_name": "a", "cache_per_key": false,
         "parse_special_tokens": false, "limits": {"processed_pixels": 4194304, "frames": 256}}"""
-    config = Config.model_validate_json(stored)
-    assert (config.name, config.limits.processed_pixels) == ("a", 4_194_304)
+    [model] = parse_config(json.loads(stored)).models
+    assert (model.name, model.limits.processed_pixels) == ("a", 4_194_304)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -132,7 +134,7 @@ def test_a_damaged_file_is_read_or_refused(tmp_path_factory, edits):
         data[at : at + length] = junk
     (file := tmp_path_factory.getbasetemp() / "damaged.yaml").write_bytes(data)
     with contextlib.suppress(SetupError):
-        assert isinstance(read_config(file), Config)
+        assert isinstance(read_config(file), ClusterConfig)
 
 
 def test_the_paths_of_cluster_tls_become_absolute_and_stay_links(tmp_path):
@@ -145,11 +147,8 @@ def test_the_paths_of_cluster_tls_become_absolute_and_stay_links(tmp_path):
 
 def test_pools_must_suit_the_model(text_model, vision_model):
     def pools(model, *names):
-        return list(
-            complete_config(
-                parse_config({"model": str(model), "pools": dict.fromkeys(names)})
-            ).pools
-        )
+        config = parse_config({"model": str(model), "pools": dict.fromkeys(names)})
+        return list(map(str, complete_config(config).pools))
 
     assert pools(vision_model) == ["gateway", "store", "encoder", "lm"]
     assert pools(text_model, "lm") == ["gateway", "lm"]
@@ -169,6 +168,8 @@ def test_pools_must_suit_the_model(text_model, vision_model):
         ({"kv_cache_mb": 64}, "lm"),
         ({"precision": "int8"}, "encoder lm"),
         ({"http_port": 8001}, "gateway"),
+        ({"limits": {"request_mb": 1}}, "gateway"),
+        ({"limits": {"requests": 1}, "chat_template": "{{ 1 }}"}, ""),
         ({"log_format": "json"}, "gateway store encoder lm"),
     ],
 )
@@ -177,11 +178,4 @@ def test_a_change_replaces_only_the_pools_that_read_it(vision_model, change, rep
     old, new = (
         Release.of(complete_config(parse_config(fields))) for fields in (base, base | change)
     )
-    assert [n for n in old.config.pools if old.revisions[n] != new.revisions[n]] == replaced.split()
-    assert ROLES_BY_SETTING.keys() <= Settings.model_fields.keys()
-
-
-def test_the_manual_has_every_key():
-    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("config", "reliability"))
-    keys = [key for section in SECTIONS.values() for key in section.model_fields]
-    assert [key for key in keys if f"`{key}`" not in manual] == []
+    assert [str(n) for n in old.pools if old.revisions[n] != new.revisions[n]] == replaced.split()

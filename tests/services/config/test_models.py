@@ -1,5 +1,6 @@
 """The `models`, `slo` and `devices` keys."""
 
+import json
 import re
 
 import pytest
@@ -9,7 +10,7 @@ from triptych.runners.interface.errors import SetupError
 from triptych.services.cluster.preflight import complete_config
 from triptych.services.cluster.release import Release
 from triptych.services.config.file import read_config
-from triptych.services.config.schema import Config
+from triptych.services.config.spelling import spell
 from triptych.services.config.validation import parse_config
 
 SEVERAL = """
@@ -41,18 +42,18 @@ def read(tmp_path):
 
 
 def test_a_model_inherits_all_but_what_is_about_the_top_levels_own(read, tmp_path):
-    top, short, long = read(SEVERAL).by_model().values()
+    top, short, long = read(SEVERAL).models
     assert [each.threads for each in (top, short, long)] == [3, 3, 5]
     assert [(each.limits.requests, each.limits.media) for each in (short, long)] == [(7, 2), (9, 2)]
     assert (short.context_length, short.slo, long.slo.ttft_seconds) == (None, None, None)
     assert (short.model, long.adapters) == (f"{tmp_path}/near", {"tuned": f"{tmp_path}/tuned"})
-    assert list(long.pools) == ["long.encoder", "long.lm"]
+    assert list(map(str, long.pools)) == ["long.encoder", "long.lm"]
 
 
 @pytest.mark.parametrize("text", [SEVERAL, "models: {a: org/a}\npools: {gateway: {replicas: 2}}"])
 def test_it_means_the_same_once_printed_or_stored(read, tmp_path, text):
     config = read(text)
-    assert Config.model_validate_json(config.model_dump_json()) == config
+    assert parse_config(json.loads(json.dumps(spell(config)))) == config
     (copy := tmp_path / "copy.yaml").write_text(triptych("check", tmp_path / "c.yaml").stdout)
     assert read_config(copy) == config
 
@@ -103,9 +104,8 @@ def test_a_model_that_is_wrong_is_named_by_its_key(text_model):
 
 def test_a_change_to_one_model_replaces_no_other_pool(vision_model, text_model):
     def revisions(**fields):
-        return Release.of(
-            complete_config(parse_config({"model": str(vision_model)} | fields))
-        ).revisions
+        release = Release.of(complete_config(parse_config({"model": str(vision_model)} | fields)))
+        return {str(pool): revision for pool, revision in release.revisions.items()}
 
     alone, text = revisions(), {"model": str(text_model), "precision": "float32"}
     both = revisions(models={"text": text})
