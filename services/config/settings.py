@@ -7,7 +7,7 @@ import math
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema
 
 from triptych.runners.interface.precision import Precision
 from triptych.services.config.declaration import Amount, Count, Key, Lax, Scope, Seconds, Section
@@ -45,8 +45,19 @@ def _names(value: object) -> object:
     return value
 
 
-Names = Annotated[str | list[str], PlainValidator(_names)]
-AutoOrOff = Annotated[Literal["auto", "off"], BeforeValidator(_off_in_yaml)]
+# The JSON schemas go into the Helm chart's, and say what these validators accept.
+Names = Annotated[
+    str | list[str],
+    PlainValidator(_names),
+    WithJsonSchema(
+        {"type": ["string", "array"], "minItems": 1, "items": {"type": "string", "minLength": 1}}
+    ),
+]
+AutoOrOff = Annotated[
+    Literal["auto", "off"],
+    BeforeValidator(_off_in_yaml),
+    WithJsonSchema({"enum": ["auto", "off", False]}),
+]
 
 
 class Limits(Section):

@@ -19,7 +19,6 @@ from support.cluster import eventually, question, tokens_of
 from support.processes import ROOT, background, free_ports, program
 from support.rays import ray_cluster
 from support.tiny import picture
-from triptych.services.config.settings import Limits, Settings
 from triptych.services.config.validation import parse_config
 
 EVERYTHING = {
@@ -259,13 +258,10 @@ def test_a_mistake_among_models_names_its_place(values, message):
         render(values)
 
 
-def test_the_schema_has_every_setting():
-    schema = json.loads((CHART / "values.schema.json").read_text())
-    keys = schema["properties"]["config"]["properties"].keys()
-    with_values_of_their_own = {"model", "cluster_tls"}
-    assert keys == Settings.model_fields.keys() - with_values_of_their_own | {"upgrade", "devices"}
-    limits = schema["properties"]["config"]["properties"]["limits"]["properties"]
-    assert limits.keys() == Limits.model_fields.keys()
+def test_the_schema_is_written_from_the_configs_keys(tmp_path):
+    run(sys.executable, CHART.with_name("write_schema.py"), written := tmp_path / "schema.json")
+    advice = "run deploy/helm/write_schema.py"
+    assert written.read_text() == (CHART / "values.schema.json").read_text(), advice
 
 
 @pytest.fixture
