@@ -2,6 +2,7 @@
 
 import sys
 import time
+from functools import cache
 from pathlib import Path
 from typing import Annotated
 
@@ -33,7 +34,7 @@ def deploy(
     """Start a cluster on a running Ray and leave it there, or upgrade the one that is there."""
     from triptych.services.cluster.preflight import check_ports, complete_config
     from triptych.services.cluster.ray.deployment import Deployment
-    from triptych.services.cluster.ray.pending_release import PendingRelease
+    from triptych.services.cluster.ray.pending_release import make_release
     from triptych.services.cluster.release import code_digest
 
     config = complete_config(flags.config_from(context, file), download=False)
@@ -51,16 +52,17 @@ def deploy(
             raise SetupError(f"nothing was changed: {', '.join(behind)} has another Triptych")
         time.sleep(3)
         behind = deployment.nodes_behind(code, behind)
-    pending = PendingRelease(config)
-    said = ""
-    while not (release := pending.poll()):
-        reason = pending.waits_for()
-        if reason != said:
-            console.print(f"Not starting yet: {reason}")
-            said = reason
+    say = cache(console.print)  # Each reason once.
+
+    def keep_waiting(reason: str) -> bool:
+        say(f"Not starting yet: {reason}")
         if time.monotonic() > deadline:
             raise SetupError(f"nothing was changed in {timeout:g} s: {reason}")
         time.sleep(0.2)
+        return True
+
+    release = make_release(config, keep_waiting)
+    assert release
     announce(config, "on Ray")
     deployment.apply(release)
     advice = "The cluster keeps trying. To go back, deploy the earlier config."

@@ -114,7 +114,8 @@ def plan(
     profiles = [read_profile(path) for path in profile or ()]
     _check_profiles(model, profiles, profile or ())
     names = [each.name for each in profiles] or [name or str(device)]
-    budget, prices = _by_name("--devices", devices, names), _by_name("--price", price, names)
+    budget = _by_name("--devices", devices, names)
+    prices = _by_name("--price", price, names)
     if any(count % 1 for count in budget.values()):
         raise SetupError("--devices takes whole numbers")
     if prices:
@@ -135,7 +136,8 @@ def plan(
     file = files.get("low" if detail is Detail.LOW else "high")
     if log:
         traffic = read_request_log(log, log_model, file)
-        rate, shapes = rate or traffic.rate, traffic.shapes
+        rate = rate or traffic.rate
+        shapes = traffic.shapes
         console.print(f"{log} has {traffic.rate:.3g} requests a second.")
     else:
         if pictures and not file:
@@ -146,8 +148,9 @@ def plan(
     slo = Slo(ttft_seconds=slo_ttft, token_seconds=slo_itl, attainment=attainment)
     counts = {each: int(count) for each, count in budget.items()}
     question = Question(profiles, shapes, slo, rate or None, counts, prices, link_gbps)
+    planner = Planner(question)
     with _progress() as report:
-        plans = (planner := Planner(question)).best_plans(report, usable_cores())
+        plans = planner.best_plans(report, usable_cores())
     if not plans:
         raise SetupError("--devices: not even one replica fits this budget")
     plan_report.show(question, plans, planner)
@@ -167,7 +170,8 @@ def plan(
 
 def _refuse_beside(context: typer.Context, flag: str, others: Sequence[str]) -> None:
     for other in others:
-        if (source := context.get_parameter_source(other)) and source.name != "DEFAULT":
+        source = context.get_parameter_source(other)
+        if source and source.name != "DEFAULT":
             raise SetupError(f"--{other.replace('_', '-')} cannot be given with {flag}")
 
 
@@ -205,7 +209,8 @@ def _check_lengths(
 ) -> None:
     longest = max(shape.prompt_tokens + shape.answer_tokens for shape in shapes)
     for profile in profiles:
-        if longest > (most := profile.lm.context_length):
+        most = profile.lm.context_length
+        if longest > most:
             cause = f"a request has {longest} tokens, and the context on {profile.name} is {most}"
             raise SetupError(f"{source}: {cause}")
 

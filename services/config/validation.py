@@ -187,7 +187,8 @@ def _check_encrypted(config: ClusterConfig) -> None:
         cause = "nixl cannot be used with cluster_tls, since it does not encrypt; use auto"
         raise ConfigError(("kv_transport",), cause)
     # The rest of the URL may hold a password.
-    if (scheme := config.ec.partition(":")[0][:20]) not in ("store", "valkeys"):
+    scheme = config.ec.partition(":")[0][:20]
+    if scheme not in ("store", "valkeys"):
         cause = f"{scheme}:// cannot be used with cluster_tls, which would not protect its entries"
         raise ConfigError(("ec",), f"{cause}; use store:// or valkeys://")
 

@@ -7,6 +7,7 @@ import shutil
 import signal
 import time
 
+import grpc
 import httpx
 import psutil
 import pytest
@@ -112,7 +113,7 @@ def test_a_new_gateway_takes_new_calls_while_the_old_one_drains(ray, vision_mode
             "units_queued"
         ]
     )
-    file = ray.write(vision_model, pools={"encoder": {}, "lm": {}}, replica_wait_seconds=299)
+    file = ray.write(vision_model, pools={"encoder": {}, "lm": {}}, cache_per_key=False)
     with background("deploy", file, "--ray-address", ray.address) as deploying:
         eventually(lambda: "draining" in httpx.get(f"{ray.client.url}/admin/status").text)
         time.sleep(1.5)
@@ -122,6 +123,15 @@ def test_a_new_gateway_takes_new_calls_while_the_old_one_drains(ray, vision_mode
         assert deploying.wait(120) == 0
     assert {pool for pool, pid in pids(ray).items() if pid != before[pool]} == {"gateway"}
     deploy(ray, vision_model, pools={"encoder": {}, "lm": {}})
+
+
+def test_a_running_gateway_reloads_the_top_levels_limits(ray, vision_model):
+    pools = {"encoder": {}, "lm": {}}
+    before = pids(ray)
+    deploy(ray, vision_model, pools=pools, limits={"media": 1})
+    with pytest.raises(grpc.RpcError, match=r"limits\.media"):
+        ray.client.generate(question(picture(0), picture(1)))
+    assert pids(ray) == before
 
 
 def test_a_broken_upgrade_leaves_the_old_model_serving(ray, vision_model, tmp_path):

@@ -31,14 +31,6 @@ NOTICE_SECONDS = 1  # The time for gateways to learn that a replica is leaving.
 
 
 @dataclass(frozen=True)
-class Assignment:
-    """The pool that a replica is now in, which a switch of roles changes."""
-
-    pool: PoolId
-    role: Role
-
-
-@dataclass(frozen=True)
 class GatewaySpec:
     """What the supervisor tells only gateways."""
 
@@ -54,7 +46,8 @@ class ReplicaSpec:
 
     stores: list[str]
     gateway: GatewaySpec | None = None
-    assignment: Assignment | None = None
+    # The pool that the replica is now in, with its role. A switch of roles changes these.
+    pool: tuple[PoolId, Role] | None = None
 
 
 class ReplicaActor:
@@ -108,8 +101,8 @@ class ReplicaActor:
 
     def _apply_spec(self, spec: ReplicaSpec) -> None:
         self._directory.stores = spec.stores
-        if spec.assignment:
-            self._replica.switch_role(spec.assignment.pool, spec.assignment.role)
+        if spec.pool:
+            self._replica.switch_role(*spec.pool)
         if spec.gateway:
             self._apply_gateway_spec(spec.gateway)
         if not self._starting and (self._directory.models or not spec.gateway):

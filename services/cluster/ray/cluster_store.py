@@ -17,7 +17,7 @@ class Section(StrEnum):
     GATEWAYS = "/shelf"  # What gateways share, such as adapters.
     SECRETS = "/secrets"
     SUPERVISOR = "/supervisor"  # Each key starts with the name and version of its format.
-    # Where 0.1.0 kept pins. Whoever chose the Ray namespace, such as Serve, has keys there too.
+    # Where pins of the first format are. Whoever chose the namespace, such as Serve, has keys too.
     SHARED = ""
 
 

@@ -4,6 +4,7 @@ A model's identity is a hash of its weights' bytes. So a hub model that is not c
 downloaded and hashed on a node that will need it anyway, whose replicas then find it cached.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import ray
@@ -26,31 +27,23 @@ def _summarize(model: str, hub: dict[str, str]) -> WeightsSummary | SetupError:
         return error  # Ray would wrap a raised one in its traceback.
 
 
-class PendingRelease:
-    """A completed config, on its way to being a release. No method waits for another node."""
+def make_release(config: ClusterConfig, keep_waiting: Callable[[str], bool]) -> Release | None:
+    """Returns the release of a completed config. Raises SetupError.
 
-    def __init__(self, config: ClusterConfig) -> None:
-        self._config = config
-        self._models: dict[str, ModelRelease] = {}
-        self._pending = {model.key: _PendingModel(model) for model in config.models}
-
-    def poll(self) -> Release | None:
-        """Returns the release once it is known. Raises SetupError."""
-        for key, pending in self._pending.items():
-            with about_model(key):
-                model = self._models.get(key) or pending.poll()
-            if not model:
+    While another node works, this calls `keep_waiting` with the reason. That function should
+    pause, and may return False to give up.
+    """
+    pending = {model.key: _PendingModel(model) for model in config.models}
+    models = {}
+    for key, each in pending.items():
+        while not each.is_done():
+            if not keep_waiting(each.waits_for()):
+                for abandoned in pending.values():
+                    abandoned.cancel()
                 return None
-            self._models[key] = model
-        return Release.of(self._config, self._models)
-
-    def waits_for(self) -> str:
-        """Says why `poll` has returned None."""
-        return next(p for key, p in self._pending.items() if key not in self._models).waits_for()
-
-    def cancel(self) -> None:
-        for pending in self._pending.values():
-            pending.cancel()
+        with about_model(key):
+            models[key] = each.result()
+    return Release.of(config, models)
 
 
 class _PendingModel:
@@ -62,7 +55,8 @@ class _PendingModel:
         pools = config.pools
         self._pool = min(pools, key=lambda pool_id: pools[pool_id].minimum == 0)
         here = ray.get_runtime_context().get_node_id()
-        if nodes := [node["NodeID"] for pool in pools.values() for node in nodes_for(pool)]:
+        nodes = [node["NodeID"] for pool in pools.values() for node in nodes_for(pool)]
+        if nodes:
             # The task reserves nothing, since running replicas may hold all that the node has.
             node = min(nodes, key=lambda node: node == here)
             strategy = NodeAffinitySchedulingStrategy(node, soft=False)
@@ -73,12 +67,13 @@ class _PendingModel:
         self._call = task.remote(self._config.model, hub_environment())
         self._has_node = bool(nodes)
 
-    def poll(self) -> ModelRelease | None:
+    def is_done(self) -> bool:
+        return self._call is None or bool(ray.wait([self._call], timeout=0)[0])
+
+    def result(self) -> ModelRelease:
         config = self._config
         if self._call is None:
             return ModelRelease.of(config)
-        if not ray.wait([self._call], timeout=0)[0]:
-            return None
         try:
             weights = ray.get(self._call)
         except ray.exceptions.RayError as error:
@@ -89,7 +84,8 @@ class _PendingModel:
         return ModelRelease.of(config, weights)
 
     def waits_for(self) -> str:
-        if not self._has_node and (reason := pending_reason(self._config.pools[self._pool], 0)):
+        reason = None if self._has_node else pending_reason(self._config.pools[self._pool], 0)
+        if reason:
             return f"{self._pool} {reason}"
         return f"a node that will run {self._config.name} is downloading it"
 

@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from triptych.protos.v1.admin_pb2 import ModelStatus, ReplicaStatus
-from triptych.services.cluster.ray.actor import Assignment, ReplicaActor, ReplicaSpec
+from triptych.services.cluster.ray.actor import ReplicaActor, ReplicaSpec
 from triptych.services.cluster.ray.cluster_store import cluster_token
 from triptych.services.cluster.ray.named_replica import PREFIX, NamedReplica
 from triptych.services.cluster.ray.ranks import placement_options
@@ -111,7 +111,7 @@ class ReplicaHandle(NamedReplica):
         if self.call is not None:
             return
         if spec and self._has_reported:
-            spec = replace(spec, assignment=Assignment(self.pool, self.role))
+            spec = replace(spec, pool=(self.pool, self.role))
         self._requested_at = time.monotonic()
         self._call_has_spec = spec is not None
         self.call = self._actor.report.remote(spec)

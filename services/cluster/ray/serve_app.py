@@ -11,6 +11,7 @@ import logging
 import pickle
 import threading
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from ray import serve
@@ -18,7 +19,7 @@ from ray import serve
 from triptych.runners.interface.errors import SetupError
 from triptych.services.cluster.preflight import complete_config
 from triptych.services.cluster.ray.cluster_store import ClusterStore, Section
-from triptych.services.cluster.ray.pending_release import PendingRelease
+from triptych.services.cluster.ray.pending_release import make_release
 from triptych.services.cluster.ray.placement import NOMINAL_AMOUNT
 from triptych.services.cluster.ray.supervisor import Supervisor
 from triptych.services.cluster.ray.trust import check_same_trust
@@ -95,17 +96,16 @@ class ControlLoop:
 
     def _apply(self, wanted: bytes) -> bool:
         """Gives up, and returns False, if another config comes while this one waits."""
-        pending = PendingRelease(parse_config(json.loads(wanted)))
-        said = ""
-        while not (release := pending.poll()):
-            reason = pending.waits_for()
-            if reason != said:
-                log.info("The config is not applied yet: %s.", reason)
-                said = reason
+        say = cache(partial(log.info, "The config is not applied yet: %s."))  # Each reason once.
+
+        def keep_waiting(reason: str) -> bool:
+            say(reason)
             self._follow_secrets()
-            if self._closing.wait(POLL_SECONDS) or self._store.get(WANTED_CONFIG) != wanted:
-                pending.cancel()
-                return False
+            return not self._closing.wait(POLL_SECONDS) and self._store.get(WANTED_CONFIG) == wanted
+
+        release = make_release(parse_config(json.loads(wanted)), keep_waiting)
+        if not release:
+            return False
         self._store[self._key] = pickle.dumps(replace(release, environment={}))
         self._run(release)
         return True
