@@ -31,7 +31,7 @@ class PinnedSizes:
 
     def put(self, pools: Mapping[PoolId, Pool], sizes: Mapping[str, Size]) -> None:
         """Pins all of these sizes, or raises ValueError and pins none."""
-        named = {str(pool_id): pool for pool_id, pool in pools.items()}
+        named = {str(pool_id): pool for pool_id, pool in sorted(pools.items())}
         for name in sizes:
             if name not in named:
                 raise ValueError(f"there is no pool {name[:40]!r}; there are {', '.join(named)}")
