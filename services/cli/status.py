@@ -8,11 +8,9 @@ from google.protobuf.json_format import MessageToJson
 from rich.console import Console
 from rich.table import Table
 
-from triptych.protos.v1.admin_pb2 import ClusterStatus, ModelStatus, ReplicaStatus, SloStatus
+from triptych.protos.v1.admin_pb2 import ClusterStatus, ReplicaLoad, SloStatus
 from triptych.services.cli.connection import Address, cluster_status
 from triptych.services.client.clients import LOCAL_GATEWAY
-from triptych.services.config.topology import Role
-from triptych.services.runtime.load import Load
 
 SHOWN_CHANGES = 5
 
@@ -36,11 +34,9 @@ def _show_status(cluster: ClusterStatus) -> None:
     table = Table("replica", "state", "device", "node", "pid", "load", box=None, pad_edge=False)
     for r in cluster.replicas:
         device = f"{r.device} ({r.kernels})" if r.kernels else r.device
-        table.add_row(r.id or r.address, r.state, device, r.node, str(r.pid or ""), _load(r))
+        table.add_row(r.id or r.address, r.state, device, r.node, str(r.pid or ""), _load(r.load))
     console = Console(markup=False, highlight=False)
-    # A gateway of an earlier release lists no models.
-    lone = ModelStatus(name=cluster.model, tier=cluster.tier, ready=cluster.ready)
-    for model in cluster.models or [lone]:
+    for model in cluster.models:
         state = "ready" if model.ready else "not ready"
         console.print(f"{model.name}: {'; '.join(filter(None, [state, model.message]))}")
         if model.tier:
@@ -55,9 +51,9 @@ def _show_status(cluster: ClusterStatus) -> None:
             console.print(f"{r.id} has read {what} by {t.transport}, at {rate:.2f} GB/s")
     for pool in cluster.pools:
         if pool.autoscaling or pool.message or pool.ready != pool.target:
-            notes = ["scaling with its load" * pool.autoscaling, pool.message]
+            scaling = "scaling with its load" if pool.autoscaling else ""
             size = f"{pool.name}: {pool.ready} of {pool.target} ready"
-            console.print("; ".join(filter(None, [size, *notes])))
+            console.print("; ".join(filter(None, [size, scaling, pool.message])))
     for change in cluster.changes[:SHOWN_CHANGES]:
         when = time.strftime("%b %d %H:%M:%S", time.localtime(change.time))
         console.print(f"{when} {change.pool} {change.before} -> {change.after}: {change.reason}")
@@ -74,12 +70,13 @@ def _attainment(slo: SloStatus) -> str:
     return f"Its SLO is {goal} for {slo.attainment * 100:g}% of requests; {kept}."
 
 
-def _load(replica: ReplicaStatus) -> str:
-    load = Load.of(replica)
+def _load(load: ReplicaLoad) -> str:
+    lm = load.lm
     figures = {
-        f"{load.requests_running} running": replica.role == Role.GATEWAY or "lm" in replica.parts,
-        f"KV {load.kv_blocks_used}/{load.kv_blocks}": "lm" in replica.parts,
-        f"{load.units_encoded} units done": "encoder" in replica.parts,
-        f"{load.entries} entries": replica.role == Role.STORE,
+        "gateway": f"{load.gateway.requests_running} running",
+        "lm": f"{lm.requests_running} running, KV {lm.kv_blocks_used}/{lm.kv_blocks}",
+        "encoder": f"{load.encoder.units_encoded} units done",
+        "store": f"{load.store.entries} entries",
     }
-    return ", ".join(text for text, applies in figures.items() if applies and replica.gauges)
+    hosted = [field.name for field, _ in load.ListFields()]
+    return ", ".join(text for service, text in figures.items() if service in hosted)

@@ -8,7 +8,7 @@ from typing import NoReturn, Protocol
 
 import grpc
 
-from triptych.services.runtime.load import Load, ServiceLoad
+from triptych.services.runtime.load import ServiceLoad
 from triptych.services.runtime.measurements import Measurements
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ class Service(Protocol):
     async def start(self, server: grpc.aio.Server) -> list[str]:
         """Adds its handlers to a server that is not yet running, and returns their names."""
 
-    def load(self) -> ServiceLoad | Load: ...
+    def load(self) -> ServiceLoad: ...
 
     def measure(self, into: Measurements) -> None:
         """Fills in the service's own fields."""

@@ -354,7 +354,9 @@ def test_a_recording_goes_on_from_where_its_encoder_was_lost(long, monkeypatch):
         async for samples in real(self, threads):
             yield samples
             if len(asked) == 1:
-                [replica] = (r for r in own.launcher.replicas if r.status().gauges["files_pending"])
+                [replica] = (
+                    r for r in own.launcher.replicas if r.status().load.encoder.files_pending
+                )
                 await replica.stop(drain=False)
 
     pools = {"encoder": {"replicas": 2}, "lm": {}}

@@ -13,7 +13,6 @@ from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.services.config.topology import Role, State
 from triptych.services.gateway.request.errors import internal, invalid
 from triptych.services.gateway.routing.peer_load import NO_WORK, OwnWork, PeerLoad
-from triptych.services.runtime.load import load_of
 from triptych.services.runtime.server import ACCEPTED
 
 # These codes mean that the work would fail on any replica. Only a replica itself gives them,
@@ -69,7 +68,7 @@ class Peer(PeerLoad):
         self.status = status
         if status.id != before.id:
             self.prefixes.clear()
-        self.take_report(load_of(status), own)
+        self.take_report(status.load, own)
         if (status.id, status.state, status.role) != (before.id, before.state, before.role):
             self._changed()
         if status.state == State.STALLED:
