@@ -60,7 +60,7 @@ def test_a_poisonous_request_is_given_up_and_its_neighbours_are_not(text_model, 
             raise ConnectionError("crashed")
 
     with local_cluster(text_model) as cluster:
-        innocents = [question(f"Go {n}", max_tokens=1500) for n in range(4)]
+        innocents = [question(f"Go {n}", max_tokens=600) for n in range(4)]
         expected = list(map(tokens_of, cluster.together(innocents)))
         monkeypatch.setattr(LmStream, "submit", submit_or_crash)
         with paused(cluster.service("lm").runner, "step") as entered:  # So nobody gets ahead.

@@ -32,24 +32,27 @@ def hold_transfers(cluster, monkeypatch, hold):
 
 @pytest.mark.parametrize("ending", ["cancel", "deadline"])
 @pytest.mark.parametrize("stage", ["encoder", "prefill", "decode"])
-def test_an_abandoned_request_stops_in_every_stage(vision_model, reference, stage, ending):
-    with local_cluster(vision_model, "e-p-d") as cluster:
-        runner = cluster.service(stage).runner
-        with paused(runner, "encode" if stage == "encoder" else "step") as entered:
-            timeout = 2 if ending == "deadline" else None
-            call = cluster.stream(question(picture(20), max_tokens=1500), timeout=timeout)
-            if ending == "cancel":
-                assert entered.wait(60)
-                call.cancel()
-            eventually(lambda: cluster.metric('requests_total{outcome="cancelled"}'))
-            eventually(
-                lambda: not any(s.busy() for r in cluster.launcher.replicas for s in r.services)
-            )
-        cluster.assert_idle()
-        assert cluster.gauge("kv_blocks_cached") < 45
-        assert stage != "encoder" or cluster.gauge("units_encoded") <= 1
-        _, expected, _ = reference.greedy([("user", [picture(21)])], 5)
-        assert tokens_of(cluster.generate(question(picture(21), max_tokens=5))) == expected
+def test_an_abandoned_request_stops_in_every_stage(cluster, reference, stage, ending):
+    cancelled = 'requests_total{outcome="cancelled"}'
+    salt = f"abandoned in {stage} by {ending}"
+    cancelled_before = cluster.metric(cancelled)
+    blocks_before = cluster.gauge("kv_blocks_cached")
+    units_before = cluster.gauge("units_encoded")
+    runner = cluster.service(stage).runner
+    with paused(runner, "encode" if stage == "encoder" else "step") as entered:
+        request = question(picture(20), max_tokens=1500, cache_salt=salt)
+        call = cluster.stream(request, timeout=2 if ending == "deadline" else None)
+        if ending == "cancel":
+            assert entered.wait(60)
+            call.cancel()
+        eventually(lambda: cluster.metric(cancelled) > cancelled_before)
+        eventually(lambda: not any(s.busy() for r in cluster.launcher.replicas for s in r.services))
+    cluster.assert_idle()
+    assert cluster.gauge("kv_blocks_cached") - blocks_before < 45
+    if stage == "encoder":
+        assert cluster.gauge("units_encoded") - units_before <= 1
+    response = cluster.generate(question(picture(21), max_tokens=5, cache_salt=salt))
+    assert tokens_of(response) == reference.greedy([("user", [picture(21)])], 5)[1]
 
 
 def test_cancelling_during_the_transfer_ends_the_lease(cluster, monkeypatch):
