@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,15 +65,6 @@ class Call:
             mm_hasher=MmHasher(self.version.identity, salt, adapter.digest_of("encoder")),
         )
         return await task.run(handler, request, ctx)
-
-    async def client_io(self, transfer: Awaitable[Result]) -> Result:
-        """Awaits a read from or a write to the client, for at most `limits.client_seconds`."""
-        seconds = self.ticket.limits.client_seconds
-        try:
-            async with asyncio.timeout(seconds):
-                return await transfer
-        except TimeoutError:
-            raise errors.too_slow(seconds) from None
 
 
 class Calls:

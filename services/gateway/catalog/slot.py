@@ -55,7 +55,9 @@ class ModelSlot:
         """Opens a version before the gateway starts, as this node has it. Raises SetupError."""
         files = wanted.small_files and small_file_digests(wanted.settings.model)
         self.current = self.open_version(wanted, "this node")
-        opened = replace(wanted, compatibility_id=self.compatibility_id, small_files=files)
+        opened = replace(
+            wanted, compatibility_id=self.current.peers.compatibility_id, small_files=files
+        )
         # With an adapter missing, the rest is served while `follow` reports that and tries again.
         self._fingerprint = None if self.current.adapters.failure else opened.version()
 
@@ -140,10 +142,6 @@ class ModelSlot:
     def versions(self) -> list[ModelVersion]:
         return [self.current, *self.old] if self.current else list(self.old)
 
-    @property
-    def compatibility_id(self) -> str:
-        return self.current.peers.compatibility_id if self.current else ""
-
     def ready(self) -> bool:
         return self.current is not None and self.current.ready()
 
@@ -155,7 +153,7 @@ class ModelSlot:
             ready=self.ready(),
             message=self.failure,
             slo=self.recent.status(self.settings.slo) if self.settings.slo else None,
-            compatibility_id=self.compatibility_id,
+            compatibility_id=self.current.peers.compatibility_id if self.current else "",
             updating=bool(self._upgrade),
             old_requests=sum(version.requests for version in list(self.old)),
             units_queued=sum(version.coordinator.dispatcher.units for version in self.versions),

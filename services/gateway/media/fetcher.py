@@ -39,7 +39,8 @@ class UrlFetcher:
     """Fetches media URLs. At every redirect, it connects to the very address that it checked."""
 
     def __init__(self, settings: Settings) -> None:
-        self._limits, self._public = settings.limits, settings.allow_public_media
+        self._limits = settings.limits
+        self._public = settings.allow_public_media
         self._folder = settings.media_folder
         self._names = {host.lower().strip("[]") for host in settings.allow_media_hosts}
         self._networks = []
@@ -59,7 +60,8 @@ class UrlFetcher:
         seconds = self._limits.fetch_seconds
         try:
             async with asyncio.timeout(seconds):
-                if (url := httpx.URL(text.strip())).scheme == "file":
+                url = httpx.URL(text.strip())
+                if url.scheme == "file":
                     return await self._read_file(url, ticket)
                 return await self._follow(url, ticket)
         except TimeoutError:
@@ -72,8 +74,11 @@ class UrlFetcher:
             if url.scheme not in ("http", "https") or not url.host:
                 raise MediaError("a URL must start with data:, http:// or https://")
             async with contextlib.aclosing(await self._get(url)) as response:
+                if response.is_success:
+                    declared = int(response.headers.get("content-length", 0))
+                    return bytes(await ticket.read(response.aiter_raw(), declared))
                 if not response.has_redirect_location:
-                    return await _body(response, ticket)
+                    raise MediaError(f"the URL answered {response.status_code}")
                 url = url.join(response.headers["location"])
         raise MediaError(f"the URL redirects more than {self._limits.redirects} times")
 
@@ -140,16 +145,3 @@ def _locate(url: httpx.URL, folder: Path) -> tuple[Path, int]:
             if stat.S_ISREG(status.st_mode):
                 return path, status.st_size
     raise MediaError("there is no such file in the server's media_folder")
-
-
-async def _body(response: httpx.Response, ticket: AdmissionTicket) -> bytes:
-    if not response.is_success:
-        raise MediaError(f"the URL answered {response.status_code}")
-    chunks, size, before = [], 0, ticket.bytes
-    declared = int(response.headers.get("content-length", 0))
-    ticket.reserve(before + declared)
-    async for chunk in response.aiter_raw():
-        chunks.append(chunk)
-        if (size := size + len(chunk)) > declared:
-            ticket.reserve(before + size)
-    return b"".join(chunks)

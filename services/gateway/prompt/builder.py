@@ -43,7 +43,8 @@ class PromptBuilder:
     def __init__(
         self, family: ModelFamily, tokenizer: Tokenizer, source: str | None = None
     ) -> None:
-        self._processor, self._tokenizer = family.processor, tokenizer
+        self._processor = family.processor
+        self._tokenizer = tokenizer
         self.chat_format = ChatFormat(family, tokenizer, source)
         tokenizer.reserve(self.chat_format.control_tokens)
         self._marker = marker_pattern(self._processor.markers if self._processor else {})
@@ -68,19 +69,15 @@ class PromptBuilder:
         if not files:
             return Prompt(self._encode(text, add_special_tokens))
         assert self._processor
-        first, *rest = self._marker.split(text)
-        if len(rest) != len(files):
+        texts = self._marker.split(text)
+        if len(texts) != len(files) + 1:
             markers = " or ".join(self._processor.markers.values())
-            cause = f"must have {markers} once for each of its {len(files)} files, not {len(rest)}"
-            raise invalid("prompt", cause)
+            cause = f"must have {markers} once for each of its {len(files)} files"
+            raise invalid("prompt", f"{cause}, not {len(texts) - 1}")
         for placeholder in self._processor.placeholders:
-            if placeholder in "".join([first, *rest]):
+            if placeholder in "".join(texts):
                 raise invalid("prompt", f"has a {placeholder} that stands for no file")
-        text = first
-        for pages, after in zip(files, rest, strict=True):
-            text += "".join(plan.text for plan, _ in pages) + after
-        tokens = self._encode(text, add_special_tokens)
-        return Prompt(tokens, self._place(tokens, [page for pages in files for page in pages]))
+        return self._interleave(texts, files, add_special_tokens)
 
     def write(
         self,
@@ -89,20 +86,38 @@ class PromptBuilder:
         add_special_tokens: bool | None = None,
     ) -> Prompt:
         """Builds a chat's prompt. `files` has the plan and hashes of each media part, in order."""
-        processor, tokenizer, text = self._processor, self._tokenizer, self._render(chat)
-        tags, ending = self.chat_format.reasoning_tags, text.rstrip()
+        text = self._render(chat)
+        tags = self.chat_format.reasoning_tags
+        ending = text.rstrip()
         output_format = OutputFormat()
         if tags and not ending.endswith(tags.end):
             output_format = OutputFormat(tags, starts_in_reasoning=ending.endswith(tags.start))
-        if processor is None:
-            return Prompt(tokenizer.encode(text, bool(add_special_tokens)), (), output_format)
+        if self._processor is None:
+            return Prompt(self._tokenizer.encode(text, bool(add_special_tokens)), (), output_format)
+        texts = self._marker.split(text)
+        if len(texts) != len(files) + 1:
+            cause = f"the chat template placed {len(texts) - 1} of {len(files)} files"
+            raise invalid("messages", cause)
+        prompt = self._interleave(texts, [[page] for page in files], add_special_tokens)
+        return Prompt(prompt.tokens, prompt.items, output_format)
 
-        first, *rest = self._marker.split(text)
-        if len(rest) != len(files):
-            raise invalid("messages", f"the chat template placed {len(rest)} of {len(files)} files")
-        text = first + "".join(p.text + after for (p, _), after in zip(files, rest, strict=True))
+    def _interleave(
+        self, texts: list[str], files: Sequence[Sequence[Page]], add_special_tokens: bool | None
+    ) -> Prompt:
+        """Tokenizes texts with a file's pages between each two, and finds the pages' units."""
+        assert self._processor
+        text = texts[0]
+        for pages, after in zip(files, texts[1:], strict=True):
+            text += "".join(plan.text for plan, _ in pages) + after
         tokens = self._encode(text, add_special_tokens)
-        return Prompt(tokens, self._place(tokens, files), output_format)
+        positions = (i for i, token in enumerate(tokens) if token in self.placeholder_ids)
+        items = []
+        for plan, hashes in itertools.chain.from_iterable(files):
+            own = list(itertools.islice(positions, plan.tokens))
+            spans, layout = self._processor.place(plan, own)
+            units = (Unit(mm_hash, *span) for mm_hash, span in zip(hashes, spans, strict=True))
+            items.append(MediaItem(tuple(units), layout))
+        return Prompt(tokens, tuple(items))
 
     def _encode(self, text: str, add_special_tokens: bool | None) -> list[int]:
         """As in transformers' processors, the tokenizer adds a start token if the text has none."""
@@ -126,18 +141,6 @@ class PromptBuilder:
                 tokens.append(token)
         return tokens
 
-    def _place(self, tokens: list[int], pages: Sequence[Page]) -> tuple[MediaItem, ...]:
-        """Finds each page's units among the tokens."""
-        assert self._processor
-        positions = (i for i, token in enumerate(tokens) if token in self.placeholder_ids)
-        items = []
-        for plan, hashes in pages:
-            own = list(itertools.islice(positions, plan.tokens))
-            spans, layout = self._processor.place(plan, own)
-            units = (Unit(mm_hash, *span) for mm_hash, span in zip(hashes, spans, strict=True))
-            items.append(MediaItem(tuple(units), layout))
-        return tuple(items)
-
     def _render(self, chat: Conversation) -> str:
         if not self.chat_format.source:
             raise invalid("messages", NO_TEMPLATE)
@@ -146,7 +149,7 @@ class PromptBuilder:
             known = ", ".join(sorted(self.chat_format.variables)) or "none"
             cause = f"the template has no {name[:80]!r}; it has {known}"
             raise invalid("chat_template_kwargs", cause)
-        messages, offered = list(map(self._message, chat.messages)), escape(chat.tools)
+        messages = [self._message(message) for message in chat.messages]
         if chat.continue_final_message:
             messages[-1]["content"][-1] += f"{CONTINUATION_MARK} "
         variables: Json = {"add_generation_prompt": chat.add_generation_prompt}
@@ -154,7 +157,9 @@ class PromptBuilder:
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         variables |= escape(chat.variables)
         try:
-            text = self.chat_format.render(messages, offered, chat.allowed_tools, variables)
+            text = self.chat_format.render(
+                messages, escape(chat.tools), chat.allowed_tools, variables
+            )
         except TemplateRefusedError as error:
             raise invalid("messages", f"the model's chat template refused them: {error}") from None
         if not chat.continue_final_message:

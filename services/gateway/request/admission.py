@@ -1,17 +1,24 @@
 """Bounds the requests that a gateway holds, and their bytes. The rest are refused at once."""
 
+import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Awaitable, Iterator
+from typing import TypeVar
 
 from triptych.services.config.settings import Limits
-from triptych.services.gateway.request.errors import overloaded, too_large
+from triptych.services.gateway.request.errors import overloaded, too_large, too_slow
 from triptych.services.gateway.request.sampling import MAX_CHOICES
 
 # Requests above this size may fill only part of the buffer, so that they starve no small one.
-SMALL_BYTES, LARGE_SHARE = 1 << 20, 0.75
+SMALL_BYTES = 1 << 20
+LARGE_SHARE = 0.75
 OVERHEAD_BYTES = 16 << 10  # What even an empty request costs.
 # The shares of `limits.requests` that a priority below 0, of 0 and above 0 may fill.
-URGENT_SHARE, NORMAL_SHARE, BACKGROUND_SHARE = 1.25, 1.0, 0.5
+URGENT_SHARE = 1.25
+NORMAL_SHARE = 1.0
+BACKGROUND_SHARE = 0.5
+
+T = TypeVar("T")
 
 
 class AdmissionControl:
@@ -45,7 +52,8 @@ class AdmissionTicket:
         self._join(admission)
 
     def _join(self, admission: AdmissionControl) -> None:
-        self._admission, self.limits = admission, admission.limits
+        self._admission = admission
+        self.limits = admission.limits
         self.bytes = self.choices = 0
         admission.tickets += 1
         admission.bytes += OVERHEAD_BYTES
@@ -66,7 +74,8 @@ class AdmissionTicket:
 
     def reserve(self, total: int) -> None:
         """Sets the request's bytes to `total`, up or down. Raises RequestError."""
-        admission, limits = self._admission, self.limits
+        admission = self._admission
+        limits = self.limits
         if total > limits.request_bytes:
             cause = f"the request is larger than {limits.request_mb:g} MiB (limits.request_mb)"
             raise too_large(cause)
@@ -75,7 +84,30 @@ class AdmissionTicket:
         if held > capacity and total >= self.bytes and admission.tickets > 1:
             cause = f"other requests hold {admission.bytes >> 20} MiB (limits.buffered_mb)"
             raise overloaded(cause)
-        admission.bytes, self.bytes = held, total
+        admission.bytes = held
+        self.bytes = total
+
+    async def read(self, chunks: AsyncIterator[bytes], declared: int = 0) -> bytearray:
+        """Reads a body, and adds it to the request's bytes before it is held. Raises RequestError.
+
+        A `declared` length that is over a limit is refused before any of the body is read.
+        """
+        before = self.bytes
+        self.reserve(before + declared)
+        body = bytearray()
+        async for chunk in chunks:
+            if len(body) + len(chunk) > declared:
+                self.reserve(before + len(body) + len(chunk))
+            body += chunk
+        return body
+
+    async def client_io(self, transfer: Awaitable[T]) -> T:
+        """Awaits a read from or a write to the client, for at most `limits.client_seconds`."""
+        try:
+            async with asyncio.timeout(self.limits.client_seconds):
+                return await transfer
+        except TimeoutError:
+            raise too_slow(self.limits.client_seconds) from None
 
     def start(self, priority: int, choices: int = 1) -> None:
         """Counts a parsed request as running. Until then, an idle connection takes no place."""

@@ -1,6 +1,7 @@
 """Why a request fails, and how each protocol says so."""
 
 import logging
+from collections.abc import Sequence
 
 import grpc
 
@@ -33,19 +34,32 @@ _HEADERS = {
 class RequestError(Exception):
     """An error for the client, with its gRPC code, HTTP status and response headers."""
 
-    def __init__(self, reason: "ErrorDetail.Reason.ValueType", cause: str, field: str = "") -> None:
-        # Both may quote the request, whose JSON can spell half a surrogate pair. UTF-8 cannot.
-        cause, field = (text.encode(errors="backslashreplace").decode() for text in (cause, field))
-        super().__init__(f"{field}: {cause}" if field else cause)
-        self.reason, self.field = reason, field
-        self.missing_media: list[int] = []
-        self.draining = False
-        # Only `too_long` sets these two.
-        self.prompt_tokens = 0
-        self.context_length = 0
+    def __init__(
+        self,
+        reason: "ErrorDetail.Reason.ValueType",
+        cause: str,
+        field: str = "",
+        *,
+        missing_media: Sequence[int] = (),
+        draining: bool = False,
+        prompt_tokens: int = 0,
+        context_length: int = 0,
+    ) -> None:
+        super().__init__(_as_utf8(f"{field}: {cause}" if field else cause))
+        self.reason = reason
+        self.field = _as_utf8(field)
+        self.missing_media = missing_media
+        self.draining = draining
+        self.prompt_tokens = prompt_tokens
+        self.context_length = context_length
         self.grpc_code, self.http_status = _CODES[reason]
         self.headers = _HEADERS.get(reason, {})
         self.code = ErrorDetail.Reason.Name(reason).removeprefix("REASON_").lower()
+
+
+def _as_utf8(text: str) -> str:
+    """An error may quote the request, whose JSON can spell half a surrogate pair. UTF-8 cannot."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def http_status(code: str) -> int:
@@ -66,9 +80,7 @@ def bad_media(field: str, error: Exception) -> RequestError:
 
 def media_not_found(indices: list[int]) -> RequestError:
     cause = f"the embeddings of the handles {indices} are gone; send their files"
-    error = RequestError(ErrorDetail.REASON_MEDIA_NOT_FOUND, cause)
-    error.missing_media = indices
-    return error
+    return RequestError(ErrorDetail.REASON_MEDIA_NOT_FOUND, cause, missing_media=indices)
 
 
 def too_long(
@@ -79,12 +91,14 @@ def too_long(
     A prompt that is refused before it is tokenized has only a lower bound as its `prompt_tokens`,
     which by default is one more than the limit.
     """
-    cause = f"{what} exceed the context length of {limit}. "
-    cause += f"This model's maximum context length is {limit} tokens."
-    error = RequestError(ErrorDetail.REASON_CONTEXT_LENGTH_EXCEEDED, cause, field)
-    error.context_length = int(limit)
-    error.prompt_tokens = prompt_tokens or error.context_length + 1
-    return error
+    return RequestError(
+        ErrorDetail.REASON_CONTEXT_LENGTH_EXCEEDED,
+        f"{what} exceed the context length of {limit}. "
+        f"This model's maximum context length is {limit} tokens.",
+        field,
+        prompt_tokens=prompt_tokens or int(limit) + 1,
+        context_length=int(limit),
+    )
 
 
 def too_large(cause: str) -> RequestError:
@@ -110,9 +124,9 @@ def unavailable(cause: str) -> RequestError:
 
 
 def draining() -> RequestError:
-    error = unavailable("this gateway is shutting down")
-    error.draining = True
-    return error
+    return RequestError(
+        ErrorDetail.REASON_UNAVAILABLE, "this gateway is shutting down", draining=True
+    )
 
 
 def internal(cause: str) -> RequestError:

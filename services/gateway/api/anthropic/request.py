@@ -106,27 +106,28 @@ class CountBody(TolerantBody):
     def to_request(self) -> api.GenerateRequest:
         if any(edit.type.startswith("compact") for edit in self.context_management.edits):
             raise invalid("context_management", "compaction is not supported")
-        effort = self.output_config.effort
-        for message in self.messages:
-            effort = message.output_config.effort or effort
-        request = api.GenerateRequest(
-            messages=self._messages(),
+        messages = self._messages()
+        # A last message of the assistant's is the start of the answer.
+        last = messages[-1] if messages else api.Message()
+        return api.GenerateRequest(
+            messages=messages,
+            continue_final_message=last.role == "assistant" and not last.tool_calls,
             tools=self._tools(),
             tool_choice=self.tool_choice.to_message(),
+            constraint=self.output_config.format.to_message()
+            if self.output_config.format
+            else None,
             media_options=self.mm_processor_kwargs.to_message(),
-            reasoning_effort=effort,
+            reasoning_effort=self._effort(),
             **self.common(),
         )
-        if self.thinking:
-            off = self.thinking.type == "disabled"
-            request.reasoning_effort = "none" if off else request.reasoning_effort or "medium"
-        if self.output_config.format:
-            request.constraint.json_schema = json.dumps(self.output_config.format.schema_)
-        # A last message of the assistant's is the start of the answer.
-        if request.messages:
-            last = request.messages[-1]
-            request.continue_final_message = last.role == "assistant" and not last.tool_calls
-        return request
+
+    def _effort(self) -> str:
+        """The last message that sets an effort overrides the body's."""
+        if self.thinking and self.thinking.type == "disabled":
+            return "none"
+        efforts = (each.output_config.effort for each in (*reversed(self.messages), self))
+        return next(filter(None, efforts), "medium" if self.thinking else "")
 
     def _messages(self) -> list[api.Message]:
         system = []
@@ -152,11 +153,8 @@ class CountBody(TolerantBody):
             for index, tool in enumerate(self.tools)
             if not (has_own and tool.type.startswith(HOSTED_TYPES))
         ]
-        is_offered = {}
-        for message in self.messages:
-            for block in message.content:
-                if block.tool:
-                    is_offered[block.tool.name] = block.type == "tool_addition"
+        blocks = (block for message in self.messages for block in message.content)
+        is_offered = {b.tool.name: b.type == "tool_addition" for b in blocks if b.tool}
         return [tool for tool in tools if is_offered.get(tool.name, True)]
 
 

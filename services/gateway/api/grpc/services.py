@@ -124,9 +124,9 @@ class InferenceApi:
             stream = await call.run(tasks.GENERATE_STREAM, request)
             first = await stream.next_delta()
             first.resume_token = stream.resume_token()
-            await call.client_io(context.write(first))
+            await call.ticket.client_io(context.write(first))
             while not stream.delivered:
-                await call.client_io(context.write(await stream.next_delta()))
+                await call.ticket.client_io(context.write(await stream.next_delta()))
 
     async def _transcribe_stream(self, _: object, context: GrpcContext) -> None:
         async with admitted(self._calls, context) as call:
@@ -138,11 +138,13 @@ class InferenceApi:
 
             async def chunks() -> AsyncIterator[bytes]:
                 yield first.pcm
-                while (data := await call.client_io(context.read())) is not grpc.aio.EOF:
+                while (data := await call.ticket.client_io(context.read())) is not grpc.aio.EOF:
                     yield (await self._reader.parse(data, call.ticket, api.AudioChunk)).pcm
 
             realtime = RealtimeTranscriber(transcriber, first.sample_rate or 16_000)
-            await realtime.run(chunks(), lambda update: call.client_io(context.write(update)))
+            await realtime.run(
+                chunks(), lambda update: call.ticket.client_io(context.write(update))
+            )
             # The audio's end may have been a cancellation, which must not count as `ok`.
             await asyncio.sleep(CANCELLATION_SECONDS)
 

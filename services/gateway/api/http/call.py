@@ -15,7 +15,6 @@ from triptych.services.gateway.api.http.auth import with_bearer_key
 from triptych.services.gateway.api.http.exchange import Exchange
 from triptych.services.gateway.api.http.routes import Route, error_response
 from triptych.services.gateway.call import Call, Calls
-from triptych.services.gateway.request.admission import AdmissionTicket
 from triptych.services.gateway.request.errors import RequestError, too_slow
 
 STREAM_HEADERS = [
@@ -50,7 +49,10 @@ class HttpCall:
         headers = with_bearer_key(self._request.headers)
         try:
             async with self._calls.begin(headers, disconnect=(ClientDisconnect,)) as call:
-                body = await call.client_io(self._read_body(call.ticket))
+                reading = call.ticket.read(
+                    self._request.stream(), int(headers.get("content-length", 0))
+                )
+                body = await call.ticket.client_io(reading)
                 await self._watch(asyncio.create_task(self._answer(call, body)))
         except ClientDisconnect:
             if not self._started:
@@ -62,15 +64,6 @@ class HttpCall:
                 events = self._send_events(self._exchange.error_events(error), more=False)
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(events, FINAL_ERROR_SECONDS)
-
-    async def _read_body(self, ticket: AdmissionTicket) -> bytearray:
-        body = bytearray()
-        ticket.reserve(int(self._request.headers.get("content-length", 0)))
-        async for chunk in self._request.stream():
-            if len(body) + len(chunk) > ticket.bytes:
-                ticket.reserve(len(body) + len(chunk))
-            body += chunk
-        return body
 
     async def _watch(self, answering: asyncio.Task[None]) -> None:
         """Keeps one timer for the call, since a timer costs as much as a write does."""

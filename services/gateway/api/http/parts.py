@@ -1,5 +1,6 @@
 """The parts that several protocols' bodies have in common: files, schemas and media options."""
 
+import json
 from typing import Any, Literal
 
 from pydantic import Field
@@ -35,6 +36,9 @@ class NamedSchema(StrictModel):
 
     ignored_fields = ("name", "description", "strict")  # Every schema is enforced strictly.
     schema_: dict[str, Any] = Field({"type": "object"}, alias="schema")
+
+    def to_message(self) -> api.Constraint:
+        return api.Constraint(json_schema=json.dumps(self.schema_))
 
 
 class Size(StrictModel):

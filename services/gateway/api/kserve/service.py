@@ -116,7 +116,7 @@ class KserveApi:
                 while not stream.delivered:
                     output = await (stream.next_delta() if exchange.streams else stream.whole())
                     for response in exchange.responses(output, stream.usage.prompt_tokens):
-                        await call.client_io(send(kserve.StreamResponse(response=response)))
+                        await call.ticket.client_io(send(kserve.StreamResponse(response=response)))
         except RequestError as error:
             failed = kserve.InferResponse(id=peek_text(data, kserve.InferRequest.ID_FIELD_NUMBER))
             failed.parameters[FINAL].flag = True

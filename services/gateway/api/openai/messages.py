@@ -158,8 +158,8 @@ class ResponseFormat(StrictModel):
     def to_message(self) -> api.Constraint:
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise invalid("response_format.json_schema", "goes with the type json_schema")
-        schema = (self.json_schema or NamedSchema()).schema_  # type: ignore[call-arg]
-        return api.Constraint(json_schema="" if self.type == "text" else json.dumps(schema))
+        schema = self.json_schema or NamedSchema()  # type: ignore[call-arg]
+        return api.Constraint() if self.type == "text" else schema.to_message()
 
 
 class StructuredOutputs(StrictModel):

@@ -123,16 +123,19 @@ class ChatFields(StrictModel):
         low_detail = not self.mm_processor_kwargs.do_image_splitting
         for index, message in enumerate(self.messages):
             message.add_to(request, f"messages[{index}]", low_detail)
-        if self.chat_template_kwargs:
-            request.chat_template_kwargs = json.dumps(self.chat_template_kwargs)
-        request.media_options.CopyFrom(self.mm_processor_kwargs.to_message())
-        request.tools.extend(map(parts.Tool.to_message, self.tools))
-        request.tool_choice.CopyFrom(self.tool_choice.to_message())
+        variables = self.chat_template_kwargs
+        request.MergeFrom(
+            api.GenerateRequest(
+                chat_template_kwargs=json.dumps(variables) if variables else "",
+                media_options=self.mm_processor_kwargs.to_message(),
+                tools=[tool.to_message() for tool in self.tools],
+                tool_choice=self.tool_choice.to_message(),
+                continue_final_message=self.continue_final_message,
+                reasoning_effort=self.reasoning_effort,
+                add_generation_prompt=self.add_generation_prompt,
+            )
+        )
         request.tool_choice.single |= not self.parallel_tool_calls
-        request.continue_final_message = self.continue_final_message
-        request.reasoning_effort = self.reasoning_effort
-        if self.add_generation_prompt is not None:
-            request.add_generation_prompt = self.add_generation_prompt
 
 
 class ChatBody(CompletionBody, ChatFields):
@@ -166,18 +169,19 @@ class TextBody(CompletionBody):
 
     def to_request(self) -> api.GenerateRequest:
         request = super().to_request()
-        request.prompts.extend(map(prompt_message, self.prompt))
-        request.return_prompt |= self.echo
-        if self.parse_special_tokens is not None:
-            request.parse_special_tokens = self.parse_special_tokens
-        if (
-            self.echo
-            and self.logprobs is not None
-            and not request.sampling.HasField("prompt_logprobs")
-        ):
-            request.sampling.prompt_logprobs = self.logprobs
-        if self.logprobs is not None:
-            request.sampling.MergeFrom(api.Sampling(logprobs=True, top_logprobs=self.logprobs))
+        scores_prompt = self.echo and not request.sampling.HasField("prompt_logprobs")
+        request.MergeFrom(
+            api.GenerateRequest(
+                prompts=map(prompt_message, self.prompt),
+                return_prompt=self.echo,
+                parse_special_tokens=self.parse_special_tokens,
+                sampling=api.Sampling(
+                    logprobs=None if self.logprobs is None else True,
+                    top_logprobs=self.logprobs,
+                    prompt_logprobs=self.logprobs if scores_prompt else None,
+                ),
+            )
+        )
         return request
 
 
@@ -187,11 +191,13 @@ class TokenizeBody(CommonBody, ChatFields):
     parse_special_tokens: bool | None = None
 
     def to_request(self) -> api.GenerateRequest:
-        own = self.model_dump(include={"add_special_tokens", "parse_special_tokens"})
-        request = api.GenerateRequest(**own, **self.common())
+        request = api.GenerateRequest(
+            prompt=None if self.prompt is None else api.Prompt(text=self.prompt),
+            add_special_tokens=self.add_special_tokens,
+            parse_special_tokens=self.parse_special_tokens,
+            **self.common(),
+        )
         self.write_into(request)
-        if self.prompt is not None:
-            request.prompt.CopyFrom(api.Prompt(text=self.prompt))
         return request
 
 
@@ -209,9 +215,12 @@ class EncodeBody(CommonBody):
 
     def to_request(self) -> api.EncodeRequest:
         options = self.mm_processor_kwargs
-        content = [part.to_message(not options.do_image_splitting) for part in self.content]
-        fields = self.common() | self.model_dump(include={"return_embeddings"})
-        return api.EncodeRequest(content=content, media_options=options.to_message(), **fields)
+        return api.EncodeRequest(
+            content=[part.to_message(not options.do_image_splitting) for part in self.content],
+            media_options=options.to_message(),
+            return_embeddings=self.return_embeddings,
+            **self.common(),
+        )
 
 
 class AdapterBody(StrictModel):

@@ -1,6 +1,5 @@
 """Reads the body of /v1/responses. Nothing is stored, so every call brings its whole history."""
 
-import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -188,6 +187,7 @@ class ResponsesBody(TolerantBody):
                 raise invalid(name, NO_STATE)
         if "message.output_text.logprobs" in self.include:
             raise invalid("include", "logprobs are not supported")
+        form = self.text.format
         request = api.GenerateRequest(
             sampling=api.Sampling(
                 max_tokens=self.max_output_tokens,
@@ -197,13 +197,12 @@ class ResponsesBody(TolerantBody):
             ),
             tools=[function for function, _ in self._functions()],
             tool_choice=self.tool_choice.to_message(self.call_forms()),
+            constraint=form.to_message() if form and form.type != "text" else None,
             reasoning_effort=self.reasoning.effort,
             media_options=self.mm_processor_kwargs.to_message(),
             **self.common(),
         )
         request.tool_choice.single |= not self.parallel_tool_calls
-        if self.text.format and self.text.format.type != "text":
-            request.constraint.json_schema = json.dumps(self.text.format.schema_)
         if self.instructions:
             request.messages.add(role="system", content=[api.Part(text=self.instructions)])
         for index, item in enumerate(self.input):

@@ -8,9 +8,9 @@ from typing import TypedDict
 
 from triptych.runners.models.processing import as_image
 from triptych.services.config.settings import Limits
-from triptych.services.gateway.request import errors
+from triptych.services.gateway.media.inspection import errors_for
+from triptych.services.gateway.request.admission import AdmissionControl
 from triptych.services.media.documents import PageOptions, is_pdf, list_pages, read_pages
-from triptych.services.media.errors import MediaError
 from triptych.services.media.workers import SharedFile
 
 LONGEST_EDGE = 512
@@ -22,7 +22,7 @@ class Preview(TypedDict):
 
 
 class Previewer:
-    """Reads and decodes one file at a time, since previews are outside admission control."""
+    """Reads and decodes one file at a time, since previews count against no model's limits."""
 
     def __init__(self) -> None:
         self._lock = asyncio.Lock()
@@ -30,24 +30,9 @@ class Previewer:
     async def preview(self, body: AsyncIterator[bytes], limits: Limits) -> Preview:
         """Raises RequestError."""
         async with self._lock:
-            file = await self._read(body, limits)
-            try:
+            with AdmissionControl(limits).enter() as ticket, errors_for(""):
+                file = bytes(await ticket.client_io(ticket.read(body)))
                 return await asyncio.to_thread(self._render, file, limits)
-            except MediaError as error:
-                raise errors.bad_media("", error) from None
-
-    async def _read(self, body: AsyncIterator[bytes], limits: Limits) -> bytes:
-        file = bytearray()
-        try:
-            async with asyncio.timeout(limits.client_seconds):
-                async for chunk in body:
-                    file += chunk
-                    if len(file) > limits.request_bytes:
-                        cause = f"the file is larger than {limits.request_mb:g} MiB"
-                        raise errors.too_large(f"{cause} (limits.request_mb)")
-        except TimeoutError:
-            raise errors.too_slow(limits.client_seconds) from None
-        return bytes(file)
 
     def _render(self, file: bytes, limits: Limits) -> Preview:
         pages = list_pages(file, PageOptions(), limits)
