@@ -5,6 +5,7 @@ one that is slow gives up its turn and reserves the largest size that it could h
 """
 
 import asyncio
+import contextlib
 import functools
 from typing import TypeVar
 
@@ -16,7 +17,7 @@ from triptych.services.gateway.request.admission import (
     AdmissionTicket,
 )
 from triptych.services.gateway.request.complexity import check_protobuf
-from triptych.services.gateway.request.errors import invalid, too_slow
+from triptych.services.gateway.request.errors import invalid
 from triptych.services.runtime.server import GrpcContext
 
 TURN_SECONDS = 1.0
@@ -37,21 +38,14 @@ class GrpcReader:
 
     async def read(self, context: GrpcContext, ticket: AdmissionTicket, kind: type[M]) -> M:
         limits = self._intake.limits
-        turns = self._turns(max(2, int(limits.buffered_mb / limits.request_mb / 2)))
-        await turns.acquire()
-        reading = asyncio.ensure_future(context.read())
-        try:
-            try:
+        with contextlib.ExitStack() as stack:
+            async with self._turns(max(2, int(limits.buffered_mb / limits.request_mb / 2))):
+                reading = asyncio.ensure_future(context.read())
+                stack.callback(reading.cancel)
                 await asyncio.wait([reading], timeout=TURN_SECONDS)
-            finally:
-                turns.release()
             if not reading.done():
                 ticket.reserve(limits.request_bytes)
-                await asyncio.wait([reading], timeout=limits.client_seconds)
-            if not reading.done():
-                raise too_slow(limits.client_seconds)
-        finally:
-            reading.cancel()
+                await ticket.client_io(asyncio.wait([reading]))
         return await self.parse(reading.result(), ticket, kind)
 
     async def parse(self, data: object, ticket: AdmissionTicket, kind: type[M]) -> M:

@@ -1,10 +1,14 @@
-"""When a gateway closes the model that an upgrade has replaced."""
+"""What a new version of a model serves, and when the one that it has replaced closes."""
 
 import asyncio
 
 import pytest
 
 from support.cluster import eventually, local_cluster, paused, question, tokens_of
+from triptych.protos.v1 import inference_pb2 as api
+from triptych.runners.interface.task import Task
+from triptych.services.gateway.tasks.handler import TaskHandler
+from triptych.services.gateway.tasks.registry import TASKS, TaskEntry
 from triptych.services.runtime.directory import WantedModel
 
 
@@ -61,3 +65,38 @@ def test_a_request_ends_on_the_model_that_it_began_on(own_cluster):
         assert (own_cluster.gauge("old_requests"), closed) == (1, [])
     assert tokens_of(call.result()) == tokens_of(own_cluster.generate(question("Hi")))
     eventually(lambda: closed)
+
+
+def test_a_model_that_is_used_again_before_it_could_close_stays_open(own_cluster):
+    async def scenario():
+        old = own_cluster.service("gateway").gateway.model
+        with old.in_use():
+            closed = await switch(own_cluster)
+            await settle()
+        with old.in_use():
+            await settle()
+            assert not closed
+        await settle()
+        assert closed
+
+    own_cluster.run(scenario())
+
+
+def test_a_task_needs_only_a_handler_and_an_entry(own_cluster):
+    class Greeter(TaskHandler):
+        def open(self):
+            self.greeting = f"{self.info.name} greets"
+
+        async def greet(self, request, ctx):
+            return f"{self.greeting} {request.prompt.text} at priority {ctx.priority}"
+
+    async def scenario():
+        await switch(own_cluster)
+        async with own_cluster.service("gateway").gateway.calls.begin({}) as call:
+            return await call.run(greet, api.GenerateRequest(prompt={"text": "you"}, priority=3))
+
+    greet = TaskEntry(Task.GENERATE, Greeter, Greeter.greet)
+    try:
+        assert own_cluster.run(scenario()) == "tiny greets you at priority 3"
+    finally:
+        TASKS.remove(greet)
