@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from triptych.runners.interface.errors import GrammarError
 from triptych.services.gateway.output.argument_grammar import ArgumentGrammar, argument_grammar
-from triptych.services.gateway.output.grammar import build_grammar, lone_grammar
+from triptych.services.gateway.output.grammar import build_grammar
 from triptych.services.gateway.output.grammar_validator import GrammarValidator
+from triptych.services.gateway.output.lark import grammar_text
 from triptych.services.gateway.output.schemas import without_patterns
 from triptych.services.gateway.request.errors import invalid
 from triptych.services.gateway.request.output_format import OutputFormat
@@ -39,14 +40,16 @@ async def checked_grammar(
         return await validator.validate(grammar), replace(output_format, argument_types=types)
 
     async def enforceable(name: str, schema: Json, strict: bool) -> ArgumentGrammar:
-        """Tries a tool as JSON too and, unless it is strict, without its patterns."""
+        """Compiles a tool alone: also as JSON and, unless it is strict, without its patterns."""
         for candidate in [schema] if strict else [schema, without_patterns(schema)]:
             for form in dict.fromkeys([syntax, None]):
                 arguments = await asyncio.to_thread(
                     argument_grammar, name, candidate, strict, form, tokenizer
                 )
                 try:
-                    await validator.validate(lone_grammar(arguments))
+                    await validator.validate(
+                        grammar_text([f"start: {arguments.rule}", *arguments.lines])
+                    )
                 except GrammarError as error:
                     # llguidance quotes the line of our grammar, which means nothing to the client.
                     cause = re.sub(r"^at \d+\(\d+\): ", "", re.split(r"\n\s*\d+ \|", str(error))[0])

@@ -8,7 +8,7 @@ from llguidance import LLMatcher
 
 from triptych.services.gateway.output.argument_grammar import ArgumentGrammar
 from triptych.services.gateway.output.grammar_validator import UNPARSED_GRAMMAR
-from triptych.services.gateway.output.lark import SPACING, Rules, lark_grammar
+from triptych.services.gateway.output.lark import SPACING, Rules, grammar_text
 from triptych.services.gateway.output.schemas import without_vacuous_keywords
 from triptych.services.gateway.request.output_format import OutputFormat
 from triptych.services.gateway.request.validation import ChatRequest, Constraint
@@ -45,14 +45,7 @@ def build_grammar(
         if not output_format.starts_in_reasoning:
             reasoning = f"({rules.literal(tags.start)} {reasoning})?"
     start = f"start: {reasoning} ({' | '.join(answers)})"
-    lark = lark_grammar([start, "TEXT: /(?s:.*)/", *rules.lines])
-    return json.dumps({"grammars": [lark, *grammars]})
-
-
-def lone_grammar(arguments: ArgumentGrammar) -> str:
-    """A grammar of one tool's arguments alone, to find the tool that fails a whole grammar."""
-    lark = lark_grammar([f"start: {arguments.rule}", *arguments.lines])
-    return json.dumps({"grammars": [lark]})
+    return grammar_text([start, "TEXT: /(?s:.*)/", *rules.lines], *grammars)
 
 
 def _constraint_grammar(constraint: Constraint) -> dict[str, Any]:

@@ -30,8 +30,9 @@ def json_value(schema: dict[str, Any], strict: bool) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': options})}"
 
 
-def lark_grammar(lines: list[str]) -> dict[str, str]:
-    return {"lark_grammar": "\n".join(dict.fromkeys(lines))}
+def grammar_text(lines: list[str], *named: dict[str, Any]) -> str:
+    """A whole grammar in llguidance's form: Lark rules, and the grammars that those refer to."""
+    return json.dumps({"grammars": [{"lark_grammar": "\n".join(dict.fromkeys(lines))}, *named]})
 
 
 def _digest(text: str) -> str:

@@ -216,7 +216,8 @@ def test_common_schemas_keep_the_models_own_syntax(model, schema, good, bad):
 def test_a_string_streams_before_it_ends(model):
     _, form = model.prepare({"f": closed(v=TEXT)})
     start = model.written([("f", {"v": 'so "far|'})]).partition("r|")[0]
-    _, (_, arguments) = OutputParser(form).add(start)
+    _, *pieces = OutputParser(form).add(start)
+    arguments = "".join(text for _, text in pieces)
     assert json.loads(arguments + '"}') == {"v": 'so "fa'}
 
 

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -29,3 +30,20 @@ def test_sections_do_not_depend_on_how_the_text_is_split(reasoning, text, calls,
     found += parser.add("", last=True)
     expected = [reasoning, text, "".join(n for n, _ in calls), "".join(a for _, a in calls)]
     assert ["".join(x for s, x in found if s is section) for section in OutputSection] == expected
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        (" <thi", {"TEXT": " <thi"}),
+        ("<think>\nso</thi", {"REASONING": "so</thi"}),
+        ("so <tool_c", {"TEXT": "so <tool_c"}),
+        ('<tool_call>{"name": "a", "arguments": {}}</tool_c', {"NAME": "a", "ARGUMENTS": "{}"}),
+    ],
+)
+def test_an_answer_that_ends_within_a_mark_shows_it_unless_a_call_has_begun(answer, expected):
+    parser = OutputParser(OutputFormat(THINK_TAGS, tool_call_syntax=PLAIN_SYNTAX, tool_names=["a"]))
+    sections = {}
+    for section, text in parser.add(answer) + parser.add("", last=True):
+        sections[section.name] = sections.get(section.name, "") + text
+    assert sections == expected
