@@ -60,14 +60,11 @@ class ChannelConfig:
         ]
 
     def open(self, address: str) -> grpc.aio.Channel:
-        channel: grpc.aio.Channel = self._open(grpc.aio, address)
+        channel: grpc.aio.Channel = self.open_with(grpc.aio, address)
         return channel
 
-    def open_blocking(self, address: str) -> grpc.Channel:
-        channel: grpc.Channel = self._open(grpc, address)
-        return channel
-
-    def _open(self, module: ModuleType, address: str) -> Any:
+    def open_with(self, module: ModuleType, address: str) -> Any:
+        """`module` is grpc for a blocking channel, or grpc.aio."""
         if not (credentials := self.credentials()):
             return module.insecure_channel(address, self.options())
         options = [*self.options(), ("grpc.ssl_target_name_override", SERVICE_NAME)]

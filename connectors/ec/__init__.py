@@ -28,7 +28,7 @@ def open_connector(
     if url == STORE_URL:
         return StoreConnector(shards, channel_config or ChannelConfig())
     if scheme == "file":
-        return FileConnector.from_url(url)
+        return FileConnector(url)
     if scheme in ("valkey", "valkeys"):
         from triptych.connectors.ec.valkey import ValkeyConnector
 

@@ -1,30 +1,17 @@
 """Staging memory on a GPU, through which an embedding goes from one device to another."""
 
-import contextlib
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from triptych.connectors.transports.arena import PAGE_BYTES
+from triptych.connectors.transports.cuda_ipc import beside_steps
 from triptych.connectors.transports.heap import Heap, Span
 from triptych.connectors.transports.interface import Bytes, Memory
 from triptych.connectors.transports.selection import Transports
 
 DEVICE_HEAP_BYTES = 256 << 20  # Three 1080p pictures of an 8B model. More go through the host.
-
-
-@contextlib.contextmanager
-def beside_steps(tensor: Tensor) -> Iterator[None]:
-    """On a GPU, gives the block's copies a stream of their own, and waits for them."""
-    if tensor.is_cpu:
-        yield
-        return
-    stream = torch.Stream(tensor.device)
-    with stream:
-        yield
-    stream.synchronize()
 
 
 class DeviceMemory(Memory):

@@ -23,27 +23,24 @@ _OURS = re.compile(r"[0-9a-f]{64}\.(entry|[0-9a-f]{32}\.partial)")
 class FileConnector:
     """An EC back end in a folder. It evicts by modification time, which each use renews."""
 
-    def __init__(self, folder: Path, max_bytes: int) -> None:
-        self._folder, self._max_bytes = folder, max_bytes
-        # Listing the folder is slow, so each listing frees room for several pushes. With
-        # several writers, the folder can exceed its bound by this much for each of the others.
-        self._slack = max_bytes // 16
-        self._headroom = 0
-        self._lock = threading.Lock()
-        try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            _make_private(folder)
-        except OSError as error:
-            raise EcError(f"cannot use {folder} for embeddings: {error.strerror}") from None
-
-    @classmethod
-    def from_url(cls, url: str) -> "FileConnector":
+    def __init__(self, url: str) -> None:
         parts = urlsplit(url)
         options = dict(parse_qsl(parts.query, keep_blank_values=True))
         size = options.pop("max_mb", str(DEFAULT_MAX_MB))
         if parts.netloc or not parts.path or options or not size.isdecimal() or not int(size):
             raise EcError(f"{url!r} should be file:///FOLDER or file:///FOLDER?max_mb=N")
-        return cls(Path(unquote(parts.path)), int(size) << 20)
+        self._folder = Path(unquote(parts.path))
+        self._max_bytes = int(size) << 20
+        # Listing the folder is slow, so each listing frees room for several pushes. With
+        # several writers, the folder can exceed its bound by this much for each of the others.
+        self._slack = self._max_bytes // 16
+        self._headroom = 0
+        self._lock = threading.Lock()
+        try:
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            _make_private(self._folder)
+        except OSError as error:
+            raise EcError(f"cannot use {self._folder} for embeddings: {error.strerror}") from None
 
     def _path(self, mm_hash: bytes) -> Path:
         return self._folder / f"{mm_hash.hex()}.entry"

@@ -12,9 +12,10 @@ from torch import Tensor
 from triptych.connectors import codec
 from triptych.connectors.background import background_threads
 from triptych.connectors.ec import chunks
-from triptych.connectors.ec.device_heap import DeviceHeap, beside_steps
+from triptych.connectors.ec.device_heap import DeviceHeap
 from triptych.connectors.ec.interface import EcConnector, EcError
 from triptych.connectors.ec.store import StoreConnector
+from triptych.connectors.transports.cuda_ipc import beside_steps
 from triptych.connectors.transports.heap import HostHeap
 from triptych.connectors.transports.interface import Bytes
 from triptych.protos.internal import encoder_pb2, encoder_pb2_grpc, store_pb2

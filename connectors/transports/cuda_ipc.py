@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,46 +20,42 @@ def _host_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text()
 
 
-def share(tensor: Tensor) -> list[Any]:
-    """A handle to a tensor's storage, as torch.multiprocessing would send it."""
-    storage: Any = tensor.untyped_storage()
-    return list(storage._share_cuda_()[1:])  # The first field is the device's index here.
-
-
-def open_shared(handle: list[Any], like: Tensor) -> Tensor:
-    """The shared storage as bytes, mapped on the device of `like`."""
+@contextlib.contextmanager
+def beside_steps(tensor: Tensor) -> Iterator[None]:
+    """On a GPU, runs the block's copies on a stream of their own, so that they neither wait for
+    steps nor hold them up. The copies have finished when the block ends, also by an error."""
     import torch
 
-    storage: Any = torch.UntypedStorage
-    return like.new_empty(0).set_(storage._new_shared_cuda(like.device.index, *handle))
-
-
-def copy_regions(source: Tensor, target: Tensor, regions: Sequence[Region]) -> None:
-    """Copies on a stream of its own, so that it neither waits for steps nor holds them up."""
-    import torch
-
-    stream = torch.Stream(target.device)
-    with stream:
-        try:
-            for start, to, size in regions:
-                target[to : to + size].copy_(source[start : start + size], non_blocking=True)
-        finally:
-            stream.synchronize()
+    if tensor.is_cpu:
+        yield
+        return
+    stream = torch.Stream(tensor.device)
+    try:
+        with stream:
+            yield
+    finally:
+        stream.synchronize()
 
 
 class CudaIpcTransport:
+    """Passes a handle to a tensor's storage, as torch.multiprocessing does."""
+
     name = "cuda-ipc"
 
     def export(self, memory: Memory) -> bytes | None:
         if (tensor := memory.device) is None:
             return None
-        return bytes(msgpack.packb([_host_id(), tensor.storage_offset(), share(tensor)]))
+        storage: Any = tensor.untyped_storage()
+        handle = storage._share_cuda_()[1:]  # The first field is the device's index here.
+        return bytes(msgpack.packb([_host_id(), tensor.storage_offset(), handle]))
 
     def connect(self, offer: MemoryOffer, target: Memory) -> CudaIpcConnection | None:
         host, offset, handle = msgpack.unpackb(offer.descriptors[self.name])
-        if target.device is None or host != _host_id():
+        if (tensor := target.device) is None or host != _host_id():
             return None
-        return CudaIpcConnection(open_shared(handle, target.device)[offset:], target.device)
+        storage: Any = tensor.untyped_storage()
+        shared = type(storage)._new_shared_cuda(tensor.device.index, *handle)
+        return CudaIpcConnection(tensor.new_empty(0).set_(shared)[offset:], tensor)
 
     def close(self) -> None:
         """Exported memory ends with its process."""
@@ -66,10 +63,15 @@ class CudaIpcTransport:
 
 class CudaIpcConnection:
     def __init__(self, source: Tensor, target: Tensor) -> None:
-        self._source, self._target = source, target
+        self._source = source
+        self._target = target
 
     def read(self, regions: Sequence[Region]) -> None:
-        copy_regions(self._source, self._target, regions)
+        with beside_steps(self._target):
+            for start, to, size in regions:
+                self._target[to : to + size].copy_(
+                    self._source[start : start + size], non_blocking=True
+                )
 
     def abort(self) -> None:
         """A copy depends on no other process, so it ends soon by itself."""

@@ -50,7 +50,7 @@ class GrpcTransport(transport_pb2_grpc.MemoryServicer):
 class GrpcConnection:
     def __init__(self, config: ChannelConfig, offer: transport_pb2.MemoryOffer, target: Memory):
         self._config, self._offer, self._target = config, offer, target
-        self._channel = config.open_blocking(offer.address)
+        self._channel = config.open_with(grpc, offer.address)
 
     def read(self, regions: Sequence[Region]) -> None:
         stub, config = transport_pb2_grpc.MemoryStub(self._channel), self._config

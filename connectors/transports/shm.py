@@ -17,7 +17,7 @@ import sys
 import numpy as np
 
 from triptych.connectors.transports import sockets
-from triptych.connectors.transports.exports import KEY_BYTES, Exports, read_checked
+from triptych.connectors.transports.exports import KEY_BYTES, read_checked
 from triptych.connectors.transports.interface import Bytes, Memory, Region, piece_bytes
 from triptych.protos.internal.transport_pb2 import MemoryOffer
 
@@ -26,21 +26,14 @@ def _map_slots(descriptor: int) -> Bytes:
     return np.frombuffer(mmap.mmap(descriptor, 0), np.uint8).reshape(sockets.SLOTS, -1)
 
 
-class ShmTransport:
+class ShmTransport(sockets.SocketTransport):
     name = "shm"
 
-    def __init__(self, exports: Exports, timeout: float) -> None:
-        self._exports, self._timeout = exports, timeout
-        self._address = b"\0triptych-" + secrets.token_hex(16).encode()  # It is in no folder.
-        self._server: sockets.SocketServer | None = None
-
     def export(self, memory: Memory) -> bytes | None:
-        if not self._server and sys.platform == "linux":
-            listener = socket.socket(socket.AF_UNIX)
-            listener.bind(self._address)
-            listener.listen()
-            self._server = sockets.SocketServer(listener, self._serve)
-        return self._address if self._server else None
+        if not self._listener and sys.platform == "linux":
+            address = b"\0triptych-" + secrets.token_hex(16).encode()  # It is in no folder.
+            self._listener = self._listen(socket.create_server(address, family=socket.AF_UNIX))
+        return self._listener.getsockname() if self._listener else None
 
     def _serve(self, connection: socket.socket) -> None:
         key, descriptors, *_ = socket.recv_fds(connection, KEY_BYTES, 1)
@@ -66,19 +59,15 @@ class ShmTransport:
             socket.send_fds(connection, [offer.key], [window.fileno()])
             return ShmConnection(connection, _map_slots(window.fileno()), target)
 
-    def close(self) -> None:
-        if self._server:
-            self._server.close()
-
 
 class ShmConnection(sockets.SocketConnection):
     def __init__(self, connection: socket.socket, slots: Bytes, target: Memory) -> None:
-        super().__init__(connection, slots.shape[1])
-        self._slots, self._target = slots, target
+        super().__init__(connection, slots.shape[1], target)
+        self._slots = slots
 
     def receive(self, piece: Region, slot: int) -> None:
         sockets.receive_into(self.socket, bytearray(1))
-        self._target.write(piece.target, self._slots[slot, : piece.size])
+        self.target.write(piece.target, self._slots[slot, : piece.size])
 
     def close(self) -> None:
         super().close()

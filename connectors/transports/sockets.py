@@ -10,9 +10,10 @@ import ssl
 import struct
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from triptych.connectors.transports.interface import Bytes, Region, TransportError, pieces
+from triptych.connectors.transports.exports import Exports
+from triptych.connectors.transports.interface import Bytes, Memory, Region, TransportError, pieces
 
 log = logging.getLogger(__name__)
 
@@ -50,18 +51,30 @@ def requests(connection: socket.socket) -> Iterator[tuple[int, ...]]:
         yield REQUEST.unpack(request)
 
 
-class SocketServer:
+class SocketTransport(ABC):
     """Gives each connection a thread, so that no byte passes through an event loop."""
 
-    def __init__(self, listener: socket.socket, serve: Callable[[socket.socket], None]) -> None:
-        self.listener, self._serve = listener, serve
-        self._sockets = {listener}
-        threading.Thread(target=self._accept, name="transport", daemon=True).start()
+    def __init__(self, exports: Exports, timeout: float) -> None:
+        self._exports = exports
+        self._timeout = timeout
+        self._listener: socket.socket | None = None  # The first export opens it.
+        self._sockets: set[socket.socket] = set()
 
-    def _accept(self) -> None:
-        while self.listener.fileno() >= 0:
+    @abstractmethod
+    def _serve(self, connection: socket.socket) -> None:
+        """Checks a reader's key, and answers its requests until the connection ends."""
+
+    def _listen(self, listener: socket.socket) -> socket.socket:
+        self._sockets.add(listener)
+        threading.Thread(
+            target=self._accept, args=[listener], name="transport", daemon=True
+        ).start()
+        return listener
+
+    def _accept(self, listener: socket.socket) -> None:
+        while listener.fileno() >= 0:
             try:
-                connection = self.listener.accept()[0]
+                connection = listener.accept()[0]
             except OSError:  # It is closing, or out of descriptors.
                 threading.Event().wait(0.1)
             else:
@@ -81,12 +94,15 @@ class SocketServer:
         for each in list(self._sockets):
             with contextlib.suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
-        self.listener.close()
+        if self._listener:
+            self._listener.close()
 
 
 class SocketConnection(ABC):
-    def __init__(self, connection: socket.socket, piece_bytes: int) -> None:
-        self.socket, self.piece_bytes = connection, piece_bytes
+    def __init__(self, connection: socket.socket, piece_bytes: int, target: Memory) -> None:
+        self.socket = connection
+        self.piece_bytes = piece_bytes
+        self.target = target
 
     def read(self, regions: Sequence[Region]) -> None:
         wanted = list(pieces(regions, self.piece_bytes))

@@ -14,21 +14,21 @@ PIECE_BYTES = 16 << 20  # With pieces of 2 MB, the socket reaches half its rate.
 CONNECT_SECONDS = 1  # A firewall may drop the port silently, and gRPC then serves instead.
 
 
-class TcpTransport:
+class TcpTransport(sockets.SocketTransport):
     """From its first export on, it listens on a port that the system chooses."""
 
     name = "tcp"
 
     def __init__(self, exports: Exports, host: str, timeout: float, tls: MutualTls | None) -> None:
-        self._exports, self._host, self._timeout, self._tls = exports, host, timeout, tls
-        self._server: sockets.SocketServer | None = None
+        super().__init__(exports, timeout)
+        self._host = host
+        self._tls = tls
 
     def export(self, memory: Memory) -> bytes:
-        if not self._server:
+        if not self._listener:
             family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
-            listener = socket.create_server((self._host, 0), family=family)
-            self._server = sockets.SocketServer(listener, self._serve)
-        return b"%d" % self._server.listener.getsockname()[1]
+            self._listener = self._listen(socket.create_server((self._host, 0), family=family))
+        return b"%d" % self._listener.getsockname()[1]
 
     def _serve(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -59,19 +59,15 @@ class TcpTransport:
         connection.sendall(offer.key)
         return TcpConnection(connection, piece_bytes(offer, target, PIECE_BYTES), target)
 
-    def close(self) -> None:
-        if self._server:
-            self._server.close()
-
 
 class TcpConnection(sockets.SocketConnection):
     def __init__(self, connection: socket.socket, piece_bytes: int, target: Memory) -> None:
-        super().__init__(connection, piece_bytes)
-        self._target, self._staging = target, np.empty(piece_bytes, np.uint8)
+        super().__init__(connection, piece_bytes, target)
+        self._staging = np.empty(piece_bytes, np.uint8)
 
     def receive(self, piece: Region, slot: int) -> None:
-        if (host := self._target.host) is not None:
+        if (host := self.target.host) is not None:
             sockets.receive_into(self.socket, host[piece.target : piece.target + piece.size])
         else:
             sockets.receive_into(self.socket, data := self._staging[: piece.size])
-            self._target.write(piece.target, data)
+            self.target.write(piece.target, data)
