@@ -44,10 +44,6 @@ _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 def image(source: Picture | str, detail: Literal["auto", "low", "high"] = "auto") -> api.Part:
     """A picture or a PDF, from a path, a file's bytes, a PIL image, a URL or a handle's URL."""
     level = {"auto": api.DETAIL_HIGH, "low": api.DETAIL_LOW, "high": api.DETAIL_HIGH}[detail]
-    if isinstance(source, str) and source.startswith(_HANDLE):
-        return api.Part(handle=source)
-    if isinstance(source, str) and source.lower().startswith(_URLS):
-        return api.Part(image=api.Image(url=source, detail=level))
     if isinstance(source, Image.Image):
         file = io.BytesIO()  # The picture is sent losslessly, with its EXIF orientation.
         kind = "PNG" if source.mode in _PNG_MODES else "TIFF"
@@ -55,7 +51,7 @@ def image(source: Picture | str, detail: Literal["auto", "low", "high"] = "auto"
         orientation[0x0112] = source.getexif().get(0x0112, 1)
         source.save(file, kind, exif=orientation, compress_level=1)
         source = file.getvalue()
-    return api.Part(image=api.Image(data=_read_file(source), detail=level))
+    return _media_part("image", source, detail=level)
 
 
 def video(source: FileSource) -> api.Part:
@@ -68,11 +64,12 @@ def audio(source: FileSource) -> api.Part:
     return _media_part("audio", source)
 
 
-def _media_part(kind: str, source: FileSource) -> api.Part:
+def _media_part(kind: str, source: FileSource, **options: object) -> api.Part:
     if isinstance(source, str) and source.startswith(_HANDLE):
         return api.Part(handle=source)
     is_url = isinstance(source, str) and source.lower().startswith(_URLS)
-    fields: dict[str, Any] = {kind: {"url": source} if is_url else {"data": _read_file(source)}}
+    file = {"url": source} if is_url else {"data": _read_file(source)}
+    fields: dict[str, Any] = {kind: file | options}
     return api.Part(**fields)
 
 

@@ -1,19 +1,10 @@
 """The names of a checkpoint's special tokens, which its small files give without a vocabulary."""
 
-from typing import Protocol
-
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.services.tokenizer.tokenizer import Tokenizer
 
 
-class TokenNames(Protocol):
-    """The part of a Tokenizer that templates and end tokens depend on."""
-
-    named_tokens: dict[str, str]  # A key is, say, "bos_token".
-    added_tokens: dict[str, int]
-
-
-class _StatedTokenNames:
+class StatedTokenNames:
     """The names that the tokenizer's configs state. Some leave the ids to tokenizer.json."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -30,8 +21,5 @@ class _StatedTokenNames:
         self.added_tokens |= {token["content"]: int(id_) for id_, token in added}
 
 
-def read_token_names(checkpoint: Checkpoint) -> TokenNames:
-    """The checkpoint's tokenizer or, if its vocabulary is missing, what its other files state."""
-    if checkpoint.has_vocabulary():
-        return Tokenizer(checkpoint)
-    return _StatedTokenNames(checkpoint)
+# Templates and end tokens depend only on `named_tokens` and `added_tokens`, which both types have.
+TokenNames = Tokenizer | StatedTokenNames

@@ -6,7 +6,7 @@ from triptych.runners.execution.family import ModelFamily
 from triptych.services.gateway.prompt.chat_format import ChatFormat
 from triptych.services.gateway.request.output_format import BareKeyArguments, TaggedArguments
 from triptych.services.tokenizer.end_tokens import EndToken, end_tokens
-from triptych.services.tokenizer.token_names import read_token_names
+from triptych.services.tokenizer.token_names import StatedTokenNames
 from triptych.services.tokenizer.tokenizer import Tokenizer
 
 
@@ -19,17 +19,18 @@ class ChatSummary:
     tool_syntax: str
 
 
-def describe_chat(family: ModelFamily, chat_template: str | None = None) -> ChatSummary:
-    """`chat_template` is the config's. Raises SetupError for a broken file, not a missing one."""
-    names = read_token_names(family.checkpoint)
-    chat_format = ChatFormat(family, names, chat_template)
+def describe_chat(family: ModelFamily) -> ChatSummary:
+    """Raises SetupError for a broken file, not a missing one."""
+    checkpoint = family.checkpoint
+    names = Tokenizer(checkpoint) if checkpoint.has_vocabulary() else StatedTokenNames(checkpoint)
+    chat_format = ChatFormat(family, names)
     if chat_format.source:
         syntax = _syntax_name(chat_format)
     elif isinstance(names, Tokenizer):  # With its vocabulary a checkpoint is taken to be whole.
         syntax = "none: it has no chat template, so chats need --chat-template"
     else:
         syntax = "unknown: no chat template among these files"
-    return ChatSummary(tuple(end_tokens(family.checkpoint, names)), syntax)
+    return ChatSummary(tuple(end_tokens(checkpoint, names)), syntax)
 
 
 def _syntax_name(chat_format: ChatFormat) -> str:
