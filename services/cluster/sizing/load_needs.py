@@ -1,9 +1,8 @@
 """Estimates each pool's need from its replicas' loads, by the thresholds under `scaling`."""
 
 from collections import deque
-from typing import NamedTuple
 
-from triptych.services.cluster.sizing.observation import Need, Observation, ObservedPool
+from triptych.services.cluster.sizing.observation import Need, Observation, ObservedPool, Sample
 from triptych.services.config.topology import AUTO, PoolId, Role
 from triptych.services.runtime.load import busy_seconds
 
@@ -14,63 +13,49 @@ BUSY_WINDOW_SECONDS = 30
 UNMEASURED_UNIT_SECONDS = 1.0
 
 
-class BusyTotal(NamedTuple):
-    at: float
-    seconds: float
-
-
-class BusyWindow:
-    """A pool's recent busy time, from the running totals that its replicas report."""
-
-    def __init__(self, now: float) -> None:
-        self._by_replica: dict[str, float] = {}
-        self._totals = deque([BusyTotal(now, 0.0)])
-
-    def full_replicas(self, pool: ObservedPool, now: float) -> float:
-        reported = {replica: busy_seconds(load) for replica, load in pool.loads.items()}
-        added = sum(busy - self._by_replica.get(id_, busy) for id_, busy in reported.items())
-        self._by_replica = reported
-        self._totals.append(BusyTotal(now, self._totals[-1].seconds + added))
-        while now - self._totals[1].at >= BUSY_WINDOW_SECONDS:
-            self._totals.popleft()
-        busy = self._totals[-1].seconds - self._totals[0].seconds
-        return busy / max(now - self._totals[0].at, BUSY_WINDOW_SECONDS) / FULL_WHEN_BUSY
-
-
 class LoadNeeds:
     """A pool's need is the highest among its signals, each of which is counted in replicas."""
 
     def __init__(self) -> None:
-        self._busy: dict[PoolId, BusyWindow] = {}
+        self._replica_busy: dict[PoolId, dict[str, float]] = {}  # Each replica's last busy_seconds.
+        self._pool_busy: dict[PoolId, deque[Sample]] = {}  # Each pool's running total of those.
         self._unit_seconds: dict[PoolId, float] = {}  # An empty pool keeps its last.
 
     def estimate(self, observed: Observation) -> dict[PoolId, Need]:
+        """Encoder pools take their part of the queued units before LM pools that host an encoder,
+        and pools of a fixed size before those that scale."""
         needs = {}
+        pools = observed.pools
         units: float = observed.units_queued
-        for name in sorted(observed.pools, key=lambda name: _turn(observed.pools[name])):
-            pool = observed.pools[name]
-            busy = self._busy.setdefault(name, BusyWindow(observed.now))
-            signals = {"busy time": busy.full_replicas(pool, observed.now)} | _signals(pool)
+        for name in sorted(
+            pools, key=lambda n: (pools[n].config.with_encoder, pools[n].size == AUTO)
+        ):
+            pool = pools[name]
+            signals = {"busy time": self._busy_replicas(name, pool, observed.now)} | _signals(pool)
             if pool.config.role is Role.ENCODER or pool.config.with_encoder:
-                units_each = self._units_each(name, pool)
+                units_each = pool.config.scaling.queue_seconds / self._mean_unit_seconds(name, pool)
                 signals["queue_seconds"] = units / units_each
                 units = max(0.0, units - pool.bounds[1] * units_each)
             signal, load = max(signals.items(), key=lambda item: item[1])
             needs[name] = Need(load, "load", f"by {signal}, its load is {load:.1f} replicas")
         return needs
 
-    def _units_each(self, name: PoolId, pool: ObservedPool) -> float:
-        """The queued units that one of the pool's replicas can encode within `queue_seconds`."""
+    def _busy_replicas(self, name: PoolId, pool: ObservedPool, now: float) -> float:
+        """The replicas that the pool's recent busy time would fill."""
+        before = self._replica_busy.get(name, {})
+        self._replica_busy[name] = {id_: busy_seconds(load) for id_, load in pool.loads.items()}
+        added = sum(busy - before.get(id_, busy) for id_, busy in self._replica_busy[name].items())
+        totals = self._pool_busy.setdefault(name, deque([Sample(now, 0.0)]))
+        totals.append(Sample(now, totals[-1].value + added))
+        while now - totals[1].at >= BUSY_WINDOW_SECONDS:
+            totals.popleft()
+        seconds = max(now - totals[0].at, BUSY_WINDOW_SECONDS)
+        return (totals[-1].value - totals[0].value) / seconds / FULL_WHEN_BUSY
+
+    def _mean_unit_seconds(self, name: PoolId, pool: ObservedPool) -> float:
         if total := sum(load.encoder.unit_seconds for load in pool.loads.values()):
             self._unit_seconds[name] = total / len(pool.loads)
-        unit_seconds = self._unit_seconds.get(name, UNMEASURED_UNIT_SECONDS)
-        return pool.config.scaling.queue_seconds / unit_seconds
-
-
-def _turn(pool: ObservedPool) -> tuple[bool, bool]:
-    """Orders pools for their part of the queued units: encoder pools before LM pools that host an
-    encoder, and among each those of a fixed size first."""
-    return pool.config.with_encoder, pool.size == AUTO
+        return self._unit_seconds.get(name, UNMEASURED_UNIT_SECONDS)
 
 
 def _signals(pool: ObservedPool) -> dict[str, float]:

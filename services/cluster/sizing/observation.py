@@ -41,6 +41,13 @@ class Observation:
     requests: Sequence[Sequence[RequestRecord]] = ()  # From each gateway that has reported them.
 
 
+class Sample(NamedTuple):
+    """A figure at some tick."""
+
+    at: float
+    value: float
+
+
 class Need(NamedTuple):
     """The replicas that a pool's work would just fill."""
 

@@ -3,10 +3,9 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from triptych.services.cluster.sizing.allocation import Allocation, fullness
-from triptych.services.cluster.sizing.observation import Observation
+from triptych.services.cluster.sizing.observation import Observation, Sample
 from triptych.services.config.topology import AUTO, PoolId, Scaling
 
 # A pool shrinks only to a size that its recent peak would fill this far. The gap to 1 keeps a
@@ -20,16 +19,11 @@ PATIENCE_SECONDS = 10  # A move must have been worth making for this long.
 SETTLE_SECONDS = 300  # The longest that a move waits for the last one's replicas to start.
 
 
-class PastNeed(NamedTuple):
-    at: float
-    replicas: float
-
-
 class Stabiliser:
     """Pools without a budget change size one by one. Pools that share one move all at once."""
 
     def __init__(self) -> None:
-        self._history: dict[PoolId, deque[PastNeed]] = defaultdict(deque)
+        self._history: dict[PoolId, deque[Sample]] = defaultdict(deque)
         # When each pool last grew, or was last held by a fixed size or a budget.
         self._waiting_since: dict[PoolId, float] = {}
         self._gained_at: dict[PoolId, float] = {}  # When each pool last took devices from another.
@@ -62,11 +56,11 @@ class Stabiliser:
     def _follow(self, name: PoolId, scaling: Scaling, own: Allocation, now: float) -> int:
         """Grows a pool for a need that has lasted, and shrinks it to what its recent peak needs."""
         history = self._history[name]
-        history.append(PastNeed(now, own.need.replicas))
+        history.append(Sample(now, own.need.replicas))
         while history[0].at < now - max(scaling.grow_after_seconds, scaling.shrink_after_seconds):
             history.popleft()
-        lasting = min(p.replicas for p in history if p.at >= now - scaling.grow_after_seconds)
-        peak = max(p.replicas for p in history if p.at >= now - scaling.shrink_after_seconds)
+        lasting = min(p.value for p in history if p.at >= now - scaling.grow_after_seconds)
+        peak = max(p.value for p in history if p.at >= now - scaling.shrink_after_seconds)
         waited = now - self._waiting_since.setdefault(name, now)
         wakes = own.present == 0 < own.target  # A request is waiting for the empty pool.
         if wakes or (lasting > own.present and waited >= scaling.grow_after_seconds):
