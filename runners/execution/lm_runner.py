@@ -39,7 +39,7 @@ from triptych.runners.interface.runner import Runner, RunnerConfig
 from triptych.runners.interface.sampling import SamplingParams
 from triptych.runners.interface.scheduler_output import NewRequest, SchedulerOutput, TableEdit
 from triptych.runners.layers.decoder import Decoder, DecoderLayers
-from triptych.runners.layers.model_state import scheduled_units
+from triptych.runners.layers.model_state import Embeddings, scheduled_units
 from triptych.runners.layers.weight_loader import WeightLoader, read_lora_weights
 from triptych.runners.loading.lora import lora_ranks
 from triptych.runners.loading.shard import UNSHARDED
@@ -161,7 +161,7 @@ class LmRunner(Runner):
             output = self.sample(sampled, logits)
         if self._mtp:
             self._mtp.after_step(scheduled, output)
-        for request in sampled:
+        for request in () if scheduled.is_ahead else sampled:
             if request.prompt_outputs:
                 _attach_prompt_outputs(request, output)
         return output
@@ -187,7 +187,7 @@ class LmRunner(Runner):
         batch = decodes + [request for request in batch if request.end - request.start > 1]
         if not batch:
             return [], self.decoder.logits[:0]
-        rows = self._lay_out(batch)
+        rows = self._lay_out(batch, scheduled.embeddings)
         tokens = self._tokens(batch, scheduled)
         self.state.fill(batch, tokens, scheduled.embeddings, self.decoder.workspace)
         places = zip(batch, self.decoder.caches.batch.sequences, strict=True)
@@ -203,7 +203,7 @@ class LmRunner(Runner):
                 wanted += range(span.stop - 1 - (request.end - len(request.history)), span.stop)
         return sampled, self._forward(spans, rows, wanted)
 
-    def _lay_out(self, batch: Requests) -> int:
+    def _lay_out(self, batch: Requests, media: Embeddings) -> int:
         """Says where each row's KV goes and which keys it sees. Returns the number of rows."""
         caches = self.decoder.caches
         for tables in self._tables.values():
@@ -213,7 +213,7 @@ class LmRunner(Runner):
             slots = [request.tables[KvKind.RECURRENT][0] for request in batch]
             lengths = [request.end - request.start for request in batch]
             caches.batch.slots[:rows] = np.repeat(slots, lengths)
-        for read in scheduled_units(batch) if self._config.bidirectional_tokens else ():
+        for read in scheduled_units(batch, media) if self._config.bidirectional_tokens else ():
             if read.unit.bidirectional:
                 caches.window_batch.visible[read.rows] = read.unit.end
                 if self._config.bidirectional_in_full_layers:

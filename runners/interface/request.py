@@ -72,9 +72,9 @@ class PromptOutputs:
     token_rows: list[int] = field(default_factory=list)  # Where each token begins in the media.
 
 
-# A step's results by sequence id. A sequence with drafts gets a list: those that were accepted,
-# and then one more token.
-ModelOutput = Mapping[int, SampledToken | list[SampledToken] | Exception]
+# A sequence with drafts gets a list: those that were accepted, and then one more token.
+Result = SampledToken | list[SampledToken] | Exception
+ModelOutput = Mapping[int, Result]  # A step's results by sequence id.
 
 
 class GrammarMatcher(Protocol):

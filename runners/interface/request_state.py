@@ -28,12 +28,16 @@ class RequestState:
         # The request's share of the latest step that had it, as in SchedulerOutput.
         self.start = 0
         self.end = 0
-        self.is_ahead = False
 
     @property
     def samples(self) -> bool:
         """Whether the step reaches the request's last token, and so samples the next."""
         return self.end >= len(self.history)
+
+    @property
+    def is_ahead(self) -> bool:
+        """For a step without drafts: whether it reads a token that is still being sampled."""
+        return self.end > len(self.history)
 
 
 Requests = Sequence[RequestState]

@@ -76,7 +76,6 @@ class Runner(ABC):
             request = self.requests[sequence_id]
             request.start = positions.start
             request.end = positions.stop
-            request.is_ahead = scheduled.is_ahead
             batch.append(request)
         return self._step_or_isolate(batch, scheduled)
 

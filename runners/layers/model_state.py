@@ -24,13 +24,14 @@ class UnitRead(NamedTuple):
     request: RequestState
     item: MediaItem
     unit: Unit
+    embedding: Tensor
     part: slice  # Of the unit's positions.
     rows: slice  # Of the step.
 
 
-def scheduled_units(batch: Requests) -> Iterator[UnitRead]:
+def scheduled_units(batch: Requests, media: Embeddings) -> Iterator[UnitRead]:
     row = 0
-    for request in batch:
+    for request in batch if media else ():
         for item in request.items:
             shift = row - request.start
             for unit in item.units if item.units[-1].end > request.start else ():
@@ -38,7 +39,8 @@ def scheduled_units(batch: Requests) -> Iterator[UnitRead]:
                 end = min(unit.end, request.end)
                 if start < end:
                     part = slice(start - unit.start, end - unit.start)
-                    yield UnitRead(request, item, unit, part, slice(start + shift, end + shift))
+                    rows = slice(start + shift, end + shift)
+                    yield UnitRead(request, item, unit, media[unit.mm_hash], part, rows)
         row += request.end - request.start
 
 
@@ -83,8 +85,8 @@ class ModelState:
         return self._embedding.index_select(0, tokens)
 
     def fill_media(self, batch: Requests, media: Embeddings, workspace: Workspace) -> None:
-        for read in scheduled_units(batch):
-            workspace.hidden[read.rows] = media[read.unit.mm_hash][read.part]
+        for read in scheduled_units(batch, media):
+            workspace.hidden[read.rows] = read.embedding[read.part]
 
     def fill_positions(self, batch: Requests, rows: int, workspace: Workspace) -> None:
         self.fill_rotation(self.rope, workspace, workspace.inputs["rotation"][:rows])
@@ -99,11 +101,10 @@ class ModelState:
     ) -> list[int]:
         """Writes embeddings whose placeholders have other tokens among them. Returns their rows."""
         written: list[int] = []
-        for read in scheduled_units(batch):
+        for read in scheduled_units(batch, media):
             marks = np.array(read.request.history[read.unit.start : read.unit.end]) == placeholder
             first = marks[: read.part.start].sum()
             rows = read.rows.start + np.flatnonzero(marks[read.part])
-            embedding = media[read.unit.mm_hash]
-            hidden[self.kernels.integers(rows)] = embedding[first : first + len(rows)]
+            hidden[self.kernels.integers(rows)] = read.embedding[first : first + len(rows)]
             written += rows.tolist()
         return written

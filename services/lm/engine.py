@@ -7,6 +7,7 @@ A replica's EngineThread, the planner's simulation and the scheduler's tests all
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from triptych.runners.interface.request import ModelOutput
@@ -121,6 +122,6 @@ class Engine:
     def _flush(self) -> None:
         if events := self.scheduler.outbox:
             self.scheduler.outbox = []
-            if PAGE_EVENTS & {type(event) for _, event in events}:
+            if not PAGE_EVENTS.isdisjoint(map(type, map(itemgetter(1), events))):
                 self.runner.synchronize()
             self._deliver(events)

@@ -20,15 +20,17 @@ class EmbeddingsNeeded:
     units: list[Unit]
 
 
-@dataclass(slots=True)  # The quickest kind to make, as there is one for each token.
+@dataclass(frozen=True)
 class NewToken:
+    """An answer's first or last token. Any other is reported as the SampledToken itself."""
+
     sampled: SampledToken
     first: bool
     last: bool
 
 
 class DraftVerified(NamedTuple):
-    """A step has checked a drafter's tokens. Those that it accepted follow as NewToken."""
+    """A step has checked a drafter's tokens. Those that it accepted follow."""
 
     drafter: str
     accepted: int
@@ -77,6 +79,7 @@ class SequenceFailed:
 Event = (
     EmbeddingsExpected
     | EmbeddingsNeeded
+    | SampledToken
     | NewToken
     | DraftVerified
     | PagesComputed

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from triptych.runners.interface.errors import GrammarError
-from triptych.runners.interface.request import BLOCK_TOKENS, ModelOutput, SampledToken
+from triptych.runners.interface.request import BLOCK_TOKENS, ModelOutput, Result, SampledToken
 from triptych.runners.interface.scheduler_output import SchedulerOutput
 from triptych.services.lm import events
 from triptych.services.lm.cache.manager import CacheManager
@@ -110,18 +110,13 @@ class Scheduler:
             in_flight.is_ahead or self._only_decodes_follow(in_flight)
         ):
             return None
-        sequences = list(map(self.sequences.__getitem__, in_flight.positions))
-        if self._speculator and self._speculator.choose(sequences, len(sequences)):
-            return None  # Drafts need the last token on the host.
-        positions = {}
-        for sequence, last in zip(sequences, in_flight.positions.values(), strict=True):
-            start = last.stop
-            if start + 1 >= sequence.request.max_length:
-                return None
-            # Stops fall due, and blocks run out, only at a block's end.
-            if not start % BLOCK_TOKENS and not self._extend_ahead(sequence, start):
-                return None
-            positions[sequence.id] = range(start, start + 1)
+        if self._speculator:
+            sequences = list(map(self.sequences.__getitem__, in_flight.positions))
+            if self._speculator.choose(sequences, len(sequences)):
+                return None  # Drafts need the last token on the host.
+        positions = self._next_positions(in_flight)
+        if positions is None:
+            return None
         self._next.positions = positions
         self._next.is_ahead = True
         return self._hand_over()
@@ -129,29 +124,49 @@ class Scheduler:
     def commit(self, scheduled: SchedulerOutput, output: ModelOutput) -> None:
         """Takes in a step's tokens and failures."""
         results = dict(output.items())
+        new_tokens = self._next.new_tokens
         for sequence_id, positions in scheduled.positions.items():
             sequence = self.sequences.get(sequence_id)
             if sequence is None:  # It ended in the step before, after this one had begun.
                 continue
             result = results.get(sequence_id)
             end = positions.stop
-            if isinstance(result, list):
-                end = self._accept_drafts(sequence, positions, result)
-                result = result[-1]
-            if isinstance(result, SampledToken):
-                is_last = self._append(sequence, result)
-                self.cache.advance(sequence, end)
-                if is_last:
-                    self.remove(sequence)
-                elif sequence.request.is_kv_producer:
-                    self._hand_off(sequence)
-            elif result is not None:
-                by_grammar = isinstance(result, GrammarError)
-                self.remove(sequence, events.SequenceFailed(str(result), by_grammar))
-            elif sequence_id in scheduled.cross_inputs:
+            # Nearly every token is in the midst of an answer and of a block. Those are handled in
+            # line, since two calls for each would add a tenth to the host's work in a step.
+            if (
+                type(result) is SampledToken
+                and end % BLOCK_TOKENS
+                and sequence.prompt_length <= positions.start == end - 1
+                and end + 1 < sequence.request.max_length
+                and result.id not in sequence.request.stop_tokens
+            ):
+                sequence.tokens.append(result.id)
+                sequence.num_computed_tokens = end
+                sequence.mtp_draft = result.next_draft
+                new_tokens.append((sequence_id, result.id))
+                self.outbox.append((sequence, result))
+            elif sequence_id in scheduled.cross_inputs and result is None:
                 self._media.drop_first_unit(sequence)
-            elif end < len(sequence.tokens):  # Otherwise a step ahead has failed, and is repeated.
-                self.cache.advance(sequence, end)
+            else:
+                self._commit_result(sequence, positions, result)
+
+    def _commit_result(self, sequence: Sequence, positions: range, result: Result | None) -> None:
+        end = positions.stop
+        if isinstance(result, list):
+            end = self._accept_drafts(sequence, positions, result)
+            result = result[-1]
+        if isinstance(result, SampledToken):
+            is_last = self._append(sequence, result)
+            self.cache.advance(sequence, end)
+            if is_last:
+                self.remove(sequence)
+            elif sequence.request.is_kv_producer:
+                self._hand_off(sequence)
+        elif result is not None:
+            by_grammar = isinstance(result, GrammarError)
+            self.remove(sequence, events.SequenceFailed(str(result), by_grammar))
+        elif end < len(sequence.tokens):  # Otherwise a step ahead has failed, and is repeated.
+            self.cache.advance(sequence, end)
 
     def _hand_over(self) -> SchedulerOutput:
         scheduled = self._next
@@ -168,7 +183,8 @@ class Scheduler:
         request = sequence.request
         is_last = len(tokens) >= request.max_length or token.id in request.stop_tokens
         self._next.new_tokens.append((sequence.id, token.id))
-        self.outbox.append((sequence, events.NewToken(token, is_first, is_last)))
+        event = events.NewToken(token, is_first, is_last) if is_first or is_last else token
+        self.outbox.append((sequence, event))
         return is_last
 
     def _accept_drafts(
@@ -213,9 +229,21 @@ class Scheduler:
             return False
         return len(self._continuing(scheduled)) == len(scheduled.positions)
 
-    def _extend_ahead(self, sequence: Sequence, start: int) -> bool:
-        must_stop = self.cache.next_stop(sequence, start - 1) == start
-        return not must_stop and self.cache.allocate(sequence, start + 1)
+    def _next_positions(self, scheduled: SchedulerOutput) -> dict[int, range] | None:
+        """Each sequence's position after a step, with a block for it. None if one cannot go on."""
+        sequences = self.sequences
+        positions = {}
+        for sequence_id, last in scheduled.positions.items():
+            start = last.stop
+            end = start + 1
+            if end >= sequences[sequence_id].request.max_length:
+                return None
+            if not start % BLOCK_TOKENS:  # Stops fall due, and blocks run out, only here.
+                must_stop = self.cache.next_stop(sequences[sequence_id], start - 1) == start
+                if must_stop or not self.cache.allocate(sequences[sequence_id], end):
+                    return None
+            positions[sequence_id] = range(start, end)
+        return positions
 
     def _add_drafts(self) -> None:
         """Drafts take only the blocks that the step has left over, and so preempt nobody."""

@@ -1,5 +1,6 @@
 """Timings of an LM's steps, for its load report, its prefill budget and the cost model."""
 
+from operator import attrgetter
 from typing import NamedTuple
 
 from triptych.runners.interface.request import BLOCK_TOKENS, ModelOutput
@@ -19,6 +20,9 @@ class StepSize(NamedTuple):
 
 
 def step_size(scheduled: SchedulerOutput, output: ModelOutput) -> StepSize:
+    if scheduled.is_ahead:  # Most steps on a GPU, where the host has least time.
+        keys = sum(map(attrgetter("start"), scheduled.positions.values()))
+        return StepSize(len(scheduled.positions), len(scheduled.positions), keys, 0)
     rows = decode_keys = prefill_keys = 0
     for positions in scheduled.positions.values():
         count = len(positions)

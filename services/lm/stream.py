@@ -14,7 +14,7 @@ from triptych.connectors.kv.interface import KvLostError
 from triptych.connectors.kv.producer import KvProducer, Lease
 from triptych.protos.internal import lm_pb2
 from triptych.runners.interface.errors import GrammarError
-from triptych.runners.interface.request import Unit
+from triptych.runners.interface.request import SampledToken, Unit
 from triptych.services.lm import events
 from triptych.services.lm.engine import Engine
 from triptych.services.lm.sequence import Sequence
@@ -112,8 +112,12 @@ class LmStream:
         if self._closed:
             return
         match event:
-            case events.NewToken():
+            case SampledToken():
                 self._send_token(event)
+            case events.NewToken(token, first, last):
+                self._send_token(token, first)
+                if last:
+                    self.close()
             case events.DraftVerified():
                 self._session.event(self._call).drafts.CopyFrom(lm_pb2.Drafts(**event._asdict()))
             case events.EmbeddingsExpected(units):
@@ -139,19 +143,17 @@ class LmStream:
             case events.SequenceFailed(cause):
                 self._fail(StatusCode.DATA_LOSS, cause)
 
-    def _send_token(self, token: events.NewToken) -> None:
-        if token.first or self.sequence.request.sampling_params.top_logprobs is not None:
+    def _send_token(self, token: SampledToken, is_first: bool = False) -> None:
+        if is_first or self.sequence.request.sampling_params.top_logprobs is not None:
             message = self._session.event(self._call).tokens
-            message.tokens.append(token_message(token.sampled))
+            message.tokens.append(token_message(token))
             message.cached_tokens = self.sequence.cached_tokens
             message.prefill_seconds = self.sequence.prefill_seconds
-            if outputs := token.sampled.prompt_outputs:
+            if outputs := token.prompt_outputs:
                 message.prompt_logprobs.extend(map(token_message, outputs.logprobs))
                 message.token_rows.extend(outputs.token_rows)
         else:
-            self._session.send_token(self._call, token.sampled.id)
-        if token.last:
-            self.close()
+            self._session.send_token(self._call, token.id)
 
     def _ask_for(self, units: list[Unit]) -> None:
         if new := dict.fromkeys(u.mm_hash for u in units if u.mm_hash not in self._asked):

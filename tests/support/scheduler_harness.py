@@ -106,7 +106,7 @@ class IntegerRunner(Runner):
             self.pages[KvKind.FULL][state.tables[KvKind.CROSS][index]] = {0: units[index].mm_hash}
             return None
         drafts = scheduled.drafts.get(state.sequence_id, [])
-        pending = [self._last_output[state.sequence_id].id] if state.is_ahead else []
+        pending = [self._last_output[state.sequence_id].id] if scheduled.is_ahead else []
         inputs = (inputs_of(state.items, state.history) + pending + drafts)[: state.end]
         assert len(inputs) == state.end
         assert not any(u.bidirectional and u.start < state.end < u.end for u in units)

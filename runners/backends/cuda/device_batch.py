@@ -1,5 +1,6 @@
 """A PagedBatch's copy on the device, at addresses that never change."""
 
+from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -12,7 +13,8 @@ from triptych.runners.backends.paged_batch import PagedBatch
 # A row of padding, by PagedBatch.by_row: it stores nothing, sees nothing and has no slot.
 PADDING = np.array([-1, 0, 0, 0, -1], np.int32)[:, None]
 # Where each array begins in a copy's memory, in units of its row capacity. `by_row` is first.
-RUNS, TABLES = 5, 7
+RUNS = 5
+TABLES = 7
 
 Integers = NDArray[np.int32]
 
@@ -25,6 +27,7 @@ class _DeviceCopy:
         size = TABLES * rows + max(1, len(batch.block_tables))
         self.memory = kernels.buffer(size, dtype=torch.int32)
         self.places = np.arange(TABLES * rows, dtype=np.int32).reshape(TABLES, rows)
+        self.table_places = np.arange(TABLES * rows, size, dtype=np.int32)
         self.table_changes = batch.watch()
         self.by_row = b""
         self.layout: object = None  # All that the runs were worked out from.
@@ -44,7 +47,9 @@ class DeviceBatch:
     def __init__(self, batch: PagedBatch, kernels: Kernels) -> None:
         if batch not in _copies:
             _copies[batch] = _DeviceCopy(batch, kernels)
-        self._batch, self._kernels, self._copy = batch, kernels, _copies[batch]
+        self._batch = batch
+        self._kernels = kernels
+        self._copy = _copies[batch]
         edges = [first * self._copy.capacity for first in (RUNS, TABLES)]
         by_row, self.runs, self.tables = self._copy.memory.tensor_split(edges)
         self.positions, self.table_starts, self.visible, self.skipped, self.slots = by_row.chunk(5)
@@ -54,9 +59,15 @@ class DeviceBatch:
     def upload(self, rows: int, padded: int) -> None:
         """Brings the device's copy up to date without waiting, padded from `rows` up to `padded`.
         Whatever has changed goes in one transfer, as pairs of a place and a value."""
-        batch, copy = self._batch, self._copy
-        ends = [span.stop for span, _ in batch.sequences if span.stop <= rows]
-        self.decode_only, layout = len(ends) == rows, (ends, rows, padded)
+        batch = self._batch
+        copy = self._copy
+        self.decode_only = (
+            len(batch.sequences) >= rows and batch.sequences[rows - 1][0].stop == rows
+        )
+        ends: Sequence[int] = range(1, rows + 1)
+        if not self.decode_only:
+            ends = [span.stop for span, _ in batch.sequences if span.stop <= rows]
+        layout = ends, rows, padded
         by_row = batch.by_row[:, :rows]
         if padded > rows:
             by_row = np.concatenate([by_row, PADDING.repeat(padded - rows, 1)], 1)
@@ -70,18 +81,20 @@ class DeviceBatch:
             row_places = copy.places[:RUNS, :padded].ravel()
             places.append(copy.places[RUNS:].ravel()[: len(runs)])
             values.append(runs)
-        if (row_bytes := by_row.tobytes()) != copy.by_row:
+        row_bytes = by_row.tobytes()
+        if row_bytes != copy.by_row:
             places.append(row_places)
             values.append(np.frombuffer(row_bytes, np.int32))
-        tables = copy.places.size
         for span in copy.table_changes:
-            places.append(np.arange(tables + span.start, tables + span.stop, dtype=np.int32))
+            places.append(copy.table_places[span])
             values.append(batch.block_tables[span])
         if places:
             pairs = torch.from_numpy(np.concatenate(places + values).reshape(2, -1))
             where, what = self._kernels.upload(pairs).unbind()
             copy.memory.index_put_((where,), what)
         # Last, so that an upload which fails is made again in full.
-        copy.by_row, copy.layout, copy.row_places = row_bytes, layout, row_places
+        copy.by_row = row_bytes
+        copy.layout = layout
+        copy.row_places = row_places
         copy.table_changes.clear()
         self.run_count = len(ends) + padded - rows

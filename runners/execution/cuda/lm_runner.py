@@ -98,7 +98,7 @@ class GpuRunner(LmRunner):
 
     def compute(self, batch: Requests, scheduled: SchedulerOutput) -> tuple[Requests, Tensor]:
         if not (scheduled.is_ahead and self._only_decoded):
-            self._only_decoded = all(request.end - request.start == 1 for request in batch)
+            self._only_decoded = set(map(len, scheduled.positions.values())) == {1}
             return super().compute(batch, scheduled)
         # Most steps are the last one again, a position further on.
         rows = len(batch)

@@ -1,6 +1,5 @@
 """The model state of LLaVA-NeXT, whose prompt reads a row of tiles one row of patches at a time."""
 
-
 import torch
 from torch import Tensor
 
@@ -22,7 +21,7 @@ class LlavaNextState(ModelState):
         self._newline = newline.to(weights.kernels.dtype)
 
     def fill_media(self, batch: Requests, media: Embeddings, workspace: Workspace) -> None:
-        for read in scheduled_units(batch):
+        for read in scheduled_units(batch, media):
             tile_row = [unit for unit in read.item.units if unit.start == read.unit.start]
             if read.unit is tile_row[0]:
                 tiles = [media[tile.mm_hash] for tile in tile_row]

@@ -1,6 +1,5 @@
 """The model state of Mistral 3, whose prompt has a token between a picture's rows."""
 
-
 from triptych.runners.interface.request_state import Requests
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.layers.model_state import Embeddings, ModelState

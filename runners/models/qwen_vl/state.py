@@ -1,6 +1,5 @@
 """Qwen-VL's inputs to a decoder step: M-RoPE positions, and DeepStack features."""
 
-
 import numpy as np
 import torch
 
@@ -50,8 +49,8 @@ class MropeState(ModelState):
         count = workspace.caches.batch.sequences[-1][0].stop
         for level in levels:
             level[:count].zero_()
-        for read in scheduled_units(batch):
-            parts = media[read.unit.mm_hash][read.part].chunk(1 + self._levels, dim=1)
+        for read in scheduled_units(batch, media):
+            parts = read.embedding[read.part].chunk(1 + self._levels, dim=1)
             for target, part in zip([workspace.hidden, *levels], parts, strict=True):
                 target[read.rows] = part
 

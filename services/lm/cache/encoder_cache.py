@@ -32,7 +32,7 @@ class EncoderCache:
     def pin_ahead(self, running: Iterable[Sequence]) -> Iterator[tuple[Sequence, list[Unit]]]:
         """Pins each sequence's next units, and yields those whose embeddings must be fetched."""
         full = False  # Once a sequence finds no space, younger ones must not take what comes free.
-        for sequence in running:
+        for sequence in [each for each in running if each.cache.units]:
             handle = sequence.cache
             needed = []
             while handle.num_pinned < len(handle.units):

@@ -94,5 +94,5 @@ class KvManager:
 
     def _extend(self, sequence: Sequence, count: int) -> None:
         # In ascending order, so that a hand-off finds long runs of blocks.
-        blocks = sorted(self.pool.allocate() for _ in range(count))
+        blocks = sorted([self.pool.allocate() for _ in range(count)])
         self._write(sequence, len(self.table(sequence).blocks), blocks)

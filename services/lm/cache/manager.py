@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Collection
 from operator import itemgetter
 
-from triptych.runners.interface.kv_cache import KvCacheConfig, KvKind
+from triptych.runners.interface.kv_cache import KvCacheConfig
 from triptych.runners.interface.request import BLOCK_TOKENS, NO_END, Unit
 from triptych.runners.interface.scheduler_output import SchedulerOutput
 from triptych.services.lm.cache.attention import (
@@ -23,7 +23,7 @@ Page = tuple[int, int]  # A pool's place in Runner.page_pools, and an index into
 
 class CacheManager:
     """Says what is cached, allocates and frees, over the encoder cache and one KvManager for each
-    kind of layer that the model has. It alone writes a sequence's count of computed tokens."""
+    kind of layer that the model has."""
 
     def __init__(self, config: KvCacheConfig, encoder_cache_tokens: int) -> None:
         self.encoder_cache = EncoderCache(encoder_cache_tokens, bool(config.cross))
@@ -108,7 +108,7 @@ class CacheManager:
 
     def allocate(self, sequence: Sequence, tokens: int) -> bool:
         """Extends a sequence's tables to hold this many tokens. False if blocks are lacking."""
-        if tokens <= len(sequence.cache.tables[KvKind.FULL].blocks) * BLOCK_TOKENS:
+        if tokens <= len(sequence.cache.tables[FullAttentionManager.kind].blocks) * BLOCK_TOKENS:
             return True
         if tokens > self._room(sequence):
             return False
@@ -138,15 +138,15 @@ class CacheManager:
         return end if all(stands) else sequence.num_computed_tokens
 
     def advance(self, sequence: Sequence, tokens: int) -> None:
-        """Records that this many tokens have KV. Their full blocks enter the prefix cache."""
-        # A sequence that decodes allocates only at a block's end, so the managers wait until then.
-        fills_block = tokens // BLOCK_TOKENS > sequence.num_computed_tokens // BLOCK_TOKENS
-        if fills_block or tokens + 1 < len(sequence.tokens):
-            for manager in self.managers:
-                manager.advance(sequence, tokens)
+        """Records that this many tokens have KV. Their full blocks enter the prefix cache.
+
+        The scheduler may count a decoded token itself unless it fills a block, since the sequence
+        allocates nothing until then.
+        """
+        for manager in self.managers:
+            manager.advance(sequence, tokens)
         sequence.num_computed_tokens = tokens
-        if sequence.cache.units:
-            self.encoder_cache.release(sequence)
+        self.encoder_cache.release(sequence)
 
     def handoff_pages(self, sequence: Sequence, before: int = NO_END + 1) -> list[Page]:
         """What a hand-off moves of a prompt, in the order in which prefill completes it; or only

@@ -151,5 +151,5 @@ class SimulatedLm(PeerLoad):
 
     def _filter(self, news: Events) -> None:
         for sequence, event in news:
-            if type(event) is not events.NewToken or event.first or event.last:
+            if event is not TOKEN:
                 self._deliver(self, sequence, event)
