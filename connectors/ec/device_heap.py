@@ -8,34 +8,16 @@ from torch import Tensor
 from triptych.connectors.transports.arena import PAGE_BYTES
 from triptych.connectors.transports.cuda_ipc import beside_steps
 from triptych.connectors.transports.heap import Heap, Span
-from triptych.connectors.transports.interface import Bytes, Memory
+from triptych.connectors.transports.pools import PagePool, PoolMemory
 from triptych.connectors.transports.selection import Transports
-
-DEVICE_HEAP_BYTES = 256 << 20  # Three 1080p pictures of an 8B model. More go through the host.
-
-
-class DeviceMemory(Memory):
-    device: Tensor
-
-    def __init__(self, size: int, device: torch.device) -> None:
-        self.size = size
-        self.device = torch.empty(size, dtype=torch.uint8, device=device)
-
-    def read(self, offset: int, size: int) -> Bytes:
-        with beside_steps(self.device):
-            return self.device[offset : offset + size].cpu().numpy()
-
-    def write(self, offset: int, data: Bytes) -> None:
-        source = torch.from_numpy(data if data.flags.writeable else data.copy())
-        with beside_steps(self.device):
-            self.device[offset : offset + len(data)].copy_(source)
 
 
 class DeviceHeap(Heap):
-    memory: DeviceMemory
-
-    def __init__(self, device: torch.device, transports: Transports) -> None:
-        super().__init__(DeviceMemory(DEVICE_HEAP_BYTES, device), transports)
+    def __init__(self, staging: PagePool, transports: Transports) -> None:
+        """`staging` is a pool of single bytes, all in one tensor."""
+        assert staging.tensor is not None
+        super().__init__(PoolMemory(staging, torch.uint8), transports)
+        self._bytes = staging.tensor
 
     def put(self, span: Span, tensor: Tensor) -> None:
         with beside_steps(tensor):
@@ -49,5 +31,5 @@ class DeviceHeap(Heap):
         return tensor
 
     def _view(self, span: Span, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-        values = self.memory.device[span.pages.start * PAGE_BYTES :].view(dtype)
+        values = self._bytes[span.pages.start * PAGE_BYTES :].view(dtype)
         return values[: math.prod(shape)].view(shape)

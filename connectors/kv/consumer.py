@@ -8,8 +8,9 @@ import grpc
 import torch
 
 from triptych.connectors.channels import ChannelPool, is_own_cancellation
-from triptych.connectors.kv.interface import KvLostError, PagePool, PoolMemory
+from triptych.connectors.kv.interface import KvLostError
 from triptych.connectors.transports.interface import TransportError, page_runs
+from triptych.connectors.transports.pools import PagePool, PoolMemory
 from triptych.connectors.transports.selection import Transports
 from triptych.protos.internal import kv_pb2, kv_pb2_grpc
 

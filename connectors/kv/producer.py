@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from triptych.connectors.kv.interface import PagePool, PoolMemory
+from triptych.connectors.transports.pools import PagePool, PoolMemory
 from triptych.connectors.transports.selection import Transports
 from triptych.protos.internal import kv_pb2, kv_pb2_grpc
 

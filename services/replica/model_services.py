@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from triptych.connectors.ec import EcConnector
 from triptych.connectors.ec.device_heap import DeviceHeap
 from triptych.connectors.ec.outbox import EmbeddingOutbox
@@ -13,6 +15,7 @@ from triptych.connectors.transports.selection import Transports
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.runners.backends.interface import Kernels
 from triptych.runners.execution.family import DecoderFamily
+from triptych.runners.execution.page_pools import LocalPagePool
 from triptych.runners.execution.parallel.group import TensorParallelGroup
 from triptych.runners.interface.request import Unit
 from triptych.runners.models.registry import open_model
@@ -31,6 +34,7 @@ from triptych.services.runtime.service import Service
 # The host memory for embeddings in transit. It is touched only as it is used, and an entry that
 # finds no space goes by gRPC.
 TRANSIT_BYTES = 1 << 30
+DEVICE_HEAP_BYTES = 256 << 20  # Three 1080p pictures of an 8B model. More go through the host.
 
 
 class ModelServices:
@@ -113,4 +117,5 @@ class ModelServices:
         moves_embeddings = isinstance(self._family, DecoderFamily) and self._family.encoder_spec
         if self._pool.device is not Device.GPU or not moves_embeddings:
             return None
-        return DeviceHeap(runner.kernels.device, self._transports)
+        staging = torch.empty(DEVICE_HEAP_BYTES, dtype=torch.uint8, device=runner.kernels.device)
+        return DeviceHeap(LocalPagePool(staging), self._transports)

@@ -58,7 +58,7 @@ def host_memory(size):
 def gpu_memory(size):
     import torch
 
-    from triptych.connectors.kv.interface import PoolMemory
+    from triptych.connectors.transports.pools import PoolMemory
     from triptych.runners.execution.page_pools import LocalPagePool
 
     pages = torch.from_numpy(random_bytes(size)).cuda().view(torch.bfloat16).view(-1, 1 << 15)

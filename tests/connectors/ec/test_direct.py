@@ -7,24 +7,26 @@ import pytest
 import torch
 
 from support.transports import CHOICES, endpoint, used
-from triptych.connectors.ec import device_heap, open_connector, outbox
+from triptych.connectors.ec import open_connector, outbox
 from triptych.connectors.ec.device_heap import DeviceHeap
 from triptych.connectors.ec.outbox import EmbeddingOutbox
 from triptych.connectors.ec.reader import EmbeddingReader
 from triptych.connectors.transports.heap import HostHeap
 from triptych.protos.internal import encoder_pb2_grpc
+from triptych.runners.execution.page_pools import LocalPagePool
 
 MB = 1 << 20
 EMBEDDING = torch.randn(300, 1000).bfloat16()
 
 
 @contextlib.asynccontextmanager
-async def pair(folder, choice="auto", heap_bytes=4 * MB, on_device=(False, False)):
+async def pair(folder, choice="auto", heap_bytes=4 * MB, on_device=(False, False), staging=MB):
     """An encoder's outbox, and a function that reads from it. Host memory stands for a device's."""
     ec, outboxes = open_connector(f"file://{folder}", list), []
 
     def heaps(transports, has_device):
-        device = DeviceHeap(torch.device("cpu"), transports) if has_device else None
+        pool = LocalPagePool(torch.empty(staging, dtype=torch.uint8))
+        device = DeviceHeap(pool, transports) if has_device else None
         return HostHeap(heap_bytes, transports), device
 
     async def serve(transports, server):
@@ -66,10 +68,9 @@ async def test_one_that_fits_no_heap_comes_in_chunks(tmp_path):
     [((True, True), MB, False), ((True, True), MB // 4, True), ((False, True), MB, True)],
 )
 async def test_between_devices_it_is_staged_there_if_it_fits(
-    tmp_path, monkeypatch, on_device, staging, through_host
+    tmp_path, on_device, staging, through_host
 ):
-    monkeypatch.setattr(device_heap, "DEVICE_HEAP_BYTES", staging)
-    async with pair(tmp_path, on_device=on_device) as (box, reader):
+    async with pair(tmp_path, on_device=on_device, staging=staging) as (box, reader):
         await box.add(b"key", EMBEDDING)
         embedding = await reader.read(b"key", reader.encoder)
         assert torch.equal(embedding, EMBEDDING)
