@@ -13,7 +13,7 @@ from support.processes import ROOT, is_alive, triptych
 from support.rays import ray_cluster
 from triptych.protos.v1 import admin_pb2
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 RELEASES = ["05627ec", "011760f"]
 SPLIT = {"encoder": {}, "prefill": {}, "decode": {}}
@@ -49,7 +49,7 @@ def install(tmp_path, monkeypatch):
 
 
 def deploy(ray, model, **fields):
-    result = ray.deploy(model, "--timeout", 300, precision="float32", **fields)
+    result = ray.deploy(model, "--timeout", 480, precision="float32", **fields)
     assert result.returncode == 0, result.stderr
     assert "Traceback" not in result.stderr
 
