@@ -61,9 +61,8 @@ class DeviceBatch:
         Whatever has changed goes in one transfer, as pairs of a place and a value."""
         batch = self._batch
         copy = self._copy
-        self.decode_only = (
-            len(batch.sequences) >= rows and batch.sequences[rows - 1][0].stop == rows
-        )
+        leading = batch.sequences[:rows]  # There are no rows while a graph is captured.
+        self.decode_only = len(leading) == rows and (not rows or leading[-1][0].stop == rows)
         ends: Sequence[int] = range(1, rows + 1)
         if not self.decode_only:
             ends = [span.stop for span, _ in batch.sequences if span.stop <= rows]
