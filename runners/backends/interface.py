@@ -7,15 +7,15 @@ on the first `rows` rows of those buffers, which come from `Kernels.buffer`.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from triptych.runners.backends.paged_batch import PagedBatch
-from triptych.runners.backends.paged_kv import KvLayout, PagedKv
+from triptych.runners.backends.paged_kv import KvLayout
 from triptych.runners.loading.quantized_weight import QuantizedWeight
 
 
@@ -124,7 +124,7 @@ class Attention:
 
     heads: Heads
     batch: PagedBatch
-    pages: Tensor  # [blocks, kv_heads, *page_shape], one layer of PagedKv.pages
+    pages: Tensor  # [blocks, kv_heads, *page_shape], one layer of `allocate_kv`'s cache
     rotation: Tensor | None = None  # [rows, rotary_dim]: cosines, then sines
     query_norm: Norm | None = None
     key_norm: Norm | None = None
@@ -234,19 +234,22 @@ class Kernels(Protocol):
 
     name: str
     threads: int
-    device: torch.device
-    dtype: torch.dtype  # The type of buffers.
     kv_dtype: torch.dtype
-    kv_layout: KvLayout
+    # These defaults, and that of `upload`, are a CPU's.
+    device: torch.device = torch.device("cpu")
+    dtype: torch.dtype = torch.float32  # The type of buffers.
+    kv_layout: KvLayout = KvLayout.TRANSPOSED_KEYS
 
     def buffer(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Returns contiguous zeros on the device."""
 
     def upload(self, tensor: Tensor) -> Tensor:
         """Moves a tensor to the device, without waiting. It may return the same tensor."""
+        return tensor
 
     def integers(self, values: ArrayLike) -> Tensor:
         """Uploads values as int64, without waiting."""
+        return self.upload(torch.from_numpy(np.array(values, np.int64)))
 
     def pack(self, projection: Projection) -> PackedLinear:
         """Copies a projection into the form that this implementation computes from."""
@@ -266,7 +269,8 @@ class Kernels(Protocol):
         """Returns a count that grows as operations end. Safe to call from any thread."""
 
 
-def allocate_kv(kernels: Kernels, blocks: int, layers: int, kv_heads: int, dim: int) -> PagedKv:
-    """Returns an empty KV cache on a back end's device, in its type and layout."""
-    zeros = partial(kernels.buffer, dtype=kernels.kv_dtype)
-    return PagedKv(blocks, layers, kv_heads, dim, zeros, kernels.kv_layout)
+def allocate_kv(kernels: Kernels, blocks: int, layers: int, kv_heads: int, dim: int) -> Tensor:
+    """Returns an empty KV cache of [blocks, layers, kv_heads, *page_shape], in a back end's type
+    and layout. A block's layers lie together, so only blocks in use take memory."""
+    page_shape = kernels.kv_layout.page_shape(dim)
+    return kernels.buffer(blocks, layers, kv_heads, *page_shape, dtype=kernels.kv_dtype)

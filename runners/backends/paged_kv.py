@@ -1,13 +1,11 @@
 """The layouts of paged KV."""
 
 import math
-from collections.abc import Callable
 from enum import Enum, auto
 
 import torch
 from torch import Tensor
 
-from triptych.runners.backends.memory import lazy_zeros
 from triptych.runners.interface.request import BLOCK_TOKENS
 
 
@@ -51,28 +49,5 @@ def convert_pages(pages: Tensor, shape: tuple[int, ...]) -> Tensor:
     return converted
 
 
-class PagedKv:
-    """The KV cache. A block's layers lie together, so only blocks in use take memory."""
-
-    def __init__(
-        self,
-        blocks: int,
-        layers: int,
-        kv_heads: int,
-        head_dim: int,
-        zeros: Callable[..., Tensor] = lazy_zeros,
-        layout: KvLayout = KvLayout.TRANSPOSED_KEYS,
-    ) -> None:
-        self.pages = zeros(blocks, layers, kv_heads, *layout.page_shape(head_dim))
-
-    @staticmethod
-    def block_values(layers: int, kv_heads: int, head_dim: int) -> int:
-        return layers * kv_heads * 2 * BLOCK_TOKENS * padded_dim(head_dim)
-
-    def cross_pages(self, layer: int) -> Tensor:
-        """Returns the pages of one cross-attention layer.
-
-        A block that holds media has its layers' pages dealt out to the cross-attention layers. So
-        a table counts pages, not blocks: those of the first such layer.
-        """
-        return self.pages.flatten(0, 1)[layer:]
+def block_values(layers: int, kv_heads: int, head_dim: int) -> int:
+    return layers * kv_heads * 2 * BLOCK_TOKENS * padded_dim(head_dim)

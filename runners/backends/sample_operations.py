@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from triptych.runners.backends import interface
-from triptych.runners.backends.interface import Activation, Heads, Norm, Program, Projection, Scale
+from triptych.runners.backends.interface import Activation, Heads, Norm, Program, Projection
 from triptych.runners.backends.paged_batch import PagedBatch, Segment
 from triptych.runners.backends.paged_kv import split_pages
 from triptych.runners.interface.request import BLOCK_TOKENS, AttentionWindow, blocks_for
@@ -78,15 +78,6 @@ class SampleOperations:
         program.run(rows)
         return out
 
-    def normalize_and_scale(self) -> Tensor:
-        x, gate, out = (self._buffer(3, 50) for _ in range(3))
-        program = self._kernels.program()
-        program.normalize(x, self._norm(50), out)
-        program.scale(out, Scale(0.5, gate, sigmoid=True), out, x)
-        program.scale(out, Scale(2.0, self._buffer(3, 1), softcap=1.5), out)
-        program.run(3)
-        return out
-
     def adapters(self) -> Tensor:
         """Three adapters of different ranks and modules, beside rows with none, in two steps."""
         kernels, shapes = self._kernels, {"wide": (48, 1100), "narrow": (140, 48)}
@@ -153,9 +144,7 @@ class SampleOperations:
     ) -> tuple[Tensor, Sequence[list[int]]]:
         """Returns pages and tables. All that no row may read is NaN, as a freed block may be."""
         counts = [blocks_for(end + 2) for _, end in ATTENTION_SPANS]
-        pages = interface.allocate_kv(self._kernels, sum(counts), 1, heads.kv, heads.dim).pages[
-            :, 0
-        ]
+        pages = interface.allocate_kv(self._kernels, sum(counts), 1, heads.kv, heads.dim)[:, 0]
         tables = torch.split(self._uniform(len(pages)).argsort(), counts)
         host = torch.full(pages.shape, torch.nan)
         for (start, _), table in zip(ATTENTION_SPANS, tables, strict=True):

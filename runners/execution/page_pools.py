@@ -39,5 +39,5 @@ class LocalPagePool:
 
 
 def local_page_pools(caches: Caches) -> list[LocalPagePool]:
-    pools = caches.kv.pages, caches.window_kv.pages, caches.states
+    pools = caches.kv, caches.window_kv, caches.states
     return [LocalPagePool(pages) for pages in pools if pages.numel()]

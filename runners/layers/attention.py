@@ -101,7 +101,7 @@ class CrossAttention(AttentionBase, CachedLayer):
         """Stores the keys and values of the embeddings in `hidden`."""
         kv = workspace.buffer("kv", self._key_value.outputs)
         heads = Heads(0, self.heads.kv, self.heads.dim)
-        pages = workspace.caches.kv.cross_pages(self.index)
+        pages = workspace.caches.cross_pages(self.index)
         program.linear(workspace.hidden, self._key_value, kv)
         attention = Attention(heads, workspace.caches.cross_batch, pages, key_norm=self._k_norm)
         program.attention(kv, attention, None)
@@ -110,7 +110,7 @@ class CrossAttention(AttentionBase, CachedLayer):
         queries = workspace.buffer(self.queries_buffer, self._width)
         attended = workspace.buffer("attended", self._width)
         batch = workspace.caches.cross_batch
-        pages = workspace.caches.kv.cross_pages(self.index)
+        pages = workspace.caches.cross_pages(self.index)
         attention = Attention(self.heads, batch, pages, query_norm=self._q_norm, stores=False)
         program.linear(workspace.hidden, self._query, queries)
         program.attention(queries, attention, attended)

@@ -17,7 +17,7 @@ from triptych.runners.backends.interface import (
     allocate_kv,
 )
 from triptych.runners.backends.paged_batch import PagedBatch
-from triptych.runners.backends.paged_kv import PagedKv
+from triptych.runners.backends.paged_kv import block_values
 from triptych.runners.interface.kv_cache import KvKind
 from triptych.runners.layers.attention import CrossAttention
 from triptych.runners.layers.cached_layer import CachedLayer, LayerSpec
@@ -81,7 +81,7 @@ class DecoderLayers:
         """Returns the size of one block or slot, over all of a kind's layers."""
         if kind is KvKind.RECURRENT:
             return math.prod(self.page_shape(kind)) * torch.float32.itemsize
-        return PagedKv.block_values(*self.page_shape(kind)) * self.kernels.kv_dtype.itemsize
+        return block_values(*self.page_shape(kind)) * self.kernels.kv_dtype.itemsize
 
     def pool_heads(self, shard: Shard) -> list[range | None]:
         """Returns a rank's KV heads in each page pool. Every rank has all of a pool with None."""

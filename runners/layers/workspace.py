@@ -8,18 +8,17 @@ from torch import Tensor
 
 from triptych.runners.backends.interface import AllReduce, Kernels, Norm, Program, Scale
 from triptych.runners.backends.paged_batch import PagedBatch
-from triptych.runners.backends.paged_kv import PagedKv
 
 
 @dataclass(frozen=True)
 class Caches:
     """One rank's KV and recurrent states, with the batches that index them in a step."""
 
-    kv: PagedKv
+    kv: Tensor  # From `allocate_kv`.
     batch: PagedBatch
-    cross_batch: PagedBatch  # Its tables count the pages of `kv.cross_pages`.
+    cross_batch: PagedBatch  # Its tables count the pages of `cross_pages`.
     states: Tensor  # [slots, recurrent layers, values]
-    window_kv: PagedKv  # Of the windowed layers.
+    window_kv: Tensor  # Of the windowed layers.
     window_batch: PagedBatch
 
     @property
@@ -29,8 +28,16 @@ class Caches:
     def paged(self, windowed: bool, layer: int) -> tuple[PagedBatch, Tensor]:
         """Returns the batch and the pages of a self-attention layer, numbered among its kind."""
         if windowed:
-            return self.window_batch, self.window_kv.pages[:, layer]
-        return self.batch, self.kv.pages[:, layer]
+            return self.window_batch, self.window_kv[:, layer]
+        return self.batch, self.kv[:, layer]
+
+    def cross_pages(self, layer: int) -> Tensor:
+        """Returns the pages of one cross-attention layer.
+
+        A block that holds media has its layers' pages dealt out to the cross-attention layers. So
+        a table counts pages, not blocks: those of the first such layer.
+        """
+        return self.kv.flatten(0, 1)[layer:]
 
 
 class Workspace:
@@ -68,13 +75,15 @@ class Workspace:
         if scale is None:
             program.linear(x, weight, hidden, add=residual)
         else:
-            program.linear(x, weight, update := self.buffer("update", hidden.shape[1]))
+            update = self.buffer("update", hidden.shape[1])
+            program.linear(x, weight, update)
             program.scale(update, scale, hidden, add=residual)
         self.all_reduce(program, hidden)
 
     def add_normalized(self, program: Program, x: Tensor, weight: Any, norm: Norm) -> None:
         """Like `add_to_hidden`, but the projection's whole result is normalised before the sum."""
-        program.linear(x, weight, update := self.buffer("update", self.hidden.shape[1]))
+        update = self.buffer("update", self.hidden.shape[1])
+        program.linear(x, weight, update)
         self.all_reduce(program, update)
         program.normalize(update, norm, update)
         program.scale(update, Scale(), self.hidden, add=self.hidden)

@@ -6,9 +6,8 @@ import time
 import torch
 
 from triptych.runners.backends.cpu.selection import open_cpu_kernels
-from triptych.runners.backends.interface import Attention, Heads, Projection
+from triptych.runners.backends.interface import Attention, Heads, Projection, allocate_kv
 from triptych.runners.backends.paged_batch import PagedBatch, Segment
-from triptych.runners.backends.paged_kv import PagedKv
 from triptych.runners.loading.quantized_weight import QuantFormat, QuantizedWeight
 from triptych.services.runtime.machine import usable_cores
 
@@ -46,7 +45,7 @@ def linear(name):
 
 def attention(precision):
     kernels, heads, rows = open_cpu_kernels(usable_cores(), precision), Heads(12, 12, 64), 1024
-    batch, pages = PagedBatch(rows, 64), PagedKv(64, 1, 12, 64).pages[:, 0].to(kernels.kv_dtype)
+    batch, pages = PagedBatch(rows, 64), allocate_kv(kernels, 64, 1, 12, 64)[:, 0]
     batch.fill([Segment(0, rows, range(64), range(rows))])
     program, op = kernels.program(), Attention(heads, batch, pages)
     program.attention(torch.randn(rows, op.width), op, torch.zeros(rows, 12 * 64))

@@ -1,6 +1,6 @@
 """Cases of each operation, for any implementation of Kernels. Results are on the host."""
 
-from triptych.runners.backends.interface import Activation, Heads
+from triptych.runners.backends.interface import Activation, Heads, Scale
 from triptych.runners.backends.sample_operations import SampleOperations
 from triptych.runners.interface.request import AttentionWindow
 from triptych.runners.loading.quantized_weight import QuantFormat
@@ -30,10 +30,23 @@ CASES = {
 }
 
 
+class Operations(SampleOperations):
+    """Adds the operations that a GPU's self-check does not run."""
+
+    def normalize_and_scale(self):
+        x, gate, out = (self._buffer(3, 50) for _ in range(3))
+        program = self._kernels.program()
+        program.normalize(x, self._norm(50), out)
+        program.scale(out, Scale(0.5, gate, sigmoid=True), out, x)
+        program.scale(out, Scale(2.0, self._buffer(3, 1), softcap=1.5), out)
+        program.run(3)
+        return out
+
+
 def random_weight(outputs, inputs, quant_format=None):
     return SampleOperations(None).weight(outputs, inputs, quant_format and (quant_format, -17))
 
 
 def run(name, kernels, capture=None):
     operation, *arguments = CASES[name]
-    return getattr(SampleOperations(kernels, capture), operation)(*arguments).float().cpu()
+    return getattr(Operations(kernels, capture), operation)(*arguments).float().cpu()

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from triptych.runners.backends import interface
@@ -19,7 +18,7 @@ from triptych.runners.backends.cpu.library import l2_bytes, open_library
 from triptych.runners.backends.interface import Activation, GatedDeltaRule, Norm, Projection, Scale
 from triptych.runners.backends.memory import Arena, lazy_zeros
 from triptych.runners.backends.paged_batch import PagedBatch
-from triptych.runners.backends.paged_kv import KvLayout, padded_dim
+from triptych.runners.backends.paged_kv import padded_dim
 from triptych.runners.backends.split_linear import SplitLinear
 from triptych.runners.interface.precision import Precision
 from triptych.runners.loading.quantized_weight import QuantFormat, QuantizedWeight
@@ -67,11 +66,8 @@ class NativeLora:
     matrices: list[Tensor]
 
 
-class NativeKernels:
+class NativeKernels(interface.Kernels):
     """Implements Kernels with one variant of the C++ library, and a pool of threads."""
-
-    device, dtype = torch.device("cpu"), torch.float32
-    kv_layout = KvLayout.TRANSPOSED_KEYS
 
     def __init__(self, name: str, path: Path, threads: int, precision: str) -> None:
         self.name, self.threads, self._precision = name, threads, precision
@@ -87,12 +83,6 @@ class NativeKernels:
     def buffer(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         zeros = lazy_zeros if math.prod(shape) >= LARGE_BUFFER else torch.zeros
         return zeros(*shape, dtype=dtype or self.dtype)
-
-    def upload(self, tensor: Tensor) -> Tensor:
-        return tensor
-
-    def integers(self, values: ArrayLike) -> Tensor:
-        return torch.from_numpy(np.array(values, np.int64))
 
     def pack(self, projection: Projection) -> PackedProjection:
         lanes, gated = self._lanes, projection.activation.is_gated
@@ -146,7 +136,8 @@ class NativeKernels:
             if change := interface.fuse_lora(parts, adapter):
                 down = change[0].contiguous()
                 up = packing.to_panels(change[1], self._lanes, gated).permute(0, 3, 1, 2)
-                lora.matrices.extend([down, up := up.contiguous()])
+                up = up.contiguous()
+                lora.matrices.extend([down, up])
                 lora.by_projection[index] = ops.LowRank(down.data_ptr(), up.data_ptr(), len(down))
         return lora
 

@@ -5,9 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
@@ -15,7 +13,7 @@ from triptych.runners.backends import interface
 from triptych.runners.backends.interface import Activation, GatedDeltaRule, Norm, Projection, Scale
 from triptych.runners.backends.memory import lazy_zeros
 from triptych.runners.backends.paged_batch import PagedBatch
-from triptych.runners.backends.paged_kv import KvLayout, split_pages
+from triptych.runners.backends.paged_kv import split_pages
 from triptych.runners.backends.split_linear import SplitLinear
 from triptych.runners.backends.torch import TORCH
 from triptych.runners.interface.request import BLOCK_TOKENS
@@ -80,18 +78,14 @@ def soft_cap(x: Tensor, cap: float) -> Tensor:
     return (x / cap).tanh() * cap if cap else x
 
 
-def apply_lora(x: Tensor, y: Tensor, lora_index: int, lora_spans: interface.LoraSpans) -> None:
-    for span, adapter in lora_spans:
-        if lora_index in adapter:
-            down, up = adapter[lora_index]
-            y[span] += x[span] @ down.T @ up.T
-
-
 def project(x: Tensor, packed: EagerProjection, lora_spans: interface.LoraSpans = ()) -> Tensor:
     weight = packed.source
     x = normalize(x, weight.norm)
     y = packed.multiply(x)
-    apply_lora(x, y, packed.lora_index, lora_spans)
+    for span, adapter in lora_spans:
+        if packed.lora_index in adapter:
+            down, up = adapter[packed.lora_index]
+            y[span] += x[span] @ down.T @ up.T
     return activate(y, weight.activation)
 
 
@@ -252,11 +246,10 @@ class EagerProgram:
             self._kernels.completed_ops += 1
 
 
-class EagerKernels:
+class EagerKernels(interface.Kernels):
     """Implements Kernels in plain torch."""
 
-    name, device, dtype = TORCH, torch.device("cpu"), torch.float32
-    kv_layout = KvLayout.TRANSPOSED_KEYS
+    name = TORCH
 
     def __init__(self, threads: int) -> None:
         self.threads, self.completed_ops, self.kv_dtype = threads, 0, self.dtype
@@ -264,12 +257,6 @@ class EagerKernels:
 
     def buffer(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return lazy_zeros(*shape, dtype=dtype or self.dtype, huge=False)
-
-    def upload(self, tensor: Tensor) -> Tensor:
-        return tensor
-
-    def integers(self, values: ArrayLike) -> Tensor:
-        return self.upload(torch.from_numpy(np.array(values, np.int64)))
 
     def pack(self, projection: Projection) -> EagerProjection:
         weight, bias = projection.weight, projection.bias

@@ -14,7 +14,7 @@ from torch import Tensor
 from triptych.runners.execution.page_pools import LocalPagePool, writable_page_shapes
 from triptych.runners.execution.parallel.group import RankChannel
 
-HEAD_AXIS = 2  # Of PagedKv.pages.
+HEAD_AXIS = 2  # Of the cache from `allocate_kv`.
 
 
 class ShardedPagePool:

@@ -133,7 +133,7 @@ class Gemma4VisionTower:
         batch.fill(tower.varlen_segments([len(hidden)]))
         kv = allocate_kv(kernels, blocks, 1, heads.kv, heads.dim)
         for block in self._blocks:
-            hidden = block(hidden, Attention(heads, batch, kv.pages[:, 0], rotation), run)
+            hidden = block(hidden, Attention(heads, batch, kv[:, 0], rotation), run)
 
         squares = hidden.float().view(rows // pooled, pooled, columns // pooled, pooled, -1)
         features: Tensor = squares.mean((1, 3)).flatten(0, 1) * hidden.shape[1] ** 0.5

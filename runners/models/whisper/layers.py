@@ -51,7 +51,7 @@ class WhisperState(CrossAttentionState):
             return buffer[rows, head * dim : (head + 1) * dim]
 
         def keys(layer: int, head: int) -> Tensor:
-            pages = workspace.caches.kv.cross_pages(layer)[list(layout.pages), head]
+            pages = workspace.caches.cross_pages(layer)[list(layout.pages), head]
             return split_pages(pages, dim)[0].flatten(0, 1)[: outputs.params.aligned_rows]
 
         if not request.start:  # A step that failed may have left its chunk.

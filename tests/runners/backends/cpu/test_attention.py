@@ -1,12 +1,10 @@
 import itertools
-from functools import partial
 
 import pytest
 import torch
 
-from triptych.runners.backends.interface import Attention, Heads, Norm
+from triptych.runners.backends.interface import Attention, Heads, Norm, allocate_kv
 from triptych.runners.backends.paged_batch import PagedBatch, Segment
-from triptych.runners.backends.paged_kv import PagedKv
 from triptych.runners.backends.torch.eager import EagerKernels
 from triptych.runners.interface.request import AttentionWindow
 
@@ -18,9 +16,8 @@ SEEN = [range(0), range(37), range(21, 290)]
 def attend(kernels, heads, causal, cuts=(), window=None):
     """Three sequences in scattered blocks, in steps that end at the cuts."""
     torch.manual_seed(0)
-    zeros = partial(torch.zeros, dtype=kernels.kv_dtype)
-    kv, batch = PagedKv(60, 1, heads.kv, heads.dim, zeros), PagedBatch(sum(LENGTHS), 60)
-    kv.pages.fill_(torch.nan)  # What an earlier user left in a block must not matter.
+    kv, batch = allocate_kv(kernels, 60, 1, heads.kv, heads.dim), PagedBatch(sum(LENGTHS), 60)
+    kv.fill_(torch.nan)  # What an earlier user left in a block must not matter.
     tables = torch.randperm(60).view(3, 20).tolist()
     inputs = [torch.randn(n, (heads.queries + 2 * heads.kv) * heads.dim) * 2 for n in LENGTHS]
     angles = torch.randn(max(LENGTHS), heads.dim // (4 if heads.dim == 72 else 2))
@@ -29,7 +26,7 @@ def attend(kernels, heads, causal, cuts=(), window=None):
     out = torch.zeros(sum(LENGTHS), heads.queries * heads.dim)
     norms = [Norm(torch.rand(heads.dim) + 1, 1e-6) for _ in range(2 * (heads.dim < 32))]
     program = kernels.program()
-    attention = Attention(heads, batch, kv.pages[:, 0], rotation if causal else None, *norms)
+    attention = Attention(heads, batch, kv[:, 0], rotation if causal else None, *norms)
     program.attention(qkv, attention, out)
 
     results = [[] for _ in LENGTHS]

@@ -46,7 +46,7 @@ def test_splits_are_even_and_fit_the_grid(lengths, extra):
 def decoder(kernels, lengths, heads):
     """Returns a step of decoding for contexts of these lengths, all in the same random blocks."""
     generator, blocks = torch.Generator().manual_seed(0), blocks_for(max(lengths))
-    pages = allocate_kv(kernels, blocks, 1, heads.kv, heads.dim).pages[:, 0]
+    pages = allocate_kv(kernels, blocks, 1, heads.kv, heads.dim)[:, 0]
     for half in split_pages(pages):
         half.copy_(torch.randn(half.shape, generator=generator))
     batch, program = PagedBatch(4, 4 * blocks), kernels.program()
