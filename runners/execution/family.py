@@ -1,13 +1,15 @@
 """What the runners ask of a model family. The families themselves are in runners/models.
 
-The gateway imports families for their preprocessing, so a family imports torch only inside the
-methods that load weights.
+The gateway imports families for their preprocessing, and must not import torch. So a family names
+each class or function that loads weights, as "module:name", and that is imported on first use. Each
+of these loaders takes the family, and then the arguments of the method that calls it.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, cast
 
 from triptych.runners.execution.sampling import LogitsProcessor
 from triptych.runners.interface.media import EncoderSpec, MediaProcessor
@@ -31,6 +33,7 @@ class ModelFamily(WeightLayout):
     tier = "native"  # Or "transformers", for a model that runs on that library's own modules.
     tasks: tuple[Task, ...]
     processor: MediaProcessor | None = None  # For a model that takes media in a chat.
+    encoder_loader: str
 
     @property
     def encoder_spec(self) -> EncoderSpec | None:
@@ -39,7 +42,7 @@ class ModelFamily(WeightLayout):
 
     def load_encoder(self, weights: WeightLoader) -> Encoder:
         """Loads the tower and projector of a family that has an `encoder_spec`."""
-        raise NotImplementedError
+        return cast("Encoder", resolve_name(self.encoder_loader)(self, weights))
 
 
 class DecoderFamily(ModelFamily, ABC):
@@ -47,6 +50,10 @@ class DecoderFamily(ModelFamily, ABC):
 
     tasks: tuple[Task, ...] = (Task.GENERATE,)
     logits_processor: LogitsProcessor | None = None
+    decoder_loader = ""  # For a family that loads its LM whole, and so needs none of the others.
+    layer_loader: str
+    state_loader = "triptych.runners.layers.model_state:ModelState"
+    mtp_loader = ""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -59,17 +66,20 @@ class DecoderFamily(ModelFamily, ABC):
         """Loads the LM. A native family gives its parts through the next three methods."""
         from triptych.runners.layers.decoder import DecoderWeights
 
+        if self.decoder_loader:
+            layers, state = resolve_name(self.decoder_loader)(self, weights)
+            return layers, state
         return DecoderWeights(self, weights), self.model_state(weights)
 
     def load_layer(self, index: int, weights: WeightLoader) -> list[Sublayer]:
-        raise NotImplementedError
+        return list(resolve_name(self.layer_loader)(self, index, weights))
 
     def model_state(self, weights: WeightLoader) -> ModelState:
-        raise NotImplementedError
+        return cast("ModelState", resolve_name(self.state_loader)(self, weights))
 
     def load_mtp_head(self, weights: WeightLoader) -> MtpHead | None:
         """Loads the checkpoint's own head for drafting tokens, if it has one."""
-        return None
+        return resolve_name(self.mtp_loader)(self, weights) if self.mtp_loader else None
 
     def linear_shapes(self) -> dict[str, tuple[int, ...]]:
         return {"lm_head": (self.decoder.vocab_size, self.decoder.hidden)} | super().linear_shapes()

@@ -10,8 +10,7 @@ from triptych.runners.backends.paged_batch import Segment
 from triptych.runners.interface.kv_cache import KvKind
 from triptych.runners.interface.request import NO_END, MediaItem
 from triptych.runners.interface.request_state import Requests, RequestState
-from triptych.runners.layers.decoder import Decoder
-from triptych.runners.layers.decoder_config import DecoderConfig
+from triptych.runners.layers.decoder import Decoder, LayerSource
 from triptych.runners.layers.model_state import Embeddings, ModelState
 from triptych.runners.layers.weight_loader import WeightLoader
 from triptych.runners.layers.workspace import Workspace
@@ -37,17 +36,12 @@ class CrossAttentionState(ModelState):
     """Stores each item's one unit as cross-attention KV, in order. Every token sees all of it."""
 
     def __init__(
-        self, config: DecoderConfig, weights: WeightLoader, layers: int, cross_attentions: int
+        self, family: LayerSource, weights: WeightLoader, layers: int, cross_attentions: int
     ) -> None:
         """`layers` counts the self-attention layers, and `cross_attentions` the others."""
-        super().__init__(config, weights)
+        super().__init__(family, weights)
         self._layers = layers
         self._pages = np.arange(layers // cross_attentions) * cross_attentions
-
-    def key_ranges(self, items: Sequence[MediaItem], index: int) -> list[range]:
-        """Returns the positions in the cross-attention KV at which one item's rows are stored."""
-        start = _rows(items[:index])
-        return [range(start, start + items[index].units[0].rows)]
 
     def attention_spans(self, items: Sequence[MediaItem]) -> list[CrossAttentionSpan]:
         """Returns the spans of a sequence in order, from position 0."""
@@ -58,15 +52,16 @@ class CrossAttentionState(ModelState):
     ) -> None:
         table = self.layout(request).pages
         workspace = decoder.workspace
-        rest = media[request.items[index].units[0].mm_hash]
-        for keys in self.key_ranges(request.items, index):
-            for start in keys[:: workspace.rows]:
-                end = min(keys.stop, start + workspace.rows)
-                rows = workspace.caches.cross_batch.fill([Segment(start, end, table, range(end))])
-                workspace.hidden[:rows] = rest[:rows]
-                rest = rest[rows:]
-                lora_spans = [(slice(0, rows), request.adapter)] if request.adapter else []
-                decoder.write_cross_kv(rows, lora_spans)
+        unit = request.items[index].units[0]
+        rest = media[unit.mm_hash]
+        first = _rows(request.items[:index])
+        for start in range(first, first + unit.rows, workspace.rows):
+            end = min(first + unit.rows, start + workspace.rows)
+            rows = workspace.caches.cross_batch.fill([Segment(start, end, table, range(end))])
+            workspace.hidden[:rows] = rest[:rows]
+            rest = rest[rows:]
+            lora_spans = [(slice(0, rows), request.adapter)] if request.adapter else []
+            decoder.write_cross_kv(rows, lora_spans)
 
     def fill_media(self, batch: Requests, media: Embeddings, workspace: Workspace) -> None:
         segments = []

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from triptych.runners.interface.request import MediaItem, Unit
 from triptych.runners.interface.request_state import Requests, RequestState
-from triptych.runners.layers.decoder import Decoder
-from triptych.runners.layers.decoder_config import DecoderConfig
+from triptych.runners.layers.decoder import Decoder, LayerSource
 from triptych.runners.layers.rope import RotaryEmbedding
 from triptych.runners.layers.weight_loader import WeightLoader
 from triptych.runners.layers.workspace import Workspace
@@ -50,8 +49,8 @@ class ModelState:
     What it derives from a request follows from the items, and is kept in the RequestState.
     """
 
-    def __init__(self, config: DecoderConfig, weights: WeightLoader) -> None:
-        self.config = config
+    def __init__(self, family: LayerSource, weights: WeightLoader) -> None:
+        self.config = config = family.decoder
         self.kernels = weights.kernels
         decoder = weights.at(config.prefix)
         self._embedding = decoder.tensor("embed_tokens.weight", *config.embedding_shape)

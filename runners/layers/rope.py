@@ -32,9 +32,13 @@ class RotaryEmbedding:
         return self._upload(page.to(self._table.dtype))
 
 
+def inverse_frequencies(theta: float, dim: int) -> Tensor:
+    return 1.0 / theta ** (torch.arange(0, dim, 2).float() / max(1, dim))
+
+
 def _frequencies(rope: dict[str, Any], dim: int) -> tuple[Tensor, float]:
     """Returns RoPE's inverse frequencies, and a factor for the cosines and sines."""
-    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, dim, 2).float() / max(1, dim))
+    frequencies = inverse_frequencies(rope["rope_theta"], dim)
     kind, factor, gain = rope["rope_type"], rope.get("factor", 1.0), 1.0
     if kind == "default":
         return frequencies, gain

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from triptych.runners.layers import tower
+from triptych.runners.layers.patches import PatchEmbedding
 from triptych.runners.layers.weight_loader import WeightLoader
 
 
@@ -15,20 +16,18 @@ class SiglipTower:
         self, config: dict[str, Any], image_options: dict[str, Any], weights: WeightLoader
     ) -> None:
         block, embeddings = tower.BlockConfig.read(config), weights.at("embeddings")
-        self._pixels = tower.PixelNormalizer(image_options, weights.kernels.device)
-        self._patch, self.width = config["patch_size"], block.hidden
-        length = (config["image_size"] // self._patch) ** 2
+        self._embed = PatchEmbedding(config, image_options, embeddings)
+        self.width = block.hidden
+        length = (config["image_size"] // config["patch_size"]) ** 2
         # A row for each patch of a tile.
         self.positions = embeddings.float32("position_embedding.weight", length, self.width)
-        kernel = config["num_channels"], self._patch, self._patch
-        self._embed = embeddings.sensitive_linear("patch_embedding", self.width, *kernel)
         layers = weights.layers("encoder.layers", config["num_hidden_layers"])
         self._blocks = [tower.BlockNames().load(layer, block) for layer in layers]
         self._norm = weights.norm("post_layernorm", self.width, block.epsilon)
 
     def encode(self, tiles: Sequence[Tensor], run: tower.EncoderPass) -> Tensor:
         """Returns a row for each patch of each tile."""
-        patches = self._pixels.patches(torch.stack(list(tiles)), self._patch)
-        hidden = run.linear(patches, self._embed, add=self.positions.repeat(len(tiles), 1))
+        patches = self._embed.patches(torch.stack(list(tiles)))
+        hidden = run.linear(patches, self._embed.weight, add=self.positions.repeat(len(tiles), 1))
         segments = tower.varlen_segments([len(self.positions)] * len(tiles))
         return run.normalize(run.blocks(hidden, self._blocks, segments), self._norm)

@@ -35,12 +35,6 @@ class EncoderBlock:
     query_norm: Norm | None = None
     key_norm: Norm | None = None
 
-    def attention(
-        self, batch: PagedBatch, pages: Tensor, rotation: Tensor | None
-    ) -> backend.Attention:
-        norms = self.query_norm, self.key_norm
-        return backend.Attention(self.heads, batch, pages, rotation, *norms)
-
 
 # Records a block's attention, from a buffer of queries, keys and values to one of results.
 RecordAttention = Callable[[backend.Program, EncoderBlock, Tensor, Tensor], None]
@@ -55,6 +49,8 @@ class BlockConfig:
     heads: int
     epsilon: float
     activation: Activation
+    kv_heads: int = 0  # With 0, as many as `heads`.
+    head_dim: int = 0  # With 0, the heads share `hidden` out.
 
     @classmethod
     def read(cls, config: dict[str, Any]) -> "BlockConfig":
@@ -76,16 +72,21 @@ class BlockNames:
 
     def load(self, weights: WeightLoader, config: BlockConfig) -> EncoderBlock:
         hidden, inner, qkv_names = config.hidden, config.intermediate, self.qkv.split()
-        heads = Heads(config.heads, config.heads, hidden // config.heads)
-        qkv_shape = 3 * heads.queries * heads.dim // len(qkv_names), hidden
+        dim = config.head_dim or hidden // config.heads
+        heads = Heads(config.heads, config.kv_heads or config.heads, dim)
+        counts = [heads.queries, heads.kv, heads.kv] if len(qkv_names) > 1 else [3 * heads.queries]
+        qkv_shapes = {name: (n * dim, hidden) for name, n in zip(qkv_names, counts, strict=True)}
         norms = [weights.norm(name, hidden, config.epsilon) for name in self.norms]
         first, second = (None, None) if self.post_norm else norms
-        qkv = weights.linear(dict.fromkeys(qkv_names, qkv_shape), first)
-        out = weights.linear({self.out: (hidden, hidden)})
         up_shapes = dict.fromkeys(self.up.split(), (inner, hidden))
-        up = weights.linear(up_shapes, second, config.activation)
-        down = weights.linear({self.down: (hidden, inner)})
-        return EncoderBlock(qkv, out, up, down, heads, post_norms=norms if self.post_norm else ())
+        return EncoderBlock(
+            qkv=weights.linear(qkv_shapes, first),
+            out=weights.linear({self.out: (hidden, heads.queries * dim)}),
+            up=weights.linear(up_shapes, second, config.activation),
+            down=weights.linear({self.down: (hidden, inner)}),
+            heads=heads,
+            post_norms=norms if self.post_norm else (),
+        )
 
 
 def varlen_segments(lengths: Sequence[int]) -> list[Segment]:
@@ -166,7 +167,8 @@ class EncoderPass:
                 program.linear(x, weight, hidden, add=hidden)
                 program.discard(x)
             else:
-                program.linear(x, weight, update := self._buffer("update", *hidden.shape))
+                update = self._buffer("update", *hidden.shape)
+                program.linear(x, weight, update)
                 program.scale(update, backend.Scale(block.factors[half]), hidden, add=hidden)
             if block.post_norms:
                 program.normalize(hidden, block.post_norms[half], hidden)
@@ -211,7 +213,11 @@ def _paged(
     """The kernels' own attention. A windowed block takes the second batch."""
 
     def record(program: backend.Program, block: EncoderBlock, qkv: Tensor, out: Tensor) -> None:
-        program.attention(qkv, block.attention(batches[block.windowed], pages, rotation), out)
+        batch = batches[block.windowed]
+        op = backend.Attention(
+            block.heads, batch, pages, rotation, block.query_norm, block.key_norm
+        )
+        program.attention(qkv, op, out)
 
     return record
 
@@ -226,30 +232,6 @@ def _causal_chunks(whole: Sequence[Segment], rows: int) -> Iterator[tuple[slice,
             for start, segment in zip(starts, whole, strict=False)
         )
         yield slice(first, last), [part for part in parts if part.start < part.end]
-
-
-class PixelNormalizer:
-    """Turns bytes into the values that a tower was trained on."""
-
-    def __init__(self, options: dict[str, Any], device: torch.device) -> None:
-        self._scale: float = options["rescale_factor"]
-        self._mean = torch.tensor(options["image_mean"], device=device)
-        self._deviation = torch.tensor(options["image_std"], device=device)
-
-    def normalize(self, pixels: Tensor) -> Tensor:
-        return (
-            pixels.to(torch.float32, copy=True)
-            .mul_(self._scale)
-            .sub_(self._mean)
-            .div_(self._deviation)
-        )
-
-    def patches(self, tiles: Tensor, patch: int) -> Tensor:
-        """Turns [tiles, height, width, 3] into a row for each patch, in a convolution's order."""
-        side = tiles.shape[1] // patch
-        pixels = self.normalize(tiles[:, : side * patch, : side * patch])
-        grid = pixels.view(len(tiles), side, patch, side, patch, 3)
-        return grid.permute(0, 1, 3, 5, 2, 4).reshape(-1, 3 * patch * patch)
 
 
 class Encoder(Protocol):

@@ -29,10 +29,10 @@ ACTIVATIONS = {
 }
 
 
-def activation_named(name: str) -> Activation:
-    if name not in ACTIVATIONS:
+def activation_named(name: str, known: Mapping[str, Activation] = ACTIVATIONS) -> Activation:
+    if name not in known:
         raise SetupError(f"the activation {name!r} is not supported")
-    return ACTIVATIONS[name]
+    return known[name]
 
 
 class WeightLoader(TensorReader):

@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from triptych.runners.interface.errors import SetupError
+from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.runners.loading.disk_cache import disk_cached
 
 # A module's own function. It imports transformers itself, returns JSON, and may raise SetupError.
 Question = Callable[[Path], Any]
@@ -37,6 +39,12 @@ def ask(question: Question, folder: Path) -> Any:
     if "error" in reply:
         raise SetupError(reply["error"])
     return reply["answer"]
+
+
+def ask_about_config(question: Question, revision: int, checkpoint: Checkpoint) -> Any:
+    """Asks what the config alone decides, and keeps the answer in the disk cache."""
+    kind = f"{cache_kind(question, revision)} {json.dumps(checkpoint.config)}"
+    return disk_cached(kind, [], lambda: ask(question, checkpoint.folder))
 
 
 def one_line(error: Exception) -> str:

@@ -1,6 +1,7 @@
 """How a checkpoint names and stores its tensors."""
 
 import re
+from typing import Any
 
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.loading.model_config import full_config
@@ -27,6 +28,7 @@ class WeightLayout:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.quantization = checkpoint, QuantizationConfig.read(checkpoint)
         self.config = full_config(checkpoint)
+        self.text_config: dict[str, Any] = self.config.get("text_config", self.config)
         self.model_type: str = checkpoint.config["model_type"]
 
     def rename(self, name: str) -> str:

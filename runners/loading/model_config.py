@@ -1,13 +1,11 @@
 """A checkpoint's config as its transformers class reads it, with defaults and current key names."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.loading.checkpoint import Checkpoint
-from triptych.runners.loading.disk_cache import disk_cached
-from triptych.runners.loading.inquiry import ask, cache_kind, one_line
+from triptych.runners.loading.inquiry import ask_about_config, one_line
 
 OUTER_KEYS = ("model_type", "architectures", "vision_config", "quantization_config")
 # Tensors that some architectures have and others lack. A native family loads those that it finds.
@@ -24,8 +22,7 @@ def optional_tensors(checkpoint: Checkpoint) -> list[str]:
 
 
 def _description(checkpoint: Checkpoint) -> Any:
-    kind = f"{cache_kind(_describe, 2)} {json.dumps(checkpoint.config)}"
-    return disk_cached(kind, [], lambda: ask(_describe, checkpoint.folder))
+    return ask_about_config(_describe, 2, checkpoint)
 
 
 def auto_config(folder: Path) -> Any:

@@ -45,9 +45,7 @@ class TensorReader:
 
     def at(self, module: str) -> Self:
         """Returns a reader of the same tensors, whose names are relative to `module`."""
-        inner = copy.copy(self)
-        inner._prefix += f"{module}."
-        return inner
+        return self.from_root(self._prefix + module)
 
     def from_root(self, module: str) -> Self:
         """Like `at`, for a module's whole name."""

@@ -50,7 +50,7 @@ def weight_bytes(family: ModelFamily) -> WeightBytes:
 
 def sequence_bytes(family: DecoderFamily, tokens: int) -> int:
     """Counts the KV and the recurrent state that one sequence holds, without any for its media."""
-    config, text = family.decoder, family.config.get("text_config", family.config)
+    config, text = family.decoder, family.text_config
     own: dict[int, Any] = {int(i): sizes for i, sizes in text.get("per_layer_config", {}).items()}
     slides = config.window or (family.tier != "native" and text.get("sliding_window"))
     kinds = (
@@ -69,7 +69,7 @@ def sequence_bytes(family: DecoderFamily, tokens: int) -> int:
         elif index not in text.get("cross_attention_layers", ()):
             layer = own.get(index, {})
             head_dim = layer.get("head_dim") or text.get("qk_head_dim") or config.head_dim
-            kept = min(tokens, text.get(windows.get(kind)) or tokens)
+            kept = min(tokens, text.get(windows.get(kind, "")) or tokens)
             total += (
                 2
                 * kept

@@ -8,11 +8,12 @@ from PIL import Image
 from PIL.Image import Resampling
 
 from triptych.runners.interface.errors import SetupError
-from triptych.runners.interface.media import MediaPlan, Pixels, UnitData
+from triptych.runners.interface.media import MediaPlan, MediaProcessor, Modality, Pixels, UnitData
 from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.runners.loading.layout import WeightLayout
 
-HALF_NORMALIZATION = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-CLIP_NORMALIZATION = {
+SIGLIP_DEFAULTS = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "resample": Resampling.BILINEAR}
+CLIP_DEFAULTS = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
     "image_std": [0.26862954, 0.26130258, 0.27577711],
 }
@@ -27,7 +28,41 @@ def saved_options(checkpoint: Checkpoint, processor: str, file: str) -> dict[str
     return {key: value for key, value in saved.items() if value is not None}
 
 
-def image_options(checkpoint: Checkpoint, defaults: dict[str, Any]) -> dict[str, Any]:
+class VisionProcessor(MediaProcessor):
+    """What the native vision models' processors share. Unless a subclass says otherwise, a picture
+    is resized to its plan's size and is one unit, and every unit has the `typical_shape`."""
+
+    def __init__(self, family: WeightLayout, name: str, defaults: dict[str, Any]) -> None:
+        """`name` begins the version. `defaults` has image options that a checkpoint may omit."""
+        self.tower_config = family.config["vision_config"]
+        self.image_options = _image_options(family.checkpoint, defaults)
+        self.resample = Resampling(self.image_options["resample"])
+        self.markers = {Modality.IMAGE: self.placeholders[0]}
+        self.version = f"{name} {self.normalization}"
+
+    @property
+    def normalization(self) -> list[Any]:
+        return [self.image_options[key] for key in ("rescale_factor", "image_mean", "image_std")]
+
+    @property
+    def patch(self) -> int:
+        """The side of a patch, in pixels."""
+        return int(self.tower_config["patch_size"])
+
+    def split_into_units(self, pictures: Iterable[Pixels], plan: MediaPlan) -> Iterator[UnitData]:
+        return (to_unit(resize(picture, plan.size, self.resample)) for picture in pictures)
+
+    def patches(self, shape: tuple[int, ...]) -> int:
+        return (shape[0] // self.patch) ** 2 if shape == self.typical_shape else 0
+
+    def patches_in_cells(self, shape: tuple[int, ...], cell: int) -> int:
+        """`patches`, for a picture of any size whose sides are multiples of `cell`."""
+        if shape[2:] != (3,) or shape[0] % cell or shape[1] % cell:
+            return 0
+        return shape[0] * shape[1] // self.patch**2
+
+
+def _image_options(checkpoint: Checkpoint, defaults: dict[str, Any]) -> dict[str, Any]:
     if not (saved := saved_options(checkpoint, "image_processor", "preprocessor_config.json")):
         checkpoint.report_missing("preprocessor_config.json")
     if not (defaults | saved).get("do_normalize", True):
@@ -35,7 +70,7 @@ def image_options(checkpoint: Checkpoint, defaults: dict[str, Any]) -> dict[str,
     for step in ("do_resize", "do_rescale"):
         if not saved.get(step, True):
             raise SetupError(f"an image processor with {step} off is not supported")
-    return {"rescale_factor": 1 / 255} | defaults | saved
+    return {"rescale_factor": 1 / 255, "resample": Resampling.BICUBIC} | defaults | saved
 
 
 def video_options(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -49,10 +84,6 @@ def audio_options(checkpoint: Checkpoint) -> dict[str, Any]:
 def whisper_features(checkpoint: Checkpoint) -> dict[str, int]:
     saved = audio_options(checkpoint)
     return {key: saved.get(key, default) for key, default in WHISPER_FEATURES.items()}
-
-
-def normalization_key(options: dict[str, Any]) -> str:
-    return str([options[key] for key in ("rescale_factor", "image_mean", "image_std")])
 
 
 def resize(pixels: Pixels, size: tuple[int, int], resample: int) -> Pixels:
@@ -92,13 +123,6 @@ def as_unit(values: Pixels) -> UnitData:
 
 def to_unit(pixels: Pixels) -> UnitData:
     return as_unit(rgb(pixels))
-
-
-def resized_units(
-    pictures: Iterable[Pixels], plan: MediaPlan, options: dict[str, Any]
-) -> Iterator[UnitData]:
-    """Makes a unit of each picture, at the plan's size."""
-    return (to_unit(resize(picture, plan.size, options["resample"])) for picture in pictures)
 
 
 def on_black(pixels: Pixels, size: tuple[int, int], left: int = 0, top: int = 0) -> Pixels:

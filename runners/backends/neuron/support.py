@@ -38,7 +38,7 @@ def _ignored_setting(family: WeightLayout) -> str | None:
     """Names a setting that the SDK's Qwen classes lack. Most would answer wrongly, and not fail."""
     if not family.model_type.startswith("qwen"):
         return None
-    text = family.config.get("text_config", family.config)
+    text = family.text_config
     rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
     if (scaling := rope.get("rope_type", rope.get("type"))) not in (None, "default", "mrope"):
         return f"RoPE scaling of type {scaling!r}"

@@ -1,9 +1,5 @@
 """BERT and its relatives, with a pooler or with a classifier of pairs."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.task import Task
 from triptych.runners.loading.checkpoint import Checkpoint
@@ -11,30 +7,22 @@ from triptych.runners.models.bert.config import classifier_modules, usable_posit
 from triptych.runners.models.pooling.config import MODEL_CONFIG, module_kinds
 from triptych.runners.models.pooling.family import Embedder, PoolingFamily
 
-if TYPE_CHECKING:
-    from triptych.runners.layers.tower import Encoder
-    from triptych.runners.layers.weight_loader import WeightLoader
-
 RENAMES = ((r"^(bert|roberta|mpnet)\.", ""), (r"\.gamma$", ".weight"), (r"\.beta$", ".bias"))
 
 
 class BertEmbedder(Embedder):
     renames = RENAMES
+    encoder_loader = "triptych.runners.models.bert.tower:load_embedder"
 
     def read_architecture(self) -> int:
         return usable_positions(self.config)
-
-    def load_encoder(self, weights: WeightLoader) -> Encoder:
-        from triptych.runners.models.bert.tower import BertBackbone
-        from triptych.runners.models.pooling.encoder import Pooler, TextEncoder
-
-        return TextEncoder(BertBackbone(self.config, weights), Pooler(self.pooling))
 
 
 class CrossEncoder(PoolingFamily):
     """Reads a query and a document as one text. The text's row has one value, a logit."""
 
     tasks, renames = (Task.RERANK,), RENAMES
+    encoder_loader = "triptych.runners.models.bert.tower:load_cross_encoder"
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -64,12 +52,6 @@ class CrossEncoder(PoolingFamily):
         if not path.startswith("torch.nn.") or name not in ("Sigmoid", "Identity"):
             raise SetupError(f"a cross-encoder with the activation {path!r} is not supported")
         return name
-
-    def load_encoder(self, weights: WeightLoader) -> Encoder:
-        from triptych.runners.models.bert.tower import BertBackbone, Classifier
-        from triptych.runners.models.pooling.encoder import TextEncoder
-
-        return TextEncoder(BertBackbone(self.config, weights), Classifier(self.config, weights))
 
     def linear_shapes(self) -> dict[str, tuple[int, ...]]:
         """The last module runs outside the kernels, where no adapter would reach it."""

@@ -13,6 +13,8 @@ from triptych.runners.layers.tower import BlockConfig, BlockNames, EncoderPass, 
 from triptych.runners.layers.weight_loader import WeightLoader
 from triptych.runners.models.bert.config import classifier_modules, padding_token
 from triptych.runners.models.bert.relative_attention import RelativeAttention
+from triptych.runners.models.pooling.encoder import Pooler, TextEncoder
+from triptych.runners.models.pooling.family import Embedder, PoolingFamily
 from triptych.runners.models.pooling.units import Text
 
 NAMES = BlockNames(
@@ -29,6 +31,14 @@ MPNET_NAMES = replace(
     out="attention.attn.o",
     norms=("attention.LayerNorm", "output.LayerNorm"),
 )
+
+
+def load_embedder(family: Embedder, weights: WeightLoader) -> TextEncoder:
+    return TextEncoder(BertBackbone(family.config, weights), Pooler(family.pooling))
+
+
+def load_cross_encoder(family: PoolingFamily, weights: WeightLoader) -> TextEncoder:
+    return TextEncoder(BertBackbone(family.config, weights), Classifier(family.config, weights))
 
 
 class BertBackbone:

@@ -1,22 +1,15 @@
 """A Llama-like decoder with sentence-transformers' pooling in place of its LM head."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.models.pooling.family import Embedder
-
-if TYPE_CHECKING:
-    from triptych.runners.layers.tower import Encoder
-    from triptych.runners.layers.weight_loader import WeightLoader
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 class DecoderEmbedder(Embedder):
     renames = ((r"^(?=embed_tokens|layers\.|norm\.)", "model."),)  # Saved with no LM head.
+    encoder_loader = "triptych.runners.models.decoder_embedder.tower:load_embedder"
 
     def read_architecture(self) -> int:
         self.backbone = config = DecoderConfig.read(self.config, "model")
@@ -30,9 +23,3 @@ class DecoderEmbedder(Embedder):
         if slides and window and raw.get("use_sliding_window", True):
             self.window = window  # Within its window, sliding attention is full attention.
         return min(config.max_positions, self.window or config.max_positions)
-
-    def load_encoder(self, weights: WeightLoader) -> Encoder:
-        from triptych.runners.models.decoder_embedder.tower import DecoderBackbone
-        from triptych.runners.models.pooling.encoder import Pooler, TextEncoder
-
-        return TextEncoder(DecoderBackbone(self.backbone, weights), Pooler(self.pooling))

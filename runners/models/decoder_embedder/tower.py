@@ -1,16 +1,30 @@
 """A Llama-like decoder's layers, run over whole texts as an encoder's blocks."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
 
-from triptych.runners.backends.interface import Activation, Heads
+from triptych.runners.backends.interface import Activation
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.layers.rope import RotaryEmbedding
-from triptych.runners.layers.tower import EncoderBlock, EncoderPass
+from triptych.runners.layers.tower import BlockConfig, BlockNames, EncoderBlock, EncoderPass
 from triptych.runners.layers.weight_loader import WeightLoader
+from triptych.runners.models.decoder_embedder.family import DecoderEmbedder
+from triptych.runners.models.pooling.encoder import Pooler, TextEncoder
 from triptych.runners.models.pooling.units import Text
+
+NAMES = BlockNames(
+    out="self_attn.o_proj",
+    up="mlp.gate_proj mlp.up_proj",
+    down="mlp.down_proj",
+    norms=("input_layernorm", "post_attention_layernorm"),
+)
+
+
+def load_embedder(family: DecoderEmbedder, weights: WeightLoader) -> TextEncoder:
+    return TextEncoder(DecoderBackbone(family.backbone, weights), Pooler(family.pooling))
 
 
 class DecoderBackbone:
@@ -32,24 +46,20 @@ class DecoderBackbone:
 
 
 def _load_block(config: DecoderConfig, layer: WeightLoader) -> EncoderBlock:
-    hidden, inner, dim, epsilon = (
-        config.hidden,
-        config.intermediate,
-        config.head_dim,
-        config.epsilon,
+    sizes = BlockConfig(
+        hidden=config.hidden,
+        intermediate=config.intermediate,
+        heads=config.heads,
+        epsilon=config.epsilon,
+        activation=Activation.SWIGLU,
+        kv_heads=config.kv_heads,
+        head_dim=config.head_dim,
     )
-    attention, mlp = layer.at("self_attn"), layer.at("mlp")
-    queries, kv = (config.heads * dim, hidden), (config.kv_heads * dim, hidden)
-    first = layer.norm("input_layernorm", hidden, epsilon)
-    second = layer.norm("post_attention_layernorm", hidden, epsilon)
-    ups = dict.fromkeys(("gate_proj", "up_proj"), (inner, hidden))
-    has_qk_norms = "q_norm.weight" in attention
-    return EncoderBlock(
-        attention.linear({"q_proj": queries, "k_proj": kv, "v_proj": kv}, first),
-        attention.linear({"o_proj": queries[::-1]}),
-        mlp.linear(ups, second, Activation.SWIGLU),
-        mlp.linear({"down_proj": (hidden, inner)}),
-        Heads(config.heads, config.kv_heads, dim),
-        query_norm=attention.norm("q_norm", dim, epsilon) if has_qk_norms else None,
-        key_norm=attention.norm("k_norm", dim, epsilon) if has_qk_norms else None,
+    block = NAMES.load(layer, sizes)
+    if "self_attn.q_norm.weight" not in layer:
+        return block
+    return replace(
+        block,
+        query_norm=layer.norm("self_attn.q_norm", config.head_dim, config.epsilon),
+        key_norm=layer.norm("self_attn.k_norm", config.head_dim, config.epsilon),
     )

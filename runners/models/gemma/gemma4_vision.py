@@ -12,6 +12,8 @@ from triptych.runners.backends.paged_batch import PagedBatch
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.request import blocks_for
 from triptych.runners.layers import tower
+from triptych.runners.layers.patches import PixelNormalizer, grid_rotation
+from triptych.runners.layers.rope import inverse_frequencies
 from triptych.runners.layers.weight_loader import WeightLoader
 from triptych.runners.loading.shard import MatrixSlice
 
@@ -90,7 +92,7 @@ class Gemma4VisionTower:
     ) -> None:
         if config["hidden_activation"] != "gelu_pytorch_tanh":
             raise SetupError(f"the activation {config['hidden_activation']!r} is not supported")
-        self._pixels = tower.PixelNormalizer(image_options, weights.kernels.device)
+        self._pixels = PixelNormalizer(image_options, weights.kernels.device)
         self._patch, self._pooled, width = (
             config["patch_size"],
             config["pooling_kernel_size"],
@@ -103,8 +105,8 @@ class Gemma4VisionTower:
         )
         layers = weights.layers("encoder.layers", config["num_hidden_layers"])
         self._blocks = [_Block(config, layer) for layer in layers]
-        exponents = torch.arange(0, config["head_dim"] // 2, 2).float() / (config["head_dim"] // 2)
-        self._frequencies = 1.0 / config["rope_parameters"]["rope_theta"] ** exponents
+        theta = config["rope_parameters"]["rope_theta"]
+        self._frequencies = inverse_frequencies(theta, config["head_dim"] // 2)
         self._standard = [
             weights.float32(name, width)
             for name in ("std_bias", "std_scale")
@@ -127,9 +129,9 @@ class Gemma4VisionTower:
         )
 
         coordinates = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1)
-        angles = (coordinates[:, :, None] * self._frequencies).flatten(1)
-        rotation = kernels.upload(torch.cat([angles.cos(), angles.sin()], 1).to(kernels.dtype))
-        batch = PagedBatch(len(hidden), blocks := blocks_for(len(hidden)))
+        rotation = grid_rotation(coordinates, self._frequencies, kernels)
+        blocks = blocks_for(len(hidden))
+        batch = PagedBatch(len(hidden), blocks)
         batch.fill(tower.varlen_segments([len(hidden)]))
         kv = allocate_kv(kernels, blocks, 1, heads.kv, heads.dim)
         for block in self._blocks:

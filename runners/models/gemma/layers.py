@@ -1,6 +1,5 @@
 """Gemma's decoder layers, in which each sublayer's result is normalised before it is added."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from triptych.runners.backends.interface import (
@@ -17,6 +16,7 @@ from triptych.runners.layers.feed_forward import FeedForward, load_experts
 from triptych.runners.layers.weight_loader import WeightLoader
 from triptych.runners.layers.workspace import Sublayer, Workspace
 from triptych.runners.loading.shard import MatrixSlice
+from triptych.runners.models.gemma.family import Gemma3Text, Gemma4Text
 
 GEGLU = Activation.GEGLU_TANH
 
@@ -29,15 +29,14 @@ def _norm(config: DecoderConfig, weights: WeightLoader, name: str) -> Norm:
     return weights.norm(name, config.hidden, config.epsilon, config.norm_offset)
 
 
-def gemma3_layer(config: DecoderConfig, weights: WeightLoader) -> list[Sublayer]:
+def gemma3_layer(family: Gemma3Text, index: int, weights: WeightLoader) -> list[Sublayer]:
+    config = family.layer_configs[index]
     scale = config.raw["query_pre_attn_scalar"] ** -0.5
     return [GemmaAttention(config, weights, scale), _feed_forward(config, weights)]
 
 
-def gemma4_layer(
-    configs: Sequence[DecoderConfig], index: int, weights: WeightLoader, model: WeightLoader
-) -> list[Sublayer]:
-    """`weights` reads the layer's tensors, and `model` those of the decoder as a whole."""
+def gemma4_layer(family: Gemma4Text, index: int, weights: WeightLoader) -> list[Sublayer]:
+    configs = family.layer_configs
     config, storing = configs[index], len(configs) - configs[index].raw["num_kv_shared_layers"]
     sublayers: list[Sublayer]
     if index < storing:
@@ -54,7 +53,7 @@ def gemma4_layer(
         else _feed_forward(config, weights)
     )
     if config.raw["hidden_size_per_layer_input"]:
-        sublayers.append(PerLayerInput(config, index, weights, model))
+        sublayers.append(PerLayerInput(config, index, weights))
     return [*sublayers, LayerScale(float(weights.read("layer_scalar", 1)))]
 
 
@@ -71,7 +70,8 @@ class SharedKvAttention(AttentionBase):
     def __init__(
         self, config: DecoderConfig, weights: WeightLoader, scale: float, source: int = 0
     ) -> None:
-        super().__init__(config, attention := weights.at("self_attn"))
+        attention = weights.at("self_attn")
+        super().__init__(config, attention)
         assert self._q_norm
         self._config, self.index, self.windowed = config, source, bool(config.window)
         # The kernels divide scores by the root of head_dim, so the queries' gain makes up the rest.
@@ -177,9 +177,8 @@ class PerLayerInput:
 
     row_local = False
 
-    def __init__(
-        self, config: DecoderConfig, index: int, weights: WeightLoader, model: WeightLoader
-    ) -> None:
+    def __init__(self, config: DecoderConfig, index: int, weights: WeightLoader) -> None:
+        model = weights.from_root(config.prefix)
         self._name, width = f"layer {index}", config.raw["hidden_size_per_layer_input"]
         hidden = config.hidden
         own = MatrixSlice(
@@ -207,7 +206,8 @@ class PerLayerInput:
         )
         program.linear(hidden, self._gate, gate)
         program.scale(mixed, Scale(gate=gate), mixed)
-        program.linear(mixed, self._out, update := workspace.buffer("update", hidden.shape[1]))
+        update = workspace.buffer("update", hidden.shape[1])
+        program.linear(mixed, self._out, update)
         program.normalize(update, self._post_norm, update)
         program.scale(update, Scale(), hidden, add=hidden)
 

@@ -1,89 +1,73 @@
 """Preprocessing for Gemma 3 and Gemma 4."""
 
 import math
-from collections.abc import Iterable, Iterator
 
-from PIL.Image import Resampling
-
-from triptych.runners.interface import media
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.media import (
     MediaMetadata,
     MediaPlan,
-    Pixels,
+    Modality,
     ProcessingOptions,
-    UnitData,
+    consecutive_units,
+    sound_plan,
 )
-from triptych.runners.loading.checkpoint import Checkpoint
-from triptych.runners.loading.model_config import full_config
+from triptych.runners.loading.layout import WeightLayout
 from triptych.runners.models import processing
 
 IMAGE, VIDEO, AUDIO = "<|image|>", "<|video|>", "<|audio|>"
 LOW_DETAIL_TOKENS, MOST_TOKENS = 70, 1120  # The least and the greatest budget that Gemma 4 knows.
 WINDOW_SECONDS = 30
-GEMMA4_DEFAULTS = {"do_normalize": False, "max_soft_tokens": 280, "resample": Resampling.BICUBIC}
+GEMMA4_DEFAULTS = {"do_normalize": False, "max_soft_tokens": 280}
 
 
-class Gemma3Processor(media.MediaProcessor):
+class Gemma3Processor(processing.VisionProcessor):
     """Stretches a picture to one square unit."""
 
     placeholders, options = ("<image_soft_token>",), ()
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.config = full_config(checkpoint)
-        defaults = processing.HALF_NORMALIZATION | {"resample": Resampling.BILINEAR}
-        self.image_options = processing.image_options(checkpoint, defaults)
+    def __init__(self, family: WeightLayout) -> None:
+        super().__init__(family, "gemma3 1", processing.SIGLIP_DEFAULTS)
         if self.image_options.get("do_pan_and_scan"):
             raise SetupError("a Gemma 3 processor with do_pan_and_scan is not supported")
-        self._side: int = self.config["vision_config"]["image_size"]
-        self.markers = {media.Modality.IMAGE: "<start_of_image>"}
-        self.version = f"gemma3 1 {processing.normalization_key(self.image_options)}"
-        self.typical_shape = (self._side, self._side, 3)
+        self.tokens: int = family.config["mm_tokens_per_image"]
+        side = self.tower_config["image_size"]
+        self.markers = {Modality.IMAGE: "<start_of_image>"}
+        self.typical_shape = (side, side, 3)
 
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
-        tokens = self.config["mm_tokens_per_image"]
-        text = f"\n\n<start_of_image>{self.placeholders[0] * tokens}<end_of_image>\n\n"
-        size, units = (self._side, self._side), media.consecutive_units(1, tokens)
+        text = f"\n\n<start_of_image>{self.placeholders[0] * self.tokens}<end_of_image>\n\n"
+        size = self.typical_shape[1], self.typical_shape[0]
+        units = consecutive_units(1, self.tokens)
         return MediaPlan(metadata.kind, size, text, units, bidirectional=True)
 
-    def split_into_units(self, pictures: Iterable[Pixels], plan: MediaPlan) -> Iterator[UnitData]:
-        return processing.resized_units(pictures, plan, self.image_options)
 
-    def patches(self, shape: tuple[int, ...]) -> int:
-        patch: int = self.config["vision_config"]["patch_size"]
-        return (self._side // patch) ** 2 * (shape == self.typical_shape)
-
-
-class Gemma4Processor(media.MediaProcessor):
+class Gemma4Processor(processing.VisionProcessor):
     """Makes a unit of a picture or a frame, scaled to fill a budget of tokens, or of a window of
     sound."""
 
     placeholders, options = (IMAGE, VIDEO, AUDIO), ("max_pixels", "num_frames", "fps")
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.config = config = full_config(checkpoint)
-        self.image_options = processing.image_options(checkpoint, GEMMA4_DEFAULTS)
-        self.audio_options = processing.audio_options(checkpoint)
+    def __init__(self, family: WeightLayout) -> None:
+        super().__init__(family, "gemma4 1", GEMMA4_DEFAULTS)
+        self.audio_options = processing.audio_options(family.checkpoint)
         self._video = {"max_soft_tokens": 70, "num_frames": 32} | processing.video_options(
-            checkpoint
+            family.checkpoint
         )
-        self._patch: int = config["vision_config"]["patch_size"]
-        self._cell: int = self._patch * config["vision_config"]["pooling_kernel_size"]
-        self.bidirectional: bool = config["text_config"]["use_bidirectional_attention"] == "vision"
-        self.markers = {media.Modality.IMAGE: IMAGE, media.Modality.VIDEO: VIDEO}
-        if config["audio_config"]:
-            self.markers = {**self.markers, media.Modality.AUDIO: AUDIO}
+        self._cell: int = self.patch * self.tower_config["pooling_kernel_size"]
+        self.bidirectional: bool = family.text_config["use_bidirectional_attention"] == "vision"
+        self.markers = {Modality.IMAGE: IMAGE, Modality.VIDEO: VIDEO}
+        if family.config["audio_config"]:
+            self.markers = {**self.markers, Modality.AUDIO: AUDIO}
         self.sampling_rate = self.audio_options.get("sampling_rate", 16_000)
-        self.version = f"gemma4 1 {processing.normalization_key(self.image_options)}"
         self.typical_shape = (16 * self._cell, 16 * self._cell, 3)
 
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
-        if metadata.kind is media.Modality.AUDIO:
+        if metadata.kind is Modality.AUDIO:
             window = WINDOW_SECONDS * self.sampling_rate
-            return media.sound_plan(
+            return sound_plan(
                 metadata, window, self._sound_rows, lambda rows: f"<|audio>{AUDIO * rows}<audio|>"
             )
-        is_video = metadata.kind is media.Modality.VIDEO
+        is_video = metadata.kind is Modality.VIDEO
         budget = (self._video if is_video else self.image_options)["max_soft_tokens"]
         budget = max(1, options.max_pixels // self._cell**2) if options.max_pixels else budget
         most = LOW_DETAIL_TOKENS if options.low_detail else MOST_TOKENS
@@ -97,7 +81,7 @@ class Gemma4Processor(media.MediaProcessor):
             text = " ".join(f"{second // 60:02}:{second % 60:02} {text}" for second in seconds)
         size, units = (
             (columns * self._cell, rows * self._cell),
-            media.consecutive_units(len(frames) or 1, rows * columns),
+            consecutive_units(len(frames) or 1, rows * columns),
         )
         return MediaPlan(
             metadata.kind, size, text, units, (), frames, bidirectional=self.bidirectional
@@ -120,14 +104,8 @@ class Gemma4Processor(media.MediaProcessor):
         """A spectrogram has frames of 20 ms, 10 ms apart, and a row stands for four of them."""
         return math.ceil((samples - 1) // (self.sampling_rate // 100) / 4)
 
-    def split_into_units(self, pictures: Iterable[Pixels], plan: MediaPlan) -> Iterator[UnitData]:
-        return processing.resized_units(pictures, plan, self.image_options)
-
     def patches(self, shape: tuple[int, ...]) -> int:
-        if shape[1:] == (2,) and media.Modality.AUDIO in self.markers:
-            return self._sound_rows(shape[0]) * (
-                0 < shape[0] <= WINDOW_SECONDS * self.sampling_rate
-            )
-        if shape[2:] != (3,) or shape[0] % self._cell or shape[1] % self._cell:
-            return 0
-        return shape[0] * shape[1] // self._patch**2
+        if shape[1:] == (2,) and Modality.AUDIO in self.markers:
+            fits = 0 < shape[0] <= WINDOW_SECONDS * self.sampling_rate
+            return self._sound_rows(shape[0]) if fits else 0
+        return self.patches_in_cells(shape, self._cell)

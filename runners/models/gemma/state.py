@@ -1,30 +1,22 @@
 """Gemma's inputs to a step: scaled embeddings, two rotations, and each layer's own embedding."""
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
 from triptych.runners.interface.request_state import Requests
-from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.layers.model_state import Embeddings, ModelState
 from triptych.runners.layers.rope import RotaryEmbedding
 from triptych.runners.layers.weight_loader import WeightLoader
 from triptych.runners.layers.workspace import Workspace
+from triptych.runners.models.gemma.family import Gemma3Text
 from triptych.runners.models.gemma.layers import rotation_input
 
 
 class GemmaState(ModelState):
-    def __init__(
-        self,
-        config: DecoderConfig,
-        layers: Sequence[DecoderConfig],
-        weights: WeightLoader,
-        placeholders: Sequence[int],
-    ) -> None:
-        """The `placeholders` are tokens that count as padding."""
-        super().__init__(config, weights)
-        self._placeholders = placeholders
-        kinds = {rotation_input(layer): layer for layer in layers}
+    def __init__(self, family: Gemma3Text, weights: WeightLoader) -> None:
+        super().__init__(family, weights)
+        config = family.decoder
+        self._placeholders = family.placeholders  # These tokens count as padding.
+        kinds = {rotation_input(layer): layer for layer in family.layer_configs}
         self._ropes = {name: RotaryEmbedding(layer, self.kernels) for name, layer in kinds.items()}
         self._per_layer: Tensor | None = None
         if width := config.raw.get("hidden_size_per_layer_input"):

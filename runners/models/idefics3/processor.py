@@ -7,19 +7,19 @@ from functools import partial
 import numpy as np
 from PIL.Image import Resampling
 
-from triptych.runners.interface import media
 from triptych.runners.interface.media import (
     MediaMetadata,
     MediaPlan,
+    Modality,
     Pixels,
     ProcessingOptions,
     UnitData,
+    consecutive_units,
 )
-from triptych.runners.loading.checkpoint import Checkpoint
-from triptych.runners.loading.model_config import full_config
+from triptych.runners.loading.layout import WeightLayout
 from triptych.runners.models import processing
 
-PROCESSOR_DEFAULTS = processing.HALF_NORMALIZATION | {
+PROCESSOR_DEFAULTS = processing.SIGLIP_DEFAULTS | {
     "size": {"longest_edge": 1456},
     "max_image_size": {"longest_edge": 364},
     "do_image_splitting": True,
@@ -30,7 +30,7 @@ MAX_TILES_PER_SIDE = 6  # The vocabulary names no further rows or columns.
 FAKE_IMAGE_TOKEN, PLACEHOLDER = "<fake_token_around_image>", "<image>"
 
 
-class Idefics3Processor(media.MediaProcessor):
+class Idefics3Processor(processing.VisionProcessor):
     """Cuts a picture into a grid of tiles and then one tile of the whole. A frame is one tile.
 
     Sizes and resampling repeat transformers' PIL back end step for step, so that pixels are equal.
@@ -38,33 +38,30 @@ class Idefics3Processor(media.MediaProcessor):
 
     placeholders = (PLACEHOLDER,)
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.image_options = options = processing.image_options(checkpoint, PROCESSOR_DEFAULTS)
-        config = full_config(checkpoint)
-        self.tower_config = config["vision_config"]
-        self.scale_factor: int = config["scale_factor"]
+    def __init__(self, family: WeightLayout) -> None:
+        super().__init__(family, "idefics3 1", PROCESSOR_DEFAULTS)
+        options = self.image_options
         self.tile: int = options["max_image_size"]["longest_edge"]
-        self._resample = Resampling(options["resample"])
-        self._side: int = self.tile // self.tower_config["patch_size"]
-        self._tokens = (self._side // self.scale_factor) ** 2
+        self._tokens = (self.tile // self.patch // family.config["scale_factor"]) ** 2
         self._tile_text = PLACEHOLDER * self._tokens
         self._global_text = f"{FAKE_IMAGE_TOKEN}<global-img>{self._tile_text}{FAKE_IMAGE_TOKEN}"
-        self.version = f"idefics3 1 {self.tile} {processing.normalization_key(options)}"
+        self.version = f"idefics3 1 {self.tile} {self.normalization}"
         self.typical_shape = (self.tile, self.tile, 3)
         tiles_per_side = -(-options["size"]["longest_edge"] // self.tile)
         self.default_pixels = (tiles_per_side * self.tile) ** 2
-        self.markers = {media.Modality.IMAGE: PLACEHOLDER}
         self.options: tuple[str, ...] = ("max_pixels", "longest_edge")
-        self._sampling = (options | processing.video_options(checkpoint)).get("video_sampling")
+        self._sampling = (options | processing.video_options(family.checkpoint)).get(
+            "video_sampling"
+        )
         if self._sampling:
-            self.markers = dict.fromkeys((media.Modality.IMAGE, media.Modality.VIDEO), PLACEHOLDER)
+            self.markers = dict.fromkeys((Modality.IMAGE, Modality.VIDEO), PLACEHOLDER)
             self.options += ("num_frames", "fps")
 
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
         longest = options.longest_edge or self.image_options["size"]["longest_edge"]
         resized = _fit_longest_edge(metadata, longest)
         tile, unit = self.tile, self._tile_text
-        if metadata.kind is media.Modality.VIDEO:
+        if metadata.kind is Modality.VIDEO:
             return self._plan_video(metadata, options, resized)
         rows = columns = 0
         if self.image_options["do_image_splitting"] and not options.low_detail:
@@ -79,7 +76,7 @@ class Idefics3Processor(media.MediaProcessor):
         ]
         text = ("\n".join(lines) + "\n\n" if rows else "") + self._global_text
         size = (columns * tile, rows * tile) if rows else (tile, tile)
-        units = media.consecutive_units(rows * columns + 1, self._tokens)
+        units = consecutive_units(rows * columns + 1, self._tokens)
         return MediaPlan(metadata.kind, size, text, units, resized=resized)
 
     def _grid(self, width: int, height: int) -> tuple[int, int]:
@@ -110,20 +107,17 @@ class Idefics3Processor(media.MediaProcessor):
         )
         for minutes, seconds in (divmod(int(frame / rate), 60) for frame in frames):
             text += f"\nFrame from {minutes:02d}:{seconds:02d}:{self._global_text}"
-        units, size = media.consecutive_units(len(frames), self._tokens), (self.tile, self.tile)
+        units, size = consecutive_units(len(frames), self._tokens), (self.tile, self.tile)
         return MediaPlan(metadata.kind, size, f"{text}\n\n", units, frames=frames, resized=resized)
 
     def split_into_units(self, pictures: Iterable[Pixels], plan: MediaPlan) -> Iterator[UnitData]:
-        tile, resize = self.tile, partial(processing.resize, resample=self._resample)
+        tile, resize = self.tile, partial(processing.resize, resample=self.resample)
         for picture in pictures:
             picture = resize(picture, plan.resized)
             if plan.size != (tile, tile):
                 picture = resize(picture, plan.size)
                 yield from map(processing.to_unit, processing.split_into_tiles(picture, tile))
             yield processing.to_unit(resize(picture, (tile, tile)))
-
-    def patches(self, shape: tuple[int, ...]) -> int:
-        return self._side**2 if shape == self.typical_shape else 0
 
 
 def _fit_longest_edge(metadata: MediaMetadata, longest_edge: int) -> tuple[int, int]:

@@ -8,22 +8,23 @@ from torch import Tensor
 from triptych.runners.layers import tower
 from triptych.runners.layers.siglip import SiglipTower
 from triptych.runners.layers.weight_loader import WeightLoader
-from triptych.runners.models.idefics3.processor import Idefics3Processor
+from triptych.runners.models.idefics3.family import Idefics3
 
 
 class SiglipVisionTower:
     """Encodes tiles, and makes one token of each square of `scale_factor` patches a side."""
 
-    def __init__(self, processor: Idefics3Processor, weights: WeightLoader, outputs: int) -> None:
-        config, self._factor = processor.tower_config, processor.scale_factor
+    def __init__(self, family: Idefics3, weights: WeightLoader) -> None:
+        processor = family.processor
+        config, self._factor = processor.tower_config, family.config["scale_factor"]
         self._tower = SiglipTower(config, processor.image_options, weights.at("model.vision_model"))
         self._side, trained_side = (
             n // config["patch_size"] for n in (processor.tile, config["image_size"])
         )
         self._tower.positions = self._tower.positions[_position_ids(self._side, trained_side)]
-        width = self._tower.width
+        width = self._tower.width * self._factor**2
         connector = weights.at("model.connector.modality_projection")
-        self._project = connector.sensitive_linear("proj", outputs, width * self._factor**2)
+        self._project = connector.sensitive_linear("proj", family.decoder.hidden, width)
 
     def encode(self, units: Sequence[Tensor], run: tower.EncoderPass) -> Sequence[Tensor]:
         tiles, factor, side = len(units), self._factor, self._side // self._factor

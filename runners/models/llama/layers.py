@@ -7,11 +7,16 @@ from triptych.runners.layers.feed_forward import FeedForward, SparseMoe
 from triptych.runners.layers.gated_delta import GatedDeltaNet
 from triptych.runners.layers.weight_loader import WeightLoader
 from triptych.runners.layers.workspace import Sublayer
+from triptych.runners.models.llama.family import Llama
 
 
 def layer_norms(config: DecoderConfig, weights: WeightLoader) -> list[Norm]:
     names = ("input_layernorm", "post_attention_layernorm")
     return [weights.norm(name, config.hidden, config.epsilon, config.norm_offset) for name in names]
+
+
+def load_layer(family: Llama, index: int, weights: WeightLoader) -> list[Sublayer]:
+    return llama_layer(family.decoder.for_layer(index), weights)
 
 
 def llama_layer(config: DecoderConfig, weights: WeightLoader) -> list[Sublayer]:

@@ -4,9 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from PIL.Image import Resampling
 
-from triptych.runners.interface import media
 from triptych.runners.interface.errors import UnsupportedVariantError
 from triptych.runners.interface.media import (
     MediaMetadata,
@@ -14,9 +12,9 @@ from triptych.runners.interface.media import (
     Pixels,
     ProcessingOptions,
     UnitData,
+    consecutive_units,
 )
-from triptych.runners.loading.checkpoint import Checkpoint
-from triptych.runners.loading.model_config import full_config
+from triptych.runners.loading.layout import WeightLayout
 from triptych.runners.models import processing
 
 PLACEHOLDER = "<image>"
@@ -24,15 +22,14 @@ TOWER_TYPE = "clip_vision_model"
 LONGEST_STRIP = 64  # In tiles. Of a longer picture, only the part that is kept gets resized.
 
 
-class LlavaProcessor(media.MediaProcessor):
+class LlavaProcessor(processing.VisionProcessor):
     """Crops a picture to its centre square, which is one unit."""
 
     placeholders, options = (PLACEHOLDER,), ()
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.config = config = full_config(checkpoint)
-        self.image_options = processing.image_options(checkpoint, processing.CLIP_NORMALIZATION)
-        self.tower_config = config["vision_config"]
+    def __init__(self, family: WeightLayout) -> None:
+        super().__init__(family, "llava 1", processing.CLIP_DEFAULTS)
+        self._config = config = family.config
         if (kind := self.tower_config["model_type"]) != TOWER_TYPE:
             raise UnsupportedVariantError(f"a LLaVA with the tower {kind!r} is not supported")
         strategy = config["vision_feature_select_strategy"]
@@ -43,31 +40,28 @@ class LlavaProcessor(media.MediaProcessor):
         if config["model_type"] == "llava" and self.image_options.get("do_pad"):
             raise UnsupportedVariantError("a LLaVA-1.5 processor with do_pad is not supported")
         self.tile: int = self.tower_config["image_size"]
-        self.side: int = self.tile // self.tower_config["patch_size"]
-        self._resample = Resampling(self.image_options.get("resample", Resampling.BICUBIC))
-        self.markers = {media.Modality.IMAGE: PLACEHOLDER}
+        self.side: int = self.tile // self.patch
         self.typical_shape = (self.tile, self.tile, 3)
-        self.version = f"llava 1 {processing.normalization_key(self.image_options)}"
 
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
         short = min(metadata.width, metadata.height)
         edge = self.image_options["size"]["shortest_edge"]
         resized = int(edge * metadata.width / short), int(edge * metadata.height / short)
         size, tokens = (self.tile, self.tile), self.side**2
-        units = media.consecutive_units(1, tokens)
+        units = consecutive_units(1, tokens)
         return MediaPlan(metadata.kind, size, PLACEHOLDER * tokens, units, resized=resized)
 
     def split_into_units(self, pictures: Iterable[Pixels], plan: MediaPlan) -> Iterator[UnitData]:
         [picture], tile = pictures, self.tile
         left, top = ((side - tile) // 2 for side in plan.resized)
         if max(plan.resized) <= LONGEST_STRIP * tile:
-            resized = processing.resize(picture, plan.resized, self._resample)
+            resized = processing.resize(picture, plan.resized, self.resample)
             yield processing.to_unit(resized[top : top + tile, left : left + tile])
             return
         image = processing.as_image(picture)
         x, y = image.width / plan.resized[0], image.height / plan.resized[1]
         right, bottom = min(image.width, (left + tile) * x), min(image.height, (top + tile) * y)
-        kept = image.resize(plan.size, self._resample, (left * x, top * y, right, bottom))
+        kept = image.resize(plan.size, self.resample, (left * x, top * y, right, bottom))
         yield processing.to_unit(np.asarray(kept))
 
     def patches(self, shape: tuple[int, ...]) -> int:
@@ -86,7 +80,7 @@ class LlavaNextProcessor(LlavaProcessor):
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
         side, width, height = self.side, metadata.width, metadata.height
         limit = 0 if options.low_detail else options.max_pixels or options.most_pixels
-        canvases = [(w, h) for h, w in self.config["image_grid_pinpoints"] if w * h <= limit]
+        canvases = [(w, h) for h, w in self._config["image_grid_pinpoints"] if w * h <= limit]
         if not canvases:  # The one tile ends in a newline.
             size, tokens = (self.tile, self.tile), side**2 + 1
             units = [(0, tokens, side**2)]
@@ -102,7 +96,9 @@ class LlavaNextProcessor(LlavaProcessor):
             top = (rows - int(round(height * (columns / width), 7))) // 2
         else:
             left = (columns - int(round(width * (rows / height), 7))) // 2
-        layout = (top, left, rows := rows - 2 * top, columns := columns - 2 * left)
+        rows -= 2 * top
+        columns -= 2 * left
+        layout = (top, left, rows, columns)
         tokens, units = side**2 + rows * (columns + 1), []
         for y, _ in kept_tiles(layout, side):
             first, end = max(0, y * side - top), min(rows, (y + 1) * side - top)
@@ -117,10 +113,10 @@ class LlavaNextProcessor(LlavaProcessor):
 
     def split_into_units(self, pictures: Iterable[Pixels], plan: MediaPlan) -> Iterator[UnitData]:
         [picture], tile = pictures, self.tile
-        yield processing.to_unit(processing.resize(picture, (tile, tile), self._resample))
+        yield processing.to_unit(processing.resize(picture, (tile, tile), self.resample))
         if kept := kept_tiles(plan.layout, self.side):
             left, top = ((plan.size[axis] - plan.resized[axis]) // 2 for axis in (0, 1))
-            resized = processing.resize(picture, plan.resized, self._resample)
+            resized = processing.resize(picture, plan.resized, self.resample)
             canvas = processing.on_black(resized, plan.size, left, top)
             tiles = processing.split_into_tiles(canvas, tile)
             yield from (processing.to_unit(tiles[y * plan.size[0] // tile + x]) for y, x in kept)

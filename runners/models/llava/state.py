@@ -5,19 +5,19 @@ from torch import Tensor
 
 from triptych.runners.interface.request import MediaItem, Unit
 from triptych.runners.interface.request_state import Requests
-from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.layers.model_state import Embeddings, ModelState, scheduled_units
 from triptych.runners.layers.weight_loader import WeightLoader
 from triptych.runners.layers.workspace import Workspace
+from triptych.runners.models.llava.family import LlavaNext
 
 
 class LlavaNextState(ModelState):
     """Interleaves the tiles of a row, which share one span, and ends each line with a newline."""
 
-    def __init__(self, config: DecoderConfig, weights: WeightLoader, side: int) -> None:
-        super().__init__(config, weights)
-        newline = weights.float32("model.image_newline", config.hidden)
-        self._side = side
+    def __init__(self, family: LlavaNext, weights: WeightLoader) -> None:
+        super().__init__(family, weights)
+        newline = weights.float32("model.image_newline", family.decoder.hidden)
+        self._side = family.processor.side
         self._newline = newline.to(weights.kernels.dtype)
 
     def fill_media(self, batch: Requests, media: Embeddings, workspace: Workspace) -> None:

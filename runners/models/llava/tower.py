@@ -6,33 +6,33 @@ import torch
 from torch import Tensor
 
 from triptych.runners.layers import tower
+from triptych.runners.layers.patches import PatchEmbedding
 from triptych.runners.layers.weight_loader import WeightLoader, activation_named
-from triptych.runners.models.llava.processor import LlavaProcessor
+from triptych.runners.models.llava.family import Llava
 
 
 class ClipVisionTower:
-    def __init__(self, processor: LlavaProcessor, weights: WeightLoader, outputs: int) -> None:
-        config, llava = processor.tower_config, processor.config
+    def __init__(self, family: Llava, weights: WeightLoader) -> None:
+        config = family.processor.tower_config
         vision, block = weights.at("model.vision_tower"), tower.BlockConfig.read(config)
-        self._pixels = tower.PixelNormalizer(processor.image_options, weights.kernels.device)
-        embeddings, width, self._patch = vision.at("embeddings"), block.hidden, config["patch_size"]
-        kernel, length = (config["num_channels"], self._patch, self._patch), processor.side**2 + 1
-        self._embed = embeddings.sensitive_linear("patch_embedding", width, *kernel)
+        embeddings, width = vision.at("embeddings"), block.hidden
+        self._embed = PatchEmbedding(config, family.processor.image_options, embeddings)
+        length = family.processor.side**2 + 1
         self._class = embeddings.float32("class_embedding", width)
         self._positions = embeddings.float32("position_embedding.weight", length, width)
         self._norm = vision.norm("pre_layrnorm", width, block.epsilon)
         layers = vision.layers("encoder.layers", config["num_hidden_layers"])
-        depth = llava["vision_feature_layer"] % (len(layers) + 1)
+        depth = family.config["vision_feature_layer"] % (len(layers) + 1)
         self._blocks = [tower.BlockNames().load(layer, block) for layer in layers[:depth]]
         projector = weights.at("model.multi_modal_projector")
-        activation = activation_named(llava["projector_hidden_act"])
+        activation = activation_named(family.config["projector_hidden_act"])
+        outputs = family.decoder.hidden
         self._up = projector.sensitive_linear("linear_1", outputs, width, activation=activation)
         self._down = projector.sensitive_linear("linear_2", outputs, outputs)
 
     def encode(self, units: Sequence[Tensor], run: tower.EncoderPass) -> Sequence[Tensor]:
         tiles, (length, width) = len(units), self._positions.shape
-        pixels = self._pixels.patches(torch.stack(list(units)), self._patch)
-        patches = run.linear(pixels, self._embed)
+        patches = run.linear(self._embed.patches(torch.stack(list(units))), self._embed.weight)
         rows = torch.cat([self._class.expand(tiles, 1, -1), patches.view(tiles, -1, width)], dim=1)
         hidden = run.normalize((rows + self._positions).flatten(0, 1), self._norm)
         hidden = run.blocks(hidden, self._blocks, tower.varlen_segments([length] * tiles))

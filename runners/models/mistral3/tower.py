@@ -5,14 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from triptych.runners.backends.interface import (
-    GATED_ACTIVATIONS,
-)
-from triptych.runners.interface.errors import SetupError
+from triptych.runners.backends.interface import GATED_ACTIVATIONS
 from triptych.runners.layers import tower
-from triptych.runners.layers.decoder_config import DecoderConfig
+from triptych.runners.layers.patches import PatchEmbedding, grid_rotation
+from triptych.runners.layers.rope import inverse_frequencies
 from triptych.runners.layers.weight_loader import WeightLoader, activation_named
-from triptych.runners.models.mistral3.processor import PixtralProcessor
+from triptych.runners.models.mistral3.family import Mistral3
 
 EPSILON = 1e-5
 NAMES = tower.BlockNames(
@@ -25,42 +23,35 @@ NAMES = tower.BlockNames(
 
 
 class PixtralTower:
-    def __init__(
-        self, processor: PixtralProcessor, weights: WeightLoader, decoder: DecoderConfig
-    ) -> None:
-        config, vision = processor.config["vision_config"], weights.at("model.vision_tower")
-        self._pixels = tower.PixelNormalizer(processor.image_options, weights.kernels.device)
-        self._patch, self._merge = config["patch_size"], processor.config["spatial_merge_size"]
+    def __init__(self, family: Mistral3, weights: WeightLoader) -> None:
+        config, vision = family.config["vision_config"], weights.at("model.vision_tower")
+        self._embed = PatchEmbedding(config, family.processor.image_options, vision, "patch_conv")
+        self._merge = family.config["spatial_merge_size"]
         width, heads = config["hidden_size"], config["num_attention_heads"]
-        kernel = config["num_channels"], self._patch, self._patch
-        self._embed = vision.sensitive_linear("patch_conv", width, *kernel)
         self._first_norm = vision.norm("ln_pre", width, EPSILON)
-        if not (activation := GATED_ACTIVATIONS.get(config["hidden_act"])):
-            raise SetupError(f"the activation {config['hidden_act']!r} is not supported")
+        activation = activation_named(config["hidden_act"], GATED_ACTIVATIONS)
         block = tower.BlockConfig(width, config["intermediate_size"], heads, EPSILON, activation)
         layers = vision.layers("transformer.layers", config["num_hidden_layers"])
         self._blocks = [NAMES.load(layer, block) for layer in layers]
-        exponents = torch.arange(0, width // heads, 2).float() / (width // heads)
-        frequencies = 1.0 / config["rope_parameters"]["rope_theta"] ** exponents
+        frequencies = inverse_frequencies(config["rope_parameters"]["rope_theta"], width // heads)
         self._frequencies = frequencies.view(-1, 2).T  # Rows and columns take turns at them.
 
-        projector, outputs = weights.at("model.multi_modal_projector"), decoder.hidden
-        self._norm = projector.norm("norm", width, decoder.epsilon)
+        projector, outputs = weights.at("model.multi_modal_projector"), family.decoder.hidden
+        self._norm = projector.norm("norm", width, family.decoder.epsilon)
         self._merger = projector.sensitive_linear(
             "patch_merger.merging_layer", width, width * self._merge**2
         )
-        activation = activation_named(processor.config["projector_hidden_act"])
+        activation = activation_named(family.config["projector_hidden_act"])
         self._up = projector.sensitive_linear("linear_1", outputs, width, activation=activation)
         self._down = projector.sensitive_linear("linear_2", outputs, outputs)
 
     def encode(self, units: Sequence[Tensor], run: tower.EncoderPass) -> Sequence[Tensor]:
-        grids = [(len(unit) // self._patch, unit.shape[1] // self._patch) for unit in units]
+        grids = [[side // self._embed.patch for side in unit.shape[:2]] for unit in units]
         lengths = [rows * columns for rows, columns in grids]
-        patches = torch.cat([_squares(self._pixels.normalize(unit), self._patch) for unit in units])
-        hidden = run.normalize(run.linear(patches, self._embed), self._first_norm)
+        patches = torch.cat([self._embed.patches(unit[None]) for unit in units])
+        hidden = run.normalize(run.linear(patches, self._embed.weight), self._first_norm)
         coordinates = torch.cat([torch.cartesian_prod(*map(torch.arange, grid)) for grid in grids])
-        angles = (coordinates[:, :, None] * self._frequencies).flatten(1)
-        rotation = run.kernels.upload(torch.cat([angles.cos(), angles.sin()], 1).to(hidden.dtype))
+        rotation = grid_rotation(coordinates, self._frequencies, run.kernels)
         run.blocks(hidden, self._blocks, tower.varlen_segments(lengths), rotation)
 
         parts = zip(torch.split(run.normalize(hidden, self._norm), lengths), grids, strict=True)

@@ -5,14 +5,17 @@ from collections.abc import Sequence
 from triptych.runners.interface.request import MediaItem
 from triptych.runners.layers.attention import CrossAttention
 from triptych.runners.layers.cross_attention_state import CrossAttentionSpan, CrossAttentionState
-from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.layers.feed_forward import FeedForward
 from triptych.runners.layers.weight_loader import WeightLoader
 from triptych.runners.layers.workspace import Sublayer
-from triptych.runners.models.llama.layers import layer_norms
+from triptych.runners.models.llama.layers import layer_norms, llama_layer
+from triptych.runners.models.mllama.family import Mllama
 
 
-def cross_attention_layer(config: DecoderConfig, weights: WeightLoader) -> list[Sublayer]:
+def load_layer(family: Mllama, index: int, weights: WeightLoader) -> list[Sublayer]:
+    config = family.decoder
+    if index not in config.raw["cross_attention_layers"]:
+        return llama_layer(config.for_layer(index), weights)
     first, second = layer_norms(config, weights)
     gates = [weights.tanh_gate(f"cross_attn_{name}_gate") for name in ("attn", "mlp")]
     return [
@@ -22,6 +25,10 @@ def cross_attention_layer(config: DecoderConfig, weights: WeightLoader) -> list[
 
 
 class MllamaState(CrossAttentionState):
+    def __init__(self, family: Mllama, weights: WeightLoader) -> None:
+        cross = len(family.decoder.raw["cross_attention_layers"])
+        super().__init__(family, weights, family.decoder.layers - cross, cross)
+
     def attention_spans(self, items: Sequence[MediaItem]) -> list[CrossAttentionSpan]:
         """A token sees the last picture before it, and any that come right before that one. With
         no picture before it, a token passes through the cross-attention layers unchanged."""
@@ -29,5 +36,6 @@ class MllamaState(CrossAttentionState):
         first = end = 0
         for position, real, _ in (item.layout for item in items):
             first = first if position == spans[-1].start + 1 else end
-            spans.append(CrossAttentionSpan(position, range(first, end := end + real), True))
+            end += real
+            spans.append(CrossAttentionSpan(position, range(first, end), True))
         return spans

@@ -3,9 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from PIL.Image import Resampling
-
-from triptych.runners.interface import media
 from triptych.runners.interface.media import (
     MediaMetadata,
     MediaPlan,
@@ -14,14 +11,13 @@ from triptych.runners.interface.media import (
     UnitData,
 )
 from triptych.runners.interface.request import NO_END
-from triptych.runners.loading.checkpoint import Checkpoint
-from triptych.runners.loading.model_config import full_config
+from triptych.runners.loading.layout import WeightLayout
 from triptych.runners.models import processing
 
 PLACEHOLDER = "<|image|>"
 
 
-class MllamaProcessor(media.MediaProcessor):
+class MllamaProcessor(processing.VisionProcessor):
     """Makes one unit of a picture: a canvas of up to `tiles` tiles, which attend to each other.
 
     A layout is the position of its token, the rows of its embedding, and its height in tiles.
@@ -29,18 +25,15 @@ class MllamaProcessor(media.MediaProcessor):
 
     placeholders, options = (PLACEHOLDER,), ("max_pixels",)
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.image_options = processing.image_options(checkpoint, processing.HALF_NORMALIZATION)
-        self.tower_config = full_config(checkpoint)["vision_config"]
+    def __init__(self, family: WeightLayout) -> None:
+        super().__init__(family, "mllama 2", processing.SIGLIP_DEFAULTS)
         self.tile: int = self.tower_config["image_size"]
         self.tiles: int = self.tower_config["max_num_tiles"]
-        self.tile_rows: int = (self.tile // self.tower_config["patch_size"]) ** 2 + 1
+        self.tile_rows: int = (self.tile // self.patch) ** 2 + 1
         counts = range(1, self.tiles + 1)
         # The aspect ratios, as rows and columns of tiles. A ratio's id is its index plus 1.
         self.ratios = [(y, x) for y in counts for x in counts if y * x <= self.tiles]
-        self.markers = {media.Modality.IMAGE: PLACEHOLDER}
         self.typical_shape = (self.tile, self.tile, 3)
-        self.version = f"mllama 2 {processing.normalization_key(self.image_options)}"
 
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
         tile, width, height = self.tile, metadata.width, metadata.height
@@ -70,10 +63,9 @@ class MllamaProcessor(media.MediaProcessor):
 
     def split_into_units(self, pictures: Iterable[Pixels], plan: MediaPlan) -> Iterator[UnitData]:
         [picture] = pictures
-        resample = Resampling(self.image_options.get("resample", Resampling.BILINEAR))
-        resized = processing.resize(picture, plan.resized, resample)
+        resized = processing.resize(picture, plan.resized, self.resample)
         yield processing.to_unit(processing.on_black(resized, plan.size))
 
     def patches(self, shape: tuple[int, ...]) -> int:
         known = shape in [(y * self.tile, x * self.tile, 3) for y, x in self.ratios]
-        return self.tiles * self.tile_rows * known
+        return self.tiles * self.tile_rows if known else 0

@@ -14,10 +14,10 @@ from torch.nn import functional
 from triptych.runners.backends.paged_batch import Segment
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.request import blocks_for
-from triptych.runners.layers import tower
+from triptych.runners.layers.patches import PatchEmbedding
 from triptych.runners.layers.tower import BlockConfig, BlockNames, EncoderBlock, EncoderPass
 from triptych.runners.layers.weight_loader import WeightLoader, activation_named
-from triptych.runners.models.mllama.processor import MllamaProcessor
+from triptych.runners.models.mllama.family import Mllama
 
 NAMES = BlockNames(out="self_attn.o_proj", norms=("input_layernorm", "post_attention_layernorm"))
 
@@ -28,13 +28,12 @@ def _load_block(layer: WeightLoader, config: BlockConfig) -> EncoderBlock:
 
 
 class MllamaVisionTower:
-    def __init__(self, processor: MllamaProcessor, weights: WeightLoader, outputs: int) -> None:
+    def __init__(self, family: Mllama, weights: WeightLoader) -> None:
+        processor = family.processor
         config, vision = processor.tower_config, weights.at("model.vision_model")
-        self._pixels = tower.PixelNormalizer(processor.image_options, weights.kernels.device)
+        self._embed = PatchEmbedding(config, processor.image_options, vision)
         self._tile, self._tiles, self._ratios = processor.tile, processor.tiles, processor.ratios
-        width, self._patch = config["hidden_size"], config["patch_size"]
-        kernel, length = (config["num_channels"], self._patch, self._patch), processor.tile_rows
-        self._embed = vision.sensitive_linear("patch_embedding", width, *kernel)
+        width, length = config["hidden_size"], processor.tile_rows
         self._class = vision.float32("class_embedding", width)
         ratio_ids = len(config.get("supported_aspect_ratios") or self._ratios) + 1
         self._before, self._after = (
@@ -55,7 +54,9 @@ class MllamaVisionTower:
         layers = vision.layers("global_transformer.layers", config["num_global_layers"])
         self._global = [_load_block(layer, block) for layer in layers]
         self._taps = sorted(taps)  # The projector also reads these layers' inputs.
-        self._project = weights.sensitive_linear("model.multi_modal_projector", outputs, features)
+        self._project = weights.sensitive_linear(
+            "model.multi_modal_projector", family.decoder.hidden, features
+        )
         if features != width * (len(taps) + 1):
             raise SetupError(f"intermediate_layers_indices {taps} do not give {features} features")
 
@@ -67,7 +68,7 @@ class MllamaVisionTower:
         rows, columns = unit.shape[0] // tile, unit.shape[1] // tile
         ratio, real = self._ratios.index((rows, columns)) + 1, rows * columns * length
         pixels = unit.view(rows, tile, columns, tile, 3).transpose(1, 2).flatten(0, 1)
-        patches = run.linear(self._pixels.patches(pixels, self._patch), self._embed)
+        patches = run.linear(self._embed.patches(pixels), self._embed.weight)
         grid = patches.view(len(pixels), -1, width)
         grid = functional.pad(grid, (0, 0, 0, 0, 0, tiles - len(pixels)))
         grid = grid + self._before[ratio].view(tiles, 1, width)
@@ -79,7 +80,8 @@ class MllamaVisionTower:
         padding = -length % 8
         hidden = run.normalize(grid.flatten(0, 1), self._norms[0])
         hidden = functional.pad(hidden, (0, 0, 0, tiles * padding))
-        table = range(blocks_for(total := len(hidden)))
+        total = len(hidden)
+        table = range(blocks_for(total))
         segments = [Segment(0, real, table, range(total)), Segment(real, total, table, range(real))]
         taps = []
         for start, end in itertools.pairwise([0, *self._taps]):

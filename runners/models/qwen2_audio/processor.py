@@ -3,37 +3,37 @@
 import math
 from collections.abc import Iterable, Iterator
 
-from triptych.runners.interface import media
 from triptych.runners.interface.media import (
     MediaMetadata,
     MediaPlan,
+    MediaProcessor,
+    Modality,
     Pixels,
     ProcessingOptions,
     UnitData,
+    sound_plan,
 )
-from triptych.runners.loading.checkpoint import Checkpoint
-from triptych.runners.loading.model_config import full_config
+from triptych.runners.loading.layout import WeightLayout
 from triptych.runners.models import processing
 
 PLACEHOLDER = "<|AUDIO|>"
 WRAPPED = "<|audio_bos|>{}<|audio_eos|>".format
 
 
-class Qwen2AudioProcessor(media.MediaProcessor):
+class Qwen2AudioProcessor(MediaProcessor):
     """Makes a unit of each window of sound. A token stands for two of the encoder's rows."""
 
     version, placeholders, options = "qwen2_audio 1", (PLACEHOLDER,), ()
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.tower_config = full_config(checkpoint)["audio_config"]
-        self.features = processing.whisper_features(checkpoint)
+    def __init__(self, family: WeightLayout) -> None:
+        self.features = processing.whisper_features(family.checkpoint)
         self.sampling_rate = self.features["sampling_rate"]
         self._window = self.sampling_rate * self.features["chunk_length"]
-        self.markers = {media.Modality.AUDIO: WRAPPED(PLACEHOLDER)}
+        self.markers = {Modality.AUDIO: WRAPPED(PLACEHOLDER)}
         self.typical_shape = (self._window, 2)
 
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
-        return media.sound_plan(
+        return sound_plan(
             metadata,
             self._window,
             lambda samples: self.patches((samples, 2)) // 2,

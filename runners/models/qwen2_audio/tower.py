@@ -8,17 +8,21 @@ from torch import Tensor
 from triptych.runners.layers import tower
 from triptych.runners.layers.weight_loader import WeightLoader
 from triptych.runners.layers.whisper_encoder import WhisperEncoder
-from triptych.runners.models.qwen2_audio.processor import Qwen2AudioProcessor
+from triptych.runners.models.qwen2_audio.family import Qwen2Audio
 
 
 class Qwen2AudioTower:
     """Unlike Whisper, it leaves out the silence that pads a window, and averages pairs of rows."""
 
-    def __init__(self, processor: Qwen2AudioProcessor, weights: WeightLoader, outputs: int) -> None:
-        config, self._rows_of = processor.tower_config, processor.patches
-        self._encoder = WhisperEncoder(config, processor.features, weights.at("model.audio_tower"))
+    def __init__(self, family: Qwen2Audio, weights: WeightLoader) -> None:
+        config, self._rows_of = family.config["audio_config"], family.processor.patches
+        self._encoder = WhisperEncoder(
+            config, family.processor.features, weights.at("model.audio_tower")
+        )
         projector = weights.at("model.multi_modal_projector")
-        self._project = projector.sensitive_linear("linear", outputs, config["d_model"])
+        self._project = projector.sensitive_linear(
+            "linear", family.decoder.hidden, config["d_model"]
+        )
 
     def encode(self, units: Sequence[Tensor], run: tower.EncoderPass) -> Sequence[Tensor]:
         rows = [self._rows_of(tuple(unit.shape)) for unit in units]

@@ -1,13 +1,17 @@
 """Qwen3.5's MTP head."""
 
-from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.layers.mtp import MtpHead
 from triptych.runners.layers.weight_loader import WeightLoader
 from triptych.runners.loading.shard import MatrixSlice
 from triptych.runners.models.llama.layers import llama_layer
+from triptych.runners.models.qwen_vl.family import Qwen35
 
 
-def load_mtp_head(config: DecoderConfig, weights: WeightLoader) -> MtpHead:
+def load_mtp_head(family: Qwen35, weights: WeightLoader) -> MtpHead | None:
+    if "mtp.fc.weight" not in weights:
+        return None
+    config = family.decoder
+    weights = weights.at("mtp")
     width = config.hidden
     *norms, last_norm = (
         weights.norm(name, width, config.epsilon, config.norm_offset)

@@ -6,18 +6,17 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from PIL.Image import Resampling
 
-from triptych.runners.interface import media
 from triptych.runners.interface.media import (
     MediaMetadata,
     MediaPlan,
+    Modality,
     Pixels,
     ProcessingOptions,
     UnitData,
+    consecutive_units,
 )
-from triptych.runners.loading.checkpoint import Checkpoint
-from triptych.runners.loading.model_config import full_config
+from triptych.runners.loading.layout import WeightLayout
 from triptych.runners.models import processing
 
 IMAGE, VIDEO = "<|image_pad|>", "<|video_pad|>"
@@ -27,7 +26,7 @@ LOW_DETAIL_PIXELS = 512 * 512
 FPS, MIN_FRAMES, MAX_FRAMES, MAX_FRAME_TOKENS = 2.0, 4, 768, 768
 
 
-class Qwen25VlProcessor(media.MediaProcessor):
+class Qwen25VlProcessor(processing.VisionProcessor):
     """Makes one unit of a picture, or of a pair of frames.
 
     A layout is a unit's rows and columns of tokens and then, for a video whose units follow each
@@ -37,27 +36,24 @@ class Qwen25VlProcessor(media.MediaProcessor):
     placeholders = (IMAGE, VIDEO)
     options = ("min_pixels", "max_pixels", "num_frames", "fps")
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.image_options = processing.image_options(checkpoint, processing.CLIP_NORMALIZATION)
-        self._video = processing.video_options(checkpoint) or self.image_options
-        self.tower_config = full_config(checkpoint)["vision_config"]
-        self._patch: int = self.tower_config["patch_size"]
-        self._cell: int = self._patch * self.tower_config["spatial_merge_size"]
+    def __init__(self, family: WeightLayout) -> None:
+        super().__init__(family, "qwen 1", processing.CLIP_DEFAULTS)
+        self._video = processing.video_options(family.checkpoint) or self.image_options
+        self._cell: int = self.patch * self.tower_config["spatial_merge_size"]
         self._pair: int = self.tower_config["temporal_patch_size"]
-        self.markers = {media.Modality.IMAGE: IMAGE, media.Modality.VIDEO: VIDEO}
-        self.version = f"qwen 1 {processing.normalization_key(self.image_options)}"
+        self.markers = {Modality.IMAGE: IMAGE, Modality.VIDEO: VIDEO}
         self.typical_shape = (1, 16 * self._cell, 16 * self._cell, 3)
         self.default_pixels = int(_pixel_bounds(self.image_options)[1])
 
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
-        if metadata.kind is media.Modality.VIDEO:
+        if metadata.kind is Modality.VIDEO:
             return self._plan_video(metadata, options)
         least, most = _pixel_bounds(self.image_options)
         limit = LOW_DETAIL_PIXELS if options.low_detail else math.inf
         most = min(options.max_pixels or most, limit)
         rows, columns = self._grid(metadata.width, metadata.height, least, most, options)
         size, tokens = (columns * self._cell, rows * self._cell), rows * columns
-        units = media.consecutive_units(1, tokens)
+        units = consecutive_units(1, tokens)
         return MediaPlan(metadata.kind, size, IMAGE * tokens, units, (rows, columns))
 
     def _grid(
@@ -83,7 +79,7 @@ class Qwen25VlProcessor(media.MediaProcessor):
         least, most = _pixel_bounds(self._video)
         most = options.max_pixels or min(most, MAX_FRAME_TOKENS * self._cell**2)
         rows, columns = self._grid(metadata.width, metadata.height, least, most, options)
-        units = media.consecutive_units(-(-count // pair), rows * columns)
+        units = consecutive_units(-(-count // pair), rows * columns)
         step = self._time_step(pair * metadata.seconds / count)
         times = (np.arange(len(units), dtype=np.float32) * step).astype(int).tolist()
         size, layout = (columns * self._cell, rows * self._cell), (rows, columns, *times)
@@ -94,18 +90,16 @@ class Qwen25VlProcessor(media.MediaProcessor):
         return np.float32(seconds) * self.tower_config["tokens_per_second"]
 
     def split_into_units(self, pictures: Iterable[Pixels], plan: MediaPlan) -> Iterator[UnitData]:
-        resample = Resampling(self.image_options.get("resample", Resampling.BICUBIC))
-        resized = (processing.rgb(processing.resize(p, plan.size, resample)) for p in pictures)
+        resized = (processing.rgb(processing.resize(p, plan.size, self.resample)) for p in pictures)
         while group := list(itertools.islice(resized, self._pair)):
             if len(group) > 1:  # The tower itself repeats a lone picture.
                 group += group[-1:] * (self._pair - len(group))
             yield processing.as_unit(np.stack(group) if len(group) > 1 else group[0][None])
 
     def patches(self, shape: tuple[int, ...]) -> int:
-        if len(shape) != 4 or shape[0] not in (1, self._pair) or shape[3] != 3:
+        if len(shape) != 4 or shape[0] not in (1, self._pair):
             return 0
-        whole = shape[1] % self._cell == shape[2] % self._cell == 0
-        return shape[1] * shape[2] // self._patch**2 * whole
+        return self.patches_in_cells(shape[1:], self._cell)
 
 
 class Qwen2VlProcessor(Qwen25VlProcessor):
@@ -118,9 +112,9 @@ class Qwen2VlProcessor(Qwen25VlProcessor):
 class Qwen3VlProcessor(Qwen25VlProcessor):
     """Puts each pair of frames into the prompt on its own, after a timestamp in text."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint)
-        self.markers = {media.Modality.IMAGE: IMAGE, media.Modality.VIDEO: WRAPPED(VIDEO)}
+    def __init__(self, family: WeightLayout) -> None:
+        super().__init__(family)
+        self.markers = {Modality.IMAGE: IMAGE, Modality.VIDEO: WRAPPED(VIDEO)}
         self.default_frames = self._video.get("max_frames", MAX_FRAMES)
 
     def _plan_video(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
@@ -140,7 +134,7 @@ class Qwen3VlProcessor(Qwen25VlProcessor):
         for first, last in zip(padded[::pair], padded[pair - 1 :: pair], strict=True):
             seconds = (first / rate + last / rate) / 2
             text += f"<{seconds:.1f} seconds>{WRAPPED(VIDEO * rows * columns)}"
-        units = media.consecutive_units(len(padded) // pair, rows * columns)
+        units = consecutive_units(len(padded) // pair, rows * columns)
         size = (columns * cell, rows * cell)
         return MediaPlan(metadata.kind, size, text, units, (rows, columns), frames)
 

@@ -6,11 +6,12 @@ import torch
 from triptych.runners.backends.interface import Program, Scale
 from triptych.runners.interface.request import Unit
 from triptych.runners.interface.request_state import Requests
-from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.layers.model_state import Embeddings, ModelState, scheduled_units
 from triptych.runners.layers.mrope import step_positions
 from triptych.runners.layers.weight_loader import WeightLoader
-from triptych.runners.layers.workspace import Workspace
+from triptych.runners.layers.workspace import Sublayer, Workspace
+from triptych.runners.models.llama.layers import llama_layer
+from triptych.runners.models.qwen_vl.family import Qwen25Vl
 
 
 class DeepStackInput:
@@ -26,18 +27,21 @@ class DeepStackInput:
         program.scale(features, Scale(), workspace.hidden, add=workspace.hidden)
 
 
+def load_layer(family: Qwen25Vl, index: int, weights: WeightLoader) -> list[Sublayer]:
+    layer = llama_layer(family.decoder.for_layer(index), weights)
+    return [*layer, DeepStackInput(index)] if index < len(family.deepstack_layers) else layer
+
+
 class MropeState(ModelState):
     """Fills M-RoPE positions. An embedding is the decoder's input, then each DeepStack level."""
 
-    def __init__(
-        self, config: DecoderConfig, weights: WeightLoader, levels: int, interleaved: bool
-    ) -> None:
-        super().__init__(config, weights)
-        self._levels = levels
-        sections = config.rope["mrope_section"]
-        half = config.rotary_dim // 2
+    def __init__(self, family: Qwen25Vl, weights: WeightLoader) -> None:
+        super().__init__(family, weights)
+        self._levels = len(family.deepstack_layers)
+        sections = self.config.rope["mrope_section"]
+        half = self.config.rotary_dim // 2
         axes = np.repeat(range(3), sections)
-        if interleaved:
+        if family.interleaved:
             axes = np.array([i % 3 if i < 3 * sections[i % 3] else 0 for i in range(half)])
         self._axes = weights.kernels.integers(np.tile(axes, 2))  # For each column of a rotation.
 

@@ -10,18 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from triptych.runners.backends.interface import Activation
-from triptych.runners.layers import tower
+from triptych.runners.layers.patches import PixelNormalizer, grid_rotation
+from triptych.runners.layers.rope import inverse_frequencies
 from triptych.runners.layers.tower import BlockConfig, BlockNames, EncoderPass, varlen_segments
 from triptych.runners.layers.weight_loader import WeightLoader, activation_named
-from triptych.runners.models.qwen_vl.processor import Qwen25VlProcessor
+from triptych.runners.models.qwen_vl.family import Qwen25Vl
 
 EPSILON, THETA = 1e-6, 10_000.0
 NAMES = BlockNames("attn.qkv", "attn.proj", "mlp.linear_fc1", "mlp.linear_fc2", ("norm1", "norm2"))
-
-
-def _block_config(config: dict[str, Any], activation: Activation) -> BlockConfig:
-    sizes = config["hidden_size"], config["intermediate_size"], config["num_heads"]
-    return BlockConfig(*sizes, EPSILON, activation)
 
 
 class _PatchMerger:
@@ -44,17 +40,30 @@ class _PatchMerger:
 
 
 class _Tower:
-    """The patch embedding and 2D RoPE that every generation of tower has."""
+    """What every generation of tower has: a patch embedding, 2D RoPE, blocks and a merger."""
 
-    def __init__(self, processor: Qwen25VlProcessor, weights: WeightLoader, width: int = 0) -> None:
-        config, width = processor.tower_config, width or processor.tower_config["hidden_size"]
+    names = NAMES
+    merger_names = "ln_q mlp.0 mlp.2"
+    activation: Activation | None = None  # With None, the config names it.
+
+    def __init__(self, family: Qwen25Vl, weights: WeightLoader) -> None:
+        config, visual = self._sizes(family.processor.tower_config), weights.at("model.visual")
         self._patch, self._merge = config["patch_size"], config["spatial_merge_size"]
         self._pair = config["temporal_patch_size"]
-        self._pixels = tower.PixelNormalizer(processor.image_options, weights.kernels.device)
+        self._pixels = PixelNormalizer(family.processor.image_options, weights.kernels.device)
+        width, heads = config["hidden_size"], config["num_heads"]
         kernel = config["in_channels"], self._pair, self._patch, self._patch
-        self._embed = weights.sensitive_linear("patch_embed.proj", width, *kernel)
-        half = width // config["num_heads"] // 2
-        self._frequencies = 1.0 / THETA ** (torch.arange(0, half, 2).float() / half)
+        self._embed = visual.sensitive_linear("patch_embed.proj", width, *kernel)
+        self._frequencies = inverse_frequencies(THETA, width // heads // 2)
+        activation = self.activation or activation_named(config["hidden_act"])
+        block = BlockConfig(width, config["intermediate_size"], heads, EPSILON, activation)
+        layers = visual.layers("blocks", config["depth"], family.deepstack_layers)
+        self._blocks = [self.names.load(layer, block) for layer in layers]
+        self._merger = _PatchMerger(config, visual.at("merger"), self.merger_names)
+
+    def _sizes(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Returns the tower's config under the keys of the later generations."""
+        return config
 
     def _grid(self, unit: Tensor) -> tuple[int, int]:
         return unit.shape[1] // self._patch, unit.shape[2] // self._patch
@@ -86,34 +95,26 @@ class _Tower:
         axes = torch.meshgrid(*map(torch.arange, self._grid(unit)), indexing="ij")
         return self._in_squares(torch.stack(axes, dim=-1))
 
-    def _rotation(self, coords: Tensor, run: EncoderPass) -> Tensor:
-        angles = (coords[:, :, None] * self._frequencies).flatten(1)
-        rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
-        return run.kernels.upload(rotation.to(run.kernels.dtype))
-
 
 class Qwen2VisionTower(_Tower):
     """Qwen2-VL's tower. Its config's `hidden_size` is the decoder's."""
 
-    def __init__(self, processor: Qwen25VlProcessor, weights: WeightLoader) -> None:
-        config, width = processor.tower_config, processor.tower_config["embed_dim"]
-        super().__init__(processor, weights, width)
-        config = config | {
-            "hidden_size": width,
-            "intermediate_size": int(width * config["mlp_ratio"]),
+    names = replace(NAMES, up="mlp.fc1", down="mlp.fc2")
+
+    def _sizes(self, config: dict[str, Any]) -> dict[str, Any]:
+        return config | {
+            "hidden_size": config["embed_dim"],
+            "intermediate_size": int(config["embed_dim"] * config["mlp_ratio"]),
             "out_hidden_size": config["hidden_size"],
         }
-        names = replace(NAMES, up="mlp.fc1", down="mlp.fc2")
-        block = _block_config(config, activation_named(config["hidden_act"]))
-        self._blocks = [
-            names.load(layer, block) for layer in weights.layers("blocks", config["depth"])
-        ]
-        self._merger = _PatchMerger(config, weights.at("merger"), "ln_q mlp.0 mlp.2")
 
     def encode(self, units: Sequence[Tensor], run: EncoderPass) -> Sequence[Tensor]:
         coords = list(map(self._coordinates, units))
         hidden = run.linear(self._patches(units), self._embed)
-        rotation, lengths = self._rotation(torch.cat(coords), run), [len(own) for own in coords]
+        rotation, lengths = (
+            grid_rotation(torch.cat(coords), self._frequencies, run.kernels),
+            [len(own) for own in coords],
+        )
         run.blocks(hidden, self._blocks, varlen_segments(lengths), rotation)
         return torch.split(self._merger(hidden, run), [n // self._merge**2 for n in lengths])
 
@@ -121,17 +122,17 @@ class Qwen2VisionTower(_Tower):
 class Qwen25VisionTower(_Tower):
     """Qwen2.5-VL's tower. Most layers attend within windows, so rows are sorted by window."""
 
-    def __init__(self, processor: Qwen25VlProcessor, weights: WeightLoader) -> None:
-        config = processor.tower_config
-        super().__init__(processor, weights)
+    names = replace(NAMES, up="mlp.gate_proj mlp.up_proj", down="mlp.down_proj")
+    activation = Activation.SWIGLU
+
+    def __init__(self, family: Qwen25Vl, weights: WeightLoader) -> None:
+        super().__init__(family, weights)
+        config = family.processor.tower_config
         self._window = config["window_size"] // self._patch // self._merge * self._merge
-        names = replace(NAMES, up="mlp.gate_proj mlp.up_proj", down="mlp.down_proj")
-        block, full = _block_config(config, Activation.SWIGLU), config["fullatt_block_indexes"]
         self._blocks = [
-            replace(names.load(layer, block), windowed=index not in full)
-            for index, layer in enumerate(weights.layers("blocks", config["depth"]))
+            replace(block, windowed=index not in config["fullatt_block_indexes"])
+            for index, block in enumerate(self._blocks)
         ]
-        self._merger = _PatchMerger(config, weights.at("merger"), "ln_q mlp.0 mlp.2")
 
     def encode(self, units: Sequence[Tensor], run: EncoderPass) -> Sequence[Tensor]:
         coords = list(map(self._coordinates, units))
@@ -143,7 +144,7 @@ class Qwen25VisionTower(_Tower):
         lengths, square = [len(own) for own in coords], self._merge**2
         patches = self._patches(units, run.kernels.integers(order))
         hidden = run.linear(patches, self._embed)
-        rotation = self._rotation(torch.cat(coords)[order], run)
+        rotation = grid_rotation(torch.cat(coords)[order], self._frequencies, run.kernels)
         sizes = windows.unique_consecutive(return_counts=True)[1].tolist()  # type: ignore[no-untyped-call]
         run.blocks(hidden, self._blocks, varlen_segments(lengths), rotation, varlen_segments(sizes))
         merged = self._merger(hidden, run)[run.kernels.integers(order[::square].argsort())]
@@ -153,19 +154,19 @@ class Qwen25VisionTower(_Tower):
 class Qwen3VisionTower(_Tower):
     """Qwen3-VL's tower. Some earlier layers give DeepStack features, each through a merger."""
 
-    def __init__(self, processor: Qwen25VlProcessor, weights: WeightLoader) -> None:
-        config = processor.tower_config
-        super().__init__(processor, weights)
-        length, taps = config["num_position_embeddings"], config.get("deepstack_visual_indexes", [])
-        table = weights.float32("pos_embed.weight", length, config["hidden_size"])
+    merger_names = "norm linear_fc1 linear_fc2"
+
+    def __init__(self, family: Qwen25Vl, weights: WeightLoader) -> None:
+        super().__init__(family, weights)
+        config, visual = family.processor.tower_config, weights.at("model.visual")
+        length, taps = config["num_position_embeddings"], family.deepstack_layers
+        table = visual.float32("pos_embed.weight", length, config["hidden_size"])
         self._positions = torch.unflatten(table.T, 1, (round(length**0.5), -1))[None]
-        block = _block_config(config, activation_named(config["hidden_act"]))
-        layers = weights.layers("blocks", config["depth"], taps)
-        self._blocks = [NAMES.load(layer, block) for layer in layers]
-        names = "norm linear_fc1 linear_fc2"
-        mergers = weights.layers("deepstack_merger_list", len(taps))
-        self._mergers = [_PatchMerger(config, merger, names, deepstack=True) for merger in mergers]
-        self._mergers.append(_PatchMerger(config, weights.at("merger"), names))
+        self._mergers = [
+            _PatchMerger(config, merger, self.merger_names, deepstack=True)
+            for merger in visual.layers("deepstack_merger_list", len(taps))
+        ]
+        self._mergers.append(self._merger)
         self._ends = [*(tap + 1 for tap in taps), len(self._blocks)]
 
     def _learned_positions(self, unit: Tensor) -> Tensor:
@@ -176,7 +177,10 @@ class Qwen3VisionTower(_Tower):
         coords = list(map(self._coordinates, units))
         learned = torch.cat(list(map(self._learned_positions, units)))
         hidden = run.linear(self._patches(units), self._embed, learned)
-        rotation, lengths = self._rotation(torch.cat(coords), run), [len(p) for p in coords]
+        rotation, lengths = (
+            grid_rotation(torch.cat(coords), self._frequencies, run.kernels),
+            [len(p) for p in coords],
+        )
         features = []
         for start, end, merger in zip([0, *self._ends], self._ends, self._mergers, strict=False):
             run.blocks(hidden, self._blocks[start:end], varlen_segments(lengths), rotation)

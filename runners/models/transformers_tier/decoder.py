@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,22 +19,14 @@ from triptych.runners.layers.model_state import Embeddings, ModelState
 from triptych.runners.layers.mrope import step_positions
 from triptych.runners.layers.weight_loader import WeightLoader
 from triptych.runners.layers.workspace import Workspace
-from triptych.runners.loading.layout import WeightLayout
 from triptych.runners.models.transformers_tier import attention
 from triptych.runners.models.transformers_tier.architecture import refusal
-from triptych.runners.models.transformers_tier.loading import load_model, refusing
+from triptych.runners.models.transformers_tier.family import TransformersModel
+from triptych.runners.models.transformers_tier.loading import load_model, refusing, run_until
 
 CHECKED_TOKENS = 24
 # The relative error that `_check` allows in a typical row, by whether KV is float32.
 TOLERANCES = {True: 0.01, False: 0.25}
-
-
-class _HeadReachedError(Exception):
-    """Ends a forward pass early, and carries what the LM head was given."""
-
-
-def _stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> NoReturn:
-    raise _HeadReachedError(inputs[0])
 
 
 class ModelBody:
@@ -73,14 +65,9 @@ class ModelBody:
 
     @torch.inference_mode()
     def head_input(self, tokens: Tensor, **inputs: Tensor) -> Tensor:
-        hook = self.model.get_output_embeddings().register_forward_pre_hook(_stop)
-        try:
-            self.model(input_ids=tokens[None], use_cache=False, **inputs)
-        except _HeadReachedError as reached:
-            return torch.reshape(reached.args[0], (len(tokens), -1))
-        finally:
-            hook.remove()
-        raise ValueError("it never calls its LM head")
+        head = self.model.get_output_embeddings()
+        arguments, _ = run_until(self.model, head, "LM head", input_ids=tokens[None], **inputs)
+        return torch.reshape(arguments[0], (len(tokens), -1))
 
     def use_attention(self, implementation: str) -> None:
         self.model.config.get_text_config()._attn_implementation = implementation
@@ -114,15 +101,17 @@ class TransformersState(ModelState):
 
 
 def load_decoder(
-    layout: WeightLayout, weights: WeightLoader, config: DecoderConfig, architecture: dict[str, Any]
+    family: TransformersModel, weights: WeightLoader
 ) -> tuple[DecoderLayers, ModelState]:
     """Raises SetupError for a model that paged attention would answer wrongly."""
+    config = family.decoder
+    architecture = family.architecture
 
     def drop_towers(model: Any) -> None:
         for name in architecture["towers"]:
             model.set_submodule(name, nn.Identity())
 
-    model = load_model(layout, weights, drop_towers, packs_all=True)
+    model = load_model(family, weights, drop_towers, packs_all=True)
     kernels = weights.kernels
     body = ModelBody(model, kernels, architecture["width"], architecture["has_mrope"])
     tokens = kernels.integers(

@@ -1,7 +1,7 @@
 """A transformers model's picture features: what its own forward pass hands to its decoder."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -14,10 +14,9 @@ from triptych.runners.interface.request import MediaItem, Unit
 from triptych.runners.layers.mrope import mrope_positions, slice_positions
 from triptych.runners.layers.tower import EncoderPass
 from triptych.runners.layers.weight_loader import WeightLoader
-from triptych.runners.loading.layout import WeightLayout
 from triptych.runners.models.transformers_tier.architecture import refusal
-from triptych.runners.models.transformers_tier.loading import load_model, refusing
-from triptych.runners.models.transformers_tier.processor import TransformersProcessor
+from triptych.runners.models.transformers_tier.family import TransformersModel
+from triptych.runners.models.transformers_tier.loading import load_model, refusing, run_until
 
 KNOWN_INPUTS = (
     "inputs_embeds",
@@ -26,14 +25,6 @@ KNOWN_INPUTS = (
     "mm_token_type_ids",
     "cache_position",
 )
-
-
-class _DecoderReachedError(Exception):
-    """Ends a forward pass early, and carries what the decoder was given."""
-
-
-def _stop(_: nn.Module, arguments: Any, options: dict[str, Any]) -> NoReturn:
-    raise _DecoderReachedError(options)
 
 
 def _sees_ahead(mask: Tensor) -> bool:
@@ -54,14 +45,9 @@ class _ZeroEmbedding(nn.Module):
 class TransformersEncoder:
     """Raises SetupError for a model whose pictures do more than replace their placeholders."""
 
-    def __init__(
-        self,
-        layout: WeightLayout,
-        weights: WeightLoader,
-        processor: TransformersProcessor,
-        architecture: dict[str, Any],
-    ) -> None:
-        embedding = _ZeroEmbedding(architecture["width"], weights)
+    def __init__(self, family: TransformersModel, weights: WeightLoader) -> None:
+        assert family.processor
+        embedding = _ZeroEmbedding(family.architecture["width"], weights)
 
         def drop_decoder(model: Any) -> None:
             dropped = [*model.get_decoder().children(), model.get_output_embeddings()]
@@ -74,12 +60,11 @@ class TransformersEncoder:
             model.tie_weights = lambda *_, **__: None
             model.all_tied_weights_keys = {}
 
-        self._processor, self._kernels = processor, weights.kernels
-        self._model = load_model(layout, weights, drop_decoder, packs_all=False)
-        self._model.get_decoder().register_forward_pre_hook(_stop, with_kwargs=True)
+        self._processor, self._kernels = family.processor, weights.kernels
+        self._model = load_model(family, weights, drop_decoder, packs_all=False)
         with refusing(self._model.config, "a trial picture"):
-            processor.check()
-            self._check(architecture["has_mrope"])
+            self._processor.check()
+            self._check(family.architecture["has_mrope"])
 
     @torch.inference_mode()
     def _decoder_inputs(
@@ -92,12 +77,9 @@ class TransformersEncoder:
                 inputs[name] = x.to(
                     kernels.device, kernels.dtype if x.is_floating_point() else None
                 )
-        try:
-            with torch_threads(kernels.threads):
-                self._model(**inputs, use_cache=False)
-        except _DecoderReachedError as reached:
-            return reached.args[0], inputs["input_ids"][0] == self._processor.placeholder
-        raise ValueError("it never calls its decoder")
+        with torch_threads(kernels.threads):
+            _, given = run_until(self._model, self._model.get_decoder(), "decoder", **inputs)
+        return given, inputs["input_ids"][0] == self._processor.placeholder
 
     def _check(self, has_mrope: bool) -> None:
         size = self._processor.typical_shape[1::-1]
@@ -114,7 +96,7 @@ class TransformersEncoder:
                 raise refusal(config, "some of its tokens attend to later ones")
         plan = self._processor.plan(MediaMetadata(Modality.IMAGE, *size), ProcessingOptions())
         item = MediaItem((Unit(b"", places[0], places[-1] + 1, len(places)),), plan.layout)
-        ours = slice_positions(mrope_positions([item] * has_mrope), 0, len(marks))
+        ours = slice_positions(mrope_positions([item] if has_mrope else []), 0, len(marks))
         theirs = given.get("position_ids")
         theirs = (
             np.arange(len(marks))

@@ -1,26 +1,16 @@
 """The family of every model that has none of its own."""
 
-from __future__ import annotations
-
 import functools
-import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from triptych.runners.execution.family import DecoderFamily
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.loading.checkpoint import Checkpoint
-from triptych.runners.loading.disk_cache import disk_cached
-from triptych.runners.loading.inquiry import ask, cache_kind
+from triptych.runners.loading.inquiry import ask_about_config
 from triptych.runners.loading.layout import NESTED_NAMES
 from triptych.runners.models.transformers_tier.architecture import describe
 from triptych.runners.models.transformers_tier.processor import TransformersProcessor
-
-if TYPE_CHECKING:
-    from triptych.runners.layers.decoder import DecoderLayers
-    from triptych.runners.layers.model_state import ModelState
-    from triptych.runners.layers.tower import Encoder
-    from triptych.runners.layers.weight_loader import WeightLoader
 
 
 class TransformersModel(DecoderFamily):
@@ -38,6 +28,8 @@ class TransformersModel(DecoderFamily):
         ),
     )
     processor: TransformersProcessor | None
+    encoder_loader = "triptych.runners.models.transformers_tier.encoder:TransformersEncoder"
+    decoder_loader = "triptych.runners.models.transformers_tier.decoder:load_decoder"
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -47,26 +39,14 @@ class TransformersModel(DecoderFamily):
 
     @functools.cached_property
     def architecture(self) -> dict[str, Any]:
-        kind = f"{cache_kind(describe, 1)} {json.dumps(self.checkpoint.config)}"
-        return dict(disk_cached(kind, [], lambda: ask(describe, self.checkpoint.folder)))
+        return dict(ask_about_config(describe, 1, self.checkpoint))
 
     def read_decoder_config(self) -> DecoderConfig:
         """Only the sizes are filled in. The LM finds the rest by running the model once."""
-        text, sizes = self.config.get("text_config", self.config), self.architecture["sizes"]
+        text, sizes = self.text_config, self.architecture["sizes"]
         return DecoderConfig(
             "", intermediate=0, epsilon=0, rope={}, rotary_dim=0, raw=text, **sizes
         )
-
-    def load_decoder(self, weights: WeightLoader) -> tuple[DecoderLayers, ModelState]:
-        from triptych.runners.models.transformers_tier.decoder import load_decoder
-
-        return load_decoder(self, weights, self.decoder, self.architecture)
-
-    def load_encoder(self, weights: WeightLoader) -> Encoder:
-        from triptych.runners.models.transformers_tier.encoder import TransformersEncoder
-
-        assert self.processor
-        return TransformersEncoder(self, weights, self.processor, self.architecture)
 
     def linear_shapes(self) -> dict[str, tuple[int, ...]]:
         raise SetupError(f"adapters need a native family, and {self.model_type} has none")

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +37,24 @@ def refusing(config: Any, doing: str) -> Iterator[None]:
         raise refusal(
             config, f"{doing} failed: {type(error).__name__}: {one_line(error)}"
         ) from error
+
+
+class _ReachedError(Exception):
+    """Ends a forward pass early, and carries what a module was given."""
+
+
+def _stop(_: nn.Module, arguments: Any, options: dict[str, Any]) -> NoReturn:
+    raise _ReachedError(arguments, options)
+
+
+def run_until(model: Any, module: nn.Module, name: str, **inputs: Any) -> tuple[Any, ...]:
+    """Runs a model up to one of its modules, and returns that module's arguments and keywords."""
+    with module.register_forward_pre_hook(_stop, with_kwargs=True):
+        try:
+            model(**inputs, use_cache=False)
+        except _ReachedError as reached:
+            return reached.args
+    raise ValueError(f"it never calls its {name}")
 
 
 @contextlib.contextmanager

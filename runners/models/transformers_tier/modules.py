@@ -1,5 +1,6 @@
 """Stand-ins for transformers' linear modules and experts, which compute on our kernels."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -14,13 +15,9 @@ class LinearFactory:
     """Makes KernelLinear modules that share their buffers, and so belong to one thread."""
 
     def __init__(self, kernels: Kernels) -> None:
-        self.kernels, self._buffers = kernels, dict[tuple[str, int], Tensor]()
-
-    def _buffer(self, name: str, width: int) -> Tensor:
-        if (name, width) not in self._buffers:
-            rows = CPU_ROWS if self.kernels.device.type == "cpu" else GPU_ROWS
-            self._buffers[name, width] = self.kernels.buffer(rows, width)
-        return self._buffers[name, width]
+        self.kernels = kernels
+        rows = CPU_ROWS if kernels.device.type == "cpu" else GPU_ROWS
+        self._buffer = functools.cache(lambda name, width: kernels.buffer(rows, width))
 
     def __call__(self, projection: Projection) -> "KernelLinear":
         outputs, inputs = projection.weight.shape

@@ -11,13 +11,15 @@ from typing import Any
 import PIL.Image
 from PIL.Image import Image, Resampling
 
-from triptych.runners.interface import media
 from triptych.runners.interface.media import (
     MediaMetadata,
     MediaPlan,
+    MediaProcessor,
+    Modality,
     Pixels,
     ProcessingOptions,
     UnitData,
+    consecutive_units,
 )
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.loading.inquiry import one_line
@@ -33,7 +35,7 @@ PIXELS_PER_PATCH = 14 * 14  # Only an estimate, for the size of a batch.
 PLANNED_SIZES = 1024
 
 
-class TransformersProcessor(media.MediaProcessor):
+class TransformersProcessor(MediaProcessor):
     """A size is planned by processing a blank picture once. Encoders process the real ones."""
 
     options, typical_shape = ("max_pixels",), (224, 336, 3)
@@ -89,8 +91,8 @@ class TransformersProcessor(media.MediaProcessor):
         return own
 
     @property
-    def markers(self) -> Mapping[media.Modality, str]:  # type: ignore[override]
-        return {media.Modality.IMAGE: self._own.image_token} if self._can_load else {}
+    def markers(self) -> Mapping[Modality, str]:  # type: ignore[override]
+        return {Modality.IMAGE: self._own.image_token} if self._can_load else {}
 
     @property
     def placeholders(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -136,10 +138,13 @@ class TransformersProcessor(media.MediaProcessor):
         )
         size = min(width, LONGEST_RATIO * height), min(height, LONGEST_RATIO * width)
         text, rows, grid = self._expansion(size)
-        return MediaPlan(metadata.kind, size, text, media.consecutive_units(1, rows), grid)
+        return MediaPlan(metadata.kind, size, text, consecutive_units(1, rows), grid)
 
     def split_into_units(self, pictures: Iterable[Pixels], plan: MediaPlan) -> Iterator[UnitData]:
-        return processing.resized_units(pictures, plan, {"resample": Resampling.BICUBIC})
+        return (
+            processing.to_unit(processing.resize(picture, plan.size, Resampling.BICUBIC))
+            for picture in pictures
+        )
 
     def patches(self, shape: tuple[int, ...]) -> int:
         known = (

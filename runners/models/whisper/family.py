@@ -1,9 +1,5 @@
 """Whisper: the decoder attends to one window of sound, and its prompt says what to write."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from triptych.runners.execution.family import DecoderFamily
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.media import EncoderSpec
@@ -13,31 +9,23 @@ from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.models.whisper.processor import WhisperProcessor
 from triptych.runners.models.whisper.tokens import WhisperTokens
 
-if TYPE_CHECKING:
-    from triptych.runners.layers.model_state import ModelState
-    from triptych.runners.layers.tower import Encoder
-    from triptych.runners.layers.weight_loader import WeightLoader
-    from triptych.runners.layers.workspace import Sublayer
-
 
 class Whisper(DecoderFamily):
     tasks = (Task.TRANSCRIPTION, Task.REALTIME)
     encoder_prefixes = ("model.encoder.",)
     renames = ((r"^model\.decoder\.layer_norm\.", "model.decoder.norm."), ("^proj_out", "lm_head"))
+    encoder_loader = "triptych.runners.models.whisper.tower:load_encoder"
+    layer_loader = "triptych.runners.models.whisper.layers:whisper_layer"
+    state_loader = "triptych.runners.models.whisper.layers:WhisperState"
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        self.audio, self.special_tokens = WhisperProcessor(checkpoint), WhisperTokens(checkpoint)
+        self.audio, self.special_tokens = WhisperProcessor(self), WhisperTokens(checkpoint)
         self.logits_processor = self.special_tokens
 
     @property
     def encoder_spec(self) -> EncoderSpec:
         return self.audio
-
-    def load_encoder(self, weights: WeightLoader) -> Encoder:
-        from triptych.runners.layers.whisper_encoder import WhisperEncoder
-
-        return WhisperEncoder(self.config, self.audio.features, weights.at("model.encoder"))
 
     def read_decoder_config(self) -> DecoderConfig:
         c = self.config
@@ -57,13 +45,3 @@ class Whisper(DecoderFamily):
             "activation": c["activation_function"],
         }
         return DecoderConfig.read(like_llama, "model.decoder")
-
-    def load_layer(self, index: int, weights: WeightLoader) -> list[Sublayer]:
-        from triptych.runners.models.whisper.layers import whisper_layer
-
-        return whisper_layer(self.decoder, index, weights)
-
-    def model_state(self, weights: WeightLoader) -> ModelState:
-        from triptych.runners.models.whisper.layers import WhisperState
-
-        return WhisperState(self.decoder, weights, self.special_tokens)

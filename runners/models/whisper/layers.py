@@ -9,15 +9,15 @@ from triptych.runners.backends.paged_kv import split_pages
 from triptych.runners.interface.request_state import Requests, RequestState
 from triptych.runners.layers.attention import CrossAttention, SelfAttention
 from triptych.runners.layers.cross_attention_state import CrossAttentionState
-from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.layers.feed_forward import FeedForward
 from triptych.runners.layers.weight_loader import WeightLoader, activation_named
 from triptych.runners.layers.workspace import Sublayer, Workspace
 from triptych.runners.models.whisper.alignment import token_rows
-from triptych.runners.models.whisper.tokens import WhisperTokens
+from triptych.runners.models.whisper.family import Whisper
 
 
-def whisper_layer(config: DecoderConfig, index: int, weights: WeightLoader) -> list[Sublayer]:
+def whisper_layer(family: Whisper, index: int, weights: WeightLoader) -> list[Sublayer]:
+    config = family.decoder
     names = ("self_attn_layer_norm", "encoder_attn_layer_norm", "final_layer_norm")
     first, second, third = (weights.norm(name, config.hidden, config.epsilon) for name in names)
     cross_attention = CrossAttention(config, weights.at("encoder_attn"), second)
@@ -32,8 +32,10 @@ def whisper_layer(config: DecoderConfig, index: int, weights: WeightLoader) -> l
 class WhisperState(CrossAttentionState):
     """Adds learned position embeddings to the tokens, in place of RoPE; and times tokens."""
 
-    def __init__(self, config: DecoderConfig, weights: WeightLoader, tokens: WhisperTokens) -> None:
-        super().__init__(config, weights, config.layers, config.layers)
+    def __init__(self, family: Whisper, weights: WeightLoader) -> None:
+        config = family.decoder
+        tokens = family.special_tokens
+        super().__init__(family, weights, config.layers, config.layers)
         name = f"{config.prefix}.embed_positions.weight"
         self._positions = weights.float32(name, config.max_positions, config.hidden)
         half = range(config.layers // 2, config.layers)  # Whisper's default is all of their heads.

@@ -1,8 +1,7 @@
 """The windows of sound that Whisper's encoder takes as units."""
 
 from triptych.runners.interface.media import EncoderSpec
-from triptych.runners.loading.checkpoint import Checkpoint
-from triptych.runners.loading.model_config import full_config
+from triptych.runners.loading.layout import WeightLayout
 from triptych.runners.models.processing import whisper_features
 
 
@@ -11,13 +10,12 @@ class WhisperProcessor(EncoderSpec):
 
     version = "whisper 1"
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.config = full_config(checkpoint)
-        self.features = whisper_features(checkpoint)
+    def __init__(self, family: WeightLayout) -> None:
+        self.features = whisper_features(family.checkpoint)
         self.rate: int = self.features["sampling_rate"]
         self.samples: int = self.rate * self.features["chunk_length"]
-        self.rows: int = self.config["max_source_positions"]
+        self.rows: int = family.config["max_source_positions"]
         self.typical_shape = (self.samples, 2)
 
     def patches(self, shape: tuple[int, ...]) -> int:
-        return self.rows * (shape[1:] == (2,) and 0 < shape[0] <= self.samples)
+        return self.rows if shape[1:] == (2,) and 0 < shape[0] <= self.samples else 0
