@@ -6,7 +6,7 @@ from functools import partial
 
 from triptych.connectors.channels import ChannelConfig
 from triptych.connectors.ec import EcConnector
-from triptych.protos.v1.admin_pb2 import ClusterStatus, GatewayLoad, ModelStatus, ReplicaStatus
+from triptych.protos.v1.admin_pb2 import ClusterStatus, ModelStatus, ReplicaStatus
 from triptych.services.config.settings import Limits, Settings
 from triptych.services.config.topology import PoolId, PoolState, Role, Size
 from triptych.services.gateway.call import Calls
@@ -50,18 +50,6 @@ class Gateway:
         """Begins to add, upgrade and remove models, and takes on the gateway's own new limits."""
         self.models.follow(models, node)
         self.calls.intake.limits = limits
-
-    def load(self) -> GatewayLoad:
-        slots = self.models.all_slots()
-        versions = [version for slot in slots for version in slot.versions]
-        return GatewayLoad(
-            requests_running=sum(version.requests for version in versions),
-            buffered_bytes=self.calls.intake.bytes + sum(slot.admission.bytes for slot in slots),
-            ready=self.ready(),
-            old_requests=sum(version.requests for slot in slots for version in list(slot.old)),
-            units_pending=sum(len(version.coordinator) for version in versions),
-            units_queued=sum(version.coordinator.dispatcher.units for version in versions),
-        )
 
     def ready(self, slot: ModelSlot | None = None) -> bool:
         """Whether this model, or else any, has its pools ready, and no drain has begun. So one

@@ -41,7 +41,17 @@ class GatewayService(Service):
         return [INFERENCE, ADMIN]
 
     def load(self) -> GatewayLoad:
-        return self.gateway.load()
+        slots = self.gateway.models.all_slots()
+        versions = [version for slot in slots for version in slot.versions]
+        return GatewayLoad(
+            requests_running=sum(version.requests for version in versions),
+            buffered_bytes=self.gateway.calls.intake.bytes
+            + sum(slot.admission.bytes for slot in slots),
+            ready=self.gateway.ready(),
+            old_requests=sum(version.requests for slot in slots for version in list(slot.old)),
+            units_pending=sum(len(version.coordinator) for version in versions),
+            units_queued=sum(version.coordinator.dispatcher.units for version in versions),
+        )
 
     def measure(self, into: Measurements) -> None:
         slots = self.gateway.models.slots.items()

@@ -2,34 +2,27 @@
 
 import asyncio
 import contextlib
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from triptych.protos.internal import lm_pb2
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.runners.execution.family import DecoderFamily
 from triptych.runners.interface.sampling import SamplingParams
 from triptych.services.gateway.output.constraints import checked_grammar
 from triptych.services.gateway.output.grammar_validator import GrammarValidator
 from triptych.services.gateway.output.processor import OutputProcessor, token_logprobs
 from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.pipeline.generation import GenerationJob
-from triptych.services.gateway.pipeline.media_loader import MediaLoader
 from triptych.services.gateway.pipeline.response_stream import ResponseStream
-from triptych.services.gateway.prompt.builder import Prompt, PromptBuilder
-from triptych.services.gateway.request import validation
-from triptych.services.gateway.request.errors import invalid, too_long
+from triptych.services.gateway.prompt.builder import Prompt
+from triptych.services.gateway.request.errors import too_long
 from triptych.services.gateway.request.output_format import OutputFormat
 from triptych.services.gateway.request.suppression import Suppression
 from triptych.services.gateway.request.validation import ChatRequest
-from triptych.services.gateway.tasks.encode import encode_media
-from triptych.services.gateway.tasks.handler import TaskHandler
-from triptych.services.gateway.tasks.prepare import PreparedRequest, Preparer
+from triptych.services.gateway.tasks.prompts import PreparedRequest, PromptTask
 from triptych.services.gateway.tasks.resume import Resumer, ResumeToken
 from triptych.services.tokenizer.end_tokens import end_token_ids
-from triptych.services.tokenizer.tokenizer import Tokenizer
 
 RETURNED_ENTRY_BYTES = 128  # A returned prompt's token or logprob counts as so much of the request.
 
@@ -38,27 +31,14 @@ def count_choices(message: api.GenerateRequest) -> int:
     return max(1, message.sampling.n) * max(1, len(message.prompts))
 
 
-class GenerateTask(TaskHandler[DecoderFamily]):
-    """Answers Generate requests, and Tokenize and Encode, which share their first steps."""
-
+class GenerateTask(PromptTask):
     def open(self) -> None:
+        super().open()
         checkpoint = self.family.checkpoint
-        self.tokenizer = Tokenizer(checkpoint)
-        builder = PromptBuilder(self.family, self.tokenizer, self.settings.chat_template)
-        processor = self.family.processor
-        media = MediaLoader(processor, self.settings, self.pipeline) if processor else None
-        self._preparer = Preparer(self.settings, self.info, self.tokenizer, builder, media)
         self._grammar_validator = GrammarValidator(checkpoint, self.info.vocabulary_size)
         self._end_tokens = frozenset(end_token_ids(checkpoint, self.tokenizer))
         self._suppression = Suppression(checkpoint, self.info.vocabulary_size)
         self._resumer = Resumer(self.info, self._end_tokens)
-        # This is the config as transformers would save it now.
-        self.tokenizer_config = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            **checkpoint.read_json("tokenizer_config.json"),
-            **self.tokenizer.named_tokens,
-            "chat_template": builder.chat_format.source or None,
-        }
 
     async def generate(
         self, message: api.GenerateRequest, ctx: RequestContext
@@ -78,13 +58,6 @@ class GenerateTask(TaskHandler[DecoderFamily]):
             )
             self.pipeline.metrics.resumes.inc()
         return self._start(prepared, jobs, outputs, ctx)
-
-    async def _prepare(self, message: api.GenerateRequest, ctx: RequestContext) -> PreparedRequest:
-        """Validates a request, and writes its prompts."""
-        request = validation.validate(message, self.info, self.settings)
-        ctx.timeline.request_id = message.request_id or ctx.timeline.request_id
-        context_length = await self.pipeline.peers.wait_for_context_length()
-        return await self._preparer.prepare(message, request, context_length, ctx)
 
     async def _build(
         self, message: api.GenerateRequest, prepared: PreparedRequest, resumed: ResumeToken | None
@@ -192,7 +165,7 @@ class GenerateTask(TaskHandler[DecoderFamily]):
         names = list(request.conversation.allowed_tools)
         return replace(
             prepared.prompts[0].output_format,
-            tool_call_syntax=self._preparer.builder.chat_format.tool_call_syntax if names else None,
+            tool_call_syntax=self._builder.chat_format.tool_call_syntax if names else None,
             tool_names=names,
             text_or_calls=request.must_call or request.constraint is not None,
         )
@@ -229,38 +202,9 @@ class GenerateTask(TaskHandler[DecoderFamily]):
         for output in outputs:
             output.return_prompt(returned)
 
-    async def tokenize(
-        self, message: api.GenerateRequest, ctx: RequestContext
-    ) -> api.TokenizeResponse:
-        if message.prompts:
-            raise invalid("prompts", "only one prompt can be tokenized at a time")
-        if message.HasField("prompt") and not message.prompt.ByteSize():  # No model could take it.
-            adds = message.add_special_tokens or not message.HasField("add_special_tokens")
-            return api.TokenizeResponse(token_ids=self.tokenizer.encode("", adds))
-        prepared = await self._prepare(message, ctx)
-        return api.TokenizeResponse(token_ids=prepared.prompts[0].tokens)
-
-    async def detokenize(self, message: api.GenerateRequest, ctx: RequestContext) -> str:
-        """Returns the text of the prompt's token ids."""
-        validation.check_token_ids("tokens", message.prompt.token_ids, self.info)
-        return await asyncio.to_thread(self.tokenizer.decode, list(message.prompt.token_ids))
-
-    async def encode(self, message: api.EncodeRequest, ctx: RequestContext) -> api.EncodeResponse:
-        if not message.content or any(part.HasField("text") for part in message.content):
-            raise invalid("content", "must be one or more files, and no text")
-        parts = validation.media_parts("content", message.content, self.info)
-        files = await self._preparer.load_files(parts, message.media_options, math.inf, ctx)
-        for part, file in zip(parts, files, strict=True):
-            if len(file) > 1:
-                cause = f"a handle stands for one page, not {len(file)}; choose one with `pages`"
-                raise invalid(part.field, cause)
-        media = [page for [page] in files]
-        return await encode_media(media, message.return_embeddings, self.pipeline, ctx)
-
     async def close(self) -> None:
         self._grammar_validator.close()
-        if self._preparer.media:
-            await self._preparer.media.close()
+        await super().close()
 
 
 def _bill(prepared: PreparedRequest, ctx: RequestContext) -> None:

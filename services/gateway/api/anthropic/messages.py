@@ -6,8 +6,7 @@ from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.gateway.api.anthropic.request import MessagesBody
 from triptych.services.gateway.api.http.blocks import Block, Blocks
 from triptych.services.gateway.api.http.bodies import Json
-from triptych.services.gateway.api.http.events import named_event
-from triptych.services.gateway.api.http.exchange import Exchange, GenerationExchange
+from triptych.services.gateway.api.http.exchange import Exchange, GenerationExchange, named_event
 from triptych.services.gateway.request.errors import RequestError
 from triptych.services.gateway.tasks.registry import TOKENIZE
 

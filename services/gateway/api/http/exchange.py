@@ -1,18 +1,28 @@
 """A route's request and its answer, apart from the connection that carries them."""
 
+import json
 from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar
 
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.gateway.api.http.bodies import Json, TolerantBody
-from triptych.services.gateway.api.http.events import END_OF_STREAM, sse_event
 from triptych.services.gateway.call import Call
 from triptych.services.gateway.pipeline.response_stream import ResponseStream
 from triptych.services.gateway.request.errors import RequestError
 from triptych.services.gateway.tasks.registry import GENERATE_STREAM, TaskEntry
 
+END_OF_STREAM = b"data: [DONE]\n\n"
 # Sends some events, and is told whether more will follow.
 SendEvents = Callable[[bytes, bool], Awaitable[None]]
+
+
+def sse_event(body: Json) -> bytes:
+    return b"data: %b\n\n" % json.dumps(body, separators=(",", ":")).encode()
+
+
+def named_event(body: Json) -> bytes:
+    """An event that repeats its type as its name, as the Responses and Messages APIs have them."""
+    return b"event: %b\n%b" % (body["type"].encode(), sse_event(body))
 
 
 def error_body(status: int, message: str, param: str = "", code: str | None = None) -> Json:

@@ -7,8 +7,7 @@ from json.encoder import encode_basestring_ascii
 
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.gateway.api.http.bodies import Json
-from triptych.services.gateway.api.http.events import END_OF_STREAM, sse_event
-from triptych.services.gateway.api.http.exchange import GenerationExchange
+from triptych.services.gateway.api.http.exchange import END_OF_STREAM, GenerationExchange, sse_event
 from triptych.services.gateway.api.openai.request import CompletionBody, TextBody
 
 FINISH_REASONS = {

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.gateway.api.http.blocks import Block, Blocks, Change
 from triptych.services.gateway.api.http.bodies import Json
-from triptych.services.gateway.api.http.events import named_event
-from triptych.services.gateway.api.http.exchange import GenerationExchange
+from triptych.services.gateway.api.http.exchange import GenerationExchange, named_event
 from triptych.services.gateway.api.openai.responses_request import ResponsesBody
 from triptych.services.gateway.api.openai.responses_tools import custom_input
 from triptych.services.gateway.request.errors import RequestError

@@ -6,8 +6,12 @@ from typing import Literal
 
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.gateway.api.http.bodies import CommonBody, Int64, Json
-from triptych.services.gateway.api.http.events import END_OF_STREAM, sse_event
-from triptych.services.gateway.api.http.exchange import Exchange, SendEvents
+from triptych.services.gateway.api.http.exchange import (
+    END_OF_STREAM,
+    Exchange,
+    SendEvents,
+    sse_event,
+)
 from triptych.services.gateway.request.errors import invalid
 from triptych.services.gateway.tasks.registry import TRANSCRIBE_STREAM
 from triptych.services.gateway.tasks.transcribe import Transcriber

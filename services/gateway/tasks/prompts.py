@@ -1,17 +1,21 @@
-"""Turns a validated request into prompts: loads its files, renders it, and tokenizes it."""
+"""Turns a request's messages and files into prompts."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.services.config.settings import Settings
+from triptych.runners.execution.family import DecoderFamily
 from triptych.services.gateway.media.options import read_options, read_page_options
 from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.pipeline.media_loader import LoadedMedia, MediaLoader
 from triptych.services.gateway.prompt.builder import Page, Prompt, PromptBuilder
+from triptych.services.gateway.request import validation
 from triptych.services.gateway.request.errors import invalid, too_long
 from triptych.services.gateway.request.validation import ChatRequest, MediaPart
+from triptych.services.gateway.tasks.encode import encode_media
+from triptych.services.gateway.tasks.handler import TaskHandler
 from triptych.services.tokenizer.tokenizer import Tokenizer
 
 # A prompt this small is built on the event loop, in less time than a thread would take to start it.
@@ -28,25 +32,66 @@ class PreparedRequest:
     context_length: int
 
 
-@dataclass(frozen=True)
-class Preparer:
-    """Prepares the requests of one version of a model."""
+class PromptTask(TaskHandler[DecoderFamily]):
+    """Answers the requests that end before generation begins: Tokenize and Encode."""
 
-    settings: Settings
-    info: api.ModelInfo
-    tokenizer: Tokenizer
-    builder: PromptBuilder
-    media: MediaLoader | None  # None if the model takes only text.
+    def open(self) -> None:
+        self.tokenizer = Tokenizer(self.family.checkpoint)
+        self._builder = PromptBuilder(self.family, self.tokenizer, self.settings.chat_template)
+        processor = self.family.processor
+        self._media = MediaLoader(processor, self.settings, self.pipeline) if processor else None
+        # This is the config as transformers would save it now.
+        self.tokenizer_config = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            **self.family.checkpoint.read_json("tokenizer_config.json"),
+            **self.tokenizer.named_tokens,
+            "chat_template": self._builder.chat_format.source or None,
+        }
 
-    async def prepare(
-        self, message: api.GenerateRequest, request: ChatRequest, limit: int, ctx: RequestContext
-    ) -> PreparedRequest:
-        """`request` is the validated `message`, and `limit` the context length to fit."""
+    async def tokenize(
+        self, message: api.GenerateRequest, ctx: RequestContext
+    ) -> api.TokenizeResponse:
+        if message.prompts:
+            raise invalid("prompts", "only one prompt can be tokenized at a time")
+        if message.HasField("prompt") and not message.prompt.ByteSize():  # No model could take it.
+            adds = message.add_special_tokens or not message.HasField("add_special_tokens")
+            return api.TokenizeResponse(token_ids=self.tokenizer.encode("", adds))
+        prepared = await self._prepare(message, ctx)
+        return api.TokenizeResponse(token_ids=prepared.prompts[0].tokens)
+
+    async def detokenize(self, message: api.GenerateRequest, ctx: RequestContext) -> str:
+        """Returns the text of the prompt's token ids."""
+        validation.check_token_ids("tokens", message.prompt.token_ids, self.info)
+        return await asyncio.to_thread(self.tokenizer.decode, list(message.prompt.token_ids))
+
+    async def encode(self, message: api.EncodeRequest, ctx: RequestContext) -> api.EncodeResponse:
+        if not message.content or any(part.HasField("text") for part in message.content):
+            raise invalid("content", "must be one or more files, and no text")
+        parts = validation.media_parts("content", message.content, self.info)
+        files = await self._load_files(parts, message.media_options, math.inf, ctx)
+        for part, file in zip(parts, files, strict=True):
+            if len(file) > 1:
+                cause = f"a handle stands for one page, not {len(file)}; choose one with `pages`"
+                raise invalid(part.field, cause)
+        media = [page for [page] in files]
+        return await encode_media(media, message.return_embeddings, self.pipeline, ctx)
+
+    async def close(self) -> None:
+        if self._media:
+            await self._media.close()
+
+    async def _prepare(self, message: api.GenerateRequest, ctx: RequestContext) -> PreparedRequest:
+        """Validates a request, loads its files, and writes its prompts."""
+        request = validation.validate(message, self.info, self.settings)
+        ctx.timeline.request_id = message.request_id or ctx.timeline.request_id
+        limit = await self.pipeline.peers.wait_for_context_length()
         if message.prompt_files and not (
-            request.parse_special_tokens and self.builder.is_templated(message.prompt.text)
+            request.parse_special_tokens and self._builder.is_templated(message.prompt.text)
         ):
             request = replace(request, raw_prompts=())
-        files = await self.load_files(request.conversation.files, message.media_options, limit, ctx)
+        files = await self._load_files(
+            request.conversation.files, message.media_options, limit, ctx
+        )
         if not files and message.ByteSize() < SMALL_REQUEST_BYTES:
             prompts = self._write_prompts(request, files, limit)
         else:
@@ -58,16 +103,16 @@ class Preparer:
             prompts = [_truncated(prompt, kept) for prompt in prompts]
         return PreparedRequest(request, prompts, files, limit)
 
-    async def load_files(
+    async def _load_files(
         self, parts: Sequence[MediaPart], given: api.MediaOptions, limit: float, ctx: RequestContext
     ) -> Files:
         """Loads a request's files, which together may take up to `limit` tokens."""
         if not parts and not given.ByteSize():
             return []
         options = read_options(given, self.info.media_options, self.settings)
-        if not self.media:
+        if not self._media:
             raise invalid("media_options", f"{self.info.name} takes only text")
-        return await self.media.load(parts, options, read_page_options(given), limit, ctx)
+        return await self._media.load(parts, options, read_page_options(given), limit, ctx)
 
     def _write_prompts(self, request: ChatRequest, files: Files, limit: int) -> list[Prompt]:
         """Text that is sure to exceed `limit` tokens is refused without being tokenized."""
@@ -80,7 +125,7 @@ class Preparer:
         if files:
             chat = chat.with_pages([len(file) for file in files])
         pages = [page for file in paged for page in file]
-        return [self.builder.write(chat, pages, request.add_special_tokens)]
+        return [self._builder.write(chat, pages, request.add_special_tokens)]
 
     def _write_raw(
         self,
@@ -94,11 +139,11 @@ class Preparer:
         most = limit * self.tokenizer.longest_token
         if len(raw) > most and not request.truncate_prompt_tokens:
             raise too_long(f"{len(raw)} characters", limit)
-        prompt = self.builder.write_raw(
+        prompt = self._builder.write_raw(
             raw[-most:], request.add_special_tokens, request.parse_special_tokens, files
         )
         # A tokenizer may have special tokens that the model lacks, or has only for files.
-        placeholders = self.builder.placeholder_ids if prompt.items else ()
+        placeholders = self._builder.placeholder_ids if prompt.items else ()
         for token in set(prompt.tokens):
             if token >= self.info.vocabulary_size and token not in placeholders:
                 name = self.tokenizer.decode([token])
