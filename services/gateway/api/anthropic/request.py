@@ -126,8 +126,9 @@ class CountBody(TolerantBody):
         """The last message that sets an effort overrides the body's."""
         if self.thinking and self.thinking.type == "disabled":
             return "none"
-        efforts = (each.output_config.effort for each in (*reversed(self.messages), self))
-        return next(filter(None, efforts), "medium" if self.thinking else "")
+        efforts = (message.output_config.effort for message in reversed(self.messages))
+        effort = next(filter(None, efforts), self.output_config.effort)
+        return effort or ("medium" if self.thinking else "")
 
     def _messages(self) -> list[api.Message]:
         system = []
