@@ -5,7 +5,7 @@ MODEL ?= HuggingFaceTB/SmolVLM-256M-Instruct
 PROTOS := $(patsubst %,deploy/pkg/triptych/%,$(wildcard protos/*/*.proto))
 STUBS ?= deploy/pkg
 
-.PHONY: install demo test test-slow test-clients test-ray-up test-image test-gpu test-neuron bench-gpu chaos lint protos check-protos lock
+.PHONY: install demo test test-promises test-slow test-clients test-ray-up test-image test-gpu test-neuron bench-gpu chaos lint protos check-protos lock
 
 install: .venv/project.stamp
 
@@ -27,8 +27,15 @@ install: .venv/project.stamp
 demo: install
 	$(BIN)/triptych demo $(MODEL)
 
+# Clusters spend much of their time waiting, so there is one worker more than there are cores.
+WORKERS ?= $(shell $(PYTHON) -c "import os; print(min(8, os.cpu_count() + 1))")
+PARALLEL_PYTEST = $(BIN)/pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
+
 test: install
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(PARALLEL_PYTEST) $(PYTEST_ARGS)
+
+test-promises: install
+	$(PARALLEL_PYTEST) -m promise $(PYTEST_ARGS)
 
 test-slow: install
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)
