@@ -16,7 +16,7 @@ from triptych.runners.interface.scheduler_output import SchedulerOutput
 from triptych.services.lm.events import Event, PagesComputed, PagesReserved
 from triptych.services.lm.scheduler import Scheduler
 from triptych.services.lm.sequence import Sequence
-from triptych.services.lm.step_stats import StepStats
+from triptych.services.lm.step_stats import StepSize, StepStats, step_size
 
 Events = list[tuple[Sequence, Event]]
 
@@ -29,7 +29,8 @@ class Step(NamedTuple):
 
     scheduled: SchedulerOutput
     output: ModelOutput
-    prefilling: tuple[Sequence, ...] = ()
+    size: StepSize
+    prefilling: list[Sequence]
 
 
 class Engine:
@@ -81,9 +82,9 @@ class Engine:
             if not self.commands:
                 return None
         sequences = map(self.scheduler.sequences.__getitem__, scheduled.positions)
-        prefilling = tuple([each for each in sequences if len(each.tokens) == each.prompt_length])
+        prefilling = [each for each in sequences if len(each.tokens) == each.prompt_length]
         self._started = self._now()
-        self.in_flight = Step(scheduled, self.runner.execute(scheduled), prefilling)
+        self.in_flight = self._execute(scheduled, prefilling)
         return self.in_flight
 
     def end_step(self) -> None:
@@ -95,7 +96,7 @@ class Engine:
         self.scheduler.commit(step.scheduled, step.output)
         seconds = self._now() - self._started
         self._started += seconds
-        self.stats.add(step.scheduled, step.output, seconds)
+        self.stats.add(step.scheduled, step.size, seconds)
         self.scheduler.quick_prefill_tokens = self.stats.quick_prefill_tokens
         for sequence in step.prefilling:
             sequence.prefill_seconds += seconds
@@ -108,7 +109,11 @@ class Engine:
         if scheduled is None:
             return None
         self.runner.update(scheduled)
-        return Step(scheduled, self.runner.execute(scheduled))
+        return self._execute(scheduled, prefilling=[])
+
+    def _execute(self, scheduled: SchedulerOutput, prefilling: list[Sequence]) -> Step:
+        output = self.runner.execute(scheduled)
+        return Step(scheduled, output, step_size(scheduled, output), prefilling)
 
     def _submit(self, command: Callable[[], None]) -> None:
         self.commands.append(command)

@@ -94,8 +94,8 @@ class Scheduler:
         for sequence, count in plan.items():
             start = sequence.num_computed_tokens
             self._next.positions[sequence.id] = range(start, start + count)
-            if sequence.request.is_kv_producer:
-                self._announce_pages(sequence)
+            if sequence.request.is_kv_producer and self._may_hand_off_early(sequence):
+                self._announce_pages(sequence, complete=False)
         self._next.embeddings = self._media.pinned_embeddings(plan)
         self._add_drafts()
         return self._hand_over()
@@ -161,7 +161,8 @@ class Scheduler:
             if is_last:
                 self.remove(sequence)
             elif sequence.request.is_kv_producer:
-                self._hand_off(sequence)
+                self.running.remove(sequence)
+                self._announce_pages(sequence, complete=True)
         elif result is not None:
             by_grammar = isinstance(result, GrammarError)
             self.remove(sequence, events.SequenceFailed(str(result), by_grammar))
@@ -199,19 +200,15 @@ class Scheduler:
             self._append(sequence, token)
         return self.cache.settle_drafts(sequence, positions.stop - rejected, rejected)
 
-    def _hand_off(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
-        pages = [page for _, page in self.cache.handoff_pages(sequence)]
-        self.outbox.append((sequence, events.PagesComputed(pages, complete=True)))
+    def _may_hand_off_early(self, sequence: Sequence) -> bool:
+        """Whether decode may read the blocks of earlier steps while prefill computes. It waits for
+        all of a prompt's embeddings, so that it holds no blocks while encoders work."""
+        reaches_decode = sequence.length + 1 < sequence.request.max_length
+        return reaches_decode and not self._media.is_awaited_by(sequence)
 
-    def _announce_pages(self, sequence: Sequence) -> None:
-        """Lets decode read the blocks of earlier steps while this one computes. It waits until all
-        of a prompt's embeddings are here, so that decode holds no blocks while encoders work."""
-        hands_off = sequence.length + 1 < sequence.request.max_length
-        if hands_off and not self._media.is_awaited_by(sequence):
-            blocks = sequence.num_computed_tokens // BLOCK_TOKENS
-            pages = [page for _, page in self.cache.handoff_pages(sequence, before=blocks)]
-            self.outbox.append((sequence, events.PagesComputed(pages, complete=False)))
+    def _announce_pages(self, sequence: Sequence, complete: bool) -> None:
+        pages = [page for _, page in self.cache.handoff_pages(sequence, only_computed=not complete)]
+        self.outbox.append((sequence, events.PagesComputed(pages, complete)))
 
     def _continuing(self, scheduled: SchedulerOutput) -> list[Sequence]:
         """The sequences that sample in a step, and need only that token to decode in the next."""
@@ -225,7 +222,7 @@ class Scheduler:
 
     def _only_decodes_follow(self, scheduled: SchedulerOutput) -> bool:
         others = (sequence for sequence in self.running if sequence.id not in scheduled.positions)
-        if any(map(self._runnable, others)):
+        if any(map(self._media.ready_tokens, others)):
             return False
         return len(self._continuing(scheduled)) == len(scheduled.positions)
 
@@ -306,24 +303,20 @@ class Scheduler:
         self.cache.admit(sequence)
         self._next.new_requests[sequence.id] = sequence.to_new_request()
         max_prefill = sequence.request.max_local_prefill
-        has_units = self._media.has_unread_units(sequence)
         if sequence.request.is_kv_consumer:
-            blocks = sequence.num_computed_tokens // BLOCK_TOKENS
-            cached = self.cache.handoff_pages(sequence, before=blocks)
+            cached = self.cache.handoff_pages(sequence, only_computed=True)
             targets = self.cache.handoff_pages(sequence)
             self.outbox.append((sequence, events.PagesReserved(targets, len(cached))))
-        elif max_prefill is not None and (sequence.remaining > max_prefill or has_units):
+        elif max_prefill is not None and (
+            sequence.remaining > max_prefill or self._media.has_unread_units(sequence)
+        ):
             self.remove(sequence, events.PrefillRefused())
-        elif has_units:
+        elif sequence.request.items:
             self._request_embeddings()
 
     def _request_embeddings(self) -> None:
         for sequence, units in self._media.pin_ahead(self.running):
             self.outbox.append((sequence, events.EmbeddingsNeeded(units)))
-
-    def _runnable(self, sequence: Sequence) -> int:
-        """How many of a sequence's tokens could be computed now."""
-        return 0 if sequence.waiting_for_remote_kv else self._media.ready_tokens(sequence)
 
     def _plan(self) -> Plan:
         plan: Plan = {}
@@ -332,7 +325,7 @@ class Scheduler:
         for sequence in self.running:
             if sequence.is_decoding:
                 plan[sequence] = 1
-            elif runnable := self._runnable(sequence):
+            elif runnable := self._media.ready_tokens(sequence):
                 block_hash = sequence.next_block_hash
                 # A block that an older sequence is computing will be cached after this step.
                 if block_hash in in_progress:

@@ -50,8 +50,7 @@ class StepStats:
         self.quick_prefill_tokens = 0  # At the last prefill's pace.
         self.times = StepTimes()
 
-    def add(self, scheduled: SchedulerOutput, output: ModelOutput, seconds: float) -> None:
-        size = step_size(scheduled, output)
+    def add(self, scheduled: SchedulerOutput, size: StepSize, seconds: float) -> None:
         rows = size.rows - _draft_rows(scheduled)
         decodes = list(map(len, scheduled.positions.values())).count(1) + len(scheduled.drafts)
         self.prefill_seconds += seconds * (1 - decodes / rows)

@@ -61,17 +61,17 @@ class EncoderCache:
         return bool(sequence.cache.units)
 
     def ready_tokens(self, sequence: Sequence) -> int:
-        """How many tokens a sequence can compute before it meets a unit that is not here."""
+        """How many tokens a sequence can compute now, before it meets a unit that is not here."""
         for index, unit in enumerate(sequence.cache.units):
             if self._cross_attention:
                 return 0
             if index == sequence.cache.num_pinned or unit.mm_hash not in self.embeddings:
                 return max(0, unit.start - sequence.num_computed_tokens)
-        return sequence.remaining
+        return 0 if sequence.waiting_for_remote_kv else sequence.remaining
 
     def is_awaited_by(self, sequence: Sequence) -> bool:
         """Whether a sequence lacks any embedding that its tokens need."""
-        return self.ready_tokens(sequence) < sequence.remaining
+        return self.has_unread_units(sequence) and self.ready_tokens(sequence) < sequence.remaining
 
     def stalled(self, sequences: Iterable[Sequence]) -> list[Sequence]:
         return [each for each in sequences if each.cache.units and self.is_awaited_by(each)]

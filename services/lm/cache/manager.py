@@ -5,7 +5,7 @@ from collections.abc import Collection
 from operator import itemgetter
 
 from triptych.runners.interface.kv_cache import KvCacheConfig
-from triptych.runners.interface.request import BLOCK_TOKENS, NO_END, Unit
+from triptych.runners.interface.request import BLOCK_TOKENS, Unit
 from triptych.runners.interface.scheduler_output import SchedulerOutput
 from triptych.services.lm.cache.attention import (
     CrossAttentionManager,
@@ -120,7 +120,6 @@ class CacheManager:
         return min([manager.room(sequence) for manager in self.managers])
 
     def next_stop(self, sequence: Sequence, position: int) -> int:
-        """See KvManager.next_stop."""
         return min([manager.next_stop(sequence, position) for manager in self.managers])
 
     def allocate_drafts(self, sequence: Sequence, count: int) -> int:
@@ -148,16 +147,16 @@ class CacheManager:
         sequence.num_computed_tokens = tokens
         self.encoder_cache.release(sequence)
 
-    def handoff_pages(self, sequence: Sequence, before: int = NO_END + 1) -> list[Page]:
+    def handoff_pages(self, sequence: Sequence, only_computed: bool = False) -> list[Page]:
         """What a hand-off moves of a prompt, in the order in which prefill completes it; or only
-        what is final before the prompt's block with the index `before`."""
+        the leading part of that which the computed tokens have filled."""
         tokens = sequence.prompt_length - (1 if sequence.request.is_kv_consumer else 0)
         pages = [
             (index, (place, block))
             for place, pool in enumerate(self._page_pools)
             for manager in self._by_pool[pool]
             for index, block in manager.handoff_pages(sequence, tokens)
-            if index < before
+            if not only_computed or index < sequence.num_computed_tokens // BLOCK_TOKENS
         ]
         return [page for _, page in sorted(pages, key=itemgetter(0))]
 

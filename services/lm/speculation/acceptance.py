@@ -7,7 +7,8 @@ from triptych.services.lm.speculation.drafters import Draft
 
 Kind = tuple[str, bool, int]  # A drafter, whether sampling is greedy, and a class of match lengths.
 
-PRIOR_WEIGHT, MEMORY = 4, 128  # In observed tokens.
+PRIOR_WEIGHT = 4  # Both in observed tokens.
+MEMORY = 128
 
 
 def _kind(drafter: str, greedy: bool, matched: int) -> Kind:

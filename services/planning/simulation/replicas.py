@@ -17,7 +17,6 @@ from triptych.services.lm.cache.manager import CacheManager
 from triptych.services.lm.engine import Engine, Events
 from triptych.services.lm.scheduler import Scheduler, SchedulerConfig
 from triptych.services.lm.sequence import Sequence
-from triptych.services.lm.step_stats import step_size
 from triptych.services.planning.costs import EncoderCosts, LmCosts
 from triptych.services.planning.simulation.clock import Job, SharedDevice
 from triptych.services.replica.devices import MIN_EMBEDDING_ROWS
@@ -119,11 +118,10 @@ class SimulatedLm(PeerLoad):
         if step is None:
             self._busy = False
             return
-        size = step_size(step.scheduled, step.output)
-        seconds = float(self._costs.seconds(*size))
+        seconds = float(self._costs.seconds(*step.size))
         self._seconds += seconds
         sequences = [self.scheduler.sequences[id_] for id_ in step.scheduled.positions]
-        only_decodes = size.rows == size.sampled_rows == len(sequences)
+        only_decodes = step.size.rows == step.size.sampled_rows == len(sequences)
         self._repeats = self._safe_repeats(sequences) if only_decodes else 0
         job = Job(seconds * (1 + self._repeats), False, partial(self._end_step, sequences))
         self._run = (job, seconds) if self._repeats else None
