@@ -120,7 +120,7 @@ def run(
     from triptych.services.cluster import preflight
     from triptych.services.replica.launcher import LocalLauncher
     from triptych.services.runtime.directory import ClusterDirectory
-    from triptych.services.runtime.keys import require_key, require_token
+    from triptych.services.runtime.keys import API_KEY, CLUSTER_TOKEN, require_key
 
     if config and not model:
         del context.params["model"]
@@ -132,7 +132,7 @@ def run(
         raise SetupError("--with-encoder is for the prefill and lm roles")
     if bool(peer) != (role is Role.GATEWAY):
         raise SetupError("a gateway, and only a gateway, needs --peer")
-    (require_key if role is Role.GATEWAY else require_token)(chosen)
+    require_key(chosen, API_KEY if role is Role.GATEWAY else CLUSTER_TOKEN)
     own = Pool(role=role, with_encoder=with_encoder, device=device, tensor_parallel=tensor_parallel)
     pools = {PoolId("", role.value): own}
     served = preflight.resolve_model(chosen.models[0], device).with_pools(pools)

@@ -54,6 +54,8 @@ def complete_config(
     """
     require_key(config)
     check_connections(config)
+    # Without `models`, the shared pools and the flags can be meant for only one model.
+    is_alone = not any(model.key for model in config.models)
     models = []
     shared_roles = [Role.GATEWAY]
     for written in config.models:
@@ -64,10 +66,11 @@ def complete_config(
                 pools = _default_pools(family, topology, encoders, device, tensor_parallel)
                 model = model.with_pools({PoolId(model.key, p.role.value): p for p in pools})
             check_pools(model, family)
-            _check_stages(family, model.pools)
-        if not config.models[-1].key:  # All that the file and the flags ask is of this model.
-            _check_stages(family, config.pools | model.pools)
-            _check_encoders_flag(model, family, topology, encoders)
+            _check_stages(family, config.pools | model.pools if is_alone else model.pools)
+        if is_alone and encoders != 1 and PoolId(model.key, Role.ENCODER) not in model.pools:
+            cause = f"{topology} has no encoder pool"
+            cause = cause if family.encoder_spec else "this model is text-only"
+            raise SetupError(f"--encoders {encoders} cannot be honoured: {cause}")
         if stores_embeddings(config, family):
             shared_roles.append(Role.STORE)
         models.append(_with_budget_as_bound(model))
@@ -101,16 +104,6 @@ def _default_pools(
                 own["device"] = Device.CPU
         placed.append(pool.model_copy(update=own))
     return placed
-
-
-def _check_encoders_flag(
-    model: ModelConfig, family: ModelFamily, topology: Topology, encoders: int
-) -> None:
-    if encoders != 1 and PoolId(model.key, Role.ENCODER) not in model.pools:
-        cause = "this model is text-only"
-        if family.encoder_spec:
-            cause = f"{topology} has no encoder pool"
-        raise SetupError(f"--encoders {encoders} cannot be honoured: {cause}")
 
 
 def _sharing_gpus(models: list[ModelConfig], given: Collection[PoolId]) -> list[ModelConfig]:

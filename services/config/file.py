@@ -42,29 +42,23 @@ def read_config(path: Path, overrides: Mapping[str, object] | None = None) -> Cl
         raise SetupError(f"{path}{line}: {error}") from None
 
 
-def _resolve_paths(folder: Path, fields: dict[str, Any]) -> dict[str, Any]:
-    """Makes each path that starts with a dot relative to the config's folder."""
-    resolved: dict[str, Any] = _resolve_sources(folder, fields)
-    if isinstance(models := fields.get("models"), dict):
-        resolved["models"] = {key: _resolve_sources(folder, own) for key, own in models.items()}
+def _resolve_paths(folder: Path, fields: Any) -> Any:
+    """Makes the paths that start with a dot relative to the config's folder, in a config, an entry
+    of `models`, or one source of a model or an adapter."""
+    if isinstance(fields, str):
+        return str((folder / fields).resolve()) if fields.startswith(".") else fields
+    if not isinstance(fields, dict):
+        return fields
+    resolved = dict(fields)
+    if isinstance(source := fields.get("model"), str):
+        resolved["model"] = _resolve_paths(folder, source)
+    for key in ("models", "adapters"):
+        if isinstance(entries := fields.get(key), dict):
+            resolved[key] = {name: _resolve_paths(folder, each) for name, each in entries.items()}
     if isinstance(tls := fields.get("cluster_tls"), dict):
         for name, file in tls.items():
             if isinstance(file, str) and file.startswith("."):
                 tls[name] = str(folder / file)
-    return resolved
-
-
-def _resolve_sources(folder: Path, model: Any) -> Any:
-    """Resolves a model's and its adapters' sources that start with a dot."""
-    if isinstance(model, str):
-        return str((folder / model).resolve()) if model.startswith(".") else model
-    if not isinstance(model, dict):
-        return model
-    resolved = dict(model)
-    if isinstance(source := model.get("model"), str):
-        resolved["model"] = _resolve_sources(folder, source)
-    if isinstance(adapters := model.get("adapters"), dict):
-        resolved["adapters"] = {k: _resolve_sources(folder, v) for k, v in adapters.items()}
     return resolved
 
 

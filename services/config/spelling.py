@@ -74,8 +74,7 @@ def _with_inherited(own: object, top_level: dict[str, Any]) -> object:
 
 def spell(config: ClusterConfig, exclude_none: bool = False) -> dict[str, Any]:
     """Returns JSON values that `parse_config` turns back into this config."""
-    top_level = config.fields_of(ClusterSettings)
-    top_level["pools"] = _by_name(config.shared_pools)
+    top_level = config.fields_of(ClusterSettings) | {"pools": _by_name(config.shared_pools)}
     models = {}
     for model in config.models:
         fields = model.fields_of(ModelSettings)

@@ -28,10 +28,6 @@ def require_key(settings: ClusterSettings, variable: str = API_KEY) -> None:
         )
 
 
-def require_token(settings: ClusterSettings) -> None:
-    require_key(settings, CLUSTER_TOKEN)
-
-
 def _listed(variable: str) -> tuple[str, ...]:
     return tuple(os.environ.get(variable, "").replace(",", " ").split())
 

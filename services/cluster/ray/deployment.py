@@ -8,10 +8,9 @@ from typing import Any
 import ray
 
 from triptych.services.cluster.ray.launcher import connect
-from triptych.services.cluster.ray.named_replica import find_actor, replica_names
+from triptych.services.cluster.ray.named_replica import check_same_trust, find_actor, replica_names
 from triptych.services.cluster.ray.placement import this_node
 from triptych.services.cluster.ray.supervisor import Supervisor, take_down
-from triptych.services.cluster.ray.trust import check_same_trust
 from triptych.services.cluster.release import Release
 from triptych.services.replica.launcher import UPDATING, ClusterProgress
 from triptych.services.runtime.logs import configure_logging

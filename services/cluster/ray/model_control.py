@@ -52,8 +52,7 @@ class ModelControl:
         """Switches, starts and retires the model's replicas, and returns its pools' sizes."""
         model = release.models.get(self._key)
         if not model:
-            views = self._views(release)
-            self._retire(next_step(views, pools={}, sizes={}).retire)
+            self._retire(next_step(self._views(release), pools={}, sizes={}).retire)
             return {}
         sizes = self._sizes(release, model.config, pins)
         self._switch_roles(release, model.config, sizes)

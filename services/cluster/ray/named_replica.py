@@ -9,9 +9,11 @@ from typing import Any
 
 import ray
 
+from triptych.runners.interface.errors import SetupError
 from triptych.services.cluster.ray.ranks import remove_placement_group
-from triptych.services.cluster.release import Release
+from triptych.services.cluster.release import Release, trust_id
 from triptych.services.cluster.rollout import OTHER_RELEASE, ReplicaView
+from triptych.services.config.schema import ClusterConfig
 from triptych.services.config.topology import PoolId, Role
 
 # An actor's name is replica/POOL/ROLE/REVISION/COMPATIBILITY_ID/SERIAL.
@@ -73,3 +75,19 @@ class NamedReplica:
     def end(self) -> None:
         ray.kill(self._actor)
         remove_placement_group(self.name)
+
+
+def check_same_trust(config: ClusterConfig) -> None:
+    """Refuses a config that trusts another CA than the running replicas, which it must reach."""
+    for name in replica_names():
+        running = NamedReplica(name, None).revision.partition("-")[2]
+        if running == trust_id(config):
+            continue
+        if running and config.cluster_tls:
+            change = "its `ca` cannot move to another path"
+        else:
+            change = f"it cannot be turned {'off' if running else 'on'}"
+        raise SetupError(
+            f"cluster_tls: {change} while the cluster runs, since old and new replicas could not "
+            "reach each other. Nothing was changed. Undeploy first, or start a second cluster"
+        )

@@ -19,10 +19,10 @@ from ray import serve
 from triptych.runners.interface.errors import SetupError
 from triptych.services.cluster.preflight import complete_config
 from triptych.services.cluster.ray.cluster_store import ClusterStore, Section
+from triptych.services.cluster.ray.named_replica import check_same_trust
 from triptych.services.cluster.ray.pending_release import make_release
 from triptych.services.cluster.ray.placement import NOMINAL_AMOUNT
 from triptych.services.cluster.ray.supervisor import Supervisor
-from triptych.services.cluster.ray.trust import check_same_trust
 from triptych.services.cluster.release import Release, code_digest, forwarded_environment
 from triptych.services.cluster.secret_files import read_secret_files
 from triptych.services.config.spelling import spell
