@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -34,7 +33,7 @@ class RunnerConfig:
     speculate: bool = False
 
 
-class Runner(ABC):
+class Runner:
     """Computes an LM's steps. One thread uses it, apart from the methods that say otherwise.
 
     The engine calls `update` with every SchedulerOutput, and then `execute` if that has positions.
@@ -95,10 +94,10 @@ class Runner(ABC):
         outputs = (self._step_or_isolate([request], scheduled) for request in batch)
         return {id_: result for output in outputs for id_, result in output.items()}
 
-    @abstractmethod
     def step(self, batch: Requests, scheduled: SchedulerOutput) -> ModelOutput:
         """Computes the share of `scheduled` that belongs to these requests, which may be only one
         of its own. Returns a result for each request that samples."""
+        raise NotImplementedError
 
     def progress(self) -> int:
         """Returns a count that grows while a step is at work. Safe to call from any thread."""

@@ -31,11 +31,8 @@ def step_size(scheduled: SchedulerOutput, output: ModelOutput) -> StepSize:
         else:
             prefill_keys += count * (positions.start + count // 2)
         rows += count or BLOCK_TOKENS  # A unit that becomes cross-attention KV has no positions.
-    return StepSize(rows, len(output) + _draft_rows(scheduled), decode_keys, prefill_keys)
-
-
-def _draft_rows(scheduled: SchedulerOutput) -> int:
-    return sum(map(len, scheduled.drafts.values()))
+    sampled_rows = sum(map(len, scheduled.drafts.values()), len(output))
+    return StepSize(rows, sampled_rows, decode_keys, prefill_keys)
 
 
 def quick_rows(rows: int, seconds: float) -> int:
@@ -51,7 +48,7 @@ class StepStats:
         self.times = StepTimes()
 
     def add(self, scheduled: SchedulerOutput, size: StepSize, seconds: float) -> None:
-        rows = size.rows - _draft_rows(scheduled)
+        rows = size.rows - sum(map(len, scheduled.drafts.values()))
         decodes = list(map(len, scheduled.positions.values())).count(1) + len(scheduled.drafts)
         self.prefill_seconds += seconds * (1 - decodes / rows)
         if rows > decodes:

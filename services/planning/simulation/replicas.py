@@ -8,7 +8,6 @@ from typing import Any
 from triptych.protos.v1.admin_pb2 import EncoderLoad, LmLoad, ReplicaLoad
 from triptych.runners.interface.kv_cache import KvCacheConfig
 from triptych.runners.interface.request import BLOCK_TOKENS, NO_END, ModelOutput, SampledToken
-from triptych.runners.interface.request_state import Requests
 from triptych.runners.interface.runner import Runner
 from triptych.runners.interface.scheduler_output import SchedulerOutput
 from triptych.services.gateway.routing.peer_load import PeerLoad
@@ -60,14 +59,20 @@ class SimulatedEncoder(PeerLoad):
 
 
 class _NullRunner(Runner):
-    """Samples TOKEN at once, and computes nothing."""
+    """Samples TOKEN at once. It reads the scheduler's sequences, and so needs no copy of them."""
 
-    def __init__(self, kv_blocks: int) -> None:
-        super().__init__()
-        self.kv_cache = KvCacheConfig(kv_blocks)
+    def __init__(self, sequences: dict[int, Sequence]) -> None:
+        self._sequences = sequences
 
-    def step(self, batch: Requests, scheduled: SchedulerOutput) -> ModelOutput:
-        return {request.sequence_id: TOKEN for request in batch if request.samples}
+    def update(self, scheduled: SchedulerOutput) -> None:
+        pass
+
+    def execute(self, scheduled: SchedulerOutput) -> ModelOutput:
+        return {
+            sequence_id: TOKEN
+            for sequence_id, positions in scheduled.positions.items()
+            if positions.stop == len(self._sequences[sequence_id].tokens)
+        }
 
     def take_embedding(self, embedding: Any) -> Any:
         return embedding
@@ -90,11 +95,12 @@ class SimulatedLm(PeerLoad):
         self._costs = costs
         self._device = device
         self._deliver = deliver
-        runner = _NullRunner(costs.kv_blocks)
+        cache = CacheManager(KvCacheConfig(costs.kv_blocks), MIN_EMBEDDING_ROWS)
         config = SchedulerConfig(
             costs.max_sequences, costs.prefill_tokens, costs.prefill_tokens_beside_decodes
         )
-        self.scheduler = Scheduler(config, CacheManager(runner.kv_cache, MIN_EMBEDDING_ROWS))
+        self.scheduler = Scheduler(config, cache)
+        runner = _NullRunner(self.scheduler.sequences)
         # The engine's clock counts the time that steps would take on a device of their own.
         self._seconds = 0.0
         self.engine = Engine(
