@@ -4,11 +4,15 @@ import asyncio
 
 import grpc
 
-from triptych.protos.v1 import admin_pb2_grpc
 from triptych.protos.v1.admin_pb2 import GatewayLoad
 from triptych.services.config.settings import Settings
 from triptych.services.gateway.api.grpc.reader import GrpcReader
-from triptych.services.gateway.api.grpc.services import ADMIN, INFERENCE, AdminApi, InferenceApi
+from triptych.services.gateway.api.grpc.services import (
+    ADMIN,
+    INFERENCE,
+    InferenceApi,
+    admin_handler,
+)
 from triptych.services.gateway.api.http.server import HttpServer
 from triptych.services.gateway.api.kserve.service import KserveApi
 from triptych.services.gateway.api.routes import http_app
@@ -30,15 +34,19 @@ class GatewayService(Service):
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
         reader = GrpcReader(self.gateway.calls.intake)
-        apis = InferenceApi(self.gateway.calls, reader), KserveApi(self.gateway, reader)
-        server.add_generic_rpc_handlers([api.handler() for api in apis])
-        admin_pb2_grpc.add_AdminServicer_to_server(AdminApi(self.gateway), server)
+        server.add_generic_rpc_handlers(
+            [
+                InferenceApi(self.gateway.calls, reader).handler(),
+                KserveApi(self.gateway, reader).handler(),
+                admin_handler(self.gateway),
+            ]
+        )
         socket = listen(self._settings.host, self._settings.http_port, shared=self._shares_ports)
         self.http_port: int = socket.getsockname()[1]
         self._http.start(socket)
         for version in self.gateway.models.current().values():
             version.start()
-        return [INFERENCE, ADMIN]
+        return [INFERENCE.full_name, ADMIN.full_name]
 
     def load(self) -> GatewayLoad:
         slots = self.gateway.models.all_slots()

@@ -91,7 +91,8 @@ class ModelSlot:
         """Raises SetupError if this node's files differ from those that were deployed."""
         source = wanted.settings.model
         files = await asyncio.to_thread(small_file_digests, source)
-        if changed := files.items() ^ (wanted.small_files or files).items():
+        changed = files.items() ^ (wanted.small_files or files).items()
+        if changed:
             name = min(name for name, _ in changed)
             raise SetupError(f"{source}/{name} on {node} is not as it was deployed")
         version = await asyncio.to_thread(self.open_version, wanted, node)

@@ -43,24 +43,27 @@ class RecentRequests:
     def status(self, slo: Slo) -> SloStatus:
         since = time.monotonic() - RECORD_SECONDS
         verdicts = [verdict for at, verdict in self._verdicts.copy() if at > since]
-        counts = {"requests": len(verdicts), "met": verdicts.count(Verdict.MET)}
-        return SloStatus(**slo.model_dump(exclude_none=True), **counts)
+        return SloStatus(
+            requests=len(verdicts),
+            met=verdicts.count(Verdict.MET),
+            **slo.model_dump(exclude_none=True),
+        )
 
     def records(self) -> list[RequestRecord]:
         """It leaves out those that have ended without asking anything of the pools."""
         now = time.monotonic()
         return [
             RequestRecord(
-                now - arrived,
-                result.usage.prompt_tokens,
-                result.usage.cached_tokens,
-                result.usage.media_units,
-                result.usage.encoded_units,
-                result.media_rows,
-                result.usage.completion_tokens,
-                result.max_tokens,
-                result.ended,
-                result.verdict,
+                age=now - arrived,
+                prompt_tokens=result.usage.prompt_tokens,
+                cached_tokens=result.usage.cached_tokens,
+                media_units=result.usage.media_units,
+                encoded_units=result.usage.encoded_units,
+                media_rows=result.media_rows,
+                generated_tokens=result.usage.completion_tokens,
+                max_tokens=result.max_tokens,
+                ended=result.ended,
+                verdict=result.verdict,
             )
             for arrived, result in self._requests
             if result.usage.prompt_tokens or result.verdict or not result.ended

@@ -37,17 +37,19 @@ class RequestLog:
         metrics: Metrics,
         model_key: str,
     ) -> None:
-        seconds, stages = time.monotonic() - timeline.arrived, timeline.stages()
-        outcome, usage = result.outcome, result.usage
-        metrics.requests.labels(outcome).inc()
+        seconds = time.monotonic() - timeline.arrived
+        stages = timeline.stages()
+        metrics.requests.labels(result.outcome).inc()
         for stage in stages:
             metrics.stage_seconds.labels(stage.name).observe(stage.duration_seconds)
             metrics.stage_working_seconds.labels(stage.name).observe(stage.working_seconds)
-        entry: dict[str, Any] = {"request_id": timeline.request_id, "outcome": outcome}
-        entry |= {field.name: getattr(usage, field.name) for field in usage.DESCRIPTOR.fields}
-        entry["media_rows"] = result.media_rows
-        entry |= {
-            name: value for name, value in (("model", model_key), ("slo", result.verdict)) if value
+        labels = {"model": model_key, "slo": result.verdict}
+        entry: dict[str, Any] = {
+            "request_id": timeline.request_id,
+            "outcome": result.outcome,
+            **{f.name: getattr(result.usage, f.name) for f in result.usage.DESCRIPTOR.fields},
+            "media_rows": result.media_rows,
+            **{name: value for name, value in labels.items() if value},
         }
         if self._tracer:
             entry["trace_id"] = self._tracer.emit(headers, seconds, entry, stages)

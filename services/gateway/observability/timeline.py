@@ -19,7 +19,8 @@ class Timeline:
     """A request's id, its time of arrival, and its stages on each replica."""
 
     def __init__(self, gateway: str) -> None:
-        self.request_id, self.gateway = uuid.uuid4().hex, gateway
+        self.request_id = uuid.uuid4().hex
+        self.gateway = gateway
         self.arrived = time.monotonic()
         self.reading_seconds = 0.0  # How long its preparation has waited for files to be decoded.
         self._spans: dict[tuple[str, str], _Span] = {}
@@ -51,10 +52,14 @@ class Timeline:
         stages = []
         for (name, replica), span in self._spans.items():
             start = max(span.start, self.arrived)
-            stage = Stage(name=name, replica=replica, count=span.count)
-            stage.start_seconds = start - self.arrived
-            stage.duration_seconds = span.end - start
-            # Pages, and a request's choices, are worked on side by side.
-            stage.working_seconds = min(span.working, stage.duration_seconds)
+            stage = Stage(
+                name=name,
+                replica=replica,
+                count=span.count,
+                start_seconds=start - self.arrived,
+                duration_seconds=span.end - start,
+                # Pages, and a request's choices, are worked on side by side.
+                working_seconds=min(span.working, span.end - start),
+            )
             stages.append(stage)
         return sorted(stages, key=lambda stage: stage.start_seconds)

@@ -39,17 +39,28 @@ class Tracer:
         """
         ended = time.time_ns()
         arrived = ended - int(seconds * 1e9)
-        caller, kind = TraceContextTextMapPropagator().extract(headers), trace.SpanKind.SERVER
-        prefixed = {f"triptych.{name}": value for name, value in attributes.items()}
-        root = self._tracer.start_span("generate", caller, kind, prefixed, start_time=arrived)
+        root = self._tracer.start_span(
+            "generate",
+            context=TraceContextTextMapPropagator().extract(headers),
+            kind=trace.SpanKind.SERVER,
+            attributes={f"triptych.{name}": value for name, value in attributes.items()},
+            start_time=arrived,
+        )
         if attributes["outcome"] in ("internal", "unavailable"):
             root.set_status(trace.StatusCode.ERROR)
         parent = trace.set_span_in_context(root)
         for stage in stages:
             start = arrived + int(stage.start_seconds * 1e9)
-            span = self._tracer.start_span(stage.name, parent, start_time=start)
-            span.set_attributes({"triptych.replica": stage.replica, "triptych.count": stage.count})
-            span.set_attribute("triptych.working_seconds", stage.working_seconds)
+            span = self._tracer.start_span(
+                stage.name,
+                context=parent,
+                attributes={
+                    "triptych.replica": stage.replica,
+                    "triptych.count": stage.count,
+                    "triptych.working_seconds": stage.working_seconds,
+                },
+                start_time=start,
+            )
             span.end(start + int(stage.duration_seconds * 1e9))
         root.end(ended)
         return trace.format_trace_id(root.get_span_context().trace_id)

@@ -27,7 +27,8 @@ def check_json(body: bytes | bytearray, limits: Limits, values: int = 0) -> int:
     the document's count, so that several documents can share a limit. Malformed JSON within the
     limits passes, for the parser to explain.
     """
-    depth, tokens, previous = 0, 0, b""
+    depth = tokens = 0
+    previous = b""
     values += 1  # The root. Every other value is followed by a comma or a closing bracket.
     for outline in _outlines(body):
         brackets = outline.translate(None, _NOT_BRACKETS)
@@ -41,7 +42,8 @@ def check_json(body: bytes | bytearray, limits: Limits, values: int = 0) -> int:
         tokens += outline.count(b'"') + closed
         if values > limits.values or tokens > 2 * limits.values:
             raise _too_many(limits)
-        depth, previous = depths[-1], outline[-1:] or previous
+        depth = depths[-1]
+        previous = outline[-1:] or previous
     return values
 
 

@@ -129,7 +129,7 @@ def draining() -> RequestError:
     )
 
 
-def internal(cause: str) -> RequestError:
+def internal(cause: str = "the gateway failed; its log has the cause") -> RequestError:
     return RequestError(ErrorDetail.REASON_INTERNAL, cause)
 
 

@@ -65,7 +65,7 @@ def read_sampling(
     sampling.MergeFrom(given)
     _check_texts("stop", sampling.stop, MAX_STOPS)
     _check_texts("bad_words", sampling.bad_words, MAX_BAD_WORDS)
-    _check_token_ids(sampling, model.vocabulary_size)
+    _check_named_tokens(sampling, model)
     _check_bounds(sampling, least_tokens=0 if returns_prompt else 1)
     values: dict[str, Any] = sampling_values(sampling) | {
         "top_k": max(0, sampling.top_k),
@@ -114,12 +114,15 @@ def _check_texts(field: str, texts: Sequence[str], most: int) -> None:
         raise invalid(field, f"must be at most {MAX_STOP_LENGTH} characters, not {longest}")
 
 
-def _check_token_ids(sampling: api.Sampling, vocab_size: int) -> None:
+def _check_named_tokens(sampling: api.Sampling, model: api.ModelInfo) -> None:
     for field in _TOKEN_ID_FIELDS:
         ids = getattr(sampling, field)
-        most = vocab_size if field == "allowed_token_ids" else MAX_NAMED_TOKENS
+        most = model.vocabulary_size if field == "allowed_token_ids" else MAX_NAMED_TOKENS
         if len(ids) > most:
             raise invalid(field, f"must name at most {most} tokens, not {len(ids)}")
-        largest = max(ids, default=0)
-        if largest >= vocab_size:
-            raise invalid(field, f"token ids must be below {vocab_size}, not {largest}")
+        check_token_ids(field, ids, model)
+
+
+def check_token_ids(field: str, ids: Sequence[int], model: api.ModelInfo) -> None:
+    if max(ids, default=0) >= model.vocabulary_size:
+        raise invalid(field, f"token ids must be below {model.vocabulary_size}, not {max(ids)}")

@@ -11,7 +11,12 @@ from triptych.runners.interface.media import Modality
 from triptych.services.config.settings import Limits, Settings
 from triptych.services.gateway.request.complexity import check_json
 from triptych.services.gateway.request.errors import RequestError, invalid
-from triptych.services.gateway.request.sampling import MAX_CHOICES, SamplingOptions, read_sampling
+from triptych.services.gateway.request.sampling import (
+    MAX_CHOICES,
+    SamplingOptions,
+    check_token_ids,
+    read_sampling,
+)
 
 ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 # The fields of a message that only one role may set.
@@ -217,11 +222,6 @@ def _raw_prompts(request: api.GenerateRequest, model: api.ModelInfo) -> list[str
             raise invalid("prompt", "must not be empty")
         check_token_ids("prompt", prompt.token_ids, model)
     return [prompt.text or list(prompt.token_ids) for prompt in prompts]
-
-
-def check_token_ids(field: str, ids: Sequence[int], model: api.ModelInfo) -> None:
-    if max(ids, default=0) >= model.vocabulary_size:
-        raise invalid(field, f"token ids must be below {model.vocabulary_size}, not {max(ids)}")
 
 
 def _variables(text: str, reader: _JsonReader) -> Json:

@@ -13,7 +13,7 @@ from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.pipeline.texts import check_count, encode_texts, group_into_units
 from triptych.services.gateway.prompt.framing import TextTokenizer
 from triptych.services.gateway.request.errors import invalid, too_long
-from triptych.services.gateway.request.validation import check_token_ids
+from triptych.services.gateway.request.sampling import check_token_ids
 from triptych.services.gateway.tasks.handler import TaskHandler
 
 

@@ -13,6 +13,7 @@ from triptych.services.gateway.pipeline.media_loader import LoadedMedia, MediaLo
 from triptych.services.gateway.prompt.builder import Page, Prompt, PromptBuilder
 from triptych.services.gateway.request import validation
 from triptych.services.gateway.request.errors import invalid, too_long
+from triptych.services.gateway.request.sampling import check_token_ids
 from triptych.services.gateway.request.validation import ChatRequest, MediaPart
 from triptych.services.gateway.tasks.encode import encode_media
 from triptych.services.gateway.tasks.handler import TaskHandler
@@ -61,7 +62,7 @@ class PromptTask(TaskHandler[DecoderFamily]):
 
     async def detokenize(self, message: api.GenerateRequest, ctx: RequestContext) -> str:
         """Returns the text of the prompt's token ids."""
-        validation.check_token_ids("tokens", message.prompt.token_ids, self.info)
+        check_token_ids("tokens", message.prompt.token_ids, self.info)
         return await asyncio.to_thread(self.tokenizer.decode, list(message.prompt.token_ids))
 
     async def encode(self, message: api.EncodeRequest, ctx: RequestContext) -> api.EncodeResponse:

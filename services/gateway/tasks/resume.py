@@ -18,7 +18,7 @@ from triptych.services.gateway.output.processor import OutputProcessor
 from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.prompt.builder import Prompt
 from triptych.services.gateway.request.errors import invalid
-from triptych.services.gateway.request.validation import check_token_ids
+from triptych.services.gateway.request.sampling import check_token_ids
 
 MAX_TOKEN_BYTES = 1024
 REPLAY_TOKENS = 64  # A replay lets other requests run after so many tokens.

@@ -174,14 +174,15 @@ class Transcriber:
             self._task.pipeline,
         )
         try:
-            while (window := await anext(windows, None)) is not None or running:
-                if window is not None:
-                    work = self.transcribe_window(window, self.seconds)
-                    running.append(asyncio.create_task(work))
-                    self.seconds += len(window) / self.audio.rate
-                if window is None or len(running) == MAX_RUNNING_WINDOWS or running[0].done():
+            async for window in windows:
+                running.append(asyncio.create_task(self.transcribe_window(window, self.seconds)))
+                self.seconds += len(window) / self.audio.rate
+                if len(running) == MAX_RUNNING_WINDOWS or running[0].done():
                     for segment in await running.popleft():
                         yield segment
+            while running:
+                for segment in await running.popleft():
+                    yield segment
         except MediaError as error:
             raise bad_media("file", error) from None
         finally:

@@ -13,10 +13,9 @@ from google.rpc import status_pb2
 from grpc_status import rpc_status
 
 from triptych.protos.v1 import admin_pb2 as admin
-from triptych.protos.v1 import admin_pb2_grpc
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.config.topology import AUTO
-from triptych.services.gateway.api.grpc.reader import CANCELLATION_SECONDS, GrpcReader
+from triptych.services.gateway.api.grpc.reader import CANCELLATION_SECONDS, GrpcReader, M
 from triptych.services.gateway.call import Call, Calls
 from triptych.services.gateway.gateway import Gateway
 from triptych.services.gateway.request.errors import RequestError, check_key, internal, invalid
@@ -26,8 +25,8 @@ from triptych.services.runtime.server import GrpcContext
 
 log = logging.getLogger(__name__)
 
-INFERENCE = api.DESCRIPTOR.services_by_name["Inference"].full_name
-ADMIN = admin.DESCRIPTOR.services_by_name["Admin"].full_name
+INFERENCE = api.DESCRIPTOR.services_by_name["Inference"]
+ADMIN = admin.DESCRIPTOR.services_by_name["Admin"]
 
 # gRPC raises this from a write to a call that has been cancelled, before it cancels the handler.
 DISCONNECT = (grpc.aio.InternalError,)
@@ -49,7 +48,7 @@ async def authorized(
             raise
         except Exception:  # gRPC itself would send the exception's text to the client.
             log.exception("A call failed.")
-            raise internal("the gateway failed; its log has the cause") from None
+            raise internal() from None
     except RequestError as error:
         status = status_pb2.Status(code=error.grpc_code.value[0], message=str(error))
         detail = api.ErrorDetail(
@@ -90,6 +89,18 @@ def streaming_handler(method: Callable[[Any, GrpcContext], Awaitable[None]]) -> 
     return grpc.stream_stream_rpc_method_handler(method, None, serialize)
 
 
+def authorized_handler(
+    calls: Calls, kind: type[M], method: Callable[[M], Awaitable[Message]], as_admin: bool = False
+) -> Handler:
+    """Makes a handler for a unary method that runs no task, and so needs a key but no admission."""
+
+    async def handle(request: M, context: GrpcContext) -> Message:
+        async with authorized(calls, context, as_admin):
+            return await method(request)
+
+    return grpc.unary_unary_rpc_method_handler(handle, kind.FromString, serialize)
+
+
 class InferenceApi:
     """The gRPC service triptych.v1.Inference."""
 
@@ -102,15 +113,16 @@ class InferenceApi:
             **{task.rpc: self._unary(task) for task in tasks.TASKS if task.rpc},
             "GenerateStream": streaming_handler(self._generate_stream),
             "TranscribeStream": streaming_handler(self._transcribe_stream),
-            "GetModelInfo": grpc.unary_unary_rpc_method_handler(
-                self._model_info, api.GetModelInfoRequest.FromString, serialize
+            "GetModelInfo": authorized_handler(
+                self._calls,
+                api.GetModelInfoRequest,
+                lambda request: self._calls.models.info(request.model),
             ),
         }
-        return grpc.method_handlers_generic_handler(INFERENCE, methods)
+        return grpc.method_handlers_generic_handler(INFERENCE.full_name, methods)
 
     def _unary(self, task: tasks.TaskEntry[Any, Any, Message]) -> Handler:
-        method = api.DESCRIPTOR.services_by_name["Inference"].methods_by_name[task.rpc]
-        kind = GetMessageClass(method.input_type)
+        kind = GetMessageClass(INFERENCE.methods_by_name[task.rpc].input_type)
 
         async def handle(_: object, context: GrpcContext) -> Message:
             async with admitted(self._calls, context) as call:
@@ -148,42 +160,31 @@ class InferenceApi:
             # The audio's end may have been a cancellation, which must not count as `ok`.
             await asyncio.sleep(CANCELLATION_SECONDS)
 
-    async def _model_info(
-        self, request: api.GetModelInfoRequest, context: GrpcContext
-    ) -> api.ModelInfo:
-        async with authorized(self._calls, context):
-            return await self._calls.models.info(request.model)
 
+def admin_handler(gateway: Gateway) -> grpc.GenericRpcHandler:
+    """Serves the gRPC service triptych.v1.Admin."""
 
-class AdminApi(admin_pb2_grpc.AdminServicer):
-    """The gRPC service triptych.v1.Admin."""
+    def handler(kind: type[M], method: Callable[[M], Awaitable[Message]]) -> Handler:
+        return authorized_handler(gateway.calls, kind, method, as_admin=True)
 
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
+    async def scale(request: admin.ScaleRequest) -> admin.ScaleReply:
+        if not (request.auto or request.HasField("replicas")):
+            raise invalid("size", "set replicas, or auto to true")
+        size = AUTO if request.auto else request.replicas
+        await gateway.scale(request.pool, size, request.source)
+        return admin.ScaleReply()
 
-    async def Status(self, _: admin.StatusRequest, context: GrpcContext) -> admin.ClusterStatus:
-        async with authorized(self._gateway.calls, context, as_admin=True):
-            return await self._gateway.status()
+    async def unload_adapter(request: admin.UnloadAdapterRequest) -> admin.UnloadAdapterReply:
+        await gateway.models.unload_adapter(request.name)
+        return admin.UnloadAdapterReply()
 
-    async def Scale(self, request: admin.ScaleRequest, context: GrpcContext) -> admin.ScaleReply:
-        async with authorized(self._gateway.calls, context, as_admin=True):
-            if not (request.auto or request.HasField("replicas")):
-                raise invalid("size", "set replicas, or auto to true")
-            size = AUTO if request.auto else request.replicas
-            await self._gateway.scale(request.pool, size, request.source)
-            return admin.ScaleReply()
-
-    async def LoadAdapter(
-        self, request: admin.LoadAdapterRequest, context: GrpcContext
-    ) -> admin.AdapterInfo:
-        async with authorized(self._gateway.calls, context, as_admin=True):
-            return await self._gateway.models.load_adapter(
-                request.name, request.source, request.model
-            )
-
-    async def UnloadAdapter(
-        self, request: admin.UnloadAdapterRequest, context: GrpcContext
-    ) -> admin.UnloadAdapterReply:
-        async with authorized(self._gateway.calls, context, as_admin=True):
-            await self._gateway.models.unload_adapter(request.name)
-            return admin.UnloadAdapterReply()
+    methods = {
+        "Status": handler(admin.StatusRequest, lambda _: gateway.status()),
+        "Scale": handler(admin.ScaleRequest, scale),
+        "LoadAdapter": handler(
+            admin.LoadAdapterRequest,
+            lambda asked: gateway.models.load_adapter(asked.name, asked.source, asked.model),
+        ),
+        "UnloadAdapter": handler(admin.UnloadAdapterRequest, unload_adapter),
+    }
+    return grpc.method_handlers_generic_handler(ADMIN.full_name, methods)

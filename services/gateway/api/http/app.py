@@ -93,7 +93,7 @@ def _add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(Exception)
     async def failed(_: Request, error: Exception) -> Response:
         """Starlette raises the error again once this is sent, and so uvicorn logs it."""
-        return error_response(internal("the gateway failed; its log has the cause"))
+        return error_response(internal())
 
     @app.exception_handler(HTTPException)
     async def no_route(_: Request, error: HTTPException) -> Response:

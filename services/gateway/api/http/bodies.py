@@ -121,12 +121,8 @@ class TolerantBody(CommonBody):
         """Returns how many fields are ignored. Raises RequestError for one that may not be."""
         unknown = self.model_extra or {}
         for name, value in unknown.items():
-            if name in self.refused_fields and value not in (
-                *self.refused_fields[name],
-                [],
-                {},
-                "",
-            ):
+            no_ops = self.refused_fields.get(name)
+            if no_ops is not None and value not in (*no_ops, *EMPTY_VALUES, ""):
                 raise invalid(name, "is not supported")
         return len(unknown.keys() - self.refused_fields.keys())
 
@@ -161,14 +157,17 @@ def read_body(kind: type[Body], body: bytes | bytearray) -> Body:
         raise invalid(path.removeprefix("."), cause) from None
 
 
-def widened(convert: Callable[[Any], Any], accepted: Any) -> BeforeValidator:
-    """For a field that clients may also write in a short form, which `convert` expands."""
-    return BeforeValidator(convert, json_schema_input_type=accepted)
+def widened(expand: Callable[[str], object], accepted: Any) -> BeforeValidator:
+    """For a field that clients may also write as a string, which `expand` puts in its long form."""
+    return BeforeValidator(
+        lambda value: expand(value) if isinstance(value, str) else value,
+        json_schema_input_type=accepted,
+    )
 
 
-def text_as(kind: str) -> Callable[[Any], Any]:
-    return lambda value: [{"type": kind, "text": value}] if isinstance(value, str) else value
+def text_as(kind: str) -> Callable[[str], object]:
+    return lambda text: [{"type": kind, "text": text}]
 
 
-def wrapped_in(key: str) -> Callable[[Any], Any]:
-    return lambda value: {key: value} if isinstance(value, str) else value
+def wrapped_in(key: str) -> Callable[[str], object]:
+    return lambda text: {key: text}

@@ -24,12 +24,17 @@ def describe(app: FastAPI, routes: Routes) -> Json:
     }
     document["security"] = [{"bearer": []}, {"header": []}, {}]
     for path, route in routes.items():
-        content = {route.media_type: {"schema": references[route.body, "validation"]}}
-        responses = {"200": {"description": route.summary}, "default": {"description": "An error"}}
-        operation = {
-            "summary": route.summary,
-            "requestBody": {"required": True, "content": content},
-            "responses": responses,
+        document["paths"][path] = {
+            "post": {
+                "summary": route.summary,
+                "requestBody": {
+                    "required": True,
+                    "content": {route.media_type: {"schema": references[route.body, "validation"]}},
+                },
+                "responses": {
+                    "200": {"description": route.summary},
+                    "default": {"description": "An error"},
+                },
+            }
         }
-        document["paths"][path] = {"post": operation}
     return document

@@ -40,34 +40,29 @@ class KserveApi:
 
             return rpc.unary_handler(handle)
 
-        about_model = partial(
-            grpc.unary_unary_rpc_method_handler,
-            request_deserializer=kserve.ModelName.FromString,
-            response_serializer=rpc.serialize,
-        )
         metadata = kserve.ServerMetadata(name="triptych", version=__version__)
         methods = {
             "ServerLive": about_server(lambda: kserve.BoolResponse(value=True)),
             "ServerReady": about_server(lambda: kserve.BoolResponse(value=self._gateway.ready())),
             "ServerMetadata": about_server(lambda: metadata),
-            "ModelReady": about_model(self._model_ready),
-            "ModelMetadata": about_model(self._model_metadata),
+            "ModelReady": rpc.authorized_handler(self._calls, kserve.ModelName, self._model_ready),
+            "ModelMetadata": rpc.authorized_handler(
+                self._calls, kserve.ModelName, self._model_metadata
+            ),
             "ModelInfer": rpc.unary_handler(self._infer),
             "ModelStreamInfer": rpc.streaming_handler(self._stream_infer),
         }
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
-    async def _model_ready(self, model: kserve.ModelName, context: GrpcContext) -> Message:
-        async with rpc.authorized(self._calls, context):
-            try:
-                slot = await self._gateway.models.resolve(model.name)
-            except RequestError:
-                return kserve.BoolResponse(value=False)
-            return kserve.BoolResponse(value=bool(model.name) and self._gateway.ready(slot))
+    async def _model_ready(self, model: kserve.ModelName) -> Message:
+        try:
+            slot = await self._gateway.models.resolve(model.name)
+        except RequestError:
+            return kserve.BoolResponse(value=False)
+        return kserve.BoolResponse(value=bool(model.name) and self._gateway.ready(slot))
 
-    async def _model_metadata(self, model: kserve.ModelName, context: GrpcContext) -> Message:
-        async with rpc.authorized(self._calls, context):
-            await self._gateway.models.resolve(model.name)
+    async def _model_metadata(self, model: kserve.ModelName) -> Message:
+        await self._gateway.models.resolve(model.name)
         inputs, outputs = (
             [kserve.Tensor(name=name, datatype=kind, shape=[-1]) for name, kind in tensors.items()]
             for tensors in (INPUTS, OUTPUTS)

@@ -42,7 +42,7 @@ class InferExchange:
     """Converts one KServe request to a GenerateRequest, and its output to KServe responses."""
 
     def __init__(self, message: kserve.InferRequest, limits: Limits) -> None:
-        self._head = {"model_name": message.model_name, "model_version": "1", "id": message.id}
+        self._id = message.id
         inputs = _read_inputs(message, limits)
         if len(inputs.get("text_input", ())) != 1:
             raise invalid("text_input", "must be one string")
@@ -111,7 +111,12 @@ class InferExchange:
             yield self._response(final=True)
 
     def _response(self, final: bool) -> kserve.InferResponse:
-        return kserve.InferResponse(parameters={FINAL: kserve.Parameter(flag=final)}, **self._head)  # type: ignore[arg-type]
+        return kserve.InferResponse(
+            model_name=self.model,
+            model_version="1",
+            id=self._id,
+            parameters={FINAL: kserve.Parameter(flag=final)},
+        )
 
 
 def _value_of(parameter: kserve.Parameter) -> Any:

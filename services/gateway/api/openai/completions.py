@@ -70,12 +70,12 @@ class ChatCompletion(GenerationExchange):
 
     def _head(self, choice: api.Choice) -> Json:
         """A chat has one prompt, so what is returned of it stands beside the choices."""
-        head = {
+        return {
             "id": f"{self.ID_PREFIX}-{self.request_id}",
             "created": self._created,
             "model": self.model,
+            **self._prompt_fields(choice),
         }
-        return head | self._prompt_fields(choice)
 
     def _prompt_fields(self, choice: api.Choice) -> Json:
         fields: Json = {}
@@ -109,10 +109,9 @@ class ChatCompletion(GenerationExchange):
         return before + encode_basestring_ascii(choice.text).encode() + after
 
     def _chunk(self, choice: api.Choice | None, usage: Json | None) -> bytes:
-        choices = [self._choice(choice, streamed=True)] if choice else []
         chunk = self._head(choice or api.Choice()) | {
             "object": self.CHUNK_OBJECT,
-            "choices": choices,
+            "choices": [self._choice(choice, streamed=True)] if choice else [],
         }
         return sse_event(chunk | {"usage": usage} if self._include_usage else chunk)
 
@@ -186,9 +185,8 @@ def _tool_call(call: api.ToolCall, streamed: bool) -> Json:
 
 
 def _logprob(entry: api.Logprob) -> Json:
-    text = entry.token.decode(errors="replace")
     return {
-        "token": text,
+        "token": entry.token.decode(errors="replace"),
         "logprob": max(entry.logprob, LOWEST_LOGPROB),
         "bytes": list(entry.token),
     }

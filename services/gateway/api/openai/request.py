@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.gateway.api.http.bodies import (
@@ -21,18 +21,17 @@ from triptych.services.gateway.api.openai import messages as parts
 from triptych.services.gateway.request.errors import invalid
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
 def _prompts(value: Any) -> Any:
     """Puts a lone text, or a lone list of token ids, in a list."""
     is_tokens = isinstance(value, list) and (not value or isinstance(value[0], int))
-    return [value] if is_tokens else _listed(value)
+    return [value] if is_tokens or isinstance(value, str) else value
 
 
 _OnePrompt = str | list[UInt32]
-Prompts = Annotated[list[_OnePrompt], widened(_prompts, list[_OnePrompt] | _OnePrompt)]
+Prompts = Annotated[
+    list[_OnePrompt],
+    BeforeValidator(_prompts, json_schema_input_type=list[_OnePrompt] | _OnePrompt),
+]
 
 
 class StreamOptions(StrictModel):
@@ -60,7 +59,7 @@ class CompletionBody(CommonBody):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     # These two sampling options take other values over HTTP than their protobuf types do.
-    stop: Annotated[list[str], widened(_listed, list[str] | str)] = []
+    stop: Annotated[list[str], widened(lambda text: [text], list[str] | str)] = []
     allowed_token_ids: Annotated[list[UInt32], Field(min_length=1)] | None = None
     return_token_ids: bool = False
     add_special_tokens: bool | None = None
@@ -149,12 +148,13 @@ class ChatBody(CompletionBody, ChatFields):
     def to_request(self) -> api.GenerateRequest:
         request = super().to_request()
         self.write_into(request)
-        own = api.Sampling(
-            max_tokens=self.max_completion_tokens,
-            logprobs=self.logprobs,
-            top_logprobs=self.top_logprobs,
+        request.sampling.MergeFrom(
+            api.Sampling(
+                max_tokens=self.max_completion_tokens,
+                logprobs=self.logprobs,
+                top_logprobs=self.top_logprobs,
+            )
         )
-        request.sampling.MergeFrom(own)
         return request
 
 

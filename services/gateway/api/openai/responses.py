@@ -93,16 +93,22 @@ class Responses(GenerationExchange):
             yield from self._blocks.add(choice)
 
     def _ended(self, usage: api.Usage) -> Json:
-        counts = {
-            "input_tokens": usage.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": usage.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        }
-        cut = {"reason": "max_output_tokens"} if self._status == "incomplete" else None
-        output = [self._item(block, done=True) for block in self._blocks.all]
-        return self._response(self._status, incomplete_details=cut, output=output, usage=counts)
+        is_cut = self._status == "incomplete"
+        return self._response(
+            self._status,
+            incomplete_details={"reason": "max_output_tokens"} if is_cut else None,
+            output=[self._item(block, done=True) for block in self._blocks.all],
+            usage={
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {
+                    "cached_tokens": usage.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            },
+        )
 
     def _kind(self, block: Block) -> str:
         if block.kind == "call" and self._call_forms[block.name].is_custom:

@@ -149,10 +149,6 @@ class Reasoning(StrictModel):
     effort: str = ""
 
 
-def _as_items(value: Any) -> Any:
-    return [{"role": "user", "content": value}] if isinstance(value, str) else value
-
-
 class ResponsesBody(TolerantBody):
     """The body of /v1/responses."""
 
@@ -160,7 +156,11 @@ class ResponsesBody(TolerantBody):
     refused_fields = GENERATION_OPTIONS | dict.fromkeys(
         ("background", "truncation", "context_management", "moderation"), ()
     )
-    input: Annotated[list[Item], widened(_as_items, list[Item] | str), Field(min_length=1)]
+    input: Annotated[
+        list[Item],
+        widened(lambda text: [{"role": "user", "content": text}], list[Item] | str),
+        Field(min_length=1),
+    ]
     instructions: str = ""
     stream: bool = False
     max_output_tokens: Annotated[Int32, Field(ge=1)] | None = None

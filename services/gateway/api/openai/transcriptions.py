@@ -73,8 +73,10 @@ class Translation(Transcription):
 
 
 def _as_json(transcript: api.Transcript, form: TranscriptionForm, translate: bool) -> Json:
-    usage = {"type": "duration", "seconds": transcript.seconds}
-    body: Json = {"text": transcript.text, "usage": usage}
+    body: Json = {
+        "text": transcript.text,
+        "usage": {"type": "duration", "seconds": transcript.seconds},
+    }
     if form.response_format == "json":
         return body
     segments = [
@@ -102,8 +104,12 @@ def _as_json(transcript: api.Transcript, form: TranscriptionForm, translate: boo
             for segment in transcript.segments
             for w in segment.words
         ]
-    body |= {"task": "translate" if translate else "transcribe", "language": transcript.language}
-    return body | {"duration": transcript.seconds, "segments": segments}
+    return body | {
+        "task": "translate" if translate else "transcribe",
+        "language": transcript.language,
+        "duration": transcript.seconds,
+        "segments": segments,
+    }
 
 
 def _subtitles(transcript: api.Transcript, kind: str) -> str:

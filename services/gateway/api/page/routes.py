@@ -64,15 +64,18 @@ def add_status_page(app: FastAPI, gateway: Gateway) -> None:
 
     @app.get("/admin/status", include_in_schema=False)
     async def status() -> Response:
-        known = gateway.known_status()
         cluster = MessageToDict(
-            known, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+            gateway.known_status(),
+            always_print_fields_with_no_presence=True,
+            preserving_proto_field_name=True,
         )
         metrics = gateway.models.metrics().values()
         names = ("prompt_tokens", "cached_tokens", "encoded_units", "reused_units")
-        totals = {name: sum(m.total(getattr(m, name)) for m in metrics) for name in names}
-        extras = {"totals": totals, "recent": list(gateway.request_log.recent)}
-        encodes = any(version.has_encoder for version in gateway.models.current().values())
-        return JSONResponse(cluster | extras | {"has_media": encodes})
+        extras = {
+            "totals": {name: sum(m.total(getattr(m, name)) for m in metrics) for name in names},
+            "recent": list(gateway.request_log.recent),
+            "has_media": any(version.has_encoder for version in gateway.models.current().values()),
+        }
+        return JSONResponse(cluster | extras)
 
     app.mount("/page", _RevalidatedFiles(directory=STATIC_DIR))  # Last, or it would hide a route.
