@@ -27,7 +27,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Generic, TypeVar
+from typing import Generic
 
 from grpc import StatusCode
 
@@ -35,9 +35,7 @@ from triptych.protos.internal import kv_pb2, lm_pb2
 from triptych.runners.interface.request import MediaItem, blocks_for
 from triptych.services.config.topology import Role
 from triptych.services.gateway.routing import policy
-from triptych.services.gateway.routing.peer_load import PeerLoad
-
-P = TypeVar("P", bound=PeerLoad)
+from triptych.services.gateway.routing.peer_load import Failure, P
 
 
 class State(Enum):
@@ -61,16 +59,6 @@ class Call(Generic[P]):
     prefill_tokens: int  # 0 from its first token on, and for a call that reads its KV.
     kv_blocks: int  # A guess at the blocks that the prompt adds to those in use.
     freed: bool = False  # The replica has freed the sequence, so its `close` need not be sent.
-
-
-@dataclass(frozen=True)
-class Failure(Generic[P]):
-    """Why a call has ended. `accepted` says whether the request could have harmed the replica."""
-
-    peer: P
-    code: StatusCode
-    cause: str | None
-    accepted: bool = False
 
 
 class Attempt(Generic[P]):

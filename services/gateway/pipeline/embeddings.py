@@ -21,7 +21,7 @@ from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.pipeline.retries import RetryPolicy
 from triptych.services.gateway.request.errors import media_not_found
 from triptych.services.gateway.routing.dispatcher import EncoderDispatcher, QueuePosition
-from triptych.services.gateway.routing.peer import Peer, PeerError
+from triptych.services.gateway.routing.peer import Peer, PeerError, TrackedCall
 from triptych.services.gateway.routing.registry import PeerRegistry
 from triptych.services.runtime.identity import MmHasher, content_digest
 
@@ -187,7 +187,7 @@ class EncodeCoordinator:
                 )
                 sent = time.monotonic()
                 call: Any = peer.encoder.Encode(request, metadata=peer.metadata)
-                tracked = stack.enter_context(contextlib.closing(peer.track(call)))
+                tracked = stack.enter_context(contextlib.closing(TrackedCall(peer, call)))
                 reply = await tracked.wait(call.read())
             encoding.run = EncoderRun(
                 peer.status.id, queued=queued, ended=time.monotonic(), seconds=reply.encode_seconds

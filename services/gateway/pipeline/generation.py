@@ -15,7 +15,7 @@ from triptych.runners.interface.sampling import SamplingParams
 from triptych.services.gateway.observability.metrics import Metrics
 from triptych.services.gateway.output.processor import OutputProcessor
 from triptych.services.gateway.pipeline import embeddings
-from triptych.services.gateway.pipeline.attempt import Attempt, Call, Failure, State
+from triptych.services.gateway.pipeline.attempt import Attempt, Call, State
 from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.pipeline.lm_session import LmCall, LmSession
 from triptych.services.gateway.pipeline.retries import RetryPolicy
@@ -217,15 +217,14 @@ class Generation:
                 code = StatusCode[event.error.code]
                 if code is StatusCode.UNAVAILABLE:
                     call.peer.mark_unreachable()
-                self._attempt.on_failure(call, Failure(call.peer, code, event.error.cause))
+                self._attempt.on_failure(call, PeerError(call.peer, code, event.error.cause))
                 return self._send_commands()
         self._attempt.on_event(call, event)
         self._send_commands()
 
     def on_error(self, lm_call: LmCall, error: Exception) -> None:
         if isinstance(error, PeerError):
-            failure = Failure(error.peer, error.code, error.cause, error.accepted)
-            self._attempt.on_failure(lm_call.call, failure)
+            self._attempt.on_failure(lm_call.call, error)
         else:
             self._crash = error
             self._attempt.close()

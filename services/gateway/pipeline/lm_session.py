@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import itertools
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol, cast
 
 from triptych.protos.internal import lm_pb2
 from triptych.runners.interface.request import SampledToken
 from triptych.services.gateway.pipeline.attempt import Call
-from triptych.services.gateway.routing.peer import Peer, PeerError
+from triptych.services.gateway.routing.peer import Peer, PeerError, TrackedCall
 from triptych.services.lm_protocol.wire import WINDOW_TOKENS
 
 
@@ -76,7 +76,7 @@ class LmSession:
         self._frame = lm_pb2.LmCommands()
         self._unsent = asyncio.Event()
         self._stream = peer.lm.Session(metadata=peer.metadata)
-        self._tracked = peer.track(self._stream)
+        self._tracked = TrackedCall(peer, self._stream)
         self._writer = asyncio.create_task(self._keep_writing())
         self._reader = asyncio.create_task(self._keep_reading())
         sessions[peer] = self
@@ -115,7 +115,7 @@ class LmSession:
             self._tracked.close()
         for call in list(self.calls.values()):
             accepted = loss.accepted and (not call.confirm or call.number <= self._accepted)
-            call.listener.on_error(call, PeerError(self._peer, loss.code, loss.cause, accepted))
+            call.listener.on_error(call, replace(loss, accepted=accepted))
 
     def _dispatch(self, frame: lm_pb2.LmEvents) -> None:
         self._accepted = max(self._accepted, frame.accepted)

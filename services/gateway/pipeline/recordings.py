@@ -11,6 +11,7 @@ from triptych.protos.internal import encoder_pb2
 from triptych.services.config.settings import Limits
 from triptych.services.config.topology import Role
 from triptych.services.gateway.pipeline.generation import Pipeline
+from triptych.services.gateway.routing.peer import TrackedCall
 from triptych.services.media import jobs, workers
 from triptych.services.media.audio import Samples
 from triptych.services.media.errors import MediaError
@@ -36,7 +37,7 @@ async def read_recording(
         async with retries.attempt():
             async with pipeline.coordinator.dispatcher.decoder() as peer:
                 call: Any = peer.encoder.ReadRecording(request, metadata=peer.metadata)
-            with contextlib.closing(peer.track(call)) as tracked, peer.decoding():
+            with contextlib.closing(TrackedCall(peer, call)) as tracked, peer.decoding():
                 window = await tracked.wait(call.read())
                 while window.samples:
                     request.skipped_windows += 1

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from triptych.protos.internal import encoder_pb2
-from triptych.services.gateway.routing.peer import Peer, PeerError
+from triptych.services.gateway.routing.peer import Peer, PeerError, TrackedCall
 from triptych.services.media.decode_job import DecodeJob
 from triptych.services.media.errors import MediaError
 
@@ -30,7 +30,7 @@ class DecodeCall:
         }
         peer.files += 1
         self._call: Any = peer.encoder.Decode(request, metadata=peer.metadata)
-        self._tracked = peer.track(self._call)
+        self._tracked = TrackedCall(peer, self._call)
         self._reader = asyncio.create_task(self._read())
 
     def has(self, number: int) -> bool:

@@ -12,7 +12,7 @@ from triptych.protos.internal import encoder_pb2_grpc, lm_pb2_grpc, replica_pb2,
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.services.config.topology import Role, State
 from triptych.services.gateway.request.errors import internal, invalid
-from triptych.services.gateway.routing.peer_load import NO_WORK, OwnWork, PeerLoad
+from triptych.services.gateway.routing.peer_load import NO_WORK, Failure, OwnWork, PeerLoad
 from triptych.services.runtime.server import ACCEPTED
 
 # These codes mean that the work would fail on any replica. Only a replica itself gives them,
@@ -22,15 +22,11 @@ FINAL_CODES = (StatusCode.DATA_LOSS, StatusCode.INVALID_ARGUMENT, StatusCode.OUT
 T = TypeVar("T")
 
 
-class PeerError(Exception):
-    """A call to a replica has failed. `accepted` says whether the replica had taken the work."""
+class PeerError(Failure["Peer"], Exception):
+    """A call to a replica has failed."""
 
-    def __init__(self, peer: "Peer", code: StatusCode, cause: str | None, accepted: bool):
-        super().__init__(f"{peer.status.id}: {cause}")
-        self.peer = peer
-        self.code = code
-        self.accepted = accepted
-        self.cause = cause
+    def __str__(self) -> str:
+        return f"{self.peer.status.id}: {self.cause}"
 
     def raise_if_final(self) -> None:
         """Raises RequestError if a retry on another replica would fail too."""
@@ -104,7 +100,7 @@ class Peer(PeerLoad):
                 async with self._uploading:
                     request = replica_pb2.PutAdapterRequest(part=part, data=data)
                     call = stub.Put(request, metadata=self.metadata)
-                    with contextlib.closing(self.track(call)) as tracked:
+                    with contextlib.closing(TrackedCall(self, call)) as tracked:
                         await tracked.wait(call)
             except PeerError as error:
                 error.accepted = True  # Receiving it may be what has ended the replica.
@@ -125,11 +121,6 @@ class Peer(PeerLoad):
         finally:
             self.files -= 1
 
-    def track(self, call: Any) -> "TrackedCall":
-        tracked = TrackedCall(self, call)
-        self.calls.add(tracked)
-        return tracked
-
 
 class TrackedCall:
     """A gRPC call that its Peer can fail, as when the replica stalls or stops answering."""
@@ -138,6 +129,7 @@ class TrackedCall:
         self._peer = peer
         self._call = call
         self.cause = "the call ended early"
+        peer.calls.add(self)
 
     async def wait(self, reading: Awaitable[T]) -> T:
         """Awaits a message of the call. Raises PeerError for every way in which that can fail."""

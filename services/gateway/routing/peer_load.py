@@ -3,7 +3,10 @@
 import bisect
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from grpc import StatusCode
 
 from triptych.protos.v1.admin_pb2 import ReplicaLoad
 
@@ -67,3 +70,17 @@ class PeerLoad:
         if not hashes or hashes[0] not in self.prefixes:
             return 0
         return bisect.bisect_left(hashes, True, key=lambda key: key not in self.prefixes)
+
+
+P = TypeVar("P", bound=PeerLoad)
+
+
+@dataclass(eq=False)
+class Failure(Generic[P]):
+    """Why a call has ended. `accepted` says whether the replica had taken the work, which could
+    then have harmed it."""
+
+    peer: P
+    code: StatusCode
+    cause: str | None
+    accepted: bool = False

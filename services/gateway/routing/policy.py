@@ -4,13 +4,10 @@ import heapq
 import math
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
-from typing import TypeVar
 
 from triptych.runners.interface.request import BLOCK_TOKENS, MediaItem
 from triptych.services.config.topology import Role
-from triptych.services.gateway.routing.peer_load import PeerLoad
-
-P = TypeVar("P", bound=PeerLoad)
+from triptych.services.gateway.routing.peer_load import P, PeerLoad
 
 # Costs are in tokens of prefill. Sharing a replica with one more stream costs about this many.
 STREAM_COST = 64

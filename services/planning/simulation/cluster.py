@@ -14,10 +14,10 @@ from triptych.protos.v1.admin_pb2 import LmLoad, ReplicaLoad
 from triptych.runners.interface.request import BLOCK_TOKENS, NO_END, MediaItem, Unit, blocks_for
 from triptych.runners.interface.sampling import SamplingParams
 from triptych.services.config.topology import Role
-from triptych.services.gateway.pipeline.attempt import Attempt, Call, Failure, State
+from triptych.services.gateway.pipeline.attempt import Attempt, Call, State
 from triptych.services.gateway.pipeline.retries import MIN_BACKOFF_SECONDS
 from triptych.services.gateway.routing import policy
-from triptych.services.gateway.routing.peer_load import PeerLoad
+from triptych.services.gateway.routing.peer_load import Failure, PeerLoad
 from triptych.services.gateway.routing.registry import EAGER_POLL_SECONDS
 from triptych.services.lm import events
 from triptych.services.lm.sequence import Request, Sequence

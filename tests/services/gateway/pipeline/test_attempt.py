@@ -10,8 +10,8 @@ from grpc import StatusCode
 from triptych.protos.internal import kv_pb2, lm_pb2
 from triptych.protos.v1.admin_pb2 import LmLoad, ReplicaLoad
 from triptych.services.config.topology import Role
-from triptych.services.gateway.pipeline.attempt import Attempt, Failure, State
-from triptych.services.gateway.routing.peer_load import PeerLoad
+from triptych.services.gateway.pipeline.attempt import Attempt, State
+from triptych.services.gateway.routing.peer_load import Failure, PeerLoad
 
 PROMPT = [7] * 40
 HASHES = [b"first", b"second"]
