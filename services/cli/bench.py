@@ -66,8 +66,14 @@ def bench(
         runs[f"{name} ({index})" if name in runs else name] = other
     _show(runs)
     if json_file:
-        report = {"version": REPORT_VERSION, "label": label, "model": model, "seed": seed}
-        report |= {"load": asdict(traffic), "figures": figures}
+        report = {
+            "version": REPORT_VERSION,
+            "label": label,
+            "model": model,
+            "seed": seed,
+            "load": asdict(traffic),
+            "figures": figures,
+        }
         json_file.write_text(json.dumps(report, indent=2))
     if chart:
         chart.write_text(charts.to_svg(runs), "utf-8")
@@ -89,7 +95,8 @@ async def _measure(
             await client.ask([inputs.story()], 8)  # Warms the server and the connection.
             with Progress(*columns, console=Console(stderr=True), refresh_per_second=1) as progress:
                 for name in names:
-                    advance = partial(progress.advance, task := progress.add_task(name, total=1))
+                    task = progress.add_task(name, total=1)
+                    advance = partial(progress.advance, task)
                     figures |= await WORKLOADS[name](Run(client, inputs, traffic, advance))
                     progress.update(task, completed=1)
     except (BenchError, httpx.InvalidURL) as error:

@@ -27,12 +27,11 @@ def scale(
 ) -> None:
     """Change one pool's size. No other replica restarts, and those that leave drain first."""
     if size == AUTO:
-        request = admin_pb2.ScaleRequest(pool=pool, auto=True)
+        request = admin_pb2.ScaleRequest(pool=pool, source=source, auto=True)
     elif size.isdecimal() and int(size) <= MAX_REPLICAS:
-        request = admin_pb2.ScaleRequest(pool=pool, replicas=int(size))
+        request = admin_pb2.ScaleRequest(pool=pool, source=source, replicas=int(size))
     else:
         raise SetupError(f"the size should be a number up to {MAX_REPLICAS}, or auto; not {size!r}")
-    request.source = source
     with admin_stub(address) as admin:
         admin.Scale(request, timeout=20, metadata=credentials(ADMIN_KEY))
     if timeout:
@@ -53,6 +52,7 @@ def _wait(request: admin_pb2.ScaleRequest, address: str, deadline: float) -> str
             if time.monotonic() > deadline or pool.state == PoolState.FAILED:
                 raise SetupError(f"{summary}; {pool.message or 'it goes on trying'}")
             if pool.message not in ("", told):
-                console.print(f"  {pool.name} {(told := pool.message)}")
+                told = pool.message
+                console.print(f"  {pool.name} {told}")
             spinner.update(summary)
             time.sleep(0.3)

@@ -53,7 +53,8 @@ class HeldUnits(Memory):
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[Holding]:
-        self._holdings[holding := Holding()] = None
+        holding = Holding()
+        self._holdings[holding] = None
         try:
             yield holding
         finally:

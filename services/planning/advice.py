@@ -48,18 +48,22 @@ def extrapolations(question: Question, plan: Plan) -> Iterator[str]:
     longest = max(shape.prompt_tokens + shape.answer_tokens for shape in shapes)
     lm_nodes = (layout.nodes[role] for role in (layout.prefills, layout.decodes))
     node = min(lm_nodes, key=lambda node: node.lm.longest_context)
-    if longest > MARGIN * (most := node.lm.longest_context):
-        yield f"requests have up to {longest} tokens, and {node.name} was timed to {most:.0f}"
+    timed = node.lm.longest_context
+    if longest > MARGIN * timed:
+        yield f"requests have up to {longest} tokens, and {node.name} was timed to {timed:.0f}"
 
-    node, replicas = layout.nodes[layout.decodes], layout.sizes[layout.decodes]
+    node = layout.nodes[layout.decodes]
     seconds = prediction.token[0] * fmean(shape.answer_tokens for shape in shapes)
-    streams = min(prediction.rate * seconds / replicas, node.lm.max_sequences)
-    if streams > MARGIN * (most := node.lm.most_decodes):
-        yield f"a replica decodes {streams:.0f} streams, and {node.name} was timed with {most:.0f}"
+    streams = min(prediction.rate * seconds / layout.sizes[layout.decodes], node.lm.max_sequences)
+    timed = node.lm.most_decodes
+    if streams > MARGIN * timed:
+        yield f"a replica decodes {streams:.0f} streams, and {node.name} was timed with {timed:.0f}"
 
-    node, rows = layout.nodes[layout.encodes], max(shape.unit_rows for shape in shapes)
-    if node.encoder and rows > MARGIN * (most := node.encoder.most_rows):
-        yield f"units have up to {rows} rows, and {node.name} was timed to {most:.0f}"
+    node = layout.nodes[layout.encodes]
+    rows = max(shape.unit_rows for shape in shapes)
+    if node.encoder and rows > MARGIN * node.encoder.most_rows:
+        timed = node.encoder.most_rows
+        yield f"units have up to {rows} rows, and {node.name} was timed to {timed:.0f}"
 
     if Role.PREFILL in layout.nodes and not layout.one_machine:
         yield f"KV is taken to cross the network at {layout.link_gbps:g} Gbit/s (--link-gbps)"

@@ -12,12 +12,13 @@ WINDOW_SECONDS, WINDOW_REQUESTS = 20, 60
 
 def observed_traffic(gateways: Sequence[Sequence[RequestRecord]]) -> Traffic | None:
     """Takes each gateway's records. None means that no request has come lately."""
-    records = sorted((r for own in gateways for r in own if r.age <= RECORD_SECONDS), key=_age)
+    fresh = (record for own in gateways for record in own if record.age <= RECORD_SECONDS)
+    records = sorted(fresh, key=lambda record: record.age)
     enough = records[WINDOW_REQUESTS - 1].age if len(records) >= WINDOW_REQUESTS else RECORD_SECONDS
     window, rate = max(WINDOW_SECONDS, enough), 0.0
     for own in gateways:
         # A busy gateway's records do not reach so far back.
-        reach = min(window, max(map(_age, own))) if len(own) > RECORDS / 2 else window
+        reach = min(window, max(r.age for r in own)) if len(own) > RECORDS / 2 else window
         rate += sum(record.age <= reach for record in own) / max(reach, 1e-3)
     known = [record for record in records if record.prompt_tokens]
     recent = [record for record in known if record.age <= window] or known
@@ -25,10 +26,6 @@ def observed_traffic(gateways: Sequence[Sequence[RequestRecord]]) -> Traffic | N
     longest = max((record.age for record in known if not record.ended), default=0)
     answers = _answer_lengths([r for r in known if r.age <= max(recent[-1].age, 1.5 * longest)])
     return Traffic(rate, _shapes(recent, answers)) if recent and rate else None
-
-
-def _age(record: RequestRecord) -> float:
-    return record.age
 
 
 def _answer_lengths(records: Sequence[RequestRecord]) -> dict[RequestRecord, int]:

@@ -39,9 +39,13 @@ class LmProfile(Measured):
 
     @cached_property
     def costs(self) -> LmCosts:
-        chunks = self.prefill_tokens, self.prefill_tokens_beside_decodes
-        samples = [StepSample(*step) for step in self.steps]
-        return LmCosts.fit(samples, self.kv_blocks, self.max_sequences, *chunks)
+        return LmCosts.fit(
+            [StepSample(*step) for step in self.steps],
+            self.kv_blocks,
+            self.max_sequences,
+            self.prefill_tokens,
+            self.prefill_tokens_beside_decodes,
+        )
 
     @property
     def most_decodes(self) -> float:

@@ -63,7 +63,8 @@ def _read_entries(path: Path) -> list[_Entry]:
             for number, line in enumerate(lines, 1):
                 if number == 1 and "\0" in line:
                     raise SetupError(f"{path} is not UTF-8 text; unpack it, or save it as that")
-                if MESSAGE not in (line := " ".join(line.split())):  # Of any kind of space.
+                line = " ".join(line.split())  # Of any kind of space.
+                if MESSAGE not in line:
                     continue
                 try:
                     before = entries[-1].time.timestamp() if entries else DAY_SECONDS

@@ -150,13 +150,15 @@ class Planner:
         # The pool that costs most goes first, and again for as long as that works.
         spare = sorted(layout.sizes.keys() - grown, key=lambda r: -self._pool_cost(layout, r))
         for _ in range(self._tries if plan.meets else 0):
-            smaller = ((role, _resized(plan.layout, role, -1)) for role in spare)
-            if not (found := next(((r, x) for r, x in smaller if self._keeps_up(x, rate)), None)):
+            keeping_up = (r for r in spare if self._keeps_up(_resized(plan.layout, r, -1), rate))
+            role = next(keeping_up, None)
+            if role is None:
                 break
-            if (tried := self._simulate(found[1], rate)).meets:
-                plan = tried
+            smaller = self._simulate(_resized(plan.layout, role, -1), rate)
+            if smaller.meets:
+                plan = smaller
             else:
-                spare.remove(found[0])
+                spare.remove(role)
         return plan
 
     def _keeps_up(self, layout: Layout, rate: float) -> bool:

@@ -63,7 +63,8 @@ class AdapterCache(replica_pb2_grpc.AdaptersServicer):
             yield None
             return
         self._entries.move_to_end(digest)
-        (entry := self._entries[digest]).users += 1
+        entry = self._entries[digest]
+        entry.users += 1
         try:
             yield entry.adapter
         finally:
@@ -104,7 +105,9 @@ class AdapterCache(replica_pb2_grpc.AdaptersServicer):
         while self.used_bytes + size > self.max_bytes:
             self._released.clear()
             await self._released.wait()
-        if (needed := size + LOADING_COPIES * len(data)) > (free := available_memory()):
+        needed = size + LOADING_COPIES * len(data)
+        free = available_memory()
+        if needed > free:
             raise SetupError(
                 f"loading the adapter takes {needed >> 20} MiB, and a replica has {free >> 20} free"
             )
