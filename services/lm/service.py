@@ -116,10 +116,13 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         )
 
     def measure(self, into: Measurements) -> None:
-        runner = self.runner
         into.lm_steps = self.engine.stats.times.samples()
-        chunks = runner.prefill_tokens, runner.prefill_tokens_beside_decodes
-        into.lm_limits = runner.kv_cache.blocks, runner.max_sequences, *chunks
+        into.lm_limits = (
+            self.runner.kv_cache.blocks,
+            self.runner.max_sequences,
+            self.runner.prefill_tokens,
+            self.runner.prefill_tokens_beside_decodes,
+        )
 
     def step_seconds(self) -> float:
         return self._thread.clock.seconds

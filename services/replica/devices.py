@@ -76,8 +76,8 @@ def open_kernels(settings: Settings, pool: Pool, gpu_index: int = 0) -> Kernels:
         return open_cpu_kernels(_threads(settings, pool), settings.precision)
     from triptych.runners.backends.cuda import device
 
-    share = min(1, pool.resources.get("GPU", 1)) * (1 - ENCODER_SHARE * pool.with_encoder)
-    gpu = device.open_gpu(gpu_index, share)
+    share = min(1, pool.resources.get("GPU", 1))
+    gpu = device.open_gpu(gpu_index, share * (1 - ENCODER_SHARE) if pool.with_encoder else share)
     try:
         from triptych.runners.backends.cuda.self_check import checked_kernels
     except ImportError as error:
@@ -137,14 +137,18 @@ def open_lm(
     return LmRunner(family, kernels, config, group)
 
 
+def _spare_bytes(pool: Pool, runner: Any, host_fraction: float, gpu_fraction: float) -> float:
+    """A fraction of the memory that is still free where a runner computes."""
+    if pool.device is Device.GPU:
+        return float(runner.kernels.gpu.free_memory_during(lambda: None) * gpu_fraction)
+    return available_memory() * host_fraction / pool.tensor_parallel
+
+
 def adapter_cache_bytes(settings: Settings, pool: Pool, runner: Any) -> int:
     """The memory that a replica gives to adapters. `runner` is the last that it has opened."""
     if settings.adapter_cache_mb:
         return int(settings.adapter_cache_mb * 2**20)
-    if pool.device is Device.GPU:
-        free = runner.kernels.gpu.free_memory_during(lambda: None)
-        return int(free * GPU_ADAPTER_MEMORY_FRACTION)
-    return int(available_memory() * ADAPTER_MEMORY_FRACTION / pool.tensor_parallel)
+    return int(_spare_bytes(pool, runner, ADAPTER_MEMORY_FRACTION, GPU_ADAPTER_MEMORY_FRACTION))
 
 
 def embedding_value_bytes(settings: Settings, pool: Pool) -> int:
@@ -155,9 +159,5 @@ def encoder_cache_tokens(settings: Settings, pool: Pool, runner: Any, row_bytes:
     """The rows of embeddings that an LM replica keeps, from the memory that KV has left."""
     if settings.encoder_cache_tokens:
         return settings.encoder_cache_tokens
-    if pool.device is Device.GPU:
-        free = runner.kernels.gpu.free_memory_during(lambda: None)
-        budget = free * GPU_EMBEDDING_MEMORY_FRACTION
-    else:
-        budget = available_memory() * EMBEDDING_MEMORY_FRACTION / pool.tensor_parallel
+    budget = _spare_bytes(pool, runner, EMBEDDING_MEMORY_FRACTION, GPU_EMBEDDING_MEMORY_FRACTION)
     return int(min(max(budget / row_bytes, MIN_EMBEDDING_ROWS), MAX_EMBEDDING_ROWS))

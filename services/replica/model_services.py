@@ -89,8 +89,16 @@ class ModelServices:
         cache_bytes = 0 if device_heap else tokens * row_bytes
         heap = HostHeap(TRANSIT_BYTES + cache_bytes, self._transports)
         reader = EmbeddingReader(self._ec, self._transports, heap, device_heap)
-        shared = self._status, self._transports, self._adapters
-        return LmService(settings, family, runner, reader, tokens, *shared)
+        return LmService(
+            settings=settings,
+            family=family,
+            runner=runner,
+            embeddings=reader,
+            encoder_cache_tokens=tokens,
+            replica=self._status,
+            transports=self._transports,
+            adapters=self._adapters,
+        )
 
     def _encoder(self) -> EncoderService:
         settings = self._settings
@@ -98,12 +106,11 @@ class ModelServices:
         runner = devices.open_encoder(family, settings, self._pool)
         heap = HostHeap(TRANSIT_BYTES, self._transports)
         outbox = EmbeddingOutbox(self._ec, heap, self._device_heap(runner))
-        units = HeldUnits(self._transports)
         service = EncoderService(
             runner,
             family.processor if isinstance(family, DecoderFamily) else None,
             settings.threads or usable_cores(),
-            units,
+            HeldUnits(self._transports),
             outbox,
             self._status.compatibility_id,
             self._adapters,
