@@ -30,7 +30,8 @@ Bytes = NDArray[np.uint8]
 MAGIC = b"TRPT"
 VERSION = 1
 ALIGNMENT = 64  # The values of a new entry begin at a multiple of this.
-_PREFIX, _TABLE_LENGTH = struct.Struct("<4sI"), struct.Struct("<Q")
+_PREFIX = struct.Struct("<4sI")
+_TABLE_LENGTH = struct.Struct("<Q")
 _TYPE_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _NO_CHECKSUM = bytes(32)
@@ -57,7 +58,8 @@ def write(key: bytes, embedding: "Tensor", allocate: Callable[[int], Bytes] = ne
 
     [kind] = (k for k, name in _TYPE_NAMES.items() if getattr(torch, name) == embedding.dtype)
     tensor = {"dtype": kind, "shape": embedding.shape, "data_offsets": [0, embedding.nbytes]}
-    header, table = _header(key, _NO_CHECKSUM), json.dumps({"embedding": tensor}).encode()
+    header = _header(key, _NO_CHECKSUM)
+    table = json.dumps({"embedding": tensor}).encode()
     table += b" " * (-(len(header) + _TABLE_LENGTH.size + len(table)) % ALIGNMENT)
     head = header + _TABLE_LENGTH.pack(len(table)) + table
     entry = allocate(len(head) + embedding.nbytes)
@@ -106,7 +108,8 @@ def _values(key: bytes, entry: Bytes | bytes, sealed: bool) -> tuple[str, NDArra
         [length] = _TABLE_LENGTH.unpack_from(payload.data)
         start = _TABLE_LENGTH.size + length
         tensor = json.loads(payload[_TABLE_LENGTH.size : start].tobytes())["embedding"]
-        kind, shape = tensor["dtype"], tensor["shape"]
+        kind = tensor["dtype"]
+        shape = tensor["shape"]
         offset = start + tensor["data_offsets"][0]
         values = np.frombuffer(payload, _NUMPY_TYPES[kind], math.prod(shape), offset)
     except (struct.error, ValueError, TypeError, LookupError):
@@ -118,7 +121,9 @@ def _payload(key: bytes, entry: Bytes, sealed: bool) -> Bytes:
     try:
         magic, length = _PREFIX.unpack_from(entry.data)
         header = msgpack.unpackb(entry[_PREFIX.size : _PREFIX.size + length].data)
-        version, found_key, checksum = header["version"], header["key"], header["checksum"]
+        version = header["version"]
+        found_key = header["key"]
+        checksum = header["checksum"]
     except (struct.error, ValueError, TypeError, KeyError, msgpack.UnpackException):
         raise BadEntryError("the header is unreadable") from None
     payload = entry[_PREFIX.size + length :]

@@ -19,7 +19,6 @@ SERVICE_NAME = "triptych"
 RELOAD_SECONDS = 1  # The files are read again at most this often.
 
 
-
 class TlsError(Exception):
     """A certificate file cannot be used. The message names the file."""
 

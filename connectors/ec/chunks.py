@@ -53,7 +53,8 @@ async def pull(method: Any, metadata: Any, mm_hash: bytes, heap: HostHeap | None
 
 
 async def _receive(call: Any, heap: HostHeap | None) -> Bytes | None:
-    entry, filled = None, 0
+    entry = None
+    filled = 0
     async for chunk in call:
         if entry is None:
             entry = (heap.allocate if heap else codec.new_bytes)(chunk.total_bytes)

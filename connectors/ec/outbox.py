@@ -111,7 +111,8 @@ class EmbeddingOutbox(encoder_pb2_grpc.EmbeddingsServicer):
     async def PullFromDevice(  # type: ignore[override]
         self, request: store_pb2.PullEntryRequest, context: Any
     ) -> None:
-        mm_hash, heap = request.mm_hash, self._device_heap
+        mm_hash = request.mm_hash
+        heap = self._device_heap
         push = self._pushes.get(mm_hash)
         embedding = push.embedding if push else self._unread.get(mm_hash)
         if not heap or embedding is None or not (span := heap.reserve(embedding.nbytes)):

@@ -69,7 +69,8 @@ class EmbeddingReader:
         call = stub.PullFromDevice(request, timeout=chunks.TIMEOUT_SECONDS, metadata=self._metadata)
         try:
             async for staged in call:
-                dtype, shape = getattr(torch, staged.dtype), tuple(staged.shape)
+                dtype = getattr(torch, staged.dtype)
+                shape = tuple(staged.shape)
                 if not (span := heap.reserve(math.prod(shape) * dtype.itemsize)):
                     break
                 sources = range(staged.first_page, staged.first_page + len(span.pages))

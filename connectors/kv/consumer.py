@@ -21,7 +21,8 @@ Page = tuple[int, int]  # A pool's place among the runner's, and an index into t
 
 class KvConsumer:
     def __init__(self, pools: Sequence[PagePool], transports: Transports) -> None:
-        self._pools, self._transports = pools, transports
+        self._pools = pools
+        self._transports = transports
         self._channels = ChannelPool(transports.channel_config)
         # By pool, and the sender's dtype and shape of a page.
         self._memories: dict[tuple[int, str, tuple[int, ...]], PoolMemory] = {}
@@ -34,7 +35,8 @@ class KvConsumer:
         written no more. Raises KvLostError.
         """
         stub = kv_pb2_grpc.KvStub(await self._channels.get(ticket.address))
-        metadata, offers = self._channels.channel_config.metadata, list[kv_pb2.PoolOffer]()
+        metadata = self._channels.channel_config.metadata
+        offers = list[kv_pb2.PoolOffer]()
         watch = stub.Watch(
             kv_pb2.WatchRequest(lease_id=ticket.lease_id, start=start), metadata=metadata
         )
@@ -71,7 +73,8 @@ class KvConsumer:
         for place, (offer, shape) in enumerate(zip(offers, shapes, strict=True)):
             if (key := (place, offer.dtype, shape)) not in self._memories:
                 self._memories[key] = PoolMemory(self._pools[place], DTYPES[offer.dtype], shape)
-            memory, both = self._memories[key], zip(pages, targets, strict=False)
+            memory = self._memories[key]
+            both = zip(pages, targets, strict=False)
             pairs = ((source, target) for source, (pool, target) in both if pool == place)
             if regions := page_runs(pairs, memory.page_bytes):
                 await self._transports.read(offer.memory, memory, regions, "kv")

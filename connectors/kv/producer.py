@@ -17,15 +17,19 @@ class Lease:
 
     def __init__(self, producer: "KvProducer", on_end: Callable[[bool], None]) -> None:
         self.ticket = kv_pb2.KvTicket(address=producer.address, lease_id=secrets.token_hex(16))
-        self.seconds, self._leases, self._on_end = producer.lease_seconds, producer.leases, on_end
+        self.seconds = producer.lease_seconds
+        self._leases = producer.leases
+        self._on_end = on_end
         self.pages: Sequence[int] = ()
-        self.complete, self.changed = False, asyncio.Event()
+        self.complete = False
+        self.changed = asyncio.Event()
         self._leases[self.ticket.lease_id] = self
         self._expiry = asyncio.get_running_loop().call_later(self.seconds, self.finish, False)
 
     def update(self, pages: Sequence[int], complete: bool) -> None:
         """Names all the pages that have been computed so far."""
-        self.pages, self.complete = pages, complete
+        self.pages = pages
+        self.complete = complete
         self._notify()
 
     def renew(self) -> None:
@@ -55,9 +59,11 @@ class KvProducer(kv_pb2_grpc.KvServicer):
     def __init__(
         self, pools: Sequence[PagePool], transports: Transports, lease_seconds: float
     ) -> None:
-        self.address, self.lease_seconds = transports.address, lease_seconds
+        self.address = transports.address
+        self.lease_seconds = lease_seconds
         self.leases: dict[str, Lease] = {}
-        self._pools, self._transports = pools, transports
+        self._pools = pools
+        self._transports = transports
         self._offers: list[kv_pb2.PoolOffer] = []
 
     def export(self) -> list[kv_pb2.PoolOffer]:
@@ -75,11 +81,13 @@ class KvProducer(kv_pb2_grpc.KvServicer):
     async def Watch(
         self, request: kv_pb2.WatchRequest, context: "grpc.aio.ServicerContext[Any, Any]"
     ) -> AsyncIterator[kv_pb2.KvProgress]:
-        named, offers = request.start, self.export()
+        named = request.start
+        offers = self.export()
         while lease := self.leases.get(request.lease_id):
             if pages := lease.pages[named:]:
                 yield kv_pb2.KvProgress(pools=offers, pages=pages)
-                named, offers = named + len(pages), []
+                named = named + len(pages)
+                offers = []
             elif lease.complete:
                 return
             else:

@@ -42,7 +42,8 @@ class Arena(HostMemory):
         if size > self.free_bytes:
             return None
         kept = max(0, len(self._freed) - pages_for(size))
-        pages, self._freed[kept:] = self._freed[kept:], []
+        pages = self._freed[kept:]
+        self._freed[kept:] = []
         fresh = pages_for(size) - len(pages)
         pages += self._untouched[:fresh]
         self._untouched = self._untouched[fresh:]

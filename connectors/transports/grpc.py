@@ -23,7 +23,8 @@ class GrpcTransport(transport_pb2_grpc.MemoryServicer):
     name = "grpc"
 
     def __init__(self, exports: Exports, channel_config: ChannelConfig) -> None:
-        self._exports, self._channel_config = exports, channel_config
+        self._exports = exports
+        self._channel_config = channel_config
 
     def export(self, memory: Memory) -> bytes:
         return b""
@@ -49,11 +50,14 @@ class GrpcTransport(transport_pb2_grpc.MemoryServicer):
 
 class GrpcConnection:
     def __init__(self, config: ChannelConfig, offer: transport_pb2.MemoryOffer, target: Memory):
-        self._config, self._offer, self._target = config, offer, target
+        self._config = config
+        self._offer = offer
+        self._target = target
         self._channel = config.open_with(grpc, offer.address)
 
     def read(self, regions: Sequence[Region]) -> None:
-        stub, config = transport_pb2_grpc.MemoryStub(self._channel), self._config
+        stub = transport_pb2_grpc.MemoryStub(self._channel)
+        config = self._config
         for source, target, size in pieces(regions, piece_bytes(self._offer, self._target)):
             request = transport_pb2.ReadRequest(key=self._offer.key, offset=source, size=size)
             try:

@@ -51,7 +51,8 @@ class HostMemory(Memory):
     host: Bytes
 
     def __init__(self, array: Bytes) -> None:
-        self.host, self.size = array, len(array)
+        self.host = array
+        self.size = len(array)
 
     def read(self, offset: int, size: int) -> Bytes:
         return self.host[offset : offset + size]

@@ -47,7 +47,8 @@ def _open_agent(exports: bool) -> Any:
     agent = nixl.nixl_agent(name, nixl.nixl_agent_config(enable_prog_thread=False, backends=[]))
     if exports:
         config = nixl.nixlAgentConfig()
-        config.useProgThread, config.pthrDelay = True, PROGRESS_MICROSECONDS
+        config.useProgThread = True
+        config.pthrDelay = PROGRESS_MICROSECONDS
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
         agent.agent = nixl.nixlAgent(name, config)
     agent.create_backend("UCX")
@@ -65,7 +66,8 @@ class NixlTransport:
     name = "nixl"
 
     def __init__(self, host: str, timeout: float, forced: bool) -> None:
-        self._usable, self._timeout = is_installed() and (forced or _has_rdma()), timeout
+        self._usable = is_installed() and (forced or _has_rdma())
+        self._timeout = timeout
         self._exporters: list[Any] = []
         self._reader: _Reader | None = None
         self._lock = threading.Lock()
@@ -99,7 +101,8 @@ class _Reader:
     """The agent that all of a replica's reads share, one call at a time."""
 
     def __init__(self) -> None:
-        self._agent, self._lock = _open_agent(exports=False), threading.Lock()
+        self._agent = _open_agent(exports=False)
+        self._lock = threading.Lock()
         self.registered: set[Memory] = set()
         self.connections = Counter[bytes]()  # By the remote agent's name.
         self.handles: dict[
@@ -130,7 +133,9 @@ class NixlConnection:
     def __init__(
         self, reader: _Reader, descriptor: bytes, target: Memory, location: Location, timeout: float
     ) -> None:
-        self._reader, self._target, self._timeout = reader, location, timeout
+        self._reader = reader
+        self._target = location
+        self._timeout = timeout
         metadata, *self._source = msgpack.unpackb(descriptor)
         with reader.agent() as agent:
             if target not in reader.registered:
@@ -140,7 +145,8 @@ class NixlConnection:
             reader.connections[self._peer] += 1
 
     def read(self, regions: Sequence[Region]) -> None:
-        reader, deadline = self._reader, time.monotonic() + self._timeout
+        reader = self._reader
+        deadline = time.monotonic() + self._timeout
 
         def describe(agent: Any, location: Sequence[Any], side: int) -> Any:
             kind, address, device = location
@@ -149,7 +155,8 @@ class NixlConnection:
             )
 
         with reader.agent() as agent:
-            local, remote = describe(agent, self._target, 1), describe(agent, self._source, 0)
+            local = describe(agent, self._target, 1)
+            remote = describe(agent, self._source, 0)
             reader.handles[self] = agent.initialize_xfer("READ", local, remote, self._peer)
         try:
             with reader.agent() as agent:

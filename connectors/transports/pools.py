@@ -43,13 +43,17 @@ class PoolMemory(Memory):
     def __init__(
         self, pool: PagePool, dtype: torch.dtype, page_shape: tuple[int, ...] = ()
     ) -> None:
-        self._pool, self._dtype, self._page_shape = pool, dtype, page_shape or pool.shape[1:]
+        self._pool = pool
+        self._dtype = dtype
+        self._page_shape = page_shape or pool.shape[1:]
         self.page_bytes = math.prod(pool.shape[1:]) * dtype.itemsize
-        self.size, self.alignment = pool.shape[0] * self.page_bytes, self.page_bytes
+        self.size = pool.shape[0] * self.page_bytes
+        self.alignment = self.page_bytes
         if pool.tensor is not None and (dtype, self._page_shape) == (pool.dtype, pool.shape[1:]):
             flat = pool.tensor.view(-1).view(torch.uint8)
             if flat.is_cpu:
-                self.host, self.alignment = flat.numpy(), 1
+                self.host = flat.numpy()
+                self.alignment = 1
             else:
                 self.device = flat
 

@@ -44,7 +44,8 @@ class _Read:
     """One attempt on one transport, which runs on a thread and can be aborted from the loop."""
 
     def __init__(self, connection: Connection | None) -> None:
-        self.connection, self.aborted = connection, False
+        self.connection = connection
+        self.aborted = False
 
     def run(
         self, transport: Transport, offer: MemoryOffer, target: Memory, regions: Sequence[Region]
@@ -74,8 +75,11 @@ class Transports:
         Raises TransportError."""
         if choice == "nixl" and not nixl.is_installed():
             raise TransportError("kv_transport is nixl, which needs `pip install nixl`")
-        self._exports, self.address, self.channel_config = Exports(), address, config
-        timeout, self._grpc = config.silence_seconds, GrpcTransport(self._exports, config)
+        self._exports = Exports()
+        self.address = address
+        self.channel_config = config
+        timeout = config.silence_seconds
+        self._grpc = GrpcTransport(self._exports, config)
         best_first: dict[str, list[Transport]] = {
             "shm": [CudaIpcTransport(), ShmTransport(self._exports, timeout)],
             "nixl": [nixl.NixlTransport(host, timeout, forced=choice == "nixl")],
@@ -135,7 +139,8 @@ class Transports:
     async def _read(
         self, transport: Transport, route: _Route, offer: MemoryOffer, regions: Sequence[Region]
     ) -> float | None:
-        loop, attempt = asyncio.get_running_loop(), _Read(self._take_idle(route))
+        loop = asyncio.get_running_loop()
+        attempt = _Read(self._take_idle(route))
         run = partial(attempt.run, transport, offer, route[2], regions)
         running = loop.run_in_executor(self._threads, run)
         try:

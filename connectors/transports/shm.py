@@ -48,7 +48,8 @@ class ShmTransport(sockets.SocketTransport):
             connection.sendall(b"\1")
 
     def connect(self, offer: MemoryOffer, target: Memory) -> "ShmConnection | None":
-        connection, size = socket.socket(socket.AF_UNIX), piece_bytes(offer, target)
+        connection = socket.socket(socket.AF_UNIX)
+        size = piece_bytes(offer, target)
         sockets.set_timeout(connection, self._timeout)
         if connection.connect_ex(offer.descriptors[self.name]):  # It is on another host.
             connection.close()

@@ -92,7 +92,8 @@ def fuse_lora(parts: Sequence[ModuleSlice], adapter: LoraWeights) -> tuple[Tenso
     """Returns one `down` and `up` for a projection that was joined from several modules."""
     if not any(part.module in adapter for part in parts):
         return None
-    downs, ups = [], []
+    downs = []
+    ups = []
     for module, rows, columns in parts:
         down, up = adapter.get(module, (torch.zeros(0, columns.stop), None))
         downs.append(down[:, columns.start : columns.stop])

@@ -33,5 +33,6 @@ class Arena:
         size = -(-tensor.nbytes // 64) * 64
         if size > len(self._free):
             self._free = lazy_zeros(max(size, self.SLAB_BYTES), dtype=torch.uint8)
-        place, self._free = self._free[: tensor.nbytes], self._free[size:]
+        place = self._free[: tensor.nbytes]
+        self._free = self._free[size:]
         return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)

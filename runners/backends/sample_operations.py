@@ -30,7 +30,8 @@ class SampleOperations:
     def __init__(
         self, kernels: interface.Kernels, capture: Callable[[Program, int], object] | None = None
     ) -> None:
-        self._kernels, self._capture = kernels, capture or (lambda program, rows: None)
+        self._kernels = kernels
+        self._capture = capture or (lambda program, rows: None)
         self._generator = torch.Generator().manual_seed(0)
 
     def _normal(self, *shape: int) -> Tensor:
@@ -54,11 +55,13 @@ class SampleOperations:
         kind, size = packing
         most = {QuantFormat.INT4: 16, QuantFormat.INT8: 256, QuantFormat.FP8: 127}[kind]
         places = self._uniform(inputs).argsort() if size < 0 else torch.arange(inputs)
-        groups, count = places // abs(size), -(-inputs // abs(size))
+        groups = places // abs(size)
+        count = -(-inputs // abs(size))
         values = (self._uniform(outputs, inputs) * most).byte()
         zeros = (self._uniform(outputs, count) * most).floor()
         if kind is QuantFormat.FP8:
-            values, zeros = values | self._uniform(outputs, inputs).round().byte() << 7, zeros * 0
+            values = values | self._uniform(outputs, inputs).round().byte() << 7
+            zeros = zeros * 0
         scales = self._uniform(outputs, count) * 2 / most * inputs**-0.5
         return QuantizedWeight.of(kind, values, scales, zeros, groups)
 
@@ -70,9 +73,11 @@ class SampleOperations:
         shifted: bool = False,
         shape: tuple[int, int] = (70, 83),
     ) -> Tensor:
-        weight, norm = self.weight(*shape, packing), self._norm(shape[1], shifted)
+        weight = self.weight(*shape, packing)
+        norm = self._norm(shape[1], shifted)
         packed = self._kernels.pack(Projection(weight, self._normal(shape[0]), norm, activation))
-        x, out = self._buffer(rows, shape[1]), self._buffer(rows, packed.outputs)
+        x = self._buffer(rows, shape[1])
+        out = self._buffer(rows, packed.outputs)
         program = self._kernels.program()
         program.linear(x, packed, out, None if activation else out)
         program.run(rows)
@@ -80,7 +85,8 @@ class SampleOperations:
 
     def adapters(self) -> Tensor:
         """Three adapters of different ranks and modules, beside rows with none, in two steps."""
-        kernels, shapes = self._kernels, {"wide": (48, 1100), "narrow": (140, 48)}
+        kernels = self._kernels
+        shapes = {"wide": (48, 1100), "narrow": (140, 48)}
         buffers = [self._buffer(22, width) for width in (1100, 48, 140)]
         program = kernels.program()
         for (name, shape), x, out in zip(shapes.items(), buffers, buffers[1:], strict=False):
@@ -94,7 +100,9 @@ class SampleOperations:
         def change(rank: int, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
             return self._normal(rank, inputs) * inputs**-0.5, self._normal(outputs, rank) / rank
 
-        a, b, c = adapter(20, *shapes), adapter(3, "narrow"), adapter(17, "wide")
+        a = adapter(20, *shapes)
+        b = adapter(3, "narrow")
+        c = adapter(17, "wide")
         results = []
         for step in ([a, b, None, c] + [a] * 18, [c, None, b], [None, a, a, b]):
             program.run(len(step), [(slice(i, i + 1), own) for i, own in enumerate(step) if own])
@@ -110,9 +118,11 @@ class SampleOperations:
     ) -> Tensor:
         """A ragged step in scattered blocks, and then two of decoding. The extras are a soft cap,
         sinks and a bidirectional unit."""
-        kernels, rows = self._kernels, sum(end - start for start, end in ATTENTION_SPANS)
+        kernels = self._kernels
+        rows = sum(end - start for start, end in ATTENTION_SPANS)
         pages, tables = self._earlier_kv(heads, window)
-        batch, rotation = PagedBatch(rows, len(pages)), kernels.buffer(rows, heads.dim // 4 * 2)
+        batch = PagedBatch(rows, len(pages))
+        rotation = kernels.buffer(rows, heads.dim // 4 * 2)
         angles = self._normal(rows, heads.dim // 4)
         rotation.copy_(torch.cat([angles.cos(), angles.sin()], 1))
         op = interface.Attention(heads, batch, pages)
@@ -122,8 +132,10 @@ class SampleOperations:
             op = replace(op, value_norm=value if window else None)
         if extras:
             op = replace(op, softcap=1.5, sinks=self._normal(heads.queries).to(kernels.device))
-        qkv, out = kernels.buffer(rows, op.width), kernels.buffer(rows, heads.queries * heads.dim)
-        program, results = kernels.program(), []
+        qkv = kernels.buffer(rows, op.width)
+        out = kernels.buffer(rows, heads.queries * heads.dim)
+        program = kernels.program()
+        results = []
         program.attention(qkv, op, out)
         self._capture(program, 5)
         seen = [None] * 4 if causal else [range(292), range(0), range(5), range(3, 39)]
@@ -162,7 +174,9 @@ class SampleOperations:
         sizes: tuple[int, int] = (48, 20),
     ) -> Tensor:
         """Many rows, and then two. One of the five experts gets every row, and one none."""
-        kernels, (hidden, inner), rows = self._kernels, sizes, 70
+        kernels = self._kernels
+        hidden, inner = sizes
+        rows = 70
         experts = [
             (
                 Projection(self.weight(2 * inner, hidden, packing), activation=activation),
@@ -171,13 +185,13 @@ class SampleOperations:
             for _ in range(5)
         ]
         scores = self._uniform(rows, 5).argsort()  # No rounding makes two of them equal.
-        scores[:, 1], scores[:, 3] = -1, 5
-        x, out = self._buffer(rows, hidden), kernels.buffer(rows, hidden)
+        scores[:, 1] = -1
+        scores[:, 3] = 5
+        x = self._buffer(rows, hidden)
+        out = kernels.buffer(rows, hidden)
         scales = None if activation is Activation.SWIGLU else self._uniform(5).to(kernels.device)
-        moe, program = (
-            interface.FusedMoe(kernels.pack_experts(experts), 2, True, scales),
-            kernels.program(),
-        )
+        moe = interface.FusedMoe(kernels.pack_experts(experts), 2, True, scales)
+        program = kernels.program()
         program.fused_moe(x, kernels.buffer(rows, 5).copy_(scores / 4), moe, out)
         self._capture(program, 2)
         out.zero_()
@@ -188,15 +202,19 @@ class SampleOperations:
     def delta(self, shape: tuple[int, int, int, int] = (1, 2, 12, 20), rows: int = 6) -> Tensor:
         """A sequence of one row beside one of so many, and then a step of decoding, which shows
         the states that those left. `shape` is GatedDeltaRule's first four fields."""
-        kernels, (key_heads, heads, key_dim, value_dim) = self._kernels, shape
+        kernels = self._kernels
+        key_heads, heads, key_dim, value_dim = shape
         taps = self._normal(4, 2 * key_heads * key_dim + heads * value_dim)
         tensors = taps, -self._uniform(heads) / 8, self._normal(heads)
         filter_, rates, bias = (x.to(kernels.device) for x in tensors)
         op = interface.GatedDeltaRule(*shape, filter_, rates, bias, self._norm(value_dim))
         states = kernels.buffer(3, sum(op.slot_widths), dtype=torch.float32)
         states.copy_(self._normal(*states.shape))
-        x, out = kernels.buffer(1 + rows, sum(op.widths)), kernels.buffer(1 + rows, op.widths[1])
-        batch, program, results = PagedBatch(1 + rows, 2 * blocks_for(rows)), kernels.program(), []
+        x = kernels.buffer(1 + rows, sum(op.widths))
+        out = kernels.buffer(1 + rows, op.widths[1])
+        batch = PagedBatch(1 + rows, 2 * blocks_for(rows))
+        program = kernels.program()
+        results = []
         program.delta(x, op, batch, states, out)
         self._capture(program, 3)
         for count in (rows, 1):

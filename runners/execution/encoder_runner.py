@@ -30,7 +30,8 @@ class EncoderRunner:
         """The budget is the patches in a batch, which one unit alone may exceed."""
         if family.encoder_spec is None:
             raise SetupError("a text-only model has no encoder; serve it without one")
-        self.kernels, self._spec = kernels, family.encoder_spec
+        self.kernels = kernels
+        self._spec = family.encoder_spec
         self.budget = budget or PATCHES_PER_THREAD * kernels.threads
         typical_patches = self._spec.patches(self._spec.typical_shape)
         self.typical_batch_units = max(1, self.budget // typical_patches)
@@ -43,7 +44,8 @@ class EncoderRunner:
 
     def measure(self) -> float:
         """Returns the seconds for one unit, and pays first-use costs before any request does."""
-        started, shape = time.monotonic(), self._spec.typical_shape
+        started = time.monotonic()
+        shape = self._spec.typical_shape
         self.encode([UnitData(bytes(math.prod(shape)), shape)])
         return time.monotonic() - started
 

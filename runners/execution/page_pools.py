@@ -20,7 +20,9 @@ class LocalPagePool:
     """Pages that all lie in one tensor. Any thread may read or write those that no step writes."""
 
     def __init__(self, pages: Tensor) -> None:
-        self.tensor, self.shape, self.dtype = pages, tuple(pages.shape), pages.dtype
+        self.tensor = pages
+        self.shape = tuple(pages.shape)
+        self.dtype = pages.dtype
         self.page_shapes = writable_page_shapes(self.shape)
 
     def read(self, first: int, count: int) -> Tensor:

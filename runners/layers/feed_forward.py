@@ -29,11 +29,14 @@ class FeedForward:
         up_slice = weights.shard.column_parallel(config.intermediate, config.hidden)
         down_slice = weights.shard.row_parallel(config.hidden, config.intermediate)
         self._up = weights.linear(dict.fromkeys(ups, up_slice), norm, activation)
-        self._down, self._factor = weights.linear({down: down_slice}), factor
-        self.row_local, self._post_norm = factor is None, post_norm
+        self._down = weights.linear({down: down_slice})
+        self._factor = factor
+        self.row_local = factor is None
+        self._post_norm = post_norm
 
     def record(self, program: Program, workspace: Workspace) -> None:
-        inner, factor = workspace.buffer("inner", self._up.outputs), self._factor
+        inner = workspace.buffer("inner", self._up.outputs)
+        factor = self._factor
         scale = None if factor is None else Scale(factor, workspace.input("sees_media", 1))
         program.linear(workspace.hidden, self._up, inner)
         if self._post_norm:
@@ -58,7 +61,8 @@ class SparseMoe:
 
     def __init__(self, config: DecoderConfig, weights: WeightLoader, norm: Norm) -> None:
         count = config.raw.get("num_local_experts") or config.raw["num_experts"]
-        self._norm, self._router = norm, weights.sensitive_linear("gate", count, config.hidden)
+        self._norm = norm
+        self._router = weights.sensitive_linear("gate", count, config.hidden)
         experts = load_experts(config, weights.at("experts"), count, Activation.SWIGLU)
         renormalize = config.raw.get("norm_topk_prob", False)
         self._moe = backend.FusedMoe(experts, config.raw["num_experts_per_tok"], renormalize)
@@ -69,12 +73,14 @@ class SparseMoe:
             self._shared_gate = weights.sensitive_linear("shared_expert_gate", 1, config.hidden)
 
     def record(self, program: Program, workspace: Workspace) -> None:
-        hidden, logits = workspace.hidden, workspace.buffer("router", self._router.outputs)
+        hidden = workspace.hidden
+        logits = workspace.buffer("router", self._router.outputs)
         program.normalize(hidden, self._norm, normed := workspace.buffer("normed", hidden.shape[1]))
         program.linear(normed, self._router, logits)
         residual = hidden if workspace.is_leader else None  # It must enter the sum only once.
         if self._shared:
-            update, gate = workspace.buffer("update", hidden.shape[1]), workspace.buffer("gate", 1)
+            update = workspace.buffer("update", hidden.shape[1])
+            gate = workspace.buffer("gate", 1)
             self._shared.record_apart(program, workspace, update)
             program.linear(normed, self._shared_gate, gate)
             program.scale(update, Scale(gate=gate, sigmoid=True), hidden, add=residual)

@@ -18,7 +18,8 @@ class MtpHead:
     norm: Norm
 
     def record(self, program: Program, workspace: Workspace, model_norm: Norm) -> None:
-        hidden, width = workspace.hidden, workspace.hidden.shape[1]
+        hidden = workspace.hidden
+        width = workspace.hidden.shape[1]
         program.normalize(hidden, model_norm, normed := workspace.buffer("normed", width))
         program.linear(normed, self.from_hidden, hidden)
         program.linear(workspace.input("next", width), self.from_embedding, hidden, add=hidden)

@@ -18,7 +18,8 @@ class RotaryEmbedding:
 
     def __init__(self, config: DecoderConfig, kernels: Kernels) -> None:
         self._frequencies, self._gain = _frequencies(config.rope, config.rotary_dim)
-        self._table, self._upload = kernels.buffer(0, config.rotary_dim), kernels.upload
+        self._table = kernels.buffer(0, config.rotary_dim)
+        self._upload = kernels.upload
 
     def up_to(self, positions: int) -> Tensor:
         if positions > len(self._table):
@@ -39,16 +40,20 @@ def inverse_frequencies(theta: float, dim: int) -> Tensor:
 def _frequencies(rope: dict[str, Any], dim: int) -> tuple[Tensor, float]:
     """Returns RoPE's inverse frequencies, and a factor for the cosines and sines."""
     frequencies = inverse_frequencies(rope["rope_theta"], dim)
-    kind, factor, gain = rope["rope_type"], rope.get("factor", 1.0), 1.0
+    kind = rope["rope_type"]
+    factor = rope.get("factor", 1.0)
+    gain = 1.0
     if kind == "default":
         return frequencies, gain
     if kind == "proportional":  # Only the fastest waves turn.
         frequencies[int(rope.get("partial_rotary_factor", 1) * dim // 2) :] = 0
         return frequencies / factor, gain
     # Slow waves are stretched, fast ones kept, and those between blended.
-    kept, trained = torch.zeros(dim // 2), rope["original_max_position_embeddings"]
+    kept = torch.zeros(dim // 2)
+    trained = rope["original_max_position_embeddings"]
     if kind == "llama3":
-        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+        low = rope["low_freq_factor"]
+        high = rope["high_freq_factor"]
         kept = (trained * frequencies / (2 * math.pi) - low) / (high - low)
     elif kind == "yarn":
         first, last = (
@@ -56,8 +61,10 @@ def _frequencies(rope: dict[str, Any], dim: int) -> tuple[Tensor, float]:
             for turns in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
         )
         if rope.get("truncate", True):
-            first, last = math.floor(first), math.ceil(last)
-        first, last = max(first, 0), min(last, dim - 1)
+            first = math.floor(first)
+            last = math.ceil(last)
+        first = max(first, 0)
+        last = min(last, dim - 1)
         kept = 1 - (torch.arange(dim // 2) - first) / (last - first or 0.001)
         gain = rope.get("attention_factor") or 0.1 * math.log(max(1, factor)) + 1
     return torch.lerp(frequencies / factor, frequencies, kept.clamp(0, 1)), gain

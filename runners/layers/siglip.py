@@ -15,7 +15,8 @@ class SiglipTower:
     def __init__(
         self, config: dict[str, Any], image_options: dict[str, Any], weights: WeightLoader
     ) -> None:
-        block, embeddings = tower.BlockConfig.read(config), weights.at("embeddings")
+        block = tower.BlockConfig.read(config)
+        embeddings = weights.at("embeddings")
         self._embed = PatchEmbedding(config, image_options, embeddings)
         self.width = block.hidden
         length = (config["image_size"] // config["patch_size"]) ** 2

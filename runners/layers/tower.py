@@ -71,7 +71,9 @@ class BlockNames:
     post_norm: bool = False
 
     def load(self, weights: WeightLoader, config: BlockConfig) -> EncoderBlock:
-        hidden, inner, qkv_names = config.hidden, config.intermediate, self.qkv.split()
+        hidden = config.hidden
+        inner = config.intermediate
+        qkv_names = self.qkv.split()
         dim = config.head_dim or hidden // config.heads
         heads = Heads(config.heads, config.kv_heads or config.heads, dim)
         counts = [heads.queries, heads.kv, heads.kv] if len(qkv_names) > 1 else [3 * heads.queries]
@@ -100,18 +102,22 @@ class EncoderPass:
 
     def __init__(self, kernels: Kernels, adapter: object, kept: dict[str, Tensor]) -> None:
         """`kept` holds buffers from one pass to the next."""
-        self.kernels, self._adapter, self._kept = kernels, adapter, kept
+        self.kernels = kernels
+        self._adapter = adapter
+        self._kept = kept
 
     def linear(self, x: Tensor, weight: PackedLinear, add: Tensor | None = None) -> Tensor:
         x = x.to(self.kernels.dtype).contiguous()
-        program, out = self.kernels.program(), x.new_empty(len(x), weight.outputs)
+        program = self.kernels.program()
+        out = x.new_empty(len(x), weight.outputs)
         program.linear(x, weight, out, None if add is None else add.to(out).contiguous())
         program.run(len(x), self._lora_spans(len(x)))
         return out
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         x = x.to(self.kernels.dtype).contiguous()
-        program, out = self.kernels.program(), torch.empty_like(x)
+        program = self.kernels.program()
+        out = torch.empty_like(x)
         program.normalize(x, norm, out)
         program.run(len(x))
         return out
@@ -157,7 +163,9 @@ class EncoderPass:
         self, hidden: Tensor, blocks: Sequence[EncoderBlock], attention: RecordAttention
     ) -> Tensor:
         """Runs the blocks on `hidden` in place, with the caller's own attention."""
-        rows, heads, program = len(hidden), blocks[0].heads, self.kernels.program()
+        rows = len(hidden)
+        heads = blocks[0].heads
+        program = self.kernels.program()
         qkv = self._buffer("qkv", rows, blocks[0].qkv.outputs)
         attended = self._buffer("attended", rows, heads.queries * heads.dim)
         inner = self._buffer("inner", rows, blocks[0].up.outputs)

@@ -40,7 +40,8 @@ class WeightLoader(TensorReader):
 
     def __init__(self, family: WeightLayout, kernels: Kernels, shard: Shard = UNSHARDED) -> None:
         super().__init__(family)
-        self.kernels, self.shard = kernels, shard
+        self.kernels = kernels
+        self.shard = shard
         self._scratch: Scratch = weakref.WeakValueDictionary()  # Programs keep the buffers alive.
 
     def tensor(self, name: str, *shape: int) -> Tensor:

@@ -21,10 +21,14 @@ class WhisperEncoder:
         self, config: dict[str, Any], features: dict[str, int], weights: WeightLoader
     ) -> None:
         """`features` has the settings of Whisper's feature extractor."""
-        rate, device = features["sampling_rate"], weights.kernels.device
-        self._samples, self._hop = rate * features["chunk_length"], features["hop_length"]
+        rate = features["sampling_rate"]
+        device = weights.kernels.device
+        self._samples = rate * features["chunk_length"]
+        self._hop = features["hop_length"]
         self._window = torch.hann_window(features["n_fft"], device=device)
-        bins, mels, width = features["n_fft"] // 2 + 1, config["num_mel_bins"], config["d_model"]
+        bins = features["n_fft"] // 2 + 1
+        mels = config["num_mel_bins"]
+        width = config["d_model"]
         filters = mel_filter_bank(bins, mels, 0, 8000, rate, "slaney", "slaney")
         self._filters = torch.from_numpy(filters).to(device, torch.float32)
         self._convolutions = [

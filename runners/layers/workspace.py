@@ -53,8 +53,11 @@ class Workspace:
         is_leader: bool = True,
     ) -> None:
         """`all_reduce` sums a tensor over the ranks in place. Only the leader adds residuals."""
-        self.kernels, self.rows, self.caches = kernels, rows, caches
-        self._all_reduce, self.is_leader = all_reduce, is_leader
+        self.kernels = kernels
+        self.rows = rows
+        self.caches = caches
+        self._all_reduce = all_reduce
+        self.is_leader = is_leader
         self._buffers: dict[tuple[str, int], Tensor] = {}
         self.inputs: dict[str, Tensor] = {}  # What the model's state fills before a step.
         self.hidden = self.input("hidden", width)
@@ -71,7 +74,8 @@ class Workspace:
         self, program: Program, x: Tensor, weight: Any, scale: Scale | None = None
     ) -> None:
         """Records a row-parallel projection of `x`, added to `hidden` and all-reduced."""
-        hidden, residual = self.hidden, self.hidden if self.is_leader else None
+        hidden = self.hidden
+        residual = self.hidden if self.is_leader else None
         if scale is None:
             program.linear(x, weight, hidden, add=residual)
         else:

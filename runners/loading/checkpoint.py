@@ -41,7 +41,8 @@ class Checkpoint:
 
     def __init__(self, folder: Path, summary: WeightsSummary | None = None) -> None:
         """With a `summary`, the folder needs no weights for `digest` and `tensor_shapes`."""
-        self.folder, self._summary = folder, summary
+        self.folder = folder
+        self._summary = summary
         self.config = self.read_json("config.json")
         if not self.config:
             raise SetupError(f"{folder} is not a checkpoint: it has no config.json")

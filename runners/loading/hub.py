@@ -10,7 +10,8 @@ from triptych.runners.interface.errors import SetupError
 
 PARALLEL_FILES = 8  # As many as the hub's own client takes.
 # A token belongs to one hub, so these go to another process together.
-ENDPOINT, TOKEN = "HF_ENDPOINT", "HF_TOKEN"
+ENDPOINT = "HF_ENDPOINT"
+TOKEN = "HF_TOKEN"
 HUB_VARIABLES = (ENDPOINT, TOKEN)
 NO_TOKEN = "HF_HUB_DISABLE_IMPLICIT_TOKEN"
 
@@ -39,7 +40,8 @@ class Repository:
         """A `commit` takes the place of the name's revision."""
         from huggingface_hub import HfApi, constants
 
-        self._model, (self._name, revision) = model, split_revision(model)
+        self._model = model
+        self._name, revision = split_revision(model)
         self._revision = commit or revision
         # The hub's client reads these variables only at import, which may precede `use_hub`.
         endpoint = os.environ.get(ENDPOINT, "").rstrip("/") or None
@@ -65,7 +67,8 @@ class Repository:
             # The first file is asked for by revision, so that the cache records its commit, for
             # starts with no network. The others are of that commit, even if a branch moves on.
             if not self._folder:
-                self._folder, files = fetch(files[0]), files[1:]
+                self._folder = fetch(files[0])
+                files = files[1:]
             with ThreadPoolExecutor(PARALLEL_FILES) as pool:
                 list(pool.map(fetch, files))
         return self._folder

@@ -26,7 +26,8 @@ class WeightLayout:
     encoder_prefixes: tuple[str, ...] = ()  # The encoder's tensor names start with one of these.
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint, self.quantization = checkpoint, QuantizationConfig.read(checkpoint)
+        self.checkpoint = checkpoint
+        self.quantization = QuantizationConfig.read(checkpoint)
         self.config = full_config(checkpoint)
         self.text_config: dict[str, Any] = self.config.get("text_config", self.config)
         self.model_type: str = checkpoint.config["model_type"]

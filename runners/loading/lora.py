@@ -20,7 +20,8 @@ from triptych.runners.loading.hub import download, split_revision
 from triptych.runners.loading.layout import WeightLayout
 from triptych.runners.loading.lora_options import check_lora_options
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 # For each type of weight: an integer of its size, and the bits that NaN and infinity have set.
 _EXPONENTS = {"F32": ("<u4", 0x7F80_0000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}

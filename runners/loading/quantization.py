@@ -137,7 +137,8 @@ def _gptq(saved: dict[str, Any]) -> tuple[str, list[Rule]]:
                 raise _unsupported(f"GPTQ's {key} {options[key]!r}")
         return Scheme(Storage[form.upper()], int(bits), _block(1, options.get("group_size", -1)))
 
-    outside, plain = _OUTSIDE_DECODER[0], _left_plain(saved.get("modules_to_not_convert"))
+    outside = _OUTSIDE_DECODER[0]
+    plain = _left_plain(saved.get("modules_to_not_convert"))
     if saved.get("lm_head"):
         outside = f"(?!{_HEAD[0]})({outside})"
     rules: list[Rule] = [(outside, None), plain]
@@ -215,8 +216,10 @@ def _any_target(targets: Iterable[str]) -> str:
 
 
 def _compressed_scheme(weights: dict[str, Any], form: str | None) -> Scheme:
-    kind, bits = weights.get("type", "int"), weights.get("num_bits", 8)
-    has_zero_point, size = not weights.get("symmetric", True), weights.get("group_size")
+    kind = weights.get("type", "int")
+    bits = weights.get("num_bits", 8)
+    has_zero_point = not weights.get("symmetric", True)
+    size = weights.get("group_size")
     strategy = weights.get("strategy") or {None: "tensor", -1: "channel"}.get(size, "group")
     match form, kind, bits:
         case "pack-quantized", "int", 4 | 8:

@@ -48,7 +48,8 @@ Parts = tuple[Tensor, Tensor, Tensor]
 
 def _gptq(scheme: Scheme, tensors: ModuleTensors, part: MatrixSlice) -> Parts:
     """`qweight` packs adjacent inputs into a word, and `qzeros` adjacent outputs."""
-    bits, (outputs, groups) = scheme.bits, _grid(scheme, part)
+    bits = scheme.bits
+    outputs, groups = _grid(scheme, part)
     words = tensors.read("qweight", (_words(part.shape[1], bits), outputs), torch.int32)
     zeros = tensors.read("qzeros", (groups, _words(outputs, bits)), torch.int32)
     if scheme.storage is Storage.GPTQ:  # One was taken from every value of a word at once.
@@ -69,7 +70,9 @@ def _awq(scheme: Scheme, tensors: ModuleTensors, part: MatrixSlice) -> Parts:
 
 def _weight_and_scale(scheme: Scheme, tensors: ModuleTensors, part: MatrixSlice) -> Parts:
     """FP8, and compressed-tensors' signed integers, which are moved up to start from 0."""
-    bits, grid, middle = scheme.bits, _grid(scheme, part), 2 ** (scheme.bits - 1)
+    bits = scheme.bits
+    grid = _grid(scheme, part)
+    middle = 2 ** (scheme.bits - 1)
     if scheme.storage is Storage.PACKED:  # Its words hold values that are already moved up.
         shape = part.shape[0], _words(part.shape[1], bits)
         values = _unpack_slice(tensors.read("weight_packed", shape, torch.int32), bits, part)

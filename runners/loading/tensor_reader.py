@@ -28,7 +28,8 @@ class TensorReader:
     """
 
     def __init__(self, layout: WeightLayout) -> None:
-        self._quantization, self._prefix = layout.quantization, ""
+        self._quantization = layout.quantization
+        self._prefix = ""
         self._files: dict[str, tuple[safe_open, str]] = {}
         self.names_read: set[str] = set()
         for path in layout.checkpoint.weight_files():

@@ -7,7 +7,8 @@ from typing import Any
 from triptych.runners.execution.family import DecoderFamily, ModelFamily
 from triptych.runners.loading.model_config import auto_config
 
-VALUE_BYTES, STATE_BYTES = 2, 4  # Recurrent state is always in float32.
+VALUE_BYTES = 2
+STATE_BYTES = 4  # Recurrent state is always in float32.
 GENERATING = ("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "CAUSAL_LM")
 
 
@@ -50,7 +51,8 @@ def weight_bytes(family: ModelFamily) -> WeightBytes:
 
 def sequence_bytes(family: DecoderFamily, tokens: int) -> int:
     """Counts the KV and the recurrent state that one sequence holds, without any for its media."""
-    config, text = family.decoder, family.text_config
+    config = family.decoder
+    text = family.text_config
     own: dict[int, Any] = {int(i): sizes for i, sizes in text.get("per_layer_config", {}).items()}
     slides = config.window or (family.tier != "native" and text.get("sliding_window"))
     kinds = (

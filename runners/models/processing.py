@@ -133,5 +133,6 @@ def on_black(pixels: Pixels, size: tuple[int, int], left: int = 0, top: int = 0)
 
 def split_into_tiles(pixels: Pixels, tile: int) -> list[Pixels]:
     """Cuts a picture into square tiles, row by row."""
-    tops, lefts = range(0, pixels.shape[0], tile), range(0, pixels.shape[1], tile)
+    tops = range(0, pixels.shape[0], tile)
+    lefts = range(0, pixels.shape[1], tile)
     return [pixels[y : y + tile, x : x + tile] for y in tops for x in lefts]

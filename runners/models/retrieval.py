@@ -16,7 +16,8 @@ def retrieval_family(checkpoint: Checkpoint) -> type[ModelFamily] | None:
     Raises SetupError for an embedder or a classifier of another architecture, which would
     otherwise be taken for a chat model.
     """
-    kind, modules = checkpoint.config.get("model_type"), module_kinds(checkpoint)
+    kind = checkpoint.config.get("model_type")
+    modules = module_kinds(checkpoint)
     classes = checkpoint.config.get("architectures") or ()
     classifies = any(name.endswith("ForSequenceClassification") for name in classes)
     if classifies and "Pooling" not in modules:

@@ -52,7 +52,8 @@ Part = str | dict[str, object]
 
 class ChatClient:
     def __init__(self, http: httpx.AsyncClient, model: str) -> None:
-        self._http, self.model = http, model
+        self._http = http
+        self.model = model
 
     async def ask(self, parts: Sequence[Part], tokens: int) -> Timing:
         """Asks for exactly so many tokens. Raises BenchError."""

@@ -33,7 +33,8 @@ class Inputs:
 
     def screens(self) -> tuple[Image.Image, Image.Image]:
         """A 1920x1080 page of text, before and after typing in one field."""
-        before, font = Image.new("RGB", (1920, 1080), "white"), ImageFont.load_default(20)
+        before = Image.new("RGB", (1920, 1080), "white")
+        font = ImageFont.load_default(20)
         text = "\n".join(self.words(26) for _ in range(28))
         ImageDraw.Draw(before).multiline_text((24, 16), text, "black", font, spacing=18)
         ImageDraw.Draw(before).rectangle((1040, 860, 1360, 904), "white", "black")

@@ -89,7 +89,10 @@ async def mixed(run: Run) -> Figures:
 
 async def open_loop(run: Run) -> Figures:
     """Poisson arrivals that do not wait for answers. A failed request counts against goodput."""
-    traffic, inputs, due, arrivals = run.traffic, run.inputs, 0.0, []
+    traffic = run.traffic
+    inputs = run.inputs
+    due = 0.0
+    arrivals = []
     for index in range(traffic.requests):
         has_picture = int((index + 1) * traffic.picture_share) > int(index * traffic.picture_share)
         parts: list[Part] = [inputs.story()]

@@ -59,7 +59,8 @@ def ask(
         options["seed"] = seed
     if pages or dpi:
         options["media_options"] = {"pages": pages, **({"dpi": dpi} if dpi else {})}
-    begun, console = False, Console(stderr=True)
+    begun = False
+    console = Console(stderr=True)
     with open_client(address) as client, console.status("Reading the prompt") as spinner:
         for piece in client.stream([requests.message("user", *parts, question)], **options):
             spinner.stop()
@@ -80,7 +81,8 @@ def _show_stages(last: api.GenerateResponse) -> None:
         waited = stage.duration_seconds - stage.working_seconds
         times = (f"{s:.2f} s" for s in (stage.start_seconds, waited, stage.working_seconds))
         table.add_row(stage.name, stage.replica, *times, f"{stage.count} {counted}")
-    usage, console = last.usage, Console(markup=False, highlight=False)
+    usage = last.usage
+    console = Console(markup=False, highlight=False)
     console.print("", table)
     units = f"{usage.encoded_units} of {usage.media_units} units encoded"
     console.print(f" {units}; {usage.cached_tokens} of {usage.prompt_tokens} prompt tokens cached")

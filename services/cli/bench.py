@@ -90,7 +90,8 @@ async def _measure(
     try:
         http = httpx.AsyncClient(base_url=url, headers=headers, limits=limits, timeout=900)
         async with http:
-            client, inputs = ChatClient(http, model or await _first_model(http)), Inputs(seed)
+            client = ChatClient(http, model or await _first_model(http))
+            inputs = Inputs(seed)
             columns = (*Progress.get_default_columns()[:3], TimeElapsedColumn())
             await client.ask([inputs.story()], 8)  # Warms the server and the connection.
             with Progress(*columns, console=Console(stderr=True), refresh_per_second=1) as progress:

@@ -60,17 +60,20 @@ def _check_gpu(precision: Precision) -> None:
     failed: list[str] = []
     for kernel, has_failed, verdict in report(gpu, precision):
         print(f"{kernel:23} {verdict}", flush=True)
-        failed += [kernel] * has_failed
+        if has_failed:
+            failed.append(kernel)
     failure = check_sampler(GpuKernels(gpu, precision), SAMPLER_CHECK_VOCAB)
     verdict = f"FAILED, so a replica samples on the host: {failure}" if failure else "ok"
     print(f"{'sampler':23} {verdict}")
-    failed += ["sampler"] * bool(failure)
+    if failure:
+        failed.append("sampler")
     if failed:
         raise SetupError(f"these kernels fail: {', '.join(failed)}")
 
 
 def _describe_machine() -> None:
-    variant, usable = library.chosen_variant(), library.usable_variants()
+    variant = library.chosen_variant()
+    usable = library.usable_variants()
     packages = ("triptych", "torch", "transformers", "ray", "grpcio", "triton")
     rows = {
         "processor": f"{_processor()} ({platform.machine()})",

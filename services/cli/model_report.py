@@ -76,7 +76,8 @@ def _on_neuron(family: ModelFamily, precision: Precision) -> str:
 
 
 def _memory(family: ModelFamily) -> list[tuple[str, str]]:
-    weights, rows = weight_bytes(family), []
+    weights = weight_bytes(family)
+    rows = []
     if family.encoder_spec:
         rows.append(("encoder", f"{_size(weights.encoder)} of weights"))
     if isinstance(family, DecoderFamily):

@@ -29,7 +29,8 @@ from triptych.services.runtime.keys import API_KEY, bearer_metadata, client_key
 
 LOCAL_GATEWAY = f"{LOOPBACK}:{GRPC_PORT}"
 TLS_SCHEME = "grpcs://"
-SILENCE_SECONDS, RESUME_SECONDS = 10.0, 60.0
+SILENCE_SECONDS = 10.0
+RESUME_SECONDS = 60.0
 
 
 def open_channel(

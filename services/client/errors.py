@@ -19,7 +19,8 @@ class TriptychError(Exception):
 
     def __init__(self, message: str, code: str = "", field: str = "") -> None:
         super().__init__(message)
-        self.code, self.field = code, field
+        self.code = code
+        self.field = field
 
 
 class InvalidRequestError(TriptychError):
@@ -70,7 +71,8 @@ def _trailers(failure: grpc.RpcError) -> dict[str, Any]:
 
 def error_detail(failure: grpc.RpcError) -> ErrorDetail:
     """What the gateway said of a failure. It is empty if the failure did not come from one."""
-    detail, status = ErrorDetail(), _trailers(failure).get("grpc-status-details-bin", b"")
+    detail = ErrorDetail()
+    status = _trailers(failure).get("grpc-status-details-bin", b"")
     for packed in status_pb2.Status.FromString(status).details:
         packed.Unpack(detail)
     return detail

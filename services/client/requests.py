@@ -37,7 +37,8 @@ Picture = os.PathLike[str] | bytes | Image.Image
 Content = str | Picture | api.Part | Handle
 Prompt = Content | Sequence[Content] | Sequence[api.Message] | api.GenerateRequest
 
-_URLS, _HANDLE = ("http:", "https:", "data:", "file:"), "triptych:"
+_URLS = ("http:", "https:", "data:", "file:")
+_HANDLE = "triptych:"
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 

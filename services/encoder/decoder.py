@@ -89,7 +89,8 @@ class FileDecoder:
             media.Modality.VIDEO: self._video,
             media.Modality.AUDIO: self._sound,
         }[pages[0][1].kind]
-        decoded, started = [], time.monotonic()
+        decoded = []
+        started = time.monotonic()
         with contextlib.closing(read(file, pages)) as results:
             for facts, units in results:
                 hashed = []
@@ -118,9 +119,11 @@ class FileDecoder:
 
     def _sound(self, file: _File, pages: Sequence[jobs.Page]) -> _Pages:
         """Counts the samples as it goes, since headers are often wrong."""
-        job, rate = file.job, self._processor.sampling_rate
+        job = file.job
+        rate = self._processor.sampling_rate
         facts = media.MediaMetadata(media.Modality.AUDIO, 0, 0, frames=0)
-        kept, length = [], SOUND_WINDOW_SECONDS * rate
+        kept = []
+        length = SOUND_WINDOW_SECONDS * rate
         most = job.max_tokens or math.inf
         with workers.stream(jobs.sound_windows, file.shared, rate, length, job.limits) as windows:
             for window in windows:

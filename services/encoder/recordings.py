@@ -45,8 +45,10 @@ class SpooledRecording:
                 self._spool.close()
 
     def _fill(self) -> None:
-        request, started = self._request, time.monotonic()
-        file, limits = workers.SharedFile(request.file), Limits(media_seconds=request.max_seconds)
+        request = self._request
+        started = time.monotonic()
+        file = workers.SharedFile(request.file)
+        limits = Limits(media_seconds=request.max_seconds)
         shape = request.rate, request.window_samples
         with workers.stream(jobs.sound_windows, file, *shape, limits) as windows:
             for window in itertools.islice(windows, request.skipped_windows, None):

@@ -23,24 +23,29 @@ MAX_BROADCAST_GAP_SECONDS = 10  # As in FFmpeg's own command.
 INVERTED_RATIO = 4
 POWER_DECAY = 0.95  # For each frame, which lasts about 20 ms.
 # A window is cut in this last share of its length, amid this many quiet steps.
-CUT_SHARE, CUT_STEPS = 0.25, 10
+CUT_SHARE = 0.25
+CUT_STEPS = 10
 # A pause lasts this many steps, and stays below this share of the loudest step.
-PAUSE_STEPS, PAUSE_SHARE = 30, 0.05
+PAUSE_STEPS = 30
+PAUSE_SHARE = 0.05
 
 
 class Resampler:
     """Converts audio to mono at one rate. Input may change rate or layout, as joined files do."""
 
     def __init__(self, rate: int) -> None:
-        self._rate, self._input_format = rate, ("", "", 0)
+        self._rate = rate
+        self._input_format = ("", "", 0)
         self._resampler: av.AudioResampler | None = None
         # The recent power of the two channels' sum, and of their difference.
         self._sum_power = self._difference_power = 0.0
 
     def add(self, frame: av.AudioFrame) -> Samples:
-        rest, frame.pts = NO_SAMPLES, None
+        rest = NO_SAMPLES
+        frame.pts = None
         if (kind := (frame.format.name, frame.layout.name, frame.rate)) != self._input_format:
-            rest, self._input_format = self.finish(), kind
+            rest = self.finish()
+            self._input_format = kind
         if not self._resampler:
             layout = "mono" if frame.layout.nb_channels == 1 else "stereo"
             self._resampler = av.AudioResampler("s16p", layout, self._rate)
@@ -53,7 +58,8 @@ class Resampler:
         if len(channels) == 1:
             return np.asarray(channels[0], np.int16)
         left, right = channels.astype(np.float32) / 2
-        total, difference = left + right, left - right
+        total = left + right
+        difference = left - right
         self._sum_power = POWER_DECAY * self._sum_power + float(total @ total)
         self._difference_power = POWER_DECAY * self._difference_power + float(
             difference @ difference
@@ -69,7 +75,8 @@ class Resampler:
         return self.add(frame)
 
     def finish(self) -> Samples:
-        resampler, self._resampler = self._resampler, None
+        resampler = self._resampler
+        self._resampler = None
         frames = resampler.resample(None) if resampler else []
         return np.concatenate([NO_SAMPLES, *map(self._to_mono, frames)])
 
@@ -91,7 +98,9 @@ def _too_long(limits: Limits) -> MediaError:
 def read_windows(file: bytes, rate: int, length: int, limits: Limits) -> Iterator[Samples]:
     """Yields all of a file, in windows of up to this length. Raises MediaError."""
     stated_seconds(file, limits)
-    pieces, held, total = [NO_SAMPLES], 0, 0
+    pieces = [NO_SAMPLES]
+    held = 0
+    total = 0
     with open_container(file, "audio") as container:
         for samples in _samples_on_clock(container, rate):
             pieces.append(samples)

@@ -12,7 +12,9 @@ from PIL import Image, ImageCms
 from triptych.runners.interface.media import Pixels
 
 # Code points of ITU-T H.273. The primaries of BT.709 are those of sRGB.
-BT709, UNSPECIFIED, SRGB_TRANSFER = 1, 2, 13
+BT709 = 1
+UNSPECIFIED = 2
+SRGB_TRANSFER = 13
 # Transfer functions that players show as they would sRGB's. The others are linear, log or HDR.
 DISPLAY_TRANSFERS = (0, BT709, UNSPECIFIED, 4, 5, 6, 7, SRGB_TRANSFER, 14, 15)
 
@@ -46,7 +48,8 @@ def apply_code_points(image: Image.Image, primaries: int, transfer: int) -> Imag
     if _is_srgb(primaries, transfer):
         return image
     frame = av.VideoFrame.from_image(image)  # type: ignore[no-untyped-call]
-    frame.color_primaries, frame.color_trc = primaries, transfer
+    frame.color_primaries = primaries
+    frame.color_trc = transfer
     return Image.fromarray(frame_to_srgb(frame, VideoReformatter()))
 
 

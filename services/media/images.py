@@ -18,7 +18,8 @@ from triptych.services.media.errors import MediaError
 # Pillow knows more formats, but some of those hand the file to other programs.
 FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"]
 MAX_TIFF_FRAMES = 10_000
-SUBFILE_TYPE, THUMBNAIL_OR_MASK = 254, 0b101  # A TIFF tag, and its bits that mark what is no page.
+SUBFILE_TYPE = 254  # A TIFF tag.
+THUMBNAIL_OR_MASK = 0b101  # The bits of that tag which mark an image that is no page.
 
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -84,7 +85,8 @@ def _unidentified_cause(file: bytes) -> str:
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    profile, declared = image.info.get("icc_profile"), image.info.get("nclx_profile")
+    profile = image.info.get("icc_profile")
+    declared = image.info.get("nclx_profile")
     if image.mode.startswith("I") or image.mode == "F":
         image = _to_8_bits(image)
     if image.has_transparency_data:

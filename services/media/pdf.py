@@ -18,7 +18,8 @@ from triptych.runners.interface.media import MediaMetadata, Pixels
 from triptych.services.media.errors import MediaError
 from triptych.services.media.workers import MappedFile
 
-MAX_SECONDS, MAX_BYTES = 30, 3 << 30
+MAX_SECONDS = 30
+MAX_BYTES = 3 << 30
 CAUSES = {
     pdfium.raw.FPDF_ERR_PASSWORD: "the PDF is encrypted, and needs a password",
     pdfium.raw.FPDF_ERR_SECURITY: "the PDF is encrypted in a way that cannot be read",
@@ -77,7 +78,8 @@ def _render(page: pdfium.PdfPage, width: int, height: int) -> Pixels:
 
 def _check_fonts(page: pdfium.PdfPage) -> None:
     """Raises MediaError if PDFium would leave letters blank for lack of a font."""
-    raw, text = pdfium.raw, page.get_textpage()
+    raw = pdfium.raw
+    text = page.get_textpage()
     if text.get_text_range().isascii():  # PDFium has Latin fonts of its own.
         return
     for index in range(text.count_chars()):

@@ -75,7 +75,8 @@ def read_frames(file: bytes, numbers: Sequence[int], limits: Limits) -> Iterator
     """Yields the numbered frames, and decodes only what they depend on. Raises MediaError."""
     with open_container(file, "video") as container:
         index = _index(container)
-    step, reformatter = index.length / index.frames, VideoReformatter()
+    step = index.length / index.frames
+    reformatter = VideoReformatter()
     # Taking each interval's middle makes rounding in the file's times harmless.
     middles = (index.times[0] + (number + 0.5) * step for number in numbers)
     times = [index.times[bisect.bisect_right(index.times, middle) - 1] for middle in middles]
@@ -83,7 +84,9 @@ def read_frames(file: bytes, numbers: Sequence[int], limits: Limits) -> Iterator
     with open_container(file, "video") as container:
         stream = _stream(container, limits)
         frames = decode_frames(container, stream, needed)
-        shown, at, count = None, index.times[0] - 1, 0
+        shown = None
+        at = index.times[0] - 1
+        count = 0
         for wanted in times:
             key = bisect.bisect_right(index.keyframes, wanted) - 1
             if key > 0 and index.keyframes[key] > at + step:
@@ -141,7 +144,9 @@ def _stream(container: InputContainer, limits: Limits) -> av.VideoStream:
 def _index(container: InputContainer) -> _FrameIndex:
     stream = container.streams.video[0]
     times: list[int] = []
-    keyframes, count, end = [], 0, 0
+    keyframes = []
+    count = 0
+    end = 0
     for packet in container.demux(stream):
         if not packet.size or packet.is_discard:
             continue

@@ -83,7 +83,8 @@ def _run_job(connection: Connection, window: Window) -> None:
 
 
 def main() -> None:
-    connection, window = Connection(int(sys.argv[1])), Window(int(sys.argv[2]))
+    connection = Connection(int(sys.argv[1]))
+    window = Window(int(sys.argv[2]))
     os.nice(DECODING_NICENESS)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A dump would hold users' files.
     keep_freed_memory()

@@ -10,7 +10,8 @@ MARGIN = 1.25  # Beyond this many times what was measured, a price is a guess.
 
 
 def verdict(question: Question, plans: Sequence[Plan], planner: Planner) -> Iterator[str]:
-    best, slo = plans[0], question.slo
+    best = plans[0]
+    slo = question.slo
     prediction = best.prediction
     if best.meets:
         is_unsplit = best.layout.topology is Topology.EPD
@@ -35,7 +36,8 @@ def verdict(question: Question, plans: Sequence[Plan], planner: Planner) -> Iter
 
 def _outdoes(plan: Plan, best: Plan) -> bool:
     """Whether a plan that costs no more than the best is better than it by any figure."""
-    own, other = plan.prediction, best.prediction
+    own = plan.prediction
+    other = best.prediction
     is_better = own.percent > other.percent or (
         own.rate > other.rate and own.goodput > other.goodput
     )
@@ -44,7 +46,9 @@ def _outdoes(plan: Plan, best: Plan) -> bool:
 
 def extrapolations(question: Question, plan: Plan) -> Iterator[str]:
     """Where a plan rests on prices that no profile measured."""
-    layout, shapes, prediction = plan.layout, question.shapes, plan.prediction
+    layout = plan.layout
+    shapes = question.shapes
+    prediction = plan.prediction
     longest = max(shape.prompt_tokens + shape.answer_tokens for shape in shapes)
     lm_nodes = (layout.nodes[role] for role in (layout.prefills, layout.decodes))
     node = min(lm_nodes, key=lambda node: node.lm.longest_context)

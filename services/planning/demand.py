@@ -43,7 +43,8 @@ class Demand:
         """The costs are those of the replicas that a first token passes through."""
         sample = sorted(shapes)[:: -(-len(shapes) // MOST_SHAPES)]
         self._prompt, self._answer, self._cached, self._units, rows, prepare = np.array(sample).T
-        self._slo, self._new = slo, np.maximum(1, self._prompt - self._cached)
+        self._slo = slo
+        self._new = np.maximum(1, self._prompt - self._cached)
         self._miss = (1 - slo.attainment) / 2  # For each pool. They seldom all miss by as much.
         self._rows = np.where(rows > 0, rows, encoder.typical_rows if encoder else 0)
         self._is_local = (self._new <= local_prefill_tokens) & (self._units == 0)
@@ -143,7 +144,8 @@ def _least(suffices: Callable[[float], bool], low: float) -> float:
     """The least number from `low` on that suffices, within half a percent."""
     high = low = max(low, 0.01)
     while not suffices(high) and high < 1e6:
-        low, high = high, 2 * high
+        low = high
+        high = 2 * high
     while high > 1.005 * low:
         middle = (low + high) / 2
         low, high = (low, middle) if suffices(middle) else (middle, high)

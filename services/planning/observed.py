@@ -7,7 +7,8 @@ from triptych.services.runtime.measurements import RECORD_SECONDS, RECORDS, Requ
 
 # The window is this long, or longer until it has so many requests. Their rate is then known to
 # about an eighth.
-WINDOW_SECONDS, WINDOW_REQUESTS = 20, 60
+WINDOW_SECONDS = 20
+WINDOW_REQUESTS = 60
 
 
 def observed_traffic(gateways: Sequence[Sequence[RequestRecord]]) -> Traffic | None:
@@ -15,7 +16,8 @@ def observed_traffic(gateways: Sequence[Sequence[RequestRecord]]) -> Traffic | N
     fresh = (record for own in gateways for record in own if record.age <= RECORD_SECONDS)
     records = sorted(fresh, key=lambda record: record.age)
     enough = records[WINDOW_REQUESTS - 1].age if len(records) >= WINDOW_REQUESTS else RECORD_SECONDS
-    window, rate = max(WINDOW_SECONDS, enough), 0.0
+    window = max(WINDOW_SECONDS, enough)
+    rate = 0.0
     for own in gateways:
         # A busy gateway's records do not reach so far back.
         reach = min(window, max(r.age for r in own)) if len(own) > RECORDS / 2 else window
@@ -31,7 +33,8 @@ def observed_traffic(gateways: Sequence[Sequence[RequestRecord]]) -> Traffic | N
 def _answer_lengths(records: Sequence[RequestRecord]) -> dict[RequestRecord, int]:
     """Takes a running answer to become as long as the mean of those that have come further, which
     is Kaplan and Meier's estimate. The mean of the ended ones would miss the long ones."""
-    lengths, total = {}, 0
+    lengths = {}
+    total = 0
     ordered = sorted(records, key=lambda r: (-r.generated_tokens, not r.ended))
     for further, record in enumerate(ordered):
         length = record.generated_tokens
@@ -52,12 +55,11 @@ def _shapes(
     cached_share = sum(r.cached_tokens for r in begun) / max(1, sum(r.prompt_tokens for r in begun))
     shapes = []
     for r in records:
-        cached, new_units = r.cached_tokens, r.encoded_units
+        cached = r.cached_tokens
+        new_units = r.encoded_units
         if r.max_tokens and not r.generated_tokens:
-            cached, new_units = (
-                int(r.prompt_tokens * cached_share),
-                round(r.media_units * new_share),
-            )
+            cached = int(r.prompt_tokens * cached_share)
+            new_units = round(r.media_units * new_share)
         rows = r.media_rows // max(1, r.media_units)
         shapes.append(RequestShape(r.prompt_tokens, answers[r], cached, new_units, rows))
     return shapes

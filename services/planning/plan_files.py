@@ -68,7 +68,8 @@ def gateways(question: Question, plan: Plan) -> int:
     """Enough for the time that requests take there, and for their number."""
     if plan.layout.one_machine:
         return 1
-    prediction, shapes = plan.prediction, question.shapes
+    prediction = plan.prediction
+    shapes = question.shapes
     least = plan.layout.nodes[plan.layout.prefills].request_seconds
     busy = sum(shape.prepare_seconds or least for shape in shapes) / len(shapes)
     answer = sum(shape.answer_tokens for shape in shapes) / len(shapes)

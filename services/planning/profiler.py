@@ -45,7 +45,9 @@ ROUNDS = (
 )
 ROUND_SECONDS = 15  # A round that would take longer is left out, and plans say so if it matters.
 DECODE_STEPS = 16
-FILE_SECONDS, FILE_REPEATS = 8, 8  # Sending a kind of file ends at the first of these.
+# The profiler stops sending a kind of file at the first of these two limits.
+FILE_SECONDS = 8
+FILE_REPEATS = 8
 
 Report = Callable[[str, float], None]  # It takes what is being measured, and the share done.
 

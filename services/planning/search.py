@@ -21,7 +21,9 @@ EXTRA_CANDIDATES = 2  # Simulated beside the best choice of nodes for each topol
 SIZE_STEP = 0.08  # A pool grows or shrinks by this share at a time, or by one.
 RATE_STEP = 0.15
 # The most simulations for one candidate; and for one that the formulas put this far behind.
-TRIES, FEW_TRIES, FAR_BEHIND = 5, 3, 1.15
+TRIES = 5
+FEW_TRIES = 3
+FAR_BEHIND = 1.15
 ONE_MACHINE_EFFORT = 4  # There are few runs, so each can be longer.
 ALL_NODES = ""  # As a key of the budget.
 
@@ -63,7 +65,8 @@ class Planner:
 
         `report` gets what is being done, and the share that is.
         """
-        candidates, plans = self._candidates(), []
+        candidates = self._candidates()
+        plans = []
         report("Simulating", 0)
         with contextlib.ExitStack() as stack:
             results: Iterator[Plan] = map(self._best_for, candidates)
@@ -103,7 +106,8 @@ class Planner:
         """Those that promise most, each with how many times worse it seems than the first."""
 
         def promise(layout: Layout) -> tuple[bool, bool, float]:
-            rate, hopeless = self._question.rate, self._is_hopeless(layout)
+            rate = self._question.rate
+            hopeless = self._is_hopeless(layout)
             if rate and not layout.one_machine and self._fits(sized := self._sized(layout, rate)):
                 return hopeless, False, self.cost(sized)
             return hopeless, True, 1 / self._fullest_rate(layout)
@@ -118,7 +122,8 @@ class Planner:
         ]
 
     def _best_for(self, candidate: tuple[Layout, float]) -> Plan:
-        (layout, behind), rate = candidate, self._question.rate
+        layout, behind = candidate
+        rate = self._question.rate
         self._tries = FEW_TRIES if behind > FAR_BEHIND else TRIES
         if layout.one_machine:
             if rate:
@@ -135,12 +140,14 @@ class Planner:
         return self._simulate(plan.layout, rate) if rate and plan.prediction.rate > rate else plan
 
     def _is_hopeless(self, layout: Layout) -> bool:
-        slo, costs = self._question.slo, layout.nodes[layout.decodes].lm.costs
+        slo = self._question.slo
+        costs = layout.nodes[layout.decodes].lm.costs
         too_slow = costs.seconds(1, 1, 0, 0) > slo.token
         return bool(too_slow) or self.demand(layout).hopeless_share > 1 - slo.attainment
 
     def _cheapest(self, layout: Layout, rate: float) -> Plan:
-        plan, grown = self._simulate(layout, rate), set[Role]()
+        plan = self._simulate(layout, rate)
+        grown = set[Role]()
         for attempt in range(0 if self._is_hopeless(layout) else self._tries):
             larger = _resized(plan.layout, plan.bottleneck, 2**attempt)
             if plan.meets or not self._fits(larger):
@@ -169,7 +176,9 @@ class Planner:
 
     def _highest_rate(self, layout: Layout, guess: float) -> Plan:
         good: Plan | None = None
-        rate, too_high, attainment = guess, math.inf, self._question.slo.attainment
+        rate = guess
+        too_high = math.inf
+        attainment = self._question.slo.attainment
         for attempt in range(1 if self._is_hopeless(layout) else self._tries):
             plan = self._simulate(layout, rate)
             if plan.prediction.attainment >= attainment and self._keeps_up(layout, rate):
@@ -187,7 +196,8 @@ class Planner:
         return good or plan
 
     def _simulate(self, layout: Layout, rate: float) -> Plan:
-        question, slo = self._question, self._question.slo
+        question = self._question
+        slo = self._question.slo
         effort = ONE_MACHINE_EFFORT if layout.one_machine and question.rate else 1
         prediction = predict(layout, Traffic(rate, question.shapes), slo, effort)
         on_time = prediction.attainment >= slo.attainment
@@ -201,13 +211,16 @@ class Planner:
         return Plan(layout, prediction, self.cost(layout), meets, bottleneck)
 
     def demand(self, layout: Layout, slo: Slo | None = None) -> Demand:
-        encoder, lm = layout.nodes[layout.encodes].encoder, layout.nodes[layout.prefills].lm
-        shapes, slo = self._question.shapes, slo or self._question.slo
+        encoder = layout.nodes[layout.encodes].encoder
+        lm = layout.nodes[layout.prefills].lm
+        shapes = self._question.shapes
+        slo = slo or self._question.slo
         encoding = encoder.costs if encoder else None
         return Demand(shapes, slo, encoding, lm.costs, LOCAL_PREFILL_TOKENS)
 
     def needs(self, layout: Layout, rate: float, slo: Slo | None = None) -> dict[Role, float]:
-        demand, needs = self.demand(layout, slo), dict[Role, float]()
+        demand = self.demand(layout, slo)
+        needs = dict[Role, float]()
         for role, node in layout.nodes.items():
             encoder = node.encoder.costs if node.encoder and role is layout.encodes else None
             if role is Role.ENCODER and encoder:
@@ -223,7 +236,9 @@ class Planner:
     def curve(self, plan: Plan) -> list[tuple[float, float]]:
         """Costs and goodputs of a plan's kind of cluster at other sizes. They come from the
         formulas, scaled to pass through the plan itself."""
-        layout, prediction, shares = plan.layout, plan.prediction, [n / 16 for n in range(1, 21)]
+        layout = plan.layout
+        prediction = plan.prediction
+        shares = [n / 16 for n in range(1, 21)]
         scale = plan.cost / self.cost(self._sized(layout, prediction.rate))
         costs = (scale * self.cost(self._sized(layout, prediction.rate * x)) for x in shares)
         return [(cost, prediction.goodput * x) for cost, x in zip(costs, shares, strict=True)]
@@ -236,7 +251,8 @@ class Planner:
                 return sum(self.needs(layout, rate).values()) <= 1
             return self._fits(self._sized(layout, rate))
 
-        low, high = 1e-3, 1e6
+        low = 1e-3
+        high = 1e6
         while high > 1.02 * low:
             middle = math.sqrt(low * high)
             low, high = (middle, high) if fits(middle) else (low, middle)

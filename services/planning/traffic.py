@@ -45,11 +45,14 @@ def shapes_for(
     """
     if not file:
         return [RequestShape(prompt_tokens, answer_tokens)]
-    shapes, rows = [], round(file.rows / file.units)
+    shapes = []
+    rows = round(file.rows / file.units)
     for index in range(SHAPES):
         before, after = (int(n * pictures + 0.5) for n in (index, index + 1))
-        count, reused = after - before, int(after * reuse) - int(before * reuse)
-        tokens, units = prompt_tokens + count * file.tokens, (count - reused) * file.units
+        count = after - before
+        reused = int(after * reuse) - int(before * reuse)
+        tokens = prompt_tokens + count * file.tokens
+        units = (count - reused) * file.units
         seconds = count * file.prepare_seconds
         shapes.append(RequestShape(tokens, answer_tokens, 0, units, rows, seconds))
     return shapes

@@ -23,12 +23,16 @@ if TYPE_CHECKING:
 # KV's share of available memory. A host may also run a second LM replica, an encoder and a store.
 KV_MEMORY_FRACTION = 0.3
 # The defaults of max_sequences. On Neuron each sequence has KV of the full length, used or not.
-SEQUENCES, NEURON_SEQUENCES = 256, 8
+SEQUENCES = 256
+NEURON_SEQUENCES = 8
 # Adapters' share of what is free once KV is allocated. A GPU's replica has that to itself.
-ADAPTER_MEMORY_FRACTION, GPU_ADAPTER_MEMORY_FRACTION = 0.1, 0.5
+ADAPTER_MEMORY_FRACTION = 0.1
+GPU_ADAPTER_MEMORY_FRACTION = 0.5
 # Likewise for embeddings. Beyond the rows of 64 pictures of 1080p, the store is the better cache.
-EMBEDDING_MEMORY_FRACTION, GPU_EMBEDDING_MEMORY_FRACTION = 0.1, 0.3
-MIN_EMBEDDING_ROWS, MAX_EMBEDDING_ROWS = 8192, 64 * 2048
+EMBEDDING_MEMORY_FRACTION = 0.1
+GPU_EMBEDDING_MEMORY_FRACTION = 0.3
+MIN_EMBEDDING_ROWS = 8192
+MAX_EMBEDDING_ROWS = 64 * 2048
 ENCODER_SHARE = 0.15  # The share of a GPU's memory left to an encoder in an LM's replica.
 # Model types whose activations outgrow float16's range: Gemma 2 and 3, and GLM-4.
 OVERFLOW_IN_FLOAT16 = {"gemma2", "gemma3", "gemma3_text", "glm", "glm4", "glm4v", "glm4v_text"}

@@ -65,7 +65,8 @@ def run_follower(spec: RankSpec, own_host: str, gpu_index: int) -> NoReturn:
     family = open_model(spec.settings.model, spec.settings.model_impl)
     kernels = open_kernels(spec.settings, spec.pool, gpu_index)
     assert isinstance(family, DecoderFamily)
-    store, shard = Rendezvous.join(spec.host, spec.port), Shard(spec.rank, spec.pool.ranks)
+    store = Rendezvous.join(spec.host, spec.port)
+    shard = Shard(spec.rank, spec.pool.ranks)
     Follower(family, kernels, TensorParallelGroup(store, shard, own_host, kernels.device)).follow()
 
 
@@ -83,7 +84,9 @@ class FollowerRanks:
     """Starts and watches a replica's ranks after the first. If one ends, this process exits."""
 
     def __init__(self, settings: Settings, pool: Pool, start: StartRank) -> None:
-        self._settings, self._pool, self._start = settings, pool, start
+        self._settings = settings
+        self._pool = pool
+        self._start = start
         self._running: Sequence[RankProcess] = ()
         self._ending = False
 
@@ -97,7 +100,8 @@ class FollowerRanks:
                 raise SetupError(f"{self._pool.ranks} ranks need a GPU each, and there are {count}")
         one_node = bool(self._settings.cluster_tls) or self._start is start_process
         host = _rank_host(host, one_node)
-        rendezvous, ranks = Rendezvous(host), self._pool.ranks
+        rendezvous = Rendezvous(host)
+        ranks = self._pool.ranks
         spec = partial(RankSpec, settings=self._settings, pool=self._pool, host=host)
         self._running = [self._start(spec(rank=n, port=rendezvous.port)) for n in range(1, ranks)]
         for rank, process in enumerate(self._running, 1):

@@ -45,7 +45,8 @@ class AdapterCache(replica_pb2_grpc.AdaptersServicer):
         self.max_bytes = 0  # Set once the runners have taken their memory.
         self._capacity = capacity
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()  # By digest, least recent first.
-        self._loading, self._released = asyncio.Lock(), asyncio.Event()
+        self._loading = asyncio.Lock()
+        self._released = asyncio.Event()
 
     @property
     def used_bytes(self) -> int:

@@ -6,7 +6,10 @@ import gc
 import platform
 from collections.abc import Iterator
 
-M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_MAX = -1, -2, -4  # From glibc's malloc.h.
+# The numbers of mallopt's parameters, from glibc's malloc.h.
+M_TRIM_THRESHOLD = -1
+M_TOP_PAD = -2
+M_MMAP_MAX = -4
 HEAP_BYTES = 64 << 20  # The most that one heap of a thread's arena holds.
 
 

@@ -43,5 +43,6 @@ def configure_logging(form: str = "text", source: str = "") -> None:
     pattern = f"%(asctime)s %(levelname)s {source and source + ': '}%(message)s"
     handler.setFormatter(_Json(source) if form == "json" else _Text(pattern, "%H:%M:%S"))
     logger = logging.getLogger("triptych")
-    logger.handlers, logger.propagate = [handler], False
+    logger.handlers = [handler]
+    logger.propagate = False
     logger.setLevel(logging.INFO)

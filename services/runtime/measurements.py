@@ -8,7 +8,8 @@ from triptych.services.runtime.step_times import StepSample
 
 # A gateway keeps so many of a model's latest requests, for at most so long. Most of them have
 # ended, even if limits.requests are running.
-RECORDS, RECORD_SECONDS = 2048, 300
+RECORDS = 2048
+RECORD_SECONDS = 300
 
 
 class Verdict(StrEnum):

@@ -37,7 +37,9 @@ class ChatTemplate:
     """Renders messages with a Jinja template, in a sandbox."""
 
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
-        self.source, self._template, self._named_tokens = source, _compile(source), named_tokens
+        self.source = source
+        self._template = _compile(source)
+        self._named_tokens = named_tokens
         used = jinja2.meta.find_undeclared_variables(self._template.environment.parse(source))
         self.variables = used - {*RESERVED_VARIABLES, *named_tokens}
 

@@ -35,7 +35,9 @@ class LlguidanceMatcher:
     """Follows one sequence through a grammar, and gives the tokens that may come next."""
 
     def __init__(self, matcher: LLMatcher, start: int) -> None:
-        self._matcher, self._consumed, self._mask = matcher, start, b""
+        self._matcher = matcher
+        self._consumed = start
+        self._mask = b""
         self._words = 0  # The length of a mask in words of 32 bits, once there has been one.
 
     def token_bitmask(self, history: Sequence[int]) -> bytes:
@@ -73,15 +75,18 @@ class LlguidanceMatcher:
             self._matcher.rollback(self._consumed - length)
         else:
             return
-        self._consumed, self._mask = length, b""
+        self._consumed = length
+        self._mask = b""
 
 
 class GrammarCompiler:
     """Compiles and caches a model's grammars. It costs nothing until the first grammar comes."""
 
     def __init__(self, checkpoint: Checkpoint, vocab_size: int, cache_size: int = 32) -> None:
-        self._checkpoint, self._size = checkpoint, vocab_size
-        self._threads, self._lock = ThreadPoolExecutor(2, "grammar"), threading.Lock()
+        self._checkpoint = checkpoint
+        self._size = vocab_size
+        self._threads = ThreadPoolExecutor(2, "grammar")
+        self._lock = threading.Lock()
         self._compiled = functools.lru_cache(cache_size)(self._compile)
 
     def start(self, grammar: str, tokens: Sequence[int] = (), start: int = 0) -> LlguidanceMatcher:

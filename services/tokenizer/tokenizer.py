@@ -34,7 +34,8 @@ class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         # transformers' classes amend tokenizer.json, so only they know the right tokenizer. The
         # disk cache spares later starts the seconds that asking them costs.
-        kind, files = cache_kind(_describe, 3), checkpoint.small_files()
+        kind = cache_kind(_describe, 3)
+        files = checkpoint.small_files()
         saved = disk_cached(kind, files, lambda: ask(_describe, checkpoint.folder))
         self.named_tokens: dict[str, str] = saved["named_tokens"]  # A key is, say, "bos_token".
         self.source: str = saved["tokenizer"]

@@ -70,14 +70,17 @@ class NativeKernels(interface.Kernels):
     """Implements Kernels with one variant of the C++ library, and a pool of threads."""
 
     def __init__(self, name: str, path: Path, threads: int, precision: str) -> None:
-        self.name, self.threads, self._precision = name, threads, precision
+        self.name = name
+        self.threads = threads
+        self._precision = precision
         self.library = open_library(path)
         self.pool = self.library.tp_pool_new(threads, l2_bytes())
         # The pool is not freed at exit, when another thread may still be inside the library.
         weakref.finalize(self, self.library.tp_pool_free, self.pool).atexit = False
         self.completed_ops = ctypes.c_int64()
         self.kv_dtype = torch.float32 if precision == Precision.FLOAT32 else torch.bfloat16
-        self._arena, self._lanes = Arena(), self.library.tp_lanes()
+        self._arena = Arena()
+        self._lanes = self.library.tp_lanes()
         self._lora_targets: list[tuple[Sequence[interface.ModuleSlice], bool]] = []
 
     def buffer(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -85,8 +88,10 @@ class NativeKernels(interface.Kernels):
         return zeros(*shape, dtype=dtype or self.dtype)
 
     def pack(self, projection: Projection) -> PackedProjection:
-        lanes, gated = self._lanes, projection.activation.is_gated
-        weight, quantization = projection.weight, None
+        lanes = self._lanes
+        gated = projection.activation.is_gated
+        weight = projection.weight
+        quantization = None
         if isinstance(weight, QuantizedWeight):
             panels, tables, groups = packing.pack_quantized(weight, lanes, gated)
             format_ = packing.Format.FLOAT32
@@ -158,11 +163,13 @@ class NativeProgram:
     """Records operations in the C++ library, which runs them without returning to Python."""
 
     def __init__(self, kernels: NativeKernels) -> None:
-        self._kernels, self._library = kernels, kernels.library
+        self._kernels = kernels
+        self._library = kernels.library
         self._handle = self._library.tp_program_new()
         weakref.finalize(self, self._library.tp_program_free, self._handle).atexit = False
         self._referenced: list[object] = []  # The library holds bare pointers into these.
-        self._max_rows, self._length = 1 << 30, 0
+        self._max_rows = 1 << 30
+        self._length = 0
         # Each call back into Python, with the number of operations that come before it.
         self._calls: list[tuple[int, Callable[[int], object]]] = []
 
@@ -184,15 +191,19 @@ class NativeProgram:
         self._add(op, weight)
 
     def concat(self, parts: Sequence[Tensor], out: Tensor) -> None:
-        arrays, target = [part.numpy() for part in parts], out.numpy()  # torch would start threads.
+        arrays = [part.numpy() for part in parts]  # torch would start threads.
+        target = out.numpy()
         self.call(lambda rows: np.concatenate([a[:rows] for a in arrays], 1, out=target[:rows]))
 
     def discard(self, buffer: Tensor) -> None:
         self._library.tp_discard(self._handle, buffer.data_ptr())
 
     def attention(self, qkv: Tensor, attention: interface.Attention, out: Tensor | None) -> None:
-        heads, batch, rotation = attention.heads, attention.batch, attention.rotation
-        query_norm, key_norm = attention.query_norm, attention.key_norm
+        heads = attention.heads
+        batch = attention.batch
+        rotation = attention.rotation
+        query_norm = attention.query_norm
+        key_norm = attention.key_norm
         arrays = ("positions", "table_starts", "visible", "skipped", "block_tables")
         op = ops.Attention(
             qkv=self._rows(qkv, attention.width),
@@ -298,7 +309,9 @@ class NativeProgram:
             for span, adapter in lora_spans:
                 by_row[span] = ctypes.addressof(adapter.by_projection)
             adapters = by_row.ctypes.data
-        first, pool, counter = 0, self._kernels.pool, ctypes.addressof(self._kernels.completed_ops)
+        first = 0
+        pool = self._kernels.pool
+        counter = ctypes.addressof(self._kernels.completed_ops)
         for end, step in self._calls:
             self._library.tp_run(self._handle, first, end, pool, rows, adapters, counter)
             step(rows)

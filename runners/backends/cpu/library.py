@@ -13,13 +13,15 @@ from triptych.runners.interface.precision import Precision
 FOLDER = Path(__file__).parent
 L2_CACHE = Path("/sys/devices/system/cpu/cpu0/cache/index2")
 DEFAULT_L2_BYTES = 512 << 10
-AMX, ONEDNN = "amx", "onednn"
+AMX = "amx"
+ONEDNN = "onednn"
 NATIVE_ONLY = (Precision.BFLOAT16, Precision.INT8, Precision.INT4)
 
 
 def open_library(path: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(path))
-    pointer, integer = ctypes.c_void_p, ctypes.c_int
+    pointer = ctypes.c_void_p
+    integer = ctypes.c_int
     library.tp_pool_new.restype = library.tp_program_new.restype = pointer
     library.tp_pool_free.argtypes = library.tp_program_free.argtypes = [pointer]
     library.tp_pack_integers.argtypes = [integer, pointer, pointer, integer, integer, pointer]

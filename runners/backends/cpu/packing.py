@@ -54,7 +54,8 @@ def pack_integers(
     """Quantises to INT8 or INT4, on the library's pool of threads."""
     panels = pad_to(panels, -1, library.tp_integer_group())
     groups = panels.shape[-1] // library.tp_integer_group()
-    group_bytes, some = library.tp_integer_group_bytes(format_), 8 * threads
+    group_bytes = library.tp_integer_group_bytes(format_)
+    some = 8 * threads
     packed = torch.empty(len(panels), groups, group_bytes, dtype=torch.uint8)
     # A few panels at a time, so that their float32 copy stays in cache.
     for source, target in zip(torch.split(panels, some), torch.split(packed, some), strict=True):

@@ -18,14 +18,18 @@ LOG2_E = math.log2(math.e)
 SPLITS_PER_PROCESSOR = 4  # Splitting adds at most so many programs for each of the GPU's SMs.
 MIN_SPLIT_KEYS = 256  # A shorter split would save less than its merging costs.
 # These bound a program's queries and each step's keys, so that all fit in shared memory.
-QUERY_BYTES, KEY_BYTES = 32 << 10, 16 << 10
+QUERY_BYTES = 32 << 10
+KEY_BYTES = 16 << 10
 
 
 def rope_and_cache_kv(qkv: Tensor, op: Attention, batch: DeviceBatch) -> None:
-    heads, rotation, stored = op.heads, op.rotation, op.heads.kv * op.stores
+    heads = op.heads
+    rotation = op.rotation
+    stored = op.heads.kv * op.stores
     if not stored and not op.query_norm and rotation is None:
         return
-    norms, block = (op.query_norm, op.key_norm, op.value_norm), block_size(heads.dim)
+    norms = (op.query_norm, op.key_norm, op.value_norm)
+    block = block_size(heads.dim)
     band = max(1, 1024 // block)
     triton_kernels.rope_and_cache_kv[len(qkv), triton.cdiv(heads.queries + stored, band)](
         qkv, op.pages, batch.positions, batch.table_starts, batch.tables, rotation,
@@ -56,7 +60,8 @@ class KeySplits:
         self.ends = ((keys - 1).clamp_(min=0) // length + 1).cumsum(0, dtype=torch.int32)
         numbers = torch.arange(len(tiles) + extra, dtype=torch.int32, device=tiles.device)
         self.owners = torch.searchsorted(self.ends, numbers, right=True, out_int32=True)
-        self.tiles, self.extra = tiles, extra
+        self.tiles = tiles
+        self.extra = extra
 
 
 class AttentionPlan:
@@ -68,8 +73,12 @@ class AttentionPlan:
     def __init__(
         self, op: Attention, batch: DeviceBatch, kernels: Kernels, choices: KernelChoices
     ) -> None:
-        self._host, self._batch, self._kernels, heads = op.batch, batch, kernels, op.heads
-        self._group, self._block = heads.queries // heads.kv, block_size(heads.dim)
+        self._host = op.batch
+        self._batch = batch
+        self._kernels = kernels
+        heads = op.heads
+        self._group = heads.queries // heads.kv
+        self._block = block_size(heads.dim)
         self._head_bytes = self._block * kernels.dtype.itemsize
         self._max_tile_rows = max(1, min(64, QUERY_BYTES // self._head_bytes) // self._group)
         self._extra = max(1, SPLITS_PER_PROCESSOR * choices.gpu.processors // heads.kv)
@@ -77,23 +86,29 @@ class AttentionPlan:
         self._has_flash = flash_attention.supports(op) and choices.use(
             Kernel.FLASH_ATTENTION, heads
         )
-        self._choices, self._op = choices, op
+        self._choices = choices
+        self._op = op
         self._flash_calls: list[flash_attention.VarlenCall] = []
         self._tiles: Tensor | None = None  # Those for our own kernel.
-        self._tile_rows, self._uses_flashinfer = 1, False
+        self._tile_rows = 1
+        self._uses_flashinfer = False
 
     @cached_property
     def _flashinfer(self) -> flashinfer_decode.FlashInferDecode | None:
         """Only graphs use it, so a tower never has it compiled."""
-        op, choices = self._op, self._choices
+        op = self._op
+        choices = self._choices
         if flashinfer_decode.supports(op) and choices.use(Kernel.FLASHINFER, op.heads):
             return flashinfer_decode.FlashInferDecode(op, self._batch, choices.gpu)
         return None
 
     def prepare(self, rows: int, graph_size: int) -> bool:
         """Follows the batch's upload. Returns whether FlashInfer is used, which changes a graph."""
-        batch, flashinfer = self._batch, self._flashinfer if graph_size else None
-        self._flash_calls, self._tiles, self._tile_rows = [], None, 1
+        batch = self._batch
+        flashinfer = self._flashinfer if graph_size else None
+        self._flash_calls = []
+        self._tiles = None
+        self._tile_rows = 1
         self._uses_flashinfer = bool(flashinfer and flashinfer.plan(rows, graph_size))
         if not batch.decode_only:
             self._share_rows([span for span, _ in self._host.sequences if span.stop <= rows])
@@ -128,7 +143,10 @@ class AttentionPlan:
             self._attend_tiles(qkv, op, out)
 
     def _attend_tiles(self, qkv: Tensor, op: Attention, out: Tensor) -> None:
-        heads, batch, splits, block = op.heads, self._batch, self._splits, self._block
+        heads = op.heads
+        batch = self._batch
+        splits = self._splits
+        block = self._block
         queries = block_size(self._group * self._tile_rows)
         partial_shape = 2 * splits.extra, heads.kv, queries, block + 4  # Rows stay aligned.
         partials = qkv.new_empty(partial_shape, dtype=torch.float32)

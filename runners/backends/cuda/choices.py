@@ -58,7 +58,8 @@ class KernelChoices:
     """Says whether to use a kernel. An operation asks as it is packed or recorded."""
 
     def __init__(self, gpu: Gpu, dtype: torch.dtype) -> None:
-        self.gpu, self.dtype = gpu, dtype
+        self.gpu = gpu
+        self.dtype = dtype
         optional = _optional_kernels(gpu, dtype)
         self.optional = set(optional)
         self.unavailable = {  # Each with the reason.

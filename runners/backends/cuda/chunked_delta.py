@@ -19,7 +19,8 @@ DeltaRule = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Ten
 
 def prefill(x: Tensor, op: GatedDeltaRule, slot: Tensor, out: Tensor, rule: DeltaRule) -> None:
     """Advances one sequence's slot over its rows."""
-    rows, keys = len(x), op.key_heads * op.key_dim
+    rows = len(x)
+    keys = op.key_heads * op.key_dim
     mixed, gate, strength, step = torch.split(x, op.widths, dim=1)
     past, memory = torch.split(slot, op.slot_widths)
     window = torch.cat([past.view(-1, mixed.shape[1]), mixed])
@@ -32,7 +33,8 @@ def prefill(x: Tensor, op: GatedDeltaRule, slot: Tensor, out: Tensor, rule: Delt
     both = both * (both.square().sum(2, keepdim=True) + 1e-6).rsqrt()
     q, k = both.repeat_interleave(op.heads // op.key_heads, dim=1).chunk(2, dim=1)
     decay = op.rates * functional.softplus(step + op.step_bias)
-    v, state = v.view(rows, op.heads, -1), memory.view(op.heads, op.key_dim, -1)
+    v = v.view(rows, op.heads, -1)
+    state = memory.view(op.heads, op.key_dim, -1)
     results, new_state = rule(q, k, v, decay, strength.float().sigmoid(), state)
     state.copy_(new_state)
     torch.mul(normalize(results, op.norm).flatten(1), functional.silu(gate), out=out)
@@ -42,7 +44,8 @@ def torch_rule(
     q: Tensor, k: Tensor, v: Tensor, decay: Tensor, strength: Tensor, state: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The DeltaRule in plain torch. Only one product for each chunk must wait for the last."""
-    rows, key_dim = len(q), q.shape[2]
+    rows = len(q)
+    key_dim = q.shape[2]
 
     def chunks(x: Tensor) -> Tensor:
         """Returns [chunks, heads, CHUNK, width]. A row of padding neither decays nor writes."""

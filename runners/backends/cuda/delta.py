@@ -27,7 +27,9 @@ class DeltaPlan:
         kernels: Kernels,
         choices: KernelChoices,
     ) -> None:
-        self._host, self._batch, self._kernels = host, batch, kernels
+        self._host = host
+        self._batch = batch
+        self._kernels = kernels
         shape = op.key_heads, op.heads, op.key_dim, op.value_dim
         choices.use(Kernel.RECURRENT_DELTA, shape)
         self._rule: chunked_delta.DeltaRule | None = None
@@ -39,7 +41,8 @@ class DeltaPlan:
 
     def prepare(self, rows: int) -> None:
         """Follows the batch's upload."""
-        self._chunked, self._runs = [], self._batch.runs[: 2 * self._batch.run_count]
+        self._chunked = []
+        self._runs = self._batch.runs[: 2 * self._batch.run_count]
         if self._rule and not self._batch.decode_only:
             spans = [span for span, _ in self._host.sequences if span.stop <= rows]
             self._chunked = [span for span in spans if span.stop - span.start >= MIN_CHUNKED_ROWS]
@@ -54,7 +57,9 @@ class DeltaPlan:
             chunked_delta.prefill(x[span], op, slot, out[span], self._rule)
         if not (count := len(self._runs) // 2):
             return
-        (taps, channels), width, slots = op.filter.shape, x.shape[1], self._batch.slots
+        taps, channels = op.filter.shape
+        width = x.shape[1]
+        slots = self._batch.slots
         triton_kernels.causal_conv1d[count, triton.cdiv(channels, 128)](
             x, states, self._runs, slots, op.filter, states.stride(0),
             width, channels, taps, 128, triton.next_power_of_2(taps),

@@ -32,7 +32,8 @@ class Gpu:
         if index >= (count := gpu_count()):
             cause = f"sees {count}" if torch.version.cuda else "was built without CUDA"
             raise SetupError(f"a gpu pool needs GPU {index}, but torch {cause} on this node")
-        self.device, self._share = torch.device("cuda", index), share
+        self.device = torch.device("cuda", index)
+        self._share = share
         torch.cuda.set_device(self.device)
         self.name = torch.cuda.get_device_name(self.device)
         self.capability: tuple[int, int] = torch.cuda.get_device_capability(self.device)
@@ -65,7 +66,8 @@ class Gpu:
     def copy_in(self, pinned: Tensor) -> tuple[Tensor, Event]:
         """Starts a copy to the device. Until the event, it reads `pinned` and is incomplete."""
         with self.copy_stream():
-            copy, event = pinned.to(self.device, non_blocking=True), self.event()
+            copy = pinned.to(self.device, non_blocking=True)
+            event = self.event()
         copy.record_stream(torch.cuda.current_stream(self.device))
         return copy, event
 

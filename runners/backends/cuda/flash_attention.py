@@ -18,7 +18,8 @@ from triptych.runners.backends.paged_kv import split_pages
 from triptych.runners.interface.request import BLOCK_TOKENS
 
 # Gathering keys pays only if enough rows read them. The second also bounds the copy's memory.
-MIN_ROWS_TO_GATHER, MAX_KEYS_PER_ROW = 16, 64
+MIN_ROWS_TO_GATHER = 16
+MAX_KEYS_PER_ROW = 64
 
 
 def supports(op: Attention) -> bool:
@@ -38,7 +39,10 @@ class VarlenCall:
     def __init__(
         self, batch: PagedBatch, spans: Sequence[slice], mask: Mask, kernels: Kernels
     ) -> None:
-        self._batch, self._spans, self._mask, self._kernels = batch, spans, mask, kernels
+        self._batch = batch
+        self._spans = spans
+        self._mask = mask
+        self._kernels = kernels
         self._rows = slice(spans[0].start, spans[-1].stop)
         self._keys = [_keys_of(batch, span) for span in spans]
         self._has_all_keys = all(_holds_its_keys(batch, span) for span in spans)
@@ -76,7 +80,8 @@ def plan(
     batch: PagedBatch, spans: Sequence[slice], kernels: Kernels
 ) -> tuple[list[VarlenCall], list[slice]]:
     """Returns calls for the segments that suit FlashAttention, and the rows of the others."""
-    calls, others = [], list[slice]()
+    calls = []
+    others = list[slice]()
     for mask, adjacent in itertools.groupby(spans, lambda span: _mask_of(batch, span)):
         if mask:
             calls.append(VarlenCall(batch, list(adjacent), mask, kernels))
@@ -97,11 +102,13 @@ def _holds_its_keys(batch: PagedBatch, span: slice) -> bool:
 
 def _mask_of(batch: PagedBatch, span: slice) -> Mask | None:
     """Returns None for a segment that is better left in its pages, or whose mask is another."""
-    rows, keys = span.stop - span.start, _keys_of(batch, span)
+    rows = span.stop - span.start
+    keys = _keys_of(batch, span)
     worth_gathering = rows >= MIN_ROWS_TO_GATHER and 0 < len(keys) <= MAX_KEYS_PER_ROW * rows
     if not (worth_gathering or _holds_its_keys(batch, span)):
         return None
-    visible, skipped = batch.visible[span], batch.skipped[span]
+    visible = batch.visible[span]
+    skipped = batch.skipped[span]
     slides = skipped[-1] > keys.start
     if visible[0] == keys.stop and not slides:
         return Mask(causal=False)

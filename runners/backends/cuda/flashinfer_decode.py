@@ -48,14 +48,18 @@ class FlashInferDecode:
     """Decodes a batch. The host plans from lengths alone, and the device joins the tables."""
 
     def __init__(self, op: Attention, batch: DeviceBatch, gpu: Gpu) -> None:
-        self._op, self._batch, self._gpu = op, batch, gpu
+        self._op = op
+        self._batch = batch
+        self._gpu = gpu
         self._indices = torch.zeros_like(batch.tables)
         workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=gpu.device)
         self._wrapper_for = functools.cache(lambda size: _Wrapper(size, workspace, self._indices))
 
     def plan(self, rows: int, size: int) -> bool:
         """Plans a step that is padded to `size` rows. Returns False if it does not suit."""
-        heads, dtype, host = self._op.heads, self._op.pages.dtype, self._op.batch
+        heads = self._op.heads
+        dtype = self._op.pages.dtype
+        host = self._op.batch
         lengths = host.visible[:rows]
         if host.skipped[:rows].any() or not lengths.all() or not self._suits(lengths, size):
             return False
@@ -64,7 +68,8 @@ class FlashInferDecode:
         pages[1 : rows + 1], last = np.divmod(lengths + (BLOCK_TOKENS - 1), BLOCK_TOKENS)
         if (total := int(pages.cumsum(out=indptr.numpy())[-1])) > len(self._indices):
             return False
-        last_lengths.numpy()[:rows], last_lengths.numpy()[rows:] = last + 1, 1
+        last_lengths.numpy()[:rows] = last + 1
+        last_lengths.numpy()[rows:] = 1
         self._current = current = self._wrapper_for(size)
         if current.planned:  # A wrapper copies every plan from the same pinned buffer.
             current.planned.synchronize()
@@ -78,7 +83,8 @@ class FlashInferDecode:
     def _suits(self, lengths: "np.typing.NDArray[np.int32]", size: int) -> bool:
         """FlashInfer splits keys only until each SM has two programs. In a batch that has so many
         already, a context far longer than the others would hold up the step."""
-        heads, processors = self._op.heads, self._gpu.processors
+        heads = self._op.heads
+        processors = self._gpu.processors
         tiles = 2 * max(size, processors // heads.kv)
         if tiles * heads.queries * TILE_QUERIES * (heads.dim + 1) * 4 >= WORKSPACE_BYTES:
             return False
@@ -87,7 +93,8 @@ class FlashInferDecode:
         return int(lengths.max()) * processors <= int(lengths.sum()) * heads.kv
 
     def join_tables(self) -> None:
-        batch, indptr = self._batch, self._current.indptr
+        batch = self._batch
+        indptr = self._current.indptr
         triton_kernels.join_block_tables[(len(indptr) - 1,)](
             batch.tables, batch.table_starts, indptr, self._indices, 512
         )

@@ -39,12 +39,16 @@ class GpuProjection(eager.EagerProjection):
 class GpuKernels(eager.EagerKernels):
     """Implements Kernels on one GPU. `self_check.checked_kernels` opens one that tests itself."""
 
-    name, kv_layout = "triton", KvLayout.HND
+    name = "triton"
+    kv_layout = KvLayout.HND
 
     def __init__(self, gpu: Gpu, precision: str) -> None:
         super().__init__(threads=1)
-        self.gpu, self.device, self.dtype = gpu, gpu.device, DTYPES[precision]
-        self.kv_dtype, self.choices = self.dtype, KernelChoices(gpu, self.dtype)
+        self.gpu = gpu
+        self.device = gpu.device
+        self.dtype = DTYPES[precision]
+        self.kv_dtype = self.dtype
+        self.choices = KernelChoices(gpu, self.dtype)
 
     def buffer(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)
@@ -60,7 +64,8 @@ class GpuKernels(eager.EagerKernels):
     def pack(self, projection: Projection) -> GpuProjection:
         self.choices.use(Kernel.LINEAR)
         self.choices.use(Kernel.LORA)  # An adapter may come at any time.
-        weight, quantized = projection.weight, None
+        weight = projection.weight
+        quantized = None
         if isinstance(weight, QuantizedWeight):
             quantized = pack_weight(weight, self.choices)
             projection = replace(projection, weight=torch.empty(weight.shape[0], 0))
@@ -113,8 +118,11 @@ class GpuProgram(eager.EagerProgram):
     def _linear(
         self, x: Tensor, packed: GpuProjection, out: Tensor, add: Tensor | None, rows: int
     ) -> None:
-        source, x, target = packed.source, x[:rows], out[:rows]
-        weight, activation = source.weight, source.activation
+        source = packed.source
+        x = x[:rows]
+        target = out[:rows]
+        weight = source.weight
+        activation = source.activation
         assert isinstance(weight, Tensor)
         if source.norm:
             x = launches.normalize(x, source.norm, torch.empty_like(x))
@@ -140,7 +148,8 @@ class GpuProgram(eager.EagerProgram):
             target.copy_(y)
 
     def attention(self, qkv: Tensor, attention: interface.Attention, out: Tensor | None) -> None:
-        batch, kernels = self._device_batch(attention.batch), self._kernels
+        batch = self._device_batch(attention.batch)
+        kernels = self._kernels
         self._record(lambda rows: rope_and_cache_kv(qkv[:rows], attention, batch))
         if out is None:
             return
@@ -173,7 +182,8 @@ class GpuProgram(eager.EagerProgram):
         self, x: Tensor, delta: GatedDeltaRule, batch: PagedBatch, states: Tensor, out: Tensor
     ) -> None:
         if not (plan := self._delta_plans.get(batch)):
-            device_batch, kernels = self._device_batch(batch), self._kernels
+            device_batch = self._device_batch(batch)
+            kernels = self._kernels
             plan = DeltaPlan(delta, batch, device_batch, kernels, kernels.choices)
             self._delta_plans[batch] = plan
         self._record(lambda _: plan.advance(x, delta, states, out))
@@ -184,7 +194,8 @@ class GpuProgram(eager.EagerProgram):
         elif not self._has_all_reduce:
             # All ranks must pad alike, and capture in the same step. They do, with no word from the
             # leader, if the sizes follow from the buffer and each is captured when first needed.
-            most, self._has_all_reduce = len(step.buffer), True
+            most = len(step.buffer)
+            self._has_all_reduce = True
             sizes = [1, 2, 4, *range(8, 64, 8), *range(64, most, 32)]
             self._sizes = [*(size for size in sizes if size < most), most]
         self._record(step)

@@ -27,7 +27,8 @@ def _warps(block: int) -> int:
 
 
 def normalize(x: Tensor, norm: Norm, out: Tensor) -> Tensor:
-    width, block = x.shape[1], block_size(x.shape[1])
+    width = x.shape[1]
+    block = block_size(x.shape[1])
     elementwise.normalize[(len(x),)](
         x, norm.gain, norm.shift, out, norm.epsilon, width, block, num_warps=_warps(block)
     )
@@ -46,7 +47,8 @@ def activate(x: Tensor, activation: Activation, out: Tensor | None = None) -> Te
 
 def quantize_fp8(x: Tensor, groups: int, padded: int) -> tuple[Tensor, Tensor]:
     """Returns E4M3 codes of [padded, width], and their scales of [groups, padded]."""
-    width, block = x.shape[1], block_size(x.shape[1] // groups)
+    width = x.shape[1]
+    block = block_size(x.shape[1] // groups)
     codes = x.new_empty(padded, width, dtype=torch.float8_e4m3fn)
     scales = x.new_empty(groups, padded, dtype=torch.float32)
     elementwise.quantize_fp8[padded, groups](

@@ -12,7 +12,8 @@ from triptych.runners.backends.cuda.triton_kernels import lora as triton_kernels
 from triptych.runners.backends.interface import Kernels, LoraSpans, LoraWeights
 
 TILE_ROWS = 16  # As in the kernels.
-INPUT_SPLITS, COLUMNS = 8, 128
+INPUT_SPLITS = 8
+COLUMNS = 128
 MAX_FUSED_MODULES = 4  # A delta layer's input has the most.
 
 
@@ -44,7 +45,8 @@ class LoraBatch:
     """
 
     def __init__(self, kernels: Kernels) -> None:
-        self._kernels, self._tiles = kernels, torch.empty(0)
+        self._kernels = kernels
+        self._tiles = torch.empty(0)
         self.max_rows = self._rank = 0
 
     def prepare(self, spans: LoraSpans) -> int:
@@ -71,7 +73,8 @@ class LoraBatch:
         """Adds each row's adapter to `y`, which is the projection's result for `x`."""
         if not (rank := self._rank):
             return
-        (rows, inputs), outputs = x.shape, y.shape[1]
+        rows, inputs = x.shape
+        outputs = y.shape[1]
         programs = min(rows, triton.cdiv(rows, TILE_ROWS) + 3)
         splits = min(INPUT_SPLITS, triton.cdiv(inputs, 512))
         inner = x.new_empty(rows, splits, rank, dtype=torch.float32)

@@ -27,7 +27,8 @@ log = logging.getLogger(__name__)
 TOLERANCES = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 6e-2}
 FP8_TOLERANCE = 0.15
 ROUNDS_TO_FP8 = (Kernel.FP8, Kernel.FP8_BLOCKS, Kernel.FP8_GROUPED)
-TYPICAL_HEADS, TYPICAL_DELTA = Heads(8, 2, 128), (2, 4, 128, 128)
+TYPICAL_HEADS = Heads(8, 2, 128)
+TYPICAL_DELTA = (2, 4, 128, 128)
 ALIGNED = 64, 256  # A weight's shape that all of torch's products take.
 
 _checking = threading.RLock()
@@ -36,8 +37,11 @@ _failures: dict[Hashable, str | None] = {}  # A process checks each kernel once.
 
 def samples(run: SampleOperations, kernel: Kernel, shape: Any) -> list[Tensor]:
     """Runs the operations that show whether a kernel works."""
-    int4, int8, fp8 = QuantFormat.INT4, QuantFormat.INT8, QuantFormat.FP8
-    heads, sliding = shape or TYPICAL_HEADS, AttentionWindow(20)
+    int4 = QuantFormat.INT4
+    int8 = QuantFormat.INT8
+    fp8 = QuantFormat.FP8
+    heads = shape or TYPICAL_HEADS
+    sliding = AttentionWindow(20)
     match kernel:
         case Kernel.LINEAR:
             return [run.linear(3, None, each, not each.is_gated) for each in Activation]

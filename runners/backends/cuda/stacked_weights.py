@@ -42,12 +42,14 @@ class StackedWeights:
     def packed(
         cls, weights: Sequence[QuantizedWeight], device: torch.device, dtype: torch.dtype
     ) -> "StackedWeights":
-        inputs, kind = weights[0].shape[1], weights[0].kind
+        inputs = weights[0].shape[1]
+        kind = weights[0].kind
         counts = weights[0].groups.bincount()
         steps = (n for n in (128, 64, 32) if n * dtype.itemsize <= 256)
         step = next((n for n in steps if (-counts % n).sum() <= MAX_PADDING * inputs), 16)
         orders, groups = zip(*(_by_group(w.groups.numpy().tobytes(), step) for w in weights))  # noqa: B905
-        order, codes = None, [w.codes for w in weights]
+        order = None
+        codes = [w.codes for w in weights]
         if not all(each[:inputs].equal(torch.arange(inputs)) for each in orders):
             order = pad_sequence(list(orders), True, -1)
             codes = [_reordered(w, columns) for w, columns in zip(weights, order, strict=True)]
@@ -68,7 +70,8 @@ class StackedWeights:
         )
 
     def multiply(self, x: Tensor, edges: Tensor | None = None) -> Tensor:
-        (count, outputs, _), rows = self.weights.shape, len(x)
+        count, outputs, _ = self.weights.shape
+        rows = len(x)
         tile, columns = (16, 32) if rows <= 16 * count else (64, 256 // x.itemsize)
         # Each expert may have one tile that it does not fill.
         tiles = min(rows, triton.cdiv(rows, tile) + count - 1)
@@ -88,7 +91,8 @@ class StackedWeights:
 def _by_group(groups_bytes: bytes, step: int) -> tuple[Tensor, Tensor]:
     """Returns the inputs with each group's padded by -1 to whole steps, and each step's group."""
     groups = torch.frombuffer(bytearray(groups_bytes), dtype=torch.int32)
-    counts, (ranked, inputs) = groups.bincount(), groups.sort(stable=True)
+    counts = groups.bincount()
+    ranked, inputs = groups.sort(stable=True)
     padding = -counts % step
     order = torch.full((len(groups) + int(padding.sum()),), -1)
     order[torch.arange(len(groups)) + (padding.cumsum(0) - padding)[ranked]] = inputs

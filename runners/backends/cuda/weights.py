@@ -16,7 +16,8 @@ from triptych.runners.loading.quantized_weight import QuantFormat, QuantizedWeig
 # Torch's int4 product unpacks the weight anew for every 16 rows. For more rows than this, the
 # weight is widened once, and cuBLAS multiplies.
 MAX_INT4_ROWS = 32
-INT4_GROUP_SIZES, INT4_TILE = (256, 128, 64, 32), 128
+INT4_GROUP_SIZES = (256, 128, 64, 32)
+INT4_TILE = 128
 FP8_BLOCK = 128
 MAX_GROUPED_EXPERTS = 1023  # The limit of torch's grouped products.
 
@@ -34,14 +35,17 @@ class Int4Weight:
     def __init__(self, weight: QuantizedWeight, group_size: int, device: torch.device) -> None:
         groups, order = weight.groups.sort(stable=True)
         self._order = None if groups.equal(weight.groups) else order.to(device)
-        values, groups = weight.values().to(device), groups[::group_size]
+        values = weight.values().to(device)
+        groups = groups[::group_size]
         values = values if self._order is None else values[:, self._order]
         pairs = (values[:, ::2] << 4 | values[:, 1::2]).contiguous()
         self._words = torch._convert_weight_to_int4pack(pairs, INT4_TILE // 16)
-        scales, zeros = weight.scales.T[groups], weight.zeros.T[groups]
+        scales = weight.scales.T[groups]
+        zeros = weight.zeros.T[groups]
         both = torch.stack([scales, (8 - zeros) * scales], dim=2)
         self._scales_and_zeros = both.to(device, torch.bfloat16).contiguous()
-        self._shape, self._group_size = weight.shape, group_size
+        self._shape = weight.shape
+        self._group_size = group_size
 
     @staticmethod
     def group_size(weight: QuantizedWeight) -> int | None:
@@ -57,7 +61,9 @@ class Int4Weight:
 
     def multiply(self, x: Tensor, edges: Tensor | None = None) -> Tensor:
         x = x if self._order is None else x.index_select(1, self._order)
-        words, size, tables = self._words, self._group_size, self._scales_and_zeros
+        words = self._words
+        size = self._group_size
+        tables = self._scales_and_zeros
         if len(x) <= MAX_INT4_ROWS:
             return torch._weight_int4pack_mm(x, words, size, tables)
         wide = x.new_empty(self._shape)
@@ -87,7 +93,8 @@ class Fp8Weights:
         return Kernel.FP8_BLOCKS if in_blocks else None
 
     def multiply(self, x: Tensor, edges: Tensor | None = None) -> Tensor:
-        rows, groups = len(x), self._scales.shape[1]
+        rows = len(x)
+        groups = self._scales.shape[1]
         # With blocks, cuBLAS needs each group's scales to start on 16 bytes.
         codes, scales = launches.quantize_fp8(x, groups, rows if groups == 1 else rows + -rows % 4)
         if edges is not None:
@@ -121,7 +128,8 @@ def pack_weight(weight: QuantizedWeight, choices: KernelChoices) -> Weights:
 
 
 def pack_experts(weights: Sequence[Tensor | QuantizedWeight], choices: KernelChoices) -> Weights:
-    device, few_enough = choices.gpu.device, len(weights) <= MAX_GROUPED_EXPERTS
+    device = choices.gpu.device
+    few_enough = len(weights) <= MAX_GROUPED_EXPERTS
     quantized = [w for w in weights if isinstance(w, QuantizedWeight)]
     if len(quantized) < len(weights) or len({w.kind for w in quantized}) > 1:
         stacked = torch.stack(widen(weights)).to(device, choices.dtype).contiguous()

@@ -30,7 +30,9 @@ log = logging.getLogger(__name__)
 
 PACKAGE = "neuronx_distributed_inference"
 # The release whose source our calls are checked against, and the chips that AWS supports it on.
-NXD_VERSION, SDK_VERSION, PLATFORMS = "0.9", "2.29", ("trn2", "trn3")
+NXD_VERSION = "0.9"
+SDK_VERSION = "2.29"
+PLATFORMS = ("trn2", "trn3")
 COMPILER_VARIABLES = ("NEURON_CC_FLAGS", "NEURON_LOGICAL_NC_CONFIG")
 
 
@@ -54,7 +56,8 @@ def _nxd_version() -> str:
 
 
 def _warn_of_other_sdk(lm: bool) -> None:
-    platform, found = _platform(), _nxd_version()
+    platform = _platform()
+    found = _nxd_version()
     if not found.startswith(f"{NXD_VERSION}."):
         message = "Triptych is written for NxD Inference %s (Neuron SDK %s), and this node has %s."
         log.warning(message, NXD_VERSION, SDK_VERSION, found)
@@ -112,7 +115,8 @@ def load_model(
     if family.model_type == TAKES_PIXELS:
         log.warning("Only text is served: %s.", NO_PICTURES)
     _warn_of_other_sdk(lm=True)
-    path, model_class = str(family.checkpoint.folder), _model_class(family.model_type)
+    path = str(family.checkpoint.folder)
+    model_class = _model_class(family.model_type)
     read_config = _import(f"{PACKAGE}.utils.hf_adapter").load_pretrained_config(path)
 
     def load_config(config: Any) -> None:
@@ -120,7 +124,8 @@ def load_model(
         vars(getattr(config, "text_config", config)).update(decoder_keys)
         config.tie_word_embeddings = decoder_keys["tie_word_embeddings"]
 
-    config_class, options = model_class.get_config_cls(), neuron_configs(family.model_type, shape)
+    config_class = model_class.get_config_cls()
+    options = neuron_configs(family.model_type, shape)
     parts = [config_class.get_neuron_config_cls()(**keywords) for keywords in options]
     model = model_class(path, config_class(*parts, load_config=load_config))
 

@@ -14,7 +14,8 @@ MODELS = {
     "mllama": ("mllama", "NeuronMllamaForCausalLM"),
 }
 TRACED = ("idefics3", "smolvlm", "llava", "llava_next")  # All their units have one shape.
-TAKES_EMBEDDINGS, TAKES_PIXELS = "qwen3_vl", "mllama"
+TAKES_EMBEDDINGS = "qwen3_vl"
+TAKES_PIXELS = "mllama"
 # Its decode steps attend to padding tiles, and it gives every picture one tile's aspect ratio.
 NO_PICTURES = "on Neuron, mllama takes no pictures, since NxD Inference computes them wrongly"
 

@@ -96,23 +96,29 @@ def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
 
 
 def _attention(qkv: Tensor, op: interface.Attention, out: Tensor | None, rows: int) -> None:
-    heads, batch = op.heads, op.batch
+    heads = op.heads
+    batch = op.batch
     edges = [heads.queries, heads.queries + heads.kv]
     split = qkv[:rows].view(rows, -1, heads.dim).tensor_split(edges, dim=1)
     q, k, v = map(normalize, split, (op.query_norm, op.key_norm, op.value_norm))
     if op.rotation is not None:
-        q, k = _rotate(q, op.rotation), _rotate(k, op.rotation)
+        q = _rotate(q, op.rotation)
+        k = _rotate(k, op.rotation)
     keys, values = split_pages(op.pages, heads.dim)
     positions, starts, visible, skipped, _ = torch.from_numpy(batch.by_row[:, :rows]).long()
     tables = torch.from_numpy(batch.block_tables)
     if op.stores:
-        blocks, slots = tables[starts + positions // BLOCK_TOKENS], positions % BLOCK_TOKENS
-        keys[blocks, :, slots], values[blocks, :, slots] = k.to(keys), v.to(values)
+        blocks = tables[starts + positions // BLOCK_TOKENS]
+        slots = positions % BLOCK_TOKENS
+        keys[blocks, :, slots] = k.to(keys)
+        values[blocks, :, slots] = v.to(values)
     if out is None:
         return
     for span, entries in batch.sequences:
-        first, end = int(skipped[span.start]), int(visible[span.stop - 1])
-        table, places = tables[entries][first // BLOCK_TOKENS :], torch.arange(first, end)
+        first = int(skipped[span.start])
+        end = int(visible[span.stop - 1])
+        table = tables[entries][first // BLOCK_TOKENS :]
+        places = torch.arange(first, end)
         own = slice(first % BLOCK_TOKENS, first % BLOCK_TOKENS + len(places))
         k, v = (x[table].transpose(0, 1).flatten(1, 2)[:, own] for x in (keys, values))
         mask = None
@@ -147,7 +153,8 @@ def route_topk(logits: Tensor, op: interface.FusedMoe) -> tuple[Tensor, Tensor]:
 def _fused_moe(x: Tensor, logits: Tensor, op: interface.FusedMoe, out: Tensor, rows: int) -> None:
     weights, experts = route_topk(logits[:rows], op)
     for expert in sorted(set(experts.flatten().tolist())):
-        (own, places), (up, down) = torch.where(experts == expert), op.experts[expert]
+        own, places = torch.where(experts == expert)
+        up, down = op.experts[expert]
         out[own] += project(project(x[own], up), down) * weights[own, places, None]
 
 
@@ -168,7 +175,8 @@ def _delta(
         window = torch.cat([past, mixed]).view_as(op.filter)
         past.copy_(window[1:].flatten())
         q, k, v = functional.silu((window * op.filter).sum(0)).tensor_split([keys, 2 * keys])
-        q, k = _l2_normalize_heads(q, op), _l2_normalize_heads(k, op)
+        q = _l2_normalize_heads(q, op)
+        k = _l2_normalize_heads(k, op)
         memory = memory.view(op.heads, op.key_dim, -1)
         memory *= (op.rates * functional.softplus(step + op.step_bias)).exp()[:, None, None]
         change = (v.view(op.heads, -1) - (memory * k).sum(1)) * strength.sigmoid()[:, None]
@@ -252,14 +260,17 @@ class EagerKernels(interface.Kernels):
     name = TORCH
 
     def __init__(self, threads: int) -> None:
-        self.threads, self.completed_ops, self.kv_dtype = threads, 0, self.dtype
+        self.threads = threads
+        self.completed_ops = 0
+        self.kv_dtype = self.dtype
         self._lora_targets: list[Sequence[interface.ModuleSlice]] = []
 
     def buffer(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return lazy_zeros(*shape, dtype=dtype or self.dtype, huge=False)
 
     def pack(self, projection: Projection) -> EagerProjection:
-        weight, bias = projection.weight, projection.bias
+        weight = projection.weight
+        bias = projection.bias
         if isinstance(weight, Tensor):
             weight = weight.to(self.device, self.dtype, copy=True)
         bias = None if bias is None else bias.to(self.device, self.dtype)

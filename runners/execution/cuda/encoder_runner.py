@@ -26,7 +26,8 @@ class PinnedBufferRing:
     """
 
     def __init__(self, gpu: Gpu, slots: int) -> None:
-        self._gpu, self._slot_order = gpu, itertools.cycle(range(slots))
+        self._gpu = gpu
+        self._slot_order = itertools.cycle(range(slots))
         self._buffers = [gpu.pinned(0, dtype=torch.uint8)] * slots
         self._events: list[Event | None] = [None] * slots
 
@@ -38,7 +39,8 @@ class PinnedBufferRing:
             event.synchronize()
         if len(self._buffers[slot]) < total:
             self._buffers[slot] = self._gpu.pinned(total, dtype=torch.uint8)
-        buffer, places = self._buffers[slot][:total], list(zip(units, starts, strict=True))
+        buffer = self._buffers[slot][:total]
+        places = list(zip(units, starts, strict=True))
         for unit, start in places:
             buffer.numpy()[start : start + len(unit.data)] = np.frombuffer(unit.data, np.uint8)
         copy, event = self._gpu.copy_in(buffer)

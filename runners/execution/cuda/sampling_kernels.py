@@ -29,7 +29,8 @@ def _score(
 ):  # fmt: skip
     """Writes a row's scores over its biases. Returns the best, the first id that has it, and
     whether the logits are bad: their largest is not finite."""
-    best, best_ids = tl.full([BLOCK], -float("inf"), tl.float32), tl.zeros([BLOCK], tl.int32)
+    best = tl.full([BLOCK], -float("inf"), tl.float32)
+    best_ids = tl.zeros([BLOCK], tl.int32)
     largest = tl.full([BLOCK], -float("inf"), tl.float32)
     for first in range(0, PADDED, BLOCK):
         ids = first + tl.arange(0, BLOCK)
@@ -86,12 +87,14 @@ def _sum_from(keys, floor, COUNT: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.
 @triton.jit
 def _cut_off(keys, target, COUNT: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr):
     """The largest floor for which `_sum_from` reaches a positive target, or 0 if none does."""
-    low, high = tl.full([], 0, tl.int32), tl.full([], TOP_KEY, tl.int32)
+    low = tl.full([], 0, tl.int32)
+    high = tl.full([], TOP_KEY, tl.int32)
     while low < high:
         step = (high - low) // WAYS + 1
         pivots = low + step * tl.arange(0, WAYS)
         sums = tl.zeros([WAYS, BLOCK], tl.int64)
-        least, most = tl.zeros([1, BLOCK], tl.int32) + high, tl.zeros([1, BLOCK], tl.int32) + low
+        least = tl.zeros([1, BLOCK], tl.int32) + high
+        most = tl.zeros([1, BLOCK], tl.int32) + low
         for first in range(0, PADDED, BLOCK):
             key = tl.load(keys + first + tl.arange(0, BLOCK)[None, :])
             sums += tl.where(key >= pivots[:, None], _amount(key, COUNT), 0)
@@ -108,7 +111,8 @@ def _cut_off(keys, target, COUNT: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.
 def _passing(keys, low, high, target, PADDED: tl.constexpr, BLOCK: tl.constexpr):
     """The id at which the running mass of the keys from `low` to `high` passes the target, or
     PADDED if it never does."""
-    first, found = tl.full([], 0, tl.int32), tl.full([], PADDED, tl.int32)
+    first = tl.full([], 0, tl.int32)
+    found = tl.full([], PADDED, tl.int32)
     while (first < PADDED) & (found == PADDED):
         ids = first + tl.arange(0, BLOCK)
         key = tl.load(keys + ids)
@@ -126,7 +130,8 @@ def _draw(
     scores, peak, uniform, floats, integers, PADDED: tl.constexpr, BLOCK: tl.constexpr
 ):  # fmt: skip
     """Overwrites a row's scores with their keys, and returns the id that `uniform` picks."""
-    keys, temperature = scores.to(tl.pointer_type(tl.int32)), tl.load(floats + TEMPERATURE)
+    keys = scores.to(tl.pointer_type(tl.int32))
+    temperature = tl.load(floats + TEMPERATURE)
     masses = tl.zeros([BLOCK], tl.int64)
     tl.debug_barrier()  # A thread may go on to read what another has written.
     for first in range(0, PADDED, BLOCK):
@@ -137,8 +142,10 @@ def _draw(
         masses += _amount(key, False)
     tl.debug_barrier()
 
-    top_k, top_p = tl.load(integers + TOP_K), tl.load(integers + TOP_P)
-    total, floor = tl.sum(masses), tl.load(floats + MIN_P).to(tl.int32, bitcast=True)
+    top_k = tl.load(integers + TOP_K)
+    top_p = tl.load(integers + TOP_P)
+    total = tl.sum(masses)
+    floor = tl.load(floats + MIN_P).to(tl.int32, bitcast=True)
     if top_k > 0:
         last = _cut_off(keys, top_k, True, PADDED, BLOCK)
         ties = top_k - _sum_from(keys, last + 1, True, PADDED, BLOCK)
@@ -150,7 +157,8 @@ def _draw(
         total = tl.minimum(total, _sum_from(keys, floor, False, PADDED, BLOCK))
 
     # With top_k, the random number counts along the ranking, and otherwise along the ids.
-    target, ceiling = _share(total, uniform), tl.full([], TOP_KEY, tl.int32)
+    target = _share(total, uniform)
+    ceiling = tl.full([], TOP_KEY, tl.int32)
     if top_k > 0:
         floor = _cut_off(keys, target + 1, False, PADDED, BLOCK)
         ceiling = floor
@@ -167,8 +175,10 @@ def sample(
     were bad. `scores` is scratch memory of [rows, PADDED]; if `biased`, it starts as amounts to
     add to the logits, with BANNED for a banned token."""
     row = tl.program_id(0).to(tl.int64)
-    floats, integers = floats + row * FLOATS, integers + row * INTEGERS
-    scores, counts_row = scores + row * PADDED, tl.load(integers + COUNTS_ROW)
+    floats = floats + row * FLOATS
+    integers = integers + row * INTEGERS
+    scores = scores + row * PADDED
+    counts_row = tl.load(integers + COUNTS_ROW)
     peak, token, bad = _score(
         logits + row * VOCAB, scores, biased, floats, counts, counts_row,
         masks, tl.load(integers + MASK_ROW), VOCAB, PADDED, BLOCK,

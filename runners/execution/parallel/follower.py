@@ -20,7 +20,8 @@ class Follower:
     """Repeats each call of the leader's decoder on this rank's shard."""
 
     def __init__(self, family: DecoderFamily, kernels: Kernels, group: TensorParallelGroup) -> None:
-        self._kernels, self._group = kernels, group
+        self._kernels = kernels
+        self._group = group
         weights = DecoderWeights(family, WeightLoader(family, kernels, group.shard))
         self._decoder = Decoder(weights, CacheConfig(*group.commands.receive()), group.all_reduce)
         self._heads = weights.pool_heads(group.shard)
@@ -30,7 +31,8 @@ class Follower:
     def follow(self) -> NoReturn:
         """Carries out the leader's commands, and raises once the leader has gone."""
         threading.Thread(target=self._serve_transfers, name="transfers", daemon=True).start()
-        decoder, group = self._decoder, self._group
+        decoder = self._decoder
+        group = self._group
         while True:
             match group.commands.receive():
                 case ["forward", rows, wanted, lora_spans, batches]:

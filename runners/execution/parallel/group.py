@@ -68,7 +68,8 @@ class Rendezvous:
         # Left to itself, the store would listen on every address.
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, 0), family=family)
-        self.host, self.port = host, listener.getsockname()[1]
+        self.host = host
+        self.port = listener.getsockname()[1]
         options = {"master_listen_fd": listener.detach(), "use_libuv": False}
         self.store = dist.TCPStore(host, self.port, None, True, JOIN_TIMEOUT, False, **options)
 
@@ -87,7 +88,8 @@ class TensorParallelGroup:
         self.transfers = RankChannel(dist.PrefixStore("transfers", store), shard, host)
         self._nccl: Any = None
         if device.type == "cuda":
-            nccl_store, options = dist.PrefixStore("nccl", store), dist.ProcessGroupNCCL.Options()
+            nccl_store = dist.PrefixStore("nccl", store)
+            options = dist.ProcessGroupNCCL.Options()
             self._nccl = dist.ProcessGroupNCCL(nccl_store, shard.rank, shard.size, options)
 
     def broadcast(self, tensor: Tensor) -> None:

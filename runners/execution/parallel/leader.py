@@ -44,7 +44,9 @@ class LeaderDecoder(Decoder):
         self, weights: DecoderLayers, cache_config: CacheConfig, group: TensorParallelGroup
     ) -> None:
         super().__init__(weights, cache_config, group.all_reduce)
-        self._group, self._numbers, self._dropped = group, itertools.count(), deque[int]()
+        self._group = group
+        self._numbers = itertools.count()
+        self._dropped = deque[int]()
         self._watched = [(batch, batch.watch()) for batch in self.caches.batches]
         shards = (Shard(rank, group.shard.size) for rank in range(group.shard.size))
         self._heads = list(zip(*map(weights.pool_heads, shards), strict=True))  # By pool and rank.
@@ -101,7 +103,8 @@ class LeaderDecoder(Decoder):
             super().write_cross_kv(rows, local_spans)
 
     def page_pools(self) -> list[ShardedPagePool]:
-        pools, lock = enumerate(local_page_pools(self.caches)), threading.Lock()
+        pools = enumerate(local_page_pools(self.caches))
+        lock = threading.Lock()
         return [
             ShardedPagePool(i, pool, self._heads[i], self._group.transfers, lock)
             for i, pool in pools

@@ -30,12 +30,16 @@ class ShardedPagePool:
         channel: RankChannel,
         lock: threading.Lock,
     ) -> None:
-        self._index, self._local, self._heads = index, local, heads
-        self._channel, self._lock = channel, lock
+        self._index = index
+        self._local = local
+        self._heads = heads
+        self._channel = channel
+        self._lock = lock
         shape = list(local.shape)
         if last := heads[-1]:
             shape[HEAD_AXIS] = last.stop
-        self.shape, self.dtype = tuple(shape), local.dtype
+        self.shape = tuple(shape)
+        self.dtype = local.dtype
         self.page_shapes = writable_page_shapes(self.shape)
 
     def read(self, first: int, count: int) -> Tensor:

@@ -23,7 +23,8 @@ def classifier_modules(config: dict[str, Any]) -> tuple[str, str]:
 
 def usable_positions(config: dict[str, Any]) -> int:
     """Returns the most tokens in a text. Refuses a variant whose attention is not BERT's own."""
-    kind, padding = config["model_type"], padding_token(config)
+    kind = config["model_type"]
+    padding = padding_token(config)
     if (positions := config.get("position_embedding_type", "absolute")) != "absolute":
         raise SetupError(f"a {kind} with {positions} positions is not supported")
     if config.get("is_decoder"):

@@ -21,7 +21,8 @@ class BertEmbedder(Embedder):
 class CrossEncoder(PoolingFamily):
     """Reads a query and a document as one text. The text's row has one value, a logit."""
 
-    tasks, renames = (Task.RERANK,), RENAMES
+    tasks = (Task.RERANK,)
+    renames = RENAMES
     encoder_loader = "triptych.runners.models.bert.tower:load_cross_encoder"
 
     def __init__(self, checkpoint: Checkpoint) -> None:

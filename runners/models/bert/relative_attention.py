@@ -14,7 +14,9 @@ from triptych.runners.models.bert.config import MPNET_BUCKETS
 
 # Each direction has half of the buckets. The first half of those hold one distance each, and the
 # others grow geometrically up to FARTHEST.
-ONE_WAY, EXACT, FARTHEST = MPNET_BUCKETS // 2, MPNET_BUCKETS // 4, 128
+ONE_WAY = MPNET_BUCKETS // 2
+EXACT = MPNET_BUCKETS // 4
+FARTHEST = 128
 
 
 def _buckets(offsets: Tensor) -> Tensor:
@@ -36,7 +38,8 @@ class RelativeAttention:
 
     def within(self, lengths: Sequence[int]) -> RecordAttention:
         """Returns attention for runs of rows of these lengths, each of which sees only itself."""
-        longest, sizes = max(lengths), list(lengths)
+        longest = max(lengths)
+        sizes = list(lengths)
         offsets = self._by_offset[:, self._zero - longest + 1 : self._zero + longest]
         bias = offsets.unfold(1, longest, 1).flip(1).contiguous()[None]  # [1, heads, query, key]
 

@@ -45,10 +45,13 @@ class BertBackbone:
     """Turns texts into hidden states. MPNet has relative positions too, and no token types."""
 
     def __init__(self, config: dict[str, Any], weights: WeightLoader) -> None:
-        block, is_mpnet = BlockConfig.read(config), config["model_type"] == "mpnet"
-        tables, width = weights.at("embeddings"), block.hidden
+        block = BlockConfig.read(config)
+        is_mpnet = config["model_type"] == "mpnet"
+        tables = weights.at("embeddings")
+        width = block.hidden
         self._words = tables.tensor("word_embeddings.weight", config["vocab_size"], width)
-        length, self._padding = config["max_position_embeddings"], padding_token(config)
+        length = config["max_position_embeddings"]
+        self._padding = padding_token(config)
         self._positions = tables.float32("position_embeddings.weight", length, width)
         self._types: Tensor | None = None
         if not is_mpnet:
@@ -60,7 +63,8 @@ class BertBackbone:
         self._blocks = [(MPNET_NAMES if is_mpnet else NAMES).load(w, block) for w in layers]
 
     def __call__(self, texts: Sequence[Text], run: EncoderPass) -> Tensor:
-        tokens, lengths = np.concatenate(texts), [len(text) for text in texts]
+        tokens = np.concatenate(texts)
+        lengths = [len(text) for text in texts]
         integers = run.kernels.integers
         added = self._positions[integers(np.concatenate(list(map(self._positions_of, texts))))]
         if self._types is not None:
@@ -81,7 +85,8 @@ class Classifier:
     """A cross-encoder's Head. Its logit is summed in float32, so that close scores do not tie."""
 
     def __init__(self, config: dict[str, Any], weights: WeightLoader) -> None:
-        (dense, last), width = classifier_modules(config), config["hidden_size"]
+        dense, last = classifier_modules(config)
+        width = config["hidden_size"]
         self._dense = weights.sensitive_linear(dense, width, width)
         self._weight = weights.float32(f"{last}.weight", 1, width)
         self._bias = weights.float32(f"{last}.bias", 1)

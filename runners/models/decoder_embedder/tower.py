@@ -38,7 +38,8 @@ class DecoderBackbone:
         self._norm = model.norm("norm", config.hidden, config.epsilon)
 
     def __call__(self, texts: Sequence[Text], run: EncoderPass) -> Tensor:
-        lengths, integers = [len(text) for text in texts], run.kernels.integers
+        lengths = [len(text) for text in texts]
+        integers = run.kernels.integers
         hidden = self._words[integers(np.concatenate(texts)["id"])].to(run.kernels.dtype)
         positions = integers(np.concatenate([np.arange(length) for length in lengths]))
         run.causal_blocks(hidden, self._blocks, lengths, self._rope.up_to(max(lengths))[positions])

@@ -50,7 +50,8 @@ class Gemma3(Gemma3Text):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        tokens, placeholder = self.processor.tokens, self.config["image_token_index"]
+        tokens = self.processor.tokens
+        placeholder = self.config["image_token_index"]
         self.placeholders = (placeholder,) if placeholder >= self.decoder.vocab_size else ()
         # With a tower, transformers leaves the logits uncapped.
         self.decoder = replace(self.decoder, bidirectional_tokens=tokens, logit_softcap=0.0)

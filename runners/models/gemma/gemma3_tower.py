@@ -13,14 +13,13 @@ from triptych.runners.models.gemma.family import Gemma3
 
 class Gemma3Tower:
     def __init__(self, family: Gemma3, weights: WeightLoader) -> None:
-        config, projector = (
-            family.config["vision_config"],
-            weights.at("model.multi_modal_projector"),
-        )
+        config = family.config["vision_config"]
+        projector = weights.at("model.multi_modal_projector")
         self._tower = SiglipTower(
             config, family.processor.image_options, weights.at("model.vision_tower")
         )
-        self._side, width = int(family.processor.tokens**0.5), self._tower.width
+        self._side = int(family.processor.tokens**0.5)
+        width = self._tower.width
         self._pooled = config["image_size"] // config["patch_size"] // self._side
         self._norm = projector.norm("mm_soft_emb_norm", width, config["layer_norm_eps"], 1.0)
         matrix = projector.read("mm_input_projection_weight", width, family.decoder.hidden).T

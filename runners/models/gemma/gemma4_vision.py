@@ -32,11 +32,9 @@ class _ClippedLinear:
 
 class _Block:
     def __init__(self, config: dict[str, Any], weights: WeightLoader) -> None:
-        hidden, inner, epsilon = (
-            config["hidden_size"],
-            config["intermediate_size"],
-            config["rms_norm_eps"],
-        )
+        hidden = config["hidden_size"]
+        inner = config["intermediate_size"]
+        epsilon = config["rms_norm_eps"]
         self.heads = heads = Heads(
             config["num_attention_heads"], config["num_key_value_heads"], config["head_dim"]
         )
@@ -64,14 +62,16 @@ class _Block:
         self._down = linear("mlp.down_proj", hidden, inner)
         q, k = (weights.float32(f"self_attn.{x}_norm.weight", heads.dim)[order] for x in "qk")
         # Scores are not divided by the root of head_dim, as the kernels' are.
-        self._q_norm, self._k_norm = Norm(q * heads.dim**0.5, epsilon), Norm(k, epsilon)
+        self._q_norm = Norm(q * heads.dim**0.5, epsilon)
+        self._k_norm = Norm(k, epsilon)
         self._v_norm = Norm.without_gain(heads.dim, epsilon, weights.kernels.device)
         names = ("input", "post_attention", "pre_feedforward", "post_feedforward")
         self._norms = [weights.norm(f"{name}_layernorm", hidden, epsilon) for name in names]
 
     def __call__(self, hidden: Tensor, shared: Attention, run: tower.EncoderPass) -> Tensor:
         """`shared` has what all blocks' attention has in common."""
-        x, program = run.normalize(hidden, self._norms[0]), run.kernels.program()
+        x = run.normalize(hidden, self._norms[0])
+        program = run.kernels.program()
         attention = replace(
             shared, query_norm=self._q_norm, key_norm=self._k_norm, value_norm=self._v_norm
         )
@@ -93,11 +93,9 @@ class Gemma4VisionTower:
         if config["hidden_activation"] != "gelu_pytorch_tanh":
             raise SetupError(f"the activation {config['hidden_activation']!r} is not supported")
         self._pixels = PixelNormalizer(image_options, weights.kernels.device)
-        self._patch, self._pooled, width = (
-            config["patch_size"],
-            config["pooling_kernel_size"],
-            config["hidden_size"],
-        )
+        self._patch = config["patch_size"]
+        self._pooled = config["pooling_kernel_size"]
+        width = config["hidden_size"]
         embedder = weights.at("patch_embedder")
         self._embed = embedder.sensitive_linear("input_proj", width, 3 * self._patch**2)
         self._positions = embedder.tensor(
@@ -115,13 +113,12 @@ class Gemma4VisionTower:
 
     def encode(self, unit: Tensor, run: tower.EncoderPass) -> Tensor:
         """Returns a row for each square of patches, in float32."""
-        kernels, patch, pooled, heads = (
-            run.kernels,
-            self._patch,
-            self._pooled,
-            self._blocks[0].heads,
-        )
-        rows, columns = len(unit) // patch, unit.shape[1] // patch
+        kernels = run.kernels
+        patch = self._patch
+        pooled = self._pooled
+        heads = self._blocks[0].heads
+        rows = len(unit) // patch
+        columns = unit.shape[1] // patch
         pixels = (2 * self._pixels.normalize(unit) - 1).view(rows, patch, columns, -1)
         learned = self._positions[0, :columns].float() + self._positions[1, :rows, None].float()
         hidden = run.linear(

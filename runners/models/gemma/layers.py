@@ -37,7 +37,8 @@ def gemma3_layer(family: Gemma3Text, index: int, weights: WeightLoader) -> list[
 
 def gemma4_layer(family: Gemma4Text, index: int, weights: WeightLoader) -> list[Sublayer]:
     configs = family.layer_configs
-    config, storing = configs[index], len(configs) - configs[index].raw["num_kv_shared_layers"]
+    config = configs[index]
+    storing = len(configs) - configs[index].raw["num_kv_shared_layers"]
     sublayers: list[Sublayer]
     if index < storing:
         sublayers = [GemmaAttention(config, weights, 1.0, normalizes_values=True)]
@@ -73,7 +74,9 @@ class SharedKvAttention(AttentionBase):
         attention = weights.at("self_attn")
         super().__init__(config, attention)
         assert self._q_norm
-        self._config, self.index, self.windowed = config, source, bool(config.window)
+        self._config = config
+        self.index = source
+        self.windowed = bool(config.window)
         # The kernels divide scores by the root of head_dim, so the queries' gain makes up the rest.
         self._q_norm = replace(self._q_norm, gain=self._q_norm.gain * scale * config.head_dim**0.5)
         self._post_norm = _norm(config, weights, "post_attention_layernorm")
@@ -84,10 +87,8 @@ class SharedKvAttention(AttentionBase):
         return {"q_proj": self._q_slice}
 
     def record(self, program: Program, workspace: Workspace) -> None:
-        qkv, attended = (
-            workspace.buffer("qkv", self._in.outputs),
-            workspace.buffer("attended", self._width),
-        )
+        qkv = workspace.buffer("qkv", self._in.outputs)
+        attended = workspace.buffer("attended", self._width)
         attention = Attention(
             self.heads,
             *workspace.caches.paged(self.windowed, self.index),
@@ -138,7 +139,8 @@ class Gemma4Moe:
         self._post_norms = [
             _norm(config, weights, f"post_feedforward_layernorm{end}") for end in ("_1", "_2", "")
         ]
-        router, count = weights.at("router"), config.raw["num_experts"]
+        router = weights.at("router")
+        count = config.raw["num_experts"]
         self._router_norm = Norm(
             router.float32("scale", config.hidden) * config.hidden**-0.5, config.epsilon
         )
@@ -149,7 +151,8 @@ class Gemma4Moe:
         )
 
     def record(self, program: Program, workspace: Workspace) -> None:
-        hidden, logits = workspace.hidden, workspace.buffer("router", self._router.outputs)
+        hidden = workspace.hidden
+        logits = workspace.buffer("router", self._router.outputs)
         normed, dense, mixed, zeros = (
             workspace.buffer(name, hidden.shape[1])
             for name in ("normed", "update", "mixed", "zeros")
@@ -179,7 +182,8 @@ class PerLayerInput:
 
     def __init__(self, config: DecoderConfig, index: int, weights: WeightLoader) -> None:
         model = weights.from_root(config.prefix)
-        self._name, width = f"layer {index}", config.raw["hidden_size_per_layer_input"]
+        self._name = f"layer {index}"
+        width = config.raw["hidden_size_per_layer_input"]
         hidden = config.hidden
         own = MatrixSlice(
             (config.layers * width, hidden),
@@ -197,8 +201,10 @@ class PerLayerInput:
         self._post_norm = _norm(config, weights, "post_per_layer_input_norm")
 
     def record(self, program: Program, workspace: Workspace) -> None:
-        hidden, width = workspace.hidden, self._gate.outputs
-        mixed, gate = workspace.buffer("mixed", width), workspace.buffer("gate", width)
+        hidden = workspace.hidden
+        width = self._gate.outputs
+        mixed = workspace.buffer("mixed", width)
+        gate = workspace.buffer("gate", width)
         program.linear(workspace.input("embeddings", hidden.shape[1]), self._project, mixed)
         program.normalize(mixed, self._norm, mixed)
         program.scale(

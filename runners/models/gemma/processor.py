@@ -14,8 +14,12 @@ from triptych.runners.interface.media import (
 from triptych.runners.loading.layout import WeightLayout
 from triptych.runners.models import processing
 
-IMAGE, VIDEO, AUDIO = "<|image|>", "<|video|>", "<|audio|>"
-LOW_DETAIL_TOKENS, MOST_TOKENS = 70, 1120  # The least and the greatest budget that Gemma 4 knows.
+IMAGE = "<|image|>"
+VIDEO = "<|video|>"
+AUDIO = "<|audio|>"
+# The least and the greatest token budget that Gemma 4 supports.
+LOW_DETAIL_TOKENS = 70
+MOST_TOKENS = 1120
 WINDOW_SECONDS = 30
 GEMMA4_DEFAULTS = {"do_normalize": False, "max_soft_tokens": 280}
 
@@ -23,7 +27,8 @@ GEMMA4_DEFAULTS = {"do_normalize": False, "max_soft_tokens": 280}
 class Gemma3Processor(processing.VisionProcessor):
     """Stretches a picture to one square unit."""
 
-    placeholders, options = ("<image_soft_token>",), ()
+    placeholders = ("<image_soft_token>",)
+    options = ()
 
     def __init__(self, family: WeightLayout) -> None:
         super().__init__(family, "gemma3 1", processing.SIGLIP_DEFAULTS)
@@ -45,7 +50,8 @@ class Gemma4Processor(processing.VisionProcessor):
     """Makes a unit of a picture or a frame, scaled to fill a budget of tokens, or of a window of
     sound."""
 
-    placeholders, options = (IMAGE, VIDEO, AUDIO), ("max_pixels", "num_frames", "fps")
+    placeholders = (IMAGE, VIDEO, AUDIO)
+    options = ("max_pixels", "num_frames", "fps")
 
     def __init__(self, family: WeightLayout) -> None:
         super().__init__(family, "gemma4 1", GEMMA4_DEFAULTS)
@@ -74,23 +80,25 @@ class Gemma4Processor(processing.VisionProcessor):
         columns, rows = self._grid(
             metadata, max(1, min(budget, most, options.most_pixels // self._cell**2))
         )
-        text, frames = f"<|image>{(VIDEO if is_video else IMAGE) * rows * columns}<image|>", []
+        text = f"<|image>{(VIDEO if is_video else IMAGE) * rows * columns}<image|>"
+        frames = []
         if is_video:
             frames = self._frames(metadata, options)
             seconds = (int(frame * metadata.seconds / metadata.frames) for frame in frames)
             text = " ".join(f"{second // 60:02}:{second % 60:02} {text}" for second in seconds)
-        size, units = (
-            (columns * self._cell, rows * self._cell),
-            consecutive_units(len(frames) or 1, rows * columns),
-        )
+        size = (columns * self._cell, rows * self._cell)
+        units = consecutive_units(len(frames) or 1, rows * columns)
         return MediaPlan(
             metadata.kind, size, text, units, (), frames, bidirectional=self.bidirectional
         )
 
     def _grid(self, metadata: MediaMetadata, budget: int) -> tuple[int, int]:
-        width, height, cell = metadata.width, metadata.height, self._cell
+        width = metadata.width
+        height = metadata.height
+        cell = self._cell
         scale = math.sqrt(budget * cell**2 / (width * height))
-        columns, rows = int(scale * width / cell), int(scale * height / cell)
+        columns = int(scale * width / cell)
+        rows = int(scale * height / cell)
         if not rows:
             return max(1, min(width // height, budget)), 1
         return (columns, rows) if columns else (1, max(1, min(height // width, budget)))

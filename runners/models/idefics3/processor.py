@@ -27,7 +27,8 @@ PROCESSOR_DEFAULTS = processing.SIGLIP_DEFAULTS | {
 }
 LONGEST_EDGE_LIMIT = 4096
 MAX_TILES_PER_SIDE = 6  # The vocabulary names no further rows or columns.
-FAKE_IMAGE_TOKEN, PLACEHOLDER = "<fake_token_around_image>", "<image>"
+FAKE_IMAGE_TOKEN = "<fake_token_around_image>"
+PLACEHOLDER = "<image>"
 
 
 class Idefics3Processor(processing.VisionProcessor):
@@ -60,7 +61,8 @@ class Idefics3Processor(processing.VisionProcessor):
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
         longest = options.longest_edge or self.image_options["size"]["longest_edge"]
         resized = _fit_longest_edge(metadata, longest)
-        tile, unit = self.tile, self._tile_text
+        tile = self.tile
+        unit = self._tile_text
         if metadata.kind is Modality.VIDEO:
             return self._plan_video(metadata, options, resized)
         rows = columns = 0
@@ -80,7 +82,8 @@ class Idefics3Processor(processing.VisionProcessor):
         return MediaPlan(metadata.kind, size, text, units, resized=resized)
 
     def _grid(self, width: int, height: int) -> tuple[int, int]:
-        tile, aspect = self.tile, width / height
+        tile = self.tile
+        aspect = width / height
         if width >= height:
             columns = -(-width // tile)
             rows = max(1, -(-int(columns * tile / aspect) // tile))
@@ -94,11 +97,14 @@ class Idefics3Processor(processing.VisionProcessor):
     ) -> MediaPlan:
         assert self._sampling
         limit = min(options.num_frames or self._sampling["max_frames"], options.most_frames)
-        fps, rate = options.fps or self._sampling["fps"], metadata.frames / metadata.seconds
+        fps = options.fps or self._sampling["fps"]
+        rate = metadata.frames / metadata.seconds
         count = limit if options.num_frames else max(1, min(limit, round(fps * metadata.seconds)))
-        first, last = 0, metadata.frames - 1
+        first = 0
+        last = metadata.frames - 1
         if metadata.seconds - 2 > limit * fps:  # A long video loses its first and last second.
-            first, last = int(rate), min(last, int(metadata.frames - rate))
+            first = int(rate)
+            last = min(last, int(metadata.frames - rate))
         frames = np.unique(np.linspace(first, last, count, dtype=int)).tolist()
         length = timedelta(seconds=int(metadata.seconds))
         text = (
@@ -107,11 +113,13 @@ class Idefics3Processor(processing.VisionProcessor):
         )
         for minutes, seconds in (divmod(int(frame / rate), 60) for frame in frames):
             text += f"\nFrame from {minutes:02d}:{seconds:02d}:{self._global_text}"
-        units, size = consecutive_units(len(frames), self._tokens), (self.tile, self.tile)
+        units = consecutive_units(len(frames), self._tokens)
+        size = (self.tile, self.tile)
         return MediaPlan(metadata.kind, size, f"{text}\n\n", units, frames=frames, resized=resized)
 
     def split_into_units(self, pictures: Iterable[Pixels], plan: MediaPlan) -> Iterator[UnitData]:
-        tile, resize = self.tile, partial(processing.resize, resample=self.resample)
+        tile = self.tile
+        resize = partial(processing.resize, resample=self.resample)
         for picture in pictures:
             picture = resize(picture, plan.resized)
             if plan.size != (tile, tile):
@@ -122,7 +130,8 @@ class Idefics3Processor(processing.VisionProcessor):
 
 def _fit_longest_edge(metadata: MediaMetadata, longest_edge: int) -> tuple[int, int]:
     """Returns the size after the first resampling, which sets the longer edge."""
-    width, height = metadata.width, metadata.height
+    width = metadata.width
+    height = metadata.height
     for longest, even in ((longest_edge, True), (LONGEST_EDGE_LIMIT, False)):
         if even or max(width, height) > longest:
             aspect = width / height

@@ -16,7 +16,8 @@ class SiglipVisionTower:
 
     def __init__(self, family: Idefics3, weights: WeightLoader) -> None:
         processor = family.processor
-        config, self._factor = processor.tower_config, family.config["scale_factor"]
+        config = processor.tower_config
+        self._factor = family.config["scale_factor"]
         self._tower = SiglipTower(config, processor.image_options, weights.at("model.vision_model"))
         self._side, trained_side = (
             n // config["patch_size"] for n in (processor.tile, config["image_size"])
@@ -27,7 +28,9 @@ class SiglipVisionTower:
         self._project = connector.sensitive_linear("proj", family.decoder.hidden, width)
 
     def encode(self, units: Sequence[Tensor], run: tower.EncoderPass) -> Sequence[Tensor]:
-        tiles, factor, side = len(units), self._factor, self._side // self._factor
+        tiles = len(units)
+        factor = self._factor
+        side = self._side // self._factor
         squares = self._tower.encode(units, run).view(tiles, side, factor, side, factor, -1)
         shuffled = squares.transpose(2, 3).reshape(tiles * side * side, -1)
         return run.linear(shuffled, self._project).chunk(tiles)

@@ -25,7 +25,8 @@ LONGEST_STRIP = 64  # In tiles. Of a longer picture, only the part that is kept 
 class LlavaProcessor(processing.VisionProcessor):
     """Crops a picture to its centre square, which is one unit."""
 
-    placeholders, options = (PLACEHOLDER,), ()
+    placeholders = (PLACEHOLDER,)
+    options = ()
 
     def __init__(self, family: WeightLayout) -> None:
         super().__init__(family, "llava 1", processing.CLIP_DEFAULTS)
@@ -47,20 +48,24 @@ class LlavaProcessor(processing.VisionProcessor):
         short = min(metadata.width, metadata.height)
         edge = self.image_options["size"]["shortest_edge"]
         resized = int(edge * metadata.width / short), int(edge * metadata.height / short)
-        size, tokens = (self.tile, self.tile), self.side**2
+        size = (self.tile, self.tile)
+        tokens = self.side**2
         units = consecutive_units(1, tokens)
         return MediaPlan(metadata.kind, size, PLACEHOLDER * tokens, units, resized=resized)
 
     def split_into_units(self, pictures: Iterable[Pixels], plan: MediaPlan) -> Iterator[UnitData]:
-        [picture], tile = pictures, self.tile
+        [picture] = pictures
+        tile = self.tile
         left, top = ((side - tile) // 2 for side in plan.resized)
         if max(plan.resized) <= LONGEST_STRIP * tile:
             resized = processing.resize(picture, plan.resized, self.resample)
             yield processing.to_unit(resized[top : top + tile, left : left + tile])
             return
         image = processing.as_image(picture)
-        x, y = image.width / plan.resized[0], image.height / plan.resized[1]
-        right, bottom = min(image.width, (left + tile) * x), min(image.height, (top + tile) * y)
+        x = image.width / plan.resized[0]
+        y = image.height / plan.resized[1]
+        right = min(image.width, (left + tile) * x)
+        bottom = min(image.height, (top + tile) * y)
         kept = image.resize(plan.size, self.resample, (left * x, top * y, right, bottom))
         yield processing.to_unit(np.asarray(kept))
 
@@ -78,11 +83,14 @@ class LlavaNextProcessor(LlavaProcessor):
     options = ("max_pixels",)  # type: ignore[assignment]
 
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
-        side, width, height = self.side, metadata.width, metadata.height
+        side = self.side
+        width = metadata.width
+        height = metadata.height
         limit = 0 if options.low_detail else options.max_pixels or options.most_pixels
         canvases = [(w, h) for h, w in self._config["image_grid_pinpoints"] if w * h <= limit]
         if not canvases:  # The one tile ends in a newline.
-            size, tokens = (self.tile, self.tile), side**2 + 1
+            size = (self.tile, self.tile)
+            tokens = side**2 + 1
             units = [(0, tokens, side**2)]
             return MediaPlan(metadata.kind, size, PLACEHOLDER * tokens, units, (0, 0, 0, 0))
 
@@ -91,7 +99,9 @@ class LlavaNextProcessor(LlavaProcessor):
             return min(int(width * scale) * int(height * scale), width * height), -math.prod(canvas)
 
         size = max(canvases, key=fit_score)
-        (columns, rows), top, left = (edge // self.tile * side for edge in size), 0, 0
+        columns, rows = (edge // self.tile * side for edge in size)
+        top = 0
+        left = 0
         if width / height > columns / rows:
             top = (rows - int(round(height * (columns / width), 7))) // 2
         else:
@@ -99,12 +109,15 @@ class LlavaNextProcessor(LlavaProcessor):
         rows -= 2 * top
         columns -= 2 * left
         layout = (top, left, rows, columns)
-        tokens, units = side**2 + rows * (columns + 1), []
+        tokens = side**2 + rows * (columns + 1)
+        units = []
         for y, _ in kept_tiles(layout, side):
-            first, end = max(0, y * side - top), min(rows, (y + 1) * side - top)
+            first = max(0, y * side - top)
+            end = min(rows, (y + 1) * side - top)
             units.append((side**2 + first * (columns + 1), side**2 + end * (columns + 1), side**2))
         units.insert(0, (0, side**2 if units else tokens, side**2))
-        x_scale, y_scale = size[0] / width, size[1] / height
+        x_scale = size[0] / width
+        y_scale = size[1] / height
         if x_scale < y_scale:
             resized = size[0], min(size[1], math.ceil(height * x_scale))
         else:
@@ -112,7 +125,8 @@ class LlavaNextProcessor(LlavaProcessor):
         return MediaPlan(metadata.kind, size, PLACEHOLDER * tokens, units, layout, resized=resized)
 
     def split_into_units(self, pictures: Iterable[Pixels], plan: MediaPlan) -> Iterator[UnitData]:
-        [picture], tile = pictures, self.tile
+        [picture] = pictures
+        tile = self.tile
         yield processing.to_unit(processing.resize(picture, (tile, tile), self.resample))
         if kept := kept_tiles(plan.layout, self.side):
             left, top = ((plan.size[axis] - plan.resized[axis]) // 2 for axis in (0, 1))

@@ -14,8 +14,10 @@ from triptych.runners.models.llava.family import Llava
 class ClipVisionTower:
     def __init__(self, family: Llava, weights: WeightLoader) -> None:
         config = family.processor.tower_config
-        vision, block = weights.at("model.vision_tower"), tower.BlockConfig.read(config)
-        embeddings, width = vision.at("embeddings"), block.hidden
+        vision = weights.at("model.vision_tower")
+        block = tower.BlockConfig.read(config)
+        embeddings = vision.at("embeddings")
+        width = block.hidden
         self._embed = PatchEmbedding(config, family.processor.image_options, embeddings)
         length = family.processor.side**2 + 1
         self._class = embeddings.float32("class_embedding", width)
@@ -31,7 +33,8 @@ class ClipVisionTower:
         self._down = projector.sensitive_linear("linear_2", outputs, outputs)
 
     def encode(self, units: Sequence[Tensor], run: tower.EncoderPass) -> Sequence[Tensor]:
-        tiles, (length, width) = len(units), self._positions.shape
+        tiles = len(units)
+        length, width = self._positions.shape
         patches = run.linear(self._embed.patches(torch.stack(list(units))), self._embed.weight)
         rows = torch.cat([self._class.expand(tiles, 1, -1), patches.view(tiles, -1, width)], dim=1)
         hidden = run.normalize((rows + self._positions).flatten(0, 1), self._norm)

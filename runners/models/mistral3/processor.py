@@ -12,7 +12,9 @@ from triptych.runners.interface.media import (
 from triptych.runners.loading.layout import WeightLayout
 from triptych.runners.models import processing
 
-PLACEHOLDER, BREAK, END = "[IMG]", "[IMG_BREAK]", "[IMG_END]"
+PLACEHOLDER = "[IMG]"
+BREAK = "[IMG_BREAK]"
+END = "[IMG_END]"
 LOW_DETAIL_EDGE = 512
 DEFAULTS = processing.CLIP_DEFAULTS | {"size": {"longest_edge": 1024}}
 
@@ -20,7 +22,8 @@ DEFAULTS = processing.CLIP_DEFAULTS | {"size": {"longest_edge": 1024}}
 class PixtralProcessor(processing.VisionProcessor):
     """Shrinks a picture to fit its longest edge, and stretches it to whole tokens."""
 
-    placeholders, options = (PLACEHOLDER,), ("max_pixels", "longest_edge")
+    placeholders = (PLACEHOLDER,)
+    options = ("max_pixels", "longest_edge")
 
     def __init__(self, family: WeightLayout) -> None:
         config = family.config
@@ -35,17 +38,16 @@ class PixtralProcessor(processing.VisionProcessor):
         self.default_pixels = self.image_options["size"]["longest_edge"] ** 2
 
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
-        sides, edge = (metadata.width, metadata.height), self.image_options["size"]["longest_edge"]
+        sides = (metadata.width, metadata.height)
+        edge = self.image_options["size"]["longest_edge"]
         edge = min(
             edge, options.longest_edge or edge, LOW_DETAIL_EDGE if options.low_detail else edge
         )
         by_area = math.sqrt(math.prod(sides) / (options.max_pixels or options.most_pixels))
         shrink = max(1, max(sides) / edge, by_area)
         columns, rows = (math.ceil(max(1, int(side / shrink)) / self._cell) for side in sides)
-        text, size = (
-            BREAK.join([PLACEHOLDER * columns] * rows) + END,
-            (columns * self._cell, rows * self._cell),
-        )
+        text = BREAK.join([PLACEHOLDER * columns] * rows) + END
+        size = (columns * self._cell, rows * self._cell)
         return MediaPlan(metadata.kind, size, text, consecutive_units(1, rows * columns))
 
     def patches(self, shape: tuple[int, ...]) -> int:

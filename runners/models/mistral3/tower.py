@@ -24,10 +24,12 @@ NAMES = tower.BlockNames(
 
 class PixtralTower:
     def __init__(self, family: Mistral3, weights: WeightLoader) -> None:
-        config, vision = family.config["vision_config"], weights.at("model.vision_tower")
+        config = family.config["vision_config"]
+        vision = weights.at("model.vision_tower")
         self._embed = PatchEmbedding(config, family.processor.image_options, vision, "patch_conv")
         self._merge = family.config["spatial_merge_size"]
-        width, heads = config["hidden_size"], config["num_attention_heads"]
+        width = config["hidden_size"]
+        heads = config["num_attention_heads"]
         self._first_norm = vision.norm("ln_pre", width, EPSILON)
         activation = activation_named(config["hidden_act"], GATED_ACTIVATIONS)
         block = tower.BlockConfig(width, config["intermediate_size"], heads, EPSILON, activation)
@@ -36,7 +38,8 @@ class PixtralTower:
         frequencies = inverse_frequencies(config["rope_parameters"]["rope_theta"], width // heads)
         self._frequencies = frequencies.view(-1, 2).T  # Rows and columns take turns at them.
 
-        projector, outputs = weights.at("model.multi_modal_projector"), family.decoder.hidden
+        projector = weights.at("model.multi_modal_projector")
+        outputs = family.decoder.hidden
         self._norm = projector.norm("norm", width, family.decoder.epsilon)
         self._merger = projector.sensitive_linear(
             "patch_merger.merging_layer", width, width * self._merge**2

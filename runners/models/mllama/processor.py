@@ -23,7 +23,8 @@ class MllamaProcessor(processing.VisionProcessor):
     A layout is the position of its token, the rows of its embedding, and its height in tiles.
     """
 
-    placeholders, options = (PLACEHOLDER,), ("max_pixels",)
+    placeholders = (PLACEHOLDER,)
+    options = ("max_pixels",)
 
     def __init__(self, family: WeightLayout) -> None:
         super().__init__(family, "mllama 2", processing.SIGLIP_DEFAULTS)
@@ -36,7 +37,9 @@ class MllamaProcessor(processing.VisionProcessor):
         self.typical_shape = (self.tile, self.tile, 3)
 
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
-        tile, width, height = self.tile, metadata.width, metadata.height
+        tile = self.tile
+        width = metadata.width
+        height = metadata.height
         most = max(tile**2, 0 if options.low_detail else options.max_pixels or options.most_pixels)
 
         def misfit(size: tuple[int, int]) -> tuple[bool, float, int]:
@@ -46,13 +49,15 @@ class MllamaProcessor(processing.VisionProcessor):
 
         sizes = ((x * tile, y * tile) for y, x in self.ratios)
         size = min((size for size in sizes if math.prod(size) <= most), key=misfit)
-        wide, high = min(max(width, tile), size[0]), min(max(height, tile), size[1])
+        wide = min(max(width, tile), size[0])
+        high = min(max(height, tile), size[1])
         if wide / width < high / height:
             high = min(math.floor(height * (wide / width)) or 1, high)
         else:
             wide = min(math.floor(width * (high / height)) or 1, wide)
         rows = math.prod(size) // tile**2 * self.tile_rows
-        units, layout = [(0, 1, rows)], (rows, size[1] // tile)
+        units = [(0, 1, rows)]
+        layout = (rows, size[1] // tile)
         return MediaPlan(metadata.kind, size, PLACEHOLDER, units, layout, resized=(wide, high))
 
     def place(

@@ -30,17 +30,22 @@ def _load_block(layer: WeightLoader, config: BlockConfig) -> EncoderBlock:
 class MllamaVisionTower:
     def __init__(self, family: Mllama, weights: WeightLoader) -> None:
         processor = family.processor
-        config, vision = processor.tower_config, weights.at("model.vision_model")
+        config = processor.tower_config
+        vision = weights.at("model.vision_model")
         self._embed = PatchEmbedding(config, processor.image_options, vision)
-        self._tile, self._tiles, self._ratios = processor.tile, processor.tiles, processor.ratios
-        width, length = config["hidden_size"], processor.tile_rows
+        self._tile = processor.tile
+        self._tiles = processor.tiles
+        self._ratios = processor.ratios
+        width = config["hidden_size"]
+        length = processor.tile_rows
         self._class = vision.float32("class_embedding", width)
         ratio_ids = len(config.get("supported_aspect_ratios") or self._ratios) + 1
         self._before, self._after = (
             at.float32("embedding.weight", ratio_ids, self._tiles * width) * at.tanh_gate("gate")
             for at in (vision.at(f"{when}_tile_positional_embedding") for when in ("pre", "post"))
         )
-        positions, values = vision.at("gated_positional_embedding"), self._tiles * length * width
+        positions = vision.at("gated_positional_embedding")
+        values = self._tiles * length * width
         self._gate = positions.tanh_gate("gate")
         self._by_tile = positions.tensor("tile_embedding.weight", ratio_ids, values)
         self._by_patch = positions.float32("embedding", length, width) * (1 - self._gate)
@@ -48,7 +53,8 @@ class MllamaVisionTower:
 
         sizes = width, config["intermediate_size"], config["attention_heads"]
         block = BlockConfig(*sizes, config["norm_eps"], activation_named(config["hidden_act"]))
-        taps, features = config["intermediate_layers_indices"], config["vision_output_dim"]
+        taps = config["intermediate_layers_indices"]
+        features = config["vision_output_dim"]
         layers = vision.layers("transformer.layers", config["num_hidden_layers"], taps)
         self._local = [_load_block(layer, block) for layer in layers]
         layers = vision.layers("global_transformer.layers", config["num_global_layers"])
@@ -64,9 +70,13 @@ class MllamaVisionTower:
         return [self._encode(unit, run) for unit in units]
 
     def _encode(self, unit: Tensor, run: EncoderPass) -> Tensor:
-        tile, tiles, (length, width) = self._tile, self._tiles, self._by_patch.shape
-        rows, columns = unit.shape[0] // tile, unit.shape[1] // tile
-        ratio, real = self._ratios.index((rows, columns)) + 1, rows * columns * length
+        tile = self._tile
+        tiles = self._tiles
+        length, width = self._by_patch.shape
+        rows = unit.shape[0] // tile
+        columns = unit.shape[1] // tile
+        ratio = self._ratios.index((rows, columns)) + 1
+        real = rows * columns * length
         pixels = unit.view(rows, tile, columns, tile, 3).transpose(1, 2).flatten(0, 1)
         patches = run.linear(self._embed.patches(pixels), self._embed.weight)
         grid = patches.view(len(pixels), -1, width)

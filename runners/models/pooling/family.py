@@ -40,7 +40,8 @@ class Embedder(PoolingFamily):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        self.pooling, width = PoolingConfig.read(checkpoint), self.config["hidden_size"]
+        self.pooling = PoolingConfig.read(checkpoint)
+        width = self.config["hidden_size"]
         stated = checkpoint.read_json(MODEL_CONFIG).get("truncate_dim")
         self.dimensions: int = min(stated or width, width)
 

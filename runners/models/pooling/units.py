@@ -17,7 +17,8 @@ Text = NDArray[np.void]  # A TOKEN for each position.
 def make_text(ids: Sequence[int], types: Sequence[int] | int = 0, unpooled: int = 0) -> Text:
     """The first `unpooled` tokens are left out of pooling, though never the last token."""
     text = np.zeros(len(ids), TOKEN)
-    text["id"], text["type"] = ids, types
+    text["id"] = ids
+    text["type"] = types
     text["starts"][0] = text["unpooled"][: min(unpooled, len(ids) - 1)] = True
     return text
 

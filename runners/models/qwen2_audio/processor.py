@@ -23,7 +23,9 @@ WRAPPED = "<|audio_bos|>{}<|audio_eos|>".format
 class Qwen2AudioProcessor(MediaProcessor):
     """Makes a unit of each window of sound. A token stands for two of the encoder's rows."""
 
-    version, placeholders, options = "qwen2_audio 1", (PLACEHOLDER,), ()
+    version = "qwen2_audio 1"
+    placeholders = (PLACEHOLDER,)
+    options = ()
 
     def __init__(self, family: WeightLayout) -> None:
         self.features = processing.whisper_features(family.checkpoint)

@@ -15,7 +15,8 @@ class Qwen2AudioTower:
     """Unlike Whisper, it leaves out the silence that pads a window, and averages pairs of rows."""
 
     def __init__(self, family: Qwen2Audio, weights: WeightLoader) -> None:
-        config, self._rows_of = family.config["audio_config"], family.processor.patches
+        config = family.config["audio_config"]
+        self._rows_of = family.processor.patches
         self._encoder = WhisperEncoder(
             config, family.processor.features, weights.at("model.audio_tower")
         )

@@ -19,11 +19,15 @@ from triptych.runners.interface.media import (
 from triptych.runners.loading.layout import WeightLayout
 from triptych.runners.models import processing
 
-IMAGE, VIDEO = "<|image_pad|>", "<|video_pad|>"
+IMAGE = "<|image_pad|>"
+VIDEO = "<|video_pad|>"
 WRAPPED = "<|vision_start|>{}<|vision_end|>".format
 LOW_DETAIL_PIXELS = 512 * 512
 # As Qwen's own tools take a video.
-FPS, MIN_FRAMES, MAX_FRAMES, MAX_FRAME_TOKENS = 2.0, 4, 768, 768
+FPS = 2.0
+MIN_FRAMES = 4
+MAX_FRAMES = 768
+MAX_FRAME_TOKENS = 768
 
 
 class Qwen25VlProcessor(processing.VisionProcessor):
@@ -52,16 +56,19 @@ class Qwen25VlProcessor(processing.VisionProcessor):
         limit = LOW_DETAIL_PIXELS if options.low_detail else math.inf
         most = min(options.max_pixels or most, limit)
         rows, columns = self._grid(metadata.width, metadata.height, least, most, options)
-        size, tokens = (columns * self._cell, rows * self._cell), rows * columns
+        size = (columns * self._cell, rows * self._cell)
+        tokens = rows * columns
         units = consecutive_units(1, tokens)
         return MediaPlan(metadata.kind, size, IMAGE * tokens, units, (rows, columns))
 
     def _grid(
         self, width: int, height: int, least: float, most: float, options: ProcessingOptions
     ) -> tuple[int, int]:
-        cell, most = self._cell, min(most, options.most_pixels)
+        cell = self._cell
+        most = min(most, options.most_pixels)
         least = min(options.min_pixels or least, most)
-        rows, columns = round(height / cell), round(width / cell)
+        rows = round(height / cell)
+        columns = round(width / cell)
         if rows * columns * cell**2 > most:
             shrink = math.sqrt(height * width / most)
             rows, columns = (max(1, math.floor(side / shrink / cell)) for side in (height, width))
@@ -72,7 +79,8 @@ class Qwen25VlProcessor(processing.VisionProcessor):
         return min(rows, longest), min(columns, longest)
 
     def _plan_video(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
-        pair, total = self._pair, metadata.frames
+        pair = self._pair
+        total = metadata.frames
         count = options.num_frames or max(MIN_FRAMES, metadata.seconds * (options.fps or FPS))
         count = max(1, int(min(count, total, options.most_frames)) // pair * pair)
         frames = np.arange(0, total, total / count)[:count].astype(np.float32).astype(int).tolist()
@@ -82,7 +90,8 @@ class Qwen25VlProcessor(processing.VisionProcessor):
         units = consecutive_units(-(-count // pair), rows * columns)
         step = self._time_step(pair * metadata.seconds / count)
         times = (np.arange(len(units), dtype=np.float32) * step).astype(int).tolist()
-        size, layout = (columns * self._cell, rows * self._cell), (rows, columns, *times)
+        size = (columns * self._cell, rows * self._cell)
+        layout = (rows, columns, *times)
         return MediaPlan(metadata.kind, size, VIDEO * units[-1][1], units, layout, frames)
 
     def _time_step(self, seconds: float) -> Any:
@@ -118,7 +127,9 @@ class Qwen3VlProcessor(Qwen25VlProcessor):
         self.default_frames = self._video.get("max_frames", MAX_FRAMES)
 
     def _plan_video(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
-        pair, total, cell = self._pair, metadata.frames, self._cell
+        pair = self._pair
+        total = metadata.frames
+        cell = self._cell
         fps = options.fps or self._video.get("fps", FPS)
         count = min(max(MIN_FRAMES, int(metadata.seconds * fps)), self.default_frames)
         count = options.num_frames or count
@@ -128,9 +139,11 @@ class Qwen3VlProcessor(Qwen25VlProcessor):
         # The processor's bounds are on all the frames together, and a request's on each.
         least, most = (pixels / len(padded) for pixels in _pixel_bounds(self._video))
         grow = max(1, cell / min(metadata.width, metadata.height))
-        width, height = int(metadata.width * grow), int(metadata.height * grow)
+        width = int(metadata.width * grow)
+        height = int(metadata.height * grow)
         rows, columns = self._grid(width, height, least, options.max_pixels or most, options)
-        rate, text = total / metadata.seconds, ""
+        rate = total / metadata.seconds
+        text = ""
         for first, last in zip(padded[::pair], padded[pair - 1 :: pair], strict=True):
             seconds = (first / rate + last / rate) / 2
             text += f"<{seconds:.1f} seconds>{WRAPPED(VIDEO * rows * columns)}"

@@ -16,7 +16,8 @@ from triptych.runners.layers.tower import BlockConfig, BlockNames, EncoderPass, 
 from triptych.runners.layers.weight_loader import WeightLoader, activation_named
 from triptych.runners.models.qwen_vl.family import Qwen25Vl
 
-EPSILON, THETA = 1e-6, 10_000.0
+EPSILON = 1e-6
+THETA = 10_000.0
 NAMES = BlockNames("attn.qkv", "attn.proj", "mlp.linear_fc1", "mlp.linear_fc2", ("norm1", "norm2"))
 
 
@@ -27,7 +28,8 @@ class _PatchMerger:
         self, config: dict[str, Any], weights: WeightLoader, names: str, deepstack: bool = False
     ) -> None:
         """A DeepStack merger normalizes a whole square, and any other each patch."""
-        (norm, up, down), self._patches = names.split(), config["spatial_merge_size"] ** 2
+        norm, up, down = names.split()
+        self._patches = config["spatial_merge_size"] ** 2
         width = config["hidden_size"] * self._patches
         self._norm = weights.norm(norm, width if deepstack else config["hidden_size"], EPSILON)
         self._up = weights.sensitive_linear(up, width, width, activation=Activation.GELU)
@@ -47,11 +49,14 @@ class _Tower:
     activation: Activation | None = None  # With None, the config names it.
 
     def __init__(self, family: Qwen25Vl, weights: WeightLoader) -> None:
-        config, visual = self._sizes(family.processor.tower_config), weights.at("model.visual")
-        self._patch, self._merge = config["patch_size"], config["spatial_merge_size"]
+        config = self._sizes(family.processor.tower_config)
+        visual = weights.at("model.visual")
+        self._patch = config["patch_size"]
+        self._merge = config["spatial_merge_size"]
         self._pair = config["temporal_patch_size"]
         self._pixels = PixelNormalizer(family.processor.image_options, weights.kernels.device)
-        width, heads = config["hidden_size"], config["num_heads"]
+        width = config["hidden_size"]
+        heads = config["num_heads"]
         kernel = config["in_channels"], self._pair, self._patch, self._patch
         self._embed = visual.sensitive_linear("patch_embed.proj", width, *kernel)
         self._frequencies = inverse_frequencies(THETA, width // heads // 2)
@@ -70,7 +75,8 @@ class _Tower:
 
     def _in_squares(self, grid: Tensor) -> Tensor:
         """Turns [rows, columns, ...] into a row for each patch, square by square."""
-        rows, columns, merge = *grid.shape[:2], self._merge
+        rows, columns = grid.shape[:2]
+        merge = self._merge
         squares = grid.reshape(rows // merge, merge, columns // merge, merge, -1)
         return squares.transpose(1, 2).reshape(rows * columns, -1)
 
@@ -79,7 +85,8 @@ class _Tower:
 
         The pixels are put in place as bytes, which are a quarter the size of their values.
         """
-        patch, merge = self._patch, self._merge
+        patch = self._patch
+        merge = self._merge
         counts = [math.prod(self._grid(unit)) for unit in units]
         patches = units[0].new_empty(sum(counts), 3, self._pair, patch * patch)
         for unit, own in zip(units, torch.split(patches, counts), strict=True):
@@ -111,10 +118,8 @@ class Qwen2VisionTower(_Tower):
     def encode(self, units: Sequence[Tensor], run: EncoderPass) -> Sequence[Tensor]:
         coords = list(map(self._coordinates, units))
         hidden = run.linear(self._patches(units), self._embed)
-        rotation, lengths = (
-            grid_rotation(torch.cat(coords), self._frequencies, run.kernels),
-            [len(own) for own in coords],
-        )
+        rotation = grid_rotation(torch.cat(coords), self._frequencies, run.kernels)
+        lengths = [len(own) for own in coords]
         run.blocks(hidden, self._blocks, varlen_segments(lengths), rotation)
         return torch.split(self._merger(hidden, run), [n // self._merge**2 for n in lengths])
 
@@ -141,7 +146,8 @@ class Qwen25VisionTower(_Tower):
             for i, p in enumerate(coords)
         ]
         windows, order = torch.cat(keys).sort(stable=True)
-        lengths, square = [len(own) for own in coords], self._merge**2
+        lengths = [len(own) for own in coords]
+        square = self._merge**2
         patches = self._patches(units, run.kernels.integers(order))
         hidden = run.linear(patches, self._embed)
         rotation = grid_rotation(torch.cat(coords)[order], self._frequencies, run.kernels)
@@ -158,8 +164,10 @@ class Qwen3VisionTower(_Tower):
 
     def __init__(self, family: Qwen25Vl, weights: WeightLoader) -> None:
         super().__init__(family, weights)
-        config, visual = family.processor.tower_config, weights.at("model.visual")
-        length, taps = config["num_position_embeddings"], family.deepstack_layers
+        config = family.processor.tower_config
+        visual = weights.at("model.visual")
+        length = config["num_position_embeddings"]
+        taps = family.deepstack_layers
         table = visual.float32("pos_embed.weight", length, config["hidden_size"])
         self._positions = torch.unflatten(table.T, 1, (round(length**0.5), -1))[None]
         self._mergers = [
@@ -177,10 +185,8 @@ class Qwen3VisionTower(_Tower):
         coords = list(map(self._coordinates, units))
         learned = torch.cat(list(map(self._learned_positions, units)))
         hidden = run.linear(self._patches(units), self._embed, learned)
-        rotation, lengths = (
-            grid_rotation(torch.cat(coords), self._frequencies, run.kernels),
-            [len(p) for p in coords],
-        )
+        rotation = grid_rotation(torch.cat(coords), self._frequencies, run.kernels)
+        lengths = [len(p) for p in coords]
         features = []
         for start, end, merger in zip([0, *self._ends], self._ends, self._mergers, strict=False):
             run.blocks(hidden, self._blocks[start:end], varlen_segments(lengths), rotation)

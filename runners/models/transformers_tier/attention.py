@@ -65,24 +65,23 @@ class PagedLayer(KvLayer):
         self, module: Any, heads: Heads, window: AttentionWindow | None, options: dict[str, Any]
     ) -> None:
         self.heads = self.all_heads = heads
-        self.window, self.windowed = window, window is not None
-        self._softcap, sinks = options.get("softcap") or 0.0, options.get("s_aux")
+        self.window = window
+        self.windowed = window is not None
+        self._softcap = options.get("softcap") or 0.0
+        sinks = options.get("s_aux")
         self._sinks = None if sinks is None else sinks.detach().float()
         # Llama 4 scales some layers' queries by position, which it would take from the rows' order.
         self._temperature: tuple[float, float] | None = None
         if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
-            self._temperature, module.attn_temperature_tuning = (
-                (module.floor_scale, module.attn_scale),
-                False,
-            )
+            self._temperature = (module.floor_scale, module.attn_scale)
+            module.attn_temperature_tuning = False
 
     def record(self, workspace: Workspace) -> None:
-        heads, paged = self.heads, workspace.caches.paged(self.windowed, self.index)
+        heads = self.heads
+        paged = workspace.caches.paged(self.windowed, self.index)
         attention = Attention(heads, *paged, softcap=self._softcap, sinks=self._sinks)
-        qkv, out = (
-            workspace.buffer("qkv", attention.width),
-            workspace.buffer("attended", heads.queries * heads.dim),
-        )
+        qkv = workspace.buffer("qkv", attention.width)
+        out = workspace.buffer("attended", heads.queries * heads.dim)
         self._program = workspace.kernels.program()
         self._program.attention(qkv, attention, out)
         self._qkv, self._out = (x.view(len(x), -1, heads.dim) for x in (qkv, out))
@@ -90,7 +89,9 @@ class PagedLayer(KvLayer):
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, scaling: float | None, positions: Tensor
     ) -> Tensor:
-        rows, dim, value_dim = q.shape[2], self.heads.dim, v.shape[3]
+        rows = q.shape[2]
+        dim = self.heads.dim
+        value_dim = v.shape[3]
         if self._temperature:
             length, slope = self._temperature
             q = (q * (((positions[:, None] + 1) // length).log1p() * slope + 1)).to(q.dtype)
@@ -147,7 +148,8 @@ class PagedPass:
     """A Pass over a step's rows, which are at these positions in their sequences."""
 
     def __init__(self, layers: list[PagedLayer], positions: Tensor) -> None:
-        self._layers, self._positions = iter(layers), positions
+        self._layers = iter(layers)
+        self._positions = positions
 
     def mask(self, arguments: dict[str, Any]) -> None:
         return None

@@ -60,7 +60,8 @@ class TransformersEncoder:
             model.tie_weights = lambda *_, **__: None
             model.all_tied_weights_keys = {}
 
-        self._processor, self._kernels = family.processor, weights.kernels
+        self._processor = family.processor
+        self._kernels = weights.kernels
         self._model = load_model(family, weights, drop_decoder, packs_all=False)
         with refusing(self._model.config, "a trial picture"):
             self._processor.check()
@@ -71,7 +72,8 @@ class TransformersEncoder:
         self, picture: PIL.Image.Image, around: str = ""
     ) -> tuple[dict[str, Any], Tensor]:
         """Returns the decoder's arguments, and which of its rows are placeholders."""
-        inputs, kernels = self._processor.inputs(picture, around), self._kernels
+        inputs = self._processor.inputs(picture, around)
+        kernels = self._kernels
         for name, x in inputs.items():
             if isinstance(x, Tensor):
                 inputs[name] = x.to(
@@ -84,7 +86,8 @@ class TransformersEncoder:
     def _check(self, has_mrope: bool) -> None:
         size = self._processor.typical_shape[1::-1]
         given, marks = self._decoder_inputs(PIL.Image.new("RGB", size, "teal"), around="a")
-        config, places = self._model.config, marks.nonzero().flatten().tolist()
+        config = self._model.config
+        places = marks.nonzero().flatten().tolist()
         for name, value in given.items():
             if isinstance(value, Tensor | list | tuple) and name not in KNOWN_INPUTS:
                 raise refusal(config, f"its decoder takes {name} from a picture")

@@ -43,7 +43,8 @@ class TransformersModel(DecoderFamily):
 
     def read_decoder_config(self) -> DecoderConfig:
         """Only the sizes are filled in. The LM finds the rest by running the model once."""
-        text, sizes = self.text_config, self.architecture["sizes"]
+        text = self.text_config
+        sizes = self.architecture["sizes"]
         return DecoderConfig(
             "", intermediate=0, epsilon=0, rope={}, rotary_dim=0, raw=text, **sizes
         )

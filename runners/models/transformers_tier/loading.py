@@ -77,13 +77,12 @@ def load_model(
     The checkpoint's packed modules always run on our kernels. With `packs_all` so does the LM head,
     and on a CPU every other linear module.
     """
-    config, kernels = auto_config(layout.checkpoint.folder), weights.kernels
+    config = auto_config(layout.checkpoint.folder)
+    kernels = weights.kernels
     vars(config).pop("quantization_config", None)
-    kind, make, on_cpu = (
-        model_class(config)[0],
-        LinearFactory(kernels),
-        kernels.device.type == "cpu",
-    )
+    kind = model_class(config)[0]
+    make = LinearFactory(kernels)
+    on_cpu = kernels.device.type == "cpu"
 
     packed: dict[str, nn.Module] = {}  # The modules that transformers is kept from loading.
 
@@ -146,11 +145,10 @@ def _from_checkpoint(
     """Returns a stand-in for a module that the checkpoint has packed."""
     if type(module) is nn.Linear:
         return make(weights.projection({name: (module.out_features, module.in_features)}))
-    count, (hidden, inner) = len(module.down_proj), _stacks(module)[1].shape[1:]
-    up, down = (
-        dict.fromkeys(("gate_proj", "up_proj"), (inner, hidden)),
-        {"down_proj": (hidden, inner)},
-    )
+    count = len(module.down_proj)
+    hidden, inner = _stacks(module)[1].shape[1:]
+    up = dict.fromkeys(("gate_proj", "up_proj"), (inner, hidden))
+    down = {"down_proj": (hidden, inner)}
     readers = (weights.at(f"{name}.{index}") for index in range(count))
     return _experts(
         module, [(make(each.projection(up)), make(each.projection(down))) for each in readers]
@@ -166,7 +164,8 @@ def _from_module(module: Any, name: str, is_head: bool, make: LinearFactory) -> 
         )
     if type(module) not in (nn.Linear, Conv1D):
         return None
-    weight, bias = module.weight.detach(), None if module.bias is None else module.bias.detach()
+    weight = module.weight.detach()
+    bias = None if module.bias is None else module.bias.detach()
     projection = Projection(weight.T if isinstance(module, Conv1D) else weight, bias)
     if is_head or name.rpartition(".")[2] in ROUTERS:
         projection = replace(projection, least_bits=8 if is_head else 32)

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from triptych.runners.backends.interface import Kernels, Projection
 
-CPU_ROWS, GPU_ROWS = 512, 4096  # More rows than this go through a module in pieces.
+# More rows than these go through a module in pieces.
+CPU_ROWS = 512
+GPU_ROWS = 4096
 
 
 class LinearFactory:
@@ -29,13 +31,16 @@ class LinearFactory:
 class KernelLinear(nn.Module):
     def __init__(self, kernels: Kernels, projection: Projection, x: Tensor, out: Tensor) -> None:
         super().__init__()
-        self.packed, self._x, self._out = kernels.pack(projection), x, out
+        self.packed = kernels.pack(projection)
+        self._x = x
+        self._out = out
         self._program = kernels.program()
         self._program.linear(x, self.packed, out)
         self.weight = x[:0]  # Some models look here for a type or a device.
 
     def forward(self, x: Tensor) -> Tensor:
-        flat, most = x.reshape(-1, x.shape[-1]), self._x.shape[0]
+        flat = x.reshape(-1, x.shape[-1])
+        most = self._x.shape[0]
         y = (
             self._piece(flat)
             if flat.shape[0] <= most
@@ -57,7 +62,8 @@ class KernelExperts(nn.Module):
         self, experts: Sequence[tuple[KernelLinear, KernelLinear]], gate: Callable[[Tensor], Tensor]
     ) -> None:
         super().__init__()
-        self._experts, self._gate = experts, gate
+        self._experts = experts
+        self._gate = gate
 
     def _expert(self, index: int, x: Tensor) -> Tensor:
         up, down = self._experts[index]

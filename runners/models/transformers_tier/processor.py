@@ -30,7 +30,8 @@ from triptych.runners.models.transformers_tier.architecture import refusal
 LOW_DETAIL_PIXELS = 512 * 512
 DEFAULT_PIXELS = 1 << 24  # For a processor whose files state no larger limit.
 # Processors refuse a picture that is thinner than a token, or a long strip. Those are stretched.
-SHORTEST_EDGE, LONGEST_RATIO = 32, 100
+SHORTEST_EDGE = 32
+LONGEST_RATIO = 100
 PIXELS_PER_PATCH = 14 * 14  # Only an estimate, for the size of a batch.
 PLANNED_SIZES = 1024
 
@@ -38,10 +39,12 @@ PLANNED_SIZES = 1024
 class TransformersProcessor(MediaProcessor):
     """A size is planned by processing a blank picture once. Encoders process the real ones."""
 
-    options, typical_shape = ("max_pixels",), (224, 336, 3)
+    options = ("max_pixels",)
+    typical_shape = (224, 336, 3)
 
     def __init__(self, checkpoint: Checkpoint, placeholder: int) -> None:
-        self._checkpoint, self.placeholder = checkpoint, placeholder
+        self._checkpoint = checkpoint
+        self.placeholder = placeholder
         saved = processing.saved_options(checkpoint, "image_processor", "preprocessor_config.json")
         if not saved:
             checkpoint.report_missing("preprocessor_config.json")
@@ -62,7 +65,8 @@ class TransformersProcessor(MediaProcessor):
         import transformers
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-        folder, config = self._checkpoint.folder, auto_config(self._checkpoint.folder)
+        folder = self._checkpoint.folder
+        config = auto_config(self._checkpoint.folder)
         try:
             kind = transformers.PROCESSOR_MAPPING[type(config)]
             parts = dict.fromkeys(kind.get_attributes()) | {
@@ -73,10 +77,8 @@ class TransformersProcessor(MediaProcessor):
                     folder, trust_remote_code=False
                 ),
             }
-            saved, known = (
-                self._checkpoint.read_json("processor_config.json"),
-                inspect.signature(kind).parameters,
-            )
+            saved = self._checkpoint.read_json("processor_config.json")
+            known = inspect.signature(kind).parameters
             unchecked = type(
                 kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None}
             )
@@ -111,7 +113,8 @@ class TransformersProcessor(MediaProcessor):
 
     def check(self) -> None:
         """Raises SetupError if the processor does more than replace a picture's marker."""
-        size, tokenizer = self.typical_shape[1::-1], self._own.tokenizer
+        size = self.typical_shape[1::-1]
+        tokenizer = self._own.tokenizer
         spliced = tokenizer.encode(f"a{self._expansion(size)[0]}a", add_special_tokens=False)
         if self.inputs(PIL.Image.new("RGB", size), "a")["input_ids"][0].tolist() != spliced:
             config = auto_config(self._checkpoint.folder)
@@ -120,7 +123,8 @@ class TransformersProcessor(MediaProcessor):
     def _expand(self, size: tuple[int, int]) -> tuple[str, int, tuple[int, ...]]:
         """Returns a picture's text, its placeholders' count, and any grid that they form."""
         inputs = self.inputs(PIL.Image.new("RGB", size))
-        ids, grid = inputs["input_ids"][0].tolist(), ()
+        ids = inputs["input_ids"][0].tolist()
+        grid = ()
         rows = ids.count(self.placeholder)
         if "image_grid_thw" in inputs:
             sides = inputs["image_grid_thw"][0, 1:].tolist()

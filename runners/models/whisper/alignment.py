@@ -33,10 +33,12 @@ def first_columns(costs: NDArray[np.float64]) -> list[int]:
     totals = np.full((len(costs) + 1, costs.shape[1] + 1), np.inf)
     totals[0, 0] = 0
     for row, cost in enumerate(costs):
-        sums, entering = cost.cumsum(), np.minimum(totals[row, :-1], totals[row, 1:])
+        sums = cost.cumsum()
+        entering = np.minimum(totals[row, :-1], totals[row, 1:])
         # Each cell is best reached by entering the row at some column, and going right from there.
         totals[row + 1, 1:] = sums + np.minimum.accumulate(entering - (sums - cost))
-    columns, column = [], costs.shape[1]
+    columns = []
+    column = costs.shape[1]
     for row in range(len(costs), 0, -1):
         while totals[row, column - 1] < min(totals[row - 1, column - 1 : column + 1]):
             column -= 1

@@ -20,7 +20,8 @@ class Whisper(DecoderFamily):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        self.audio, self.special_tokens = WhisperProcessor(self), WhisperTokens(checkpoint)
+        self.audio = WhisperProcessor(self)
+        self.special_tokens = WhisperTokens(checkpoint)
         self.logits_processor = self.special_tokens
 
     @property

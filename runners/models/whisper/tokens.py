@@ -19,9 +19,11 @@ class WhisperTokens:
         config: dict[str, Any] = checkpoint.config | checkpoint.read_json("generation_config.json")
         if "no_timestamps_token_id" not in config:
             raise SetupError("this Whisper's generation_config.json has no no_timestamps_token_id")
-        self.start, [self.end] = config["decoder_start_token_id"], checkpoint.end_tokens()
+        self.start = config["decoder_start_token_id"]
+        [self.end] = checkpoint.end_tokens()
         self.languages = {name[2:-2]: id_ for name, id_ in config.get("lang_to_id", {}).items()}
-        self._tasks, self._previous = config.get("task_to_id", {}), config.get("prev_sot_token_id")
+        self._tasks = config.get("task_to_id", {})
+        self._previous = config.get("prev_sot_token_id")
         self.no_timestamps: int = config["no_timestamps_token_id"]
         self.first_timestamp = self.no_timestamps + 1
         self.no_speech = self.no_timestamps - 1
@@ -43,7 +45,8 @@ class WhisperTokens:
         self, scores: NDArray[np.float32], history: Sequence[int], start: int
     ) -> NDArray[np.float32]:
         if self.languages and history[-1] == self.start:
-            known, ids = np.full_like(scores, -np.inf), list(self.languages.values())
+            known = np.full_like(scores, -np.inf)
+            ids = list(self.languages.values())
             known[ids] = scores[ids]
             return known
         scores = scores.copy()

@@ -31,7 +31,8 @@ LOCAL_ENVIRONMENT = {
 @contextlib.contextmanager
 def private_environment() -> Iterator[None]:
     """Sets Ray's environment; enter it before importing Ray. Leaving ends every new process."""
-    saved, earlier = dict(os.environ), set(psutil.Process().children(recursive=True))
+    saved = dict(os.environ)
+    earlier = set(psutil.Process().children(recursive=True))
     with tempfile.TemporaryDirectory(prefix="triptych-") as home:
         # Ray's head asks the cloud's metadata addresses who it is, unless its home has this file.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")

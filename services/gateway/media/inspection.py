@@ -75,12 +75,15 @@ class MediaInspector:
         ticket: AdmissionTicket,
     ) -> list[Inspected]:
         """Raises RequestError as soon as the files exceed a limit or `max_tokens`."""
-        limits, loop = self._limits, asyncio.get_running_loop()
+        limits = self._limits
+        loop = asyncio.get_running_loop()
         if len(parts) > limits.media:
             cause = f"{len(parts)} files are more than {limits.media} (limits.media)"
             raise errors.invalid("messages", cause)
         options = cap_options(options, limits, self._processor)
-        files, tokens, pages = list[Inspected](), 0, 0
+        files = list[Inspected]()
+        tokens = 0
+        pages = 0
         for part in parts:
             with errors_for(part.field):
                 source = part.source

@@ -52,7 +52,8 @@ def argument_grammar(
     name: str, schema: Json, strict: bool, syntax: ArgumentSyntax, tokenizer: Tokenizer
 ) -> ArgumentGrammar:
     schema = without_vacuous_keywords(schema if strict else without_look_arounds(schema))
-    schema, prefix = schema | {"type": "object"}, f"tool_{name.encode().hex()}"
+    schema = schema | {"type": "object"}
+    prefix = f"tool_{name.encode().hex()}"
     with contextlib.suppress(OnlyJsonError, *MALFORMED):
         rules = Rules(tokenizer, prefix)
         if isinstance(syntax, TaggedArguments):
@@ -69,7 +70,9 @@ class _Writer:
     key_pattern: str
 
     def __init__(self, rules: Rules, root: Json, strict: bool) -> None:
-        self._rules, self._root, self._strict = rules, root, strict
+        self._rules = rules
+        self._root = root
+        self._strict = strict
         self._schemas = SchemaOptions(root, strict)
 
     def _json(self, schema: Json) -> str:
@@ -95,14 +98,16 @@ class _Writer:
 
         `values` has the rule for each key's value, and `around` what is written around a key.
         """
-        rules, required = self._rules, list(dict.fromkeys(option.get("required", ())))
+        rules = self._rules
+        required = list(dict.fromkeys(option.get("required", ())))
         named = [key for key in values if key is not None]
         keys = required + [key for key in named if values[key] and key not in required]
         if not all(re.fullmatch(self.key_pattern, key) and values[key] for key in keys):
             raise OnlyJsonError
         before, after = map(rules.literal, around)
         items = [rules.add(f"{before} {quoted(key)} {after} {values[key]}") for key in keys]
-        firsts, others = [] if required else ['""'], '""'
+        firsts = [] if required else ['""']
+        others = '""'
         if values[None]:
             unnamed = f" & ~({' | '.join(map(quoted, named))})" if named else ""
             key = rules.terminal(regex(self.key_pattern) + unnamed)
@@ -142,7 +147,8 @@ class _TaggedWriter(_Writer):
         self._tags = tags
 
     def write(self) -> ArgumentGrammar:
-        options, ways = self._schemas.options(self._root), []
+        options = self._schemas.options(self._root)
+        ways = []
         # The parser cannot know which option a call follows, so a key is read alike in all.
         keys = _keys(*options)
         types = {key: self._types([_schema_of(o, key) for o in options]) for key in keys}
@@ -169,12 +175,15 @@ class _TaggedWriter(_Writer):
         return frozenset(option["type"] for option in options)
 
     def _value(self, schema: Schema, types: frozenset[str]) -> str:
-        rules, end = self._rules, self._tags.value_end
+        rules = self._rules
+        end = self._tags.value_end
         if schema is False:
             return ""
         if not types:
             return f"{self._json({'allOf': [schema]})} {rules.literal(end)}"
-        strings, ways, as_json = [], [], []
+        strings = []
+        ways = []
+        as_json = []
         for option in self._schemas.options(schema):
             if option["type"] == "string":
                 strings.append(string_expression(option))
@@ -185,7 +194,8 @@ class _TaggedWriter(_Writer):
         ways += [self._json({"anyOf": as_json})] if as_json else []
         ways = [f"({' | '.join(ways)}) {rules.literal(end)}"] if ways else []
         if strings:
-            text, mark = " | ".join(strings), end.rstrip()
+            text = " | ".join(strings)
+            mark = end.rstrip()
             if others := other_values(types, end):
                 alone = [regex(SCALARS[name]) for name in SCALARS if name in types]
                 mistakable = " | ".join([f"{regex(others)} {ANY_BYTES}", *alone])
@@ -222,7 +232,8 @@ class _BareKeyWriter(_Writer):
         return self._names[text]
 
     def _option(self, option: Json) -> str:
-        rules, kind = self._rules, option["type"]
+        rules = self._rules
+        kind = option["type"]
         self._check(option)
         if kind == "string":
             text = rules.closed_by(self._quote, string_expression(option))
@@ -236,7 +247,8 @@ class _BareKeyWriter(_Writer):
         return self._word(option) if kind in ("boolean", "null") else self._json(option)
 
     def _elements(self, option: Json) -> str:
-        least, most = int(option.get("minItems", 0)), option.get("maxItems")
+        least = int(option.get("minItems", 0))
+        most = option.get("maxItems")
         if isinstance(option.get("items"), list):
             raise OnlyJsonError
         item = self._value(option.get("items", True))
@@ -244,10 +256,13 @@ class _BareKeyWriter(_Writer):
         most = most if item else len(firsts)
         if not all(firsts) or (most is not None and least > most):
             raise OnlyJsonError
-        rest, count = "", len(firsts)
+        rest = ""
+        count = len(firsts)
         if most != count:
             rest = f'("," {item}){{{max(0, least - count)},{"" if most is None else most - count}}}'
         for index in reversed(range(count)):
             comma = '","' if index else ""
-            rest = self._rules.add(f"{comma} {firsts[index]} {rest}") + "?" * (index >= least)
+            rest = self._rules.add(f"{comma} {firsts[index]} {rest}") + (
+                "?" if index >= least else ""
+            )
         return rest

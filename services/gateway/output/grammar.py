@@ -21,7 +21,8 @@ def build_grammar(
     tools: Mapping[str, ArgumentGrammar],
     tokenizer: Tokenizer,
 ) -> str:
-    rules, grammars = Rules(tokenizer), []
+    rules = Rules(tokenizer)
+    grammars = []
     if request.constraint:
         grammars.append(_constraint_grammar(request.constraint) | {"name": "text"})
     answers = [] if request.must_call else ["@text" if request.constraint else "TEXT"]
@@ -49,7 +50,8 @@ def build_grammar(
 
 
 def _constraint_grammar(constraint: Constraint) -> dict[str, Any]:
-    kind, value = constraint.kind, constraint.value
+    kind = constraint.kind
+    value = constraint.value
     if kind == "json_schema":
         return {"json_schema": without_vacuous_keywords(value) | {"x-guidance": SPACING}}
     if kind == "choice":

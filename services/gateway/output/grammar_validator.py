@@ -24,9 +24,12 @@ from triptych.runners.interface.errors import GrammarError
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.services.tokenizer.grammars import GrammarCompiler
 
-MAX_SECONDS, MAX_BYTES = 3, 1 << 30  # One grammar may take this much processor time and memory.
+# One grammar may take this much processor time and memory.
+MAX_SECONDS = 3
+MAX_BYTES = 1 << 30
 STACK_BYTES = 1 << 20  # This is less than any replica's threads have.
-WORKERS, CACHED_RESULTS = 2, 64
+WORKERS = 2
+CACHED_RESULTS = 64
 UNPARSED_GRAMMAR = "lark_or_gbnf"  # This key replaces "lark_grammar" for text in either syntax.
 
 
@@ -42,7 +45,8 @@ class GrammarValidator:
 
     async def validate(self, grammar: str) -> str:
         """Returns the grammar in llguidance's own form. Raises GrammarError."""
-        key, loop = blake3(data := grammar.encode()).digest(), asyncio.get_running_loop()
+        key = blake3(data := grammar.encode()).digest()
+        loop = asyncio.get_running_loop()
         if key not in self._results:
             self._results[key] = loop.run_in_executor(self._threads, self._ask_worker, data)
         result: dict[str, str] = await asyncio.shield(self._results[key])

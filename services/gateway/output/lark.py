@@ -46,7 +46,9 @@ class Rules:
     """
 
     def __init__(self, tokenizer: Tokenizer, prefix: str = "answer") -> None:
-        self._tokenizer, self._prefix, self._count = tokenizer, prefix, 0
+        self._tokenizer = tokenizer
+        self._prefix = prefix
+        self._count = 0
         self._split = functools.cache(tokenizer.split_added)
         self.lines: list[str] = []
 

@@ -19,7 +19,9 @@ class StopStringChecker:
     """Holds back text for as long as it could be the start of a stop string."""
 
     def __init__(self, stops: Sequence[str], include_stop: bool = False) -> None:
-        self._stops, self._include_stop, self.held = stops, include_stop, ""
+        self._stops = stops
+        self._include_stop = include_stop
+        self.held = ""
         self._prefixes = {stop[:end] for stop in stops for end in range(1, len(stop))}
         self.stopped = ""  # The stop string, once one has come.
 
@@ -27,7 +29,8 @@ class StopStringChecker:
         """Returns the text that is now safe to show."""
         if not self._stops:
             return text
-        text, self.held = self.held + text, ""
+        text = self.held + text
+        self.held = ""
         # The stop that ends first wins, so that the way text was split does not matter.
         found = [(at + len(s), at) for s in self._stops if (at := text.find(s)) >= 0]
         if found:
@@ -56,9 +59,13 @@ class OutputProcessor:
         include_stop: bool = False,
     ) -> None:
         """`keep_first_space` keeps a leading space that the tokenizer would drop from a text."""
-        self._skips_special, self._include_stop = skip_special_tokens, include_stop
-        self._tokenizer, self._logprobs, self._min_tokens = tokenizer, logprobs, min_tokens
-        self.max_tokens, self.stop_tokens = max_tokens, stop_tokens
+        self._skips_special = skip_special_tokens
+        self._include_stop = include_stop
+        self._tokenizer = tokenizer
+        self._logprobs = logprobs
+        self._min_tokens = min_tokens
+        self.max_tokens = max_tokens
+        self.stop_tokens = stop_tokens
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._stop_checker = StopStringChecker(stops, include_stop)
         self._drop_space = tokenizer.drops_first_space and not keep_first_space
@@ -100,7 +107,8 @@ class OutputProcessor:
         if self.finished:
             return
         if not self.max_tokens:  # The request only scores its prompt.
-            self.finished, self._delta.finish_reason = True, api.FINISH_REASON_LENGTH
+            self.finished = True
+            self._delta.finish_reason = api.FINISH_REASON_LENGTH
             return
         self.tokens.append(token.id)
         if self._logprobs:
@@ -113,7 +121,8 @@ class OutputProcessor:
         spell = tokenizer.token_bytes if shown else tokenizer.text_bytes
         data = b"" if ended and not self._include_stop else spell(token.id)
         if data and self._drop_space:
-            data, self._drop_space = data.removeprefix(b" "), False
+            data = data.removeprefix(b" ")
+            self._drop_space = False
         self._read(data, last)
         self.reasoning_tokens += bool(self._parser and self._parser.is_reasoning)
         if last or self._stop_checker.stopped:
@@ -142,7 +151,8 @@ class OutputProcessor:
 
     def replay(self, token_ids: Sequence[int]) -> None:
         """Adds tokens whose output the client already has. What they hold back comes later."""
-        logprobs, self._logprobs = self._logprobs, False
+        logprobs = self._logprobs
+        self._logprobs = False
         for token_id in token_ids:
             self.add(SampledToken(token_id))
         self._logprobs = logprobs
@@ -186,8 +196,11 @@ class OutputProcessor:
             delta.MergeFrom(self._rare)
             for call, parts in zip(delta.tool_calls, self._arguments, strict=True):
                 call.arguments = "".join(parts)
-        self._taken, self._rare = len(self.tokens), None
-        self._text, self._reasoning, self._arguments = [], [], []
+        self._taken = len(self.tokens)
+        self._rare = None
+        self._text = []
+        self._reasoning = []
+        self._arguments = []
         return delta
 
 

@@ -44,7 +44,8 @@ _PATTERN_TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^]\\])*\]|.", re.DOTALL)
 
 def string_expression(schema: Json) -> str:
     """A Lark expression for the strings that a schema allows. Raises OnlyJsonError."""
-    least, most = int(schema.get("minLength", 0)), schema.get("maxLength")
+    least = int(schema.get("minLength", 0))
+    most = schema.get("maxLength")
     terms = [f"/(?s:.{{{least},{'' if most is None else int(most)}}})/"]
     if "enum" in schema:
         terms.append(f"({' | '.join(map(quoted, schema['enum']))})")
@@ -68,11 +69,15 @@ def other_values(types: Collection[str], end: str) -> str:
 
 def _whole_match(pattern: str) -> str:
     """A schema's pattern may match anywhere unless it is anchored. Lark's matches a whole text."""
-    tokens, depth = _PATTERN_TOKEN.findall(pattern), 0
-    starts, ends = tokens[:1] == ["^"], tokens[-1:] == ["$"]
+    tokens = _PATTERN_TOKEN.findall(pattern)
+    depth = 0
+    starts = tokens[:1] == ["^"]
+    ends = tokens[-1:] == ["$"]
     tokens = tokens[starts : len(tokens) - ends]
     for token in tokens:
         depth += (token == "(") - (token == ")")
         if token in ("^", "$") or depth < 0 or (token == "|" and not depth and (starts or ends)):
             raise OnlyJsonError
-    return f"{'(?s:.*)' * (not starts)}({''.join(tokens)}){'(?s:.*)' * (not ends)}"
+    before = "" if starts else "(?s:.*)"
+    after = "" if ends else "(?s:.*)"
+    return f"{before}({''.join(tokens)}){after}"

@@ -35,7 +35,8 @@ class SchemaOptions:
     """Reads the parts of one schema. A malformed one raises any of Python's usual errors."""
 
     def __init__(self, root: Json, strict: bool) -> None:
-        self._root, self._strict = root, strict
+        self._root = root
+        self._strict = strict
         self._work_left = WORK_PER_CHARACTER * (len(json.dumps(root)) + 64)
 
     def spend(self, schema: Any) -> str:
@@ -75,7 +76,8 @@ class SchemaOptions:
             self.spend(each)
             return each
 
-        schema, definitions = rewritten(schema, relink), {}
+        schema = rewritten(schema, relink)
+        definitions = {}
         for index, reference in enumerate(unread):  # The list grows meanwhile.
             definitions[str(index)] = rewritten({"allOf": [self._resolve(reference)]}, relink)
         return schema | {"$defs": definitions} if definitions else schema
@@ -127,7 +129,8 @@ def _both(one: Json, other: Json) -> Json:
             raise OnlyJsonError
     both = one | other
     for key in one.keys() & other.keys():
-        mine, theirs = one[key], other[key]
+        mine = one[key]
+        theirs = other[key]
         if key == "type":
             both[key] = sorted(_types(one) & _types(other))
         elif key == "required":

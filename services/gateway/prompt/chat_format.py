@@ -68,7 +68,8 @@ class ChatFormat:
         """Renders a conversation with all its text and files, or raises TemplateRefusedError."""
         if self.native_syntax is None:
             callable_ = [tool for tool in tools if tool["function"]["name"] in allowed]
-            messages, tools = rewrites.tools_as_text(messages, callable_), []
+            messages = rewrites.tools_as_text(messages, callable_)
+            tools = []
         else:
             if not self._keeps_text_with_calls:
                 messages = rewrites.text_before_calls(messages)
@@ -76,7 +77,8 @@ class ChatFormat:
                 messages = rewrites.one_call_a_message(messages)
             if not self._keeps_tool_media:
                 messages = rewrites.move_tool_media(messages)
-        renderer, tried = self._with_tools if tools else self._without_tools, None
+        renderer = self._with_tools if tools else self._without_tools
+        tried = None
         for candidate in rewrites.plainer_conversations(messages):
             if candidate != tried and renderer.keeps(candidate, variables):
                 return renderer.render(candidate, tools or None, variables)

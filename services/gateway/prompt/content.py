@@ -28,7 +28,8 @@ PROBE_TOOLS = [
 PROBE_ID = "probeid00"
 QUESTION: Json = {"role": "user", "content": ["?"]}
 # `keeps` puts these in the place of texts. They survive a change of case, and any quoting.
-_MARK, _MARKS = "~{}~".format, r"~\d+~"
+_MARK = "~{}~".format
+_MARKS = r"~\d+~"
 
 
 def probe_call(arguments: Json) -> Json:
@@ -79,8 +80,10 @@ class MessageRenderer:
     def __init__(
         self, template: ChatTemplate, markers: Mapping[Modality, str], with_tools: bool
     ) -> None:
-        self._template, self._probe_tools = template, PROBE_TOOLS if with_tools else None
-        self._markers, self._marker = markers, marker_pattern(markers)
+        self._template = template
+        self._probe_tools = PROBE_TOOLS if with_tools else None
+        self._markers = markers
+        self._marker = marker_pattern(markers)
         self._forms: dict[str, ContentForm] = {}
         # A file is a typed part if the template renders that, and else its marker as text.
         self._markers_as_text: dict[str, str] = {}
@@ -148,7 +151,8 @@ class MessageRenderer:
         )
 
     def _content(self, message: Json) -> str | list[Json]:
-        form, parts = self._forms[message["role"]], message["content"]
+        form = self._forms[message["role"]]
+        parts = message["content"]
         if "tool_calls" in message and not any(parts):
             return ""  # A template would take a list of one empty text for something said.
         if form.separator is not None:

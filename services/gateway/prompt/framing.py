@@ -23,7 +23,8 @@ class Frame:
 
     def around(self, *texts: Sequence[int]) -> tuple[list[int], list[int]]:
         """Returns the tokens of the framed texts, and their token types."""
-        ids, types = list[int](), list[int]()
+        ids = list[int]()
+        types = list[int]()
         for token, text, type_ in self._slots:
             own = [token] if text is None else texts[text]
             ids += own
@@ -35,13 +36,15 @@ class TextTokenizer:
     """A pooling model's tokenizer, with the frames that it puts around a text and a pair."""
 
     def __init__(self, family: PoolingFamily) -> None:
-        self._config, self._tokenizer = family.texts, Tokenizer(family.checkpoint)
+        self._config = family.texts
+        self._tokenizer = Tokenizer(family.checkpoint)
         # The post-processor alone decides the frames, so it is tried on a vocabulary of one word.
         saved = json.loads(self._tokenizer.source)
         model = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}
         source = json.dumps({"model": model, "post_processor": saved["post_processor"]})
         probe = tokenizers.Tokenizer.from_str(source)
-        self.single, self.pair = Frame(probe.encode("a")), Frame(probe.encode("a", "a"))
+        self.single = Frame(probe.encode("a"))
+        self.pair = Frame(probe.encode("a", "a"))
         self._spellings: dict[int, list[int]] = {}
         if saved["model"]["type"] == "Unigram":
             self._spellings = self._spell_special_tokens(saved["model"]["unk_id"])
@@ -65,10 +68,13 @@ class TextTokenizer:
         says whether all of it was.
         """
         tokenizer = self._tokenizer
-        text, most = tokenizer.squeeze(text), self._config.max_length * tokenizer.longest_token
-        text, whole = text[:most], len(text) <= most
+        text = tokenizer.squeeze(text)
+        most = self._config.max_length * tokenizer.longest_token
+        whole = len(text) <= most
+        text = text[:most]
         if self._config.lowercases:
-            prompt, text = prompt.lower(), text.lower()
+            prompt = prompt.lower()
+            text = text.lower()
         tokens = tokenizer.encode(prompt + tokenizer.escape(text))
         if not self._spellings.keys().isdisjoint(tokens):
             own = len(tokenizer.encode(prompt.rstrip()))

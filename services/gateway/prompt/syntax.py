@@ -51,7 +51,8 @@ def native_syntax(renderer: MessageRenderer) -> ToolCallSyntax | None:
     )
     if len(one) != 3 or not one[0] or PROBE_ID in "".join(one):
         return None
-    between, closing = two[2] if len(two) == 5 else None, one[2].removesuffix(tail)
+    between = two[2] if len(two) == 5 else None
+    closing = one[2].removesuffix(tail)
     if not one[2].endswith(tail):  # Gemma 4 ends a turn that has calls with another token.
         closing = re.sub(r"<[^<>]+>\s*$", "", closing)
         if not (between and between.startswith(closing)):

@@ -45,7 +45,8 @@ class EncoderDispatcher:
     def promote(self, position: QueuePosition, priority: int) -> None:
         """Raises a unit's priority, if a more urgent request has come to need it too."""
         if priority < position.priority:
-            turn, position.priority = self._dequeue(position), priority
+            turn = self._dequeue(position)
+            position.priority = priority
             if turn:
                 self._enqueue(position, turn)
 
@@ -106,7 +107,8 @@ class EncoderDispatcher:
         bisect.insort(self._queue, position, key=RANK)
 
     def _dequeue(self, position: QueuePosition) -> asyncio.Future[Peer] | None:
-        turn, position.turn = position.turn, None
+        turn = position.turn
+        position.turn = None
         if turn:
             del self._queue[bisect.bisect_left(self._queue, RANK(position), key=RANK)]
         return turn

@@ -12,7 +12,8 @@ from triptych.services.gateway.tasks.transcribe import Transcriber
 from triptych.services.media import audio
 
 PARTIAL_SECONDS = 1.0  # This much new audio comes between one partial transcript and the next.
-LOWEST_RATE, HIGHEST_RATE = 8_000, 192_000
+LOWEST_RATE = 8_000
+HIGHEST_RATE = 192_000
 
 SendUpdate = Callable[[api.TranscriptUpdate], Awaitable[None]]
 

@@ -35,9 +35,11 @@ class SharedDevice:
 
     def __init__(self, clock: Clock, sharing: tuple[float, float]) -> None:
         """`sharing` has the speeds of encoding and of the LM, while both run."""
-        self._clock, self._sharing = clock, sharing
+        self._clock = clock
+        self._sharing = sharing
         self._jobs: list[Job] = []
-        self._settled_at, self._version = 0.0, 0
+        self._settled_at = 0.0
+        self._version = 0
 
     def start(self, job: Job) -> None:
         self._settle()

@@ -17,7 +17,9 @@ from triptych.services.planning.traffic import Traffic
 
 # The fewest requests that are scored. A request's cost to simulate grows with its tokens, so past
 # a total of those, the second number is enough.
-REQUESTS, LONG_REQUESTS, MOST_TOKENS = 400, 150, 500_000
+REQUESTS = 400
+LONG_REQUESTS = 150
+MOST_TOKENS = 500_000
 # Before those, the pools fill for this many lifetimes of a request. Scoring lasts at least twice
 # as long.
 WARM_UP = 1.2
@@ -27,7 +29,8 @@ WARM_UP = 1.2
 MOST_EXCESS = 2
 # A request's units spread over all encoders, so fewer of them mean a longer wait at the same load.
 # A share keeps enough to encode one request in this part of the SLO, but no more than so many.
-ENCODING_PART, MOST_ENCODERS = 1 / 40, 80
+ENCODING_PART = 1 / 40
+MOST_ENCODERS = 80
 
 
 @dataclass(frozen=True)
@@ -60,9 +63,11 @@ def predict(layout: Layout, traffic: Traffic, slo: Slo, effort: float = 1) -> Pr
         for role, size in layout.sizes.items()
     }
     shares = {role: sizes[role] / size for role, size in layout.sizes.items()}
-    widest, narrowest = max(shares.values()), min(shares.values())
+    widest = max(shares.values())
+    narrowest = min(shares.values())
 
-    cluster, rng = SimulatedCluster(replace(layout, sizes=sizes)), random.Random(0)
+    cluster = SimulatedCluster(replace(layout, sizes=sizes))
+    rng = random.Random(0)
     # Far beyond a pool's capacity, more requests would only say the same more slowly.
     seconds_each = 1 / (traffic.rate * narrowest)
     begin = min(WARM_UP * lifetime, 2 * requests * seconds_each)
@@ -84,7 +89,8 @@ def predict(layout: Layout, traffic: Traffic, slo: Slo, effort: float = 1) -> Pr
 def _least_encoders(layout: Layout, traffic: Traffic, slo: Slo) -> int:
     if not (encoder := layout.nodes[layout.encodes].encoder):
         return 1
-    costs, shapes = encoder.costs, traffic.shapes
+    costs = encoder.costs
+    shapes = traffic.shapes
     work = max(s.new_units * costs.unit_seconds(s.unit_rows or costs.typical_rows) for s in shapes)
     return min(MOST_ENCODERS, math.ceil(work / (ENCODING_PART * slo.ttft)))
 
@@ -100,7 +106,8 @@ def _lifetime(layout: Layout, traffic: Traffic, slo: Slo) -> float:
 
 def latencies(request: SimulatedRequest) -> tuple[float, float]:
     """Its time to the first token, and for each later one. Infinite if it has not come so far."""
-    first, later = request.first_token_at, max(1, request.shape.answer_tokens - 1)
+    first = request.first_token_at
+    later = max(1, request.shape.answer_tokens - 1)
     token = (request.ended_at - first) / later if request.ended_at else math.inf
     return (first - request.arrived if first else math.inf), token
 
@@ -108,7 +115,8 @@ def latencies(request: SimulatedRequest) -> tuple[float, float]:
 def score(
     requests: Sequence[SimulatedRequest], layout: Layout, rate: float, slo: Slo
 ) -> Prediction:
-    times, misses = list(map(latencies, requests)), Counter[Role]()
+    times = list(map(latencies, requests))
+    misses = Counter[Role]()
     for request, (ttft, token) in zip(requests, times, strict=True):
         if ttft > slo.ttft or ttft == math.inf:
             misses[_late_stage(request, layout, ttft)] += 1
@@ -129,8 +137,10 @@ def _late_stage(request: SimulatedRequest, layout: Layout, ttft: float) -> Role:
         return layout.prefills
     if not all(request.is_encoded.values()):
         return layout.encodes
-    shape, encoding = request.shape, request.encoded_at - request.arrived
+    shape = request.shape
+    encoding = request.encoded_at - request.arrived
     unit = encoder.costs.unit_seconds(shape.unit_rows or encoder.costs.typical_rows)
-    new, lm = shape.prompt_tokens - shape.cached_tokens, layout.nodes[layout.prefills].lm
+    new = shape.prompt_tokens - shape.cached_tokens
+    lm = layout.nodes[layout.prefills].lm
     prefill = lm.costs.prefill_seconds(new, shape.cached_tokens)
     return layout.encodes if encoding - unit >= ttft - encoding - prefill else layout.prefills

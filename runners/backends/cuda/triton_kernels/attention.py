@@ -15,9 +15,11 @@ def rope_and_cache_kv(
 
     It has a program for each row and band of query or key heads. Padding has the position -1.
     """
-    row, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    row = tl.program_id(0).to(tl.int64)
+    d = tl.arange(0, BLOCK)[None, :]
     head = tl.program_id(1) * BAND + tl.arange(0, BAND)[:, None]
-    own, inside = qkv + (row * (HEADS + 2 * STORED) + head) * DIM, d < DIM
+    own = qkv + (row * (HEADS + 2 * STORED) + head) * DIM
+    inside = d < DIM
     real = inside & (head < HEADS + STORED)
     half: tl.constexpr = ROTARY // 2
     partner = tl.where(d < half, d + half, tl.where(d < ROTARY, d - half, d))
@@ -65,26 +67,35 @@ def paged_attention(
     KeySplits explains `tiles`, `owners`, `ends` and the slots of `partials`.
     `merge_attention_splits` must follow. Scores, sinks aside, and SOFTCAP are powers of two.
     """
-    tile, kv_head = tl.load(owners + tl.program_id(0)), tl.program_id(1)
+    tile = tl.load(owners + tl.program_id(0))
+    kv_head = tl.program_id(1)
     if tile == tile_count:
         return
     before = tl.load(ends + tile - 1, tile > 0, 0)
-    split, splits = tl.program_id(0) - before, tl.load(ends + tile) - before
-    first, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
-    query, d = tl.arange(0, QUERIES), tl.arange(0, BLOCK)
-    row, head = (first + query // GROUP).to(tl.int64), kv_head * GROUP + query % GROUP
-    real, inside = query < count * GROUP, d < DIM
+    split = tl.program_id(0) - before
+    splits = tl.load(ends + tile) - before
+    first = tl.load(tiles + 2 * tile)
+    count = tl.load(tiles + 2 * tile + 1)
+    query = tl.arange(0, QUERIES)
+    d = tl.arange(0, BLOCK)
+    row = (first + query // GROUP).to(tl.int64)
+    head = kv_head * GROUP + query % GROUP
+    real = query < count * GROUP
+    inside = d < DIM
     wanted = real[:, None] & inside[None, :]
     q = tl.load(qkv + (row * WIDTH + head * DIM)[:, None] + d[None, :], wanted, 0)
-    stops, skips = tl.load(visible + row, real, 0), tl.load(skipped + row, real, 0)
+    stops = tl.load(visible + row, real, 0)
+    skips = tl.load(skipped + row, real, 0)
     lowest = tl.load(skipped + first)  # The blocks before this key's may have been freed.
-    table, context = tables + tl.load(table_starts + first), tl.max(stops)
+    table = tables + tl.load(table_starts + first)
+    context = tl.max(stops)
     heads_pages = pages + kv_head.to(tl.int64) * head_stride
     steps = tl.cdiv(tl.cdiv(context, KEYS) - lowest // KEYS, splits)
     begin = (lowest // KEYS + split * steps) * KEYS
 
     old_max = tl.full([QUERIES], -1e30, tl.float32)
-    total, sums = tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES, BLOCK], tl.float32)
+    total = tl.zeros([QUERIES], tl.float32)
+    sums = tl.zeros([QUERIES, BLOCK], tl.float32)
     if sinks is not None:
         old_max = tl.where(split == 0, tl.load(sinks + head) * 1.4426950408889634, old_max)
         total = tl.where(split == 0, 1.0, total)
@@ -100,10 +111,12 @@ def paged_attention(
         seen = (key[None, :] < stops[:, None]) & (key[None, :] >= skips[:, None])
         scores = tl.where(seen, scores, -float("inf"))
         new_max = tl.maximum(old_max, tl.max(scores, 1))
-        weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(old_max - new_max)
+        weights = tl.exp2(scores - new_max[:, None])
+        rescale = tl.exp2(old_max - new_max)
         v = tl.load(at + 16 * PADDED, stored[:, None] & inside[None, :], 0)
         sums = sums * rescale[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
-        total, old_max = total * rescale + tl.sum(weights, 1), new_max
+        total = total * rescale + tl.sum(weights, 1)
+        old_max = new_max
 
     result = sums / tl.maximum(total, 1e-30)[:, None]
     if splits == 1:
@@ -122,14 +135,17 @@ def merge_attention_splits(
     BLOCK: tl.constexpr, BAND: tl.constexpr,
 ):  # fmt: skip
     """Merges the splits of `paged_attention`, BAND at a time. It has a program a tile and head."""
-    tile, head, d = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
+    tile = tl.program_id(0)
+    head = tl.program_id(1)
+    d = tl.arange(0, BLOCK)
     before = tl.load(ends + tile - 1, tile > 0, 0)
     splits = tl.load(ends + tile) - before
     if splits == 1:
         return
     first = tl.load(tiles + 2 * tile).to(tl.int64)
     for row in range(tl.load(tiles + 2 * tile + 1)):
-        old_max, total = tl.full([], -1e30, tl.float32), tl.zeros([], tl.float32)
+        old_max = tl.full([], -1e30, tl.float32)
+        total = tl.zeros([], tl.float32)
         sums = tl.zeros([BLOCK], tl.float32)
         for start in range(0, splits, BAND):
             split = start + tl.arange(0, BAND)
@@ -138,9 +154,11 @@ def merge_attention_splits(
             logarithms = tl.load(own + BLOCK, split < splits, -float("inf"))
             results = tl.load(own[:, None] + d[None, :], (split < splits)[:, None], 0)
             new_max = tl.maximum(old_max, tl.max(logarithms))
-            weights, rescale = tl.exp2(logarithms - new_max), tl.exp2(old_max - new_max)
+            weights = tl.exp2(logarithms - new_max)
+            rescale = tl.exp2(old_max - new_max)
             sums = sums * rescale + tl.sum(results * weights[:, None], 0)
-            total, old_max = total * rescale + tl.sum(weights), new_max
+            total = total * rescale + tl.sum(weights)
+            old_max = new_max
         tl.store(out + ((first + row) * HEADS + head) * DIM + d, sums / total, d < DIM)
 
 
@@ -148,7 +166,8 @@ def merge_attention_splits(
 def join_block_tables(tables, table_starts, indptr, indices, BLOCK: tl.constexpr):
     """Copies each row's table to `indices`, between its edges in `indptr`. A program has a row."""
     row = tl.program_id(0)
-    table, first = tables + tl.load(table_starts + row), tl.load(indptr + row)
+    table = tables + tl.load(table_starts + row)
+    first = tl.load(indptr + row)
     count = tl.load(indptr + row + 1) - first
     for start in range(0, count, BLOCK):
         entry = start + tl.arange(0, BLOCK)

@@ -14,9 +14,11 @@ def causal_conv1d(
 
     A run is a sequence's first row and its count of rows.
     """
-    first, count = tl.load(runs + 2 * tl.program_id(0)), tl.load(runs + 2 * tl.program_id(0) + 1)
+    first = tl.load(runs + 2 * tl.program_id(0))
+    count = tl.load(runs + 2 * tl.program_id(0) + 1)
     slot = tl.load(slots + first).to(tl.int64)
-    channel, tap = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, WINDOW)[:, None]
+    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    tap = tl.arange(0, WINDOW)[:, None]
     inside = (channel < CHANNELS) & (slot >= 0)
     past = states + slot * slot_stride + tap * CHANNELS + channel[None, :]
     kept = (tap < TAPS - 1) & inside[None, :]
@@ -40,10 +42,14 @@ def gated_delta_rule(
     KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
     """The delta recurrence. A program for each sequence and head keeps its state in registers."""
-    first, count = tl.load(runs + 2 * tl.program_id(0)), tl.load(runs + 2 * tl.program_id(0) + 1)
-    slot, head = tl.load(slots + first).to(tl.int64), tl.program_id(1)
-    k, v = tl.arange(0, KEYS), tl.arange(0, VALUES)
-    in_key, in_value = k < KEY_DIM, v < VALUE_DIM
+    first = tl.load(runs + 2 * tl.program_id(0))
+    count = tl.load(runs + 2 * tl.program_id(0) + 1)
+    slot = tl.load(slots + first).to(tl.int64)
+    head = tl.program_id(1)
+    k = tl.arange(0, KEYS)
+    v = tl.arange(0, VALUES)
+    in_key = k < KEY_DIM
+    in_value = v < VALUE_DIM
     state = states + slot * slot_stride + MEMORY
     cells = state + (head * KEY_DIM + k[:, None]) * VALUE_DIM + v[None, :]
     kept = in_key[:, None] & in_value[None, :] & (slot >= 0)

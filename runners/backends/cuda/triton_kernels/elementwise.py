@@ -8,7 +8,8 @@ import triton.language as tl
 def normalize(x, gain, shift, out, epsilon, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """A layer norm, or with no shift an RMS norm. It has a program for each row."""
     column = tl.arange(0, BLOCK)
-    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    inside = column < WIDTH
     values = tl.load(x + at, inside, 0).to(tl.float32)
     if shift is not None:
         values = tl.where(inside, values - tl.sum(values) / WIDTH, 0)
@@ -24,8 +25,10 @@ def activate(
     x, out, WIDTH: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr
 ):
     """An activation. If GATED, it takes a row's first half, and multiplies the second by that."""
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    own, inside = x + row * (1 + GATED) * WIDTH + column, column < WIDTH
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    own = x + row * (1 + GATED) * WIDTH + column
+    inside = column < WIDTH
     y = tl.load(own, inside, 0).to(tl.float32)
     if FUNCTION == "silu":
         y *= tl.sigmoid(y)
@@ -49,8 +52,11 @@ def quantize_fp8(
 
     `scales` is [groups, the grid's rows]. Any of those past `rows` become zeros.
     """
-    row, group, column = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
-    at, inside = row * WIDTH + group * GROUP + column, column < GROUP
+    row = tl.program_id(0).to(tl.int64)
+    group = tl.program_id(1)
+    column = tl.arange(0, BLOCK)
+    at = row * WIDTH + group * GROUP + column
+    inside = column < GROUP
     values = tl.load(x + at, inside & (row < rows), 0).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(values)), 1e-10) / 448
     tl.store(codes + at, tl.clamp(values / scale, -448, 448).to(tl.float8e4nv), inside)

@@ -13,7 +13,8 @@ def lora_shrink(
     INPUTS: tl.constexpr, RANK: tl.constexpr, SPLITS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """inner[row, split] = x[row] @ down.T, over one split of the inputs and 16 of the rank."""
-    r, split = tl.program_id(1) * 16 + tl.arange(0, 16), tl.program_id(2)
+    r = tl.program_id(1) * 16 + tl.arange(0, 16)
+    split = tl.program_id(2)
     for tile in range(tl.program_id(0), tl.load(tiles).to(tl.int32), tl.num_programs(0)):
         entry = tiles + (tile + 1) * 17
         listing = tl.load(entry).to(tiles.dtype) + 3 * projection
@@ -44,10 +45,12 @@ def lora_expand(
         if rank > 0:
             up = tl.multiple_of(tl.load(listing + 1).to(y.dtype), 16)
             row = tl.load(entry + 1 + tl.arange(0, 16))[:, None]
-            own, inside = y + row * OUTPUTS + column, (row >= 0) & (column < OUTPUTS)
+            own = y + row * OUTPUTS + column
+            inside = (row >= 0) & (column < OUTPUTS)
             sums = tl.load(own, inside, 0).to(tl.float32)
             for start in range(0, rank, 16):
-                r, a = start + tl.arange(0, 16), tl.zeros([16, 16], tl.float32)
+                r = start + tl.arange(0, 16)
+                a = tl.zeros([16, 16], tl.float32)
                 for split in tl.static_range(SPLITS):
                     a += tl.load(inner + (row * SPLITS + split) * RANK + r[None, :], row >= 0, 0)
                 in_up = (r < rank)[:, None] & (column < OUTPUTS)

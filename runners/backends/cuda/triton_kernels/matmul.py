@@ -25,9 +25,12 @@ def grouped_matmul(
         if expert >= COUNT:
             return
         tile = tl.program_id(0) - tl.sum(tl.where(earlier, tiles, 0))
-        first, end = tl.load(edges + expert) + tile * ROWS, tl.load(edges + expert + 1)
+        first = tl.load(edges + expert) + tile * ROWS
+        end = tl.load(edges + expert + 1)
     else:
-        expert, first, end = tl.zeros([], tl.int64), tl.program_id(0) * ROWS, rows
+        expert = tl.zeros([], tl.int64)
+        first = tl.program_id(0) * ROWS
+        end = rows
     row = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     in_weight = column < OUTPUTS
@@ -73,11 +76,14 @@ def dequantize_int4(
     Such a tile is [row, lane, quarter] in words of 32 bits. A word has inputs 2 * lane + 8 * i of
     its quarter in the nibbles i of its low half, and the inputs after those in its high half.
     """
-    row, k = tl.arange(0, 8)[:, None], tl.arange(0, 128)[None, :]
+    row = tl.arange(0, 8)[:, None]
+    k = tl.arange(0, 128)[None, :]
     tile = tl.program_id(0).to(tl.int64) * (INPUTS // 128) + tl.program_id(1)
     word = tl.load(words + tile * 128 + row * 16 + k % 8 // 2 * 4 + k // 32)
     code = (word >> (k % 32 // 8 * 4 + k % 2 * 16)) & 15
-    output, column = tl.program_id(0).to(tl.int64) * 8 + row, tl.program_id(1) * 128 + k
+    output = tl.program_id(0).to(tl.int64) * 8 + row
+    column = tl.program_id(1) * 128 + k
     pair = scales_and_zeros + (column // GROUP * OUTPUTS + output) * 2
-    scale, zero = tl.load(pair).to(tl.float32), tl.load(pair + 1).to(tl.float32)
+    scale = tl.load(pair).to(tl.float32)
+    zero = tl.load(pair + 1).to(tl.float32)
     tl.store(out + output * INPUTS + column, (code - 8).to(tl.float32) * scale + zero)

@@ -24,7 +24,8 @@ OUTPUTS = {"text_output": "BYTES"} | OPTIONAL_OUTPUTS
 STRINGS = ("text_input", "image", "sampling_parameters")
 FLAGS = ("stream", "exclude_input_in_output", *(f"return_{name}" for name in OPTIONAL_OUTPUTS))
 INPUTS = dict.fromkeys(STRINGS, "BYTES") | dict.fromkeys(FLAGS, "BOOL")
-EMPTY_FINAL, FINAL = "triton_enable_empty_final_response", "triton_final_response"
+EMPTY_FINAL = "triton_enable_empty_final_response"
+FINAL = "triton_final_response"
 
 
 class Parameters(CompletionBody):
