@@ -27,9 +27,9 @@ install: .venv/project.stamp
 demo: install
 	$(BIN)/triptych demo $(MODEL)
 
-# Clusters spend much of their time waiting, so there is one worker more than there are cores.
-WORKERS ?= $(shell $(PYTHON) -c "import os; print(min(8, os.cpu_count() + 1))")
-PARALLEL_PYTEST = $(BIN)/pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
+# The tests start hundreds of processes, which should not each compile the source again.
+PARALLEL_PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n auto --maxprocesses 8 \
+	--dist loadgroup --no-loadscope-reorder
 
 test: install
 	$(PARALLEL_PYTEST) $(PYTEST_ARGS)

@@ -18,8 +18,11 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share clusters run in one process: those of a file, and all of tests/release."""
+    """Tests that share clusters run in one process: those of a file, and all of tests/release.
+    A test with the mark `promise` is slow too."""
     for item in items:
+        if item.get_closest_marker("promise"):
+            item.add_marker(pytest.mark.slow)
         file = item.nodeid.partition("::")[0]
         item.add_marker(pytest.mark.xdist_group("release" if "/release/" in file else file))
 

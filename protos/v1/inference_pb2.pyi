@@ -1072,9 +1072,7 @@ class GenerateResponse(_message.Message):
     warning: _builtins.str
     """Always empty."""
     resume_token: _builtins.bytes
-    """For Resume.token, in the first piece of every stream. If a resumed stream lacks it, the gateway
-    is too old to know Resume and has begun the answer again: drop that stream.
-    """
+    """For Resume.token, in the first piece of every stream."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]:
         """One entry for each answer that has something new."""

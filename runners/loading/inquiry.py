@@ -6,6 +6,7 @@ returned. So such a process asks in a child process, and callers keep answers in
 
 import importlib
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Callable
@@ -60,4 +61,5 @@ def _answer(module: str, name: str, folder: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(_answer(*sys.argv[1:])))
+    print(json.dumps(_answer(*sys.argv[1:])), flush=True)
+    os._exit(0)  # An orderly exit with torch loaded takes a second, and the parent waits.

@@ -178,7 +178,7 @@ def inflict_on_gateways(gateways, count):
 @pytest.mark.parametrize(
     ("requests", "faults", "gateway_faults", "transport"),
     [
-        (100, 6, 1, "shm"),
+        pytest.param(100, 6, 1, "shm", marks=pytest.mark.promise),
         pytest.param(1000, 36, 8, "shm", marks=pytest.mark.slow),
         pytest.param(1000, 36, 8, "tcp", marks=pytest.mark.slow),
         pytest.param(1000, 36, 8, "nixl", marks=[pytest.mark.slow, NEEDS_NIXL]),
@@ -229,7 +229,7 @@ KILLS_ON_RAY = (
 )
 
 
-@pytest.mark.slow
+@pytest.mark.promise
 def test_no_request_is_lost_or_changed_by_kills_on_ray(vision_model, tmp_path, capsys):
     """The two gateways share a port, so the client has one address, as behind a load balancer."""
 

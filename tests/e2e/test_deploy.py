@@ -20,6 +20,8 @@ from support.rays import ray_cluster
 from support.tiny import picture
 from triptych.protos.v1 import admin_pb2
 
+pytestmark = pytest.mark.promise
+
 POOLS = {
     "encoder": {"resources": {"GPU": 1}},
     "lm": {"resources": {"neuron_cores": 1}, "labels": {"zone": "b"}},
@@ -168,7 +170,6 @@ def test_serving_and_pins_outlive_the_supervisor(ray, vision_model):
     eventually(lambda: (encoders().target, encoders().autoscaling) == (1, True))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "cause"), [("gpu", "a gpu pool needs GPU 0"), ("neuron", "a neuron pool needs")]
 )
@@ -179,7 +180,6 @@ def test_a_pool_on_a_node_that_only_declares_its_device_fails(tmp_path, text_mod
         assert f"the lm pool failed: {cause}" in result.stderr
 
 
-@pytest.mark.slow
 def test_a_lost_rank_restarts_its_group_and_requests_fail_over(tmp_path, vision_model):
     with ray_cluster(tmp_path) as ray:
 

@@ -108,6 +108,7 @@ def test_so_does_a_full_disk(vision_model, reference, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.promise
 @pytest.mark.parametrize("drain_seconds", [60, 0], ids=["drains", "migrates"])
 def test_sigterm_loses_no_token(text_model, tmp_path, drain_seconds):
     request = question("Go", temperature=1, seed=1, max_tokens=2000)

@@ -15,7 +15,11 @@ from triptych.runners.backends.cpu.library import usable_variants
 
 
 @pytest.mark.parametrize(
-    "source", ["wheel", "wheel without a compiler", pytest.param("git", marks=pytest.mark.slow)]
+    "source",
+    [
+        "wheel without a compiler",
+        *(pytest.param(source, marks=pytest.mark.slow) for source in ("wheel", "git")),
+    ],
 )
 def test_an_installed_copy_answers(tmp_path, vision_model, reference, source):
     compiles = "without" not in source

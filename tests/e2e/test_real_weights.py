@@ -57,7 +57,7 @@ def check():
 
 
 @pytest.mark.parametrize(
-    "topology", [pytest.param(t, marks=[pytest.mark.slow] * (t == "e-pd")) for t in Topology]
+    "topology", [pytest.param(t, marks=[] if t == "ep-d" else pytest.mark.slow) for t in Topology]
 )
 def test_smolvlm(check, topology):
     with local_cluster(SMOLVLM, topology) as cluster:

@@ -91,6 +91,7 @@ def test_only_the_nodes_that_compute_download_weights(
         assert {holder.compatibility_id for holder in holders} == {expected}
 
 
+@pytest.mark.promise
 def test_a_changed_template_and_generation_config_take_effect(tmp_path, text_model):
     def served():
         prompt = ray.client.generate(question("Hi")).usage.prompt_tokens
@@ -113,6 +114,7 @@ def test_a_changed_template_and_generation_config_take_effect(tmp_path, text_mod
         assert replicas(ray)["gateway"].id == gateway
 
 
+@pytest.mark.promise
 def test_a_retrained_adapter_takes_effect_and_a_removed_models_are_freed(tmp_path, text_model):
     def retrain(seed):
         tuned = write_adapter(Reference(text_model), tmp_path / "adapter", ["v_proj"], seed)
@@ -137,6 +139,7 @@ def test_a_retrained_adapter_takes_effect_and_a_removed_models_are_freed(tmp_pat
         assert {key.partition("/")[2] for key in ray.python(PRINT_SHARED_KEYS).split()} == {"kept"}
 
 
+@pytest.mark.promise
 def test_an_encoder_pool_at_zero_still_serves_the_old_weights(
     tmp_path, vision_model, new_model, reference
 ):

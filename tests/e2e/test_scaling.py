@@ -15,6 +15,8 @@ from support.tiny import picture
 from triptych.protos.v1 import admin_pb2
 
 # The tiny model encodes a unit in about a millisecond.
+pytestmark = pytest.mark.promise
+
 EAGER = {"queue_seconds": 0.0001, "grow_after_seconds": 0, "shrink_after_seconds": 8}
 POOLS = {
     "gateway": {"replicas": 2},
@@ -89,7 +91,6 @@ def test_an_impossible_size_is_refused(cluster, name, size, cause):
     assert raised.value.code() is grpc.StatusCode.INVALID_ARGUMENT
 
 
-@pytest.mark.slow
 def test_encoders_go_to_zero_and_a_burst_grows_only_them(cluster):
     scale(cluster, "encoder", "auto")
     eventually(lambda: not pids(cluster, "encoder"))
@@ -102,7 +103,6 @@ def test_encoders_go_to_zero_and_a_burst_grows_only_them(cluster):
     eventually(lambda: not pids(cluster, "encoder"), 120)
 
 
-@pytest.mark.slow
 def test_a_frozen_replica_is_replaced(cluster):
     [frozen] = pids(cluster, "lm")
     os.kill(frozen, signal.SIGSTOP)

@@ -78,6 +78,7 @@ def replaced_under_load(ray):
     eventually(lambda: not any(map(is_alive, before)))
 
 
+@pytest.mark.promise
 def test_an_upgrade_loses_no_request_pin_adapter_or_token(
     tmp_path, release, install, vision_model, reference
 ):

@@ -117,7 +117,7 @@ print(json.dumps([*read, keys("triptych"), keys("triptych/supervisor")]))
 """
 
 
-@pytest.mark.slow
+@pytest.mark.promise
 def test_pins_of_the_release_are_read_from_a_real_ray_and_other_programs_keys_stay(tmp_path):
     with ray_cluster(tmp_path) as ray:
         first, second, shared, own = json.loads(ray.python(SCRIPT))

@@ -34,7 +34,7 @@ for line in sys.stdin:
 """
 
 
-@pytest.mark.slow
+@pytest.mark.promise
 @pytest.mark.timeout(1500)
 def test_a_failed_install_is_repaired_and_a_typo_leaves_the_supervisor(
     tmp_path, text_model, monkeypatch
