@@ -71,6 +71,7 @@ def test_smolvlm_on_ray(check, topology):
         check(cluster, [*CASES[:3], ([("user", [PHOTO, "Describe this image."])], False)])
 
 
+@pytest.mark.slow
 def test_a_red_clip_and_a_blue_clip_get_their_own_answers():
     with local_cluster(SMOLVLM_VIDEO) as cluster, Client(cluster.address) as client:
         for colour in ("red", "blue"):

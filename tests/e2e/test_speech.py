@@ -241,6 +241,7 @@ def test_noise_that_is_brief_or_uneven_has_no_text(cluster, timestamps):
         assert cluster.inference.Transcribe(request).text == ""
 
 
+@pytest.mark.slow
 def test_a_window_that_reaches_the_token_limit_is_split():
     words = list(SENTENCES)[:5]
     speech = spoken(*map(SENTENCES.get, words), pause=0.4)
@@ -256,6 +257,7 @@ def test_a_window_that_reaches_the_token_limit_is_split():
     assert starts == sorted(starts) and starts[-1] > len(speech) / RATE - 2
 
 
+@pytest.mark.slow
 def test_a_loop_is_tried_again_and_real_repetition_is_kept(cluster):
     speech = spoken("No, no, no.")
     options = {"language": "en", "prompt": "no, " * 80}  # The model goes on as this prompt does.

@@ -1,6 +1,8 @@
 """The `triptych` command, as real processes."""
 
 import contextlib
+import itertools
+import os
 import shutil
 import socket
 import subprocess
@@ -21,12 +23,20 @@ SMOLVLM_VIDEO = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 WHISPER, MINILM = "openai/whisper-tiny", "sentence-transformers/all-MiniLM-L6-v2"
 
 
+# The system hands out ports from 32,768 up, and Ray's workers take those under 20,000. Each of
+# pytest's workers has its own range between the two, so a port stays free until a test uses it.
+PORTS_EACH = 1500
+_worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 8
+_offsets = itertools.count(os.getpid() * 97)  # So that two runs on one machine start far apart.
+
+
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [s.getsockname()[1] for s in sockets]
+    ports = []
+    while len(ports) < count:
+        port = 20_000 + _worker * PORTS_EACH + next(_offsets) % PORTS_EACH
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.append(port)
+    return ports
 
 
 def port_flags():

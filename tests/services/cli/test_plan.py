@@ -31,6 +31,7 @@ def test_the_first_versions_sample_opens_whole():
     assert read_profile(SAMPLE).model_dump(mode="json") == json.loads(SAMPLE.read_text())
 
 
+@pytest.mark.slow
 def test_it_profiles_a_model_and_writes_a_config_that_serves(vision_model, tmp_path):
     profile, config = tmp_path / "profile.json", tmp_path / "cluster.yaml"
     flags = ("--rate", 1, "--pictures", 1, "--kv-cache-mb", 8, "--precision", "float32", *LIGHT)

@@ -62,7 +62,9 @@ def random_request(rng, kinds, role, priority):
 @pytest.mark.parametrize(
     "kinds", ["spliced", "cross", "recurrent", "windowed", "windowed, recurrent"]
 )
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize(
+    "seed", [*range(10), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(10, 40))]
+)
 def test_any_interleaving_keeps_the_books_and_the_answers(seed, kinds, role, drafts, monkeypatch):
     rng = random.Random(seed)
     drafter = UnreliableDrafter(right_tokens, seed)

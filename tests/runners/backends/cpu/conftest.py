@@ -11,9 +11,10 @@ NATIVE = [variant for variant in usable_variants() if variant != TORCH]
 EMULATED = {"16-lanes": ""} | ({"16-lanes-short-sums": "-mavx2"} if "avx2" in NATIVE else {})
 if "amx" not in NATIVE:
     EMULATED["16-lanes-tiles"] = "-DAMX"
+SLOW_TO_COMPILE = [pytest.param(name, marks=pytest.mark.slow) for name in EMULATED]
 
 
-@pytest.fixture(scope="session", params=[*NATIVE, *EMULATED])
+@pytest.fixture(scope="session", params=[*NATIVE, *SLOW_TO_COMPILE])
 def open_native(request, tmp_path_factory):
     path = library_path(FOLDER, request.param)
     if request.param in EMULATED:
