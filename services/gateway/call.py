@@ -20,6 +20,7 @@ from triptych.services.gateway.request import errors
 from triptych.services.gateway.request.admission import AdmissionControl, AdmissionTicket
 from triptych.services.gateway.request.result import RequestResult
 from triptych.services.gateway.tasks.registry import Request, Result, TaskEntry
+from triptych.services.runtime.fairness import Share
 from triptych.services.runtime.identity import MmHasher, cache_salt
 from triptych.services.runtime.keys import Keys
 
@@ -60,7 +61,7 @@ class Call:
             timeline=self.timeline,
             result=self.result,
             held=self.held,
-            priority=request.priority,
+            share=Share(priority=request.priority, request_id=self.timeline.request_id),
             adapter=adapter,
             mm_hasher=MmHasher(self.version.identity, salt, adapter.digest_of("encoder")),
         )

@@ -7,18 +7,19 @@ from triptych.services.gateway.observability.timeline import Timeline
 from triptych.services.gateway.pipeline.adapters import LoraAdapter
 from triptych.services.gateway.request.admission import AdmissionTicket
 from triptych.services.gateway.request.result import RequestResult
+from triptych.services.runtime.fairness import Share
 from triptych.services.runtime.identity import MmHasher
 
 
 @dataclass(frozen=True)
 class RequestContext:
-    """One admitted request's ticket, records, priority, adapter and cache salt."""
+    """One admitted request's ticket, records, share, adapter and cache salt."""
 
     ticket: AdmissionTicket
     timeline: Timeline
     result: RequestResult
     held: contextlib.ExitStack  # This stack is unwound when the client's call ends.
-    priority: int
+    share: Share
     adapter: LoraAdapter
     mm_hasher: MmHasher
     # This stack is unwound once the request's prompt has been computed, or else with `held`.
@@ -28,6 +29,10 @@ class RequestContext:
 
     def __post_init__(self) -> None:
         self.held.enter_context(self.until_prefill)
+
+    @property
+    def priority(self) -> int:
+        return self.share.priority
 
     @property
     def prefix_salt(self) -> bytes:
