@@ -138,6 +138,7 @@ class Start(_message.Message):
     ADAPTER_FIELD_NUMBER: _builtins.int
     MAX_LOCAL_PREFILL_FIELD_NUMBER: _builtins.int
     PREDICTION_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
     compatibility_id: _builtins.str
     request_id: _builtins.str
     max_length: _builtins.int
@@ -172,6 +173,8 @@ class Start(_message.Message):
     def prediction(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The client's guess at the answer, to draft from."""
 
+    @_builtins.property
+    def share(self) -> Global___Share: ...
     def __init__(
         self,
         *,
@@ -189,14 +192,45 @@ class Start(_message.Message):
         adapter: _builtins.bytes = ...,
         max_local_prefill: _builtins.int = ...,
         prediction: _abc.Iterable[_builtins.int] | None = ...,
+        share: Global___Share | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling_params", b"sampling_params", "ticket", b"ticket"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling_params", b"sampling_params", "share", b"share", "ticket", b"ticket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "compatibility_id", b"compatibility_id", "grammar", b"grammar", "items", b"items", "max_length", b"max_length", "max_local_prefill", b"max_local_prefill", "prediction", b"prediction", "priority", b"priority", "request_id", b"request_id", "salt", b"salt", "sampling_params", b"sampling_params", "stop_tokens", b"stop_tokens", "ticket", b"ticket", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "compatibility_id", b"compatibility_id", "grammar", b"grammar", "items", b"items", "max_length", b"max_length", "max_local_prefill", b"max_local_prefill", "prediction", b"prediction", "priority", b"priority", "request_id", b"request_id", "salt", b"salt", "sampling_params", b"sampling_params", "share", b"share", "stop_tokens", b"stop_tokens", "ticket", b"ticket", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Start: _TypeAlias = Start  # noqa: Y015
+
+@_typing.final
+class Share(_message.Message):
+    """Share in services/runtime/fairness.py. All the choices of a request have the same one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    weight: _builtins.float
+    priority: _builtins.int
+    request_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        weight: _builtins.float = ...,
+        priority: _builtins.int = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["priority", b"priority", "request_id", b"request_id", "tenant", b"tenant", "weight", b"weight"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Share: _TypeAlias = Share  # noqa: Y015
 
 @_typing.final
 class PromptItem(_message.Message):
@@ -349,6 +383,7 @@ class LmEvents(_message.Message):
     ACCEPTED_FIELD_NUMBER: _builtins.int
     TOKEN_CALLS_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     EVENTS_FIELD_NUMBER: _builtins.int
     accepted: _builtins.int
     """Every call up to this one has reached the replica, and so could have harmed it."""
@@ -359,6 +394,12 @@ class LmEvents(_message.Message):
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
+    def token_seconds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """Parallel to those: each call's part of the steps' time since its last report. The parts of a
+        step, which are in proportion to the rows computed, add up to its time.
+        """
+
+    @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___LmEvent]: ...
     def __init__(
         self,
@@ -366,11 +407,12 @@ class LmEvents(_message.Message):
         accepted: _builtins.int = ...,
         token_calls: _abc.Iterable[_builtins.int] | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        token_seconds: _abc.Iterable[_builtins.float] | None = ...,
         events: _abc.Iterable[Global___LmEvent] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "events", b"events", "token_calls", b"token_calls", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "events", b"events", "token_calls", b"token_calls", "token_ids", b"token_ids", "token_seconds", b"token_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -387,7 +429,10 @@ class LmEvent(_message.Message):
     PULLED_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
+    WORK_SECONDS_FIELD_NUMBER: _builtins.int
     call: _builtins.int
+    work_seconds: _builtins.float
+    """As LmEvents.token_seconds. An event with no kind carries only this."""
     @_builtins.property
     def need(self) -> Global___Need: ...
     @_builtins.property
@@ -410,10 +455,11 @@ class LmEvent(_message.Message):
         pulled: Global___Pulled | None = ...,
         error: Global___CallError | None = ...,
         drafts: Global___Drafts | None = ...,
+        work_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "error", b"error", "handoff", b"handoff", "kind", b"kind", "need", b"need", "pulled", b"pulled", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "drafts", b"drafts", "error", b"error", "handoff", b"handoff", "kind", b"kind", "need", b"need", "pulled", b"pulled", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "drafts", b"drafts", "error", b"error", "handoff", b"handoff", "kind", b"kind", "need", b"need", "pulled", b"pulled", "tokens", b"tokens", "work_seconds", b"work_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["need", "tokens", "handoff", "pulled", "error", "drafts"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -538,9 +584,12 @@ class Tokens(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     TOKEN_ROWS_FIELD_NUMBER: _builtins.int
     PREFILL_SECONDS_FIELD_NUMBER: _builtins.int
+    QUEUE_SECONDS_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     prefill_seconds: _builtins.float
     """With a call's first token: the time of the steps that computed its prompt."""
+    queue_seconds: _builtins.float
+    """Likewise: how long the call waited to be admitted."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___SampledToken]: ...
     @_builtins.property
@@ -559,10 +608,11 @@ class Tokens(_message.Message):
         prompt_logprobs: _abc.Iterable[Global___SampledToken] | None = ...,
         token_rows: _abc.Iterable[_builtins.int] | None = ...,
         prefill_seconds: _builtins.float = ...,
+        queue_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "prefill_seconds", b"prefill_seconds", "prompt_logprobs", b"prompt_logprobs", "token_rows", b"token_rows", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "prefill_seconds", b"prefill_seconds", "prompt_logprobs", b"prompt_logprobs", "queue_seconds", b"queue_seconds", "token_rows", b"token_rows", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -29,6 +29,7 @@ class GatewaySession:
         self._frame = lm_pb2.LmEvents()
         self._token_calls: list[int] = []
         self._token_ids: list[int] = []
+        self._token_seconds: list[float] = []
         self._with_events: set[int] = set()
         self._unsent = asyncio.Event()
         self._writing = asyncio.Lock()
@@ -72,12 +73,15 @@ class GatewaySession:
         if self._draining:
             self._unsent.set()
 
-    def send_token(self, call: int, token: int) -> None:
+    def send_token(self, call: int, token: int, work_seconds: float) -> None:
         if call in self._with_events:  # The gateway reads events after plain tokens.
-            self.event(call).tokens.tokens.add(id=token)
+            event = self.event(call)
+            event.tokens.tokens.add(id=token)
+            event.work_seconds = work_seconds
         else:
             self._token_calls.append(call)
             self._token_ids.append(token)
+            self._token_seconds.append(work_seconds)
             self._unsent.set()
 
     def event(self, call: int) -> lm_pb2.LmEvent:
@@ -100,9 +104,11 @@ class GatewaySession:
             self._frame = lm_pb2.LmEvents()
             frame.token_calls.extend(self._token_calls)
             frame.token_ids.extend(self._token_ids)
+            frame.token_seconds.extend(self._token_seconds)
             self._window -= len(self._token_ids)
             self._token_calls = []
             self._token_ids = []
+            self._token_seconds = []
             self._with_events = set()
             self._unsent.clear()
             if frame.accepted or frame.token_calls or frame.events:

@@ -153,7 +153,7 @@ class LmStream:
                 message.prompt_logprobs.extend(map(token_message, outputs.logprobs))
                 message.token_rows.extend(outputs.token_rows)
         else:
-            self._session.send_token(self._call, token.id)
+            self._session.send_token(self._call, token.id, 0.0)
 
     def _ask_for(self, units: list[Unit]) -> None:
         if new := dict.fromkeys(u.mm_hash for u in units if u.mm_hash not in self._asked):

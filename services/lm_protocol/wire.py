@@ -10,6 +10,7 @@ from triptych.protos.internal import lm_pb2
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.interface.request import MediaItem, SampledToken, Unit
 from triptych.runners.interface.sampling import SamplingParams
+from triptych.services.runtime.fairness import Share
 
 # A replica sends no frame while its gateway has yet to handle this many tokens. So a gateway that
 # falls behind gets several steps in a frame, and catches up by writing several tokens at a time.
@@ -29,6 +30,24 @@ def item_message(item: MediaItem) -> lm_pb2.PromptItem:
 def read_item(item: lm_pb2.PromptItem) -> MediaItem:
     units = tuple(Unit(u.mm_hash, u.start, u.end, u.rows, u.bidirectional) for u in item.units)
     return MediaItem(units, tuple(item.layout))
+
+
+def share_message(share: Share) -> lm_pb2.Share:
+    return lm_pb2.Share(
+        tenant=share.tenant,
+        weight=share.weight,
+        priority=share.priority,
+        request_id=share.request_id,
+    )
+
+
+def read_share(message: lm_pb2.Share) -> Share:
+    return Share(
+        tenant=message.tenant,
+        weight=message.weight or 1.0,
+        priority=message.priority,
+        request_id=message.request_id,
+    )
 
 
 def sampling_params_message(params: SamplingParams) -> lm_pb2.SamplingParams:
