@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1etriptych/protos/v1/admin.proto\x12\x0btriptych.v1\"A\n\x12LoadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\":\n\x0b\x41\x64\x61pterInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\r\n\x05parts\x18\x03 \x03(\t\"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x14\n\x12UnloadAdapterReply\"\x0f\n\rStatusRequest\"\xe5\x01\n\rClusterStatus\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05ready\x18\x02 \x01(\x08\x12,\n\x08replicas\x18\x03 \x03(\x0b\x32\x1a.triptych.v1.ReplicaStatus\x12&\n\x05pools\x18\x04 \x03(\x0b\x32\x17.triptych.v1.PoolStatus\x12\x0c\n\x04tier\x18\x05 \x01(\t\x12(\n\x06models\x18\x06 \x03(\x0b\x32\x18.triptych.v1.ModelStatus\x12(\n\x07\x63hanges\x18\x07 \x03(\x0b\x32\x17.triptych.v1.PoolChange\"\xd3\x01\n\x0bModelStatus\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04tier\x18\x03 \x01(\t\x12\r\n\x05ready\x18\x04 \x01(\x08\x12\x0f\n\x07message\x18\x05 \x01(\t\x12#\n\x03slo\x18\x06 \x01(\x0b\x32\x16.triptych.v1.SloStatus\x12\x18\n\x10\x63ompatibility_id\x18\x07 \x01(\t\x12\x10\n\x08updating\x18\x08 \x01(\x08\x12\x14\n\x0cold_requests\x18\t \x01(\r\x12\x14\n\x0cunits_queued\x18\n \x01(\r\"k\n\tSloStatus\x12\x14\n\x0cttft_seconds\x18\x01 \x01(\x01\x12\x15\n\rtoken_seconds\x18\x02 \x01(\x01\x12\x12\n\nattainment\x18\x03 \x01(\x01\x12\x10\n\x08requests\x18\x04 \x01(\r\x12\x0b\n\x03met\x18\x05 \x01(\r\"f\n\nPoolChange\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12\x0e\n\x06\x62\x65\x66ore\x18\x03 \x01(\r\x12\r\n\x05\x61\x66ter\x18\x04 \x01(\r\x12\r\n\x05\x63\x61use\x18\x05 \x01(\t\x12\x0e\n\x06reason\x18\x06 \x01(\t\"X\n\x0cScaleRequest\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x12\n\x08replicas\x18\x02 \x01(\rH\x00\x12\x0e\n\x04\x61uto\x18\x03 \x01(\x08H\x00\x12\x0e\n\x06source\x18\x04 \x01(\tB\x06\n\x04size\"\x0c\n\nScaleReply\"\x95\x02\n\nPoolStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x0e\n\x06target\x18\x04 \x01(\r\x12\x0f\n\x07minimum\x18\x05 \x01(\r\x12\r\n\x05ready\x18\x06 \x01(\r\x12\x0f\n\x07leaving\x18\x07 \x01(\r\x12\x13\n\x0b\x61utoscaling\x18\x08 \x01(\x08\x12\x0f\n\x07message\x18\t \x01(\t\x12\r\n\x05state\x18\n \x01(\t\x12\x35\n\x07\x63hanges\x18\x0b \x03(\x0b\x32$.triptych.v1.PoolStatus.ChangesEntry\x1a.\n\x0c\x43hangesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\xa5\x03\n\rReplicaStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\r\n\x05state\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x0c\n\x04node\x18\x06 \x01(\t\x12\x0b\n\x03pid\x18\x07 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x08 \x01(\t\x12\x18\n\x10\x63ompatibility_id\x18\t \x01(\t\x12\x0f\n\x07kernels\x18\n \x01(\t\x12\r\n\x05parts\x18\x0b \x03(\t\x12\x36\n\x06gauges\x18\x0c \x03(\x0b\x32&.triptych.v1.ReplicaStatus.GaugesEntry\x12.\n\ttransfers\x18\r \x03(\x0b\x32\x1b.triptych.v1.TransferStatus\x12(\n\x06models\x18\x0e \x03(\x0b\x32\x18.triptych.v1.ModelStatus\x12&\n\x04load\x18\x0f \x01(\x0b\x32\x18.triptych.v1.ReplicaLoad\x1a-\n\x0bGaugesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xab\x01\n\x0bReplicaLoad\x12)\n\x07gateway\x18\x01 \x01(\x0b\x32\x18.triptych.v1.GatewayLoad\x12)\n\x07\x65ncoder\x18\x02 \x01(\x0b\x32\x18.triptych.v1.EncoderLoad\x12\x1f\n\x02lm\x18\x03 \x01(\x0b\x32\x13.triptych.v1.LmLoad\x12%\n\x05store\x18\x04 \x01(\x0b\x32\x16.triptych.v1.StoreLoad\"\x91\x01\n\x0bGatewayLoad\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\x18\n\x10requests_running\x18\x02 \x01(\x05\x12\x14\n\x0cold_requests\x18\x03 \x01(\x05\x12\x16\n\x0e\x62uffered_bytes\x18\x04 \x01(\x03\x12\x15\n\runits_pending\x18\x05 \x01(\x05\x12\x14\n\x0cunits_queued\x18\x06 \x01(\x05\"\xb8\x01\n\x0b\x45ncoderLoad\x12\x15\n\rfiles_pending\x18\x01 \x01(\x05\x12\x12\n\nunit_bytes\x18\x02 \x01(\x03\x12\x15\n\runits_pending\x18\x03 \x01(\x05\x12\x15\n\runits_encoded\x18\x04 \x01(\x03\x12\x14\n\x0cunit_seconds\x18\x05 \x01(\x01\x12\x14\n\x0c\x62usy_seconds\x18\x06 \x01(\x01\x12\x13\n\x0b\x62\x61tch_units\x18\x07 \x01(\x05\x12\x0f\n\x07threads\x18\x08 \x01(\x05\"\xd7\x02\n\x06LmLoad\x12\x18\n\x10requests_running\x18\x01 \x01(\x05\x12\x18\n\x10requests_waiting\x18\x02 \x01(\x05\x12\x19\n\x11requests_decoding\x18\x03 \x01(\x05\x12\x1d\n\x15prefill_tokens_queued\x18\x04 \x01(\x03\x12\x15\n\rtoken_seconds\x18\x05 \x01(\x01\x12\x14\n\x0c\x62usy_seconds\x18\x06 \x01(\x01\x12\x13\n\x0bpreemptions\x18\x07 \x01(\x03\x12\x11\n\tkv_blocks\x18\x08 \x01(\x05\x12\x16\n\x0ekv_blocks_used\x18\t \x01(\x05\x12\x18\n\x10kv_blocks_cached\x18\n \x01(\x05\x12\x11\n\tkv_leases\x18\x0b \x01(\x05\x12\x1c\n\x14\x65ncoder_cache_tokens\x18\x0c \x01(\x05\x12\x16\n\x0e\x63ontext_length\x18\r \x01(\x05\x12\x0f\n\x07threads\x18\x0e \x01(\x05\">\n\tStoreLoad\x12\x0f\n\x07\x65ntries\x18\x01 \x01(\x05\x12\r\n\x05\x62ytes\x18\x02 \x01(\x03\x12\x11\n\tevictions\x18\x03 \x01(\x03\"T\n\x0eTransferStatus\x12\x0f\n\x07payload\x18\x01 \x01(\t\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\r\n\x05\x62ytes\x18\x03 \x01(\x04\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x32\xa5\x02\n\x05\x41\x64min\x12@\n\x06Status\x12\x1a.triptych.v1.StatusRequest\x1a\x1a.triptych.v1.ClusterStatus\x12;\n\x05Scale\x12\x19.triptych.v1.ScaleRequest\x1a\x17.triptych.v1.ScaleReply\x12H\n\x0bLoadAdapter\x12\x1f.triptych.v1.LoadAdapterRequest\x1a\x18.triptych.v1.AdapterInfo\x12S\n\rUnloadAdapter\x12!.triptych.v1.UnloadAdapterRequest\x1a\x1f.triptych.v1.UnloadAdapterReplyB\x1aP\x01Z\x16triptych/v1;triptychv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1etriptych/protos/v1/admin.proto\x12\x0btriptych.v1\"A\n\x12LoadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\":\n\x0b\x41\x64\x61pterInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\r\n\x05parts\x18\x03 \x03(\t\"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x14\n\x12UnloadAdapterReply\"\x0f\n\rStatusRequest\"\xe5\x01\n\rClusterStatus\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05ready\x18\x02 \x01(\x08\x12,\n\x08replicas\x18\x03 \x03(\x0b\x32\x1a.triptych.v1.ReplicaStatus\x12&\n\x05pools\x18\x04 \x03(\x0b\x32\x17.triptych.v1.PoolStatus\x12\x0c\n\x04tier\x18\x05 \x01(\t\x12(\n\x06models\x18\x06 \x03(\x0b\x32\x18.triptych.v1.ModelStatus\x12(\n\x07\x63hanges\x18\x07 \x03(\x0b\x32\x17.triptych.v1.PoolChange\"\xfc\x01\n\x0bModelStatus\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04tier\x18\x03 \x01(\t\x12\r\n\x05ready\x18\x04 \x01(\x08\x12\x0f\n\x07message\x18\x05 \x01(\t\x12#\n\x03slo\x18\x06 \x01(\x0b\x32\x16.triptych.v1.SloStatus\x12\x18\n\x10\x63ompatibility_id\x18\x07 \x01(\t\x12\x10\n\x08updating\x18\x08 \x01(\x08\x12\x14\n\x0cold_requests\x18\t \x01(\r\x12\x14\n\x0cunits_queued\x18\n \x01(\r\x12\'\n\x05usage\x18\x14 \x03(\x0b\x32\x18.triptych.v1.TenantUsage\"\xf1\x02\n\x0bTenantUsage\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x38\n\x08requests\x18\x02 \x03(\x0b\x32&.triptych.v1.TenantUsage.RequestsEntry\x12\x15\n\rprompt_tokens\x18\x03 \x01(\x04\x12\x15\n\rcached_tokens\x18\x04 \x01(\x04\x12\x18\n\x10generated_tokens\x18\x05 \x01(\x04\x12\x13\n\x0bmedia_units\x18\x06 \x01(\x04\x12\x15\n\rencoded_units\x18\x07 \x01(\x04\x12?\n\x0cpool_seconds\x18\x08 \x03(\x0b\x32).triptych.v1.TenantUsage.PoolSecondsEntry\x1a/\n\rRequestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x32\n\x10PoolSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"k\n\tSloStatus\x12\x14\n\x0cttft_seconds\x18\x01 \x01(\x01\x12\x15\n\rtoken_seconds\x18\x02 \x01(\x01\x12\x12\n\nattainment\x18\x03 \x01(\x01\x12\x10\n\x08requests\x18\x04 \x01(\r\x12\x0b\n\x03met\x18\x05 \x01(\r\"f\n\nPoolChange\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12\x0e\n\x06\x62\x65\x66ore\x18\x03 \x01(\r\x12\r\n\x05\x61\x66ter\x18\x04 \x01(\r\x12\r\n\x05\x63\x61use\x18\x05 \x01(\t\x12\x0e\n\x06reason\x18\x06 \x01(\t\"X\n\x0cScaleRequest\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x12\n\x08replicas\x18\x02 \x01(\rH\x00\x12\x0e\n\x04\x61uto\x18\x03 \x01(\x08H\x00\x12\x0e\n\x06source\x18\x04 \x01(\tB\x06\n\x04size\"\x0c\n\nScaleReply\"\x95\x02\n\nPoolStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x0e\n\x06target\x18\x04 \x01(\r\x12\x0f\n\x07minimum\x18\x05 \x01(\r\x12\r\n\x05ready\x18\x06 \x01(\r\x12\x0f\n\x07leaving\x18\x07 \x01(\r\x12\x13\n\x0b\x61utoscaling\x18\x08 \x01(\x08\x12\x0f\n\x07message\x18\t \x01(\t\x12\r\n\x05state\x18\n \x01(\t\x12\x35\n\x07\x63hanges\x18\x0b \x03(\x0b\x32$.triptych.v1.PoolStatus.ChangesEntry\x1a.\n\x0c\x43hangesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\xa5\x03\n\rReplicaStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\r\n\x05state\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x0c\n\x04node\x18\x06 \x01(\t\x12\x0b\n\x03pid\x18\x07 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x08 \x01(\t\x12\x18\n\x10\x63ompatibility_id\x18\t \x01(\t\x12\x0f\n\x07kernels\x18\n \x01(\t\x12\r\n\x05parts\x18\x0b \x03(\t\x12\x36\n\x06gauges\x18\x0c \x03(\x0b\x32&.triptych.v1.ReplicaStatus.GaugesEntry\x12.\n\ttransfers\x18\r \x03(\x0b\x32\x1b.triptych.v1.TransferStatus\x12(\n\x06models\x18\x0e \x03(\x0b\x32\x18.triptych.v1.ModelStatus\x12&\n\x04load\x18\x0f \x01(\x0b\x32\x18.triptych.v1.ReplicaLoad\x1a-\n\x0bGaugesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xab\x01\n\x0bReplicaLoad\x12)\n\x07gateway\x18\x01 \x01(\x0b\x32\x18.triptych.v1.GatewayLoad\x12)\n\x07\x65ncoder\x18\x02 \x01(\x0b\x32\x18.triptych.v1.EncoderLoad\x12\x1f\n\x02lm\x18\x03 \x01(\x0b\x32\x13.triptych.v1.LmLoad\x12%\n\x05store\x18\x04 \x01(\x0b\x32\x16.triptych.v1.StoreLoad\"\x91\x01\n\x0bGatewayLoad\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\x18\n\x10requests_running\x18\x02 \x01(\x05\x12\x14\n\x0cold_requests\x18\x03 \x01(\x05\x12\x16\n\x0e\x62uffered_bytes\x18\x04 \x01(\x03\x12\x15\n\runits_pending\x18\x05 \x01(\x05\x12\x14\n\x0cunits_queued\x18\x06 \x01(\x05\"\xb8\x01\n\x0b\x45ncoderLoad\x12\x15\n\rfiles_pending\x18\x01 \x01(\x05\x12\x12\n\nunit_bytes\x18\x02 \x01(\x03\x12\x15\n\runits_pending\x18\x03 \x01(\x05\x12\x15\n\runits_encoded\x18\x04 \x01(\x03\x12\x14\n\x0cunit_seconds\x18\x05 \x01(\x01\x12\x14\n\x0c\x62usy_seconds\x18\x06 \x01(\x01\x12\x13\n\x0b\x62\x61tch_units\x18\x07 \x01(\x05\x12\x0f\n\x07threads\x18\x08 \x01(\x05\"\xd7\x02\n\x06LmLoad\x12\x18\n\x10requests_running\x18\x01 \x01(\x05\x12\x18\n\x10requests_waiting\x18\x02 \x01(\x05\x12\x19\n\x11requests_decoding\x18\x03 \x01(\x05\x12\x1d\n\x15prefill_tokens_queued\x18\x04 \x01(\x03\x12\x15\n\rtoken_seconds\x18\x05 \x01(\x01\x12\x14\n\x0c\x62usy_seconds\x18\x06 \x01(\x01\x12\x13\n\x0bpreemptions\x18\x07 \x01(\x03\x12\x11\n\tkv_blocks\x18\x08 \x01(\x05\x12\x16\n\x0ekv_blocks_used\x18\t \x01(\x05\x12\x18\n\x10kv_blocks_cached\x18\n \x01(\x05\x12\x11\n\tkv_leases\x18\x0b \x01(\x05\x12\x1c\n\x14\x65ncoder_cache_tokens\x18\x0c \x01(\x05\x12\x16\n\x0e\x63ontext_length\x18\r \x01(\x05\x12\x0f\n\x07threads\x18\x0e \x01(\x05\">\n\tStoreLoad\x12\x0f\n\x07\x65ntries\x18\x01 \x01(\x05\x12\r\n\x05\x62ytes\x18\x02 \x01(\x03\x12\x11\n\tevictions\x18\x03 \x01(\x03\"T\n\x0eTransferStatus\x12\x0f\n\x07payload\x18\x01 \x01(\t\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\r\n\x05\x62ytes\x18\x03 \x01(\x04\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x32\xa5\x02\n\x05\x41\x64min\x12@\n\x06Status\x12\x1a.triptych.v1.StatusRequest\x1a\x1a.triptych.v1.ClusterStatus\x12;\n\x05Scale\x12\x19.triptych.v1.ScaleRequest\x1a\x17.triptych.v1.ScaleReply\x12H\n\x0bLoadAdapter\x12\x1f.triptych.v1.LoadAdapterRequest\x1a\x18.triptych.v1.AdapterInfo\x12S\n\rUnloadAdapter\x12!.triptych.v1.UnloadAdapterRequest\x1a\x1f.triptych.v1.UnloadAdapterReplyB\x1aP\x01Z\x16triptych/v1;triptychv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,6 +32,10 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'triptych.protos.v1.admin_pb
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'P\001Z\026triptych/v1;triptychv1'
+  _globals['_TENANTUSAGE_REQUESTSENTRY']._loaded_options = None
+  _globals['_TENANTUSAGE_REQUESTSENTRY']._serialized_options = b'8\001'
+  _globals['_TENANTUSAGE_POOLSECONDSENTRY']._loaded_options = None
+  _globals['_TENANTUSAGE_POOLSECONDSENTRY']._serialized_options = b'8\001'
   _globals['_POOLSTATUS_CHANGESENTRY']._loaded_options = None
   _globals['_POOLSTATUS_CHANGESENTRY']._serialized_options = b'8\001'
   _globals['_REPLICASTATUS_GAUGESENTRY']._loaded_options = None
@@ -49,35 +53,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CLUSTERSTATUS']._serialized_start=252
   _globals['_CLUSTERSTATUS']._serialized_end=481
   _globals['_MODELSTATUS']._serialized_start=484
-  _globals['_MODELSTATUS']._serialized_end=695
-  _globals['_SLOSTATUS']._serialized_start=697
-  _globals['_SLOSTATUS']._serialized_end=804
-  _globals['_POOLCHANGE']._serialized_start=806
-  _globals['_POOLCHANGE']._serialized_end=908
-  _globals['_SCALEREQUEST']._serialized_start=910
-  _globals['_SCALEREQUEST']._serialized_end=998
-  _globals['_SCALEREPLY']._serialized_start=1000
-  _globals['_SCALEREPLY']._serialized_end=1012
-  _globals['_POOLSTATUS']._serialized_start=1015
-  _globals['_POOLSTATUS']._serialized_end=1292
-  _globals['_POOLSTATUS_CHANGESENTRY']._serialized_start=1246
-  _globals['_POOLSTATUS_CHANGESENTRY']._serialized_end=1292
-  _globals['_REPLICASTATUS']._serialized_start=1295
-  _globals['_REPLICASTATUS']._serialized_end=1716
-  _globals['_REPLICASTATUS_GAUGESENTRY']._serialized_start=1671
-  _globals['_REPLICASTATUS_GAUGESENTRY']._serialized_end=1716
-  _globals['_REPLICALOAD']._serialized_start=1719
-  _globals['_REPLICALOAD']._serialized_end=1890
-  _globals['_GATEWAYLOAD']._serialized_start=1893
-  _globals['_GATEWAYLOAD']._serialized_end=2038
-  _globals['_ENCODERLOAD']._serialized_start=2041
-  _globals['_ENCODERLOAD']._serialized_end=2225
-  _globals['_LMLOAD']._serialized_start=2228
-  _globals['_LMLOAD']._serialized_end=2571
-  _globals['_STORELOAD']._serialized_start=2573
-  _globals['_STORELOAD']._serialized_end=2635
-  _globals['_TRANSFERSTATUS']._serialized_start=2637
-  _globals['_TRANSFERSTATUS']._serialized_end=2721
-  _globals['_ADMIN']._serialized_start=2724
-  _globals['_ADMIN']._serialized_end=3017
+  _globals['_MODELSTATUS']._serialized_end=736
+  _globals['_TENANTUSAGE']._serialized_start=739
+  _globals['_TENANTUSAGE']._serialized_end=1108
+  _globals['_TENANTUSAGE_REQUESTSENTRY']._serialized_start=1009
+  _globals['_TENANTUSAGE_REQUESTSENTRY']._serialized_end=1056
+  _globals['_TENANTUSAGE_POOLSECONDSENTRY']._serialized_start=1058
+  _globals['_TENANTUSAGE_POOLSECONDSENTRY']._serialized_end=1108
+  _globals['_SLOSTATUS']._serialized_start=1110
+  _globals['_SLOSTATUS']._serialized_end=1217
+  _globals['_POOLCHANGE']._serialized_start=1219
+  _globals['_POOLCHANGE']._serialized_end=1321
+  _globals['_SCALEREQUEST']._serialized_start=1323
+  _globals['_SCALEREQUEST']._serialized_end=1411
+  _globals['_SCALEREPLY']._serialized_start=1413
+  _globals['_SCALEREPLY']._serialized_end=1425
+  _globals['_POOLSTATUS']._serialized_start=1428
+  _globals['_POOLSTATUS']._serialized_end=1705
+  _globals['_POOLSTATUS_CHANGESENTRY']._serialized_start=1659
+  _globals['_POOLSTATUS_CHANGESENTRY']._serialized_end=1705
+  _globals['_REPLICASTATUS']._serialized_start=1708
+  _globals['_REPLICASTATUS']._serialized_end=2129
+  _globals['_REPLICASTATUS_GAUGESENTRY']._serialized_start=2084
+  _globals['_REPLICASTATUS_GAUGESENTRY']._serialized_end=2129
+  _globals['_REPLICALOAD']._serialized_start=2132
+  _globals['_REPLICALOAD']._serialized_end=2303
+  _globals['_GATEWAYLOAD']._serialized_start=2306
+  _globals['_GATEWAYLOAD']._serialized_end=2451
+  _globals['_ENCODERLOAD']._serialized_start=2454
+  _globals['_ENCODERLOAD']._serialized_end=2638
+  _globals['_LMLOAD']._serialized_start=2641
+  _globals['_LMLOAD']._serialized_end=2984
+  _globals['_STORELOAD']._serialized_start=2986
+  _globals['_STORELOAD']._serialized_end=3048
+  _globals['_TRANSFERSTATUS']._serialized_start=3050
+  _globals['_TRANSFERSTATUS']._serialized_end=3134
+  _globals['_ADMIN']._serialized_start=3137
+  _globals['_ADMIN']._serialized_end=3430
 # @@protoc_insertion_point(module_scope)

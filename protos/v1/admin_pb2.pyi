@@ -187,6 +187,7 @@ class ModelStatus(_message.Message):
     UPDATING_FIELD_NUMBER: _builtins.int
     OLD_REQUESTS_FIELD_NUMBER: _builtins.int
     UNITS_QUEUED_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     """Its key under `models` in the config; empty for the top level's model."""
     name: _builtins.str
@@ -207,6 +208,10 @@ class ModelStatus(_message.Message):
     def slo(self) -> Global___SloStatus:
         """Unset if the config gives it no SLO."""
 
+    @_builtins.property
+    def usage(self) -> _containers.RepeatedCompositeFieldContainer[Global___TenantUsage]:
+        """In ClusterStatus.models, the sum over the running gateways, each since it started."""
+
     def __init__(
         self,
         *,
@@ -220,14 +225,106 @@ class ModelStatus(_message.Message):
         updating: _builtins.bool = ...,
         old_requests: _builtins.int = ...,
         units_queued: _builtins.int = ...,
+        usage: _abc.Iterable[Global___TenantUsage] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["slo", b"slo"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compatibility_id", b"compatibility_id", "key", b"key", "message", b"message", "name", b"name", "old_requests", b"old_requests", "ready", b"ready", "slo", b"slo", "tier", b"tier", "units_queued", b"units_queued", "updating", b"updating"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compatibility_id", b"compatibility_id", "key", b"key", "message", b"message", "name", b"name", "old_requests", b"old_requests", "ready", b"ready", "slo", b"slo", "tier", b"tier", "units_queued", b"units_queued", "updating", b"updating", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelStatus: _TypeAlias = ModelStatus  # noqa: Y015
+
+@_typing.final
+class TenantUsage(_message.Message):
+    """What one tenant's ended requests have used of a model, whatever their outcomes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class RequestsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class PoolSecondsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
+    MEDIA_UNITS_FIELD_NUMBER: _builtins.int
+    ENCODED_UNITS_FIELD_NUMBER: _builtins.int
+    POOL_SECONDS_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    """Its name. It is empty on a server without keys."""
+    prompt_tokens: _builtins.int
+    """Cached ones included."""
+    cached_tokens: _builtins.int
+    generated_tokens: _builtins.int
+    media_units: _builtins.int
+    encoded_units: _builtins.int
+    """The units that were in no cache."""
+    @_builtins.property
+    def requests(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By outcome: "ok", "cancelled" or an error's code."""
+
+    @_builtins.property
+    def pool_seconds(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """By pool: the requests' shares of the time that its replicas worked."""
+
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        requests: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        prompt_tokens: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
+        generated_tokens: _builtins.int = ...,
+        media_units: _builtins.int = ...,
+        encoded_units: _builtins.int = ...,
+        pool_seconds: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "encoded_units", b"encoded_units", "generated_tokens", b"generated_tokens", "media_units", b"media_units", "pool_seconds", b"pool_seconds", "prompt_tokens", b"prompt_tokens", "requests", b"requests", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TenantUsage: _TypeAlias = TenantUsage  # noqa: Y015
 
 @_typing.final
 class SloStatus(_message.Message):
