@@ -8,7 +8,7 @@ from typing import Any
 from triptych.services.config.settings import Settings
 
 SCHEMA = Path(__file__).with_name("triptych") / "values.schema.json"
-OWN_VALUES = ("model", "cluster_tls")  # The chart has `model` and `clusterTls` for these.
+OWN_VALUES = ("model", "cluster_tls", "tenants")  # The chart has values of its own for these.
 LEFT_OUT = ("$defs", "default", "description", "required", "title")
 
 

@@ -25,21 +25,35 @@ _sym_db = _symbol_database.Default()
 from triptych.protos.v1 import admin_pb2 as triptych_dot_protos_dot_v1_dot_admin__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&triptych/protos/internal/replica.proto\x12\x14triptych.internal.v1\x1a\x1etriptych/protos/v1/admin.proto\"\x11\n\x0f\x44\x65scribeRequest\"/\n\x11PutAdapterRequest\x12\x0c\n\x04part\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x11\n\x0fPutAdapterReply2X\n\x07Replica\x12M\n\x08\x44\x65scribe\x12%.triptych.internal.v1.DescribeRequest\x1a\x1a.triptych.v1.ReplicaStatus2a\n\x08\x41\x64\x61pters\x12U\n\x03Put\x12\'.triptych.internal.v1.PutAdapterRequest\x1a%.triptych.internal.v1.PutAdapterReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&triptych/protos/internal/replica.proto\x12\x14triptych.internal.v1\x1a\x1etriptych/protos/v1/admin.proto\"\x11\n\x0f\x44\x65scribeRequest\"\x9f\x02\n\rQuotaSpending\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x17\n\x0freserved_tokens\x18\x02 \x01(\x04\x12\x43\n\x08requests\x18\x03 \x03(\x0b\x32\x31.triptych.internal.v1.QuotaSpending.RequestsEntry\x12?\n\x06tokens\x18\x04 \x03(\x0b\x32/.triptych.internal.v1.QuotaSpending.TokensEntry\x1a/\n\rRequestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a-\n\x0bTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xdf\x01\n\x10SyncQuotaRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\ngateway_id\x18\x02 \x01(\t\x12\x35\n\x08spending\x18\x03 \x01(\x0b\x32#.triptych.internal.v1.QuotaSpending\x12\x0e\n\x06wanted\x18\x04 \x01(\r\x12\x13\n\x0btokens_each\x18\x05 \x01(\x04\x12\x13\n\x0bmax_running\x18\x06 \x01(\x04\x12\x1b\n\x13requests_per_minute\x18\x07 \x01(\x04\x12\x19\n\x11tokens_per_minute\x18\x08 \x01(\x04\"V\n\x0eSyncQuotaReply\x12\x0f\n\x07granted\x18\x01 \x01(\r\x12\x33\n\x06others\x18\x02 \x01(\x0b\x32#.triptych.internal.v1.QuotaSpending\"/\n\x11PutAdapterRequest\x12\x0c\n\x04part\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x11\n\x0fPutAdapterReply2\xb3\x01\n\x07Replica\x12M\n\x08\x44\x65scribe\x12%.triptych.internal.v1.DescribeRequest\x1a\x1a.triptych.v1.ReplicaStatus\x12Y\n\tSyncQuota\x12&.triptych.internal.v1.SyncQuotaRequest\x1a$.triptych.internal.v1.SyncQuotaReply2a\n\x08\x41\x64\x61pters\x12U\n\x03Put\x12\'.triptych.internal.v1.PutAdapterRequest\x1a%.triptych.internal.v1.PutAdapterReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'triptych.protos.internal.replica_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_QUOTASPENDING_REQUESTSENTRY']._loaded_options = None
+  _globals['_QUOTASPENDING_REQUESTSENTRY']._serialized_options = b'8\001'
+  _globals['_QUOTASPENDING_TOKENSENTRY']._loaded_options = None
+  _globals['_QUOTASPENDING_TOKENSENTRY']._serialized_options = b'8\001'
   _globals['_DESCRIBEREQUEST']._serialized_start=96
   _globals['_DESCRIBEREQUEST']._serialized_end=113
-  _globals['_PUTADAPTERREQUEST']._serialized_start=115
-  _globals['_PUTADAPTERREQUEST']._serialized_end=162
-  _globals['_PUTADAPTERREPLY']._serialized_start=164
-  _globals['_PUTADAPTERREPLY']._serialized_end=181
-  _globals['_REPLICA']._serialized_start=183
-  _globals['_REPLICA']._serialized_end=271
-  _globals['_ADAPTERS']._serialized_start=273
-  _globals['_ADAPTERS']._serialized_end=370
+  _globals['_QUOTASPENDING']._serialized_start=116
+  _globals['_QUOTASPENDING']._serialized_end=403
+  _globals['_QUOTASPENDING_REQUESTSENTRY']._serialized_start=309
+  _globals['_QUOTASPENDING_REQUESTSENTRY']._serialized_end=356
+  _globals['_QUOTASPENDING_TOKENSENTRY']._serialized_start=358
+  _globals['_QUOTASPENDING_TOKENSENTRY']._serialized_end=403
+  _globals['_SYNCQUOTAREQUEST']._serialized_start=406
+  _globals['_SYNCQUOTAREQUEST']._serialized_end=629
+  _globals['_SYNCQUOTAREPLY']._serialized_start=631
+  _globals['_SYNCQUOTAREPLY']._serialized_end=717
+  _globals['_PUTADAPTERREQUEST']._serialized_start=719
+  _globals['_PUTADAPTERREQUEST']._serialized_end=766
+  _globals['_PUTADAPTERREPLY']._serialized_start=768
+  _globals['_PUTADAPTERREPLY']._serialized_end=785
+  _globals['_REPLICA']._serialized_start=788
+  _globals['_REPLICA']._serialized_end=967
+  _globals['_ADAPTERS']._serialized_start=969
+  _globals['_ADAPTERS']._serialized_end=1066
 # @@protoc_insertion_point(module_scope)

@@ -3,8 +3,10 @@
 isort:skip_file
 Internal, like all of triptych.internal.v1: the compatibility id keeps protocol versions apart."""
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -30,6 +32,151 @@ class DescribeRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DescribeRequest: _TypeAlias = DescribeRequest  # noqa: Y015
+
+@_typing.final
+class QuotaSpending(_message.Message):
+    """What counts against a tenant's limits."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class RequestsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class TokensEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    RUNNING_FIELD_NUMBER: _builtins.int
+    RESERVED_TOKENS_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    running: _builtins.int
+    reserved_tokens: _builtins.int
+    """The tokens that the running requests are still expected to use."""
+    @_builtins.property
+    def requests(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """Each amount is keyed by the seconds for which it still counts."""
+
+    @_builtins.property
+    def tokens(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        running: _builtins.int = ...,
+        reserved_tokens: _builtins.int = ...,
+        requests: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        tokens: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["requests", b"requests", "reserved_tokens", b"reserved_tokens", "running", b"running", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___QuotaSpending: _TypeAlias = QuotaSpending  # noqa: Y015
+
+@_typing.final
+class SyncQuotaRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    GATEWAY_ID_FIELD_NUMBER: _builtins.int
+    SPENDING_FIELD_NUMBER: _builtins.int
+    WANTED_FIELD_NUMBER: _builtins.int
+    TOKENS_EACH_FIELD_NUMBER: _builtins.int
+    MAX_RUNNING_FIELD_NUMBER: _builtins.int
+    REQUESTS_PER_MINUTE_FIELD_NUMBER: _builtins.int
+    TOKENS_PER_MINUTE_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    gateway_id: _builtins.str
+    wanted: _builtins.int
+    """The requests that wait for a place, and the tokens to reserve for each."""
+    tokens_each: _builtins.int
+    max_running: _builtins.int
+    """The tenant's limits. 0 is none."""
+    requests_per_minute: _builtins.int
+    tokens_per_minute: _builtins.int
+    @_builtins.property
+    def spending(self) -> Global___QuotaSpending:
+        """All of this gateway's. It replaces the last report, so a call may be lost or repeated."""
+
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        gateway_id: _builtins.str = ...,
+        spending: Global___QuotaSpending | None = ...,
+        wanted: _builtins.int = ...,
+        tokens_each: _builtins.int = ...,
+        max_running: _builtins.int = ...,
+        requests_per_minute: _builtins.int = ...,
+        tokens_per_minute: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["spending", b"spending"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gateway_id", b"gateway_id", "max_running", b"max_running", "requests_per_minute", b"requests_per_minute", "spending", b"spending", "tenant", b"tenant", "tokens_each", b"tokens_each", "tokens_per_minute", b"tokens_per_minute", "wanted", b"wanted"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SyncQuotaRequest: _TypeAlias = SyncQuotaRequest  # noqa: Y015
+
+@_typing.final
+class SyncQuotaReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GRANTED_FIELD_NUMBER: _builtins.int
+    OTHERS_FIELD_NUMBER: _builtins.int
+    granted: _builtins.int
+    @_builtins.property
+    def others(self) -> Global___QuotaSpending:
+        """The sum over all other gateways."""
+
+    def __init__(
+        self,
+        *,
+        granted: _builtins.int = ...,
+        others: Global___QuotaSpending | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["others", b"others"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["granted", b"granted", "others", b"others"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SyncQuotaReply: _TypeAlias = SyncQuotaReply  # noqa: Y015
 
 @_typing.final
 class PutAdapterRequest(_message.Message):

@@ -41,6 +41,11 @@ class ReplicaStub:
                 request_serializer=triptych_dot_protos_dot_internal_dot_replica__pb2.DescribeRequest.SerializeToString,
                 response_deserializer=triptych_dot_protos_dot_v1_dot_admin__pb2.ReplicaStatus.FromString,
                 _registered_method=True)
+        self.SyncQuota = channel.unary_unary(
+                '/triptych.internal.v1.Replica/SyncQuota',
+                request_serializer=triptych_dot_protos_dot_internal_dot_replica__pb2.SyncQuotaRequest.SerializeToString,
+                response_deserializer=triptych_dot_protos_dot_internal_dot_replica__pb2.SyncQuotaReply.FromString,
+                _registered_method=True)
 
 
 class ReplicaServicer:
@@ -53,6 +58,14 @@ class ReplicaServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SyncQuota(self, request, context):
+        """Notes what a tenant has spent at one gateway, and grants its new requests. All gateways call
+        the same replica, so that no two are granted the same place.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ReplicaServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +73,11 @@ def add_ReplicaServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=triptych_dot_protos_dot_internal_dot_replica__pb2.DescribeRequest.FromString,
                     response_serializer=triptych_dot_protos_dot_v1_dot_admin__pb2.ReplicaStatus.SerializeToString,
+            ),
+            'SyncQuota': grpc.unary_unary_rpc_method_handler(
+                    servicer.SyncQuota,
+                    request_deserializer=triptych_dot_protos_dot_internal_dot_replica__pb2.SyncQuotaRequest.FromString,
+                    response_serializer=triptych_dot_protos_dot_internal_dot_replica__pb2.SyncQuotaReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +108,33 @@ class Replica:
             '/triptych.internal.v1.Replica/Describe',
             triptych_dot_protos_dot_internal_dot_replica__pb2.DescribeRequest.SerializeToString,
             triptych_dot_protos_dot_v1_dot_admin__pb2.ReplicaStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SyncQuota(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.internal.v1.Replica/SyncQuota',
+            triptych_dot_protos_dot_internal_dot_replica__pb2.SyncQuotaRequest.SerializeToString,
+            triptych_dot_protos_dot_internal_dot_replica__pb2.SyncQuotaReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,6 +35,10 @@ class ReplicaStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ReplicaAsyncStub: ...
     Describe: _grpc.UnaryUnaryMultiCallable[_replica_pb2.DescribeRequest, _admin_pb2.ReplicaStatus]
+    SyncQuota: _grpc.UnaryUnaryMultiCallable[_replica_pb2.SyncQuotaRequest, _replica_pb2.SyncQuotaReply]
+    """Notes what a tenant has spent at one gateway, and grants its new requests. All gateways call
+    the same replica, so that no two are granted the same place.
+    """
 
 @_typing.type_check_only
 class ReplicaAsyncStub(ReplicaStub):
@@ -42,6 +46,10 @@ class ReplicaAsyncStub(ReplicaStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_replica_pb2.DescribeRequest, _admin_pb2.ReplicaStatus]  # type: ignore[assignment]
+    SyncQuota: _aio.UnaryUnaryMultiCallable[_replica_pb2.SyncQuotaRequest, _replica_pb2.SyncQuotaReply]  # type: ignore[assignment]
+    """Notes what a tenant has spent at one gateway, and grants its new requests. All gateways call
+    the same replica, so that no two are granted the same place.
+    """
 
 class ReplicaServicer(metaclass=_abc_1.ABCMeta):
     """Served by every replica. Gateways poll it for state and load."""
@@ -52,6 +60,16 @@ class ReplicaServicer(metaclass=_abc_1.ABCMeta):
         request: _replica_pb2.DescribeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.ReplicaStatus, _abc.Awaitable[_admin_pb2.ReplicaStatus]]: ...
+
+    @_abc_1.abstractmethod
+    def SyncQuota(
+        self,
+        request: _replica_pb2.SyncQuotaRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_replica_pb2.SyncQuotaReply, _abc.Awaitable[_replica_pb2.SyncQuotaReply]]:
+        """Notes what a tenant has spent at one gateway, and grants its new requests. All gateways call
+        the same replica, so that no two are granted the same place.
+        """
 
 def add_ReplicaServicer_to_server(servicer: ReplicaServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 

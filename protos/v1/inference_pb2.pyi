@@ -1926,6 +1926,10 @@ class ErrorDetail(_message.Message):
         """DEADLINE_EXCEEDED: the request, or its client, took longer than the server allows."""
         REASON_MEDIA_NOT_FOUND: ErrorDetail._Reason.ValueType  # 12
         """NOT_FOUND: the embeddings of some handles are gone. Send their files instead."""
+        REASON_RATE_LIMIT_EXCEEDED: ErrorDetail._Reason.ValueType  # 13
+        """RESOURCE_EXHAUSTED: the caller's tenant is at one of its limits. The trailer "retry-after"
+        has the seconds to wait.
+        """
 
     class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
     REASON_UNSPECIFIED: ErrorDetail.Reason.ValueType  # 0
@@ -1953,6 +1957,10 @@ class ErrorDetail(_message.Message):
     """DEADLINE_EXCEEDED: the request, or its client, took longer than the server allows."""
     REASON_MEDIA_NOT_FOUND: ErrorDetail.Reason.ValueType  # 12
     """NOT_FOUND: the embeddings of some handles are gone. Send their files instead."""
+    REASON_RATE_LIMIT_EXCEEDED: ErrorDetail.Reason.ValueType  # 13
+    """RESOURCE_EXHAUSTED: the caller's tenant is at one of its limits. The trailer "retry-after"
+    has the seconds to wait.
+    """
 
     REASON_FIELD_NUMBER: _builtins.int
     FIELD_FIELD_NUMBER: _builtins.int

@@ -38,7 +38,8 @@ class AuthenticationError(TriptychError):
 
 
 class OverloadedError(TriptychError):
-    """The gateway is full. The request may be sent again after `retry_after`."""
+    """The gateway is full, or the caller's tenant is at a limit. The request may be sent again
+    after `retry_after`."""
 
     retry_after: float = 1.0  # In seconds.
 
@@ -52,7 +53,11 @@ class DeadlineError(TriptychError):
 
 
 _REASONS = ErrorDetail.DESCRIPTOR.enum_types_by_name["Reason"].values_by_number
-_BY_CODE = {"overloaded": OverloadedError, "media_not_found": MediaNotFoundError}
+_BY_CODE = {
+    "overloaded": OverloadedError,
+    "rate_limit_exceeded": OverloadedError,
+    "media_not_found": MediaNotFoundError,
+}
 _BY_GRPC_STATUS = {
     grpc.StatusCode.INVALID_ARGUMENT: InvalidRequestError,
     grpc.StatusCode.NOT_FOUND: InvalidRequestError,

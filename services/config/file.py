@@ -50,16 +50,27 @@ def _resolve_paths(folder: Path, fields: Any) -> Any:
     if not isinstance(fields, dict):
         return fields
     resolved = dict(fields)
-    if isinstance(source := fields.get("model"), str):
-        resolved["model"] = _resolve_paths(folder, source)
+    if isinstance(fields.get("model"), str):
+        resolved["model"] = _resolve_paths(folder, fields["model"])
     for key in ("models", "adapters"):
-        if isinstance(entries := fields.get(key), dict):
+        entries = fields.get(key)
+        if isinstance(entries, dict):
             resolved[key] = {name: _resolve_paths(folder, each) for name, each in entries.items()}
-    if isinstance(tls := fields.get("cluster_tls"), dict):
-        for name, file in tls.items():
-            if isinstance(file, str) and file.startswith("."):
-                tls[name] = str(folder / file)
+    _place_files(folder, fields.get("cluster_tls"), ("ca", "cert", "key"))
+    if isinstance(fields.get("tenants"), dict):
+        for tenant in fields["tenants"].values():
+            _place_files(folder, tenant, ("keys_file",))
     return resolved
+
+
+def _place_files(folder: Path, section: Any, keys: tuple[str, ...]) -> None:
+    """Puts the folder before a section's paths that start with a dot. It follows no link."""
+    if not isinstance(section, dict):
+        return
+    for key in keys:
+        file = section.get(key)
+        if isinstance(file, str) and file.startswith("."):
+            section[key] = str(folder.absolute() / file)
 
 
 def _index_lines(node: yaml.Node | None, key_path: KeyPath, lines: dict[KeyPath, int]) -> None:

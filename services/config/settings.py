@@ -16,6 +16,7 @@ from triptych.services.config.topology import LM_ROLES, MAX_REPLICAS, Role
 LOOPBACK = "127.0.0.1"
 GRPC_PORT = 50051
 HTTP_PORT = 8000
+KEY_TENANT_PREFIX = "key-"  # Starts the name of the tenant that a key of TRIPTYCH_API_KEY has.
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 
@@ -129,15 +130,36 @@ def _absolute(path: str) -> str:
     return str(Path(path).absolute())
 
 
-PemFile = Annotated[str, Field(pattern=r"^[^\x00]+$"), AfterValidator(_absolute)]
+NodeFile = Annotated[str, Field(pattern=r"^[^\x00]+$"), AfterValidator(_absolute)]
 
 
 class ClusterTls(Section):
     """The files for mutual TLS between services. Every node has them at these paths."""
 
-    ca: PemFile
-    cert: PemFile
-    key: PemFile
+    ca: NodeFile
+    cert: NodeFile
+    key: NodeFile
+
+
+Quota = Annotated[int | None, Field(ge=1, le=10**12)]
+
+
+class TenantLimits(Section):
+    """The most that a tenant may use, over all gateways and models. None is no limit."""
+
+    requests: Quota = None  # At once.
+    requests_per_minute: Quota = None
+    tokens_per_minute: Quota = None  # Of prompts and answers.
+
+
+class TenantSettings(Section):
+    """A team that shares the cluster. Its keys are in a file on each gateway's node."""
+
+    keys_file: NodeFile
+    weight: Annotated[float, Field(ge=0.001, le=1000)] = 1
+    models: list[str] | None = None  # By their keys or names. None means all.
+    best_priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0
+    limits: TenantLimits = TenantLimits()
 
 
 class ModelSettings(Section):
@@ -212,7 +234,8 @@ class ClusterSettings(Section):
     media_folder: Annotated[str | None, CLUSTER_GATEWAY] = None
     tls: Annotated[Tls | None, CLUSTER_GATEWAY] = None
     cluster_tls: Annotated[ClusterTls | None, CLUSTER_ALL] = None
-    # None means true if there are several API keys.
+    tenants: Annotated[dict[str, TenantSettings], CLUSTER_GATEWAY] = Field(default_factory=dict)
+    # For the keys of TRIPTYCH_API_KEY. None means true if there are several.
     cache_per_key: Annotated[bool | None, CLUSTER_GATEWAY] = None
     limits: Limits = Limits()  # These limits apply to a call until it has named its model.
 

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from triptych.runners.interface.errors import SetupError
 from triptych.services.config.declaration import Scope
 from triptych.services.config.schema import VERSION, ClusterConfig, ModelConfig
-from triptych.services.config.settings import ModelSettings
+from triptych.services.config.settings import KEY_TENANT_PREFIX, ModelSettings
 from triptych.services.config.spelling import WrittenConfig, WrittenModel
 from triptych.services.config.topology import AUTO, LM_ROLES, Device, Pool, PoolId, Role
 
@@ -19,7 +19,7 @@ KeyPath = tuple[object, ...]
 
 NO_GENERATOR = "no pool generates; add an lm pool, or prefill and decode"
 
-NAME = re.compile(r"[a-z]([a-z0-9-]{0,28}[a-z0-9])?")  # Of a pool, and a model's key.
+NAME = re.compile(r"[a-z]([a-z0-9-]{0,28}[a-z0-9])?")  # Of a pool, a tenant, a model's key.
 
 
 class ConfigError(SetupError):
@@ -48,7 +48,8 @@ def parse_config(fields: object) -> ClusterConfig:
     """Checks all that can be checked without the models. Raises ConfigError."""
     if not isinstance(fields, dict):
         raise ConfigError((), "a config is a mapping of keys to values")
-    if (version := fields.get("version", VERSION)) != VERSION:
+    version = fields.get("version", VERSION)
+    if version != VERSION:
         cause = f"this release reads version {VERSION}, not {version!r:.40}"
         raise ConfigError(("version",), cause)
     try:
@@ -77,6 +78,8 @@ def _explain(error: Any) -> ConfigError:
         hint = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(keys)}"
         return ConfigError(key_path, f"unknown key; {hint}")
     cause = re.sub(r"^(Input|String|Value error,) | or instance of \w+", "", error["msg"])
+    if key_path[:1] == ("tenants",):  # The value may be an API key in the wrong place.
+        return ConfigError(key_path, cause)
     return ConfigError(key_path, f"{cause}, not {error['input']!r:.80}")
 
 
@@ -142,6 +145,27 @@ def _check_cluster(config: ClusterConfig) -> None:
             raise ConfigError(("pools", pool_id.name), "a store is used only with ec: store://")
     if config.cluster_tls:
         _check_encrypted(config)
+    _check_tenants(config)
+
+
+def _check_tenants(config: ClusterConfig) -> None:
+    served = {name for model in config.models for name in (model.key, *_served_names(model))}
+    served.discard("")
+    owners: dict[str, str] = {}  # By the path of a keys file.
+    for name, tenant in config.tenants.items():
+        if not NAME.fullmatch(name):
+            cause = "a tenant's name is up to 30 small letters, digits and hyphens"
+            raise ConfigError(("tenants", name), cause)
+        if name.startswith(KEY_TENANT_PREFIX):
+            cause = f"names that start with {KEY_TENANT_PREFIX} are kept for TRIPTYCH_API_KEY"
+            raise ConfigError(("tenants", name), cause)
+        owner = owners.setdefault(tenant.keys_file, name)
+        if owner != name:
+            raise ConfigError(("tenants", name, "keys_file"), f"{owner} has this file too")
+        for model in tenant.models or ():
+            if model not in served:
+                cause = f"no model has the key or name {model!r}; use {', '.join(sorted(served))}"
+                raise ConfigError(("tenants", name, "models"), cause)
 
 
 def check_pool_keys(pools: dict[PoolId, Pool]) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import secrets
 import time
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from triptych.services.config.settings import Settings
 from triptych.services.gateway.catalog.catalog import ModelCatalog
 from triptych.services.gateway.catalog.slot import ModelSlot
 from triptych.services.gateway.catalog.version import ModelVersion
+from triptych.services.gateway.catalog.view import ModelView
 from triptych.services.gateway.observability.attainment import judge
 from triptych.services.gateway.observability.request_log import RequestLog
 from triptych.services.gateway.observability.timeline import Timeline
@@ -20,9 +22,10 @@ from triptych.services.gateway.request import errors
 from triptych.services.gateway.request.admission import AdmissionControl, AdmissionTicket
 from triptych.services.gateway.request.result import RequestResult
 from triptych.services.gateway.tasks.registry import Request, Result, TaskEntry
+from triptych.services.gateway.tenants.registry import TenantRegistry
+from triptych.services.gateway.tenants.tenant import Tenant
 from triptych.services.runtime.fairness import Share
 from triptych.services.runtime.identity import MmHasher, cache_salt
-from triptych.services.runtime.keys import Keys
 
 # A request that arrives this soon into a drain was sent before its client could know.
 LATE_ARRIVAL_SECONDS = 1.0
@@ -33,8 +36,8 @@ MAX_SALT_LENGTH = 256
 class Call:
     """An admitted call, which runs one task whichever protocol it came by."""
 
-    models: ModelCatalog
-    tenant: str
+    models: ModelView  # Those that its tenant may use.
+    tenant: Tenant
     timeline: Timeline
     slot: ModelSlot | None  # The model that the call counts against, once that is known.
     result: RequestResult = field(default_factory=RequestResult)
@@ -54,18 +57,28 @@ class Call:
         self.result.choices = task.choices(request)
         self.slot.recent.add(self.timeline.arrived, self.result)
         self.ticket.move_to(self.slot.admission)
-        self.ticket.start(request.priority, self.result.choices)
-        salt = cache_salt(self.tenant, request.cache_salt)
+        share = self._share(request.priority)
+        self.ticket.start(share.priority, self.result.choices)
+        salt = cache_salt(self.tenant.cache_scope, request.cache_salt)
         ctx = RequestContext(
             ticket=self.ticket,
             timeline=self.timeline,
             result=self.result,
             held=self.held,
-            share=Share(priority=request.priority, request_id=self.timeline.request_id),
+            share=share,
             adapter=adapter,
             mm_hasher=MmHasher(self.version.identity, salt, adapter.digest_of("encoder")),
         )
         return await task.run(handler, request, ctx)
+
+    def _share(self, priority: int) -> Share:
+        return Share(
+            tenant=self.tenant.name,
+            weight=self.tenant.weight,
+            priority=max(priority, self.tenant.best_priority),
+            # Queues tell requests apart by this, and callers may repeat their own request ids.
+            request_id=secrets.token_hex(8),
+        )
 
 
 class Calls:
@@ -77,8 +90,8 @@ class Calls:
         self.settings = settings
         self.models = models
         self._log = log
-        self._gateway_id = gateway_id
-        self.keys = Keys.from_environment()
+        self.gateway_id = gateway_id
+        self.tenants = TenantRegistry(settings)
         # Among several models, a call counts here until its body has said which one it is for.
         # Its limits are the gateway's own, and may change while the gateway runs.
         self.intake = AdmissionControl(settings.limits)
@@ -87,7 +100,10 @@ class Calls:
 
     @contextlib.asynccontextmanager
     async def begin(
-        self, headers: Mapping[str, str], disconnect: tuple[type[Exception], ...] = ()
+        self,
+        headers: Mapping[str, str],
+        disconnect: tuple[type[Exception], ...] = (),
+        timeline: Timeline | None = None,
     ) -> AsyncIterator[Call]:
         """Admits a call. It is `ok` if the block ends normally, and is recorded however it ends.
 
@@ -96,11 +112,13 @@ class Calls:
         through, as a task's cancellation does, and both count as `cancelled`. Any other exception
         that is not a RequestError is logged and becomes the error `internal`.
         """
+        tenant = self.tenants.identify(headers.get("authorization", ""))
+        models = self.models.view(tenant.models)
         call = Call(
-            models=self.models,
-            tenant=self.keys.tenant(headers.get("authorization", ""), self.settings.cache_per_key),
-            timeline=Timeline(self._gateway_id),
-            slot=self.models.first if len(self.models.slots) == 1 else None,
+            models=models,
+            tenant=tenant,
+            timeline=timeline or Timeline(self.gateway_id),
+            slot=models.first if len(models.slots) == 1 else None,
         )
         deadline = asyncio.timeout(self.settings.limits.request_seconds)
         self._open_calls += 1

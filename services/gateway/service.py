@@ -44,6 +44,7 @@ class GatewayService(Service):
         socket = listen(self._settings.host, self._settings.http_port, shared=self._shares_ports)
         self.http_port: int = socket.getsockname()[1]
         self._http.start(socket)
+        self._following_keys = asyncio.create_task(self.gateway.calls.tenants.follow_key_files())
         for version in self.gateway.models.current().values():
             version.start()
         return [INFERENCE.full_name, ADMIN.full_name]
@@ -73,6 +74,7 @@ class GatewayService(Service):
         return self.gateway.calls.busy()
 
     async def close(self) -> None:
+        self._following_keys.cancel()
         await self._http.close()
         for slot in self.gateway.models.all_slots():
             await slot.close()

@@ -41,6 +41,8 @@ class MmHasher:
         return blake3(identity.encode() + digest).digest()
 
 
-def cache_salt(tenant: str, salt: str) -> bytes:
-    """Requests share cached work only if this is equal. Empty with no tenant and no salt."""
-    return blake3(f"{len(tenant)} {tenant}{salt}".encode()).digest() if tenant or salt else b""
+def cache_salt(scope: str, salt: str) -> bytes:
+    """Requests share cached work only if this is equal. `scope` is their tenant's cache scope."""
+    if not scope and not salt:
+        return b""
+    return blake3(f"{len(scope)} {scope}{salt}".encode()).digest()

@@ -20,9 +20,12 @@ OFFER = "offered-model-1"  # The digest of the code that alone can read the pick
 
 
 def write_config(config: ClusterConfig) -> bytes:
-    """Stores a config of one model as JSON: all settings, and the model's pools by their ids."""
+    """Stores a config of one model as JSON: its settings, and the model's pools by their ids.
+
+    Tenants are left out. No worker reads them, and they may name other models.
+    """
     [model] = config.models
-    fields = config.model_settings(model).model_dump(mode="json")
+    fields = config.model_settings(model).model_dump(mode="json", exclude={"tenants"})
     fields["pools"] = {str(id_): pool.model_dump(mode="json") for id_, pool in model.pools.items()}
     return json.dumps(fields).encode()
 

@@ -1,12 +1,11 @@
 """Why a request fails, and how each protocol says so."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import grpc
 
 from triptych.protos.v1.inference_pb2 import ErrorDetail
-from triptych.services.runtime.keys import Keys
 from triptych.services.runtime.logs import fields
 
 log = logging.getLogger(__name__)
@@ -23,6 +22,7 @@ _CODES = {
     ErrorDetail.REASON_INVALID_API_KEY: (grpc.StatusCode.UNAUTHENTICATED, 401),
     ErrorDetail.REASON_FORBIDDEN: (grpc.StatusCode.PERMISSION_DENIED, 403),
     ErrorDetail.REASON_OVERLOADED: (grpc.StatusCode.RESOURCE_EXHAUSTED, 429),
+    ErrorDetail.REASON_RATE_LIMIT_EXCEEDED: (grpc.StatusCode.RESOURCE_EXHAUSTED, 429),
     ErrorDetail.REASON_TIMEOUT: (grpc.StatusCode.DEADLINE_EXCEEDED, 408),
 }
 _HEADERS = {
@@ -44,6 +44,7 @@ class RequestError(Exception):
         draining: bool = False,
         prompt_tokens: int = 0,
         context_length: int = 0,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(_as_utf8(f"{field}: {cause}" if field else cause))
         self.reason = reason
@@ -53,7 +54,7 @@ class RequestError(Exception):
         self.prompt_tokens = prompt_tokens
         self.context_length = context_length
         self.grpc_code, self.http_status = _CODES[reason]
-        self.headers = _HEADERS.get(reason, {})
+        self.headers = headers or _HEADERS.get(reason, {})
         self.code = ErrorDetail.Reason.Name(reason).removeprefix("REASON_").lower()
 
 
@@ -109,6 +110,10 @@ def overloaded(cause: str) -> RequestError:
     return RequestError(ErrorDetail.REASON_OVERLOADED, f"the server is full: {cause}")
 
 
+def rate_limited(cause: str, headers: Mapping[str, str]) -> RequestError:
+    return RequestError(ErrorDetail.REASON_RATE_LIMIT_EXCEEDED, cause, headers=headers)
+
+
 def too_slow(seconds: float) -> RequestError:
     cause = f"the client took over {seconds:g} s to send or to read (limits.client_seconds)"
     return RequestError(ErrorDetail.REASON_TIMEOUT, cause)
@@ -139,6 +144,5 @@ def unexpected(error: BaseException, request_id: str) -> RequestError:
     return internal(f"the gateway failed; its log has request {request_id}")
 
 
-def check_key(keys: Keys, authorization: str, admin: bool) -> None:
-    if cause := keys.rejection_reason(authorization, admin):
-        raise RequestError(ErrorDetail.REASON_INVALID_API_KEY, cause)
+def bad_key(cause: str) -> RequestError:
+    return RequestError(ErrorDetail.REASON_INVALID_API_KEY, cause)

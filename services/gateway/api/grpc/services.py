@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import grpc
 from google.protobuf.message import Message
@@ -17,8 +17,9 @@ from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.config.topology import AUTO
 from triptych.services.gateway.api.grpc.reader import CANCELLATION_SECONDS, GrpcReader, M
 from triptych.services.gateway.call import Call, Calls
+from triptych.services.gateway.catalog.view import ModelView
 from triptych.services.gateway.gateway import Gateway
-from triptych.services.gateway.request.errors import RequestError, check_key, internal, invalid
+from triptych.services.gateway.request.errors import RequestError, internal, invalid
 from triptych.services.gateway.tasks import registry as tasks
 from triptych.services.gateway.tasks.realtime import RealtimeTranscriber
 from triptych.services.runtime.server import GrpcContext
@@ -34,16 +35,21 @@ DISCONNECT = (grpc.aio.InternalError,)
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 
 
+class Caller(NamedTuple):
+    headers: dict[str, str]  # The call's metadata.
+    models: ModelView  # Those that its tenant may use.
+
+
 @contextlib.asynccontextmanager
 async def authorized(
     calls: Calls, context: GrpcContext, as_admin: bool = False
-) -> AsyncIterator[dict[str, str]]:
-    """Checks the caller's key, yields the call's metadata, and gives errors their details."""
+) -> AsyncIterator[Caller]:
+    """Checks the caller's key, and gives errors their details."""
     headers = {k: v for k, v in context.invocation_metadata() or () if isinstance(v, str)}
     try:
-        check_key(calls.keys, headers.get("authorization", ""), as_admin)
+        tenant = calls.tenants.authorize(headers.get("authorization", ""), as_admin)
         try:
-            yield headers
+            yield Caller(headers, calls.models.view(tenant.models))
         except (RequestError, grpc.aio.BaseError):
             raise
         except Exception:  # gRPC itself would send the exception's text to the client.
@@ -65,7 +71,10 @@ async def authorized(
 @contextlib.asynccontextmanager
 async def admitted(calls: Calls, context: GrpcContext) -> AsyncIterator[Call]:
     """Authorizes and admits a gRPC call that carries one request."""
-    async with authorized(calls, context) as headers, calls.begin(headers, DISCONNECT) as call:
+    async with (
+        authorized(calls, context) as caller,
+        calls.begin(caller.headers, DISCONNECT) as call,
+    ):
         yield call
 
 
@@ -90,13 +99,16 @@ def streaming_handler(method: Callable[[Any, GrpcContext], Awaitable[None]]) -> 
 
 
 def authorized_handler(
-    calls: Calls, kind: type[M], method: Callable[[M], Awaitable[Message]], as_admin: bool = False
+    calls: Calls,
+    kind: type[M],
+    method: Callable[[M, ModelView], Awaitable[Message]],
+    as_admin: bool = False,
 ) -> Handler:
     """Makes a handler for a unary method that runs no task, and so needs a key but no admission."""
 
     async def handle(request: M, context: GrpcContext) -> Message:
-        async with authorized(calls, context, as_admin):
-            return await method(request)
+        async with authorized(calls, context, as_admin) as caller:
+            return await method(request, caller.models)
 
     return grpc.unary_unary_rpc_method_handler(handle, kind.FromString, serialize)
 
@@ -116,7 +128,7 @@ class InferenceApi:
             "GetModelInfo": authorized_handler(
                 self._calls,
                 api.GetModelInfoRequest,
-                lambda request: self._calls.models.info(request.model),
+                lambda request, models: models.info(request.model),
             ),
         }
         return grpc.method_handlers_generic_handler(INFERENCE.full_name, methods)
@@ -165,7 +177,9 @@ def admin_handler(gateway: Gateway) -> grpc.GenericRpcHandler:
     """Serves the gRPC service triptych.v1.Admin."""
 
     def handler(kind: type[M], method: Callable[[M], Awaitable[Message]]) -> Handler:
-        return authorized_handler(gateway.calls, kind, method, as_admin=True)
+        return authorized_handler(
+            gateway.calls, kind, lambda request, _: method(request), as_admin=True
+        )
 
     async def scale(request: admin.ScaleRequest) -> admin.ScaleReply:
         if not (request.auto or request.HasField("replicas")):

@@ -33,7 +33,8 @@ def build_app(gateway: Gateway, routes: Routes, others: FastAPI) -> ASGIApp:
         request = Request(scope, receive)
         path = scope["path"]
         try:
-            check_access(path, request.headers, gateway.calls.keys, on_loopback)
+            # Routes read the tenant as `request.auth`.
+            scope["auth"] = check_access(path, request.headers, gateway.calls.tenants, on_loopback)
         except RequestError as error:
             above = (route.exchange for own, route in routes.items() if path.startswith(own))
             return await error_response(error, next(above, Exchange))(scope, receive, send)

@@ -6,8 +6,10 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 
 from triptych.protos.v1.inference_pb2 import ErrorDetail
-from triptych.services.gateway.request.errors import RequestError, check_key
-from triptych.services.runtime.keys import Keys, is_loopback
+from triptych.services.gateway.request.errors import RequestError
+from triptych.services.gateway.tenants.registry import TenantRegistry
+from triptych.services.gateway.tenants.tenant import Tenant
+from triptych.services.runtime.keys import is_loopback
 
 # These routes expose no user's data. Every other route needs a key, if the server has any.
 OPEN_ROUTES = ("/", "/metrics", "/health", "/version", "/openapi.json")
@@ -15,13 +17,21 @@ OPEN_PREFIXES = ("/health/", "/page/")
 ADMIN_ROUTES = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")  # As vLLM names them.
 
 
-def check_access(path: str, headers: Headers, keys: Keys, on_loopback: bool) -> None:
-    """Checks a request's key, and guards a server without any against cross-site requests."""
+def check_access(
+    path: str, headers: Headers, tenants: TenantRegistry, on_loopback: bool
+) -> Tenant | None:
+    """Returns the caller's tenant, or None on a route that needs no key. Raises RequestError."""
     is_admin = path.startswith("/admin/") or path in ADMIN_ROUTES
+    tenant = None
     if path not in OPEN_ROUTES and not path.startswith(OPEN_PREFIXES):
-        check_key(keys, with_bearer_key(headers).get("authorization", ""), is_admin)
-    if keys.api:  # A web page has no key, and a proxy in front may use any host name.
-        return
+        tenant = tenants.authorize(with_bearer_key(headers).get("authorization", ""), is_admin)
+    if not tenants.needs_key:  # A web page has no key, and a proxy in front may use any host name.
+        _check_same_site(headers, is_admin, on_loopback)
+    return tenant
+
+
+def _check_same_site(headers: Headers, is_admin: bool, on_loopback: bool) -> None:
+    """Guards a server without keys against cross-site requests."""
     host = headers.get("host", "")
     origin = headers.get("origin")
     if origin and origin.partition("://")[2] != host:

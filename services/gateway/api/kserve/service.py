@@ -13,6 +13,7 @@ from triptych.services.gateway.api.grpc import services as rpc
 from triptych.services.gateway.api.grpc.reader import GrpcReader
 from triptych.services.gateway.api.kserve.tensors import FINAL, INPUTS, OUTPUTS, InferExchange
 from triptych.services.gateway.call import Call
+from triptych.services.gateway.catalog.view import ModelView
 from triptych.services.gateway.gateway import Gateway
 from triptych.services.gateway.pipeline.response_stream import ResponseStream
 from triptych.services.gateway.request.complexity import peek_text
@@ -54,21 +55,21 @@ class KserveApi:
         }
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
-    async def _model_ready(self, model: kserve.ModelName) -> Message:
+    async def _model_ready(self, model: kserve.ModelName, models: ModelView) -> Message:
         try:
-            slot = await self._gateway.models.resolve(model.name)
+            slot = await models.resolve(model.name)
         except RequestError:
             return kserve.BoolResponse(value=False)
         return kserve.BoolResponse(value=bool(model.name) and self._gateway.ready(slot))
 
-    async def _model_metadata(self, model: kserve.ModelName) -> Message:
-        await self._gateway.models.resolve(model.name)
-        inputs, outputs = (
-            [kserve.Tensor(name=name, datatype=kind, shape=[-1]) for name, kind in tensors.items()]
-            for tensors in (INPUTS, OUTPUTS)
-        )
+    async def _model_metadata(self, model: kserve.ModelName, models: ModelView) -> Message:
+        await models.resolve(model.name)
         return kserve.ModelMetadata(
-            name=model.name, versions=["1"], platform="triptych", inputs=inputs, outputs=outputs
+            name=model.name,
+            versions=["1"],
+            platform="triptych",
+            inputs=_described(INPUTS),
+            outputs=_described(OUTPUTS),
         )
 
     async def _generate(self, call: Call, exchange: InferExchange) -> ResponseStream:
@@ -88,12 +89,12 @@ class KserveApi:
     async def _stream_infer(self, _: object, context: GrpcContext) -> None:
         """Serves a stream of any number of concurrent requests, each of which fails alone."""
         send = partial(_send, context, asyncio.Lock())
-        async with rpc.authorized(self._calls, context) as headers:
+        async with rpc.authorized(self._calls, context) as caller:
             try:
                 async with asyncio.TaskGroup() as tasks:
                     while (data := await context.read()) is not grpc.aio.EOF:
                         parsed = asyncio.Event()
-                        tasks.create_task(self._infer_in_stream(data, headers, parsed, send))
+                        tasks.create_task(self._infer_in_stream(data, caller.headers, parsed, send))
                         # Waiting keeps all but one of its messages within the budget of bytes.
                         await parsed.wait()
             except* rpc.DISCONNECT:
@@ -118,6 +119,10 @@ class KserveApi:
             await send(kserve.StreamResponse(error_message=str(error), response=failed))
         finally:
             parsed.set()
+
+
+def _described(tensors: Mapping[str, str]) -> list[kserve.Tensor]:
+    return [kserve.Tensor(name=name, datatype=kind, shape=[-1]) for name, kind in tensors.items()]
 
 
 async def _send(context: GrpcContext, lock: asyncio.Lock, response: kserve.StreamResponse) -> None:

@@ -12,7 +12,9 @@ from support.cluster import eventually, local_cluster, question, tokens_of
 from support.processes import background, free_ports, served, triptych
 from support.tiny import picture
 from triptych.protos.v1 import admin_pb2
-from triptych.services.runtime.keys import Keys
+from triptych.services.config.settings import ClusterSettings
+from triptych.services.gateway.request.errors import RequestError
+from triptych.services.gateway.tenants.registry import TenantRegistry
 
 BODY = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
 
@@ -57,10 +59,11 @@ def test_real_clients_send_their_keys(locked):
     assert "ready" in triptych("status", "--address", locked.address).stdout
 
 
-def test_an_api_key_alone_closes_administration():
-    assert "administration is off" in Keys(("user",), ()).rejection_reason(
-        "Bearer user", admin=True
-    )
+def test_an_api_key_alone_closes_administration(monkeypatch):
+    monkeypatch.setenv("TRIPTYCH_API_KEY", "user")
+    monkeypatch.delenv("TRIPTYCH_ADMIN_KEY", raising=False)
+    with pytest.raises(RequestError, match="administration is off"):
+        TenantRegistry(ClusterSettings()).authorize("Bearer user", as_admin=True)
 
 
 def test_tls_on_both_protocols(text_model, tmp_path, monkeypatch):

@@ -1,0 +1,1 @@
+"""Who a call is from: tenants, their keys and their quotas."""
