@@ -15,7 +15,10 @@ from triptych.services.planning.profile import SampleFile
 from triptych.services.planning.traffic import RequestShape, Traffic
 
 MESSAGE = "Request ended."
-TEXT_LINE = re.compile(r"(\d\d):(\d\d):(\d\d) INFO (?:\S+: )?Request ended\.(.*)")
+TEXT_LINE = re.compile(
+    r"(?P<hour>\d\d):(?P<minute>\d\d):(?P<second>\d\d) INFO (?:\S+: )?Request ended\.(?P<fields>.*)"
+)
+TEXT_FIELD = re.compile(r"([\w.-]+)=([\w.-]*)")  # A quoted value, which no plan needs, is empty.
 DAY_SECONDS = 86_400
 MOST_SHAPES = 2000  # More than a simulation would use.
 
@@ -83,12 +86,14 @@ def _read_entries(path: Path) -> list[_Entry]:
 
 def _fields(line: str, before: float) -> Any:
     """`before` is the time of the last line. Anything may stand ahead of the gateway's own text."""
-    if match := TEXT_LINE.search(line):
+    match = TEXT_LINE.search(line)
+    if match:
         # A text line has no date, so it gets the one that puts it nearest to the last line.
-        clock = 3600 * int(match[1]) + 60 * int(match[2]) + int(match[3])
+        clock = 3600 * int(match["hour"]) + 60 * int(match["minute"]) + int(match["second"])
         time = clock + DAY_SECONDS * round((before - clock) / DAY_SECONDS)
-        return dict(re.findall(r"(\w+)=([\w.-]*)", match[4])) | {"time": time}
-    fields = json.JSONDecoder().raw_decode(line, line.index("{") if "{" in line else 0)[0]
+        return dict(TEXT_FIELD.findall(match["fields"])) | {"time": time}
+    start = max(0, line.find("{"))
+    fields, _ = json.JSONDecoder().raw_decode(line, start)
     if not isinstance(fields, dict):
         raise ValueError("it is neither of a gateway's two formats")
     return fields

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from typing import NamedTuple
 
 from triptych.protos.v1.admin_pb2 import SloStatus
 from triptych.services.config.settings import Slo
@@ -27,18 +28,28 @@ def judge(result: RequestResult, arrived: float, slo: Slo) -> Verdict | None:
     return Verdict.TOKEN if is_slow else Verdict.MET
 
 
+class _Arrival(NamedTuple):
+    time: float
+    result: RequestResult
+
+
+class _Judgement(NamedTuple):
+    time: float
+    verdict: Verdict
+
+
 class RecentRequests:
     """Holds requests from their arrival, since those that queue for long matter most."""
 
     def __init__(self) -> None:
-        self._requests: deque[tuple[float, RequestResult]] = deque(maxlen=RECORDS)
-        self._verdicts: deque[tuple[float, Verdict]] = deque(maxlen=VERDICTS)
+        self._requests: deque[_Arrival] = deque(maxlen=RECORDS)
+        self._verdicts: deque[_Judgement] = deque(maxlen=VERDICTS)
 
     def add(self, arrived: float, result: RequestResult) -> None:
-        self._requests.append((arrived, result))
+        self._requests.append(_Arrival(arrived, result))
 
     def add_verdict(self, verdict: Verdict) -> None:
-        self._verdicts.append((time.monotonic(), verdict))
+        self._verdicts.append(_Judgement(time.monotonic(), verdict))
 
     def status(self, slo: Slo) -> SloStatus:
         since = time.monotonic() - RECORD_SECONDS
@@ -50,7 +61,7 @@ class RecentRequests:
         )
 
     def records(self) -> list[RequestRecord]:
-        """It leaves out those that have ended without asking anything of the pools."""
+        """Leaves out the requests that ended without asking anything of the pools."""
         now = time.monotonic()
         return [
             RequestRecord(

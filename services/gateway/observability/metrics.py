@@ -6,7 +6,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from triptych.protos.v1.admin_pb2 import ClusterStatus, ReplicaStatus
+from triptych.protos.v1.admin_pb2 import ClusterStatus, ReplicaStatus, TenantUsage
+from triptych.protos.v1.inference_pb2 import Stage
+from triptych.services.gateway.observability.usage import COUNTS, UsageLedger
 
 BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100)
 # The replicas' gauges that only grow, and so are exported as counters.
@@ -22,6 +24,7 @@ class Metrics:
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
+        self.usage = UsageLedger()
 
         def counter(name: str, doc: str, *labels: str) -> Counter:
             return Counter(f"triptych_{name}", doc, labels, registry=self.registry)
@@ -54,6 +57,17 @@ class Metrics:
         for route in TOLERANT_ROUTES:  # From 0, or Prometheus would see no first increase.
             self.ignored_fields.labels(route)
 
+    def count_request(self, outcome: str, stages: Iterable[Stage], billed: TenantUsage) -> None:
+        self.requests.labels(outcome).inc()
+        self.usage.add(billed)
+        for stage in stages:
+            self.stage_seconds.labels(stage.name).observe(stage.duration_seconds)
+            self.stage_working_seconds.labels(stage.name).observe(stage.working_seconds)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self.registry.collect()
+        yield from _usage_metrics(self.usage.status())
+
     def total(self, counter: Counter) -> float:
         samples = (sample for family in counter.collect() for sample in family.samples)
         return sum(sample.value for sample in samples if sample.name.endswith("_total"))
@@ -74,11 +88,29 @@ class GatewayCollector(Collector):
         yield from _replica_metrics(cluster)
         merged: dict[str, Metric] = {}
         for key, metrics in self._models().items():
-            for family in metrics.registry.collect():
+            for family in metrics.collect():
                 samples = [s._replace(labels=s.labels | _model_label(key)) for s in family.samples]
                 family.samples = []
-                merged.setdefault(family.name, family).samples += samples
+                merged.setdefault(family.name, family).samples.extend(samples)
         yield from merged.values()
+
+
+def _usage_metrics(tenants: list[TenantUsage]) -> Iterator[Metric]:
+    requests = [
+        ({"tenant": usage.tenant, "outcome": outcome}, count)
+        for usage in tenants
+        for outcome, count in usage.requests.items()
+    ]
+    yield _family("counter", "tenant_requests", "A tenant's requests that have ended", requests)
+    for name, doc in COUNTS.items():
+        counts = [({"tenant": usage.tenant}, getattr(usage, name)) for usage in tenants]
+        yield _family("counter", f"tenant_{name}", doc, counts)
+    times = [
+        ({"tenant": usage.tenant, "pool": pool}, seconds)
+        for usage in tenants
+        for pool, seconds in usage.pool_seconds.items()
+    ]
+    yield _family("counter", "tenant_pool_seconds", "A tenant's share of a pool's work", times)
 
 
 def _cluster_metrics(cluster: ClusterStatus) -> Iterator[Metric]:

@@ -1,7 +1,10 @@
-"""Records where a request ran, and for how long."""
+"""Records where a request waited and ran, and for how long."""
 
+import contextlib
 import time
 import uuid
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from triptych.protos.v1.inference_pb2 import Stage
@@ -15,15 +18,33 @@ class _Span:
     working: float = 0.0
 
 
-class Timeline:
-    """A request's id, its time of arrival, and its stages on each replica."""
+@dataclass(slots=True)
+class _Wait:
+    seconds: float = 0.0  # Of the waits that have ended.
+    waiters: int = 0  # The parts of the request that are in the queue now.
+    since: float = 0.0  # When `waiters` last rose from 0.
 
-    def __init__(self, gateway: str) -> None:
+
+@dataclass(frozen=True, slots=True)
+class StageTime:
+    """A request's time in one stage, over all replicas."""
+
+    seconds: float  # From the stage's first start to its last end.
+    working_seconds: float
+
+
+class Timeline:
+    """A request's ids, its time of arrival, its waits in queues, and its stages on each replica."""
+
+    def __init__(self, gateway: str, client_request_id: str = "") -> None:
         self.request_id = uuid.uuid4().hex
+        # The caller's x-request-id. It need not be unique, so nothing is keyed by it.
+        self.client_request_id = client_request_id
         self.gateway = gateway
         self.arrived = time.monotonic()
         self.reading_seconds = 0.0  # How long its preparation has waited for files to be decoded.
         self._spans: dict[tuple[str, str], _Span] = {}
+        self._waits = defaultdict[str, _Wait](_Wait)
 
     def add(
         self,
@@ -38,15 +59,44 @@ class Timeline:
         end = end or time.monotonic()
         span = self._spans.get((name, replica))
         if not span:
-            span = self._spans[name, replica] = _Span(start, end)
+            span = _Span(start, end)
+            self._spans[name, replica] = span
         span.start = min(span.start, start)
         span.end = max(span.end, end)
         span.count += count
         span.working += working
 
+    @contextlib.contextmanager
+    def waiting(self, queue: str) -> Iterator[None]:
+        """Records the block as a wait in a queue. Waits that overlap count once."""
+        wait = self._waits[queue]
+        if not wait.waiters:
+            wait.since = time.monotonic()
+        wait.waiters += 1
+        try:
+            yield
+        finally:
+            wait.waiters -= 1
+            if not wait.waiters:
+                wait.seconds += time.monotonic() - wait.since
+
+    def add_wait(self, queue: str, seconds: float) -> None:
+        """Records a wait that a replica has timed. Choices wait side by side, so the longest
+        counts."""
+        wait = self._waits[queue]
+        wait.seconds = max(wait.seconds, seconds)
+
     def end_preparation(self, tokens: int) -> None:
         working = time.monotonic() - self.arrived - self.reading_seconds
         self.add("prepare", self.gateway, self.arrived, tokens, working)
+
+    def queue_seconds(self) -> dict[str, float]:
+        """Returns the time in each queue so far, with any wait that has not ended."""
+        now = time.monotonic()
+        return {
+            queue: wait.seconds + (now - wait.since if wait.waiters else 0.0)
+            for queue, wait in self._waits.items()
+        }
 
     def stages(self) -> list[Stage]:
         stages = []
@@ -63,3 +113,17 @@ class Timeline:
             )
             stages.append(stage)
         return sorted(stages, key=lambda stage: stage.start_seconds)
+
+    def stage_times(self) -> dict[str, StageTime]:
+        """Returns the time in each stage so far, in the order in which the stages began."""
+        by_name = defaultdict[str, list[Stage]](list)
+        for stage in self.stages():
+            by_name[stage.name].append(stage)
+        return {name: _merge(stages) for name, stages in by_name.items()}
+
+
+def _merge(stages: list[Stage]) -> StageTime:
+    start = min(stage.start_seconds for stage in stages)
+    end = max(stage.start_seconds + stage.duration_seconds for stage in stages)
+    working = sum(stage.working_seconds for stage in stages)
+    return StageTime(seconds=end - start, working_seconds=min(working, end - start))

@@ -30,7 +30,7 @@ class Tracer:
         self,
         headers: Mapping[str, str],
         seconds: float,
-        attributes: Mapping[str, str | int],
+        attributes: Mapping[str, str | int | float],
         stages: Sequence[Stage],
     ) -> str:
         """Exports a request that has just ended, and returns its trace id.

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from fastapi import Request, Response
@@ -13,8 +14,10 @@ from starlette.types import Send
 
 from triptych.services.gateway.api.http.auth import with_bearer_key
 from triptych.services.gateway.api.http.exchange import Exchange
+from triptych.services.gateway.api.http.reply_headers import new_timeline, reply_headers
 from triptych.services.gateway.api.http.routes import Route, error_response
 from triptych.services.gateway.call import Call, Calls
+from triptych.services.gateway.observability.timeline import Timeline
 from triptych.services.gateway.request.errors import RequestError, too_slow
 
 STREAM_HEADERS = [
@@ -35,12 +38,21 @@ class HttpCall:
     `limits.client_seconds`.
     """
 
-    def __init__(self, calls: Calls, route: Route, request: Request, send: Send) -> None:
+    def __init__(
+        self,
+        calls: Calls,
+        route: Route,
+        request: Request,
+        send: Send,
+        timeline: Timeline | None = None,
+    ) -> None:
         self._calls = calls
         self._route = route
         self._request = request
         self._send = send
+        self._timeline = timeline or new_timeline("", request.headers)
         self._tasks: list[asyncio.Future[Any]] = []  # These are cancelled when the call ends.
+        self._stream_headers: Mapping[str, str] = {}  # The call's own, such as its rate limits.
         self._started = False  # Whether the response's status has been sent.
         self._writing_since = math.inf
         self._silent_since = math.inf  # It is infinite during a write, and after the last.
@@ -92,6 +104,7 @@ class HttpCall:
         exchange = await self._route.read(body, content_type, self._calls.intake.limits)
         self._exchange: Exchange = exchange
         if exchange.streams:
+            self._stream_headers = call.result.reply_headers
             self._silent_since = time.monotonic()
             self._tasks.append(asyncio.create_task(self._fill_silences(exchange.keep_alive_event)))
         result = await exchange.start(call)
@@ -104,7 +117,7 @@ class HttpCall:
         else:
             answer = await exchange.answer(result)
             kind = PlainTextResponse if isinstance(answer, str) else JSONResponse
-            await self._send_whole(kind(answer))
+            await self._send_whole(kind(answer, headers=call.result.reply_headers))
 
     async def _fill_silences(self, event: bytes) -> None:
         """Sends `event` whenever the stream falls silent.
@@ -121,6 +134,7 @@ class HttpCall:
     async def _send_whole(self, response: Response) -> None:
         self._started = True
         self._writing_since = time.monotonic()
+        response.raw_headers += reply_headers(self._timeline)
         await response(self._request.scope, self._request.receive, self._send)
 
     async def _send_events(self, events: bytes, more: bool) -> None:
@@ -130,9 +144,8 @@ class HttpCall:
         self._silent_since = math.inf
         if not self._started:  # Headers wait for an event, so an earlier error has its status.
             self._started = True
-            await self._send(
-                {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
-            )
+            headers = STREAM_HEADERS + reply_headers(self._timeline, self._stream_headers)
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._send({"type": "http.response.body", "body": events, "more_body": more})
         self._writing_since = math.inf
         self._silent_since = time.monotonic() if more else math.inf
