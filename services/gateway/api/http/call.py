@@ -8,12 +8,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastapi import Request, Response
-from fastapi.responses import JSONResponse, PlainTextResponse
+from fastapi.responses import PlainTextResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Send
 
 from triptych.services.gateway.api.http.auth import with_bearer_key
 from triptych.services.gateway.api.http.exchange import Exchange
+from triptych.services.gateway.api.http.json_answer import JsonAnswer
 from triptych.services.gateway.api.http.reply_headers import new_timeline, reply_headers
 from triptych.services.gateway.api.http.routes import Route, error_response
 from triptych.services.gateway.call import Call, Calls
@@ -50,7 +51,7 @@ class HttpCall:
         self._route = route
         self._request = request
         self._send = send
-        self._timeline = timeline or new_timeline("", request.headers)
+        self._timeline = timeline or new_timeline(calls.gateway_id, request.headers)
         self._tasks: list[asyncio.Future[Any]] = []  # These are cancelled when the call ends.
         self._stream_headers: Mapping[str, str] = {}  # The call's own, such as its rate limits.
         self._started = False  # Whether the response's status has been sent.
@@ -59,8 +60,9 @@ class HttpCall:
 
     async def run(self) -> None:
         headers = with_bearer_key(self._request.headers)
+        admission = self._calls.begin(headers, (ClientDisconnect,), self._timeline)
         try:
-            async with self._calls.begin(headers, disconnect=(ClientDisconnect,)) as call:
+            async with admission as call:
                 reading = call.ticket.read(
                     self._request.stream(), int(headers.get("content-length", 0))
                 )
@@ -116,8 +118,9 @@ class HttpCall:
             await exchange.stream(result, self._send_events)
         else:
             answer = await exchange.answer(result)
-            kind = PlainTextResponse if isinstance(answer, str) else JSONResponse
-            await self._send_whole(kind(answer, headers=call.result.reply_headers))
+            response = PlainTextResponse(answer) if isinstance(answer, str) else JsonAnswer(answer)
+            response.headers.update(call.result.reply_headers)
+            await self._send_whole(response)
 
     async def _fill_silences(self, event: bytes) -> None:
         """Sends `event` whenever the stream falls silent.
