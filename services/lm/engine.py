@@ -16,12 +16,15 @@ from triptych.runners.interface.scheduler_output import SchedulerOutput
 from triptych.services.lm.events import Event, PagesComputed, PagesReserved
 from triptych.services.lm.scheduler import Scheduler
 from triptych.services.lm.sequence import Sequence
-from triptych.services.lm.step_stats import StepSize, StepStats, step_size
+from triptych.services.lm.step_stats import StepSize, StepStats, rows_by_sequence, step_size
 
 Events = list[tuple[Sequence, Event]]
 
 # The runner must synchronize before these events, since each lets a transport access KV pages.
 PAGE_EVENTS = {PagesComputed, PagesReserved}
+# Steps that run ahead are charged together, at least this often. Tenants that compete for seats
+# are then scheduled anew.
+CHARGE_SECONDS = 0.05
 
 
 class Step(NamedTuple):
@@ -30,6 +33,7 @@ class Step(NamedTuple):
     scheduled: SchedulerOutput
     output: ModelOutput
     size: StepSize
+    sequences: list[Sequence]  # In the order of `scheduled.positions`.
     prefilling: list[Sequence]
 
 
@@ -56,8 +60,11 @@ class Engine:
         self._wake = wake
         self._now = now
         self._started = 0.0
+        self._scheduled_at = 0.0  # When the last step that did not run ahead began.
+        self._uncharged_seconds = 0.0
 
     def add(self, sequence: Sequence) -> None:
+        sequence.added_at = self._now()
         self._submit(partial(self.scheduler.add, sequence))
 
     def remove(self, sequence: Sequence) -> None:
@@ -76,15 +83,17 @@ class Engine:
                 self.commands.popleft()()
             scheduled = self.scheduler.schedule()
             self.runner.update(scheduled)
+            self._note_admissions(scheduled)
             self._flush()
             if scheduled.positions:
                 break
             if not self.commands:
                 return None
-        sequences = map(self.scheduler.sequences.__getitem__, scheduled.positions)
+        sequences = list(map(self.scheduler.sequences.__getitem__, scheduled.positions))
         prefilling = [each for each in sequences if len(each.tokens) == each.prompt_length]
         self._started = self._now()
-        self.in_flight = self._execute(scheduled, prefilling)
+        self._scheduled_at = self._started
+        self.in_flight = self._execute(scheduled, sequences, prefilling)
         return self.in_flight
 
     def end_step(self) -> None:
@@ -93,6 +102,7 @@ class Engine:
         step = self.in_flight
         assert step
         self.in_flight = self._run_ahead(step)
+        present = len(self.scheduler.sequences)
         self.scheduler.commit(step.scheduled, step.output)
         seconds = self._now() - self._started
         self._started += seconds
@@ -100,20 +110,47 @@ class Engine:
         self.scheduler.quick_prefill_tokens = self.stats.quick_prefill_tokens
         for sequence in step.prefilling:
             sequence.prefill_seconds += seconds
+        self._uncharged_seconds += seconds
+        batch_goes_on = self.in_flight and present == len(self.scheduler.sequences)
+        is_due = self._uncharged_seconds >= CHARGE_SECONDS
+        if is_due or not batch_goes_on or step.prefilling or step.size.rows > len(step.sequences):
+            self._charge(step)
         self._flush()
+
+    def _charge(self, step: Step) -> None:
+        """Divides the uncharged time among a step's sequences, by the rows that each computed."""
+        row_seconds = self._uncharged_seconds / step.size.rows
+        self._uncharged_seconds = 0.0
+        parts = [row_seconds * rows for rows in rows_by_sequence(step.scheduled)]
+        for sequence, part in zip(step.sequences, parts, strict=True):
+            sequence.work_seconds += part
+        self.scheduler.tenants.charge(step.sequences, parts)
+
+    def _note_admissions(self, scheduled: SchedulerOutput) -> None:
+        for sequence_id in scheduled.new_requests:
+            sequence = self.scheduler.sequences[sequence_id]
+            if sequence.queue_seconds is None:
+                sequence.queue_seconds = self._now() - sequence.added_at
 
     def _run_ahead(self, step: Step) -> Step | None:
         if self.commands or not self.runner.is_pending(step.output):
+            return None
+        if self._tenants_compete() and self._now() - self._scheduled_at >= CHARGE_SECONDS:
             return None
         scheduled = self.scheduler.schedule_ahead(step.scheduled)
         if scheduled is None:
             return None
         self.runner.update(scheduled)
-        return self._execute(scheduled, prefilling=[])
+        return self._execute(scheduled, step.sequences, prefilling=[])
 
-    def _execute(self, scheduled: SchedulerOutput, prefilling: list[Sequence]) -> Step:
+    def _tenants_compete(self) -> bool:
+        return bool(self.scheduler.waiting) and len(self.scheduler.tenants) > 1
+
+    def _execute(
+        self, scheduled: SchedulerOutput, sequences: list[Sequence], prefilling: list[Sequence]
+    ) -> Step:
         output = self.runner.execute(scheduled)
-        return Step(scheduled, output, step_size(scheduled, output), prefilling)
+        return Step(scheduled, output, step_size(scheduled, output), sequences, prefilling)
 
     def _submit(self, command: Callable[[], None]) -> None:
         self.commands.append(command)

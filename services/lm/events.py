@@ -29,6 +29,10 @@ class NewToken:
     last: bool
 
 
+class ChunkComputed:
+    """A step has computed a part of the prompt, and so has added to `work_seconds`."""
+
+
 class DraftVerified(NamedTuple):
     """A step has checked a drafter's tokens. Those that it accepted follow."""
 
@@ -81,6 +85,7 @@ Event = (
     | EmbeddingsNeeded
     | SampledToken
     | NewToken
+    | ChunkComputed
     | DraftVerified
     | PagesComputed
     | Preempted

@@ -1,22 +1,22 @@
 """Decides which sequences run in each step, and how many tokens each gets."""
 
 import bisect
-from collections.abc import Iterable, Iterator
+import itertools
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from operator import attrgetter
 
 from triptych.runners.interface.errors import GrammarError
 from triptych.runners.interface.request import BLOCK_TOKENS, ModelOutput, Result, SampledToken
 from triptych.runners.interface.scheduler_output import SchedulerOutput
 from triptych.services.lm import events
 from triptych.services.lm.cache.manager import CacheManager
+from triptych.services.lm.preemption import PreemptionPolicy
+from triptych.services.lm.prefill_budget import Plan, share_budget
 from triptych.services.lm.sequence import Sequence
 from triptych.services.lm.speculation.drafters import Draft
 from triptych.services.lm.speculation.speculator import MAX_SEQUENCES, Speculator
-
-RANK = attrgetter("request.priority", "id")
-
-Plan = dict[Sequence, int]  # How many tokens each sequence gets in a step.
+from triptych.services.lm.tenants import URGENCY, Tenant, Tenants
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,11 @@ class SchedulerConfig:
 
 
 class Scheduler:
-    """Sequences rank by priority and then by age. The last is preempted when blocks run out.
+    """Serves the tenant that has had the least work first, and its sequences by priority and age.
 
-    One that waits for media takes no part in steps, and is the first of its priority to go.
+    A sequence needs blocks and one of `max_sequences` seats. One that loses its seat while decoding
+    is paused: it waits again, and keeps its blocks until they are needed. One that waits for media
+    takes no seat.
     """
 
     def __init__(
@@ -43,18 +45,24 @@ class Scheduler:
         self._next = SchedulerOutput()  # It collects the changes until it is handed over.
         self._drafts: dict[Sequence, Draft] = {}  # Those of the last step that was scheduled.
         self.sequences: dict[int, Sequence] = {}
-        self.waiting: list[Sequence] = []  # Both by rank.
-        self.running: list[Sequence] = []
+        self.tenants = Tenants()
+        self.waiting: list[Sequence] = []  # Each tenant has the order of its own.
+        self.running: list[Sequence] = []  # By urgency.
+        self._paused: list[Sequence] = []  # Those in `waiting` that hold blocks.
+        self._leased: set[Sequence] = set()  # Finished prompts whose KV decode has yet to read.
+        self._policy = PreemptionPolicy(self.tenants, cache, self._leased)
         self.outbox: list[tuple[Sequence, events.Event]] = []  # For the engine to take.
         self.preemptions = 0
         # The engine has timed this much prefill as brief, so it may run beside decodes too.
         self.quick_prefill_tokens = 0
         # As of the last step. Tokens that wait for an encoder are not counted as queued.
-        self.decoding = self.queued_tokens = 0
+        self.queued_tokens = 0
+        self.decoding = 0
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence.id] = sequence
-        bisect.insort(self.waiting, sequence, key=RANK)
+        self.waiting.append(sequence)
+        self.tenants.add(sequence)
         request = sequence.request
         encodes = request.items and not request.is_kv_consumer and request.max_local_prefill is None
         if encodes and (units := self.cache.missing_units(sequence)):
@@ -65,6 +73,7 @@ class Scheduler:
         if self.sequences.pop(sequence.id, None) is None:
             return
         self._release(sequence)
+        self.tenants.forget(sequence)
         if self._speculator:
             self._speculator.forget(sequence)
         if event:
@@ -78,14 +87,15 @@ class Scheduler:
 
     def schedule(self) -> SchedulerOutput:
         """The next step. If it has no positions, nothing can run until a command arrives."""
+        self.tenants.update()
         while True:
             # Before every step, so that requests which arrive together share their prefill.
             for sequence in self.running:
                 if sequence.remaining > 1 and not sequence.waiting_for_remote_kv:
                     self.cache.reuse_prefix(sequence)
             self._request_embeddings()
-            preemptions = self.preemptions
             self._admit()
+            preemptions = self.preemptions
             plan = self._plan()
             self._allocate(plan)
             self._plan_cross_attention(plan)
@@ -106,9 +116,9 @@ class Scheduler:
 
         Only `commit` may have been called since `in_flight` was scheduled.
         """
-        if self._next.finished_ids or not (
-            in_flight.is_ahead or self._only_decodes_follow(in_flight)
-        ):
+        if self._next.finished_ids:
+            return None
+        if not in_flight.is_ahead and not self._only_decodes_follow(in_flight):
             return None
         if self._speculator:
             sequences = list(map(self.sequences.__getitem__, in_flight.positions))
@@ -162,12 +172,14 @@ class Scheduler:
                 self.remove(sequence)
             elif sequence.request.is_kv_producer:
                 self.running.remove(sequence)
+                self._leased.add(sequence)
                 self._announce_pages(sequence, complete=True)
         elif result is not None:
             by_grammar = isinstance(result, GrammarError)
             self.remove(sequence, events.SequenceFailed(str(result), by_grammar))
         elif end < len(sequence.tokens):  # Otherwise a step ahead has failed, and is repeated.
             self.cache.advance(sequence, end)
+            self.outbox.append((sequence, events.ChunkComputed()))
 
     def _hand_over(self) -> SchedulerOutput:
         scheduled = self._next
@@ -258,40 +270,87 @@ class Scheduler:
         scheduled.mtp_ids = [s.id for s in self._speculator.wanting_mtp_drafts(continuing, rows)]
 
     def _admit(self) -> None:
+        """Admits each tenant's sequences in turn. A tenant passes one that must wait only if its
+        load is lower, so that a large prompt is not starved of blocks."""
+        if not self.waiting:
+            return
+        preemptions = self.preemptions
+        blocked_load = math.inf
+        for tenant in self.tenants.in_order():
+            if tenant.waiting and not tenant.yields_to:
+                self._admit_from(tenant, blocked_load)
+                if tenant.waiting:
+                    blocked_load = min(blocked_load, tenant.load)
+        if self.preemptions != preemptions:  # Space in the encoder cache may have come free.
+            self._request_embeddings()
+
+    def _admit_from(self, tenant: Tenant, max_load: float) -> None:
         """Admits a sequence if all of its tokens fit beside all those of the running ones.
 
         Text may also count on the blocks of those that wait for media. Sequences with media may
         not, or they would take turns at evicting each other.
         """
         turned_away: Sequence | None = None  # The first with media that had to wait.
-        for sequence in list(self.waiting):
-            if turned_away and sequence.request.priority > turned_away.request.priority:
+        for sequence in tenant.queue():
+            if tenant.load >= max_load:
                 return
-            fits = self._make_room(sequence)
-            if not fits and not self._fits_on_loan(sequence):
+            if turned_away and sequence.priority > turned_away.priority:
                 return
-            if sequence.request.items and (turned_away or not fits):
-                turned_away = turned_away or sequence
+            if sequence.id not in self.sequences:  # It was paused, and has lost its blocks.
+                continue
+            needs_media = bool(sequence.request.items) and sequence not in self._paused
+            if turned_away and needs_media:
+                continue
+            if self._make_room(sequence):
+                self._start(sequence)
+            elif not self._fits_on_loan(sequence):
+                return
+            elif needs_media:
+                turned_away = sequence
             else:
                 self._start(sequence)
 
     def _make_room(self, sequence: Sequence) -> bool:
-        """Preempts less urgent sequences until this one fits, and returns whether it does."""
-        while not (self._has_seat() and self.cache.fits(sequence, self.running)):
-            last = next(self._preemptible(), None)
-            if last is None or last.request.priority <= sequence.request.priority:
+        """Displaces the sequences that must give way to this one. Returns whether it then fits."""
+        while not self._has_seat():
+            victim = self._policy.victim_for_admission(sequence, needs_blocks=False)
+            if victim is None:
                 return False
-            self._preempt(last)
+            if not self._has_blocks(sequence):  # A paused victim would lose its blocks at once.
+                if not self._free_blocks_for(sequence):
+                    return False
+            elif victim.is_decoding:
+                self._pause(victim)
+            else:
+                self._preempt(victim)
+        while not self._has_blocks(sequence):
+            if not self._free_blocks_for(sequence):
+                return False
+        return True
+
+    def _has_blocks(self, sequence: Sequence) -> bool:
+        return sequence in self._paused or self.cache.fits(sequence, self.running)
+
+    def _free_blocks_for(self, sequence: Sequence) -> bool:
+        """Preempts one sequence for a waiting one. Returns False if none need give way."""
+        if self._paused:
+            self._preempt(self._paused[-1])
+            return True
+        victim = self._policy.victim_for_admission(sequence, needs_blocks=True)
+        if victim is None:
+            return False
+        if victim.tenant != sequence.tenant:
+            self.tenants.of(victim).yields_to = self.tenants.of(sequence)
+        self._preempt(victim)
         return True
 
     def _fits_on_loan(self, sequence: Sequence) -> bool:
         if sequence.request.is_kv_consumer:  # It needs its blocks at once.
             return False
-        stalled = self._media.stalled(self.running)
-        lenders = [s for s in stalled if s.request.priority >= sequence.request.priority]
-        return (
-            bool(lenders) and self._has_seat() and self.cache.fits(sequence, self.running, lenders)
-        )
+        lenders = self._policy.lenders(sequence, self._media.stalled(self.running))
+        if not lenders or not self._has_seat():
+            return False
+        return self.cache.fits(sequence, self.running, lenders)
 
     def _has_seat(self) -> bool:
         active = len(self.running) - len(self._media.stalled(self.running))
@@ -299,7 +358,11 @@ class Scheduler:
 
     def _start(self, sequence: Sequence) -> None:
         self.waiting.remove(sequence)
-        bisect.insort(self.running, sequence, key=RANK)
+        bisect.insort(self.running, sequence, key=URGENCY)
+        self.tenants.admit(sequence)
+        if sequence in self._paused:
+            self._paused.remove(sequence)
+            return
         self.cache.admit(sequence)
         self._next.new_requests[sequence.id] = sequence.to_new_request()
         max_prefill = sequence.request.max_local_prefill
@@ -315,50 +378,56 @@ class Scheduler:
             self._request_embeddings()
 
     def _request_embeddings(self) -> None:
-        for sequence, units in self._media.pin_ahead(self.running):
+        for sequence, units in self._media.pin_ahead(self._media_readers()):
             self.outbox.append((sequence, events.EmbeddingsNeeded(units)))
+
+    def _media_readers(self) -> list[Sequence]:
+        """The running sequences with units to read, in their order for the encoder cache."""
+        readers = self._media.in_reading_order(self.running)
+        return self._in_turn(readers) if readers else readers
+
+    def _in_turn(self, sequences: list[Sequence]) -> list[Sequence]:
+        return list(itertools.chain.from_iterable(self.tenants.by_turn(sequences)))
 
     def _plan(self) -> Plan:
         plan: Plan = {}
         prefills: Plan = {}  # The most that each could take.
-        in_progress: set[bytes] = set()
-        for sequence in self.running:
+        in_progress: set[tuple[str, bytes]] = set()
+        seats = self._config.max_sequences
+        # Sequences whose media has come since their admission may outnumber the seats.
+        running = self._in_turn(self.running) if len(self.running) > seats else self.running
+        for sequence in running:
             if sequence.is_decoding:
                 plan[sequence] = 1
             elif runnable := self._media.ready_tokens(sequence):
-                block_hash = sequence.next_block_hash
-                # A block that an older sequence is computing will be cached after this step.
-                if block_hash in in_progress:
-                    continue
-                if block_hash:
-                    in_progress.add(block_hash)
+                if block_hash := sequence.next_block_hash:
+                    # A block that an older sequence is computing will be cached after this step.
+                    # Another tenant's sequence might get no budget, so it is not waited for.
+                    if (sequence.tenant, block_hash) in in_progress:
+                        continue
+                    in_progress.add((sequence.tenant, block_hash))
                 start = sequence.num_computed_tokens
-                share = plan if sequence.remaining == 1 else prefills
-                share[sequence] = min(runnable, self.cache.next_stop(sequence, start) - start)
-            if len(plan) + len(prefills) == self._config.max_sequences:
+                part = plan if sequence.remaining == 1 else prefills
+                part[sequence] = min(runnable, self.cache.next_stop(sequence, start) - start)
+            if len(plan) + len(prefills) == seats:
                 break
         waiting = sum(s.remaining for s in self.waiting if not s.request.is_kv_consumer)
         self.decoding = len(plan)
         self.queued_tokens = sum(prefills.values()) + waiting
         if prefills:
-            self._share_budget(plan, prefills)
-            self._keep_units_whole(plan, prefills)
+            tenants = self.tenants.by_turn(prefills)
+            plan |= share_budget(prefills, tenants, self._prefill_budget(plan, tenants[0][0]))
+            self._keep_units_whole(plan, itertools.chain.from_iterable(tenants))
         return plan
 
-    def _share_budget(self, plan: Plan, prefills: Plan) -> None:
-        """Half of the budget goes to the shortest prompts, so that a long one holds nobody up, and
-        the rest to the oldest, so that it is not starved."""
+    def _prefill_budget(self, decodes: Plan, first: Sequence) -> int:
+        """Prefill is cut short beside decodes, unless all of those are of tenants that have had a
+        turn more than the tenant of the `first` prompt."""
         budget = self._config.prefill_tokens
-        if plan:
-            beside_decodes = self._config.prefill_tokens_beside_decodes
-            budget = min(budget, max(beside_decodes, self.quick_prefill_tokens, len(plan)))
-        spent = 0
-        shortest_first = sorted(prefills, key=attrgetter("request.priority", "remaining"))
-        for order, limit in ((shortest_first, budget // 2), (list(prefills), budget)):
-            for sequence in order:
-                if tokens := min(prefills[sequence] - plan.get(sequence, 0), limit - spent):
-                    plan[sequence] = plan.get(sequence, 0) + tokens
-                    spent += tokens
+        if not decodes or self._policy.is_owed_time_by_all(first, decodes):
+            return budget
+        beside_decodes = self._config.prefill_tokens_beside_decodes
+        return min(budget, max(beside_decodes, self.quick_prefill_tokens, len(decodes)))
 
     def _keep_units_whole(self, plan: Plan, prefills: Iterable[Sequence]) -> None:
         """Moves each chunk's end out of any bidirectional unit. The first such chunk grows, even
@@ -374,46 +443,61 @@ class Scheduler:
 
     def _allocate(self, plan: Plan) -> None:
         """Gets blocks for the plan, by preempting sequences until they suffice."""
-        for sequence in sorted(plan, key=RANK):
+        # A single token in the midst of a block has its block already.
+        growing = [
+            sequence
+            for sequence, count in plan.items()
+            if count > 1 or not sequence.num_computed_tokens % BLOCK_TOKENS
+        ]
+        for sequence in sorted(growing, key=URGENCY):
             end = sequence.num_computed_tokens + plan.get(sequence, 0)
             while sequence in plan and not self.cache.allocate(sequence, end):
-                victim = self._victim(sequence)
+                if self._paused:
+                    victim = self._paused[-1]
+                else:
+                    victim = self._policy.victim_for_growth(sequence, self.running)
                 plan.pop(victim, None)
                 self._preempt(victim)
 
     def _plan_cross_attention(self, plan: Plan) -> None:
         """One unit a step becomes cross-attention KV. A cached prefix never stands in for that."""
-        if found := self._media.next_cross_input(self.running):
+        if not self._media.cross_attention:
+            return
+        if found := self._media.next_cross_input(self._media_readers()):
             sequence, index = found
             plan[sequence] = 0
             self._next.cross_inputs[sequence.id] = index
 
-    def _preemptible(self) -> Iterator[Sequence]:
-        """Last first. One that waits for remote KV is left out: a transport is writing to it."""
-        return (s for s in reversed(self.running) if not s.waiting_for_remote_kv)
-
-    def _victim(self, needy: Sequence) -> Sequence:
-        holders = [s for s in self._preemptible() if s is needy or self.cache.holds_blocks(s)]
-        last = (s for s in holders if s.request.priority == holders[0].request.priority)
-        return next(filter(self._media.is_awaited_by, last), holders[0])
+    def _pause(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.tenants.of(sequence).withdraw(sequence)
+        self._paused.append(sequence)
+        self._requeue(sequence)
 
     def _preempt(self, sequence: Sequence) -> None:
         self.preemptions += 1
         request = sequence.request
-        if request.is_kv_consumer or request.max_local_prefill is not None:
+        cannot_prefill = request.is_kv_consumer or request.max_local_prefill is not None
+        if cannot_prefill or sequence in self._leased:
             self.remove(sequence, events.SequenceLost("preempted"))
             return
         self._release(sequence)
         sequence.preempted = True
         if request.is_kv_producer:
             self.outbox.append((sequence, events.Preempted()))
-        bisect.insort(self.waiting, sequence, key=RANK)
+        self._requeue(sequence)
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+        self.tenants.of(sequence).enqueue(sequence)
 
     def _release(self, sequence: Sequence) -> None:
-        """Takes a sequence out of its queue, the caches and the runner."""
-        for queue in (self.running, self.waiting):
+        """Takes a sequence out of its queues, the caches and the runner."""
+        for queue in (self.running, self.waiting, self._paused):
             if sequence in queue:
                 queue.remove(sequence)
+        self._leased.discard(sequence)
+        self.tenants.of(sequence).withdraw(sequence)
         self.cache.free(sequence)
         self._next.new_requests.pop(sequence.id, None)
         self._next.finished_ids.append(sequence.id)

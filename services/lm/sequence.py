@@ -9,6 +9,7 @@ from triptych.runners.interface.request import BLOCK_TOKENS, GrammarMatcher, Med
 from triptych.runners.interface.sampling import SamplingParams
 from triptych.runners.interface.scheduler_output import NewRequest
 from triptych.services.lm_protocol.block_hashes import BlockHasher
+from triptych.services.runtime.fairness import Share
 
 _ids = itertools.count()
 
@@ -25,7 +26,7 @@ class Request:
     is_kv_consumer: bool = False  # Its KV and its first token come from a prefill replica.
     # On a decode replica, for a request that is no consumer: the most tokens to prefill for it.
     max_local_prefill: int | None = None
-    priority: int = 0  # Lower goes first.
+    share: Share = field(default_factory=Share)
     salt: bytes = b""
     grammar_matcher: GrammarMatcher | None = None
     adapter: object = None
@@ -61,12 +62,23 @@ class CacheHandle:
         return list(itertools.islice(self.units, self.num_pinned))
 
 
+@dataclass(slots=True)
+class Choices:
+    """Counts the sequences of one request on this replica, which all refer to it."""
+
+    present: int = 0
+    count: int = 0  # The most that have been present at once.
+
+
 class Sequence:
     """Only the engine's thread changes a sequence, from its submission until its removal."""
 
     def __init__(self, tokens: list[int], request: Request) -> None:
         self.id = next(_ids)  # Lower is older.
         self.request = request
+        self.tenant = request.share.tenant
+        self.priority = request.share.priority
+        self.choices = Choices()
         self.tokens = tokens
         # The first token counts as a consumer's prompt, since the prefill replica samples it.
         self.prompt_length = len(tokens) + 1 if request.is_kv_consumer else len(tokens)
@@ -76,6 +88,9 @@ class Sequence:
         self.mtp_draft: int | None = None  # The MTP head's guess at the next token.
         self.cached_tokens = 0
         self.prefill_seconds = 0.0  # The time of the steps that have computed the prompt.
+        self.work_seconds = 0.0  # Its part of the time of all its steps.
+        self.added_at = 0.0  # By the engine's clock.
+        self.queue_seconds: float | None = None  # From then until it was first admitted.
         self._hasher = BlockHasher(request.items, request.salt)
 
     @property

@@ -26,7 +26,7 @@ from triptych.services.lm.sequence import Request, Sequence
 from triptych.services.lm.session import GatewaySession
 from triptych.services.lm.speculation.speculator import Speculator
 from triptych.services.lm.stream import LmStream, StreamShared, send_error
-from triptych.services.lm_protocol.wire import read_item, read_sampling_params
+from triptych.services.lm_protocol.wire import read_item, read_sampling_params, read_share
 from triptych.services.runtime.adapter_cache import AdapterCache
 from triptych.services.runtime.logs import fields
 from triptych.services.runtime.measurements import Measurements
@@ -59,7 +59,8 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         cache = CacheManager(runner.kv_cache, encoder_cache_tokens)
         costs = runner.measure_draft_costs()
         self.scheduler = Scheduler(config, cache, Speculator(costs) if costs else None)
-        self._producer = self._consumer = None
+        self._producer: KvProducer | None = None
+        self._consumer: KvConsumer | None = None
         if replica.role != Role.LM:
             self._producer = KvProducer(runner.page_pools(), transports, settings.lease_seconds)
             self._consumer = KvConsumer(runner.page_pools(), transports)
@@ -159,21 +160,25 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         if refusal := self._refusal(start, items):
             return send_error(session, call, *refusal)
         with contextlib.ExitStack() as use:
-            adapter = (
-                use.enter_context(self.adapters.using(start.adapter)) if start.adapter else None
-            )
+            adapter = None
+            if start.adapter:
+                adapter = use.enter_context(self.adapters.using(start.adapter))
             sequence = Sequence(list(start.tokens), self._request(start, items, adapter))
             unsupported = self.runner.unsupported_output(sequence.sampling_params)
             if sequence.wants_prompt_outputs and unsupported:
                 return send_error(session, call, StatusCode.OUT_OF_RANGE, unsupported)
             self._adapter_uses[sequence] = use.pop_all()
         stream = LmStream(self._shared, session, call, sequence, start)
-        session.calls[call] = self._streams[sequence] = stream
+        session.calls[call] = stream
+        self._streams[sequence] = stream
         stream.submit(start.grammar)
 
     def _request(
         self, start: lm_pb2.Start, items: tuple[MediaItem, ...], adapter: object
     ) -> Request:
+        if not start.HasField("share"):
+            start.share.priority = start.priority
+            start.share.request_id = start.request_id
         has_ticket = start.HasField("ticket")
         is_local = self._consumer and start.max_local_prefill and not has_ticket
         return Request(
@@ -184,7 +189,7 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
             is_kv_producer=bool(self._producer) and not has_ticket and not is_local,
             is_kv_consumer=has_ticket,
             max_local_prefill=start.max_local_prefill if is_local else None,
-            priority=start.priority,
+            share=read_share(start.share),
             salt=start.salt,
             adapter=adapter,
             prediction=tuple(start.prediction),
@@ -196,7 +201,8 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
         self._adapter_uses.pop(sequence).close()
         if self._logs:
             counts = {"tokens": sequence.prompt_length, "generated": sequence.num_generated_tokens}
-            log.info("Stream ended.", extra=fields(request_id=stream.request_id, **counts))
+            request_id = sequence.request.share.request_id
+            log.info("Stream ended.", extra=fields(request_id=request_id, **counts))
 
     def _refusal(
         self, start: lm_pb2.Start, items: tuple[MediaItem, ...]

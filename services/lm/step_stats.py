@@ -23,7 +23,9 @@ def step_size(scheduled: SchedulerOutput, output: ModelOutput) -> StepSize:
     if scheduled.is_ahead:  # Most steps on a GPU, where the host has least time.
         keys = sum(map(attrgetter("start"), scheduled.positions.values()))
         return StepSize(len(scheduled.positions), len(scheduled.positions), keys, 0)
-    rows = decode_keys = prefill_keys = 0
+    rows = 0
+    decode_keys = 0
+    prefill_keys = 0
     for positions in scheduled.positions.values():
         count = len(positions)
         if count == 1:
@@ -33,6 +35,11 @@ def step_size(scheduled: SchedulerOutput, output: ModelOutput) -> StepSize:
         rows += count or BLOCK_TOKENS  # A unit that becomes cross-attention KV has no positions.
     sampled_rows = sum(map(len, scheduled.drafts.values()), len(output))
     return StepSize(rows, sampled_rows, decode_keys, prefill_keys)
+
+
+def rows_by_sequence(scheduled: SchedulerOutput) -> list[int]:
+    """Each sequence's part of a step's `rows`."""
+    return [len(positions) or BLOCK_TOKENS for positions in scheduled.positions.values()]
 
 
 def quick_rows(rows: int, seconds: float) -> int:

@@ -38,8 +38,12 @@ class StreamShared:
     on_freed: Callable[["LmStream"], None]
 
 
-def send_error(session: GatewaySession, call: int, code: StatusCode, cause: str) -> None:
-    session.event(call).error.CopyFrom(lm_pb2.CallError(code=code.name, cause=cause))
+def send_error(
+    session: GatewaySession, call: int, code: StatusCode, cause: str, work_seconds: float = 0.0
+) -> None:
+    event = session.event(call)
+    event.error.CopyFrom(lm_pb2.CallError(code=code.name, cause=cause))
+    event.work_seconds = work_seconds
 
 
 class LmStream:
@@ -60,7 +64,6 @@ class LmStream:
         self._session = session
         self._call = call
         self.sequence = sequence
-        self.request_id = start.request_id
         self._ticket = start.ticket
         # Units that the gateway was asked for; those of them that it has reported ready; and those
         # that have space in the encoder cache. A unit is pulled once it is ready and has space.
@@ -71,7 +74,9 @@ class LmStream:
         self._lease: Lease | None = None
         self._first_token: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._submitted = self._closed = False
+        self._reported_seconds = 0.0
+        self._submitted = False
+        self._closed = False
 
     def submit(self, grammar: str = "") -> None:
         """Gives the sequence to the engine, once any grammar is compiled."""
@@ -145,15 +150,25 @@ class LmStream:
 
     def _send_token(self, token: SampledToken, is_first: bool = False) -> None:
         if is_first or self.sequence.request.sampling_params.top_logprobs is not None:
-            message = self._session.event(self._call).tokens
+            event = self._session.event(self._call)
+            event.work_seconds = self._take_work_seconds()
+            message = event.tokens
             message.tokens.append(token_message(token))
             message.cached_tokens = self.sequence.cached_tokens
             message.prefill_seconds = self.sequence.prefill_seconds
+            message.queue_seconds = self.sequence.queue_seconds or 0.0
             if outputs := token.prompt_outputs:
                 message.prompt_logprobs.extend(map(token_message, outputs.logprobs))
                 message.token_rows.extend(outputs.token_rows)
         else:
-            self._session.send_token(self._call, token.id, 0.0)
+            self._session.send_token(self._call, token.id, self._take_work_seconds())
+
+    def _take_work_seconds(self) -> float:
+        """The sequence's part of the steps' time that the gateway has not been told of."""
+        total = self.sequence.work_seconds
+        unreported = total - self._reported_seconds
+        self._reported_seconds = total
+        return unreported
 
     def _ask_for(self, units: list[Unit]) -> None:
         if new := dict.fromkeys(u.mm_hash for u in units if u.mm_hash not in self._asked):
@@ -188,7 +203,8 @@ class LmStream:
                 self._fail(StatusCode.ABORTED, "the lease expired")
 
         assert self._shared.producer
-        lease = self._lease = Lease(self._shared.producer, ended)
+        lease = Lease(self._shared.producer, ended)
+        self._lease = lease
         handoff = lm_pb2.Handoff(ticket=lease.ticket, lease_seconds=lease.seconds)
         self._session.event(self._call).handoff.CopyFrom(handoff)
         return lease
@@ -224,7 +240,7 @@ class LmStream:
             self.handle(events.SequenceFailed(repr(error)))
 
     def _fail(self, code: StatusCode, cause: str) -> None:
-        send_error(self._session, self._call, code, cause)
+        send_error(self._session, self._call, code, cause, self._take_work_seconds())
         self.close()
 
     def close(self) -> None:

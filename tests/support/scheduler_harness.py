@@ -21,8 +21,11 @@ from triptych.services.lm.engine import Engine
 from triptych.services.lm.scheduler import Scheduler, SchedulerConfig
 from triptych.services.lm.sequence import Request, Sequence
 from triptych.services.lm.speculation.speculator import Speculator
+from triptych.services.runtime.fairness import Share
 
 UNIT_ROWS = 20
+STEP_SECONDS = 0.01
+ROW_SECONDS = 0.002
 
 
 def inputs_of(items, tokens):
@@ -46,8 +49,9 @@ def right_tokens(sequence):
         yield inputs[-1]
 
 
-def request(*parts, answer=5, cross=False, bidirectional=False, **options):
+def request(*parts, answer=5, cross=False, bidirectional=False, priority=0, **options):
     """A part is a list of tokens, or 20 tokens that read a unit for each of so many bytes."""
+    options.setdefault("share", Share(priority=priority))
     tokens = []
     items = []
     for part in parts:
@@ -72,7 +76,10 @@ class IntegerRunner(Runner):
         # A block is a dict of inputs by offset. Recurrent state is the list of inputs so far.
         self.pages = {kind: {} for kind in pools}
         self.failing = None  # The id of a sequence whose result is an error.
-        self.may_run_ahead = self.steps_ahead = self.accepted = self.rejected = 0
+        self.may_run_ahead = 0
+        self.steps_ahead = 0
+        self.accepted = 0
+        self.rejected = 0
         self._last_output = {}
 
     def take_embedding(self, embedding):
@@ -163,7 +170,10 @@ class Harness:
         speculator = Speculator(costs) if costs else None
         self.scheduler = Scheduler(SchedulerConfig(*budget), self.cache, speculator)
         self.runner = IntegerRunner(config, {each.kind: each.pool for each in self.cache.managers})
-        self.engine = Engine(self.runner, self.scheduler, self._take_events, lambda: None, float)
+        self.engine = Engine(
+            self.runner, self.scheduler, self._take_events, lambda: None, lambda: self.seconds
+        )
+        self.seconds = 0.0
         self.expected = []  # The units of every EmbeddingsExpected.
         self.asked = []  # The units of every EmbeddingsNeeded.
         self.pending = []  # What `deliver` has yet to answer.
@@ -187,8 +197,9 @@ class Harness:
         step = self.engine.begin_step()
         self._check()
         while self.engine.in_flight:
+            self.seconds += STEP_SECONDS + ROW_SECONDS * self.engine.in_flight.size.rows
             self.engine.end_step()
-            self.scheduler.quick_prefill_tokens = 0  # The budget would follow the stopped clock.
+            self.scheduler.quick_prefill_tokens = 0  # The tests choose the budget.
             self._check()
         return step.scheduled.positions if step else {}
 

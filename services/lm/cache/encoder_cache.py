@@ -18,9 +18,10 @@ class EncoderCache:
     def __init__(self, capacity: int, cross_attention: bool = False) -> None:
         """With `cross_attention`, a sequence's units all become KV before it computes a token."""
         self.capacity = capacity
-        self.size = self.pinned_size = 0
+        self.size = 0
+        self.pinned_size = 0
         self.embeddings: dict[bytes, Any] = {}
-        self._cross_attention = cross_attention
+        self.cross_attention = cross_attention
         self._pins: dict[bytes, int] = {}
         self._sizes: dict[bytes, int] = {}
         self._evictable: OrderedDict[bytes, None] = OrderedDict()  # Oldest first.
@@ -29,10 +30,16 @@ class EncoderCache:
         """Whether a unit has space reserved, with or without its embedding."""
         return mm_hash in self._sizes
 
-    def pin_ahead(self, running: Iterable[Sequence]) -> Iterator[tuple[Sequence, list[Unit]]]:
+    def in_reading_order(self, sequences: Iterable[Sequence]) -> list[Sequence]:
+        """The sequences with units to read, by priority and age. Each unit that is left counts as
+        one place in line, so one picture passes a long document, but not without end."""
+        readers = [each for each in sequences if each.cache.units]
+        return sorted(readers, key=lambda each: (each.priority, each.id + len(each.cache.units)))
+
+    def pin_ahead(self, readers: Iterable[Sequence]) -> Iterator[tuple[Sequence, list[Unit]]]:
         """Pins each sequence's next units, and yields those whose embeddings must be fetched."""
-        full = False  # Once a sequence finds no space, younger ones must not take what comes free.
-        for sequence in [each for each in running if each.cache.units]:
+        full = False  # Once a sequence finds no space, later ones must not take what comes free.
+        for sequence in readers:
             handle = sequence.cache
             needed = []
             while handle.num_pinned < len(handle.units):
@@ -53,7 +60,7 @@ class EncoderCache:
     def _joins_last_pinned(self, sequence: Sequence, unit: Unit) -> bool:
         """Units that share a span are of use only together, so they are pinned together."""
         handle = sequence.cache
-        if self._cross_attention or not handle.num_pinned:
+        if self.cross_attention or not handle.num_pinned:
             return False
         return handle.units[handle.num_pinned - 1].start == unit.start
 
@@ -63,7 +70,7 @@ class EncoderCache:
     def ready_tokens(self, sequence: Sequence) -> int:
         """How many tokens a sequence can compute now, before it meets a unit that is not here."""
         for index, unit in enumerate(sequence.cache.units):
-            if self._cross_attention:
+            if self.cross_attention:
                 return 0
             if index == sequence.cache.num_pinned or unit.mm_hash not in self.embeddings:
                 return max(0, unit.start - sequence.num_computed_tokens)
@@ -81,9 +88,9 @@ class EncoderCache:
         split = (u for u in sequence.cache.pinned if u.bidirectional and u.start < end < u.end)
         return next(split, None)
 
-    def next_cross_input(self, running: Iterable[Sequence]) -> tuple[Sequence, int] | None:
+    def next_cross_input(self, readers: Iterable[Sequence]) -> tuple[Sequence, int] | None:
         """The first sequence with an embedding to turn into cross-attention KV, and its index."""
-        for sequence in running if self._cross_attention else ():
+        for sequence in readers:
             handle = sequence.cache
             if handle.num_pinned and handle.units[0].mm_hash in self.embeddings:
                 return sequence, len(sequence.request.units) - len(handle.units)

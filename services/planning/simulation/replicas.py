@@ -90,7 +90,7 @@ class SimulatedLm(PeerLoad):
         device: SharedDevice,
         deliver: Callable[["SimulatedLm", Sequence, events.Event], None],
     ) -> None:
-        """`deliver` gets every event but the tokens in the midst of an answer."""
+        """`deliver` gets every event but those in the midst of a prompt or an answer."""
         super().__init__()
         self._costs = costs
         self._device = device
@@ -126,7 +126,7 @@ class SimulatedLm(PeerLoad):
             return
         seconds = float(self._costs.seconds(*step.size))
         self._seconds += seconds
-        sequences = [self.scheduler.sequences[id_] for id_ in step.scheduled.positions]
+        sequences = step.sequences
         only_decodes = step.size.rows == step.size.sampled_rows == len(sequences)
         self._repeats = self._safe_repeats(sequences) if only_decodes else 0
         job = Job(seconds * (1 + self._repeats), False, partial(self._end_step, sequences))
@@ -155,5 +155,5 @@ class SimulatedLm(PeerLoad):
 
     def _filter(self, news: Events) -> None:
         for sequence, event in news:
-            if event is not TOKEN:
+            if event is not TOKEN and not isinstance(event, events.ChunkComputed):
                 self._deliver(self, sequence, event)

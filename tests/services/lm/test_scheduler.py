@@ -17,6 +17,7 @@ from triptych.runners.interface.kv_cache import CrossBlocks, RecurrentPool, Wind
 from triptych.runners.interface.request import BLOCK_TOKENS, AttentionWindow, DraftCosts
 from triptych.services.lm.speculation import speculator
 from triptych.services.lm.speculation.drafters import Draft
+from triptych.services.runtime.fairness import Share
 
 PARTS = [[1] * 16, [2] * 23, [3], [4] * 9, b"a", b"b", b"cd"]
 
@@ -39,7 +40,18 @@ def random_harness(rng, kinds, drafts):
     return Harness(blocks, rng.choice([10, 45, 500]), budget, costs, **caches)
 
 
-def random_request(rng, kinds, role, priority):
+def random_share(rng, seed):
+    """Seeds differ in whether there are several tenants, priorities, and choices of a request."""
+    weight = rng.choice([1, 2, 5]) if seed % 5 < 3 else 1
+    return Share(
+        tenant=f"weight-{weight}",
+        weight=weight,
+        priority=rng.randint(-1, 1) if seed % 2 else 0,
+        request_id=rng.choice(["", "many", "many"]) if seed % 4 < 2 else "",
+    )
+
+
+def random_request(rng, kinds, role, share):
     is_consumer = role == "decode" and rng.random() < 0.7
     return request(
         *rng.choices(PARTS, k=rng.randint(1, 5)),
@@ -47,7 +59,7 @@ def random_request(rng, kinds, role, priority):
         answer=rng.randint(1, 40) + is_consumer,
         cross="cross" in kinds,
         bidirectional="windowed" in kinds,
-        priority=priority,
+        share=share,
         # A stop token ends a sequence while the step after it may already be running.
         stop_tokens=frozenset([2] if rng.random() < 0.3 else []),
         is_kv_producer=role == "prefill",
@@ -75,8 +87,7 @@ def test_any_interleaving_keeps_the_books_and_the_answers(seed, kinds, role, dra
     for _ in range(150):
         action = rng.random()
         if action < 0.15:
-            priority = rng.randint(-1, 1) if seed % 2 else 0
-            wanted.append(harness.add(random_request(rng, kinds, role, priority)))
+            wanted.append(harness.add(random_request(rng, kinds, role, random_share(rng, seed))))
         elif action < 0.18 and wanted:
             harness.remove(wanted.pop(rng.randrange(len(wanted))))
         elif action < 0.2 and wanted:
