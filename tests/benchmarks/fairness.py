@@ -5,6 +5,7 @@ Every tenant sends requests of one size, so its share of the answers is its shar
 
 import argparse
 import asyncio
+import copy
 import itertools
 import os
 import random
@@ -22,7 +23,7 @@ from support import tiny
 from support.cluster import question
 from support.fleet import fleet
 from triptych.protos.v1 import inference_pb2_grpc
-from triptych.services.runtime.keys import ADMIN_KEY
+from triptych.services.runtime.keys import ADMIN_KEY, bearer_metadata
 
 SEATS = 4  # The LM's capacity, in requests at once.
 TOLERANCE = 0.1
@@ -68,10 +69,9 @@ async def count_answers(address, request, seconds):
     salts = itertools.count()
 
     async def keep_asking(stub, tenant):
-        metadata = [("authorization", f"Bearer {tenant.key}")]
+        metadata = bearer_metadata(tenant.key)
         while True:
-            own = type(request)()
-            own.CopyFrom(request)
+            own = copy.deepcopy(request)
             own.cache_salt = str(next(salts))  # So that no cache saves any work.
             await stub.Generate(own, metadata=metadata)
             answers[tenant.name] += 1
@@ -126,8 +126,8 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         with mock.patch.dict(tiny.DECODER, DECODER):
-            model = tiny.write_vision_model(folder / "model")
-        roles = TOPOLOGIES[options.topology]
+            model = tiny.write_vision_model(folder)
+        roles = ["store", *TOPOLOGIES[options.topology]]
         settings = {"threads": 1, "kv_cache_mb": 64, "max_sequences": SEATS}
         with fleet(model, folder, roles, tenants=tenants_config(folder), **settings) as cluster:
             print(
