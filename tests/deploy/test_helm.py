@@ -161,6 +161,30 @@ def test_the_notes_say_how_to_keep_pins_and_adapters_over_a_swap():
     assert (pools_of(service)["lm"].minimum, model.adapters) == (3, {"sql": "/models/sql"})
 
 
+def test_only_gateways_mount_tenants_keys_and_a_new_tenant_changes_no_pod():
+    secrets = {"secrets": {"tenantKeys": "teams"}}
+    limits = {"requests": 4, "tokensPerMinute": 20_000_000}
+    search = {"weight": 0.5, "bestPriority": -1, "models": [], "limits": limits}
+    service = render(secrets | {"tenants": {"search": search, "ads": {}, "old": None}})[
+        "RayService"
+    ]
+    tenants = parse_config(user_config(service)).tenants
+    assert tenants.keys() == {"search", "ads"}
+    assert tenants["search"].model_dump(exclude_none=True) == {
+        "keys_file": "/tenant-keys/search",
+        "weight": 0.5,
+        "models": [],
+        "best_priority": -1,
+        "limits": {"requests": 4, "tokens_per_minute": 20_000_000},
+    }
+    for name, group in groups(service).items():
+        pod = group["template"]["spec"]
+        mounts = {each["name"]: each["mountPath"] for each in pod["containers"][0]["volumeMounts"]}
+        teams = [v["name"] for v in pod["volumes"] if v.get("secret") == {"secretName": "teams"}]
+        assert [mounts[each] for each in teams] == (["/tenant-keys"] if name == "gateway" else [])
+    assert groups(service) == groups(render(secrets)["RayService"])
+
+
 def test_a_model_may_have_several_names():
     service = render({"config": {"served_model_name": ["a", "b"]}})["RayService"]
     assert parse_config(user_config(service)).models[0].names == ["a", "b"]
@@ -190,6 +214,7 @@ def test_the_chart_names_the_locked_ray():
         ({"pools": {"encoder": {"replica": 2}}}, "replica"),
         ({"pools": {"encoder": {"replicas": "two"}}}, "/pools/encoder/replicas"),
         ({"config": {"precision": "fp8"}}, "/config/precision"),
+        ({"tenants": {"search": {}}}, "secrets.tenantKeys"),
         ({"pools": {"big": {"replicas": 1}}}, "pools.big.role"),
         ({"pools": {"prefill": {"replicas": 1}}}, "need each other"),
     ],

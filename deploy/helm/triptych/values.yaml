@@ -69,6 +69,17 @@ secrets:
   apiKey: ""
   adminKey: ""
   hfToken: ""  # For a private mirror, also set HF_ENDPOINT under env.
+  # A Secret with an entry for each of `tenants`, which has its name and holds its keys. Gateways
+  # mount it and follow its changes. Naming it, or another, makes KubeRay swap the Ray cluster.
+  tenantKeys: ""
+
+# Teams that share the cluster; see docs/tenants.md. A change here replaces only the gateways.
+#   search:
+#     weight: 2
+#     models: [embedder]
+#     bestPriority: 0
+#     limits: {requests: 64, requestsPerMinute: 600, tokensPerMinute: 100000}
+tenants: {}
 
 # A kubernetes.io/tls Secret. With it, the gateways speak only TLS.
 tls:

@@ -131,6 +131,28 @@ triptych/release: {{ .Release.Name | quote }}
 {{- toYaml $pools -}}
 {{- end -}}
 
+{{/* Tenants as the config has them. One that is null is dropped. */}}
+{{- define "triptych.configTenants" -}}
+{{- $tenants := dict -}}
+{{- range $name, $values := .Values.tenants -}}
+  {{- if not (kindIs "invalid" $values) -}}
+    {{- if not $.Values.secrets.tenantKeys -}}
+      {{- fail "secrets.tenantKeys: name the Secret that holds the tenants' keys" -}}
+    {{- end -}}
+    {{- $limits := dict -}}
+    {{- range $key, $value := $values.limits -}}
+      {{- $_ := set $limits (snakecase $key) $value -}}
+    {{- end -}}
+    {{- $tenant := dict "keys_file" (printf "/tenant-keys/%s" $name) "limits" $limits -}}
+    {{- range $key, $value := omit $values "limits" -}}
+      {{- $_ := set $tenant (snakecase $key) $value -}}
+    {{- end -}}
+    {{- $_ := set $tenants $name $tenant -}}
+  {{- end -}}
+{{- end -}}
+{{- toYaml $tenants -}}
+{{- end -}}
+
 {{/* Triptych's config. */}}
 {{- define "triptych.config" -}}
 {{- $pools := include "triptych.configPools" (dict "pools" (include "triptych.pools" . | fromYaml) "prefix" "") | fromYaml -}}
@@ -144,7 +166,8 @@ triptych/release: {{ .Release.Name | quote }}
 {{- end -}}
 {{- $defaults := dict "host" "0.0.0.0" "grpc_port" 50051 "http_port" 8000 "drain_seconds" 30 -}}
 {{- $ours := dict "version" 1 "pools" $pools -}}
-{{- range $key, $value := dict "model" .Values.model "models" $models -}}
+{{- $tenants := include "triptych.configTenants" . | fromYaml -}}
+{{- range $key, $value := dict "model" .Values.model "models" $models "tenants" $tenants -}}
   {{- if $value -}}
     {{- $_ := set $ours $key $value -}}
   {{- end -}}

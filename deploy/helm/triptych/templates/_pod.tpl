@@ -33,6 +33,7 @@ seccompProfile: {type: RuntimeDefault}
 {{- $config := include "triptych.config" .root | fromYaml -}}
 {{- $image := mergeOverwrite (deepCopy $values.image) (.pool.image | default dict) -}}
 {{- $certificate := and (eq .pool.role "gateway") $values.tls.existingSecret -}}
+{{- $tenantKeys := and (eq .pool.role "gateway") $values.secrets.tenantKeys -}}
 {{- $secrets := dict "TRIPTYCH_API_KEY" "api-key" "TRIPTYCH_ADMIN_KEY" "admin-key" "HF_TOKEN" "hf-token" -}}
 metadata:
   labels:
@@ -131,6 +132,9 @@ spec:
         {{- if $certificate }}
         - {name: tls, mountPath: /tls, readOnly: true}
         {{- end }}
+        {{- if $tenantKeys }}
+        - {name: tenant-keys, mountPath: /tenant-keys, readOnly: true}
+        {{- end }}
         {{- if ($values.clusterTls).existingSecret }}
         - {name: cluster-tls, mountPath: /cluster-tls, readOnly: true}
         {{- end }}
@@ -156,6 +160,11 @@ spec:
     {{- if $certificate }}
     - name: tls
       secret: {secretName: {{ $certificate | quote }}}
+    {{- end }}
+    {{- if $tenantKeys }}
+    {{- /* It lists no items, so that a new tenant changes no pod. */}}
+    - name: tenant-keys
+      secret: {secretName: {{ $tenantKeys | quote }}}
     {{- end }}
     - name: shared-memory
       emptyDir: {medium: Memory, sizeLimit: {{ $values.sharedMemory | quote }}}
