@@ -14,7 +14,9 @@ from triptych.services.gateway.api.http.auth import check_access
 from triptych.services.gateway.api.http.call import HttpCall
 from triptych.services.gateway.api.http.exchange import Exchange, error_body
 from triptych.services.gateway.api.http.openapi import describe
+from triptych.services.gateway.api.http.reply_headers import new_timeline, with_reply_headers
 from triptych.services.gateway.api.http.routes import Routes, error_response
+from triptych.services.gateway.api.http.unread_body import discarding_unread_bodies
 from triptych.services.gateway.gateway import Gateway
 from triptych.services.gateway.observability.metrics import GatewayCollector
 from triptych.services.gateway.request.errors import RequestError, internal
@@ -32,18 +34,23 @@ def build_app(gateway: Gateway, routes: Routes, others: FastAPI) -> ASGIApp:
         """Inference bypasses FastAPI, whose layers each wrap the sending of every token."""
         request = Request(scope, receive)
         path = scope["path"]
+        timeline = new_timeline(gateway.calls.gateway_id, request.headers)
+        is_call = scope["method"] == "POST" and path in routes
         try:
             # Routes read the tenant as `request.auth`.
             scope["auth"] = check_access(path, request.headers, gateway.calls.tenants, on_loopback)
         except RequestError as error:
+            if is_call:
+                gateway.request_log.record_denied(timeline, error)
             above = (route.exchange for own, route in routes.items() if path.startswith(own))
-            return await error_response(error, next(above, Exchange))(scope, receive, send)
-        if scope["method"] == "POST" and path in routes:
-            await HttpCall(gateway.calls, routes[path], request, send).run()
+            response = error_response(error, next(above, Exchange))
+            return await response(scope, receive, with_reply_headers(send, timeline))
+        if is_call:
+            await HttpCall(gateway.calls, routes[path], request, send, timeline).run()
         else:
-            await others(scope, receive, send)
+            await others(scope, receive, with_reply_headers(send, timeline))
 
-    return app
+    return discarding_unread_bodies(app, gateway.calls.settings.limits)
 
 
 def _add_descriptions(app: FastAPI, routes: Routes) -> None:
