@@ -21,9 +21,12 @@ from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.request import errors
 from triptych.services.gateway.request.admission import AdmissionControl, AdmissionTicket
 from triptych.services.gateway.request.result import RequestResult
+from triptych.services.gateway.request.shared_limit import Claimant
+from triptych.services.gateway.routing.arbiter import QuotaArbiter
 from triptych.services.gateway.tasks.registry import Request, Result, TaskEntry
+from triptych.services.gateway.tenants.quota import TenantQuota
 from triptych.services.gateway.tenants.registry import TenantRegistry
-from triptych.services.gateway.tenants.tenant import Tenant
+from triptych.services.gateway.tenants.tenant import NO_LIMITS, Tenant
 from triptych.services.runtime.fairness import Share
 from triptych.services.runtime.identity import MmHasher, cache_salt
 
@@ -38,6 +41,7 @@ class Call:
 
     models: ModelView  # Those that its tenant may use.
     tenant: Tenant
+    quota: TenantQuota | None  # A tenant without limits has none.
     timeline: Timeline
     slot: ModelSlot | None  # The model that the call counts against, once that is known.
     result: RequestResult = field(default_factory=RequestResult)
@@ -59,6 +63,9 @@ class Call:
         self.ticket.move_to(self.slot.admission)
         share = self._share(request.priority)
         self.ticket.start(share.priority, self.result.choices)
+        if self.quota:
+            await self.quota.admit(self.result, self.held)
+            self.result.reply_headers.update(self.quota.headers())
         salt = cache_salt(self.tenant.cache_scope, request.cache_salt)
         ctx = RequestContext(
             ticket=self.ticket,
@@ -92,6 +99,12 @@ class Calls:
         self._log = log
         self.gateway_id = gateway_id
         self.tenants = TenantRegistry(settings)
+        arbiter = QuotaArbiter(models.peers)
+        self.quotas = {
+            name: TenantQuota(tenant, gateway_id, arbiter)
+            for name, tenant in self.tenants.named.items()
+            if tenant.limits != NO_LIMITS
+        }
         # Among several models, a call counts here until its body has said which one it is for.
         # Its limits are the gateway's own, and may change while the gateway runs.
         self.intake = AdmissionControl(settings.limits)
@@ -117,16 +130,20 @@ class Calls:
         call = Call(
             models=models,
             tenant=tenant,
+            quota=self.quotas.get(tenant.name),
             timeline=timeline or Timeline(self.gateway_id),
             slot=models.first if len(models.slots) == 1 else None,
         )
+        call.result.tenant = tenant.name
         deadline = asyncio.timeout(self.settings.limits.request_seconds)
         self._open_calls += 1
         try:
             if time.monotonic() >= self._admits_until:
                 raise errors.draining()
+            if call.quota:
+                call.quota.check()
             admission = call.slot.admission if call.slot else self.intake
-            with admission.enter() as call.ticket, call.held:
+            with admission.enter(Claimant(tenant.name, tenant.fraction)) as call.ticket, call.held:
                 async with deadline:
                     yield call
                 call.result.outcome = "ok"
@@ -134,7 +151,7 @@ class Calls:
             raise
         except Exception as error:
             failure = self._as_request_error(error, call, deadline)
-            call.result.outcome = failure.code
+            call.result.fail(failure)
             raise failure from None
         finally:
             self._open_calls -= 1

@@ -14,6 +14,7 @@ from triptych.services.gateway.catalog.catalog import ModelCatalog
 from triptych.services.gateway.catalog.slot import ModelSlot
 from triptych.services.gateway.catalog.version import ModelVersion
 from triptych.services.gateway.observability.request_log import RequestLog
+from triptych.services.gateway.observability.usage import add_usage
 from triptych.services.gateway.request.errors import invalid
 from triptych.services.runtime.directory import ClusterDirectory, WantedModel
 from triptych.services.runtime.load import set_gauges
@@ -66,9 +67,7 @@ class Gateway:
     def known_status(self) -> ClusterStatus:
         """Returns the cluster's status as of the last polls, with no call to any replica."""
         own = self._own_status()
-        peers = [
-            p.status for version in self.models.current().values() for p in version.peers.all()
-        ]
+        peers = [peer.status for peer in self.models.peers()]
         replicas = {r.id or r.address: r for r in [*peers, *self._directory.others, own]}
         order = {role.value: index for index, role in enumerate(Role)}
         ordered = sorted(
@@ -92,8 +91,10 @@ class Gateway:
 
     def _whole_status(self, model: ModelStatus, elsewhere: list[ModelStatus]) -> ModelStatus:
         """Adds what other gateways and the supervisor know of a model."""
-        for other in elsewhere:
-            if other.key == model.key and model.HasField("slo"):
+        others = [other for other in elsewhere if other.key == model.key]
+        add_usage(model, others)
+        if model.HasField("slo"):
+            for other in others:
                 model.slo.requests += other.slo.requests
                 model.slo.met += other.slo.met
         for pool in self._directory.pools_of(model.key):

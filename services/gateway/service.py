@@ -76,6 +76,8 @@ class GatewayService(Service):
     async def close(self) -> None:
         self._following_keys.cancel()
         await self._http.close()
+        for quota in self.gateway.calls.quotas.values():
+            quota.close()
         for slot in self.gateway.models.all_slots():
             await slot.close()
         await asyncio.to_thread(self.gateway.request_log.close)

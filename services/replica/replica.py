@@ -27,6 +27,7 @@ from triptych.services.runtime.heap import keep_freed_memory
 from triptych.services.runtime.keys import CLUSTER_TOKEN, client_key
 from triptych.services.runtime.load import set_load
 from triptych.services.runtime.measurements import Measurements
+from triptych.services.runtime.quota import QuotaLedger
 from triptych.services.runtime.server import GrpcContext, internal_server, listen, public_server
 from triptych.services.runtime.service import Service
 from triptych.services.runtime.tls import open_cluster_tls, server_credentials
@@ -68,6 +69,7 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
         )
         self._ranks = FollowerRanks(settings, pool, start_rank)
         self._adapters = AdapterCache(settings.max_adapters)
+        self._quotas = QuotaLedger()
         self.services: list[Service] = []
         self.gateway: Gateway | None = None
         self.transports: Transports | None = None  # A gateway has none.
@@ -194,6 +196,11 @@ class Replica(replica_pb2_grpc.ReplicaServicer):
 
     async def Describe(self, request: replica_pb2.DescribeRequest, _: GrpcContext) -> ReplicaStatus:
         return self.status()
+
+    async def SyncQuota(
+        self, request: replica_pb2.SyncQuotaRequest, _: GrpcContext
+    ) -> replica_pb2.SyncQuotaReply:
+        return self._quotas.sync(request, int(time.monotonic()))
 
     async def stop(self, drain: bool = True) -> None:
         """Lets running requests finish, for up to drain_seconds."""

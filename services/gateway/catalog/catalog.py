@@ -7,6 +7,7 @@ from triptych.services.gateway.catalog.slot import ModelSlot
 from triptych.services.gateway.catalog.version import ModelVersion
 from triptych.services.gateway.catalog.view import ModelView
 from triptych.services.gateway.observability.metrics import Metrics
+from triptych.services.gateway.routing.peer import Peer
 from triptych.services.runtime.directory import WantedModel
 
 
@@ -48,6 +49,9 @@ class ModelCatalog(ModelView):
 
     def all_slots(self) -> list[ModelSlot]:
         return list((self.slots | self._removed).values())
+
+    def peers(self) -> list[Peer]:
+        return [peer for version in self.current().values() for peer in version.peers.all()]
 
     def metrics(self) -> dict[str, Metrics]:
         return {"": self.unlabelled_metrics} | {key: s.metrics for key, s in self.slots.items()}

@@ -121,7 +121,8 @@ class ModelSlot:
         self._replace(version)
 
     def _replace(self, version: ModelVersion | None) -> None:
-        if old := self.current:
+        old = self.current
+        if old:
             self.old[old] = asyncio.create_task(old.close_when_idle())
             self.old[old].add_done_callback(lambda _: self.old.pop(old))
         self.current = version
@@ -158,6 +159,7 @@ class ModelSlot:
             updating=bool(self._upgrade),
             old_requests=sum(version.requests for version in list(self.old)),
             units_queued=sum(version.coordinator.dispatcher.units for version in self.versions),
+            usage=self.metrics.usage.status(),
         )
 
     async def close(self) -> None:

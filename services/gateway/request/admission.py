@@ -2,66 +2,96 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import AsyncIterator, Awaitable, Iterator
 from typing import TypeVar
 
 from triptych.services.config.settings import Limits
 from triptych.services.gateway.request.errors import overloaded, too_large, too_slow
 from triptych.services.gateway.request.sampling import MAX_CHOICES
+from triptych.services.gateway.request.shared_limit import (
+    OPEN_FRACTION,
+    SOLE_TENANT,
+    Claimant,
+    SharedLimit,
+)
 
 # Requests above this size may fill only part of the buffer, so that they starve no small one.
 SMALL_BYTES = 1 << 20
 LARGE_SHARE = 0.75
 OVERHEAD_BYTES = 16 << 10  # What even an empty request costs.
-# The shares of `limits.requests` that a priority below 0, of 0 and above 0 may fill.
-URGENT_SHARE = 1.25
-NORMAL_SHARE = 1.0
-BACKGROUND_SHARE = 0.5
+# These are parts of `limits.requests`.
+URGENT_SHARE = 0.25  # The further places for priorities below 0.
+BACKGROUND_SHARE = 0.5  # What priorities above 0 may fill.
+CHOICES_SHARE = 0.2  # The most that one request counts as. Two leave room at every priority.
 
 T = TypeVar("T")
 
 
 class AdmissionControl:
-    """Counts open calls, running requests and buffered bytes against a model's limits."""
+    """Counts running requests and buffered bytes against a model's limits, by tenant."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.tickets = self.running = self.bytes = 0
+        self.buffer = SharedLimit()
+        self._places = SharedLimit()
+        self._urgent_places = SharedLimit()
+
+    @property
+    def running(self) -> int:
+        return self._places.total + self._urgent_places.total
+
+    @property
+    def bytes(self) -> int:
+        return self.buffer.total
 
     @contextlib.contextmanager
-    def enter(self) -> Iterator["AdmissionTicket"]:
+    def enter(self, claimant: Claimant = SOLE_TENANT) -> Iterator["AdmissionTicket"]:
         """Admits a call before its body is read. Raises RequestError."""
-        self.check_capacity(priority=-1)
-        ticket = AdmissionTicket(self)
+        self.find_places(claimant, count=1, priority=-1)
+        ticket = AdmissionTicket(self, claimant)
         try:
             ticket.reserve(0)
             yield ticket
         finally:
             ticket.leave()
 
-    def check_capacity(self, priority: int) -> None:
-        share = URGENT_SHARE if priority < 0 else BACKGROUND_SHARE if priority else NORMAL_SHARE
-        if self.running >= self.limits.requests * share:
-            raise overloaded(f"{self.running} requests are running (limits.requests)")
+    def find_places(self, claimant: Claimant, count: int, priority: int) -> SharedLimit:
+        """Returns the places that have room for a request. Raises RequestError."""
+        limit = self.limits.requests
+        open_fraction = 1.0
+        if priority > 0:
+            open_fraction = BACKGROUND_SHARE
+        elif count > 1:  # The last places are for requests with one choice.
+            open_fraction = OPEN_FRACTION
+        if self._places.has_room(claimant, count, limit=limit, open_fraction=open_fraction):
+            return self._places
+        urgent = self._urgent_places
+        extra = math.ceil(limit * URGENT_SHARE)
+        if priority < 0 and urgent.has_room(claimant, count, limit=extra, open_fraction=1):
+            return urgent
+        raise overloaded(f"{self.running} requests are running (limits.requests)")
 
 
 class AdmissionTicket:
     """One request's share of the limits. Its bytes are its body's and its fetched files'."""
 
-    def __init__(self, admission: AdmissionControl) -> None:
+    def __init__(self, admission: AdmissionControl, claimant: Claimant) -> None:
+        self.claimant = claimant
         self._join(admission)
 
     def _join(self, admission: AdmissionControl) -> None:
         self._admission = admission
         self.limits = admission.limits
-        self.bytes = self.choices = 0
-        admission.tickets += 1
-        admission.bytes += OVERHEAD_BYTES
+        self.bytes = 0
+        self.choices = 0
+        self._places: SharedLimit | None = None
+        admission.buffer.add(self.claimant, OVERHEAD_BYTES)
 
     def leave(self) -> None:
-        self._admission.tickets -= 1
-        self._admission.running -= self.choices
-        self._admission.bytes -= OVERHEAD_BYTES + self.bytes
+        if self._places:
+            self._places.add(self.claimant, -self.choices)
+        self._admission.buffer.add(self.claimant, -OVERHEAD_BYTES - self.bytes)
 
     def move_to(self, admission: AdmissionControl) -> None:
         """Counts the request against its model's limits, now that it is known. Raises
@@ -74,17 +104,22 @@ class AdmissionTicket:
 
     def reserve(self, total: int) -> None:
         """Sets the request's bytes to `total`, up or down. Raises RequestError."""
-        admission = self._admission
         limits = self.limits
         if total > limits.request_bytes:
             cause = f"the request is larger than {limits.request_mb:g} MiB (limits.request_mb)"
             raise too_large(cause)
-        capacity = limits.buffered_mb * 2**20 * (LARGE_SHARE if total > SMALL_BYTES else 1)
-        held = admission.bytes + total - self.bytes
-        if held > capacity and total >= self.bytes and admission.tickets > 1:
-            cause = f"other requests hold {admission.bytes >> 20} MiB (limits.buffered_mb)"
-            raise overloaded(cause)
-        admission.bytes = held
+        buffer = self._admission.buffer
+        more = total - self.bytes
+        fits = more < 0 or buffer.has_room(
+            self.claimant,
+            more,
+            limit=limits.buffered_mb * 2**20,
+            open_fraction=LARGE_SHARE if total > SMALL_BYTES else 1,
+            own=OVERHEAD_BYTES + self.bytes,
+        )
+        if not fits:
+            raise overloaded(f"other requests hold {buffer.total >> 20} MiB (limits.buffered_mb)")
+        buffer.add(self.claimant, more)
         self.bytes = total
 
     async def read(self, chunks: AsyncIterator[bytes], declared: int = 0) -> bytearray:
@@ -111,6 +146,8 @@ class AdmissionTicket:
 
     def start(self, priority: int, choices: int = 1) -> None:
         """Counts a parsed request as running. Until then, an idle connection takes no place."""
-        self._admission.check_capacity(priority)
-        self.choices = max(1, min(choices, MAX_CHOICES))
-        self._admission.running += self.choices
+        most = min(MAX_CHOICES, int(self._admission.limits.requests * CHOICES_SHARE))
+        count = max(1, min(choices, most))
+        self._places = self._admission.find_places(self.claimant, count, priority)
+        self._places.add(self.claimant, count)
+        self.choices = count

@@ -6,7 +6,7 @@ one that is slow gives up its turn and reserves the largest size that it could h
 
 import asyncio
 import contextlib
-import functools
+from collections.abc import AsyncIterator
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -18,6 +18,7 @@ from triptych.services.gateway.request.admission import (
 )
 from triptych.services.gateway.request.complexity import check_protobuf
 from triptych.services.gateway.request.errors import invalid
+from triptych.services.gateway.request.shared_limit import Claimant
 from triptych.services.runtime.server import GrpcContext
 
 TURN_SECONDS = 1.0
@@ -33,13 +34,24 @@ class GrpcReader:
 
     def __init__(self, intake: AdmissionControl) -> None:
         self._intake = intake
-        # A semaphore for each number of turns, since the limits may change.
-        self._turns = functools.cache(asyncio.Semaphore)
+        # Semaphores are kept by their number of turns, since the limits may change.
+        self._turns: dict[int, asyncio.Semaphore] = {}
+        self._own_turns: dict[tuple[Claimant, int], asyncio.Semaphore] = {}
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, claimant: Claimant) -> AsyncIterator[None]:
+        """Among several tenants, each leaves a turn free, so its slow calls delay no other's."""
+        limits = self._intake.limits
+        count = max(2, int(limits.buffered_mb / limits.request_mb / 2))
+        own_count = count - 1 if claimant.fraction < 1 else count
+        own_turns = self._own_turns.setdefault((claimant, count), asyncio.Semaphore(own_count))
+        async with own_turns, self._turns.setdefault(count, asyncio.Semaphore(count)):
+            yield
 
     async def read(self, context: GrpcContext, ticket: AdmissionTicket, kind: type[M]) -> M:
         limits = self._intake.limits
         with contextlib.ExitStack() as stack:
-            async with self._turns(max(2, int(limits.buffered_mb / limits.request_mb / 2))):
+            async with self._turn(ticket.claimant):
                 reading = asyncio.ensure_future(context.read())
                 stack.callback(reading.cancel)
                 await asyncio.wait([reading], timeout=TURN_SECONDS)

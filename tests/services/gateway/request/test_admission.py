@@ -1,10 +1,12 @@
 import contextlib
+import random
 import socket
 import threading
 import time
 
 import grpc
 import httpx
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -15,6 +17,7 @@ from triptych.protos.v1 import inference_pb2_grpc
 from triptych.services.config.settings import Limits
 from triptych.services.gateway.request.admission import AdmissionControl
 from triptych.services.gateway.request.errors import RequestError
+from triptych.services.gateway.request.shared_limit import SOLE_TENANT, Claimant
 
 MB = oversized.MB
 
@@ -134,4 +137,65 @@ def test_any_interleaving_stays_within_bounds_and_gives_all_back(actions):
         assert admission.running <= 3
     for stack, _ in held:
         stack.close()
-    assert (admission.tickets, admission.running, admission.bytes) == (0, 0, 0)
+    assert (admission.running, admission.bytes) == (0, 0)
+
+
+def admit(admission, claimant=SOLE_TENANT, *, size=0, priority=0, choices=1):
+    """Returns a stack that holds a running request, or None if it is refused."""
+    with contextlib.suppress(RequestError), contextlib.ExitStack() as stack:
+        ticket = stack.enter_context(admission.enter(claimant))
+        ticket.reserve(size)
+        ticket.start(priority, choices)
+        return stack.pop_all()
+    return None
+
+
+def fill(admission, claimant=SOLE_TENANT, **request):
+    return list(iter(lambda: admit(admission, claimant, **request), None))
+
+
+@pytest.mark.parametrize(
+    ("flood", "at_least"),
+    [
+        ({}, 180),
+        ({"priority": -1}, 225),
+        ({"choices": 128}, 4),
+        ({"size": MB}, 88),
+        ({"size": 5 * MB}, 14),
+    ],
+)
+def test_a_lone_tenant_has_nearly_all_and_leaves_room_for_any_request_of_another(flood, at_least):
+    admission = AdmissionControl(Limits(requests=200, buffered_mb=100))
+    held = fill(admission, Claimant("heavy", 0.9), **flood)
+    assert len(held) >= at_least
+    light = Claimant("light", 0.1)
+    for request in ({}, {"priority": 1}, {"size": 2 * MB}, {"size": 2 * MB}):
+        held.append(admit(admission, light, **request))
+    assert all(held)
+
+
+@pytest.mark.parametrize("size", [0, MB])
+def test_flooding_tenants_converge_on_their_weights_and_leave_room_for_an_idle_one(size):
+    admission = AdmissionControl(Limits(requests=400, buffered_mb=200))
+    first = Claimant("first", 0.2)
+    second = Claimant("second", 0.6)
+    held = []
+    choose = random.Random(0)
+    for _ in range(2500):
+        for claimant in (first, second):  # The one that asks first gains nothing by it.
+            held += [(claimant, stack) for stack in fill(admission, claimant, size=size)]
+        admit(admission, Claimant("idle", 0.2), size=size).close()
+        _, ended = held.pop(choose.randrange(len(held)))
+        ended.close()
+    assert sum(owner == second for owner, _ in held) / len(held) == pytest.approx(0.75, abs=0.02)
+
+
+@pytest.mark.parametrize("requests", [8, 128, 256, 512])
+def test_requests_with_many_choices_leave_room_for_a_light_one(requests):
+    admission = AdmissionControl(Limits(requests=requests))
+    held = [admit(admission, choices=128), admit(admission, choices=128)]
+    held.append(admit(admission, priority=1))
+    if requests > 8:
+        held += fill(admission, choices=128)
+    assert all(held)
+    assert admit(admission)
