@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from triptych.protos.internal import lm_pb2 as _lm_pb2
 from triptych.protos.internal import transport_pb2 as _transport_pb2
 import builtins as _builtins
 import sys
@@ -26,20 +27,24 @@ class DecodeRequest(_message.Message):
     COMPATIBILITY_ID_FIELD_NUMBER: _builtins.int
     FILE_FIELD_NUMBER: _builtins.int
     JOB_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
     compatibility_id: _builtins.str
     file: _builtins.bytes
     job: _builtins.str
     """A DecodeJob of services/media/decode_job.py, as JSON."""
+    @_builtins.property
+    def share(self) -> _lm_pb2.Share: ...
     def __init__(
         self,
         *,
         compatibility_id: _builtins.str = ...,
         file: _builtins.bytes = ...,
         job: _builtins.str = ...,
+        share: _lm_pb2.Share | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["share", b"share"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compatibility_id", b"compatibility_id", "file", b"file", "job", b"job"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compatibility_id", b"compatibility_id", "file", b"file", "job", b"job", "share", b"share"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -97,6 +102,7 @@ class RecordingRequest(_message.Message):
     WINDOW_SAMPLES_FIELD_NUMBER: _builtins.int
     SKIPPED_WINDOWS_FIELD_NUMBER: _builtins.int
     MAX_SECONDS_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
     compatibility_id: _builtins.str
     file: _builtins.bytes
     rate: _builtins.int
@@ -106,6 +112,8 @@ class RecordingRequest(_message.Message):
     """The windows to leave out, since another encoder has sent them."""
     max_seconds: _builtins.float
     """The gateway's limits.media_seconds."""
+    @_builtins.property
+    def share(self) -> _lm_pb2.Share: ...
     def __init__(
         self,
         *,
@@ -115,10 +123,11 @@ class RecordingRequest(_message.Message):
         window_samples: _builtins.int = ...,
         skipped_windows: _builtins.int = ...,
         max_seconds: _builtins.float = ...,
+        share: _lm_pb2.Share | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["share", b"share"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compatibility_id", b"compatibility_id", "file", b"file", "max_seconds", b"max_seconds", "rate", b"rate", "skipped_windows", b"skipped_windows", "window_samples", b"window_samples"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compatibility_id", b"compatibility_id", "file", b"file", "max_seconds", b"max_seconds", "rate", b"rate", "share", b"share", "skipped_windows", b"skipped_windows", "window_samples", b"window_samples"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -126,25 +135,29 @@ Global___RecordingRequest: _TypeAlias = RecordingRequest  # noqa: Y015
 
 @_typing.final
 class RecordingWindow(_message.Message):
-    """One with neither field says that the recording has ended."""
+    """One with no error and no samples says that the recording has ended."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     ERROR_FIELD_NUMBER: _builtins.int
     SAMPLES_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
     error: _builtins.str
     """Why the file cannot be read further."""
     samples: _builtins.bytes
     """Mono, as little-endian int16."""
+    seconds: _builtins.float
+    """In the last message: the time that a thread worked on the recording."""
     def __init__(
         self,
         *,
         error: _builtins.str = ...,
         samples: _builtins.bytes = ...,
+        seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "samples", b"samples"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "samples", b"samples", "seconds", b"seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -186,14 +199,20 @@ class EncodeRequest(_message.Message):
     UNIT_FIELD_NUMBER: _builtins.int
     DIRECT_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    LATER_UNITS_FIELD_NUMBER: _builtins.int
     compatibility_id: _builtins.str
     mm_hash: _builtins.bytes
     direct: _builtins.bool
     """Return the entry, and neither keep nor store it."""
     adapter: _builtins.bytes
     """The digest of an adapter's encoder part. NOT_FOUND asks for it."""
+    later_units: _builtins.int
+    """How many more units the request has waiting at its gateway. A small request passes a large one."""
     @_builtins.property
     def unit(self) -> Global___Unit: ...
+    @_builtins.property
+    def share(self) -> _lm_pb2.Share: ...
     def __init__(
         self,
         *,
@@ -202,10 +221,12 @@ class EncodeRequest(_message.Message):
         unit: Global___Unit | None = ...,
         direct: _builtins.bool = ...,
         adapter: _builtins.bytes = ...,
+        share: _lm_pb2.Share | None = ...,
+        later_units: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["unit", b"unit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["share", b"share", "unit", b"unit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "compatibility_id", b"compatibility_id", "direct", b"direct", "mm_hash", b"mm_hash", "unit", b"unit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "compatibility_id", b"compatibility_id", "direct", b"direct", "later_units", b"later_units", "mm_hash", b"mm_hash", "share", b"share", "unit", b"unit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

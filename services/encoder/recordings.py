@@ -10,14 +10,17 @@ import os
 import threading
 import time
 from collections.abc import AsyncGenerator
-from concurrent.futures import Executor
 from tempfile import SpooledTemporaryFile
 
 from triptych.protos.internal.encoder_pb2 import RecordingRequest
 from triptych.services.config.settings import Limits
+from triptych.services.encoder.decoding_threads import DecodingThreads
+from triptych.services.lm_protocol.wire import read_share
 from triptych.services.media import jobs, workers
+from triptych.services.runtime.tasks import discard
 
 MEMORY_BYTES = 8 << 20  # About four minutes. A longer recording goes to a temporary file.
+BYTE_SECONDS = 1e-6  # A guess at the time that decoding takes, for each byte of a file.
 
 
 class SpooledRecording:
@@ -29,9 +32,13 @@ class SpooledRecording:
         self._sizes = asyncio.Queue[int]()  # Of each window that is spooled, and then 0.
         self._loop = asyncio.get_running_loop()
 
-    async def windows(self, threads: Executor) -> AsyncGenerator[bytes, None]:
+    async def windows(self, threads: DecodingThreads) -> AsyncGenerator[bytes, None]:
         """Yields each window's samples as soon as they are decoded. Raises MediaError."""
-        filling = self._loop.run_in_executor(threads, self._fill)
+        file_bytes = len(self._request.file)
+        share = read_share(self._request.share)
+        filling = asyncio.create_task(
+            threads.for_recording(file_bytes).run(self._fill, share, file_bytes * BYTE_SECONDS)
+        )
         filling.add_done_callback(lambda _: self._sizes.put_nowait(0))
         try:
             offset = 0
@@ -40,7 +47,7 @@ class SpooledRecording:
                 offset += size
             await filling
         finally:
-            filling.cancel()
+            discard(filling)
             with self._lock:
                 self._spool.close()
 
@@ -49,8 +56,9 @@ class SpooledRecording:
         started = time.monotonic()
         file = workers.SharedFile(request.file)
         limits = Limits(media_seconds=request.max_seconds)
-        shape = request.rate, request.window_samples
-        with workers.stream(jobs.sound_windows, file, *shape, limits) as windows:
+        with workers.stream(
+            jobs.sound_windows, file, request.rate, request.window_samples, limits
+        ) as windows:
             for window in itertools.islice(windows, request.skipped_windows, None):
                 with self._lock:
                     if self._spool.closed:

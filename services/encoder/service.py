@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections import deque
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,7 +13,6 @@ import grpc
 from torch import Tensor
 
 from triptych.connectors import codec
-from triptych.connectors.background import DECODING_NICENESS, background_threads
 from triptych.connectors.ec.outbox import EmbeddingOutbox
 from triptych.connectors.transports.interface import TransportError
 from triptych.protos.internal import encoder_pb2, encoder_pb2_grpc
@@ -23,12 +21,15 @@ from triptych.runners.execution.encoder_runner import EncoderRunner
 from triptych.runners.interface.errors import DeviceLostError
 from triptych.runners.interface.media import MediaProcessor, UnitData
 from triptych.services.encoder.decoder import DecodedPage, FileDecoder
+from triptych.services.encoder.decoding_threads import DecodingThreads
 from triptych.services.encoder.held_units import HeldUnits, Holding
 from triptych.services.encoder.recordings import SpooledRecording
 from triptych.services.encoder.times import EncoderTimes
+from triptych.services.lm_protocol.wire import read_share
 from triptych.services.media.decode_job import DecodeJob
 from triptych.services.media.errors import MediaError
 from triptych.services.runtime.adapter_cache import AdapterCache
+from triptych.services.runtime.fairness import FairQueue
 from triptych.services.runtime.measurements import Measurements
 from triptych.services.runtime.server import GrpcContext, accept_call, service_names
 from triptych.services.runtime.service import Service, StallClock, exit_fatally
@@ -67,14 +68,13 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         self.runner = runner
         self._adapters = adapters
         adapters.loaders["encoder"] = runner
-        self._decoding_threads = threads
-        self._decoding_pool = background_threads(threads, "decoder", DECODING_NICENESS)
-        self._decoder = processor and FileDecoder(processor, self._decoding_pool, threads)
+        self._decoding_threads = DecodingThreads(threads)
+        self._decoder = FileDecoder(processor, self._decoding_threads) if processor else None
         self._units = units
         self.outbox = outbox
         self._compatibility_id = compatibility_id
-        # Gateways bound this queue: each sends an encoder at most two batches at a time.
-        self._queue: deque[QueuedUnit] = deque()
+        # Gateways bound this queue: each sends an encoder two batches and one unit at most.
+        self._queue: FairQueue[QueuedUnit] = FairQueue()
         self._arrival = asyncio.Event()
         self._thread = ThreadPoolExecutor(runner.depth, "encoder")
         self._calls = 0
@@ -113,7 +113,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
     async def close(self) -> None:
         for batcher in self._batchers:
             batcher.cancel()
-        self._decoding_pool.shutdown(wait=False, cancel_futures=True)
+        self._decoding_threads.close()
         await asyncio.to_thread(self._thread.shutdown)
 
     async def Decode(  # type: ignore[override]
@@ -123,10 +123,10 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         assert self._decoder
         job = DecodeJob.model_validate_json(request.job)
         with self._units.holding() as holding:
-            pages = self._decoder.pages(request.file, job)
+            pages = self._decoder.pages(request.file, job, read_share(request.share))
             async with self._decoding(context, encoder_pb2.DecodedPage), contextlib.aclosing(pages):
                 async for page in pages:
-                    self.times.add_decoding(page.seconds / self._decoding_threads)
+                    self.times.add_decoding(page.seconds / self._decoding_threads.count)
                     reply = self._hold(page, holding)
                     self._units.shrink_to(job.limits.buffered_mb * 2**20)
                     await context.write(reply)
@@ -140,12 +140,12 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         await accept_call(context, request.compatibility_id, self._compatibility_id)
         recording = SpooledRecording(request)
         reply = encoder_pb2.RecordingWindow
-        windows = recording.windows(self._decoding_pool)
+        windows = recording.windows(self._decoding_threads)
         async with self._decoding(context, reply), contextlib.aclosing(windows):
             async for samples in windows:
                 await context.write(reply(samples=samples))
-            self.times.add_decoding(recording.seconds / self._decoding_threads)
-            await context.write(reply())
+            self.times.add_decoding(recording.seconds / self._decoding_threads.count)
+            await context.write(reply(seconds=recording.seconds))
 
     @contextlib.asynccontextmanager
     async def _decoding(
@@ -215,14 +215,21 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         result: asyncio.Future[Encoded] = asyncio.get_running_loop().create_future()
         try:
             with self._adapters.using(request.adapter) as adapter:
-                self._queue.append(QueuedUnit(unit, patches, adapter, result))
-                self._arrival.set()
+                self._enqueue(QueuedUnit(unit, patches, adapter, result), request)
                 return await result
         except Exception as error:
             await context.abort(grpc.StatusCode.DATA_LOSS, f"encoding failed: {error!r}")
 
+    def _enqueue(self, queued: QueuedUnit, request: encoder_pb2.EncodeRequest) -> None:
+        """Ranks the unit by its request's size, which includes the units still at the gateway."""
+        ticket = self._queue.push(queued, read_share(request.share), queued.patches)
+        account = ticket.account
+        size = queued.patches * (1 + request.later_units)
+        self._queue.order.expect(account, max(0.0, size - account.pending))
+        self._arrival.set()
+
     async def _next_batch(self) -> list[QueuedUnit]:
-        """Waits for the oldest queued units that fit the patch budget and share one adapter."""
+        """Waits for the first queued units that fit the patch budget and share one adapter."""
         batch: list[QueuedUnit] = []
         budget = self.runner.budget
         while self._queue or not batch:
@@ -230,11 +237,12 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
                 self._arrival.clear()
                 await self._arrival.wait()
                 continue
-            queued = self._queue[0]
+            ticket = self._queue.first()
+            queued = ticket.item
             if queued.result.cancelled():
-                self._queue.popleft()
+                self._queue.cancel(ticket)
             elif not batch or (queued.patches <= budget and queued.adapter is batch[0].adapter):
-                batch.append(self._queue.popleft())
+                batch.append(self._queue.take(ticket))
                 budget -= queued.patches
             else:
                 break

@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from multiprocessing import Pipe
@@ -28,6 +29,8 @@ MappedFile = mmap.mmap | bytes
 
 KEPT_WINDOW_BYTES = 64 << 20  # A picture of 16 megapixels. A larger window is emptied after use.
 KEPT_WORKERS = max(8, usable_cores())
+# A job that lasts this long starts a spare worker, so that the next file need not wait for one.
+LONG_JOB_SECONDS = 1
 CRASHED = "the file is damaged, or takes too much time or memory to decode"
 
 
@@ -119,8 +122,10 @@ def _end_idle() -> None:
 
 def _take_worker() -> _Worker:
     with contextlib.suppress(IndexError):
-        while (worker := _idle.pop()).process.poll() is not None:
+        worker = _idle.pop()
+        while worker.process.poll() is not None:
             worker.end()
+            worker = _idle.pop()
         return worker
     return _Worker()
 
@@ -129,9 +134,13 @@ def _results(
     job: Callable[..., Any], file: SharedFile, arguments: object
 ) -> Generator[Any, None, None]:
     worker = _take_worker()
+    started = time.monotonic()
     try:
         worker.start(job, file, arguments)
-        while not isinstance(result := worker.receive(), Exception):
+        result = worker.receive()
+        while not isinstance(result, Exception):
+            if time.monotonic() - started > LONG_JOB_SECONDS:
+                prestart()
             try:
                 yield result
             except GeneratorExit:
@@ -139,8 +148,10 @@ def _results(
                     worker.resume(False)
                 break
             worker.resume(True)
+            result = worker.receive()
     except (EOFError, OSError):
-        if (status := worker.end()) > 0:
+        status = worker.end()
+        if status > 0:
             raise RuntimeError(f"a decoder's process exited with status {status}") from None
         raise MediaError(CRASHED) from None
     worker.trim_window()

@@ -1,50 +1,86 @@
-"""A bounded amount of something, such as memory, that tasks wait for in order."""
+"""A bounded amount of something, such as memory, that requests wait for in fair order."""
 
 import asyncio
 import contextlib
-import heapq
-import itertools
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from triptych.services.runtime.fairness import FairQueue, Share, Ticket
+
+# This share of the total is kept beside it, for small amounts when the rest is taken.
+RESERVE_SHARE = 1 / 4
+SMALL_SHARE = 1 / 16
+
+
+@dataclass(eq=False)
+class Grant:
+    """An amount that has been taken from a Budget, or is being waited for."""
+
+    amount: int
+    granted: asyncio.Future[None]
+    from_reserve: bool = False
 
 
 class Budget:
-    """Serves the lowest priority first, and then the oldest. It belongs to one event loop."""
+    """Grants amounts in fair order. It belongs to one event loop.
+
+    Large amounts may be held for long. A small one does not wait for them, since it can come from
+    a reserve. That delays no large amount either, since none uses the reserve.
+    """
 
     def __init__(self, total: int) -> None:
         self.total = total
         self._used = 0
-        self._waiting: list[tuple[int, int, int, asyncio.Future[None]]] = []
-        self._ages = itertools.count()
+        self._reserve_used = 0
+        self._waiting: FairQueue[Grant] = FairQueue()
 
-    async def take(self, amount: int, priority: int = 0) -> None:
-        """An amount beyond the total waits until nothing else is taken."""
-        turn = asyncio.get_running_loop().create_future()
-        heapq.heappush(self._waiting, (priority, next(self._ages), amount, turn))
+    async def take(self, amount: int, share: Share) -> Grant:
+        """An amount beyond the total waits until nothing else is taken from it."""
+        grant = Grant(amount, asyncio.get_running_loop().create_future())
+        ticket = self._waiting.push(grant, share, amount)
         self._serve()
         try:
-            await turn
+            await asyncio.shield(grant.granted)
         except asyncio.CancelledError:
-            self.give_back(0 if turn.cancelled() else amount)
+            if grant.granted.done():
+                self.give_back(grant)
+            else:
+                self._waiting.cancel(ticket)
+                self._serve()
             raise
+        return grant
 
-    def give_back(self, amount: int) -> None:
-        self._used -= amount
+    def give_back(self, grant: Grant) -> None:
+        if grant.from_reserve:
+            self._reserve_used -= grant.amount
+        else:
+            self._used -= grant.amount
         self._serve()
 
     @contextlib.asynccontextmanager
-    async def holding(self, amount: int) -> AsyncIterator[None]:
-        await self.take(amount)
+    async def holding(self, amount: int, share: Share) -> AsyncIterator[None]:
+        grant = await self.take(amount, share)
         try:
             yield
         finally:
-            self.give_back(amount)
+            self.give_back(grant)
 
     def _serve(self) -> None:
         while self._waiting:
-            _, _, amount, turn = self._waiting[0]
-            if not turn.cancelled():
-                if self._used and self._used + amount > self.total:
-                    return
-                self._used += amount
-                turn.set_result(None)
-            heapq.heappop(self._waiting)
+            ticket = self._waiting.first()
+            if not self._used or self._used + ticket.item.amount <= self.total:
+                self._used += ticket.item.amount
+            elif small := self._next_for_reserve():
+                ticket = small
+                ticket.item.from_reserve = True
+                self._reserve_used += ticket.item.amount
+            else:
+                return
+            self._waiting.take(ticket).granted.set_result(None)
+
+    def _next_for_reserve(self) -> Ticket[Grant] | None:
+        """Returns the first small amount that waits, if the reserve has room for any small one."""
+        small = self.total * SMALL_SHARE
+        if self._reserve_used + small > self.total * RESERVE_SHARE:
+            return None
+        return next((each for each in self._waiting.in_order() if each.item.amount <= small), None)

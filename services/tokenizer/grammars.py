@@ -4,26 +4,31 @@ A grammar's state is a function of the answer so far. So any replica can take a 
 reading its tokens, and nothing more is handed on.
 """
 
-import asyncio
 import functools
 import os
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+from jinja2.utils import LRUCache
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 from triptych.runners.interface.errors import GrammarError
 from triptych.runners.loading.checkpoint import Checkpoint
+from triptych.services.runtime.fair_threads import FairThreads
+from triptych.services.runtime.fairness import Share
 from triptych.services.tokenizer.end_tokens import end_token_ids
 from triptych.services.tokenizer.tokenizer import Tokenizer
 
 LIMITS = LLParserLimits(verbose_errors=False)
 MASK_THREADS = 8  # The most that share the masks of one step on a GPU.
+THREADS = 2  # For new grammars. Known ones have as many again.
+KNOWN_GRAMMARS = 4096
+BYTE_SECONDS = 1e-4  # A guess at the time that compiling takes, for each byte of a grammar.
+NO_TENANT = Share()
 
 
 @functools.cache
@@ -85,7 +90,9 @@ class GrammarCompiler:
     def __init__(self, checkpoint: Checkpoint, vocab_size: int, cache_size: int = 32) -> None:
         self._checkpoint = checkpoint
         self._size = vocab_size
-        self._threads = ThreadPoolExecutor(2, "grammar")
+        self._new_threads = FairThreads(THREADS, "new-grammar")
+        self._known_threads = FairThreads(THREADS, "known-grammar")
+        self._known = LRUCache(KNOWN_GRAMMARS)  # The hashes of grammars that have compiled here.
         self._lock = threading.Lock()
         self._compiled = functools.lru_cache(cache_size)(self._compile)
 
@@ -98,11 +105,18 @@ class GrammarCompiler:
         return matcher
 
     async def start_async(
-        self, grammar: str, tokens: Sequence[int], start: int
+        self, grammar: str, tokens: Sequence[int], start: int, share: Share = NO_TENANT
     ) -> LlguidanceMatcher:
-        """Runs `start` on the compiler's threads, where it holds up only other grammars."""
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._threads, self.start, grammar, tokens, start)
+        """Runs `start` on the compiler's threads, where it holds up only other grammars.
+
+        A grammar that was used before waits for no new one, even if it must be compiled again.
+        """
+        key = hash(grammar)
+        threads = self._known_threads if key in self._known else self._new_threads
+        start_matcher = functools.partial(self.start, grammar, tokens, start)
+        matcher = await threads.run(start_matcher, share, len(grammar) * BYTE_SECONDS)
+        self._known[key] = True
+        return matcher
 
     def _compile(self, grammar: str) -> LLMatcher:
         with self._lock:
@@ -113,7 +127,8 @@ class GrammarCompiler:
     def _tokenizer(self) -> LLTokenizer:
         tokenizer = Tokenizer(self._checkpoint)
         size = max(self._size, tokenizer.size)
-        if not (ends := [id_ for id_ in end_token_ids(self._checkpoint, tokenizer) if id_ < size]):
+        ends = [id_ for id_ in end_token_ids(self._checkpoint, tokenizer) if id_ < size]
+        if not ends:
             raise GrammarError("the model has no end-of-text token")
         try:
             return LLTokenizer(tokenizer.source, size, ends)
@@ -121,4 +136,5 @@ class GrammarCompiler:
             raise GrammarError(f"the model's tokenizer cannot be constrained: {error}") from None
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._new_threads.close()
+        self._known_threads.close()

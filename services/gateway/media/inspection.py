@@ -1,10 +1,9 @@
 """Fetches a request's files, and plans their units from headers alone, within the limits."""
 
-import asyncio
 import contextlib
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 
 from blake3 import blake3
 from jinja2.utils import LRUCache
@@ -23,9 +22,12 @@ from triptych.services.media.audio import check_sound
 from triptych.services.media.documents import PageOptions, list_pages
 from triptych.services.media.errors import MediaError
 from triptych.services.media.videos import check_video
+from triptych.services.runtime.fair_threads import FairThreads
+from triptych.services.runtime.fairness import Share
 from triptych.services.runtime.machine import usable_cores
 
 KNOWN_FILES = 8192  # Each takes about a kilobyte a page.
+BYTE_SECONDS = 1e-7  # A guess at the time that inspecting takes, for each byte of a file.
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class MediaInspector:
         self._limits = settings.limits
         self._fetcher = UrlFetcher(settings)
         # A thread may wait for a worker, which a bad file can keep for 30 s.
-        self._threads = ThreadPoolExecutor(min(8, 2 * usable_cores()), "media")
+        self._threads = FairThreads(min(8, 2 * usable_cores()), "media")
         self._known_pages = LRUCache(KNOWN_FILES)
 
     async def inspect(
@@ -73,10 +75,10 @@ class MediaInspector:
         salt: bytes,
         max_tokens: float,
         ticket: AdmissionTicket,
+        share: Share,
     ) -> list[Inspected]:
         """Raises RequestError as soon as the files exceed a limit or `max_tokens`."""
         limits = self._limits
-        loop = asyncio.get_running_loop()
         if len(parts) > limits.media:
             cause = f"{len(parts)} files are more than {limits.media} (limits.media)"
             raise errors.invalid("messages", cause)
@@ -90,8 +92,8 @@ class MediaInspector:
                 if isinstance(source, str) and not part.is_handle and not is_data_url(source):
                     source = await self._fetcher.fetch(source, ticket)
                 own = replace(options, low_detail=part.low_detail)
-                arguments = part, source, own, page_options, salt
-                file = await loop.run_in_executor(self._threads, self._inspect, *arguments)
+                inspect = partial(self._inspect, part, source, own, page_options, salt)
+                file = await self._threads.run(inspect, share, len(source) * BYTE_SECONDS)
                 if len(file.plans) > 1:
                     pages += len(file.plans)
                 if pages > limits.pages:
@@ -101,7 +103,8 @@ class MediaInspector:
             tokens += sum(plan.tokens for plan in file.plans)
             check_tokens(tokens, max_tokens, part)
         handles = ((i, file) for i, file in enumerate(files) if isinstance(file, InspectedHandle))
-        if outdated := [index for index, handle in handles if handle.is_outdated]:
+        outdated = [index for index, handle in handles if handle.is_outdated]
+        if outdated:
             raise errors.media_not_found(outdated)
         return files
 
@@ -121,8 +124,10 @@ class MediaInspector:
         data = read_data_url(source) if isinstance(source, str) else source
         key = blake3(f"{part.kind} {options} {salt.hex()}\n".encode()).update(data).digest()
         pages_key = blake3(key + str(page_options).encode()).digest()
-        if not (pages := self._known_pages.get(pages_key)):
-            pages = self._known_pages[pages_key] = self._read_headers(part.kind, data, page_options)
+        pages = self._known_pages.get(pages_key)
+        if not pages:
+            pages = self._read_headers(part.kind, data, page_options)
+            self._known_pages[pages_key] = pages
         sizes = () if part.kind is media.Modality.AUDIO else (size for _, size in pages)
         plans = [self._processor.plan(size, options) for size in sizes]
         return InspectedFile(key, data, options, pages, plans)
@@ -152,7 +157,7 @@ class MediaInspector:
             check_sound(metadata, self._processor.sampling_rate, self._limits)
 
     async def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.close()
         await self._fetcher.close()
 
 

@@ -1,13 +1,13 @@
 """Turns a request's constraint and tools into a grammar that is known to compile."""
 
-import asyncio
 import re
 from dataclasses import replace
+from functools import partial
 
 from triptych.runners.interface.errors import GrammarError
 from triptych.services.gateway.output.argument_grammar import ArgumentGrammar, argument_grammar
 from triptych.services.gateway.output.grammar import build_grammar
-from triptych.services.gateway.output.grammar_validator import GrammarValidator
+from triptych.services.gateway.output.grammar_validator import GrammarTurns
 from triptych.services.gateway.output.lark import grammar_text
 from triptych.services.gateway.output.schemas import without_patterns
 from triptych.services.gateway.request.errors import invalid
@@ -20,7 +20,7 @@ async def checked_grammar(
     request: ChatRequest,
     output_format: OutputFormat,
     tokenizer: Tokenizer,
-    validator: GrammarValidator,
+    turns: GrammarTurns,
 ) -> tuple[str, OutputFormat]:
     """Returns the grammar, and the format with the types by which to read calls' arguments.
 
@@ -35,19 +35,21 @@ async def checked_grammar(
         return {name: argument_grammar(name, *schemas[name], syntax, tokenizer) for name in schemas}
 
     async def attempt(tools: dict[str, ArgumentGrammar]) -> tuple[str, OutputFormat]:
-        grammar = await asyncio.to_thread(build_grammar, request, output_format, tools, tokenizer)
+        grammar = await turns.write(
+            partial(build_grammar, request, output_format, tools, tokenizer)
+        )
         types = {name: arguments.types for name, arguments in tools.items()}
-        return await validator.validate(grammar), replace(output_format, argument_types=types)
+        return await turns.validate(grammar), replace(output_format, argument_types=types)
 
     async def enforceable(name: str, schema: Json, strict: bool) -> ArgumentGrammar:
         """Compiles a tool alone: also as JSON and, unless it is strict, without its patterns."""
         for candidate in [schema] if strict else [schema, without_patterns(schema)]:
             for form in dict.fromkeys([syntax, None]):
-                arguments = await asyncio.to_thread(
-                    argument_grammar, name, candidate, strict, form, tokenizer
+                arguments = await turns.write(
+                    partial(argument_grammar, name, candidate, strict, form, tokenizer)
                 )
                 try:
-                    await validator.validate(
+                    await turns.validate(
                         grammar_text([f"start: {arguments.rule}", *arguments.lines])
                     )
                 except GrammarError as error:
@@ -59,7 +61,7 @@ async def checked_grammar(
 
     try:
         try:
-            return await attempt(await asyncio.to_thread(as_given))
+            return await attempt(await turns.write(as_given) if schemas else {})
         except GrammarError:
             if not schemas:
                 raise

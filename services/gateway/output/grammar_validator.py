@@ -4,60 +4,130 @@ A grammar of a few hundred kilobytes can overflow llguidance's stack, or keep it
 Neither can be caught or stopped from within.
 """
 
-import asyncio
 import contextlib
 import json
 import resource
 import signal
 import sys
 import threading
+from collections import OrderedDict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
+from typing import TypeVar
 
 import psutil
 from blake3 import blake3
-from jinja2.utils import LRUCache
 from llguidance.gbnf_to_lark import any_to_lark
 
 from triptych.runners.interface.errors import GrammarError
 from triptych.runners.loading.checkpoint import Checkpoint
-from triptych.services.tokenizer.grammars import GrammarCompiler
+from triptych.services.runtime.fair_threads import FairThreads, Waiting
+from triptych.services.runtime.fairness import Share
+from triptych.services.tokenizer.grammars import BYTE_SECONDS, GrammarCompiler
+
+T = TypeVar("T")
 
 # One grammar may take this much processor time and memory.
 MAX_SECONDS = 3
 MAX_BYTES = 1 << 30
 STACK_BYTES = 1 << 20  # This is less than any replica's threads have.
 WORKERS = 2
-CACHED_RESULTS = 64
+CACHED_BYTES = 32 << 20  # Thousands of schemas, so that a burst of new ones evicts none in use.
+ENTRY_BYTES = 256  # What the cache holds for a grammar beside its text.
 UNPARSED_GRAMMAR = "lark_or_gbnf"  # This key replaces "lark_grammar" for text in either syntax.
 
 
-class GrammarValidator:
-    """Compiles grammars in worker processes, none of which starts until the first grammar comes."""
+class _ValidGrammars:
+    """The most recently used grammars that have compiled, by digest. Any thread may use it."""
 
-    def __init__(self, checkpoint: Checkpoint, vocabulary_size: int) -> None:
-        arguments = str(checkpoint.folder), str(vocabulary_size)
-        self._command = [sys.executable, "-m", __name__, *arguments]
-        self._threads = ThreadPoolExecutor(WORKERS, "grammar-validator")
-        self._workers: dict[int, Popen[bytes]] = {}  # Each thread has its own worker.
-        self._results = LRUCache(CACHED_RESULTS)  # A grammar's digest gives its result's future.
+    def __init__(self) -> None:
+        self._grammars = OrderedDict[bytes, str]()
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def get(self, key: bytes) -> str | None:
+        with self._lock:
+            if key in self._grammars:
+                self._grammars.move_to_end(key)
+            return self._grammars.get(key)
+
+    def add(self, key: bytes, grammar: str) -> None:
+        with self._lock:
+            if key not in self._grammars:
+                self._grammars[key] = grammar
+                self._bytes += len(grammar) + ENTRY_BYTES
+            while self._bytes > CACHED_BYTES:
+                _, evicted = self._grammars.popitem(last=False)
+                self._bytes -= len(evicted) + ENTRY_BYTES
+
+
+@dataclass(frozen=True)
+class GrammarTurns:
+    """One request's turns at writing and validating grammars."""
+
+    validator: "GrammarValidator"
+    share: Share
+    waiting: Waiting
+
+    async def write(self, function: Callable[[], T]) -> T:
+        """Runs a function that writes a grammar's text. It waits for no compiling."""
+        return await self.validator.write(function, self.share, self.waiting)
 
     async def validate(self, grammar: str) -> str:
         """Returns the grammar in llguidance's own form. Raises GrammarError."""
-        key = blake3(data := grammar.encode()).digest()
-        loop = asyncio.get_running_loop()
-        if key not in self._results:
-            self._results[key] = loop.run_in_executor(self._threads, self._ask_worker, data)
-        result: dict[str, str] = await asyncio.shield(self._results[key])
+        return await self.validator.validate(grammar, self.share, self.waiting)
+
+
+class GrammarValidator:
+    """Compiles grammars in worker processes, none of which starts until the first grammar comes.
+
+    New grammars wait in fair order. One that has compiled before does not wait.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, vocabulary_size: int) -> None:
+        arguments = [str(checkpoint.folder), str(vocabulary_size)]
+        self._command = [sys.executable, "-m", __name__, *arguments]
+        self._writing_threads = FairThreads(WORKERS, "grammar-writer")
+        self._compiling_threads = FairThreads(WORKERS, "grammar-validator")
+        self._workers: dict[int, Popen[bytes]] = {}  # Each compiling thread has its own worker.
+        self._valid = _ValidGrammars()
+
+    def for_request(
+        self, share: Share, waiting: Callable[[str], AbstractContextManager[object]]
+    ) -> GrammarTurns:
+        """`waiting` records a wait under a queue's name."""
+        return GrammarTurns(self, share, partial(waiting, "grammar"))
+
+    async def write(self, function: Callable[[], T], share: Share, waiting: Waiting) -> T:
+        return await self._writing_threads.run(function, share, waiting=waiting)
+
+    async def validate(self, grammar: str, share: Share, waiting: Waiting) -> str:
+        data = grammar.encode()
+        key = blake3(data).digest()
+        check = partial(self._check, key, data)
+        seconds = len(data) * BYTE_SECONDS
+        return self._valid.get(key) or await self._compiling_threads.run(
+            check, share, seconds, waiting
+        )
+
+    def _check(self, key: bytes, data: bytes) -> str:
+        known = self._valid.get(key)  # Another request may have brought it during the wait.
+        if known:
+            return known
+        result = self._ask_worker(data)
         if "error" in result:
-            if key in self._results:
-                del self._results[key]
             raise GrammarError(result["error"])
+        self._valid.add(key, result["grammar"])
         return result["grammar"]
 
     def _ask_worker(self, grammar: bytes) -> dict[str, str]:
-        worker = self._workers.get(thread := threading.get_ident())
+        thread = threading.get_ident()
+        worker = self._workers.get(thread)
         if worker is None or worker.poll() is not None:
             worker = Popen(self._command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, process_group=0)
             self._workers[thread] = worker
@@ -71,7 +141,8 @@ class GrammarValidator:
         return {"error": f"it is too large or too deep to compile in {limits}"}
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._compiling_threads.close()
+        self._writing_threads.close()
         for worker in list(self._workers.values()):
             _kill(worker)
 
@@ -90,8 +161,9 @@ def _compile(grammars: GrammarCompiler, line: bytes) -> dict[str, str]:
                 part["lark_grammar"] = any_to_lark(part.pop(UNPARSED_GRAMMAR))
     except Exception as error:  # The converter raises plain exceptions.
         return {"error": f"it is neither Lark nor GBNF: {error!s:.200}"}
+    grammar = json.dumps(parts)
     try:
-        grammars.start(grammar := json.dumps(parts))
+        grammars.start(grammar)
     except GrammarError as error:
         return {"error": str(error)}
     return {"grammar": grammar}

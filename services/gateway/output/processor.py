@@ -3,6 +3,7 @@
 import codecs
 import secrets
 import string
+from collections import deque
 from collections.abc import Collection, Sequence
 
 from triptych.protos.internal import lm_pb2
@@ -10,6 +11,7 @@ from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.interface.request import SampledToken
 from triptych.services.gateway.output.parser import OutputParser, OutputSection
 from triptych.services.gateway.request.output_format import OutputFormat
+from triptych.services.lm_protocol.wire import token_message
 from triptych.services.tokenizer.tokenizer import Tokenizer
 
 CALL_ID_LENGTH = 9  # Of letters and digits. Mistral's template takes no other.
@@ -32,7 +34,8 @@ class StopStringChecker:
         text = self.held + text
         self.held = ""
         # The stop that ends first wins, so that the way text was split does not matter.
-        found = [(at + len(s), at) for s in self._stops if (at := text.find(s)) >= 0]
+        starts = ((text.find(stop), len(stop)) for stop in self._stops)
+        found = [(start + length, start) for start, length in starts if start >= 0]
         if found:
             end, start = min(found)
             self.stopped = text[start:end]
@@ -62,7 +65,7 @@ class OutputProcessor:
         self._skips_special = skip_special_tokens
         self._include_stop = include_stop
         self._tokenizer = tokenizer
-        self._logprobs = logprobs
+        self.has_logprobs = logprobs
         self._min_tokens = min_tokens
         self.max_tokens = max_tokens
         self.stop_tokens = stop_tokens
@@ -72,7 +75,8 @@ class OutputProcessor:
         markup = output_format.markup if output_format else []
         self._parser = OutputParser(output_format) if output_format and markup else None
         self._markup = {run for text in markup for run in tokenizer.split_added(text)}
-        self._calls = self.reasoning_tokens = 0
+        self._calls = 0
+        self.reasoning_tokens = 0
         self._taken = 0  # The tokens that earlier deltas had.
         self._rare: api.Choice | None = None  # The next delta's fields that most deltas lack.
         # Strings are kept in parts until they are taken. A protobuf message never frees a field's
@@ -80,6 +84,9 @@ class OutputProcessor:
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._arguments: list[list[str]] = []  # One list for each of the delta's tool calls.
+        # Logprobs wait as serialized SampledTokens. Spelling them out takes far more time and
+        # memory, which the reader spends, and not the LM's session that all requests share.
+        self.packed_logprobs = deque[bytes]()
         self.tokens: list[int] = []
         self.finished = False
         self._fills_context = False  # Whether `fit` has cut max_tokens.
@@ -111,8 +118,9 @@ class OutputProcessor:
             self._delta.finish_reason = api.FINISH_REASON_LENGTH
             return
         self.tokens.append(token.id)
-        if self._logprobs:
-            self._delta.logprobs.append(token_logprobs(token, self._tokenizer))
+        if self.has_logprobs:
+            message = token_message(token) if isinstance(token, SampledToken) else token
+            self.packed_logprobs.append(message.SerializeToString())
 
         ended = token.id in self.stop_tokens
         last = ended or len(self.tokens) == self.max_tokens
@@ -151,11 +159,11 @@ class OutputProcessor:
 
     def replay(self, token_ids: Sequence[int]) -> None:
         """Adds tokens whose output the client already has. What they hold back comes later."""
-        logprobs = self._logprobs
-        self._logprobs = False
+        logprobs = self.has_logprobs
+        self.has_logprobs = False
         for token_id in token_ids:
             self.add(SampledToken(token_id))
-        self._logprobs = logprobs
+        self.has_logprobs = logprobs
         self.take_delta(api.Choice())
 
     def _write(self, section: OutputSection, text: str) -> None:
@@ -186,8 +194,16 @@ class OutputProcessor:
     def has_delta(self) -> bool:
         return len(self.tokens) > self._taken or self._rare is not None
 
+    def unpack_logprobs(self, most: int) -> None:
+        """Spells out the logprobs of up to `most` tokens, so that `take_delta` has less to do."""
+        for _ in range(min(most, len(self.packed_logprobs))):
+            token = lm_pb2.SampledToken.FromString(self.packed_logprobs.popleft())
+            self._delta.logprobs.append(token_logprobs(token, self._tokenizer))
+
     def take_delta(self, delta: api.Choice) -> api.Choice:
         """Moves the output that has come since the last call into `delta`, and returns that."""
+        if self.packed_logprobs:
+            self.unpack_logprobs(len(self.packed_logprobs))
         delta.token_ids.extend(self.tokens[self._taken :])
         delta.text = "".join(self._text)
         if self._reasoning:

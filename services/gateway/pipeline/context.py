@@ -31,10 +31,6 @@ class RequestContext:
         self.held.enter_context(self.until_prefill)
 
     @property
-    def priority(self) -> int:
-        return self.share.priority
-
-    @property
     def prefix_salt(self) -> bytes:
         """Keeps the prefix cache's blocks apart between cache salts, and between adapters."""
         return b"%b/%b" % (self.mm_hasher.salt, self.adapter.digest)

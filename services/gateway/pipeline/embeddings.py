@@ -20,13 +20,26 @@ from triptych.services.gateway.pipeline.adapters import LoraAdapter
 from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.pipeline.retries import RetryPolicy
 from triptych.services.gateway.request.errors import media_not_found
-from triptych.services.gateway.routing.dispatcher import EncoderDispatcher, QueuePosition
+from triptych.services.gateway.routing.dispatcher import (
+    Assignment,
+    EncoderDispatcher,
+    QueuePosition,
+)
 from triptych.services.gateway.routing.peer import Peer, PeerError, TrackedCall
 from triptych.services.gateway.routing.registry import PeerRegistry
+from triptych.services.lm_protocol.wire import share_message
 from triptych.services.runtime.identity import MmHasher, content_digest
+from triptych.services.runtime.tasks import discard
+
+# A request with more units than this claims them in groups, since each claim costs the event loop.
+GROUP_UNITS = 128
 
 
 class UnitSource(Protocol):
+    @property
+    def tokens(self) -> int:
+        """The tokens that the unit stands for, by which the queue weighs it."""
+
     def locate(
         self, peer: Peer, only_there: bool
     ) -> contextlib.AbstractAsyncContextManager[encoder_pb2.Unit]:
@@ -41,16 +54,16 @@ FileUnits = tuple[Sequence[bytes], Sequence[UnitSource]]
 @dataclass(frozen=True)
 class _InlineUnit:
     unit: UnitData
+    tokens: int
 
     @contextlib.asynccontextmanager
     async def locate(self, peer: Peer, only_there: bool) -> AsyncIterator[encoder_pb2.Unit]:
         yield encoder_pb2.Unit(shape=self.unit.shape, data=bytes(self.unit.data))
 
 
-def hash_units(units: Sequence[UnitData], mm_hasher: MmHasher) -> FileUnits:
-    """Returns units that are in the gateway's own memory as one file's."""
-    hashes = [mm_hasher.mm_hash(content_digest(unit)) for unit in units]
-    return hashes, list(map(_InlineUnit, units))
+def hash_unit(unit: UnitData, tokens: int, mm_hasher: MmHasher) -> FileUnits:
+    """Returns a unit that is in the gateway's own memory as a file of one unit."""
+    return [mm_hasher.mm_hash(content_digest(unit))], [_InlineUnit(unit, tokens)]
 
 
 @dataclass(frozen=True)
@@ -58,6 +71,7 @@ class EncoderRun:
     """Where and when a unit was encoded."""
 
     replica: str
+    pool: str
     queued: float
     ended: float
     seconds: float  # The unit's share of its batch's time.
@@ -116,15 +130,20 @@ class EncodeCoordinator:
         self._metrics.reused_units.labels("shared").inc(len(first_claims.difference(new)))
         stored = asyncio.create_task(self._find_stored([] if direct else new, first_claims))
         for mm_hash in new:
-            position = self.dispatcher.new_position(ctx.priority)
-            encoding = Encoding(mm_hash, units[mm_hash], ctx.adapter, direct, position)
+            encoding = Encoding(
+                mm_hash=mm_hash,
+                source=units[mm_hash],
+                adapter=ctx.adapter,
+                direct=direct,
+                position=QueuePosition(work=max(1, units[mm_hash].tokens)),
+            )
             encoding.task = asyncio.create_task(self._encode_if_missing(encoding, stored))
             encoding.task.add_done_callback(partial(self._end, encoding))
             self._shared[mm_hash] = encoding
         claimed = [self._shared[mm_hash] for mm_hash in units]
         for encoding in claimed:
             encoding.waiters += 1
-            self.dispatcher.promote(encoding.position, ctx.priority)
+            self.dispatcher.add_share(encoding.position, ctx.share)
         try:
             yield claimed
         finally:
@@ -163,9 +182,9 @@ class EncodeCoordinator:
         queued = time.monotonic()
         was_unreadable = False
         while not encoding.ready.done():
-            async with retries.attempt(), self.dispatcher.acquire(encoding.position) as peer:
+            async with retries.attempt(), self.dispatcher.acquire(encoding.position) as slot:
                 try:
-                    await self._encode(peer, encoding, queued, only_there=was_unreadable)
+                    await self._encode(slot, encoding, queued, only_there=was_unreadable)
                 except PeerError as error:
                     was_unreadable |= error.code is StatusCode.ABORTED
                     weights = encoding.adapter.parts.get("encoder")
@@ -174,8 +193,9 @@ class EncodeCoordinator:
                     await error.peer.send_adapter("encoder", weights)
 
     async def _encode(
-        self, peer: Peer, encoding: Encoding, queued: float, only_there: bool
+        self, slot: Assignment, encoding: Encoding, queued: float, only_there: bool
     ) -> None:
+        peer = slot.peer
         with contextlib.ExitStack() as stack, errors_for(""):
             async with encoding.source.locate(peer, only_there) as unit:
                 request = encoder_pb2.EncodeRequest(
@@ -184,13 +204,19 @@ class EncodeCoordinator:
                     unit=unit,
                     direct=encoding.direct,
                     adapter=encoding.adapter.digest_of("encoder"),
+                    share=share_message(slot.share),
+                    later_units=slot.later_units,
                 )
                 sent = time.monotonic()
                 call: Any = peer.encoder.Encode(request, metadata=peer.metadata)
                 tracked = stack.enter_context(contextlib.closing(TrackedCall(peer, call)))
                 reply = await tracked.wait(call.read())
             encoding.run = EncoderRun(
-                peer.status.id, queued=queued, ended=time.monotonic(), seconds=reply.encode_seconds
+                replica=peer.status.id,
+                pool=peer.status.pool,
+                queued=queued,
+                ended=time.monotonic(),
+                seconds=reply.encode_seconds,
             )
             self._metrics.encoded_units.inc()
             self._metrics.unit_seconds.observe(reply.encode_seconds)
@@ -225,7 +251,8 @@ class EmbeddingProvider:
         on_ready: Callable[[lm_pb2.Ready], None] = lambda _: None,
     ) -> list[Encoding]:
         """Has these units encoded unless they are stored, and reports each as it is ready."""
-        if from_handles := [mm_hash for mm_hash in hashes if mm_hash not in self._units]:
+        from_handles = [mm_hash for mm_hash in hashes if mm_hash not in self._units]
+        if from_handles:
             await self._check_handles(from_handles, direct)
             for mm_hash in from_handles:
                 on_ready(lm_pb2.Ready(mm_hash=mm_hash))
@@ -236,7 +263,8 @@ class EmbeddingProvider:
             for ready in pending:
                 ready.add_done_callback(done.put_nowait)
             while pending:
-                ready = await done.get()
+                with self._ctx.timeline.waiting("encoder"):
+                    ready = await done.get()
                 self._record(pending.pop(ready))
                 on_ready(ready.result())
         return encodings
@@ -245,19 +273,40 @@ class EmbeddingProvider:
         run = encoding.run
         timeline = self._ctx.timeline
         if run and timeline not in encoding.recorded_in:
+            if not encoding.recorded_in:  # A shared unit is billed once.
+                self._ctx.result.charge(run.pool, run.seconds)
             encoding.recorded_in.add(timeline)
             self._ctx.result.usage.encoded_units += 1
             timeline.add("encode", run.replica, run.queued, 1, run.seconds, run.ended)
 
     async def store(self, hashes: Sequence[bytes]) -> None:
         """Has these units encoded, and waits until the store has had its chance to keep them."""
-        if encodings := await self.ensure(hashes):
+        encodings = await self._ensure_in_groups(hashes, direct=False)
+        if encodings:
             await asyncio.wait([encoding.task for encoding in encodings])
 
     async def encode_directly(self, hashes: Sequence[bytes]) -> dict[bytes, bytes]:
         """Returns the units' entries by mm_hash, straight from the encoders."""
-        encodings = await self.ensure(hashes, direct=True)
+        encodings = await self._ensure_in_groups(hashes, direct=True)
         return {encoding.mm_hash: encoding.ready.result().entry for encoding in encodings}
+
+    async def _ensure_in_groups(self, hashes: Sequence[bytes], direct: bool) -> list[Encoding]:
+        """Keeps a group queued behind the one that is being encoded, so that no encoder idles."""
+        distinct = list(dict.fromkeys(hashes))
+        if len(distinct) <= GROUP_UNITS:
+            return await self.ensure(distinct, direct)
+        tasks: list[asyncio.Task[list[Encoding]]] = []
+        try:
+            for start in range(0, len(distinct), GROUP_UNITS):
+                group = distinct[start : start + GROUP_UNITS]
+                tasks.append(asyncio.create_task(self.ensure(group, direct)))
+                if len(tasks) > 1:
+                    await tasks[-2]
+            await tasks[-1]
+        finally:
+            for task in tasks:
+                discard(task)
+        return [encoding for task in tasks for encoding in task.result()]
 
     async def _check_handles(self, needed: list[bytes], failed: bool) -> None:
         """Raises if a needed unit is gone, naming every such file so that one retry is enough."""

@@ -19,12 +19,13 @@ from triptych.services.gateway.pipeline.attempt import Attempt, Call, State
 from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.pipeline.lm_session import LmCall, LmSession
 from triptych.services.gateway.pipeline.retries import RetryPolicy
+from triptych.services.gateway.pipeline.text_threads import TextThreads
 from triptych.services.gateway.prompt.builder import Prompt
 from triptych.services.gateway.request.errors import too_long
 from triptych.services.gateway.routing.peer import Peer, PeerError
 from triptych.services.gateway.routing.registry import PeerRegistry
 from triptych.services.lm_protocol.block_hashes import BlockHasher
-from triptych.services.lm_protocol.wire import item_message, sampling_params_message
+from triptych.services.lm_protocol.wire import item_message, sampling_params_message, share_message
 from triptych.services.runtime.logs import fields
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ PROBATION_TOKENS = 16
 
 @dataclass(frozen=True)
 class Pipeline:
-    """The replicas, encodings and metrics that all of a model's requests share."""
+    """The replicas, encodings, threads and metrics that all of a model's requests share."""
 
     peers: PeerRegistry
     coordinator: embeddings.EncodeCoordinator
@@ -44,6 +45,7 @@ class Pipeline:
     # Generations that are suspected of crashing LM replicas take turns at this lock.
     quarantine: asyncio.Lock = field(default_factory=asyncio.Lock)
     sessions: dict[Peer, LmSession] = field(default_factory=dict)
+    threads: TextThreads = field(default_factory=TextThreads)
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class Generation:
         ctx: RequestContext,
         job: GenerationJob,
         output: OutputProcessor,
-        spawn: Callable[[Coroutine[Any, Any, object]], None],
+        spawn: Callable[[Coroutine[Any, Any, object]], object],
         on_tokens: Callable[[], None],
     ) -> None:
         """`spawn` runs a task until the request ends. `on_tokens` is called as the output grows."""
@@ -100,7 +102,8 @@ class Generation:
             async with self._retries.attempt():
                 return await self._run_attempt()
             self._pipeline.metrics.resumes.inc()
-            if (error := self._retries.last_error) and error.code is not StatusCode.ABORTED:
+            error = self._retries.last_error
+            if error and error.code is not StatusCode.ABORTED:
                 extra = fields(request_id=self._ctx.timeline.request_id)
                 log.warning("A request lost %s", error, extra=extra)
 
@@ -108,7 +111,8 @@ class Generation:
         """Returns once the answer is complete. Raises PeerError or RequestError."""
         peers = self._pipeline.peers
         prompt = self._job.prompt
-        self._fit_context(await peers.wait_for_context_length())
+        with self._ctx.timeline.waiting("replica"):
+            self._fit_context(await peers.wait_for_context_length())
         if self._output.finished:
             return self._on_tokens()
         self._attempt_tokens = 0
@@ -125,8 +129,15 @@ class Generation:
             if self._crash:
                 raise self._crash
         finally:
+            self._record_unfinished_prefills()
             self._attempt.close()
             self._send_commands()
+
+    def _record_unfinished_prefills(self) -> None:
+        """A request that ends before its first token still shows where it waited."""
+        for call, lm_call in self._calls.items():
+            if call.prefill_tokens:
+                self._ctx.timeline.add("prefill", lm_call.replica, lm_call.opened, 0, 0.0)
 
     async def _wait_in_state(self) -> None:
         """Does the waiting that the attempt's present state calls for."""
@@ -134,7 +145,8 @@ class Generation:
         match attempt.state:
             case State.ROUTING_PREFILL | State.ROUTING_DECODE:
                 pool = "decode" if attempt.state is State.ROUTING_DECODE else "prefill or decode"
-                await self._pipeline.peers.wait_for(pool, attempt.candidates)
+                with self._ctx.timeline.waiting("replica"):
+                    await self._pipeline.peers.wait_for(pool, attempt.candidates)
                 attempt.route()
             case State.SENDING_ADAPTER:
                 await attempt.failure.peer.send_adapter("lm", self._ctx.adapter.parts["lm"])
@@ -175,18 +187,20 @@ class Generation:
             params = replace(params, prompt_logprobs=None)  # The client has them already.
         return lm_pb2.Start(
             compatibility_id=self._pipeline.peers.compatibility_id,
-            request_id=self._ctx.timeline.request_id,
             tokens=job.prompt.tokens + output.tokens,
             items=map(item_message, job.prompt.items),
             sampling_params=sampling_params_message(params),
             max_length=len(job.prompt.tokens) + max(1, output.max_tokens),
             stop_tokens=output.stop_tokens,
-            priority=self._ctx.priority,
+            share=share_message(self._ctx.share),
             salt=self._ctx.prefix_salt,
             grammar=job.grammar,
             prediction=job.prediction,
             adapter=self._ctx.adapter.digest_of("lm"),
         )
+
+    def on_work(self, lm_call: LmCall, seconds: float) -> None:
+        self._ctx.result.charge(lm_call.pool, seconds)
 
     def on_event(self, lm_call: LmCall, event: lm_pb2.LmEvent) -> None:
         call = lm_call.call
@@ -248,7 +262,8 @@ class Generation:
         else:
             result.first_token_at = result.first_token_at or now
             self._retries.note_progress()
-        self._last_token_time = result.last_token_at = now
+        self._last_token_time = now
+        result.last_token_at = now
         self._attempt_tokens += 1
         if self._attempt_tokens == PROBATION_TOKENS:
             self._retries.clear_strikes()
@@ -275,6 +290,7 @@ class Generation:
         timeline = self._ctx.timeline
         computed = lm_call.call.prefill_tokens - message.cached_tokens
         timeline.add("prefill", lm_call.replica, lm_call.opened, computed, message.prefill_seconds)
+        timeline.add_wait("lm", message.queue_seconds)
         self._ctx.until_prefill.close()
         # A resume or a later choice finds the request's own work in the cache, which is no hit.
         if self._output.tokens or not job.leads:

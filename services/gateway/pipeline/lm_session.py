@@ -17,12 +17,15 @@ from triptych.services.lm_protocol.wire import WINDOW_TOKENS
 class CallListener(Protocol):
     """Gets a call's tokens and events in the session's own task, so that no token is queued."""
 
+    def on_work(self, lm_call: "LmCall", seconds: float) -> None:
+        """Takes the call's part of the replica's time, before the token that ends the call."""
+
     def on_token(self, lm_call: "LmCall", token: SampledToken) -> None: ...
 
     def on_event(self, lm_call: "LmCall", event: lm_pb2.LmEvent) -> None: ...
 
     def on_error(self, lm_call: "LmCall", error: Exception) -> None:
-        """Takes the session's PeerError, or an exception from one of the other two methods."""
+        """Takes the session's PeerError, or an exception from one of the other methods."""
 
 
 @dataclass(eq=False)
@@ -34,6 +37,7 @@ class LmCall:
     session: "LmSession"
     number: int
     replica: str
+    pool: str
     confirm: bool  # Whether the replica confirms its arrival. If not, it is taken to have arrived.
     opened: float = field(default_factory=time.monotonic)
     _renewal: asyncio.TimerHandle | None = None
@@ -85,7 +89,13 @@ class LmSession:
         """Numbers a call, whose `start` must be sent next."""
         number = next(self._numbers)
         self.calls[number] = LmCall(
-            call, listener, self, number=number, replica=self._peer.status.id, confirm=confirm
+            call=call,
+            listener=listener,
+            session=self,
+            number=number,
+            replica=self._peer.status.id,
+            pool=self._peer.status.pool,
+            confirm=confirm,
         )
         self._frame.confirm |= confirm
         return self.calls[number]
@@ -119,16 +129,22 @@ class LmSession:
 
     def _dispatch(self, frame: lm_pb2.LmEvents) -> None:
         self._accepted = max(self._accepted, frame.accepted)
-        for number, token_id in zip(frame.token_calls, frame.token_ids, strict=True):
+        tokens = zip(frame.token_calls, frame.token_ids, frame.token_seconds, strict=True)
+        for number, token_id, seconds in tokens:
             if call := self.calls.get(number):
                 try:
+                    if seconds:
+                        call.listener.on_work(call, seconds)
                     call.listener.on_token(call, SampledToken(token_id))
                 except Exception as error:
                     call.listener.on_error(call, error)
         for event in frame.events:
             if call := self.calls.get(event.call):
                 try:
-                    call.listener.on_event(call, event)
+                    if event.work_seconds:
+                        call.listener.on_work(call, event.work_seconds)
+                    if event.WhichOneof("kind"):
+                        call.listener.on_event(call, event)
                 except Exception as error:
                     call.listener.on_error(call, error)
         self._tokens_handled += len(frame.token_ids)

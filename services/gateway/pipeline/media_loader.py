@@ -80,16 +80,16 @@ class MediaLoader:
     ) -> list[list[LoadedMedia]]:
         """Returns each file's pages, decoding none until all fit the limits and `max_tokens`."""
         files = await self._inspector.inspect(
-            parts, options, page_options, ctx.mm_hasher.salt, max_tokens, ctx.ticket
+            parts,
+            options=options,
+            page_options=page_options,
+            max_tokens=max_tokens,
+            salt=ctx.mm_hasher.salt,
+            ticket=ctx.ticket,
+            share=ctx.share,
         )
         started = time.monotonic()
-        unknown = (
-            file for file in files if isinstance(file, InspectedFile) and self._unknown(file)
-        )
-        size = min(sum(map(_unit_bytes, unknown)), self._unit_bytes.total // 2)
-        if size:
-            await self._unit_bytes.take(size, ctx.priority)
-            ctx.until_prefill.callback(self._unit_bytes.give_back, size)
+        await self._reserve_units(files, ctx)
         tasks = [asyncio.create_task(self._load_file(file, max_tokens, ctx)) for file in files]
         loaded = []
         tokens = 0
@@ -104,6 +104,19 @@ class MediaLoader:
                 discard(task)
         ctx.timeline.reading_seconds += time.monotonic() - started
         return loaded
+
+    async def _reserve_units(
+        self, files: Sequence[inspection.Inspected], ctx: RequestContext
+    ) -> None:
+        """Waits until the encoders have room for the units of the files that must be decoded."""
+        unknown = (
+            file for file in files if isinstance(file, InspectedFile) and self._unknown(file)
+        )
+        size = min(sum(map(_unit_bytes, unknown)), self._unit_bytes.total // 2)
+        if size:
+            with ctx.timeline.waiting("memory"):
+                grant = await self._unit_bytes.take(size, ctx.share)
+            ctx.until_prefill.callback(self._unit_bytes.give_back, grant)
 
     def _unknown(self, file: InspectedFile) -> list[int]:
         """Returns the places of the pages that must be decoded before their hashes are known."""
@@ -128,7 +141,10 @@ class MediaLoader:
             else:  # It is a sound, or a picture that has been turned upright.
                 plan = self._processor.plan(handle.facts, file.options)
             hashes = tuple(map(ctx.mm_hasher.mm_hash, handle.digests))
-            units = [RemoteUnit(remote, number, index) for index in range(len(hashes))]
+            units = [
+                RemoteUnit(remote, page=number, index=index, tokens=rows, share=ctx.share)
+                for index, (_, _, rows) in enumerate(plan.units[: len(hashes)])
+            ]
             loaded.append(LoadedMedia(handle, plan, hashes, units))
             if not known and number < len(file.pages) - 1 and early_units < EARLY_UNITS:
                 early_units += len(units)
@@ -169,9 +185,11 @@ class MediaLoader:
                 call = remote.find(number)
                 if not call:
                     later = (n for n in self._unknown(file) if n > number)
-                    call = remote.decode(peer, [number, *later])
-                page = await call.page(number)
+                    call = remote.decode(peer, [number, *later], ctx.share)
+                with ctx.timeline.waiting("decoder"):
+                    page = await call.page(number)
                 ctx.timeline.add("read", call.peer.status.id, call.opened, 1, page.seconds)
+                ctx.result.charge(call.peer.status.pool, call.take_seconds(number))
                 return page
 
     def _encode_early(self, page: LoadedMedia, ctx: RequestContext) -> None:

@@ -10,15 +10,22 @@ import numpy as np
 from triptych.protos.internal import encoder_pb2
 from triptych.services.config.settings import Limits
 from triptych.services.config.topology import Role
+from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.pipeline.generation import Pipeline
 from triptych.services.gateway.routing.peer import TrackedCall
+from triptych.services.lm_protocol.wire import share_message
 from triptych.services.media import jobs, workers
 from triptych.services.media.audio import Samples
 from triptych.services.media.errors import MediaError
 
 
 async def read_recording(
-    file: bytes, rate: int, window_samples: int, limits: Limits, pipeline: Pipeline
+    file: bytes,
+    rate: int,
+    window_samples: int,
+    limits: Limits,
+    pipeline: Pipeline,
+    ctx: RequestContext,
 ) -> AsyncGenerator[Samples, None]:
     """Yields each window once, whichever encoders are lost. Raises MediaError or RequestError."""
     peers = pipeline.peers
@@ -31,6 +38,7 @@ async def read_recording(
         rate=rate,
         window_samples=window_samples,
         max_seconds=limits.media_seconds,
+        share=share_message(ctx.share),
     )
     retries = pipeline.coordinator.new_retries()
     while True:
@@ -45,6 +53,7 @@ async def read_recording(
                     retries.clear_strikes()  # A slow reader must not hold the quarantine.
                     yield np.frombuffer(window.samples, "<i2")
                     window = await tracked.wait(call.read())
+            ctx.result.charge(peer.status.pool, window.seconds)
             if window.error:
                 raise MediaError(window.error)
             return

@@ -9,8 +9,10 @@ from typing import Any
 
 from triptych.protos.internal import encoder_pb2
 from triptych.services.gateway.routing.peer import Peer, PeerError, TrackedCall
+from triptych.services.lm_protocol.wire import share_message
 from triptych.services.media.decode_job import DecodeJob
 from triptych.services.media.errors import MediaError
+from triptych.services.runtime.fairness import Share
 
 # Units that were decoded again are held this long, for the encodings that are still to come.
 LINGER_SECONDS = 5
@@ -28,6 +30,7 @@ class DecodeCall:
         self._pages: dict[int, asyncio.Future[encoder_pb2.DecodedPage | Exception]] = {
             number: loop.create_future() for number in numbers
         }
+        self._unbilled_seconds: dict[int, float] = {}  # By page.
         peer.files += 1
         self._call: Any = peer.encoder.Decode(request, metadata=peer.metadata)
         self._tracked = TrackedCall(peer, self._call)
@@ -43,12 +46,17 @@ class DecodeCall:
             raise result
         return result
 
+    def take_seconds(self, number: int) -> float:
+        """Returns the time that a page took to its first caller, so that it is billed once."""
+        return self._unbilled_seconds.pop(number, 0.0)
+
     async def _read(self) -> None:
         try:
-            for future in self._pages.values():
+            for number, future in self._pages.items():
                 page = await self._tracked.wait(self._call.read())
                 if page.error:
                     raise MediaError(page.error)
+                self._unbilled_seconds[number] = page.seconds
                 future.set_result(page)
         except (MediaError, PeerError) as error:
             self.close()
@@ -96,11 +104,14 @@ class RemoteFile:
         calls = (call for call in reversed(self._calls) if peer in (None, call.peer))
         return next((call for call in calls if call.has(number)), None)
 
-    def decode(self, peer: Peer, numbers: Sequence[int]) -> DecodeCall:
+    def decode(self, peer: Peer, numbers: Sequence[int], share: Share) -> DecodeCall:
         pages = [self.job.pages[number] for number in numbers]
         job = self.job.model_copy(update={"pages": pages}).model_dump_json(exclude_defaults=True)
         request = encoder_pb2.DecodeRequest(
-            compatibility_id=self._compatibility_id, file=self._data, job=job
+            compatibility_id=self._compatibility_id,
+            file=self._data,
+            job=job,
+            share=share_message(share),
         )
         self._calls.append(DecodeCall(peer, request, numbers))
         return self._calls[-1]
@@ -113,6 +124,8 @@ class RemoteUnit:
     file: RemoteFile
     page: int
     index: int
+    tokens: int
+    share: Share  # Of the request for which the file is decoded again, if it must be.
 
     @contextlib.asynccontextmanager
     async def locate(self, peer: Peer, only_there: bool) -> AsyncIterator[encoder_pb2.Unit]:
@@ -122,7 +135,7 @@ class RemoteUnit:
             if not call and not only_there:
                 call = file.find(self.page)
             # A prompt is computed in order, so the later pages will be needed too.
-            call = call or file.decode(peer, range(self.page, len(file.job.pages)))
+            call = call or file.decode(peer, range(self.page, len(file.job.pages)), self.share)
             page = await call.page(self.page)
             unit = page.units[self.index]
             yield encoder_pb2.Unit(shape=unit.shape, memory=page.memory, offset=unit.offset)

@@ -1,6 +1,6 @@
 """Has the encoders turn tokenised texts into rows, which come straight back, unstored."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from triptych.runners.interface.media import UnitData
 from triptych.runners.models.pooling.units import Text, pack_texts
 from triptych.services.gateway.pipeline import embeddings
 from triptych.services.gateway.pipeline.context import RequestContext
+from triptych.services.gateway.pipeline.generation import Pipeline
 from triptych.services.gateway.request.errors import invalid
 
 MAX_TEXTS = 2048
@@ -22,23 +23,37 @@ def check_count(field: str, count: int) -> None:
         raise invalid(field, f"must be 1 to {MAX_TEXTS} texts, not {count}")
 
 
-def group_into_units(texts: Iterable[Text]) -> list[UnitData]:
-    units: list[UnitData] = []
+def group_into_units(texts: Iterable[Text]) -> Iterator[UnitData]:
     group: list[Text] = []
+    tokens = 0
     for text in texts:
         group.append(text)
-        if sum(map(len, group)) >= GROUP_TOKENS:
-            units.append(pack_texts(group))
+        tokens += len(text)
+        if tokens >= GROUP_TOKENS:
+            yield pack_texts(group)
             group = []
-    return [*units, pack_texts(group)] if group else units
+            tokens = 0
+    if group:
+        yield pack_texts(group)
 
 
 async def encode_texts(
-    units: Sequence[UnitData], coordinator: embeddings.EncodeCoordinator, ctx: RequestContext
+    texts: Iterable[Text], pipeline: Pipeline, ctx: RequestContext
 ) -> NDArray[np.float32]:
-    """Returns a row for each text of the units, and counts their tokens in the request's usage."""
-    hashes, sources = embeddings.hash_units(units, ctx.mm_hasher)
-    provider = embeddings.EmbeddingProvider(coordinator, [(hashes, sources)], ctx)
+    """Returns a row for each text, and counts their tokens in the request's usage.
+
+    `texts` is read on a thread, so it may tokenize as it goes.
+    """
+    hashed = (
+        embeddings.hash_unit(unit, unit.shape[0], ctx.mm_hasher) for unit in group_into_units(texts)
+    )
+    files = await pipeline.threads.collect(hashed, ctx)
+    hashes = [mm_hash for [mm_hash], _ in files]
+    provider = embeddings.EmbeddingProvider(pipeline.coordinator, files, ctx)
     entries = await provider.encode_directly(hashes)
-    ctx.result.usage.prompt_tokens = sum(unit.shape[0] for unit in units)
-    return np.concatenate([codec.decode_array(key, entries[key]) for key in hashes])
+    ctx.result.usage.prompt_tokens = sum(unit.tokens for _, [unit] in files)
+
+    def read_rows() -> NDArray[np.float32]:
+        return np.concatenate([codec.decode_array(key, entries[key]) for key in hashes])
+
+    return read_rows() if len(hashes) == 1 else await pipeline.threads.run(read_rows, ctx)

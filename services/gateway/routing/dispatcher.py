@@ -4,11 +4,10 @@ They wait here rather than at an encoder, so that a new or faster one takes its 
 """
 
 import asyncio
-import bisect
 import contextlib
-import itertools
+from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from triptych.services.config.topology import Role
@@ -16,44 +15,53 @@ from triptych.services.gateway.request.errors import RequestError
 from triptych.services.gateway.routing.peer import Peer
 from triptych.services.gateway.routing.policy import assign_units, pick_decoder
 from triptych.services.gateway.routing.registry import PeerRegistry
+from triptych.services.runtime.fairness import FairQueue, Share, Ticket
+
+# A unit overtakes only on an encoder that takes at most this many times as long as the fastest.
+OVERTAKING_SLOWNESS = 1.5
 
 
-@dataclass
+@dataclass(eq=False)
 class QueuePosition:
-    """A unit's place in the queue. A retry keeps it, and only `promote` changes it."""
+    """A unit, and the requests that need it. It is encoded at the first of their turns."""
 
-    priority: int
-    age: int
-    turn: asyncio.Future[Peer] | None = None  # While it is in the queue.
+    work: float  # It is in proportion to the time that the unit takes to encode.
+    shares: list[Share] = field(default_factory=list)
+    # The unit has these while it is in the queue.
+    tickets: "list[Ticket[QueuePosition]]" = field(default_factory=list)
+    turn: "asyncio.Future[Assignment] | None" = None
 
 
-RANK = attrgetter("priority", "age")
+@dataclass(frozen=True)
+class Assignment:
+    """A slot on an encoder, and the request whose turn it was."""
+
+    peer: Peer
+    share: Share
+    later_units: int  # The units that the request still has in the queue.
 
 
 class EncoderDispatcher:
-    """Gives waiting units to encoders that have capacity, by priority and then by age."""
+    """Gives waiting units to encoders that have capacity, in fair order."""
 
     def __init__(self, peers: PeerRegistry) -> None:
         self._peers = peers
-        self._queue: list[QueuePosition] = []  # Always in order of RANK.
-        self._ages = itertools.count()
+        self._queue: FairQueue[QueuePosition] = FairQueue()
+        self._by_arrival = OrderedDict[QueuePosition, None]()
+        self._queued_units = Counter[Share]()
         self.units = 0  # This counts the units that are waiting or being encoded.
 
-    def new_position(self, priority: int) -> QueuePosition:
-        return QueuePosition(priority, next(self._ages))
-
-    def promote(self, position: QueuePosition, priority: int) -> None:
-        """Raises a unit's priority, if a more urgent request has come to need it too."""
-        if priority < position.priority:
-            turn = self._dequeue(position)
-            position.priority = priority
-            if turn:
-                self._enqueue(position, turn)
+    def add_share(self, position: QueuePosition, share: Share) -> None:
+        """Notes that a request needs the unit. Every unit needs one before `acquire`."""
+        if share not in position.shares:
+            position.shares.append(share)
+            if position.turn:
+                self._push(position, share)
 
     @contextlib.asynccontextmanager
-    async def acquire(self, position: QueuePosition) -> AsyncIterator[Peer]:
+    async def acquire(self, position: QueuePosition) -> AsyncIterator[Assignment]:
         """Waits for an encoder with capacity, and holds a slot there. Raises RequestError."""
-        turn: asyncio.Future[Peer] = asyncio.get_running_loop().create_future()
+        turn: asyncio.Future[Assignment] = asyncio.get_running_loop().create_future()
         self._enqueue(position, turn)
         self.units += 1
         self._peers.notify()
@@ -63,7 +71,7 @@ class EncoderDispatcher:
             self.units -= 1
             self._dequeue(position)
             if not turn.cancel() and not turn.cancelled() and not turn.exception():
-                turn.result().units -= 1
+                turn.result().peer.units -= 1
             self._peers.notify()
 
     @contextlib.asynccontextmanager
@@ -88,27 +96,74 @@ class EncoderDispatcher:
                 )
                 self.assign()
             except RequestError as error:
-                while self._queue:
-                    if (turn := self._dequeue(self._queue[-1])) and not turn.done():
+                for position in list(self._by_arrival):
+                    turn = self._dequeue(position)
+                    if turn and not turn.done():
                         turn.set_exception(error)
             await peers.changed()
 
     def assign(self) -> None:
         if not self._queue:
             return
-        for peer, index in assign_units(self._peers.ready(Role.ENCODER), len(self._queue)):
-            if (turn := self._dequeue(self._queue[index])) and not turn.done():
-                turn.set_result(peer)
-            else:  # It has just been cancelled. Its waiter is about to wake the dispatcher again.
-                peer.units -= 1
+        encoders = self._peers.ready(Role.ENCODER)
+        for peer, index in assign_units(encoders, len(self._by_arrival)):
+            self._give(self._ticket_at(index), peer)
+        self._overtake(encoders)
 
-    def _enqueue(self, position: QueuePosition, turn: asyncio.Future[Peer]) -> None:
+    def _overtake(self, encoders: list[Peer]) -> None:
+        """Gives a full encoder one more unit, if that unit has passed older ones here.
+
+        The encoder's own queue is fair too. So the unit then waits only for the batch in hand, and
+        not for the next batch, which the encoder already has.
+        """
+        full = [peer for peer in encoders if peer.units == peer.max_units]
+        if not self._queue or not full:
+            return
+        peer = min(full, key=attrgetter("unit_seconds"))
+        if peer.unit_seconds > OVERTAKING_SLOWNESS * min(each.unit_seconds for each in encoders):
+            return
+        ticket = self._queue.first()
+        if ticket.item is not next(iter(self._by_arrival)):
+            peer.units += 1
+            self._give(ticket, peer)
+
+    def _ticket_at(self, index: int) -> Ticket[QueuePosition]:
+        """A slow encoder is given a unit from further back than the first."""
+        return self._queue.in_order()[index] if index else self._queue.first()
+
+    def _give(self, ticket: Ticket[QueuePosition], peer: Peer) -> None:
+        turn = self._dequeue(ticket.item, served=ticket)
+        share = ticket.account.share
+        if turn and not turn.done():
+            turn.set_result(Assignment(peer, share, later_units=self._queued_units[share]))
+        else:  # The unit has just been cancelled. Its waiter is about to wake the dispatcher again.
+            peer.units -= 1
+
+    def _enqueue(self, position: QueuePosition, turn: asyncio.Future[Assignment]) -> None:
         position.turn = turn
-        bisect.insort(self._queue, position, key=RANK)
+        self._by_arrival[position] = None
+        for share in position.shares:
+            self._push(position, share)
 
-    def _dequeue(self, position: QueuePosition) -> asyncio.Future[Peer] | None:
+    def _push(self, position: QueuePosition, share: Share) -> None:
+        position.tickets.append(self._queue.push(position, share, position.work))
+        self._queued_units[share] += 1
+
+    def _dequeue(
+        self, position: QueuePosition, served: Ticket[QueuePosition] | None = None
+    ) -> asyncio.Future[Assignment] | None:
+        """Removes a unit if it is in the queue. Only the ticket `served` is charged for it."""
+        for ticket in position.tickets:
+            if ticket is served:
+                self._queue.take(ticket)
+            else:
+                self._queue.cancel(ticket)
+            share = ticket.account.share
+            self._queued_units[share] -= 1
+            if not self._queued_units[share]:
+                del self._queued_units[share]
+        position.tickets.clear()
+        self._by_arrival.pop(position, None)
         turn = position.turn
         position.turn = None
-        if turn:
-            del self._queue[bisect.bisect_left(self._queue, RANK(position), key=RANK)]
         return turn

@@ -1,7 +1,7 @@
 """Embeds texts: tokenises them, groups them into units, and has the encoders return vectors."""
 
-import asyncio
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,12 +9,16 @@ from numpy.typing import NDArray
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.models.pooling.family import Embedder
 from triptych.runners.models.pooling.units import Text, make_text
+from triptych.services.gateway.pipeline.answer_memory import reserve_answer
 from triptych.services.gateway.pipeline.context import RequestContext
-from triptych.services.gateway.pipeline.texts import check_count, encode_texts, group_into_units
+from triptych.services.gateway.pipeline.texts import check_count, encode_texts
 from triptych.services.gateway.prompt.framing import TextTokenizer
 from triptych.services.gateway.request.errors import invalid, too_long
 from triptych.services.gateway.request.sampling import check_token_ids
 from triptych.services.gateway.tasks.handler import TaskHandler
+
+VALUE_BYTES = 8  # An answer holds each float32 twice: as the encoder sent it, and in the response.
+SMALL_ANSWER_VALUES = 1 << 15  # So many are copied in less time than a thread takes to start.
 
 
 class EmbedTask(TaskHandler[Embedder]):
@@ -28,10 +32,19 @@ class EmbedTask(TaskHandler[Embedder]):
         if request.dimensions > self.info.dimensions:
             cause = f"must be at most this model's {self.info.dimensions}, not {request.dimensions}"
             raise invalid("dimensions", cause)
-        units = await asyncio.to_thread(group_into_units, self._read_texts(request))
-        rows = await encode_texts(units, self.pipeline.coordinator, ctx)
-        response = api.EmbedResponse(usage=ctx.result.usage)
-        for row in self._shorten(rows, request.dimensions or self.info.dimensions):
+        values = len(request.inputs) * self.info.dimensions
+        reserve_answer(ctx.ticket, values * VALUE_BYTES, advice="send fewer texts")
+        rows = await encode_texts(self._read_texts(request), self.pipeline, ctx)
+        respond = partial(self._respond, rows, request.dimensions, ctx.result.usage)
+        if values <= SMALL_ANSWER_VALUES:
+            return respond()
+        return await self.pipeline.threads.run(respond, ctx)
+
+    def _respond(
+        self, rows: NDArray[np.float32], dimensions: int, usage: api.Usage
+    ) -> api.EmbedResponse:
+        response = api.EmbedResponse(usage=usage)
+        for row in self._shorten(rows, dimensions or self.info.dimensions):
             response.embeddings.add(values=row.tolist())
         return response
 

@@ -21,7 +21,7 @@ async def encode_media(
     provider = EmbeddingProvider(pipeline.coordinator, files, ctx)
     hashes = [mm_hash for file in media for mm_hash in file.hashes]
     ctx.result.usage.media_units = len(hashes)
-    await provider.store(list(dict.fromkeys(hashes)))
+    await provider.store(hashes)
     response = api.EncodeResponse()
     for file in media:
         encoded = response.media.add(handle=file.handle.serialize(), info=file.info)

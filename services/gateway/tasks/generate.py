@@ -1,6 +1,5 @@
 """Generates text from a chat or from prompts."""
 
-import asyncio
 import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,19 +11,17 @@ from triptych.runners.interface.sampling import SamplingParams
 from triptych.services.gateway.output.constraints import checked_grammar
 from triptych.services.gateway.output.grammar_validator import GrammarValidator
 from triptych.services.gateway.output.processor import OutputProcessor, token_logprobs
+from triptych.services.gateway.pipeline import answer_memory
 from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.pipeline.generation import GenerationJob
 from triptych.services.gateway.pipeline.response_stream import ResponseStream
 from triptych.services.gateway.prompt.builder import Prompt
-from triptych.services.gateway.request.errors import too_long
 from triptych.services.gateway.request.output_format import OutputFormat
 from triptych.services.gateway.request.suppression import Suppression
 from triptych.services.gateway.request.validation import ChatRequest
 from triptych.services.gateway.tasks.prompts import PreparedRequest, PromptTask
 from triptych.services.gateway.tasks.resume import Resumer, ResumeToken
 from triptych.services.tokenizer.end_tokens import end_token_ids
-
-RETURNED_ENTRY_BYTES = 128  # A returned prompt's token or logprob counts as so much of the request.
 
 
 def count_choices(message: api.GenerateRequest) -> int:
@@ -49,47 +46,56 @@ class GenerateTask(PromptTask):
     async def begin(self, message: api.GenerateRequest, ctx: RequestContext) -> ResponseStream:
         """Starts generating, and returns the response's stream, which closes with the request."""
         resumed = self._resumer.read(message, ctx)
-        prepared = await self._prepare(message, ctx)
-        jobs, outputs = await self._build(message, prepared, resumed)
-        _bill(prepared, ctx)
+        prepared = await self._prepare(message, ctx, must_fit=True)
+        _reserve_returned_prompts(prepared, ctx)
+        jobs, outputs = await self._build(message, prepared, resumed, ctx)
         if resumed:
             await self._resumer.restore(
                 message, resumed, prepared.prompts, outputs, ctx.result.usage
             )
+            ctx.result.resumed_usage.CopyFrom(ctx.result.usage)
             self.pipeline.metrics.resumes.inc()
         return self._start(prepared, jobs, outputs, ctx)
 
     async def _build(
-        self, message: api.GenerateRequest, prepared: PreparedRequest, resumed: ResumeToken | None
+        self,
+        message: api.GenerateRequest,
+        prepared: PreparedRequest,
+        resumed: ResumeToken | None,
+        ctx: RequestContext,
     ) -> tuple[list[GenerationJob], list[OutputProcessor]]:
         """Returns a job for each prompt, and an output for each of their choices."""
         request = prepared.request
         grammar, output_format = await checked_grammar(
-            request, self._output_format(prepared), self.tokenizer, self._grammar_validator
+            request,
+            self._output_format(prepared),
+            self.tokenizer,
+            self._grammar_validator.for_request(ctx.share, ctx.timeline.waiting),
         )
-        prediction = await self._prediction_tokens(message.prediction, prepared.context_length)
+        prediction = await self._prediction_tokens(message.prediction, prepared.context_length, ctx)
         files = [
             ([h for page in file for h in page.hashes], [u for page in file for u in page.units])
             for file in prepared.files
         ]
-        jobs: list[GenerationJob] = []
-        outputs: list[OutputProcessor] = []
-        for index, params in enumerate(self._sampling_params(prepared, resumed)):
-            prompt = prepared.prompts[index]
-            own = [self._output(prepared, output_format) for _ in range(request.sampling.choices)]
-            return_prompt = partial(self._return_prompt, request, index, prompt, own)
-            jobs.append(
+
+        def build() -> tuple[list[GenerationJob], list[OutputProcessor]]:
+            all_params = self._sampling_params(prepared, resumed)
+            jobs = [
                 GenerationJob(
                     prompt=prompt,
                     files=files,
                     sampling_params=params,
                     grammar=grammar,
-                    on_prefill=return_prompt if request.returns_prompt else None,
                     prediction=prediction,
                 )
-            )
-            outputs += own
-        return jobs, outputs
+                for prompt, params in zip(prepared.prompts, all_params, strict=True)
+            ]
+            return jobs, [self._output(prepared, output_format) for _ in range(choices)]
+
+        choices = len(prepared.prompts) * request.sampling.choices
+        if choices > 1 or request.sampling.bad_words:
+            return await self.pipeline.threads.run(build, ctx)
+        return build()
 
     def _start(
         self,
@@ -102,6 +108,7 @@ class GenerateTask(PromptTask):
             prompt = prepared.prompts[index // prepared.request.sampling.choices]
             output.fit(prepared.context_length - len(prompt.tokens))
         ctx.timeline.end_preparation(sum(len(prompt.tokens) for prompt in prepared.prompts))
+        write_prompt = partial(self._write_returned_prompt, prepared, ctx)
         seed = jobs[0].sampling_params.seed
         stream = ResponseStream(
             self.pipeline,
@@ -110,6 +117,8 @@ class GenerateTask(PromptTask):
             outputs,
             media=[page.info for file in prepared.files for page in file],
             resume_token=partial(self._resumer.token, ctx, prepared.prompts, seed),
+            memory=_answer_memory(prepared.request, outputs, ctx),
+            write_prompt=write_prompt if prepared.request.returns_prompt else None,
         )
         return ctx.held.enter_context(contextlib.closing(stream))
 
@@ -170,12 +179,14 @@ class GenerateTask(PromptTask):
             text_or_calls=request.must_call or request.constraint is not None,
         )
 
-    async def _prediction_tokens(self, text: str, context_length: int) -> list[int]:
+    async def _prediction_tokens(
+        self, text: str, context_length: int, ctx: RequestContext
+    ) -> list[int]:
         """Tokenizes as much of a prediction as an answer could reach."""
         if not text:
             return []
         text = text[: context_length * self.tokenizer.longest_token]
-        tokens = await asyncio.to_thread(self.tokenizer.encode, text)
+        tokens = await self.pipeline.threads.run(partial(self.tokenizer.encode, text), ctx)
         return [token for token in tokens[:context_length] if token < self.info.vocabulary_size]
 
     def _bad_token_sequences(self, words: Sequence[str]) -> list[list[int]]:
@@ -184,40 +195,58 @@ class GenerateTask(PromptTask):
         sequences = filter(None, map(self.tokenizer.encode, forms))
         return [tokens for tokens in sequences if tokens[-1] < self.info.vocabulary_size]
 
-    def _return_prompt(
-        self,
-        request: ChatRequest,
-        index: int,
-        prompt: Prompt,
-        outputs: Sequence[OutputProcessor],
-        message: lm_pb2.Tokens,
-    ) -> None:
+    async def _write_returned_prompt(
+        self, prepared: PreparedRequest, ctx: RequestContext, index: int, message: lm_pb2.Tokens
+    ) -> api.ReturnedPrompt:
+        request = prepared.request
+        threads = self.pipeline.threads
+        tokens = prepared.prompts[index].tokens
         given = request.raw_prompts[index] if request.raw_prompts else None
-        as_given = isinstance(given, str) and not request.truncate_prompt_tokens
-        text = str(given) if as_given else self.tokenizer.decode(prompt.tokens)
-        returned = api.ReturnedPrompt(token_ids=prompt.tokens, text=text)
+        if isinstance(given, str) and not request.truncate_prompt_tokens:
+            text = given
+        else:
+            text = await threads.run(partial(self.tokenizer.decode, tokens), ctx)
+        returned = api.ReturnedPrompt(token_ids=tokens, text=text)
         if request.sampling.sampling_params.prompt_logprobs is not None:
-            scored = [lm_pb2.SampledToken(id=prompt.tokens[0]), *message.prompt_logprobs]
-            returned.logprobs.extend(token_logprobs(token, self.tokenizer) for token in scored)
-        for output in outputs:
-            output.return_prompt(returned)
+            scored = [lm_pb2.SampledToken(id=tokens[0]), *message.prompt_logprobs]
+            add = returned.logprobs.append
+            await threads.collect((add(token_logprobs(t, self.tokenizer)) for t in scored), ctx)
+        return returned
 
     async def close(self) -> None:
         self._grammar_validator.close()
         await super().close()
 
 
-def _bill(prepared: PreparedRequest, ctx: RequestContext) -> None:
-    """Checks each prompt against the context, and charges admission for those that are returned."""
+def _reserve_returned_prompts(prepared: PreparedRequest, ctx: RequestContext) -> None:
     request = prepared.request
-    for length in (len(prompt.tokens) for prompt in prepared.prompts):
-        if length + request.least_answer > prepared.context_length:
-            what = f"a prompt of {length} tokens and an answer of {request.least_answer}"
-            raise too_long(what, prepared.context_length, prompt_tokens=length)
-        if request.returns_prompt:
-            logprobs = request.sampling.sampling_params.prompt_logprobs or 0
-            entries = length * request.sampling.choices * (1 + logprobs)
-            ctx.ticket.reserve(ctx.ticket.bytes + entries * RETURNED_ENTRY_BYTES)
+    if not request.returns_prompt:
+        return
+    tokens = sum(len(prompt.tokens) for prompt in prepared.prompts) * request.sampling.choices
+    entries = tokens * (1 + (request.sampling.sampling_params.prompt_logprobs or 0))
+    advice = "return fewer prompts, or fewer logprobs of them"
+    answer_memory.reserve_answer(ctx.ticket, entries * answer_memory.ENTRY_BYTES, advice)
+
+
+def _answer_memory(
+    request: ChatRequest, outputs: Sequence[OutputProcessor], ctx: RequestContext
+) -> answer_memory.AnswerMemory:
+    """Counts an answer in full if it states a length, and has logprobs or several choices.
+
+    Any other counts as it grows. Most clients give no max_tokens, or one that they never reach.
+    """
+    top_logprobs = request.sampling.sampling_params.top_logprobs
+    logprobs_each = 0 if top_logprobs is None else 1 + top_logprobs
+    lengths = [output.max_tokens for output in outputs]
+    is_plain = len(outputs) == 1 and not logprobs_each
+    if is_plain or request.sampling.max_tokens is None:
+        lengths = [min(length, answer_memory.STEP_TOKENS) for length in lengths]
+    return answer_memory.AnswerMemory(
+        ctx.ticket,
+        expected_tokens=sum(lengths),
+        most_tokens=sum(output.max_tokens for output in outputs),
+        logprobs_each=logprobs_each,
+    )
 
 
 def _draw_places(prompts: Sequence[Prompt], seeded: bool) -> list[int]:

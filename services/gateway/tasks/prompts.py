@@ -1,9 +1,9 @@
 """Turns a request's messages and files into prompts."""
 
-import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.execution.family import DecoderFamily
@@ -21,6 +21,7 @@ from triptych.services.tokenizer.tokenizer import Tokenizer
 
 # A prompt this small is built on the event loop, in less time than a thread would take to start it.
 SMALL_REQUEST_BYTES = 2048
+QUICKLY_VALIDATED_BYTES = 32 << 10  # A larger request is validated on a thread.
 
 Files = list[list[LoadedMedia]]  # Each file's pages. Most files have one.
 
@@ -57,13 +58,14 @@ class PromptTask(TaskHandler[DecoderFamily]):
         if message.HasField("prompt") and not message.prompt.ByteSize():  # No model could take it.
             adds = message.add_special_tokens or not message.HasField("add_special_tokens")
             return api.TokenizeResponse(token_ids=self.tokenizer.encode("", adds))
-        prepared = await self._prepare(message, ctx)
+        prepared = await self._prepare(message, ctx, must_fit=False)
         return api.TokenizeResponse(token_ids=prepared.prompts[0].tokens)
 
     async def detokenize(self, message: api.GenerateRequest, ctx: RequestContext) -> str:
         """Returns the text of the prompt's token ids."""
         check_token_ids("tokens", message.prompt.token_ids, self.info)
-        return await asyncio.to_thread(self.tokenizer.decode, list(message.prompt.token_ids))
+        decode = partial(self.tokenizer.decode, message.prompt.token_ids)
+        return await self.pipeline.threads.run(decode, ctx)
 
     async def encode(self, message: api.EncodeRequest, ctx: RequestContext) -> api.EncodeResponse:
         if not message.content or any(part.HasField("text") for part in message.content):
@@ -81,28 +83,41 @@ class PromptTask(TaskHandler[DecoderFamily]):
         if self._media:
             await self._media.close()
 
-    async def _prepare(self, message: api.GenerateRequest, ctx: RequestContext) -> PreparedRequest:
-        """Validates a request, loads its files, and writes its prompts."""
-        request = validation.validate(message, self.info, self.settings)
+    async def _prepare(
+        self, message: api.GenerateRequest, ctx: RequestContext, must_fit: bool
+    ) -> PreparedRequest:
+        """Validates a request, loads its files, and writes its prompts.
+
+        With `must_fit`, the first prompt that exceeds the context ends the work.
+        """
+        threads = self.pipeline.threads
+        if ctx.ticket.bytes < QUICKLY_VALIDATED_BYTES:
+            request = self._validate(message)
+        else:
+            validate = partial(self._validate, message)
+            request = await threads.run(validate, ctx, QUICKLY_VALIDATED_BYTES)
         ctx.timeline.request_id = message.request_id or ctx.timeline.request_id
-        limit = await self.pipeline.peers.wait_for_context_length()
-        if message.prompt_files and not (
-            request.parse_special_tokens and self._builder.is_templated(message.prompt.text)
-        ):
-            request = replace(request, raw_prompts=())
+        with ctx.timeline.waiting("replica"):
+            limit = await self.pipeline.peers.wait_for_context_length()
         files = await self._load_files(
             request.conversation.files, message.media_options, limit, ctx
         )
-        if not files and message.ByteSize() < SMALL_REQUEST_BYTES:
-            prompts = self._write_prompts(request, files, limit)
+        written = self._write_prompts(request, files, limit)
+        checked = (_checked(prompt, request, limit, must_fit) for prompt in written)
+        if not files and ctx.ticket.bytes < SMALL_REQUEST_BYTES:
+            prompts = list(checked)
         else:
-            prompts = await asyncio.to_thread(self._write_prompts, request, files, limit)
-        if not all(prompt.tokens for prompt in prompts):
-            raise invalid("messages", "the prompt is empty")
-        if asked := request.truncate_prompt_tokens:
-            kept = max(1, limit - request.least_answer) if asked < 0 else asked
-            prompts = [_truncated(prompt, kept) for prompt in prompts]
+            text_size = max(SMALL_REQUEST_BYTES, request.characters) if files else 0
+            prompts = await threads.collect(checked, ctx, text_size)
         return PreparedRequest(request, prompts, files, limit)
+
+    def _validate(self, message: api.GenerateRequest) -> ChatRequest:
+        request = validation.validate(message, self.info, self.settings)
+        if message.prompt_files and not (
+            request.parse_special_tokens and self._builder.is_templated(message.prompt.text)
+        ):
+            return replace(request, raw_prompts=())
+        return request
 
     async def _load_files(
         self, parts: Sequence[MediaPart], given: api.MediaOptions, limit: float, ctx: RequestContext
@@ -115,18 +130,20 @@ class PromptTask(TaskHandler[DecoderFamily]):
             raise invalid("media_options", f"{self.info.name} takes only text")
         return await self._media.load(parts, options, read_page_options(given), limit, ctx)
 
-    def _write_prompts(self, request: ChatRequest, files: Files, limit: int) -> list[Prompt]:
+    def _write_prompts(self, request: ChatRequest, files: Files, limit: int) -> Iterator[Prompt]:
         """Text that is sure to exceed `limit` tokens is refused without being tokenized."""
         paged = [[(page.plan, page.hashes) for page in file] for file in files]
         if request.raw_prompts:
-            return [self._write_raw(raw, request, paged, limit) for raw in request.raw_prompts]
+            for raw in request.raw_prompts:
+                yield self._write_raw(raw, request, paged, limit)
+            return
         if request.characters > limit * self.tokenizer.longest_token:
             raise too_long(f"{request.characters} characters", limit)
         chat = request.conversation
         if files:
             chat = chat.with_pages([len(file) for file in files])
         pages = [page for file in paged for page in file]
-        return [self._builder.write(chat, pages, request.add_special_tokens)]
+        yield self._builder.write(chat, pages, request.add_special_tokens)
 
     def _write_raw(
         self,
@@ -150,6 +167,20 @@ class PromptTask(TaskHandler[DecoderFamily]):
                 name = self.tokenizer.decode([token])
                 raise invalid("prompt", f"spells the token {name}, which the model lacks")
         return prompt
+
+
+def _checked(prompt: Prompt, request: ChatRequest, limit: int, must_fit: bool) -> Prompt:
+    """Truncates a prompt if the request asks for that. Raises RequestError."""
+    if not prompt.tokens:
+        raise invalid("messages", "the prompt is empty")
+    asked = request.truncate_prompt_tokens
+    if asked:
+        prompt = _truncated(prompt, max(1, limit - request.least_answer) if asked < 0 else asked)
+    length = len(prompt.tokens)
+    if must_fit and length + request.least_answer > limit:
+        what = f"a prompt of {length} tokens and an answer of {request.least_answer}"
+        raise too_long(what, limit, prompt_tokens=length)
+    return prompt
 
 
 def _truncated(prompt: Prompt, tokens: int) -> Prompt:

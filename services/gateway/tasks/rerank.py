@@ -4,10 +4,10 @@ A document that does not fit the context beside the query is read in overlapping
 pair of its own, and gets the score of its best window.
 """
 
-import asyncio
 import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.models.bert.family import CrossEncoder
 from triptych.runners.models.pooling.units import TOKEN, Text, make_text
 from triptych.services.gateway.pipeline.context import RequestContext
-from triptych.services.gateway.pipeline.texts import check_count, encode_texts, group_into_units
+from triptych.services.gateway.pipeline.texts import check_count, encode_texts
 from triptych.services.gateway.prompt.framing import TextTokenizer, longest_first
 from triptych.services.gateway.request.errors import invalid, too_long
 from triptych.services.gateway.tasks.handler import TaskHandler
@@ -53,13 +53,15 @@ class RerankTask(TaskHandler[CrossEncoder]):
         if not request.query:
             raise invalid("query", "must not be empty")
         check_count("documents", len(request.documents))
-        query, pairs = await asyncio.to_thread(self._make_pairs, request)
+        room = self._pair_room(request)
+        threads = self.pipeline.threads
+        query = await threads.run(partial(self._read_query, request), ctx, len(request.query))
+        pairs = await threads.collect(self._make_pairs(request, len(query), room), ctx)
         # Every pair repeats the query, so a small request can grow large.
         repeated = sum(pair.query_length for pair in pairs)
         ctx.ticket.reserve(ctx.ticket.bytes + repeated * TOKEN.itemsize)
         texts = (self._join(query[: pair.query_length], pair.window) for pair in pairs)
-        units = await asyncio.to_thread(group_into_units, texts)
-        rows = await encode_texts(units, self.pipeline.coordinator, ctx)
+        rows = await encode_texts(texts, self.pipeline, ctx)
         logits = np.full(len(request.documents), -np.inf)
         np.maximum.at(logits, [pair.document for pair in pairs], rows[:, 0])
         scores = np.exp(-np.logaddexp(0, -logits)) if self.family.applies_sigmoid else logits
@@ -68,32 +70,44 @@ class RerankTask(TaskHandler[CrossEncoder]):
             response.results.add(index=index, relevance_score=float(scores[index]))
         return response
 
-    def _make_pairs(self, request: api.RerankRequest) -> tuple[list[int], list[Pair]]:
-        """Returns the query's tokens, and at least one pair for each document."""
+    def _pair_room(self, request: api.RerankRequest) -> int:
+        """Returns the tokens that a query and a window may have together."""
         limit = self.family.texts.max_length
         frame = self._tokenizer.pair.length
         room = min(limit, request.truncate_tokens or limit) - frame
         if room < 2:
             cause = f"a pair needs at least {frame + 2} tokens"
             raise invalid("truncate_tokens", f"{cause}, not {request.truncate_tokens}")
-        query, whole = self._tokenizer.encode(request.query, self.family.texts.default_prompt)
+        return room
+
+    def _read_query(self, request: api.RerankRequest) -> list[int]:
+        texts = self.family.texts
+        query, whole = self._tokenizer.encode(request.query, texts.default_prompt)
         if not whole and not request.truncate_tokens:
-            raise too_long(f"{len(request.query)} characters", limit, "query")
-        pairs: list[Pair] = []
+            raise too_long(f"{len(request.query)} characters", texts.max_length, "query")
+        return query
+
+    def _make_pairs(
+        self, request: api.RerankRequest, query_length: int, room: int
+    ) -> Iterator[Pair]:
+        """Yields at least one pair for each document."""
+        limit = self.family.texts.max_length
+        count = 0
         for index, document in enumerate(request.documents):
             # Tokens beyond these would be cut, or else are too many for the pairs that remain.
-            most = limit if request.truncate_tokens else (MAX_PAIRS - len(pairs)) * room + 1
+            most = limit if request.truncate_tokens else (MAX_PAIRS - count) * room + 1
             tokens = self._tokenize(document, min(most, request.max_tokens_per_doc or most))
             if request.truncate_tokens:
-                of_query, of_document = longest_first(len(query), len(tokens), room)
-                pairs.append(Pair(index, of_query, tokens[:of_document]))
+                of_query, of_document = longest_first(query_length, len(tokens), room)
+                pairs = [Pair(index, of_query, tokens[:of_document])]
             else:
-                windows = self._windows(tokens, len(query), room)
-                pairs.extend(Pair(index, len(query), window) for window in windows)
-            if len(pairs) > MAX_PAIRS:
+                windows = self._windows(tokens, query_length, room)
+                pairs = [Pair(index, query_length, window) for window in windows]
+            count += len(pairs)
+            if count > MAX_PAIRS:
                 cause = f"need over {MAX_PAIRS} windows of {limit} tokens"
                 raise invalid("documents", f"{cause}; send fewer, or set max_tokens_per_doc")
-        return query, pairs
+            yield from pairs
 
     def _tokenize(self, document: str, most: int) -> Sequence[int]:
         """Returns up to `most` of a document's first tokens, and reads little beyond them."""

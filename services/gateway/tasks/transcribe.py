@@ -21,7 +21,7 @@ from triptych.services.gateway.media.speech import amplify_if_quiet, is_steady
 from triptych.services.gateway.output.processor import OutputProcessor
 from triptych.services.gateway.output.words import group_words
 from triptych.services.gateway.pipeline.context import RequestContext
-from triptych.services.gateway.pipeline.embeddings import hash_units
+from triptych.services.gateway.pipeline.embeddings import hash_unit
 from triptych.services.gateway.pipeline.generation import GenerationJob
 from triptych.services.gateway.pipeline.recordings import read_recording
 from triptych.services.gateway.pipeline.response_stream import ResponseStream
@@ -168,10 +168,11 @@ class Transcriber:
         running: deque[asyncio.Task[list[api.Segment]]] = deque()
         windows = read_recording(
             file,
-            self.audio.rate,
-            self.audio.samples,
-            self._task.settings.limits,
-            self._task.pipeline,
+            rate=self.audio.rate,
+            window_samples=self.audio.samples,
+            limits=self._task.settings.limits,
+            pipeline=self._task.pipeline,
+            ctx=self._ctx,
         )
         try:
             async for window in windows:
@@ -306,7 +307,7 @@ class Transcriber:
         self, window: Window, prompt: list[int], params: SamplingParams, max_tokens: int
     ) -> tuple[api.Choice, lm_pb2.Tokens]:
         """Returns the answer, and the message with the prompt's outputs."""
-        hashes, makers = hash_units([window.unit], self._ctx.mm_hasher)
+        hashes, makers = hash_unit(window.unit, self.audio.rows, self._ctx.mm_hasher)
         window.passes += 1
         item = MediaItem((Unit(hashes[0], 0, NO_END, self.audio.rows),))
         prefill = lm_pb2.Tokens()

@@ -88,7 +88,7 @@ def test_a_task_needs_only_a_handler_and_an_entry(own_cluster):
             self.greeting = f"{self.info.name} greets"
 
         async def greet(self, request, ctx):
-            return f"{self.greeting} {request.prompt.text} at priority {ctx.priority}"
+            return f"{self.greeting} {request.prompt.text} at priority {ctx.share.priority}"
 
     async def scenario():
         await switch(own_cluster)

@@ -45,6 +45,9 @@ class Model:
         self.chat = ChatFormat(family, self.tokenizer, template)
         self.grammars = GrammarCompiler(family.checkpoint, self.tokenizer.size)
 
+    async def write(self, function):
+        return function()
+
     async def validate(self, grammar):
         self.grammars.start(grammar)
         return grammar
