@@ -95,6 +95,7 @@ async def _run(
 async def _answer(client: AsyncClient, model: str, route: str, body: object) -> Json:
     """Runs one request. An error that is not its fault is raised, so that a later run retries."""
     from triptych.services.gateway.api.http.exchange import error_body
+    from triptych.services.gateway.api.http.json_answer import json_pieces
     from triptych.services.gateway.request.errors import RequestError, http_status
 
     while True:
@@ -110,7 +111,8 @@ async def _answer(client: AsyncClient, model: str, route: str, body: object) -> 
             refusal = error_body(status, str(error), error.field, error.code)
             return {"status_code": status, "request_id": None, "body": refusal}
         else:
-            return {"status_code": 200, "request_id": request_id, "body": answer}
+            written = json.loads(b"".join(json_pieces(answer)))  # An answer's arrays may be lazy.
+            return {"status_code": 200, "request_id": request_id, "body": written}
 
 
 async def _send(client: AsyncClient, model: str, path: str, body: bytes) -> tuple[str | None, Json]:

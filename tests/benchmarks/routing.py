@@ -7,8 +7,9 @@ import time
 
 from support.simulation import UNITS, registry
 from triptych.services.config.topology import Role
-from triptych.services.gateway.routing.dispatcher import EncoderDispatcher
+from triptych.services.gateway.routing.dispatcher import EncoderDispatcher, QueuePosition
 from triptych.services.gateway.routing.policy import TRANSFER_COST, pick_lm
+from triptych.services.runtime.fairness import Share
 
 
 def routing(replicas):
@@ -38,7 +39,8 @@ async def dispatching(replicas, queued):
 
     async def keep_encoding():
         while True:
-            async with dispatcher.acquire(dispatcher.new_position(rng.randrange(3))):
+            position = QueuePosition(work=1, shares=[Share(priority=rng.randrange(3))])
+            async with dispatcher.acquire(position):
                 running.put_nowait(encoded := asyncio.Event())
                 await encoded.wait()
 

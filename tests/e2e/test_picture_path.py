@@ -23,8 +23,9 @@ def decoded(monkeypatch):
     counts = Counter()
 
     def decode(self, file, pages, real=FileDecoder._decode):
-        counts.update(index for index, _ in pages)
-        return real(self, file, pages)
+        done = real(self, file, pages)
+        counts.update(index for index, _ in pages[: len(done)])
+        return done
 
     monkeypatch.setattr(FileDecoder, "_decode", decode)
     return counts

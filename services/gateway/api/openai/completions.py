@@ -1,13 +1,15 @@
 """The routes for chat and text completions: writes answers in the shapes of OpenAI's API."""
 
+import itertools
 import time
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from json.encoder import encode_basestring_ascii
 
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.gateway.api.http.bodies import Json
 from triptych.services.gateway.api.http.exchange import END_OF_STREAM, GenerationExchange, sse_event
+from triptych.services.gateway.api.http.json_answer import LazyList
 from triptych.services.gateway.api.openai.request import CompletionBody, TextBody
 
 FINISH_REASONS = {
@@ -53,14 +55,17 @@ class ChatCompletion(GenerationExchange):
         if not streamed:
             if choice.tool_calls and not choice.text.strip():
                 message["content"] = None
-            return _chat_choice(choice, message={"role": "assistant", "refusal": None} | message)
+            return _chat_choice(
+                choice, streamed, message={"role": "assistant", "refusal": None} | message
+            )
         role = {} if choice.index in self._started_choices else {"role": "assistant"}
-        return _chat_choice(choice, delta=role | message)
+        return _chat_choice(choice, streamed, delta=role | message)
 
     def whole(self, response: api.GenerateResponse) -> Json:
-        return self._head(response.choices[0]) | {
+        choices = (self._choice(choice, streamed=False) for choice in response.choices)
+        return self._head(response.choices[0], streamed=False) | {
             "object": self.OBJECT,
-            "choices": [self._choice(choice, streamed=False) for choice in response.choices],
+            "choices": LazyList(choices) if len(response.choices) > 1 else list(choices),
             "usage": _usage(response.usage, response.media),
         }
 
@@ -68,21 +73,22 @@ class ChatCompletion(GenerationExchange):
         token_ids = {"token_ids": list(choice.token_ids)} if self._token_ids else {}
         return self._write_choice(choice, streamed) | token_ids
 
-    def _head(self, choice: api.Choice) -> Json:
+    def _head(self, choice: api.Choice, streamed: bool) -> Json:
         """A chat has one prompt, so what is returned of it stands beside the choices."""
         return {
             "id": f"{self.ID_PREFIX}-{self.request_id}",
             "created": self._created,
             "model": self.model,
-            **self._prompt_fields(choice),
+            **self._prompt_fields(choice, streamed),
         }
 
-    def _prompt_fields(self, choice: api.Choice) -> Json:
+    def _prompt_fields(self, choice: api.Choice, streamed: bool) -> Json:
         fields: Json = {}
         if self._token_ids and choice.HasField("prompt"):
             fields["prompt_token_ids"] = list(choice.prompt.token_ids)
         if self._prompt_logprobs and choice.HasField("prompt"):
-            fields["prompt_logprobs"] = [None, *map(_ranked, choice.prompt.logprobs[1:])]
+            ranked = map(_ranked, itertools.islice(choice.prompt.logprobs, 1, None))
+            fields["prompt_logprobs"] = _array(itertools.chain([None], ranked), streamed)
         return fields
 
     def events(self, delta: api.GenerateResponse) -> bytes:
@@ -109,7 +115,7 @@ class ChatCompletion(GenerationExchange):
         return before + encode_basestring_ascii(choice.text).encode() + after
 
     def _chunk(self, choice: api.Choice | None, usage: Json | None) -> bytes:
-        chunk = self._head(choice or api.Choice()) | {
+        chunk = self._head(choice or api.Choice(), streamed=True) | {
             "object": self.CHUNK_OBJECT,
             "choices": [self._choice(choice, streamed=True)] if choice else [],
         }
@@ -127,29 +133,54 @@ class TextCompletion(ChatCompletion):
         self._echo = body.echo
         self._offsets: Counter[int] = Counter()
 
-    def _head(self, choice: api.Choice) -> Json:
+    def _head(self, choice: api.Choice, streamed: bool) -> Json:
         """Each choice has a prompt of its own, so none stands beside them."""
-        return super()._head(api.Choice())
+        return super()._head(api.Choice(), streamed)
 
     def _write_choice(self, choice: api.Choice, streamed: bool) -> Json:
-        columns: dict[str, list[object]] = defaultdict(list)
         echoed = choice.prompt if self._echo else api.ReturnedPrompt()
-        for place, token in enumerate([*echoed.logprobs, *choice.logprobs]):
-            chosen, *others = map(_logprob, (token.chosen, *token.top))
-            # Parts of characters share a spelling, which then stands for the likeliest of them.
-            top = {x["token"]: x["logprob"] for x in (chosen, *reversed(others))}
-            is_predicted = place > 0 or not echoed.logprobs
-            columns["tokens"].append(chosen["token"])
-            columns["token_logprobs"].append(chosen["logprob"] if is_predicted else None)
-            columns["top_logprobs"].append(dict(reversed(top.items())) if is_predicted else None)
-            columns["text_offset"].append(self._offsets[choice.index])
-            self._offsets[choice.index] += len(chosen["token"])
-        return self._prompt_fields(choice) | {
+        has_logprobs = echoed.logprobs or choice.logprobs
+        return self._prompt_fields(choice, streamed) | {
             "index": choice.index,
             "text": echoed.text + choice.text,
-            "logprobs": columns or None,
+            "logprobs": self._columns(choice, echoed, streamed) if has_logprobs else None,
             "finish_reason": FINISH_REASONS.get(choice.finish_reason),
         }
+
+    def _columns(self, choice: api.Choice, echoed: api.ReturnedPrompt, streamed: bool) -> Json:
+        tokens = [*echoed.logprobs, *choice.logprobs]
+        # Nothing predicts the first token of a prompt.
+        unpredicted = [None] if echoed.logprobs else []
+        predicted = tokens[len(unpredicted) :]
+        logprobs = (max(token.chosen.logprob, LOWEST_LOGPROB) for token in predicted)
+        columns: dict[str, Iterable[object]] = {
+            "tokens": map(_spelling, tokens),
+            "token_logprobs": itertools.chain(unpredicted, logprobs),
+            "top_logprobs": itertools.chain(unpredicted, map(_top_by_spelling, predicted)),
+            "text_offset": self._text_offsets(choice.index, tokens),
+        }
+        return {name: _array(column, streamed) for name, column in columns.items()}
+
+    def _text_offsets(self, index: int, tokens: Iterable[api.TokenLogprobs]) -> Iterator[int]:
+        for token in tokens:
+            yield self._offsets[index]
+            self._offsets[index] += len(_spelling(token))
+
+
+def _array(items: Iterable[object], streamed: bool) -> Iterable[object]:
+    """A whole answer's array can be long, and so is made as it is written."""
+    return list(items) if streamed else LazyList(items)
+
+
+def _spelling(token: api.TokenLogprobs) -> str:
+    return token.chosen.token.decode(errors="replace")
+
+
+def _top_by_spelling(token: api.TokenLogprobs) -> Json:
+    """Parts of characters share a spelling, which then stands for the likeliest of them."""
+    entries = map(_logprob, (token.chosen, *reversed(token.top)))
+    top = {entry["token"]: entry["logprob"] for entry in entries}
+    return dict(reversed(top.items()))
 
 
 def _ranked(token: api.TokenLogprobs) -> Json:
@@ -165,15 +196,16 @@ def _ranked(token: api.TokenLogprobs) -> Json:
     }
 
 
-def _chat_choice(choice: api.Choice, **content: Json) -> Json:
-    logprobs = [
+def _chat_choice(choice: api.Choice, streamed: bool, **content: Json) -> Json:
+    tokens = (
         _logprob(token.chosen) | {"top_logprobs": [_logprob(other) for other in token.top]}
         for token in choice.logprobs
-    ]
+    )
+    logprobs = {"content": _array(tokens, streamed), "refusal": None} if choice.logprobs else None
     return {
         "index": choice.index,
         **content,
-        "logprobs": {"content": logprobs, "refusal": None} if logprobs else None,
+        "logprobs": logprobs,
         "finish_reason": FINISH_REASONS.get(choice.finish_reason),
     }
 

@@ -1,6 +1,7 @@
 """OpenAI's route for embeddings."""
 
 import base64
+import itertools
 from typing import Literal
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.gateway.api.http.bodies import Json, PoolingBody, UInt32
 from triptych.services.gateway.api.http.exchange import Exchange
+from triptych.services.gateway.api.http.json_answer import LazyList
 from triptych.services.gateway.api.openai.request import Prompts, prompt_message
 from triptych.services.gateway.tasks.registry import EMBED
 
@@ -37,10 +39,11 @@ class Embeddings(Exchange):
         self._as_base64 = body.encoding_format == "base64"
 
     def whole(self, response: api.EmbedResponse) -> Json:
-        data = []
-        for index, embedding in enumerate(response.embeddings):
-            row = np.array(embedding.values, "<f4")
-            values = base64.b64encode(row.tobytes()).decode() if self._as_base64 else row.tolist()
-            data.append({"object": "embedding", "index": index, "embedding": values})
+        data = map(self._write_embedding, itertools.count(), response.embeddings)
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), response.usage.prompt_tokens)
-        return {"object": "list", "data": data, "model": self.model, "usage": usage}
+        return {"object": "list", "data": LazyList(data), "model": self.model, "usage": usage}
+
+    def _write_embedding(self, index: int, embedding: api.Embedding) -> Json:
+        row = np.array(embedding.values, "<f4")
+        values = base64.b64encode(row.tobytes()).decode() if self._as_base64 else row.tolist()
+        return {"object": "embedding", "index": index, "embedding": values}

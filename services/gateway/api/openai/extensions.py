@@ -5,6 +5,7 @@ import base64
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.gateway.api.http.bodies import Json
 from triptych.services.gateway.api.http.exchange import Exchange
+from triptych.services.gateway.api.http.json_answer import LazyList
 from triptych.services.gateway.api.openai.completions import media_info
 from triptych.services.gateway.api.openai.request import AdapterBody
 from triptych.services.gateway.call import Call
@@ -33,10 +34,10 @@ class Encode(Exchange):
     def whole(self, response: api.EncodeResponse) -> Json:
         media = []
         for file in response.media:
-            tensors = [
+            tensors = LazyList(
                 {"shape": list(tensor.shape), "data": base64.b64encode(tensor.data).decode()}
                 for tensor in file.embeddings
-            ]
+            )
             media.append(media_info(file.info) | {"handle": file.handle, "embeddings": tensors})
         return {"media": media, "encoded_units": response.usage.encoded_units}
 

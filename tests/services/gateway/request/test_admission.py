@@ -115,7 +115,12 @@ def test_an_urgent_picture_is_encoded_first(cluster):
             )
             eventually(lambda: cluster.gauge("units_queued") == 7 * len(calls))
         queue = cluster.service("gateway").gateway.model.coordinator.dispatcher._queue
-        eventually(lambda: [rank.priority for rank in queue] == [-1] * 7 + [0] * 7 + [1] * 5)
+
+        async def priorities():
+            return [ticket.account.share.priority for ticket in queue.in_order()]
+
+        # The encoder has two of the first request's units, and one that has overtaken them.
+        eventually(lambda: cluster.run(priorities()) == [-1] * 7 + [0] * 6 + [1] * 5)
     assert all(len(tokens_of(call.result())) == 12 for call in calls)
 
 
