@@ -79,7 +79,8 @@ def _index_lines(node: yaml.Node | None, key_path: KeyPath, lines: dict[KeyPath,
         return
     is_mapping = isinstance(node, yaml.MappingNode)
     for number, item in enumerate(node.value):
-        key, value = item if is_mapping else (item, item)
+        key = item[0] if is_mapping else item
+        value = item[1] if is_mapping else item
         here = (*key_path, key.value if is_mapping and isinstance(key.value, str) else number)
         if here in lines:
             problem = f"{'.'.join(map(str, here))}: this key is also on line {lines[here]}"

@@ -199,9 +199,11 @@ def _pool_errors(name: str, pool: Pool) -> Iterator[tuple[KeyPath, str]]:
     least, most = pool.bounds
     if least > most:
         yield ("min_replicas",), f"{least} is above max_replicas, {most}"
-    if cause := pool.size_error(least):
+    cause = pool.size_error(least)
+    if cause:
         yield ("min_replicas",), cause
-    if cause := pool.size_error(pool.size):
+    cause = pool.size_error(pool.size)
+    if cause:
         yield ("replicas",), cause
 
 

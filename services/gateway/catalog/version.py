@@ -47,7 +47,8 @@ class ModelVersion:
         channel_config: ChannelConfig,
     ) -> None:
         """Reads the checkpoint and the config's adapters. It blocks, and raises SetupError."""
-        self.settings = settings = wanted.settings
+        settings = wanted.settings
+        self.settings = settings
         self._key = key
         self._directory = directory
         family = open_model(settings.model, settings.model_impl, wanted.weights)

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import socket
+import threading
 
 import grpc
 import httpx
@@ -12,7 +13,9 @@ from support.cluster import Client, eventually, local_cluster, paused, question
 from triptych.protos.internal import kserve_pb2 as kserve
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.client.errors import OverloadedError, typed_error
+from triptych.services.gateway.api.grpc import reader
 from triptych.services.gateway.api.http import unread_body
+from triptych.services.gateway.request.admission import OVERHEAD_BYTES
 from triptych.services.gateway.routing import arbiter
 from triptych.services.gateway.tenants import registry
 from triptych.services.replica.replica import Replica
@@ -148,6 +151,22 @@ def test_work_carries_its_tenants_weight_and_no_better_than_its_best_priority(fi
     shares = [first.run(share_of(priority)) for priority in (-9, -1, 4)]
     assert [share.priority for share in shares] == [-2, -1, 4]
     assert {(share.tenant, share.weight) for share in shares} == {("free", 3)}
+
+
+def test_one_tenants_silent_grpc_calls_leave_another_a_turn_to_be_read(first, monkeypatch):
+    intake = first.service("gateway").gateway.calls.intake
+    monkeypatch.setattr(intake, "limits", intake.limits.model_copy(update={"buffered_mb": 4}))
+    monkeypatch.setattr(reader, "TURN_SECONDS", 3600)
+    never = threading.Event()
+    method = first.channel.stream_unary("/triptych.v1.Inference/Generate")
+    silent = [method.future(iter(never.wait, True), metadata=bearer("narrow")) for _ in range(4)]
+    try:
+        eventually(lambda: first.gauge("buffered_bytes") >= 4 * OVERHEAD_BYTES)
+        first.generate(question("Hi", max_tokens=1), metadata=bearer("free"), timeout=60)
+    finally:
+        for call in silent:
+            call.cancel()
+        never.set()
 
 
 def test_a_tenant_keeps_its_own_caches_when_its_key_is_replaced(first, folder):
