@@ -26,7 +26,7 @@ from triptych.protos.internal import kv_pb2 as triptych_dot_protos_dot_internal_
 from triptych.protos.v1 import inference_pb2 as triptych_dot_protos_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!triptych/protos/internal/lm.proto\x12\x14triptych.internal.v1\x1a!triptych/protos/internal/kv.proto\x1a\"triptych/protos/v1/inference.proto\"h\n\nLmCommands\x12\x31\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x1f.triptych.internal.v1.LmCommand\x12\x0f\n\x07\x63onfirm\x18\x02 \x01(\x08\x12\x16\n\x0etokens_handled\x18\x03 \x01(\r\"\xb6\x01\n\tLmCommand\x12\x0c\n\x04\x63\x61ll\x18\x01 \x01(\x04\x12,\n\x05start\x18\x02 \x01(\x0b\x32\x1b.triptych.internal.v1.StartH\x00\x12,\n\x05ready\x18\x03 \x01(\x0b\x32\x1b.triptych.internal.v1.ReadyH\x00\x12\x0f\n\x05renew\x18\x05 \x01(\x08H\x00\x12\x15\n\x0b\x66irst_token\x18\x06 \x01(\rH\x00\x12\x0f\n\x05\x63lose\x18\x07 \x01(\x08H\x00\x42\x06\n\x04kind\"8\n\x05Ready\x12\x0f\n\x07mm_hash\x18\x01 \x01(\x0c\x12\x0f\n\x07\x65ncoder\x18\x02 \x01(\t\x12\r\n\x05\x65ntry\x18\x03 \x01(\x0c\"\xab\x03\n\x05Start\x12\x18\n\x10\x63ompatibility_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06tokens\x18\x03 \x03(\r\x12/\n\x05items\x18\x04 \x03(\x0b\x32 .triptych.internal.v1.PromptItem\x12=\n\x0fsampling_params\x18\x05 \x01(\x0b\x32$.triptych.internal.v1.SamplingParams\x12\x12\n\nmax_length\x18\x06 \x01(\r\x12\x13\n\x0bstop_tokens\x18\x07 \x03(\r\x12.\n\x06ticket\x18\x08 \x01(\x0b\x32\x1e.triptych.internal.v1.KvTicket\x12\x10\n\x08priority\x18\t \x01(\x11\x12\x0c\n\x04salt\x18\n \x01(\x0c\x12\x0f\n\x07grammar\x18\x0b \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x0c \x01(\x0c\x12\x19\n\x11max_local_prefill\x18\r \x01(\r\x12\x12\n\nprediction\x18\x0e \x03(\r\x12*\n\x05share\x18\x0f \x01(\x0b\x32\x1b.triptych.internal.v1.Share\"M\n\x05Share\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06weight\x18\x02 \x01(\x01\x12\x10\n\x08priority\x18\x03 \x01(\x11\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"M\n\nPromptItem\x12/\n\x05units\x18\x01 \x03(\x0b\x32 .triptych.internal.v1.PromptUnit\x12\x0e\n\x06layout\x18\x02 \x03(\x05\"^\n\nPromptUnit\x12\x0f\n\x07mm_hash\x18\x01 \x01(\x0c\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0b\n\x03\x65nd\x18\x03 \x01(\r\x12\x0c\n\x04rows\x18\x04 \x01(\r\x12\x15\n\rbidirectional\x18\x05 \x01(\x08\"\xd9\x02\n\x0eSamplingParams\x12&\n\x07options\x18\x01 \x01(\x0b\x32\x15.triptych.v1.Sampling\x12\x14\n\x0c\x61nswer_start\x18\x02 \x01(\r\x12\x0e\n\x06\x63hoice\x18\x03 \x01(\r\x12\x0e\n\x06seeded\x18\x04 \x01(\x08\x12\x18\n\x10\x62\x61nned_token_ids\x18\x05 \x03(\r\x12\x14\n\x0c\x62\x61nned_until\x18\x06 \x01(\r\x12;\n\x13\x62\x61\x64_token_sequences\x18\x07 \x03(\x0b\x32\x1e.triptych.internal.v1.TokenIds\x12\x34\n\x0c\x62\x61\x64_openings\x18\x08 \x03(\x0b\x32\x1e.triptych.internal.v1.TokenIds\x12\x1c\n\x0fscored_token_id\x18\t \x01(\rH\x00\x88\x01\x01\x12\x14\n\x0c\x61ligned_rows\x18\n \x01(\rB\x12\n\x10_scored_token_id\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"\x8a\x01\n\x08LmEvents\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x04\x12\x13\n\x0btoken_calls\x18\x02 \x03(\x04\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x15\n\rtoken_seconds\x18\x05 \x03(\x02\x12-\n\x06\x65vents\x18\x04 \x03(\x0b\x32\x1d.triptych.internal.v1.LmEvent\"\xd5\x02\n\x07LmEvent\x12\x0c\n\x04\x63\x61ll\x18\x01 \x01(\x04\x12*\n\x04need\x18\x02 \x01(\x0b\x32\x1a.triptych.internal.v1.NeedH\x00\x12.\n\x06tokens\x18\x03 \x01(\x0b\x32\x1c.triptych.internal.v1.TokensH\x00\x12\x30\n\x07handoff\x18\x04 \x01(\x0b\x32\x1d.triptych.internal.v1.HandoffH\x00\x12.\n\x06pulled\x18\x05 \x01(\x0b\x32\x1c.triptych.internal.v1.PulledH\x00\x12\x30\n\x05\x65rror\x18\x06 \x01(\x0b\x32\x1f.triptych.internal.v1.CallErrorH\x00\x12.\n\x06\x64rafts\x18\x07 \x01(\x0b\x32\x1c.triptych.internal.v1.DraftsH\x00\x12\x14\n\x0cwork_seconds\x18\x08 \x01(\x01\x42\x06\n\x04kind\")\n\x06Pulled\x12\x0e\n\x06tokens\x18\x01 \x01(\r\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"=\n\x06\x44rafts\x12\x0f\n\x07\x64rafter\x18\x01 \x01(\t\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x02 \x01(\r\x12\x10\n\x08rejected\x18\x03 \x01(\r\"(\n\tCallError\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\r\n\x05\x63\x61use\x18\x02 \x01(\t\"(\n\x04Need\x12\x11\n\tmm_hashes\x18\x01 \x03(\x0c\x12\r\n\x05\x61gain\x18\x02 \x01(\x08\"\xd4\x01\n\x06Tokens\x12\x32\n\x06tokens\x18\x01 \x03(\x0b\x32\".triptych.internal.v1.SampledToken\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12;\n\x0fprompt_logprobs\x18\x03 \x03(\x0b\x32\".triptych.internal.v1.SampledToken\x12\x12\n\ntoken_rows\x18\x04 \x03(\r\x12\x17\n\x0fprefill_seconds\x18\x05 \x01(\x01\x12\x15\n\rqueue_seconds\x18\x06 \x01(\x01\"`\n\x0cSampledToken\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x12\x0c\n\x04rank\x18\x05 \x01(\r\"P\n\x07Handoff\x12.\n\x06ticket\x18\x01 \x01(\x0b\x32\x1e.triptych.internal.v1.KvTicket\x12\x15\n\rlease_seconds\x18\x02 \x01(\x01\x32U\n\x02Lm\x12O\n\x07Session\x12 .triptych.internal.v1.LmCommands\x1a\x1e.triptych.internal.v1.LmEvents(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!triptych/protos/internal/lm.proto\x12\x14triptych.internal.v1\x1a!triptych/protos/internal/kv.proto\x1a\"triptych/protos/v1/inference.proto\"h\n\nLmCommands\x12\x31\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x1f.triptych.internal.v1.LmCommand\x12\x0f\n\x07\x63onfirm\x18\x02 \x01(\x08\x12\x16\n\x0etokens_handled\x18\x03 \x01(\r\"\xb6\x01\n\tLmCommand\x12\x0c\n\x04\x63\x61ll\x18\x01 \x01(\x04\x12,\n\x05start\x18\x02 \x01(\x0b\x32\x1b.triptych.internal.v1.StartH\x00\x12,\n\x05ready\x18\x03 \x01(\x0b\x32\x1b.triptych.internal.v1.ReadyH\x00\x12\x0f\n\x05renew\x18\x05 \x01(\x08H\x00\x12\x15\n\x0b\x66irst_token\x18\x06 \x01(\rH\x00\x12\x0f\n\x05\x63lose\x18\x07 \x01(\x08H\x00\x42\x06\n\x04kind\"8\n\x05Ready\x12\x0f\n\x07mm_hash\x18\x01 \x01(\x0c\x12\x0f\n\x07\x65ncoder\x18\x02 \x01(\t\x12\r\n\x05\x65ntry\x18\x03 \x01(\x0c\"\x85\x03\n\x05Start\x12\x18\n\x10\x63ompatibility_id\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x03 \x03(\r\x12/\n\x05items\x18\x04 \x03(\x0b\x32 .triptych.internal.v1.PromptItem\x12=\n\x0fsampling_params\x18\x05 \x01(\x0b\x32$.triptych.internal.v1.SamplingParams\x12\x12\n\nmax_length\x18\x06 \x01(\r\x12\x13\n\x0bstop_tokens\x18\x07 \x03(\r\x12.\n\x06ticket\x18\x08 \x01(\x0b\x32\x1e.triptych.internal.v1.KvTicket\x12\x0c\n\x04salt\x18\n \x01(\x0c\x12\x0f\n\x07grammar\x18\x0b \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x0c \x01(\x0c\x12\x19\n\x11max_local_prefill\x18\r \x01(\r\x12\x12\n\nprediction\x18\x0e \x03(\r\x12*\n\x05share\x18\x0f \x01(\x0b\x32\x1b.triptych.internal.v1.Share\"M\n\x05Share\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06weight\x18\x02 \x01(\x01\x12\x10\n\x08priority\x18\x03 \x01(\x11\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"M\n\nPromptItem\x12/\n\x05units\x18\x01 \x03(\x0b\x32 .triptych.internal.v1.PromptUnit\x12\x0e\n\x06layout\x18\x02 \x03(\x05\"^\n\nPromptUnit\x12\x0f\n\x07mm_hash\x18\x01 \x01(\x0c\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0b\n\x03\x65nd\x18\x03 \x01(\r\x12\x0c\n\x04rows\x18\x04 \x01(\r\x12\x15\n\rbidirectional\x18\x05 \x01(\x08\"\xd9\x02\n\x0eSamplingParams\x12&\n\x07options\x18\x01 \x01(\x0b\x32\x15.triptych.v1.Sampling\x12\x14\n\x0c\x61nswer_start\x18\x02 \x01(\r\x12\x0e\n\x06\x63hoice\x18\x03 \x01(\r\x12\x0e\n\x06seeded\x18\x04 \x01(\x08\x12\x18\n\x10\x62\x61nned_token_ids\x18\x05 \x03(\r\x12\x14\n\x0c\x62\x61nned_until\x18\x06 \x01(\r\x12;\n\x13\x62\x61\x64_token_sequences\x18\x07 \x03(\x0b\x32\x1e.triptych.internal.v1.TokenIds\x12\x34\n\x0c\x62\x61\x64_openings\x18\x08 \x03(\x0b\x32\x1e.triptych.internal.v1.TokenIds\x12\x1c\n\x0fscored_token_id\x18\t \x01(\rH\x00\x88\x01\x01\x12\x14\n\x0c\x61ligned_rows\x18\n \x01(\rB\x12\n\x10_scored_token_id\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"\x8a\x01\n\x08LmEvents\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x04\x12\x13\n\x0btoken_calls\x18\x02 \x03(\x04\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x15\n\rtoken_seconds\x18\x05 \x03(\x02\x12-\n\x06\x65vents\x18\x04 \x03(\x0b\x32\x1d.triptych.internal.v1.LmEvent\"\xd5\x02\n\x07LmEvent\x12\x0c\n\x04\x63\x61ll\x18\x01 \x01(\x04\x12*\n\x04need\x18\x02 \x01(\x0b\x32\x1a.triptych.internal.v1.NeedH\x00\x12.\n\x06tokens\x18\x03 \x01(\x0b\x32\x1c.triptych.internal.v1.TokensH\x00\x12\x30\n\x07handoff\x18\x04 \x01(\x0b\x32\x1d.triptych.internal.v1.HandoffH\x00\x12.\n\x06pulled\x18\x05 \x01(\x0b\x32\x1c.triptych.internal.v1.PulledH\x00\x12\x30\n\x05\x65rror\x18\x06 \x01(\x0b\x32\x1f.triptych.internal.v1.CallErrorH\x00\x12.\n\x06\x64rafts\x18\x07 \x01(\x0b\x32\x1c.triptych.internal.v1.DraftsH\x00\x12\x14\n\x0cwork_seconds\x18\x08 \x01(\x01\x42\x06\n\x04kind\")\n\x06Pulled\x12\x0e\n\x06tokens\x18\x01 \x01(\r\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"=\n\x06\x44rafts\x12\x0f\n\x07\x64rafter\x18\x01 \x01(\t\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x02 \x01(\r\x12\x10\n\x08rejected\x18\x03 \x01(\r\"(\n\tCallError\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\r\n\x05\x63\x61use\x18\x02 \x01(\t\"(\n\x04Need\x12\x11\n\tmm_hashes\x18\x01 \x03(\x0c\x12\r\n\x05\x61gain\x18\x02 \x01(\x08\"\xd4\x01\n\x06Tokens\x12\x32\n\x06tokens\x18\x01 \x03(\x0b\x32\".triptych.internal.v1.SampledToken\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12;\n\x0fprompt_logprobs\x18\x03 \x03(\x0b\x32\".triptych.internal.v1.SampledToken\x12\x12\n\ntoken_rows\x18\x04 \x03(\r\x12\x17\n\x0fprefill_seconds\x18\x05 \x01(\x01\x12\x15\n\rqueue_seconds\x18\x06 \x01(\x01\"`\n\x0cSampledToken\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x12\x0c\n\x04rank\x18\x05 \x01(\r\"P\n\x07Handoff\x12.\n\x06ticket\x18\x01 \x01(\x0b\x32\x1e.triptych.internal.v1.KvTicket\x12\x15\n\rlease_seconds\x18\x02 \x01(\x01\x32U\n\x02Lm\x12O\n\x07Session\x12 .triptych.internal.v1.LmCommands\x1a\x1e.triptych.internal.v1.LmEvents(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,35 +40,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_READY']._serialized_start=421
   _globals['_READY']._serialized_end=477
   _globals['_START']._serialized_start=480
-  _globals['_START']._serialized_end=907
-  _globals['_SHARE']._serialized_start=909
-  _globals['_SHARE']._serialized_end=986
-  _globals['_PROMPTITEM']._serialized_start=988
-  _globals['_PROMPTITEM']._serialized_end=1065
-  _globals['_PROMPTUNIT']._serialized_start=1067
-  _globals['_PROMPTUNIT']._serialized_end=1161
-  _globals['_SAMPLINGPARAMS']._serialized_start=1164
-  _globals['_SAMPLINGPARAMS']._serialized_end=1509
-  _globals['_TOKENIDS']._serialized_start=1511
-  _globals['_TOKENIDS']._serialized_end=1534
-  _globals['_LMEVENTS']._serialized_start=1537
-  _globals['_LMEVENTS']._serialized_end=1675
-  _globals['_LMEVENT']._serialized_start=1678
-  _globals['_LMEVENT']._serialized_end=2019
-  _globals['_PULLED']._serialized_start=2021
-  _globals['_PULLED']._serialized_end=2062
-  _globals['_DRAFTS']._serialized_start=2064
-  _globals['_DRAFTS']._serialized_end=2125
-  _globals['_CALLERROR']._serialized_start=2127
-  _globals['_CALLERROR']._serialized_end=2167
-  _globals['_NEED']._serialized_start=2169
-  _globals['_NEED']._serialized_end=2209
-  _globals['_TOKENS']._serialized_start=2212
-  _globals['_TOKENS']._serialized_end=2424
-  _globals['_SAMPLEDTOKEN']._serialized_start=2426
-  _globals['_SAMPLEDTOKEN']._serialized_end=2522
-  _globals['_HANDOFF']._serialized_start=2524
-  _globals['_HANDOFF']._serialized_end=2604
-  _globals['_LM']._serialized_start=2606
-  _globals['_LM']._serialized_end=2691
+  _globals['_START']._serialized_end=869
+  _globals['_SHARE']._serialized_start=871
+  _globals['_SHARE']._serialized_end=948
+  _globals['_PROMPTITEM']._serialized_start=950
+  _globals['_PROMPTITEM']._serialized_end=1027
+  _globals['_PROMPTUNIT']._serialized_start=1029
+  _globals['_PROMPTUNIT']._serialized_end=1123
+  _globals['_SAMPLINGPARAMS']._serialized_start=1126
+  _globals['_SAMPLINGPARAMS']._serialized_end=1471
+  _globals['_TOKENIDS']._serialized_start=1473
+  _globals['_TOKENIDS']._serialized_end=1496
+  _globals['_LMEVENTS']._serialized_start=1499
+  _globals['_LMEVENTS']._serialized_end=1637
+  _globals['_LMEVENT']._serialized_start=1640
+  _globals['_LMEVENT']._serialized_end=1981
+  _globals['_PULLED']._serialized_start=1983
+  _globals['_PULLED']._serialized_end=2024
+  _globals['_DRAFTS']._serialized_start=2026
+  _globals['_DRAFTS']._serialized_end=2087
+  _globals['_CALLERROR']._serialized_start=2089
+  _globals['_CALLERROR']._serialized_end=2129
+  _globals['_NEED']._serialized_start=2131
+  _globals['_NEED']._serialized_end=2171
+  _globals['_TOKENS']._serialized_start=2174
+  _globals['_TOKENS']._serialized_end=2386
+  _globals['_SAMPLEDTOKEN']._serialized_start=2388
+  _globals['_SAMPLEDTOKEN']._serialized_end=2484
+  _globals['_HANDOFF']._serialized_start=2486
+  _globals['_HANDOFF']._serialized_end=2566
+  _globals['_LM']._serialized_start=2568
+  _globals['_LM']._serialized_end=2653
 # @@protoc_insertion_point(module_scope)

@@ -125,14 +125,12 @@ class Start(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     COMPATIBILITY_ID_FIELD_NUMBER: _builtins.int
-    REQUEST_ID_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     ITEMS_FIELD_NUMBER: _builtins.int
     SAMPLING_PARAMS_FIELD_NUMBER: _builtins.int
     MAX_LENGTH_FIELD_NUMBER: _builtins.int
     STOP_TOKENS_FIELD_NUMBER: _builtins.int
     TICKET_FIELD_NUMBER: _builtins.int
-    PRIORITY_FIELD_NUMBER: _builtins.int
     SALT_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
@@ -140,11 +138,8 @@ class Start(_message.Message):
     PREDICTION_FIELD_NUMBER: _builtins.int
     SHARE_FIELD_NUMBER: _builtins.int
     compatibility_id: _builtins.str
-    request_id: _builtins.str
     max_length: _builtins.int
     """Generation ends when the sequence is this long, or after one of the stop tokens."""
-    priority: _builtins.int
-    """Lower goes first."""
     salt: _builtins.bytes
     """Enters the prefix keys."""
     grammar: _builtins.str
@@ -179,14 +174,12 @@ class Start(_message.Message):
         self,
         *,
         compatibility_id: _builtins.str = ...,
-        request_id: _builtins.str = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         items: _abc.Iterable[Global___PromptItem] | None = ...,
         sampling_params: Global___SamplingParams | None = ...,
         max_length: _builtins.int = ...,
         stop_tokens: _abc.Iterable[_builtins.int] | None = ...,
         ticket: _kv_pb2.KvTicket | None = ...,
-        priority: _builtins.int = ...,
         salt: _builtins.bytes = ...,
         grammar: _builtins.str = ...,
         adapter: _builtins.bytes = ...,
@@ -196,7 +189,7 @@ class Start(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling_params", b"sampling_params", "share", b"share", "ticket", b"ticket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "compatibility_id", b"compatibility_id", "grammar", b"grammar", "items", b"items", "max_length", b"max_length", "max_local_prefill", b"max_local_prefill", "prediction", b"prediction", "priority", b"priority", "request_id", b"request_id", "salt", b"salt", "sampling_params", b"sampling_params", "share", b"share", "stop_tokens", b"stop_tokens", "ticket", b"ticket", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "compatibility_id", b"compatibility_id", "grammar", b"grammar", "items", b"items", "max_length", b"max_length", "max_local_prefill", b"max_local_prefill", "prediction", b"prediction", "salt", b"salt", "sampling_params", b"sampling_params", "share", b"share", "stop_tokens", b"stop_tokens", "ticket", b"ticket", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -89,10 +89,7 @@ class Scheduler:
         """The next step. If it has no positions, nothing can run until a command arrives."""
         self.tenants.update()
         while True:
-            # Before every step, so that requests which arrive together share their prefill.
-            for sequence in self.running:
-                if sequence.remaining > 1 and not sequence.waiting_for_remote_kv:
-                    self.cache.reuse_prefix(sequence)
+            self._reuse_prefixes()
             self._request_embeddings()
             self._admit()
             preemptions = self.preemptions
@@ -269,6 +266,14 @@ class Scheduler:
                 scheduled.positions[sequence.id] = range(start, start + 1 + count)
         scheduled.mtp_ids = [s.id for s in self._speculator.wanting_mtp_drafts(continuing, rows)]
 
+    def _reuse_prefixes(self) -> None:
+        """Runs before every step, so that requests which arrive together share their prefill."""
+        # This is `remaining`, without a call for each of the many sequences that only decode.
+        unfinished = [s for s in self.running if len(s.tokens) - s.num_computed_tokens > 1]
+        for sequence in unfinished:
+            if not sequence.waiting_for_remote_kv:
+                self.cache.reuse_prefix(sequence)
+
     def _admit(self) -> None:
         """Admits each tenant's sequences in turn. A tenant passes one that must wait only if its
         load is lower, so that a large prompt is not starved of blocks."""
@@ -353,8 +358,8 @@ class Scheduler:
         return self.cache.fits(sequence, self.running, lenders)
 
     def _has_seat(self) -> bool:
-        active = len(self.running) - len(self._media.stalled(self.running))
-        return active < self._config.max_sequences
+        excess = len(self.running) - self._config.max_sequences
+        return excess < 0 or excess < len(self._media.stalled(self.running))
 
     def _start(self, sequence: Sequence) -> None:
         self.waiting.remove(sequence)
@@ -411,7 +416,8 @@ class Scheduler:
                 part[sequence] = min(runnable, self.cache.next_stop(sequence, start) - start)
             if len(plan) + len(prefills) == seats:
                 break
-        waiting = sum(s.remaining for s in self.waiting if not s.request.is_kv_consumer)
+        waiting = sum([len(s.tokens) for s in self.waiting if not s.request.is_kv_consumer])
+        waiting -= sum([len(s.tokens) for s in self._paused if not s.request.is_kv_consumer])
         self.decoding = len(plan)
         self.queued_tokens = sum(prefills.values()) + waiting
         if prefills:

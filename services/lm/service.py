@@ -176,9 +176,6 @@ class LmService(lm_pb2_grpc.LmServicer, Service):
     def _request(
         self, start: lm_pb2.Start, items: tuple[MediaItem, ...], adapter: object
     ) -> Request:
-        if not start.HasField("share"):
-            start.share.priority = start.priority
-            start.share.request_id = start.request_id
         has_ticket = start.HasField("ticket")
         is_local = self._consumer and start.max_local_prefill and not has_ticket
         return Request(

@@ -39,7 +39,10 @@ def step_size(scheduled: SchedulerOutput, output: ModelOutput) -> StepSize:
 
 def rows_by_sequence(scheduled: SchedulerOutput) -> list[int]:
     """Each sequence's part of a step's `rows`."""
-    return [len(positions) or BLOCK_TOKENS for positions in scheduled.positions.values()]
+    rows = list(map(len, scheduled.positions.values()))
+    if scheduled.cross_inputs:
+        return [count or BLOCK_TOKENS for count in rows]
+    return rows
 
 
 def quick_rows(rows: int, seconds: float) -> int:

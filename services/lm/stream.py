@@ -89,7 +89,7 @@ class LmStream:
     async def _compile(self, grammar: str) -> None:
         sequence = self.sequence
         matcher = await self._shared.grammars.start_async(
-            grammar, sequence.tokens, sequence.sampling_params.answer_start
+            grammar, sequence.tokens, sequence.sampling_params.answer_start, sequence.request.share
         )
         sequence.request = replace(sequence.request, grammar_matcher=matcher)
         self.submit()
@@ -123,6 +123,8 @@ class LmStream:
                 self._send_token(token, first)
                 if last:
                     self.close()
+            case events.ChunkComputed():
+                self._session.event(self._call).work_seconds = self._take_work_seconds()
             case events.DraftVerified():
                 self._session.event(self._call).drafts.CopyFrom(lm_pb2.Drafts(**event._asdict()))
             case events.EmbeddingsExpected(units):

@@ -145,12 +145,12 @@ class Tenants:
     def charge(self, sequences: list[Sequence], seconds: list[float]) -> None:
         """Charges each sequence's tenant its seconds. `update` must not come between a step's
         start and its charge, since it drops the tenants that have left."""
-        totals: dict[str, float] = defaultdict(float)
         if len(self._tenants) == 1:
-            totals[sequences[0].tenant] = sum(seconds)
-        else:
-            for sequence, part in zip(sequences, seconds, strict=True):
-                totals[sequence.tenant] += part
+            self._order.charge(self.of(sequences[0]).account, sum(seconds))
+            return
+        totals: dict[str, float] = defaultdict(float)
+        for sequence, part in zip(sequences, seconds, strict=True):
+            totals[sequence.tenant] += part
         for name, total in totals.items():
             self._order.charge(self._tenants[name].account, total)
 

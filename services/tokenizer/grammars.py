@@ -28,7 +28,6 @@ MASK_THREADS = 8  # The most that share the masks of one step on a GPU.
 THREADS = 2  # For new grammars. Known ones have as many again.
 KNOWN_GRAMMARS = 4096
 BYTE_SECONDS = 1e-4  # A guess at the time that compiling takes, for each byte of a grammar.
-NO_TENANT = Share()
 
 
 @functools.cache
@@ -105,7 +104,7 @@ class GrammarCompiler:
         return matcher
 
     async def start_async(
-        self, grammar: str, tokens: Sequence[int], start: int, share: Share = NO_TENANT
+        self, grammar: str, tokens: Sequence[int], start: int, share: Share
     ) -> LlguidanceMatcher:
         """Runs `start` on the compiler's threads, where it holds up only other grammars.
 

@@ -55,7 +55,7 @@ TENANTS = [
 
 def workloads():
     letters = "".join(random.Random(0).choices("abcdefghijklmnopqrstuvwxyz ", k=400))
-    photo = tiny.picture(0, 60, 40).resize((2400, 1600))
+    photo = tiny.picture(0, 60, 40).resize((1200, 800))
     return {
         "pictures": question(tiny.to_bytes(photo), max_tokens=2),
         "long-prompts": question(letters, max_tokens=2),

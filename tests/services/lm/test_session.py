@@ -1,6 +1,7 @@
 """The LM protocol, spoken to a real replica as a gateway would."""
 
 import asyncio
+from unittest import mock
 
 import grpc
 import pytest
@@ -50,6 +51,29 @@ async def test_a_gateway_that_falls_behind_gets_the_rest_in_one_frame(cluster, s
         await asyncio.sleep(0.01)
     await session.write(lm_pb2.LmCommands(tokens_handled=handled))
     assert count_tokens(await session.read()) == 8 * 500 - received > 0
+
+
+async def test_a_calls_seconds_come_with_each_chunk_of_its_prompt_and_each_token(
+    cluster, session, monkeypatch
+):
+    engine = cluster.service("lm").engine
+    monkeypatch.setattr(engine, "add", mock.Mock(wraps=engine.add))
+    chunk = cluster.service("lm").runner.prefill_tokens
+    prompt = [7] * (2 * chunk + 5)
+    command = start(cluster, 1, len(prompt), max_length=len(prompt) + 4)
+    command.start.tokens[:] = prompt
+    await session.write(lm_pb2.LmCommands(commands=[command]))
+    frames = []
+    while sum(map(count_tokens, frames)) < 4:
+        frames.append(await session.read())
+    events = [event for frame in frames for event in frame.events]
+    assert [event.WhichOneof("kind") for event in events[:3]] == [None, None, "tokens"]
+    seconds = [event.work_seconds for event in events]
+    seconds += [part for frame in frames for part in frame.token_seconds]
+    assert len(seconds) == 2 + 4
+    [sequence] = engine.add.call_args.args
+    assert sum(seconds) == pytest.approx(sequence.work_seconds, rel=1e-5)
+    assert sum(seconds) > 0
 
 
 async def test_a_refused_call_ends_alone(cluster, session):
