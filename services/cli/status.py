@@ -8,7 +8,13 @@ from google.protobuf.json_format import MessageToJson
 from rich.console import Console
 from rich.table import Table
 
-from triptych.protos.v1.admin_pb2 import ClusterStatus, ReplicaLoad, SloStatus
+from triptych.protos.v1.admin_pb2 import (
+    ClusterStatus,
+    ModelStatus,
+    ReplicaLoad,
+    ReplicaStatus,
+    SloStatus,
+)
 from triptych.services.cli.connection import Address, cluster_status
 from triptych.services.client.clients import LOCAL_GATEWAY
 
@@ -19,7 +25,7 @@ def status(
     address: Address = LOCAL_GATEWAY,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """List a running cluster's replicas."""
+    """List a running cluster's replicas, and each tenant's usage."""
     cluster = cluster_status(address)
     if as_json:
         text = MessageToJson(
@@ -31,24 +37,45 @@ def status(
 
 
 def _show_status(cluster: ClusterStatus) -> None:
+    console = Console(markup=False, highlight=False)
+    for model in cluster.models:
+        _show_model(console, model)
+    console.print(_replica_table(cluster))
+    for replica in cluster.replicas:
+        _show_transfers(console, replica)
+    _show_pools(console, cluster)
+    for model in cluster.models:
+        if model.usage:
+            console.print(f"\nUsage of {model.name}, since the running gateways started:")
+            console.print(_usage_table(model))
+
+
+def _show_model(console: Console, model: ModelStatus) -> None:
+    state = "ready" if model.ready else "not ready"
+    console.print(f"{model.name}: {'; '.join(filter(None, [state, model.message]))}")
+    if model.tier:
+        console.print(f"It runs in the {model.tier} tier.")
+    if model.HasField("slo"):
+        console.print(_attainment(model.slo))
+
+
+def _replica_table(cluster: ClusterStatus) -> Table:
     table = Table("replica", "state", "device", "node", "pid", "load", box=None, pad_edge=False)
     for r in cluster.replicas:
         device = f"{r.device} ({r.kernels})" if r.kernels else r.device
         table.add_row(r.id or r.address, r.state, device, r.node, str(r.pid or ""), _load(r.load))
-    console = Console(markup=False, highlight=False)
-    for model in cluster.models:
-        state = "ready" if model.ready else "not ready"
-        console.print(f"{model.name}: {'; '.join(filter(None, [state, model.message]))}")
-        if model.tier:
-            console.print(f"It runs in the {model.tier} tier.")
-        if model.HasField("slo"):
-            console.print(_attainment(model.slo))
-    console.print(table)
-    for r in cluster.replicas:
-        for t in r.transfers:
-            what = f"{t.bytes / 1e6:,.1f} MB of {'KV' if t.payload == 'kv' else 'embeddings'}"
-            rate = t.bytes / 1e9 / max(t.seconds, 1e-9)
-            console.print(f"{r.id} has read {what} by {t.transport}, at {rate:.2f} GB/s")
+    return table
+
+
+def _show_transfers(console: Console, replica: ReplicaStatus) -> None:
+    for transfer in replica.transfers:
+        payload = "KV" if transfer.payload == "kv" else "embeddings"
+        what = f"{transfer.bytes / 1e6:,.1f} MB of {payload}"
+        rate = transfer.bytes / 1e9 / max(transfer.seconds, 1e-9)
+        console.print(f"{replica.id} has read {what} by {transfer.transport}, at {rate:.2f} GB/s")
+
+
+def _show_pools(console: Console, cluster: ClusterStatus) -> None:
     for pool in cluster.pools:
         if pool.autoscaling or pool.message or pool.ready != pool.target:
             scaling = "scaling with its load" if pool.autoscaling else ""
@@ -57,6 +84,25 @@ def _show_status(cluster: ClusterStatus) -> None:
     for change in cluster.changes[:SHOWN_CHANGES]:
         when = time.strftime("%b %d %H:%M:%S", time.localtime(change.time))
         console.print(f"{when} {change.pool} {change.before} -> {change.after}: {change.reason}")
+
+
+def _usage_table(model: ModelStatus) -> Table:
+    table = Table(box=None, pad_edge=False)
+    # A narrow terminal folds a cell, since a figure that is cut short would mislead.
+    table.add_column("tenant", overflow="fold")
+    for heading in ("requests", "prompt", "cached", "generated", "units", "pool seconds"):
+        table.add_column(heading, justify="right", overflow="fold")
+    for usage in model.usage:
+        counts = (
+            sum(usage.requests.values()),
+            usage.prompt_tokens,
+            usage.cached_tokens,
+            usage.generated_tokens,
+            usage.media_units,
+        )
+        pools = [f"{pool} {seconds:,.1f}" for pool, seconds in sorted(usage.pool_seconds.items())]
+        table.add_row(usage.tenant or "-", *(f"{count:,}" for count in counts), "\n".join(pools))
+    return table
 
 
 def _attainment(slo: SloStatus) -> str:

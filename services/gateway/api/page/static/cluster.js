@@ -83,16 +83,19 @@ function requestRow(request) {
     return bar;
   });
   const units = request.media_units ? `, ${request.encoded_units}/${request.media_units} encoded` : "";
-  const summary = `${request.model ? `${request.model}: ` : ""}${request.prompt_tokens} in, ${request.completion_tokens} out${units}`;
+  const owner = [request.tenant, request.model].filter(Boolean).join(", ");
+  const summary = `${owner ? `${owner}: ` : ""}${request.prompt_tokens} in, ${request.completion_tokens} out${units}`;
   const outcome = span({ ok: "good", cancelled: "wait" }[request.outcome] ?? "bad", request.outcome);
   const name = div("", `${request.request_id.slice(0, 8)} `, outcome);
-  name.title = request.request_id;
+  name.title = [request.request_id, request.client_request_id].filter(Boolean).join(" ");
+  const refusal = [request.field, request.cause].filter(Boolean).join(": ");
   return div(
     "request",
     div("", name, div("faint", summary)),
     div("bars", ...bars),
     div("total", duration(request.seconds)),
     div("times faint", ...stageTimes(request.stages)),
+    ...(refusal ? [div("refusal faint", refusal)] : []),
   );
 }
 

@@ -3,6 +3,7 @@ import { offerModels } from "./box.js";
 import { showCluster } from "./cluster.js";
 import { $, fill } from "./dom.js";
 import { get } from "./gateway.js";
+import { showUsage } from "./usage.js";
 
 const POLL_MS = 1000;
 // A poll that has waited this long marks the figures as stale. A frozen gateway refuses no
@@ -35,6 +36,7 @@ async function refresh() {
   try {
     const [status] = await Promise.all([get("admin/status", signal), fitted]);
     showCluster(status);
+    showUsage(status);
     showFigures(true);
     showState(...(status.ready ? ["ready", "good"] : ["not ready", "wait"]));
   } catch (error) {
