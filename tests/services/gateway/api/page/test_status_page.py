@@ -112,17 +112,25 @@ def test_it_shows_the_cluster_and_answers_about_a_picture(page, vision_model, mo
         same = question(picture(1), "Describe this picture.", max_tokens=None, ignore_eos=False)
         assert answer == cluster.generate(same, metadata=USER).choices[0].text.strip()
         expect(page.locator("#figures")).to_contain_text("Units reused50%")
+        cells = page.locator("#usage td")
+        expect(cells.nth(0)).to_have_text(re.compile("^key-[0-9a-f]+$"))
+        expect(cells.nth(1)).to_have_text(MARKUP)
+        expect(cells.nth(2)).to_have_text("2")
+        expect(cells.nth(6)).to_have_text("14")
+        expect(cells.nth(7)).to_contain_text(re.compile("decode .*encoder .*prefill "))
 
         choose(page, "notes.png", b"some words")
         expect(page.locator("#preview")).to_contain_text("No preview: not an image")
         assert not press(page, "Ask")
         expect(page.locator("#note")).to_contain_text("not an image")
+        expect(page.locator(".refusal")).to_contain_text("not an image")
         choose(page, "large.tiff", bytes(2**20 + 1))
         expect(page.locator("#preview")).to_contain_text("limits.request_mb")
 
         page.get_by_label("Admin key").fill("ключ")  # No header can hold these letters.
         expect(page.locator("#state")).to_contain_text("missing or wrong")
         expect(page.locator("#figures")).to_be_hidden()
+        expect(page.locator("#usage")).to_be_hidden()
 
 
 def test_a_frozen_gateway_makes_the_figures_stale_until_it_thaws(page, text_cluster):
