@@ -15,7 +15,7 @@ from starlette.types import Send
 from triptych.services.gateway.api.http.auth import with_bearer_key
 from triptych.services.gateway.api.http.exchange import Exchange
 from triptych.services.gateway.api.http.json_answer import JsonAnswer
-from triptych.services.gateway.api.http.reply_headers import new_timeline, reply_headers
+from triptych.services.gateway.api.http.reply_headers import reply_headers
 from triptych.services.gateway.api.http.routes import Route, error_response
 from triptych.services.gateway.call import Call, Calls
 from triptych.services.gateway.observability.timeline import Timeline
@@ -45,13 +45,13 @@ class HttpCall:
         route: Route,
         request: Request,
         send: Send,
-        timeline: Timeline | None = None,
+        timeline: Timeline,
     ) -> None:
         self._calls = calls
         self._route = route
         self._request = request
         self._send = send
-        self._timeline = timeline or new_timeline(calls.gateway_id, request.headers)
+        self._timeline = timeline
         self._tasks: list[asyncio.Future[Any]] = []  # These are cancelled when the call ends.
         self._stream_headers: Mapping[str, str] = {}  # The call's own, such as its rate limits.
         self._started = False  # Whether the response's status has been sent.
