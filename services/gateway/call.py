@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import math
-import secrets
 import time
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
@@ -83,8 +82,7 @@ class Call:
             tenant=self.tenant.name,
             weight=self.tenant.weight,
             priority=max(priority, self.tenant.best_priority),
-            # Queues tell requests apart by this, and callers may repeat their own request ids.
-            request_id=secrets.token_hex(8),
+            request_id=self.timeline.unique_id,
         )
 
 

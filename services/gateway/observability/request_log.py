@@ -72,7 +72,10 @@ class RequestLog:
 
 
 def _ids(timeline: Timeline) -> Entry:
-    return _present(request_id=timeline.request_id, client_request_id=timeline.client_request_id)
+    ids = _present(request_id=timeline.request_id, client_request_id=timeline.client_request_id)
+    if timeline.unique_id != timeline.request_id:
+        ids["unique_id"] = timeline.unique_id
+    return ids
 
 
 def _outcome(result: RequestResult, model_key: str) -> Entry:

@@ -37,7 +37,9 @@ class Timeline:
     """A request's ids, its time of arrival, its waits in queues, and its stages on each replica."""
 
     def __init__(self, gateway: str, client_request_id: str = "") -> None:
-        self.request_id = uuid.uuid4().hex
+        self.unique_id = uuid.uuid4().hex  # Queues and replicas know the request by this.
+        # The id in the response. A gRPC caller or a resume token may replace it.
+        self.request_id = self.unique_id
         # The caller's x-request-id. It need not be unique, so nothing is keyed by it.
         self.client_request_id = client_request_id
         self.gateway = gateway

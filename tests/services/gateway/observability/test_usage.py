@@ -166,6 +166,14 @@ def test_a_callers_id_is_bounded_and_plain_and_never_its_key(shared):
     assert re.fullmatch("[0-9a-f]{32}", returned(f"id-{KEYS['fickle']}"))
 
 
+def test_replicas_know_a_request_by_an_id_that_no_caller_chooses(shared, log):
+    asked = question("Go", max_tokens=2)
+    asked.request_id = "chosen"
+    shared.generate(asked, metadata=metadata("fickle"))
+    unique_id = re.search(r"unique_id=(\w+)", line_with(log, " request_id=chosen "))[1]
+    assert line_with(log, f"Stream ended. request_id={unique_id} ")
+
+
 def test_a_prompt_that_was_never_computed_is_not_billed():
     result = RequestResult(usage=Usage(prompt_tokens=90, media_units=7, encoded_units=2))
     result.charge("encoder", 0.5)
