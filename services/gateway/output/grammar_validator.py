@@ -13,7 +13,6 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -73,10 +72,12 @@ class GrammarTurns:
     validator: "GrammarValidator"
     share: Share
     waiting: Waiting
+    request_bytes: int
 
     async def write(self, function: Callable[[], T]) -> T:
         """Runs a function that writes a grammar's text. It waits for no compiling."""
-        return await self.validator.write(function, self.share, self.waiting)
+        seconds = self.request_bytes * BYTE_SECONDS
+        return await self.validator.writing_threads.run(function, self.share, seconds, self.waiting)
 
     async def validate(self, grammar: str) -> str:
         """Returns the grammar in llguidance's own form. Raises GrammarError."""
@@ -92,19 +93,10 @@ class GrammarValidator:
     def __init__(self, checkpoint: Checkpoint, vocabulary_size: int) -> None:
         arguments = [str(checkpoint.folder), str(vocabulary_size)]
         self._command = [sys.executable, "-m", __name__, *arguments]
-        self._writing_threads = FairThreads(WORKERS, "grammar-writer")
+        self.writing_threads = FairThreads(WORKERS, "grammar-writer")
         self._compiling_threads = FairThreads(WORKERS, "grammar-validator")
         self._workers: dict[int, Popen[bytes]] = {}  # Each compiling thread has its own worker.
         self._valid = _ValidGrammars()
-
-    def for_request(
-        self, share: Share, waiting: Callable[[str], AbstractContextManager[object]]
-    ) -> GrammarTurns:
-        """`waiting` records a wait under a queue's name."""
-        return GrammarTurns(self, share, partial(waiting, "grammar"))
-
-    async def write(self, function: Callable[[], T], share: Share, waiting: Waiting) -> T:
-        return await self._writing_threads.run(function, share, waiting=waiting)
 
     async def validate(self, grammar: str, share: Share, waiting: Waiting) -> str:
         data = grammar.encode()
@@ -142,7 +134,7 @@ class GrammarValidator:
 
     def close(self) -> None:
         self._compiling_threads.close()
-        self._writing_threads.close()
+        self.writing_threads.close()
         for worker in list(self._workers.values()):
             _kill(worker)
 

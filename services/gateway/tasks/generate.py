@@ -9,7 +9,7 @@ from triptych.protos.internal import lm_pb2
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.interface.sampling import SamplingParams
 from triptych.services.gateway.output.constraints import checked_grammar
-from triptych.services.gateway.output.grammar_validator import GrammarValidator
+from triptych.services.gateway.output.grammar_validator import GrammarTurns, GrammarValidator
 from triptych.services.gateway.output.processor import OutputProcessor, token_logprobs
 from triptych.services.gateway.pipeline import answer_memory
 from triptych.services.gateway.pipeline.context import RequestContext
@@ -66,11 +66,14 @@ class GenerateTask(PromptTask):
     ) -> tuple[list[GenerationJob], list[OutputProcessor]]:
         """Returns a job for each prompt, and an output for each of their choices."""
         request = prepared.request
+        turns = GrammarTurns(
+            validator=self._grammar_validator,
+            share=ctx.share,
+            waiting=partial(ctx.timeline.waiting, "grammar"),
+            request_bytes=ctx.ticket.bytes,
+        )
         grammar, output_format = await checked_grammar(
-            request,
-            self._output_format(prepared),
-            self.tokenizer,
-            self._grammar_validator.for_request(ctx.share, ctx.timeline.waiting),
+            request, self._output_format(prepared), self.tokenizer, turns
         )
         prediction = await self._prediction_tokens(message.prediction, prepared.context_length, ctx)
         files = [
