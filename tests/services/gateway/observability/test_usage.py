@@ -104,6 +104,25 @@ def test_a_tenant_is_billed_alike_everywhere(shared, log, capsys):
     assert KEYS["ads"] not in metrics + log.read_text() + printed + page
 
 
+def test_the_tenants_seconds_add_up_to_a_pools_busy_time(shared):
+    def unbilled_seconds():
+        shared.assert_idle()
+        status = shared.status()
+        seconds = Counter()
+        for replica in status.replicas:
+            seconds[replica.pool] += replica.gauges.get("busy_seconds", 0)
+        for usage in status.models[0].usage:
+            seconds.subtract(usage.pool_seconds)
+        return seconds["prefill"]
+
+    before = unbilled_seconds()
+    asked = question("These share their steps", max_tokens=2)
+    answers = [shared.generate.future(asked, metadata=metadata("fickle")) for _ in range(4)]
+    for answer in answers:
+        answer.result()
+    assert unbilled_seconds() == pytest.approx(before, abs=1e-4)
+
+
 def test_only_an_administrator_sees_the_usage(shared):
     reply = httpx.get(f"{shared.url}/admin/status", headers=dict(metadata("search")))
     assert reply.status_code == 401
