@@ -61,6 +61,7 @@ class DecodedPage(_message.Message):
     UNITS_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
+    WORK_SECONDS_FIELD_NUMBER: _builtins.int
     error: _builtins.str
     """Why the file cannot be read. No other field is set, and no page follows."""
     width: _builtins.int
@@ -69,6 +70,8 @@ class DecodedPage(_message.Message):
     frames: _builtins.int
     seconds: _builtins.float
     """The time that a thread worked on the page."""
+    work_seconds: _builtins.float
+    """The page's share of the encoder's time: `seconds` over the number of decoding threads."""
     @_builtins.property
     def units(self) -> _containers.RepeatedCompositeFieldContainer[Global___HeldUnit]: ...
     @_builtins.property
@@ -83,10 +86,11 @@ class DecodedPage(_message.Message):
         units: _abc.Iterable[Global___HeldUnit] | None = ...,
         memory: _transport_pb2.MemoryOffer | None = ...,
         seconds: _builtins.float = ...,
+        work_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "frames", b"frames", "height", b"height", "memory", b"memory", "seconds", b"seconds", "units", b"units", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "frames", b"frames", "height", b"height", "memory", b"memory", "seconds", b"seconds", "units", b"units", "width", b"width", "work_seconds", b"work_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -147,7 +151,7 @@ class RecordingWindow(_message.Message):
     samples: _builtins.bytes
     """Mono, as little-endian int16."""
     seconds: _builtins.float
-    """In the last message: the time that a thread worked on the recording."""
+    """In the last message: the recording's share of the encoder's time, as DecodedPage.work_seconds."""
     def __init__(
         self,
         *,

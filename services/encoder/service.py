@@ -126,8 +126,10 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
             pages = self._decoder.pages(request.file, job, read_share(request.share))
             async with self._decoding(context, encoder_pb2.DecodedPage), contextlib.aclosing(pages):
                 async for page in pages:
-                    self.times.add_decoding(page.seconds / self._decoding_threads.count)
+                    work_seconds = page.seconds / self._decoding_threads.count
+                    self.times.add_decoding(work_seconds)
                     reply = self._hold(page, holding)
+                    reply.work_seconds = work_seconds
                     self._units.shrink_to(job.limits.buffered_mb * 2**20)
                     await context.write(reply)
                 holding.is_complete = True
@@ -144,8 +146,9 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         async with self._decoding(context, reply), contextlib.aclosing(windows):
             async for samples in windows:
                 await context.write(reply(samples=samples))
-            self.times.add_decoding(recording.seconds / self._decoding_threads.count)
-            await context.write(reply(seconds=recording.seconds))
+            work_seconds = recording.seconds / self._decoding_threads.count
+            self.times.add_decoding(work_seconds)
+            await context.write(reply(seconds=work_seconds))
 
     @contextlib.asynccontextmanager
     async def _decoding(

@@ -56,7 +56,7 @@ class DecodeCall:
                 page = await self._tracked.wait(self._call.read())
                 if page.error:
                     raise MediaError(page.error)
-                self._unbilled_seconds[number] = page.seconds
+                self._unbilled_seconds[number] = page.work_seconds
                 future.set_result(page)
         except (MediaError, PeerError) as error:
             self.close()
