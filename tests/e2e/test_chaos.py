@@ -229,7 +229,7 @@ KILLS_ON_RAY = (
 )
 
 
-@pytest.mark.promise
+@pytest.mark.slow
 def test_no_request_is_lost_or_changed_by_kills_on_ray(vision_model, tmp_path, capsys):
     """The two gateways share a port, so the client has one address, as behind a load balancer."""
 

@@ -20,8 +20,6 @@ from support.rays import ray_cluster
 from support.tiny import picture
 from triptych.protos.v1 import admin_pb2
 
-pytestmark = pytest.mark.promise
-
 POOLS = {
     "encoder": {"resources": {"GPU": 1}},
     "lm": {"resources": {"neuron_cores": 1}, "labels": {"zone": "b"}},
@@ -53,6 +51,7 @@ def pool_states(ray):
     return {pool.name: pool.state for pool in ray.client.status().pools}
 
 
+@pytest.mark.promise
 def test_a_pool_says_what_it_waits_for_and_lands_on_its_kind_of_node(ray, vision_model):
     refused = ray.deploy(vision_model, "--timeout", 8, pools=POOLS)
     assert refused.returncode == 1
@@ -80,6 +79,7 @@ def models_in_order(results, old, new):
     return [name for name, _ in itertools.groupby(names)]
 
 
+@pytest.mark.promise
 def test_an_upgrade_in_place_needs_no_spare_accelerator(ray, vision_model, new_model):
     old, before = answers(ray.client), pids(ray)
     with under_load(ray.client) as results:
@@ -93,6 +93,7 @@ def test_an_upgrade_in_place_needs_no_spare_accelerator(ray, vision_model, new_m
     assert {pool for pool, pid in pids(ray).items() if pid == before[pool]} == {"gateway", "store"}
 
 
+@pytest.mark.promise
 def test_an_upgrade_and_a_rollback_side_by_side(ray, vision_model, new_model):
     pools = {"encoder": {}, "lm": {}}
     old = answers(ray.client)
@@ -106,6 +107,7 @@ def test_an_upgrade_and_a_rollback_side_by_side(ray, vision_model, new_model):
     assert models_in_order(results, old, new) == ["old", "new", "old"]
 
 
+@pytest.mark.promise
 def test_a_new_gateway_takes_new_calls_while_the_old_one_drains(ray, vision_model):
     before = pids(ray)
     os.kill(before["encoder"], signal.SIGSTOP)  # So that the old gateway has a request to wait for.
@@ -127,6 +129,7 @@ def test_a_new_gateway_takes_new_calls_while_the_old_one_drains(ray, vision_mode
     deploy(ray, vision_model, pools={"encoder": {}, "lm": {}})
 
 
+@pytest.mark.promise
 def test_a_running_gateway_reloads_the_top_levels_limits(ray, vision_model):
     pools = {"encoder": {}, "lm": {}}
     before = pids(ray)
@@ -136,6 +139,7 @@ def test_a_running_gateway_reloads_the_top_levels_limits(ray, vision_model):
     assert pids(ray) == before
 
 
+@pytest.mark.promise
 def test_a_broken_upgrade_leaves_the_old_model_serving(ray, vision_model, tmp_path):
     broken = shutil.copytree(vision_model, tmp_path / "broken")
     config = json.loads((broken / "config.json").read_text())
@@ -149,6 +153,7 @@ def test_a_broken_upgrade_leaves_the_old_model_serving(ray, vision_model, tmp_pa
     assert pids(ray) == before
 
 
+@pytest.mark.promise
 def test_serving_and_pins_outlive_the_supervisor(ray, vision_model):
     def encoders():
         return next(p for p in ray.client.status().pools if p.name == "encoder")
@@ -170,6 +175,7 @@ def test_serving_and_pins_outlive_the_supervisor(ray, vision_model):
     eventually(lambda: (encoders().target, encoders().autoscaling) == (1, True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "cause"), [("gpu", "a gpu pool needs GPU 0"), ("neuron", "a neuron pool needs")]
 )
@@ -180,6 +186,7 @@ def test_a_pool_on_a_node_that_only_declares_its_device_fails(tmp_path, text_mod
         assert f"the lm pool failed: {cause}" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_lost_rank_restarts_its_group_and_requests_fail_over(tmp_path, vision_model):
     with ray_cluster(tmp_path) as ray:
 
@@ -202,6 +209,7 @@ def test_a_lost_rank_restarts_its_group_and_requests_fail_over(tmp_path, vision_
         assert ray.python(states).strip() == "{'REMOVED'}"
 
 
+@pytest.mark.promise
 def test_undeploy_ends_the_replicas_and_leaves_ray(ray):
     replicas = [psutil.Process(pid) for pid in pids(ray).values()]
     assert "Stopped" in triptych("undeploy", "--ray-address", ray.address).stderr

@@ -139,7 +139,6 @@ def test_a_retrained_adapter_takes_effect_and_a_removed_models_are_freed(tmp_pat
         assert {key.partition("/")[2] for key in ray.python(PRINT_SHARED_KEYS).split()} == {"kept"}
 
 
-@pytest.mark.promise
 def test_an_encoder_pool_at_zero_still_serves_the_old_weights(
     tmp_path, vision_model, new_model, reference
 ):

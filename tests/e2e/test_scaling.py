@@ -14,15 +14,15 @@ from support.processes import served, triptych
 from support.tiny import picture
 from triptych.protos.v1 import admin_pb2
 
-# The tiny model encodes a unit in about a millisecond.
 pytestmark = pytest.mark.promise
 
+# The tiny model encodes a unit in about a millisecond.
 EAGER = {"queue_seconds": 0.0001, "grow_after_seconds": 0, "shrink_after_seconds": 8}
 POOLS = {
     "gateway": {"replicas": 2},
     "store": {"replicas": 2},
     "encoder": {"replicas": 1, "min_replicas": 0, "max_replicas": 3, "scaling": EAGER},
-    "lm": {"max_replicas": 2},
+    "lm": {"max_replicas": 2, "scaling": {"token_seconds": 60}},  # A busy host slows its tokens.
 }
 
 

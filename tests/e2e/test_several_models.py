@@ -107,7 +107,7 @@ def test_adding_upgrading_and_removing_a_real_model_restarts_no_other_replica(tm
         assert list(client.model_info().models) == [SMOLVLM, WHISPER]
 
 
-@pytest.mark.promise
+@pytest.mark.slow
 def test_moving_the_top_levels_model_under_models_loses_no_request(tmp_path, vision_model):
     with ray_cluster(tmp_path) as ray:
         assert ray.deploy(vision_model, precision="float32").returncode == 0
