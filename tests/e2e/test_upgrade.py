@@ -15,7 +15,7 @@ from triptych.protos.v1 import admin_pb2
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
-RELEASES = ["05627ec", "011760f"]
+RELEASES = [pytest.param("011760f", marks=pytest.mark.promise), "05627ec"]
 SPLIT = {"encoder": {}, "prefill": {}, "decode": {}}
 PRINT_TOKEN = """
 from ray.experimental.internal_kv import _internal_kv_get
@@ -78,7 +78,6 @@ def replaced_under_load(ray):
     eventually(lambda: not any(map(is_alive, before)))
 
 
-@pytest.mark.promise
 def test_an_upgrade_loses_no_request_pin_adapter_or_token(
     tmp_path, release, install, vision_model, reference
 ):

@@ -64,10 +64,6 @@ class Metrics:
             self.stage_seconds.labels(stage.name).observe(stage.duration_seconds)
             self.stage_working_seconds.labels(stage.name).observe(stage.working_seconds)
 
-    def collect(self) -> Iterator[Metric]:
-        yield from self.registry.collect()
-        yield from _usage_metrics(self.usage.status())
-
     def total(self, counter: Counter) -> float:
         samples = (sample for family in counter.collect() for sample in family.samples)
         return sum(sample.value for sample in samples if sample.name.endswith("_total"))
@@ -86,13 +82,29 @@ class GatewayCollector(Collector):
         cluster = self._status()
         yield from _cluster_metrics(cluster)
         yield from _replica_metrics(cluster)
-        merged: dict[str, Metric] = {}
-        for key, metrics in self._models().items():
-            for family in metrics.collect():
-                samples = [s._replace(labels=s.labels | _model_label(key)) for s in family.samples]
-                family.samples = []
-                merged.setdefault(family.name, family).samples.extend(samples)
-        yield from merged.values()
+        yield from _merged({key: own.registry.collect() for key, own in self._models().items()})
+
+
+class UsageCollector(Collector):
+    """Exports each tenant's usage of each model, which only an administrator may read."""
+
+    def __init__(self, models: Callable[[], Mapping[str, Metrics]]) -> None:
+        self._models = models
+
+    def collect(self) -> Iterable[Metric]:
+        models = self._models().items()
+        return _merged({key: _usage_metrics(own.usage.status()) for key, own in models})
+
+
+def _merged(by_model: Mapping[str, Iterable[Metric]]) -> Iterable[Metric]:
+    """Joins the models' families of one name, and labels each sample with its model."""
+    merged: dict[str, Metric] = {}
+    for key, families in by_model.items():
+        for family in families:
+            samples = [s._replace(labels=s.labels | _model_label(key)) for s in family.samples]
+            family.samples = []
+            merged.setdefault(family.name, family).samples.extend(samples)
+    return merged.values()
 
 
 def _usage_metrics(tenants: list[TenantUsage]) -> Iterator[Metric]:

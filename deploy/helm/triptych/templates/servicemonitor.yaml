@@ -20,4 +20,15 @@ spec:
       scheme: https
       tlsConfig: {insecureSkipVerify: true}  # Prometheus calls pods by address, and sends no key.
       {{- end }}
+    {{- if .Values.serviceMonitor.usage }}
+    - port: http
+      path: /admin/metrics
+      interval: {{ .Values.serviceMonitor.interval }}
+      authorization:
+        credentials: {name: {{ include "triptych.secret" . }}, key: admin-key}
+      {{- if .Values.tls.existingSecret }}
+      scheme: https
+      tlsConfig: {insecureSkipVerify: true}
+      {{- end }}
+    {{- end }}
 {{- end }}

@@ -18,7 +18,7 @@ from triptych.services.gateway.api.http.reply_headers import new_timeline, with_
 from triptych.services.gateway.api.http.routes import Routes, error_response
 from triptych.services.gateway.api.http.unread_body import discarding_unread_bodies
 from triptych.services.gateway.gateway import Gateway
-from triptych.services.gateway.observability.metrics import GatewayCollector
+from triptych.services.gateway.observability.metrics import GatewayCollector, UsageCollector
 from triptych.services.gateway.request.errors import RequestError, internal
 from triptych.services.runtime.keys import is_loopback
 
@@ -70,6 +70,7 @@ def _add_descriptions(app: FastAPI, routes: Routes) -> None:
 
 def _add_probes(app: FastAPI, gateway: Gateway) -> None:
     collector = GatewayCollector(gateway.known_status, gateway.models.metrics)
+    usage_collector = UsageCollector(gateway.models.metrics)
 
     @app.get("/health/live")
     async def live() -> Response:
@@ -91,6 +92,10 @@ def _add_probes(app: FastAPI, gateway: Gateway) -> None:
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/admin/metrics")
+    async def usage_metrics() -> Response:
+        return Response(generate_latest(usage_collector), media_type=CONTENT_TYPE_LATEST)
 
 
 def _add_error_handlers(app: FastAPI) -> None:

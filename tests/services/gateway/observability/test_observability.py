@@ -15,7 +15,8 @@ from triptych.services.runtime.logs import configure_logging
 
 
 def samples(cluster):
-    families = text_string_to_metric_families(httpx.get(f"{cluster.url}/metrics").text)
+    pages = (httpx.get(f"{cluster.url}{path}").text for path in ("/metrics", "/admin/metrics"))
+    families = text_string_to_metric_families("".join(pages))
     return [sample for family in families for sample in family.samples]
 
 

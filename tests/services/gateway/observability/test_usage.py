@@ -79,7 +79,10 @@ def test_a_tenant_is_billed_alike_everywhere(shared, log, capsys):
     assert (usage.generated_tokens, usage.media_units, usage.encoded_units) == (10, 14, 7)
     assert {pool for pool, s in usage.pool_seconds.items() if s} == {"encoder", "prefill", "decode"}
 
-    metrics = httpx.get(f"{shared.url}/metrics").text
+    as_tenant = {"authorization": f"Bearer {KEYS['ads']}"}
+    assert "tenant" not in httpx.get(f"{shared.url}/metrics", headers=as_tenant).text
+    assert httpx.get(f"{shared.url}/admin/metrics", headers=as_tenant).status_code == 401
+    metrics = httpx.get(f"{shared.url}/admin/metrics", headers=ADMIN).text
     exported = {
         (sample.name, sample.labels.get("pool")): sample.value
         for family in text_string_to_metric_families(metrics)
