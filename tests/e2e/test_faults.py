@@ -21,6 +21,7 @@ def is_healthy(replica):
     return reply.status == reply.SERVING
 
 
+@pytest.mark.promise
 @pytest.mark.parametrize(("pool", "method"), [("lm", "step"), ("encoder", "encode")])
 def test_a_stalled_replica_turns_unhealthy_and_its_work_moves(vision_model, pool, method):
     pools, request = {"encoder": {}, "lm": {}} | {pool: {"replicas": 2}}, question(picture(60))
@@ -49,6 +50,7 @@ def test_a_busy_replica_stays_healthy(text_model):
         assert cluster.metric("resumes_total") == 0
 
 
+@pytest.mark.promise
 def test_a_poisonous_request_is_given_up_and_its_neighbours_are_not(text_model, monkeypatch):
     submit, crashes = LmStream.submit, []
 

@@ -30,5 +30,5 @@ def test_the_engine_and_its_helper_are_nicer_than_decoding(vision_model):
             return len(nicer_threads(by=6) - before) == 2
 
         assert eventually(both_are)
-        [decoder, *_] = cluster.service("encoder")._decoding_pool._threads
+        [decoder, *_] = cluster.service("encoder")._decoding_threads.pages._pool._threads
         assert decoder.native_id in nicer_threads(by=5)

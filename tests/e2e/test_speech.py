@@ -99,6 +99,7 @@ def test_one_window_gives_transformers_tokens(
     assert transcript.language == voice[:2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "rate", "layout"),
     [
@@ -159,6 +160,7 @@ def verbose(cluster, samples, **options):
     return create(model="tiny", file=file, response_format="verbose_json", **options)
 
 
+@pytest.mark.slow
 def test_word_times_and_a_segments_figures_are_transformers(cluster, reference, short):
     reply = verbose(cluster, short, language="en-US", timestamp_granularities=["word", "segment"])
     openai.types.audio.TranscriptionVerbose.model_validate(reply.to_dict())

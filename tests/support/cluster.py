@@ -141,7 +141,9 @@ class LocalCluster(Client):
         for replica in (r for r in self.launcher.replicas if r.status().role == "decode"):
 
             def step(batch, scheduled, replica=replica, real=replica.services[0].runner.step):
-                if batch[0].start > batch[0].sampling_params.answer_start + after and not killed:
+                # By the step's end, since accepted drafts can leap over any one position.
+                reach = max(row.end - 1 - row.sampling_params.answer_start for row in batch)
+                if reach > after and not killed:
                     killed.append(replica)
                     reached.put(replica.status().id)
                     released.wait()

@@ -79,6 +79,7 @@ def transformers_shapes(config):
     return {name: tensor.shape for name, tensor in model.state_dict().items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRITERS)
 def test_each_size_is_refused_exactly_when_it_changes_a_shape(checkpoint, name):
     config = read_config(folder := checkpoint(name))
@@ -101,6 +102,7 @@ def test_each_size_is_refused_exactly_when_it_changes_a_shape(checkpoint, name):
     assert refused >= 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*WRITERS, *packing.LAYOUTS])
 def test_any_one_tensor_of_another_shape_is_named(checkpoint, tmp_path, monkeypatch, name):
     if name in packing.FORMS:

@@ -61,6 +61,7 @@ def test_colocated_in_one_batch_and_then_from_a_warm_prefix(case):
         assert first.choices == second.choices
 
 
+@pytest.mark.slow
 def test_disaggregated_in_small_chunks_and_across_a_lost_replica(case):
     pools = {"prefill": {}, "decode": {"replicas": 2}}
     pools |= {"encoder": {}} if open_model(str(case[0])).processor else {}

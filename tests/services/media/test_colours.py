@@ -60,6 +60,7 @@ def hlg(light):
     return np.where(light <= 1 / 12, np.sqrt(3 * light), high)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("transfer", "signal"), [(PQ, pq(203 * RED_IN_BT2020)), (HLG, hlg(0.26 * RED_IN_BT2020))]
 )

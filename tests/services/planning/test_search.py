@@ -35,6 +35,7 @@ def test_flags_give_shapes_in_their_proportions(pictures, reuse):
     assert new == pytest.approx(pictures * (1 - reuse) * file.units, abs=0.07)
 
 
+@pytest.mark.slow
 def test_each_role_goes_to_the_node_that_is_cheapest_for_it():
     nodes = sped_up(PROFILE, 8, 1, name="wide"), sped_up(PROFILE, 0.25, 4, name="quick")
     shapes = shapes_for(800, 20, 4, 0, PROFILE.files["low"])
@@ -45,6 +46,7 @@ def test_each_role_goes_to_the_node_that_is_cheapest_for_it():
     assert all(best.cost <= other.cost for other in others if other.meets)
 
 
+@pytest.mark.slow
 def test_a_budget_is_kept_for_each_node_and_neuron_never_hands_kv_over():
     nodes = PROFILE, sped_up(PROFILE, 3, 3, name="inf", device=Device.NEURON, tensor_parallel=2)
     for each in plan(nodes, budget={"cpu": 3, "inf": 4})[0]:
