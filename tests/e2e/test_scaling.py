@@ -56,7 +56,7 @@ def test_both_gateways_and_both_shards_work(cluster):
     answers(cluster)
     stores = [r for r in cluster.status().replicas if r.role == "store"]
     assert [store.gauges["entries"] > 0 for store in stores] == [True, True]
-    printed = " ".join(triptych("status", "--address", cluster.address).stdout.split())
+    printed, _ = triptych("status", "--address", cluster.address).stdout.split("Usage of")
     assert [printed.count(word) for word in ("running", "entries", "units", "KV")] == [3, 2, 1, 1]
 
 
