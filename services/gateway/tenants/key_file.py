@@ -1,6 +1,5 @@
 """A tenant's file of keys, which may be rewritten at any time."""
 
-import codecs
 import logging
 import re
 from pathlib import Path
@@ -37,19 +36,24 @@ class KeyFile:
         return True
 
     def _read(self) -> frozenset[str]:
-        """Returns the file's keys, or the present ones if the file is unusable."""
+        """Returns the file's keys, or the present ones if the file is unusable.
+
+        A file that is deleted or emptied has none, since that is how people revoke a last key.
+        """
         try:
             with self._path.open("rb") as file:
                 found = _parse(file.read(MAX_FILE_BYTES + 1))
             self._check_not_cut(found)
+        except FileNotFoundError:
+            found = frozenset()
         except OSError as error:
-            self._report(str(error.strerror))
+            self._report(f"is unusable: {error.strerror}. Its earlier keys stay.")
+            return self.keys
         except ValueError as error:
-            self._report(str(error))
-        else:
-            self._problem = ""
-            return found
-        return self.keys
+            self._report(f"is unusable: {error}. Its earlier keys stay.")
+            return self.keys
+        self._report("" if found else "is missing or has no key, so no key opens its tenant.")
+        return found
 
     def _check_not_cut(self, found: frozenset[str]) -> None:
         removed = self.keys - found
@@ -58,18 +62,18 @@ class KeyFile:
                 raise ValueError("one of its keys is only the start of an earlier key")
 
     def _report(self, problem: str) -> None:
-        if problem != self._problem:
-            kept = len(self.keys)
-            log.warning("%s is unusable: %s. Its %d earlier keys stay.", self._path, problem, kept)
+        if problem and problem != self._problem:
+            log.warning("%s %s", self._path, problem)
         self._problem = problem
 
 
 def _parse(data: bytes) -> frozenset[str]:
     """Raises ValueError, with a cause that quotes nothing of the file."""
+    import webencodings  # A server without tenants starts without it.
+
     if len(data) > MAX_FILE_BYTES:
         raise ValueError("it is larger than 1 MiB")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    text, _ = webencodings.decode(data, "utf-8")
     keys = set()
     for number, line in enumerate(text.splitlines(), start=1):
         for key in _COMMENT.sub("", line).replace(",", " ").split():
@@ -77,6 +81,4 @@ def _parse(data: bytes) -> frozenset[str]:
                 cause = f"a key needs {MIN_KEY_LENGTH} or more printable ASCII characters"
                 raise ValueError(f"on line {number}, {cause}")
             keys.add(key)
-    if not keys:
-        raise ValueError("it has no key")
     return frozenset(keys)

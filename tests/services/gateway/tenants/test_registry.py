@@ -49,15 +49,24 @@ def test_a_file_is_read_as_editors_save_it(file, encoding):
     assert not any(tenant_of(registry, key) for key in ("", "#", f"{OLD}-retired"))
 
 
-@pytest.mark.parametrize(
-    "content", [None, "", "\n# Soon\n", NEW[:8], OLD[:20], f"{NEW}\n{NEW[:8]}", "\0" * 40]
-)
-def test_a_missing_or_half_written_file_changes_nothing(file, content, caplog):
+@pytest.mark.parametrize("content", [None, "", f"\n# {OLD}\n"])
+def test_deleting_a_last_key_or_its_file_revokes_it(file, content):
     file.write_text(OLD)
     registry = TenantRegistry(config_of(file))
     file.unlink()
     if content is not None:
         file.write_text(content)
+    registry.refresh()
+    assert tenant_of(registry, OLD)  # Its writer may only have begun.
+    registry.refresh()
+    assert not tenant_of(registry, OLD) and not tenant_of(registry, "")
+
+
+@pytest.mark.parametrize("content", [NEW[:8], OLD[:20], f"{NEW}\n{NEW[:8]}", "\0" * 40])
+def test_a_half_written_file_changes_nothing(file, content, caplog):
+    file.write_text(OLD)
+    registry = TenantRegistry(config_of(file))
+    file.write_text(content)
     settle(registry)
     assert tenant_of(registry, OLD)
     assert not any(tenant_of(registry, key) for key in ("", NEW, NEW[:8], OLD[:20]))
