@@ -1,5 +1,7 @@
 """The GPU runners behind gRPC, held to the CPU's. Inputs are short: the interpreter is slow."""
 
+from types import SimpleNamespace
+
 import grpc
 import pytest
 import torch
@@ -103,10 +105,12 @@ def test_decoding_replays_padded_graphs_and_runs_ahead(gpu, text_model, monkeypa
 
 @slow
 def test_a_faulty_sampler_is_found_at_start_and_left_out(text_model, monkeypatch, caplog):
-    from triptych.runners.execution.cuda import sampler_check
+    from triptych.runners.execution.cuda import sampler, sampler_check
 
     monkeypatch.setattr(sampler_check, "_passed", set())
-    monkeypatch.setattr(sampling, "seeded_bits", lambda row: bytes(8))
+    # Only the GPU's sampler gets the wrong random numbers.
+    faulty = SimpleNamespace(**vars(sampling) | {"seeded_bits": lambda row: bytes(8)})
+    monkeypatch.setattr(sampler, "sampling", faulty)
     own, settings = [question("A", max_tokens=3, temperature=2, seed=1)], {"max_sequences": 1}
     assert answers(text_model, {"lm": GPU}, own, **settings) == answers(text_model, {"lm": {}}, own)
     assert "its tokens differ from the host's" in caplog.text
