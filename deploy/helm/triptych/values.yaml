@@ -115,7 +115,7 @@ networkPolicy:
 serviceMonitor:
   enabled: false  # Needs the Prometheus operator.
   interval: 15s
-  usage: false  # Also scrape each tenant's usage. Prometheus then sends the admin key to the gateways' pods.
+  usage: false  # Also scrape each tenant's usage. Prometheus then sends the admin key to the gateways' pods, without checking their certificates.
   labels: {}
 
 disruptionBudget:

@@ -14,21 +14,17 @@ spec:
       {{- include "triptych.labels" . | nindent 6 }}
       triptych/role: gateway
   endpoints:
+    {{- range $isUsage := ternary (list false true) (list false) (default false .Values.serviceMonitor.usage) }}
     - port: http
-      interval: {{ .Values.serviceMonitor.interval }}
-      {{- if .Values.tls.existingSecret }}
-      scheme: https
-      tlsConfig: {insecureSkipVerify: true}  # Prometheus calls pods by address, and sends no key.
-      {{- end }}
-    {{- if .Values.serviceMonitor.usage }}
-    - port: http
+      interval: {{ $.Values.serviceMonitor.interval }}
+      {{- if $isUsage }}
       path: /admin/metrics
-      interval: {{ .Values.serviceMonitor.interval }}
       authorization:
-        credentials: {name: {{ include "triptych.secret" . }}, key: admin-key}
-      {{- if .Values.tls.existingSecret }}
+        credentials: {name: {{ include "triptych.secret" $ }}, key: admin-key}
+      {{- end }}
+      {{- if $.Values.tls.existingSecret }}
       scheme: https
-      tlsConfig: {insecureSkipVerify: true}
+      tlsConfig: {insecureSkipVerify: true}  # Prometheus calls pods by address.
       {{- end }}
     {{- end }}
 {{- end }}
