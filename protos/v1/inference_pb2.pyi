@@ -659,26 +659,38 @@ Global___Tensor: _TypeAlias = Tensor  # noqa: Y015
 
 @_typing.final
 class Prompt(_message.Message):
-    """Set one of the two. GenerateRequest.parse_special_tokens says how text is read; Embed reads it
-    as text.
+    """Set one field. GenerateRequest.parse_special_tokens says how text is read; Embed reads it as
+    text.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     TEXT_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    CONTENT_FIELD_NUMBER: _builtins.int
+    MESSAGES_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def content(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]:
+        """These two are not for Generate. Files and texts, which the model frames as it was trained to."""
+
+    @_builtins.property
+    def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
+        """A conversation, for the model's chat template. A model with no template reads its content."""
+
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        content: _abc.Iterable[Global___Part] | None = ...,
+        messages: _abc.Iterable[Global___Message] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "messages", b"messages", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1693,6 +1705,10 @@ class EmbedRequest(_message.Message):
     DIMENSIONS_FIELD_NUMBER: _builtins.int
     TRUNCATE_TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_NAME_FIELD_NUMBER: _builtins.int
+    MEDIA_OPTIONS_FIELD_NUMBER: _builtins.int
+    ADD_GENERATION_PROMPT_FIELD_NUMBER: _builtins.int
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
+    ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     BACKGROUND_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """These three are as in GenerateRequest."""
@@ -1710,12 +1726,20 @@ class EmbedRequest(_message.Message):
     """One of ModelInfo.prompt_names, whose prompt goes before each text. Empty means no prompt, and
     unset means the checkpoint's default.
     """
+    add_generation_prompt: _builtins.bool
+    """These three are as in GenerateRequest, for inputs that are `messages`. Unset, they are as the
+    model was trained. A model with no chat template has no use for them.
+    """
+    continue_final_message: _builtins.bool
+    add_special_tokens: _builtins.bool
     background: _builtins.bool
     """As in GenerateRequest."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prompt]:
         """Up to 2,048. Text gets the tokenizer's own start and end tokens, and ids must have them."""
 
+    @_builtins.property
+    def media_options(self) -> Global___MediaOptions: ...
     def __init__(
         self,
         *,
@@ -1727,14 +1751,27 @@ class EmbedRequest(_message.Message):
         dimensions: _builtins.int = ...,
         truncate_tokens: _builtins.int = ...,
         prompt_name: _builtins.str | None = ...,
+        media_options: Global___MediaOptions | None = ...,
+        add_generation_prompt: _builtins.bool | None = ...,
+        continue_final_message: _builtins.bool = ...,
+        add_special_tokens: _builtins.bool | None = ...,
         background: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_name", b"_prompt_name", "prompt_name", b"prompt_name"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_prompt_name", b"_prompt_name", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "media_options", b"media_options", "prompt_name", b"prompt_name"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_name", b"_prompt_name", "background", b"background", "cache_salt", b"cache_salt", "dimensions", b"dimensions", "inputs", b"inputs", "model", b"model", "priority", b"priority", "prompt_name", b"prompt_name", "truncate", b"truncate", "truncate_tokens", b"truncate_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_prompt_name", b"_prompt_name", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "background", b"background", "cache_salt", b"cache_salt", "continue_final_message", b"continue_final_message", "dimensions", b"dimensions", "inputs", b"inputs", "media_options", b"media_options", "model", b"model", "priority", b"priority", "prompt_name", b"prompt_name", "truncate", b"truncate", "truncate_tokens", b"truncate_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
+    _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015
+    _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
+    _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
     _WhichOneofReturnType__prompt_name: _TypeAlias = _typing.Literal["prompt_name"]  # noqa: Y015
     _WhichOneofArgType__prompt_name: _TypeAlias = _typing.Literal["_prompt_name", b"_prompt_name"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__add_generation_prompt) -> _WhichOneofReturnType__add_generation_prompt | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__add_special_tokens) -> _WhichOneofReturnType__add_special_tokens | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_name) -> _WhichOneofReturnType__prompt_name | None: ...
 
 Global___EmbedRequest: _TypeAlias = EmbedRequest  # noqa: Y015
@@ -1747,7 +1784,7 @@ class EmbedResponse(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def embeddings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Embedding]:
-        """In the order of the inputs."""
+        """In the order of the inputs. An input with one file has an embedding for each page of it."""
 
     @_builtins.property
     def usage(self) -> Global___Usage: ...
@@ -1770,16 +1807,30 @@ class Embedding(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     VALUES_FIELD_NUMBER: _builtins.int
+    INDEX_FIELD_NUMBER: _builtins.int
+    PAGE_FIELD_NUMBER: _builtins.int
+    VECTORS_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    """Its input's place in the request, from 0."""
+    page: _builtins.int
+    """For an input with one picture or document: the page, from 1. Otherwise 0."""
+    vectors: _builtins.int
+    """For a model that gives a vector for each token: how many there are. Otherwise 0."""
     @_builtins.property
-    def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """One vector or, if `vectors` is set, so many vectors end to end."""
+
     def __init__(
         self,
         *,
         values: _abc.Iterable[_builtins.float] | None = ...,
+        index: _builtins.int = ...,
+        page: _builtins.int = ...,
+        vectors: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "page", b"page", "values", b"values", "vectors", b"vectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -52,7 +52,7 @@ class InferenceStub:
     TranscribeStream: _grpc.StreamStreamMultiCallable[_inference_pb2.AudioChunk, _inference_pb2.TranscriptUpdate]
     """Writes down sound as it comes. Close the sending side to get the last text."""
     Embed: _grpc.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]
-    """Returns a vector for each text."""
+    """Returns a vector for each text, picture or page."""
     Rerank: _grpc.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankResponse]
     """Orders documents by how well they answer a query."""
     GetModelInfo: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.ModelInfo]
@@ -80,7 +80,7 @@ class InferenceAsyncStub(InferenceStub):
     TranscribeStream: _aio.StreamStreamMultiCallable[_inference_pb2.AudioChunk, _inference_pb2.TranscriptUpdate]  # type: ignore[assignment]
     """Writes down sound as it comes. Close the sending side to get the last text."""
     Embed: _aio.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]  # type: ignore[assignment]
-    """Returns a vector for each text."""
+    """Returns a vector for each text, picture or page."""
     Rerank: _aio.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankResponse]  # type: ignore[assignment]
     """Orders documents by how well they answer a query."""
     GetModelInfo: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetModelInfoRequest, _inference_pb2.ModelInfo]  # type: ignore[assignment]
@@ -147,7 +147,7 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.EmbedRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.EmbedResponse, _abc.Awaitable[_inference_pb2.EmbedResponse]]:
-        """Returns a vector for each text."""
+        """Returns a vector for each text, picture or page."""
 
     @_abc_1.abstractmethod
     def Rerank(
