@@ -72,7 +72,7 @@ class Projection:
     bias: Tensor | None = None
     norm: Norm | None = None
     activation: Activation = Activation.NONE
-    least_bits: int = 4  # Under int4 and int8 it keeps so many; with over 8, it stays float32.
+    least_bits: int = 4  # Under int4 and int8 it keeps so many; with over 8, it keeps 16 or more.
     parts: Sequence[ModuleSlice] = ()
 
 

@@ -74,7 +74,7 @@ class WeightLoader(TensorReader):
     def sensitive_linear(
         self, module: str, *shape: int, activation: Activation = Activation.NONE
     ) -> PackedLinear:
-        """Loads a whole linear module or convolution that stays in float32 under int8 and int4."""
+        """Loads a whole linear module or convolution that keeps 16 bits under int8 and int4."""
         projection = self.projection({module: shape}, None, activation)
         return self.kernels.pack(replace(projection, least_bits=32))
 

@@ -11,6 +11,8 @@ from torch import Tensor
 
 log = logging.getLogger(__name__)
 
+ALL = slice(None)
+
 
 class QuantFormat(IntEnum):
     """A weight's format, numbered as in csrc/quantized.h and the Triton kernel. 0 means plain."""
@@ -50,17 +52,19 @@ class QuantizedWeight:
     def shape(self) -> tuple[int, int]:
         return len(self.codes), len(self.groups)
 
-    def values(self) -> Tensor:
+    def values(self, rows: slice = ALL) -> Tensor:
         """Returns the codes unpacked, with a byte for each value."""
+        codes = self.codes[rows]
         if self.kind is not QuantFormat.INT4:
-            return self.codes
-        return torch.stack([self.codes & 15, self.codes >> 4], -1).flatten(1)[:, : len(self.groups)]
+            return codes
+        return torch.stack([codes & 15, codes >> 4], -1).flatten(1)[:, : len(self.groups)]
 
-    def dense(self) -> Tensor:
-        values = self.values()
+    def dense(self, rows: slice = ALL) -> Tensor:
+        values = self.values(rows)
         if self.kind is QuantFormat.FP8:
             values = values.view(torch.float8_e4m3fn)
-        return (values.float() - self.zeros[:, self.groups]) * self.scales[:, self.groups]
+        zeros = self.zeros[rows].index_select(1, self.groups)
+        return (values.float() - zeros) * self.scales[rows].index_select(1, self.groups)
 
 
 def dequantize(weight: Tensor | QuantizedWeight) -> Tensor:

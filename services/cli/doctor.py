@@ -16,7 +16,7 @@ from triptych.runners.backends.cpu.build import VARIANTS, library_path
 from triptych.runners.backends.cuda.driver import open_driver
 from triptych.runners.backends.torch import TORCH
 from triptych.runners.interface.errors import SetupError
-from triptych.runners.interface.precision import Precision
+from triptych.runners.interface.precision import INTEGERS, Precision
 from triptych.services.cli.flags import device_option, refuse_beside
 from triptych.services.cluster.device_choice import own_fault
 from triptych.services.config.topology import Device, Engine
@@ -87,7 +87,7 @@ def doctor(
 def _check_gpu(precision: Precision) -> None:
     from triptych.runners.backends.cuda import device
 
-    if precision in (Precision.INT8, Precision.INT4):
+    if precision in INTEGERS:
         raise SetupError(f"a GPU cannot compute in {precision}")
     gpu = device.open_gpu()
     try:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from triptych.runners.backends.cuda.driver import MIN_CAPABILITY, Driver, open_driver
 from triptych.runners.interface.errors import SetupError
-from triptych.runners.interface.precision import Precision
+from triptych.runners.interface.precision import INTEGERS, Precision
 from triptych.services.config.schema import ClusterConfig, ModelConfig
 from triptych.services.config.topology import Device, Engine, Pool, Role
 from triptych.services.vllm.process import find_interpreter, interpreter_path
@@ -46,7 +46,7 @@ def own_fault(driver: Driver) -> str | None:
 
 
 def gpu_faults(driver: Driver, model: ModelConfig) -> GpuFaults:
-    if model.precision in (Precision.INT8, Precision.INT4):
+    if model.precision in INTEGERS:
         fault = f"a GPU cannot compute in {model.precision}"
         return GpuFaults(fault, fault)
     own = own_fault(driver)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from triptych.runners.backends.cuda.driver import Driver, open_driver
 from triptych.runners.execution.family import DecoderFamily, ModelFamily
 from triptych.runners.interface.errors import SetupError
-from triptych.runners.interface.precision import Precision
+from triptych.runners.interface.precision import FLOAT32_STATE
 from triptych.runners.loading.shard import Shard
 from triptych.runners.models import footprint as sizes
 from triptych.services.cluster.device_choice import (
@@ -138,7 +138,7 @@ def _gpu_models(config: ClusterConfig, device: Device, driver: Driver, say: Say)
 def model_footprint(model: ModelConfig, family: ModelFamily) -> Footprint:
     """Where a size cannot be known it is 0, so that no model is refused by a guess."""
     is_vllm = model.engine is Engine.VLLM
-    scale = 2 if model.precision is Precision.FLOAT32 else 1
+    scale = 2 if model.precision in FLOAT32_STATE else 1
     weights = sizes.loaded_bytes(family, scale)
     if not isinstance(family, DecoderFamily):
         return Footprint(encoder=weights.encoder)

@@ -10,6 +10,7 @@ from triptych.runners.backends.cpu.library import chosen_variant
 from triptych.runners.backends.neuron.support import TAKES_PIXELS, check_support
 from triptych.runners.execution.family import DecoderFamily, ModelFamily
 from triptych.runners.interface.errors import SetupError
+from triptych.runners.interface.precision import INTEGERS
 from triptych.runners.interface.runner import Runner, RunnerConfig
 from triptych.runners.loading.shard import Shard
 from triptych.runners.models.vllm_tier.choice import check_cpu_build
@@ -68,7 +69,7 @@ def check_pool(family: ModelFamily, pool: Pool, precision: str) -> None:
         check_support(family, precision, lm, encoder)
     elif lm and isinstance(family, DecoderFamily):
         Shard(0, pool.tensor_parallel).heads(family.decoder.heads, family.decoder.kv_heads)
-    if pool.device is Device.GPU and precision in ("int8", "int4"):
+    if pool.device is Device.GPU and precision in INTEGERS:
         raise SetupError(f"a GPU cannot compute in {precision}; serve a GPTQ or FP8 checkpoint")
 
 

@@ -6,7 +6,7 @@ from blake3 import blake3
 
 from triptych.runners.execution.family import ModelFamily
 from triptych.runners.interface.media import UnitData
-from triptych.runners.interface.precision import Precision
+from triptych.runners.interface.precision import FLOAT32_STATE, Precision
 from triptych.runners.interface.request import BLOCK_TOKENS
 
 # Raise this when replicas of the old and the new code can no longer serve one request together.
@@ -15,11 +15,15 @@ PROTOCOL = 10
 
 def model_identity(family: ModelFamily, precision: Precision) -> str:
     encoding = family.encoder_spec.version if family.encoder_spec else "text"
-    return f"{family.checkpoint.digest} {precision} {encoding}"
+    # `auto` means int16 or float32 by the processor, and their embeddings agree to about four
+    # digits. Under one name, stored embeddings and handles serve both.
+    named = Precision.FLOAT32 if precision in FLOAT32_STATE else precision
+    return f"{family.checkpoint.digest} {named} {encoding}"
 
 
 def compatibility_id(family: ModelFamily, precision: Precision) -> str:
-    identity = f"{PROTOCOL} {BLOCK_TOKENS} {family.tier} {model_identity(family, precision)}"
+    model = model_identity(family, precision)
+    identity = f"{PROTOCOL} {BLOCK_TOKENS} {family.tier} {precision} {model}"
     return blake3(identity.encode()).hexdigest(8)
 
 

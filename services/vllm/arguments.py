@@ -7,6 +7,7 @@ from typing import Any
 from triptych.runners.execution.decoder_sizes import UNLIMITED_POSITIONS
 from triptych.runners.execution.family import DecoderFamily
 from triptych.runners.interface.errors import SetupError
+from triptych.runners.interface.precision import FLOAT32_STATE
 from triptych.services.config.settings import Settings
 from triptych.services.config.topology import Pool
 
@@ -54,7 +55,7 @@ def engine_arguments(
         "generation_config": "vllm",  # Gateways have applied the checkpoint's defaults.
         "seed": secrets.randbits(31),  # With vLLM's default, all replicas would draw alike.
         "use_tqdm_on_load": False,
-        "dtype": str(settings.precision),
+        "dtype": "float32" if settings.precision in FLOAT32_STATE else str(settings.precision),
         "tensor_parallel_size": pool.tensor_parallel,
         "distributed_executor_backend": "mp" if pool.tensor_parallel > 1 else "uni",
         "max_model_len": settings.context_length or _default_context(family),

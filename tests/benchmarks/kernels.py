@@ -5,9 +5,11 @@ import time
 
 import torch
 
+from triptych.runners.backends.cpu.library import resolve_precision
 from triptych.runners.backends.cpu.selection import open_cpu_kernels
 from triptych.runners.backends.interface import Attention, Heads, Projection, allocate_kv
 from triptych.runners.backends.paged_batch import PagedBatch, Segment
+from triptych.runners.interface.precision import Precision
 from triptych.runners.loading.quantized_weight import QuantFormat, QuantizedWeight
 from triptych.services.runtime.machine import usable_cores
 
@@ -33,7 +35,8 @@ def weight(name):
 
 
 def linear(name):
-    kernels = open_cpu_kernels(usable_cores(), "float32" if name in PACKED else name)
+    precision = resolve_precision(Precision.AUTO) if name in PACKED else name
+    kernels = open_cpu_kernels(usable_cores(), precision)
     x, out, program = torch.randn(128, INPUTS), torch.zeros(128, OUTPUTS), kernels.program()
     projection = Projection(weight(name))
     for _ in range(COPIES):
@@ -44,24 +47,26 @@ def linear(name):
 
 
 def attention(precision):
-    kernels, heads, rows = open_cpu_kernels(usable_cores(), precision), Heads(12, 12, 64), 1024
+    kernels = open_cpu_kernels(usable_cores(), precision, for_tower=True)
+    heads = Heads(12, 12, 64)
+    rows = 1024
     batch, pages = PagedBatch(rows, 64), allocate_kv(kernels, 64, 1, 12, 64)[:, 0]
     batch.fill([Segment(0, rows, range(64), range(rows))])
     program, op = kernels.program(), Attention(heads, batch, pages)
     program.attention(torch.randn(rows, op.width), op, torch.zeros(rows, 12 * 64))
     rate = 4 * rows * rows * 12 * 64 / 1e9 / best_seconds(program, rows)
-    print(f"attention with {kernels.kv_dtype} KV: {rate:.1f}")
+    print(f"a tower's attention in {precision}: {rate:.1f}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "formats", nargs="*", default=["float32", "bfloat16", "int8", "int4", *PACKED]
+        "formats", nargs="*", default=["float32", "bfloat16", "int16", "int8", "int4", *PACKED]
     )
     print("GFLOP/s at 1, 4, 16 and 128 rows")
     for name in parser.parse_args().formats:
         linear(name)
-    for precision in ("float32", "bfloat16"):
+    for precision in ("float32", resolve_precision(Precision.AUTO)):
         attention(precision)
 
 

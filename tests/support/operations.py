@@ -43,10 +43,6 @@ class Operations(SampleOperations):
         return out
 
 
-def random_weight(outputs, inputs, quant_format=None):
-    return SampleOperations(None).weight(outputs, inputs, quant_format and (quant_format, -17))
-
-
 def run(name, kernels, capture=None):
     operation, *arguments = CASES[name]
     return getattr(Operations(kernels, capture), operation)(*arguments).float().cpu()

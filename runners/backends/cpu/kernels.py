@@ -20,8 +20,8 @@ from triptych.runners.backends.memory import Arena, lazy_zeros
 from triptych.runners.backends.paged_batch import PagedBatch
 from triptych.runners.backends.paged_kv import padded_dim
 from triptych.runners.backends.split_linear import SplitLinear
-from triptych.runners.interface.precision import Precision
-from triptych.runners.loading.quantized_weight import QuantFormat, QuantizedWeight
+from triptych.runners.interface.precision import FLOAT32_STATE, Precision
+from triptych.runners.loading.quantized_weight import QuantizedWeight
 
 LARGE_BUFFER = 1 << 18  # Huge pages pay for a buffer of this many values or more.
 
@@ -38,13 +38,17 @@ class PackedProjection:
     inputs: int
     outputs: int
     lora_index: int  # The projection's place in NativeLora.by_projection.
-    quantization: tuple[QuantFormat, Tensor, Tensor] | None  # The format, tables and groups.
+    quantized: packing.QuantizedPanels | None
 
     def op(self, **buffers: object) -> ops.Linear:
-        if self.quantization:
-            quant_format, tables, groups = self.quantization
-            buffers |= {"quant_format": quant_format, "group_count": tables.shape[1]}
-            buffers |= {"tables": tables.data_ptr(), "groups": groups.data_ptr()}
+        if quantized := self.quantized:
+            buffers |= {
+                "quant_format": quantized.kind,
+                "group_count": quantized.tables.shape[1],
+                "tables": quantized.tables.data_ptr(),
+                "groups": quantized.groups.data_ptr(),
+                "units": None if quantized.units is None else quantized.units.data_ptr(),
+            }
         return ops.Linear(
             weight=self.panels.data_ptr(),
             bias=None if self.bias is None else self.bias.data_ptr(),
@@ -69,7 +73,9 @@ class NativeLora:
 class NativeKernels(interface.Kernels):
     """Implements Kernels with one variant of the C++ library, and a pool of threads."""
 
-    def __init__(self, name: str, path: Path, threads: int, precision: str) -> None:
+    def __init__(
+        self, name: str, path: Path, threads: int, precision: str, for_tower: bool = False
+    ) -> None:
         self.name = name
         self.threads = threads
         self._precision = precision
@@ -78,7 +84,10 @@ class NativeKernels(interface.Kernels):
         # The pool is not freed at exit, when another thread may still be inside the library.
         weakref.finalize(self, self.library.tp_pool_free, self.pool).atexit = False
         self.completed_ops = ctypes.c_int64()
-        self.kv_dtype = torch.float32 if precision == Precision.FLOAT32 else torch.bfloat16
+        # Converting keys and values pays where each meets many queries, and so not in decoding.
+        self.attends_in_int16 = for_tower and self._wide_format() is packing.Format.INT16
+        keeps_floats = precision in FLOAT32_STATE or self.attends_in_int16
+        self.kv_dtype = torch.float32 if keeps_floats else torch.bfloat16
         self._arena = Arena()
         self._lanes = self.library.tp_lanes()
         self._lora_targets: list[tuple[Sequence[interface.ModuleSlice], bool]] = []
@@ -91,14 +100,15 @@ class NativeKernels(interface.Kernels):
         lanes = self._lanes
         gated = projection.activation.is_gated
         weight = projection.weight
-        quantization = None
+        quantized = None
         if isinstance(weight, QuantizedWeight):
-            panels, tables, groups = packing.pack_quantized(weight, lanes, gated)
-            format_ = packing.Format.FLOAT32
-            quantization = weight.kind, self._arena.store(tables), self._arena.store(groups)
+            format_ = self._wide_format()
+            quantized = packing.pack_quantized(weight, format_, lanes, gated).stored_in(self._arena)
+            panels = quantized.codes
         else:
             panels = packing.to_panels(weight, lanes, gated)
             format_, panels = self._encode(panels, projection.least_bits)
+            panels = self._arena.store(panels)
         bias = projection.bias
         if bias is not None:
             bias = packing.to_panels(bias.float()[:, None], lanes, gated).flatten().clone()
@@ -106,14 +116,14 @@ class NativeKernels(interface.Kernels):
         self._lora_targets.append((projection.parts, gated))
         return PackedProjection(
             format_,
-            self._arena.store(panels),
+            panels,
             bias,
             projection.norm,
             projection.activation,
             inputs,
             outputs=rows // 2 if gated else rows,
             lora_index=len(self._lora_targets) - 1,
-            quantization=quantization,
+            quantized=quantized,
         )
 
     def _encode(self, panels: Tensor, least_bits: int) -> tuple[packing.Format, Tensor]:
@@ -121,11 +131,24 @@ class NativeKernels(interface.Kernels):
             four_bits = self._precision == Precision.INT4 and least_bits <= 4
             format_ = packing.Format.INT4 if four_bits else packing.Format.INT8
             return packing.pack_integers(panels, format_, self.library, self.pool, self.threads)
+        format_ = self._wide_format()
+        if format_ is packing.Format.INT16:
+            return packing.pack_integers(panels, format_, self.library, self.pool, self.threads)
         if self._precision != Precision.BFLOAT16:
             return packing.pack_float32(panels)
-        if self.library.tp_bfloat16_pays():
+        if format_ is packing.Format.BFLOAT16:
             return packing.pack_bfloat16(panels)
         return packing.pack_float32(panels.bfloat16())
+
+    def _wide_format(self) -> packing.Format:
+        """The fastest format of 16 bits or more that the processor and the precision allow."""
+        if self._precision in (Precision.FLOAT32, Precision.FLOAT16):
+            return packing.Format.FLOAT32
+        if self.library.tp_int16_pays():
+            return packing.Format.INT16
+        if self._precision != Precision.INT16 and self.library.tp_bfloat16_pays():
+            return packing.Format.BFLOAT16
+        return packing.Format.FLOAT32
 
     def pack_experts(
         self, experts: Sequence[tuple[Projection, Projection]]
@@ -231,7 +254,8 @@ class NativeProgram:
 
     def _attention_format(self, kv_dtype: torch.dtype) -> packing.Format:
         if kv_dtype == torch.float32:
-            return packing.Format.FLOAT32
+            in_int16 = self._kernels.attends_in_int16
+            return packing.Format.INT16 if in_int16 else packing.Format.FLOAT32
         if kv_dtype != torch.bfloat16:
             raise ValueError(f"KV must be float32 or bfloat16, not {kv_dtype}")
         pays = self._library.tp_bfloat16_pays()

@@ -83,5 +83,7 @@ def resolve_precision(precision: Precision, accelerated: bool = False) -> Precis
         return precision
     if variant == TORCH:
         return Precision.FLOAT32
-    pays = open_library(library_path(FOLDER, variant)).tp_bfloat16_pays() or towers_use_onednn()
-    return Precision.BFLOAT16 if pays else Precision.FLOAT32
+    library = open_library(library_path(FOLDER, variant))
+    if library.tp_bfloat16_pays() or towers_use_onednn():
+        return Precision.BFLOAT16
+    return Precision.INT16 if library.tp_int16_pays() else Precision.FLOAT32

@@ -1,12 +1,14 @@
 """Rearranges weights into the panels that the native linear kernel reads."""
 
 import ctypes
+from dataclasses import dataclass
 from enum import IntEnum
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from triptych.runners.backends.memory import Arena
 from triptych.runners.loading.quantized_weight import QuantFormat, QuantizedWeight
 
 
@@ -18,6 +20,29 @@ class Format(IntEnum):
     BFLOAT16 = 2
     INT8 = 3
     INT4 = 4
+    INT16 = 5
+
+
+# The inputs are padded to a multiple of a format's group.
+GROUP_INPUTS = {Format.FLOAT32: 16, Format.BFLOAT16: 32, Format.INT16: 64}
+FP8_FACTOR = 256  # load_fp8 in csrc/quantized.h gives each value divided by this.
+LONGEST_GROUP = 32760  # A group of this Euclidean length suits Int16, and so does each value in it.
+
+
+@dataclass(frozen=True)
+class QuantizedPanels:
+    """A quantized weight as csrc/quantized.h reads it."""
+
+    kind: QuantFormat
+    codes: Tensor
+    tables: Tensor
+    groups: Tensor
+    units: Tensor | None
+
+    def stored_in(self, arena: Arena) -> "QuantizedPanels":
+        codes, tables, groups = map(arena.store, (self.codes, self.tables, self.groups))
+        units = None if self.units is None else arena.store(self.units)
+        return QuantizedPanels(self.kind, codes, tables, groups, units)
 
 
 def pad_to(tensor: Tensor, dim: int, multiple: int) -> Tensor:
@@ -51,7 +76,7 @@ def pack_bfloat16(panels: Tensor) -> tuple[Format, Tensor]:
 def pack_integers(
     panels: Tensor, format_: Format, library: ctypes.CDLL, pool: int, threads: int
 ) -> tuple[Format, Tensor]:
-    """Quantises to INT8 or INT4, on the library's pool of threads."""
+    """Quantises to an integer format, on the library's pool of threads."""
     panels = pad_to(panels, -1, library.tp_integer_group())
     groups = panels.shape[-1] // library.tp_integer_group()
     group_bytes = library.tp_integer_group_bytes(format_)
@@ -66,11 +91,40 @@ def pack_integers(
 
 
 def pack_quantized(
-    weight: QuantizedWeight, lanes: int, gated: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the codes, tables and groups that csrc/quantized.h reads."""
-    codes = pad_to(to_panels(weight.values(), lanes, gated), -1, 16).permute(0, 3, 1, 2)
+    weight: QuantizedWeight, format_: Format, lanes: int, gated: bool
+) -> QuantizedPanels:
+    """Arranges a weight's codes so that the kernel can widen them into this format."""
+    group = GROUP_INPUTS[format_]
+    codes = pad_to(to_panels(weight.values(), lanes, gated), -1, group)
     if weight.kind is QuantFormat.INT4:
-        codes = codes[:, :, 0] | codes[:, :, 1] << 4
-    tables = torch.stack([to_panels(x, lanes, gated) for x in (weight.scales, weight.zeros)], 1)
-    return codes, tables.permute(0, 4, 1, 2, 3), pad_to(weight.groups, -1, 16)
+        codes = codes[:, :1] | codes[:, 1:] << 4
+    # Padding meets inputs of zero, so any group's table will do for it.
+    groups = torch.cat([weight.groups, weight.groups[-1].repeat(-len(weight.groups) % group)])
+    scales = weight.scales * FP8_FACTOR if weight.kind is QuantFormat.FP8 else weight.scales
+    units = None
+    if format_ is Format.INT16 and _codes_are_its_integers(weight, groups.view(-1, group)):
+        codes = torch.unflatten(codes, -1, (-1, 2)).permute(0, 3, 1, 2, 4)
+    else:
+        codes = codes.permute(0, 3, 1, 2)
+        if format_ is Format.INT16:
+            units = _units(weight, groups.view(-1, group))
+            scales = scales / units
+            units = to_panels(units, lanes, gated)
+    tables = torch.stack([to_panels(x, lanes, gated) for x in (scales, weight.zeros)], 1)
+    return QuantizedPanels(weight.kind, codes, tables.permute(0, 4, 1, 2, 3), groups, units)
+
+
+def _codes_are_its_integers(weight: QuantizedWeight, runs: Tensor) -> bool:
+    """Whether each of Int16's groups, a row of `runs`, has one scale and one byte for a zero."""
+    if weight.kind is QuantFormat.FP8 or not torch.equal(runs.amin(1), runs.amax(1)):
+        return False
+    return torch.equal(weight.zeros, weight.zeros.round().clamp(0, 256))
+
+
+def _units(weight: QuantizedWeight, runs: Tensor) -> Tensor:
+    """Returns for each output, as [outputs, 1], a unit in which all its groups fit Int16."""
+    lengths = []
+    for first in range(0, len(weight.codes), 64):  # So few rows' floats stay in the cache.
+        dense = pad_to(weight.dense(slice(first, first + 64)), -1, runs.shape[1])
+        lengths.append(torch.linalg.vector_norm(dense.view(-1, *runs.shape), dim=2).amax(1))
+    return (torch.cat(lengths) / LONGEST_GROUP).clamp(min=1e-30)[:, None]

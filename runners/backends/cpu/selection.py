@@ -11,19 +11,19 @@ from triptych.runners.backends.cpu.onednn import OneDnnKernels
 from triptych.runners.backends.interface import Kernels
 from triptych.runners.backends.torch import TORCH
 from triptych.runners.backends.torch.eager import EagerKernels
-from triptych.runners.interface.precision import Precision
+from triptych.runners.interface.precision import FLOAT32_STATE, Precision
 
 log = logging.getLogger(__name__)
 
 
-def open_cpu_kernels(threads: int, precision: str) -> Kernels:
+def open_cpu_kernels(threads: int, precision: str, for_tower: bool = False) -> Kernels:
     variant = chosen_variant()
     if variant == TORCH:
         log.warning("Computing in plain torch, several times slower than the native kernels.")
         return EagerKernels(threads)
     # Beside the native kernels torch only moves data, and its idle threads would spin on our cores.
     torch.set_num_threads(1)
-    return NativeKernels(variant, library_path(FOLDER, variant), threads, precision)
+    return NativeKernels(variant, library_path(FOLDER, variant), threads, precision, for_tower)
 
 
 def open_tower_kernels(threads: int, precision: str) -> Kernels:
@@ -31,8 +31,8 @@ def open_tower_kernels(threads: int, precision: str) -> Kernels:
 
     In either integer precision those are int8's, or on AMX bfloat16's, which need no scales.
     """
-    if precision != Precision.FLOAT32 and towers_use_onednn():
+    if precision not in FLOAT32_STATE and towers_use_onednn():
         return OneDnnKernels(threads)
     if precision in (Precision.INT8, Precision.INT4):
         precision = Precision.BFLOAT16 if chosen_variant() == AMX else Precision.INT8
-    return open_cpu_kernels(threads, precision)
+    return open_cpu_kernels(threads, precision, for_tower=True)

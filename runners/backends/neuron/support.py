@@ -1,6 +1,7 @@
 """What NxD Inference can serve, known without importing it."""
 
 from triptych.runners.interface.errors import SetupError
+from triptych.runners.interface.precision import INTEGERS
 from triptych.runners.loading.layout import WeightLayout
 
 # The SDK's package and class for each model type. Its own class for Mistral ignores head_dim and
@@ -23,8 +24,8 @@ NO_PICTURES = "on Neuron, mllama takes no pictures, since NxD Inference computes
 def check_support(family: WeightLayout, precision: str, lm: bool, encoder: bool) -> None:
     """Raises SetupError if a Neuron pool cannot run the model's LM or encoder, as asked."""
     kind = family.model_type
-    if precision in ("int8", "int4") or family.quantization.name:
-        raise SetupError("Neuron takes neither int8, int4 nor a quantised checkpoint")
+    if precision in INTEGERS or family.quantization.name:
+        raise SetupError("Neuron takes neither int16, int8, int4 nor a quantised checkpoint")
     if lm and kind not in MODELS:
         raise SetupError(f"NxD Inference has no {kind}; it has {', '.join(MODELS)}")
     if lm and (setting := _ignored_setting(family)):

@@ -61,7 +61,7 @@ def check_cpu_build(family: DecoderFamily, precision: str) -> None:
     if family.decoder.bidirectional_tokens:
         cause = "its pictures attend both ways, which vLLM's CPU attention ignores"
         raise SetupError(f"vLLM serves this {kind} only on a GPU: {cause}")
-    if "linear_key_head_dim" in family.text_config and precision in ("float32", "float16"):
+    if "linear_key_head_dim" in family.text_config and precision != "bfloat16":
         cause = "its gated delta kernel has no other type"
         raise SetupError(f"on a CPU, vLLM serves this {kind} only in bfloat16: {cause}")
 

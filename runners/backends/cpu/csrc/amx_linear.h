@@ -29,10 +29,38 @@ class PanelPrefetcher {
   size_t line_ = 0;
 };
 
-// AMX rounds its sums in a way of its own, so even a lone row goes through it.
-class AmxBfloat16Kernel : LinearKernel<Bfloat16, 2 * amx::ROWS> {
+template <class Format, int ROWS>
+class AmxKernel : public LinearKernel<Format, ROWS> {
  public:
-  using LinearKernel::LinearKernel;
+  using LinearKernel<Format, ROWS>::LinearKernel;
+
+ protected:
+  // Calls multiply(tile, panel, the panel's weights, a prefetcher to step once a group) for each
+  // tile and panel of a piece. A quantized panel is widened once for all the tiles.
+  template <class F>
+  INLINE void for_each_tile(int first_tile, int end_tile, int panel, int end_panel, F multiply) const {
+    const int steps = (end_tile - first_tile) * this->groups_, inputs = this->groups_ * Format::GROUP;
+    const Quantization& quant = this->op_.quant;
+    const size_t stored_bytes = quant.kind ? size_t(inputs) * quant.input_bytes() : this->panel_bytes_;
+    for (; panel < end_panel; panel++) {
+      const char* columns = this->op_.weight + panel * stored_bytes;
+      PanelPrefetcher next(columns + stored_bytes, panel + 1 < end_panel ? stored_bytes : 0, steps);
+      if constexpr (CAN_WIDEN<Format>)
+        if (quant.kind) {
+          static thread_local Scratch scratch;
+          char* widened = scratch.reserve<char>(this->panel_bytes_);
+          this->quantized(panel).template widen<Format>(0, inputs, widened);
+          columns = widened;
+        }
+      for (int tile = first_tile; tile < end_tile; tile++) multiply(tile, panel, columns, next);
+    }
+  }
+};
+
+// AMX rounds its sums in a way of its own, so even a lone row goes through it.
+class AmxBfloat16Kernel : AmxKernel<Bfloat16, 2 * amx::ROWS> {
+ public:
+  using AmxKernel::AmxKernel;
 
   void run(Pool& pool) {
     run_pieces(pool, AMX_PIECE_PRODUCTS, [&](auto... piece) { multiply_piece(piece...); });
@@ -50,20 +78,18 @@ class AmxBfloat16Kernel : LinearKernel<Bfloat16, 2 * amx::ROWS> {
   void multiply_piece(int first_tile, int end_tile, int panel, int end_panel) const {
     const amx::Tiles registers(std::min(rows_, amx::ROWS));
     Waiting waiting;
-    for (; panel < end_panel; panel++) {
-      PanelPrefetcher next(weights(panel + 1), panel + 1 < end_panel ? panel_bytes_ : 0, (end_tile - first_tile) * groups_);
-      for (int tile = first_tile; tile < end_tile; tile++)
-        if (rows_ - tile * ROWS > amx::ROWS) multiply_tile<true>(tile, panel, next, waiting);
-        else multiply_tile<false>(tile, panel, next, waiting);
-    }
+    for_each_tile(first_tile, end_tile, panel, end_panel, [&](int tile, auto&&... rest) {
+      if (tile_rows(tile) > amx::ROWS) multiply_tile<true>(waiting, tile, rest...);
+      else multiply_tile<false>(waiting, tile, rest...);
+    });
     finish_some(waiting, ROWS);
   }
 
   template <bool TALL>
-  INLINE void multiply_tile(int tile, int panel, PanelPrefetcher& next, Waiting& waiting) const {
+  INLINE void multiply_tile(Waiting& waiting, int tile, int panel, const char* columns, PanelPrefetcher& next) const {
     using Block = amx::Block<TALL>;
-    const char *rows = packed_ + tile * tile_bytes_, *columns = weights(panel);
-    const int groups = groups_, row = tile * ROWS, count = std::min(ROWS, rows_ - row);
+    const char* rows = packed_ + tile * tile_bytes_;
+    const int groups = groups_, row = tile * ROWS, count = tile_rows(tile);
     const int some = ceil_div(ROWS, groups);
     Block::zero();
     for (int group = 0, fetched = 0; group < groups; group++, rows += 2 * amx::BYTES, columns += 2 * amx::BYTES) {
@@ -85,9 +111,9 @@ class AmxBfloat16Kernel : LinearKernel<Bfloat16, 2 * amx::ROWS> {
 };
 
 // Integer sums are exact, so a step of few rows may take the vectors' path and get the same bits.
-class AmxInt8Kernel : LinearKernel<Int8> {
+class AmxInt8Kernel : AmxKernel<Int8, TILE_ROWS> {
  public:
-  using LinearKernel::LinearKernel;
+  using AmxKernel::AmxKernel;
 
   void run(Pool& pool) {
     if (rows_ <= VECTOR_ROWS) return LinearKernel::run(pool);
@@ -99,20 +125,17 @@ class AmxInt8Kernel : LinearKernel<Int8> {
 
   void multiply_piece(int first_tile, int end_tile, int panel, int end_panel) const {
     const amx::Tiles registers(std::min(rows_, TILE_ROWS));
-    for (; panel < end_panel; panel++) {
-      PanelPrefetcher next(weights(panel + 1), panel + 1 < end_panel ? panel_bytes_ : 0, (end_tile - first_tile) * groups_);
-      for (int tile = first_tile; tile < end_tile; tile++)
-        with_constant<TILE_ROWS>(std::min(TILE_ROWS, rows_ - tile * TILE_ROWS),
-                                 [&](auto R) { multiply_tile<R>(tile, panel, next); });
-    }
+    for_each_tile(first_tile, end_tile, panel, end_panel, [&](int tile, auto&&... rest) {
+      with_constant<TILE_ROWS>(tile_rows(tile), [&](auto R) { multiply_tile<R>(tile, rest...); });
+    });
   }
 
   // Each group has its own scales, which vectors apply while AMX is two groups further on.
   template <int R>
-  __attribute__((noinline)) void multiply_tile(int tile, int panel, PanelPrefetcher& next) const {
+  __attribute__((noinline)) void multiply_tile(int tile, int panel, const char* columns, PanelPrefetcher& next) const {
     using namespace amx;
     constexpr int GROUP_BYTES = TILE_ROWS * Int8::ROW_BYTES;
-    const char *const rows = packed_ + tile * tile_bytes_, *const columns = weights(panel);
+    const char* const rows = packed_ + tile * tile_bytes_;
     const int groups = groups_;
     for (int r = 0; r < R; r++) prefetch_place(tile * TILE_ROWS + r, panel);
     vint dots[2][TILE_ROWS][2];

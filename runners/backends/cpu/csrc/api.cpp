@@ -7,6 +7,8 @@
 #include "delta.h"
 #include "elementwise.h"
 #include "float_formats.h"
+#include "int16_attention.h"
+#include "int16_format.h"
 #include "int4_format.h"
 #include "int8_format.h"
 #include "linear.h"
@@ -39,6 +41,9 @@ void run(const Linear& op, Pool& pool, int rows, Adapters adapters) {
 #if defined(HAS_BFLOAT16_PRODUCT)
     case BFLOAT16: return Bfloat16Kernel(op, rows, adapters).run(pool);
 #endif
+#if defined(HAS_INT16_PRODUCT)
+    case INT16: return LinearKernel<Int16>(op, rows, adapters).run(pool);
+#endif
   }
 }
 
@@ -48,6 +53,9 @@ static void run(const Attention& op, Pool& pool, int rows) {
     case WIDENED_BFLOAT16: return AttentionKernel<uint16_t, 1>(op, rows).run(pool);
 #if defined(HAS_BFLOAT16_PRODUCT)
     case BFLOAT16: return Bfloat16Attention(op, rows).run(pool);
+#endif
+#if defined(HAS_INT16_PRODUCT)
+    case INT16: return Int16AttentionKernel(op, rows).run(pool);
 #endif
   }
 }
@@ -60,15 +68,29 @@ static void run(const Op& op, Pool& pool, int rows, Adapters) {
 EXPORT int tp_lanes() { return LANES; }
 
 EXPORT int tp_bfloat16_pays() { return bfloat16_pays(); }
+EXPORT int tp_int16_pays() { return int16_pays(); }
 EXPORT int tp_supports(const char* variant) { return supports(variant); }
 
+struct IntegerPacking {
+  int group_bytes;
+  void (*pack_column)(const float*, int, char*);
+};
+
+static IntegerPacking integer_packing(int format) {
+#if defined(HAS_INT16_PRODUCT)
+  if (format == INT16) return {Int16::PANEL_BYTES, Int16::pack_column};
+#endif
+  if (format == INT8) return {Int8::PANEL_BYTES, Int8::pack_column};
+  return {Int4::PANEL_BYTES, Int4::pack_column};
+}
+
 EXPORT int tp_integer_group() { return ROTATED_INPUTS; }
-EXPORT int tp_integer_group_bytes(int format) { return format == INT8 ? Int8::PANEL_BYTES : Int4::PANEL_BYTES; }
+EXPORT int tp_integer_group_bytes(int format) { return integer_packing(format).group_bytes; }
 
 // Quantises weights from [panels][2 * LANES][groups][group] to [panels][groups][group's bytes].
 EXPORT void tp_pack_integers(int format, const float* from, char* to, int panels, int groups, Pool* pool) {
   [[maybe_unused]] FlushDenormals flush;
-  const auto pack = format == INT8 ? Int8::pack_column : Int4::pack_column;
+  const auto pack = integer_packing(format).pack_column;
   const size_t bytes = tp_integer_group_bytes(format);
   pool->run(panels, [&](size_t panel) {
     const float* weights = from + panel * 2 * LANES * groups * ROTATED_INPUTS;

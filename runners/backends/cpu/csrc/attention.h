@@ -53,8 +53,11 @@ class AttentionKernel {
   template <class F>
   void run_pieces(Pool& pool, int most_queries, F attend) {
     pool.run(ceil_div(rows_, BLOCK_TOKENS), [&](int piece) {
-      for (int row = piece * BLOCK_TOKENS; row < std::min(rows_, (piece + 1) * BLOCK_TOKENS); row++)
-        write_row(row);
+      const int first = piece * BLOCK_TOKENS, end = std::min(rows_, first + BLOCK_TOKENS);
+      for (int row = first; row < end; row++) normalize_and_rotate(row);
+      // A key is spread over a page's every line, so one head's page is filled before the next.
+      for (int head = 0; head < stored_; head++)
+        for (int row = first; row < end; row++) write_kv(row, head);
     });
     std::vector<Piece> pieces;
     for (int row = 0, end; row < rows_; row = end) {
@@ -172,8 +175,8 @@ class AttentionKernel {
     for (int d = 0; d < dim; d += LANES) store_first(out + d, load(sums + d) / sum, dim - d);
   }
 
-  void write_row(int row) const {
-    const int dim = op_.head_dim, half = op_.rotary_dim / 2, position = op_.positions[row];
+  void normalize_and_rotate(int row) const {
+    const int dim = op_.head_dim, half = op_.rotary_dim / 2;
     for (int head = 0; head < op_.heads + stored_; head++) {
       float* x = head_of(row, head);
       if (const float* gain = head < op_.heads ? op_.query_gain : op_.key_gain)
@@ -188,19 +191,21 @@ class AttentionKernel {
         store_first(x + half + i, b * cos + a * sin, left);
       }
     }
-    for (int head = 0, slot = position % BLOCK_TOKENS; head < stored_; head++) {
-      Kv* to = page(op_.block_tables + op_.table_starts[row], position, head);
-      const float* key = head_of(row, op_.heads + head);
-      float* value = head_of(row, op_.heads + op_.kv_heads + head);
-      if (op_.value_gain) normalize(value, value, dim, op_.value_gain, nullptr, op_.epsilon);
-      for (int d = 0; d < dim; d += LANES) {
-        if (row + 1 < rows_)
-          for (const float* own : {key, (const float*)value}) __builtin_prefetch(own + (head_of(1, 0) - op_.qkv) + d, 0, 2);
-        Kv lanes[LANES];
-        store_kv(lanes, load_first(key + d, dim - d));
-        UNROLL for (int i = 0; i < LANES; i++) to[(d + i) * BLOCK_TOKENS + slot] = lanes[i];
-        store_kv(to + (BLOCK_TOKENS + slot) * op_.padded_dim + d, load_first(value + d, dim - d));
-      }
+  }
+
+  void write_kv(int row, int head) const {
+    const int dim = op_.head_dim, position = op_.positions[row], slot = position % BLOCK_TOKENS;
+    Kv* to = page(op_.block_tables + op_.table_starts[row], position, head);
+    const float* key = head_of(row, op_.heads + head);
+    float* value = head_of(row, op_.heads + op_.kv_heads + head);
+    if (op_.value_gain) normalize(value, value, dim, op_.value_gain, nullptr, op_.epsilon);
+    Kv* const values = to + (BLOCK_TOKENS + slot) * op_.padded_dim;
+    for (int d = 0; d < dim; d += LANES) {
+      __builtin_prefetch(key + dim + d), __builtin_prefetch(value + dim + d);  // The next head's.
+      Kv lanes[LANES];
+      store_kv(lanes, load_first(key + d, dim - d));
+      UNROLL for (int i = 0; i < LANES; i++) to[(d + i) * BLOCK_TOKENS + slot] = lanes[i];
+      store_kv(values + d, load_first(value + d, dim - d));
     }
   }
 
@@ -314,7 +319,7 @@ class AttentionKernel {
 
   // Turns some queries' scores of a chunk into weights, and gives each query's factor for its sums
   // of earlier chunks.
-  template <int ROWS, int STRIDE>
+  template <bool ROUGH = NARROW, int ROWS, int STRIDE>
   INLINE void to_weights(float (&scores)[ROWS][STRIDE], int rows, int start, int keys, Softmax* softmax,
                          float* rescale) const {
     if (const float cap = op_.softcap * LOG2_E)
@@ -330,7 +335,7 @@ class AttentionKernel {
       max[r] = largest(scores[r], seen[r], softmax[r].max);
     }
     for (int r = 0; r < rows; r++)
-      rescale[r] = update_softmax(scores[r], keys, skipped[r], seen[r], max[r], softmax[r]);
+      rescale[r] = update_softmax<ROUGH>(scores[r], keys, skipped[r], seen[r], max[r], softmax[r]);
   }
 
   static INLINE float largest(const float* scores, int visible, float so_far) {
@@ -347,6 +352,7 @@ class AttentionKernel {
 
   // Turns a chunk's scores into weights, in place and in the product's type. Returns the factor for
   // the sums of earlier chunks.
+  template <bool ROUGH>
   static INLINE float update_softmax(float* scores, int keys, int skipped, int visible, float max,
                                      Softmax& softmax) {
     vfloat total{};
@@ -359,7 +365,7 @@ class AttentionKernel {
     };
     auto put_visible = [&]() __attribute__((always_inline)) {
       const auto seen = (lane_numbers() >= skipped - key) & (lane_numbers() < visible - key);
-      put(seen ? power_of_two<NARROW>(load(scores + key) - max) : vfloat{});
+      put(seen ? power_of_two<ROUGH>(load(scores + key) - max) : vfloat{});
     };
     while (key < skipped) put_visible();
 #if defined(__AVX512BF16__)
@@ -370,7 +376,7 @@ class AttentionKernel {
       total += first, total += second;
     }
 #endif
-    while (key + LANES <= visible) put(power_of_two<NARROW>(load(scores + key) - max));
+    while (key + LANES <= visible) put(power_of_two<ROUGH>(load(scores + key) - max));
     if (key < visible) put_visible();
     while (key < keys) put(vfloat{});
     float rescale = power_of_two(splat(softmax.max - max))[0];

@@ -6,7 +6,7 @@
 #include "panels.h"
 
 struct Bfloat16 {
-  static constexpr int GROUP = 32, ROW_BYTES = GROUP * 2, PANEL_BYTES = GROUP * 2 * LANES * 2;
+  static constexpr int BITS = 8, GROUP = 32, ROW_BYTES = GROUP * 2, PANEL_BYTES = GROUP * 2 * LANES * 2;
 
   static INLINE void pack_row(const float* x, char* to) {
     for (int i = 0; i < GROUP; i += LANES) store_bfloat16(to + i * 2, load(x + i));

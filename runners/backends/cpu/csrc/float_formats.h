@@ -4,7 +4,7 @@
 #include "panels.h"
 
 struct Float32 {
-  static constexpr int GROUP = 16, ROW_BYTES = GROUP * 4, PANEL_BYTES = GROUP * 2 * LANES * 4;
+  static constexpr int BITS = 24, GROUP = 16, ROW_BYTES = GROUP * 4, PANEL_BYTES = GROUP * 2 * LANES * 4;
 
   static INLINE void pack_row(const float* x, char* to) { std::memcpy(to, x, ROW_BYTES); }
 

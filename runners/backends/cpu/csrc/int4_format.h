@@ -9,7 +9,7 @@
 #include "panels.h"
 
 struct Int4 {
-  static constexpr int GROUP = ROTATED_INPUTS, BLOCK = GROUP / 2, OFFSET = OFFSET_BYTES ? 32 : 0;
+  static constexpr int BITS = 8, GROUP = ROTATED_INPUTS, BLOCK = GROUP / 2, OFFSET = OFFSET_BYTES ? 32 : 0;
   // A half of the weights is at most 32 * 4 long. Rounding adds 2 to this, and 128 * 255 < 2^15.
   static constexpr float LONGEST_HALF = 253;
 

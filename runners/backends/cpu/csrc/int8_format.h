@@ -5,7 +5,7 @@
 #include "panels.h"
 
 struct Int8 {
-  static constexpr int GROUP = ROTATED_INPUTS, OFFSET = OFFSET_BYTES ? 128 : 0;
+  static constexpr int BITS = 8, GROUP = ROTATED_INPUTS, OFFSET = OFFSET_BYTES ? 128 : 0;
   // Rounding can lengthen a half by sqrt(GROUP / 2) / 2, to 181, and 181 * 181 < 2^15.
   static constexpr float LONGEST_HALF = 178;
 
@@ -46,15 +46,15 @@ struct Int8 {
       UNROLL for (int r = 0; r < R; r++) dots[r][v] = first;
     }
     panels.template advance<LINE>();
-    for (size_t k = 0; k < GROUP; k += 4) {
+    in_fours<GROUP / 4>([&](size_t line) __attribute__((always_inline)) {
       vint w[2 * P];
       UNROLL for (int v = 0; v < 2 * P; v++) w[v] = panels.template vector<vint>(v);
       UNROLL for (int r = 0; r < R; r++) {
-        vint x = load<int32_t>(rows + r * ROW_BYTES + k) + vint{};
+        vint x = load<int32_t>(rows + r * ROW_BYTES + line * 4) + vint{};
         UNROLL for (int v = 0; v < 2 * P; v++) dots[r][v] = add_byte_products(dots[r][v], x, w[v]);
       }
       panels.template advance<LINE>();
-    }
+    });
     UNROLL for (int r = 0; r < R; r++) {
       vfloat scale = splat(load<float>(rows + r * ROW_BYTES + GROUP));
       UNROLL for (int v = 0; v < 2 * P; v++)

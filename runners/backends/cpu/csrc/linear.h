@@ -3,8 +3,6 @@
 
 #include <algorithm>
 
-#include "bfloat16_format.h"
-#include "float_formats.h"
 #include "norm.h"
 #include "pool.h"
 #include "quantized.h"
@@ -33,7 +31,7 @@ struct Linear {
   const float* shift;
   const float* add;  // May be `out`.
   float* out;
-  Quantization quant;  // With a kind other than PLAIN, the format is Float32.
+  Quantization quant;  // With a kind other than PLAIN, the weight is widened into the format.
   int32_t inputs, outputs, format, activation, lora_index;
   // Whether x and out may hold packed rows in place of floats; see `fuse`.
   int32_t packed_x, packed_out;
@@ -92,14 +90,14 @@ class LinearKernel {
   }
 
   // Activations need be no finer than the products.
-  static constexpr bool ROUGH = !std::is_base_of_v<Float32, Format>;
+  static constexpr bool ROUGH = Format::BITS <= 8;
   static constexpr int PIECES_PER_THREAD = 2;
   // About half a millisecond, so that no thread waits long for another's last piece.
   static constexpr int64_t PIECE_PRODUCTS = 12 << 20;
   // With this few rows, one panel's sums are too few to hide the latency of an addition.
   static constexpr int FEW_ROWS = 2;
-  // With this few, quantized weights go straight from registers into the sums.
-  static constexpr int UNWIDENED_ROWS = 4;
+  // Quantized weights are widened so many groups at a time, which the first-level cache holds.
+  static constexpr int WIDENED_GROUPS = std::max(1, (9 << 10) / Format::PANEL_BYTES);
   static constexpr int STREAM_AHEAD = 512;
 
   void pack_rows(Pool& pool) {
@@ -156,37 +154,29 @@ class LinearKernel {
   }
 
   void multiply_piece(int first_tile, int end_tile, int panel, int end_panel) const {
-    if constexpr (std::is_same_v<Format, Float32>)
-      for (; op_.quant.kind && rows_ <= UNWIDENED_ROWS && panel < end_panel; panel++)
-        with_constant<UNWIDENED_ROWS>(rows_, [&](auto R) { multiply_quantized<R>(panel); });
-    if (rows_ <= FEW_ROWS && !op_.quant.kind) {
+    if constexpr (CAN_WIDEN<Format>)
+      for (; op_.quant.kind && panel < end_panel; panel++) multiply_quantized(first_tile, end_tile, panel);
+    if (rows_ <= FEW_ROWS) {
       // Each half of the run is one unbroken stream of weights.
       int half = (end_panel - panel) / 2;
       for (int i = panel; i < panel + half; i++)
-        with_constant<FEW_ROWS>(rows_, [&](auto R) {
-          multiply_tile<R, 2>(0, i, half, weights(i), STREAM_AHEAD, 64);
-        });
+        with_constant<FEW_ROWS>(rows_, [&](auto R) { multiply_tile<R, 2>(0, i, half, STREAM_AHEAD, 64); });
       panel += 2 * half;
     }
     // A lone tile streams its own panel. Several share out the fetching of the next one.
     const int tiles = end_tile - first_tile, pace = ceil_div(64, tiles);
-    for (; panel < end_panel; panel++) {
-      const bool quantized = op_.quant.kind;
-      const char* from =
-          quantized ? widened(op_.quant, op_.weight, panel, groups_ * Format::GROUP) : weights(panel);
+    for (; panel < end_panel; panel++)
       for (int i = 0, tile = first_tile; i < tiles; i++, tile++) {
         size_t ahead = tiles == 1 ? STREAM_AHEAD : panel_bytes_ + panel_bytes_ / tiles * i;
-        with_constant<ROWS>(std::min(ROWS, rows_ - tile * ROWS), [&](auto R) {
-          multiply_tile<R, 1>(tile, panel, 0, from, quantized ? 0 : ahead, quantized ? 0 : pace);
-        });
+        with_constant<ROWS>(tile_rows(tile), [&](auto R) { multiply_tile<R, 1>(tile, panel, 0, ahead, pace); });
       }
-    }
   }
 
+  int tile_rows(int tile) const { return std::min(ROWS, rows_ - tile * ROWS); }
+
   template <int R, int P>
-  __attribute__((noinline)) void multiply_tile(int tile, int panel, int apart, const char* from,
-                                               size_t ahead, size_t pace) const {
-    Panels<P> panels{from, apart * panel_bytes_, from + ahead, pace};
+  __attribute__((noinline)) void multiply_tile(int tile, int panel, int apart, size_t ahead, size_t pace) const {
+    Panels<P> panels{weights(panel), apart * panel_bytes_, weights(panel) + ahead, pace};
     for (int r = 0; R > FEW_ROWS && r < R; r++) prefetch_place(tile * ROWS + r, panel);
     vfloat sums[R][2 * P];
     UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < 2 * P; v++) sums[r][v] = vfloat{};
@@ -199,20 +189,37 @@ class LinearKernel {
     for (int p = 0; p < P; p++) finish(results[p], R, tile * ROWS, panel + p * apart);
   }
 
+  QuantizedPanel quantized(int panel) const { return {op_.quant, op_.weight, size_t(panel), groups_ * Format::GROUP}; }
+
+  // Widens a few groups at a time, and multiplies every tile by them while they are in the cache.
+  void multiply_quantized(int first_tile, int end_tile, int panel) const {
+    static thread_local Scratch scratch;
+    alignas(64) char widened[WIDENED_GROUPS * Format::PANEL_BYTES];
+    const int tiles = end_tile - first_tile;
+    auto* sums = scratch.reserve<vfloat[ROWS][2]>(tiles);
+    std::memset(sums, 0, tiles * sizeof *sums);
+    const QuantizedPanel from = quantized(panel);
+    for (int group = 0; group < groups_; group += WIDENED_GROUPS) {
+      const int count = std::min(WIDENED_GROUPS, groups_ - group);
+      from.widen<Format>(group * Format::GROUP, (group + count) * Format::GROUP, widened);
+      for (int i = 0; i < tiles; i++)
+        with_constant<ROWS>(tile_rows(first_tile + i), [&](auto R) {
+          add_groups<R>(first_tile + i, group, count, widened, sums[i]);
+        });
+    }
+    for (int i = 0; i < tiles; i++) finish(sums[i], tile_rows(first_tile + i), (first_tile + i) * ROWS, panel);
+  }
+
   template <int R>
-  __attribute__((noinline)) void multiply_quantized(int panel) const {
-    constexpr unsigned GROUP = Format::GROUP;
-    const float* rows = (const float*)packed_;
-    vfloat sums[R][2] = {}, results[R][2];
-    auto add = [&](unsigned k, vfloat first, vfloat second) __attribute__((always_inline)) {
-      UNROLL for (int r = 0; r < R; r++) {
-        const vfloat x = splat(rows[(k / GROUP * ROWS + r) * GROUP + k % GROUP]);
-        sums[r][0] = mul_add(x, first, sums[r][0]), sums[r][1] = mul_add(x, second, sums[r][1]);
-      }
-    };
-    dequantize(op_.quant, op_.weight, panel, groups_ * GROUP, add);
-    UNROLL for (int r = 0; r < R; r++) results[r][0] = sums[r][0], results[r][1] = sums[r][1];
-    finish(results, R, 0, panel);
+  __attribute__((noinline)) void add_groups(int tile, int group, int count, const char* widened,
+                                            vfloat (*kept)[2]) const {
+    const char* rows = packed_ + tile * tile_bytes_ + group * ROWS * Format::ROW_BYTES;
+    // The weights are in the cache already, so the next tile's rows are fetched in their place.
+    Panels<1> panels{widened, 0, rows + tile_bytes_, ceil_div(64 * ROWS * Format::ROW_BYTES, Format::PANEL_BYTES)};
+    vfloat sums[R][2];
+    UNROLL for (int r = 0; r < R; r++) sums[r][0] = kept[r][0], sums[r][1] = kept[r][1];
+    for (; count; count--, rows += ROWS * Format::ROW_BYTES) Format::template multiply<R, 1>(rows, panels, sums);
+    UNROLL for (int r = 0; r < R; r++) kept[r][0] = sums[r][0], kept[r][1] = sums[r][1];
   }
 
   // Where a row's results for a panel go, as floats or packed.

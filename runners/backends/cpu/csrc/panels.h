@@ -5,6 +5,7 @@
 //   ROW_BYTES, pack_row   keep one row of activations
 //   PANEL_BYTES           keep one panel of weights (see packing.py)
 //   multiply              add the products of R rows and P panels to their sums
+// BITS says about how many bits of an activation it keeps.
 // Every sum takes its terms in input order, whatever R and P are. That is why a row's result does
 // not depend on its batch.
 #pragma once
@@ -12,7 +13,7 @@
 #include "simd.h"
 
 // How weights or KV are stored and multiplied. Format in packing.py must match this.
-enum Format { FLOAT32, WIDENED_BFLOAT16, BFLOAT16, INT8, INT4 };
+enum Format { FLOAT32, WIDENED_BFLOAT16, BFLOAT16, INT8, INT4, INT16 };
 
 // A place in P panels, which prefetches as it moves. Prefetches come a few at a time, between
 // products, since a burst of them fills the processor's queue of misses and stalls it.

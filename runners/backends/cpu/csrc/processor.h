@@ -13,6 +13,7 @@
 #endif
 
 #include "bfloat16.h"
+#include "int16_format.h"
 
 // Whether this build's bfloat16 product is faster than two float32 ones. In Intel's vectors it is not.
 inline bool bfloat16_pays() {
@@ -20,6 +21,15 @@ inline bool bfloat16_pays() {
   return __builtin_cpu_is("amd");
 #elif defined(HAS_BFLOAT16_PRODUCT)
   return true;
+#else
+  return false;
+#endif
+}
+
+// The same for 16-bit integers. AMD's Zen and Zen 2 have one multiplier for them, and two for floats.
+inline bool int16_pays() {
+#if defined(HAS_INT16_PRODUCT)
+  return !__builtin_cpu_is("amdfam17h");
 #else
   return false;
 #endif

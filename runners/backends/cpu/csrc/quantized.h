@@ -1,7 +1,9 @@
-// Reads a panel of a checkpoint's own quantized weights, GPTQ or FP8, as float32.
+// Widens a checkpoint's own quantized weights, such as GPTQ's or FP8's, into a format's panels.
 #pragma once
 
-#include "simd.h"
+#include "bfloat16_format.h"
+#include "float_formats.h"
+#include "int16_format.h"
 
 enum QuantFormat { PLAIN, UINT4, UINT8, FP8 };  // It must match QuantFormat in runners/loading.
 
@@ -10,7 +12,13 @@ enum QuantFormat { PLAIN, UINT4, UINT8, FP8 };  // It must match QuantFormat in 
 struct Quantization {
   const float* tables;    // [panel][group][scales, zeros][2 * LANES]
   const int32_t* groups;  // [input], padded like the inputs.
+  // For Int16, either of two ways to its integers. With `units`, [panel][2 * LANES], the tables give
+  // each weight in its column's unit. Without, a weight's integer is its code less its zero: each
+  // of Int16's groups then lies within one of the tables', and neighbouring inputs' codes alternate.
+  const float* units;
   int32_t kind, group_count;
+
+  int input_bytes() const { return kind == UINT4 ? LANES : 2 * LANES; }
 };
 
 INLINE vint load_bytes(const uint8_t* from) {
@@ -24,62 +32,145 @@ INLINE vint load_bytes(const uint8_t* from) {
 #endif
 }
 
-INLINE vfloat load_fp8(const uint8_t* from) {
-  // Moved into a float16's bits, an E4M3 number is 256 times too small.
+// Returns E4M3 numbers over 256, which is what their bits mean once moved into a float16's. The
+// tables' scales make up for that.
+INLINE void load_fp8(const uint8_t* from, vfloat (&pair)[2]) {
 #if LANES == 16 && defined(__AVX512F__)
-  const __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(from)), 7);
-  return _mm512_cvtph_ps(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), halves)) * 256;
+  UNROLL for (int v = 0; v < 2; v++) {
+    const __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(from + v * LANES)), 7);
+    pair[v] = _mm512_cvtph_ps(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), halves));
+  }
 #elif LANES == 8 && defined(__F16C__)
-  const __m128i halves = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)from)), 7);
-  return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), halves)) * 256;
+  __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(from)), 7);
+  halves = _mm256_andnot_si256(_mm256_set1_epi16(0x4000), halves);
+  pair[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+  pair[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
 #else
-  const vint code = load_bytes(from), size = code & 127;
-  vfloat normal = (vfloat)((size << 20) + (120 << 23));
-  vfloat magnitude = size < 8 ? __builtin_convertvector(size, vfloat) * (1.f / 512) : normal;
-  return (vfloat)((vbits)magnitude | (vbits)(code & 128) << 24);
+  UNROLL for (int v = 0; v < 2; v++) {
+    const vint code = load_bytes(from + v * LANES), size = code & 127;
+    vfloat normal = (vfloat)((size << 20) + (112 << 23));
+    vfloat magnitude = size < 8 ? __builtin_convertvector(size, vfloat) * (1.f / 512 / 256) : normal;
+    pair[v] = (vfloat)((vbits)magnitude | (vbits)(code & 128) << 24);
+  }
 #endif
 }
 
-template <int KIND, class F>
-INLINE void dequantize_as(const Quantization& quant, const char* weight, size_t panel, int inputs, F take) {
-  constexpr int BYTES = KIND == UINT4 ? LANES : 2 * LANES;
-  const uint8_t* from = (const uint8_t*)weight + panel * inputs * BYTES;
-  const float* tables = quant.tables + panel * quant.group_count * 4 * LANES;
-  const int32_t* groups = quant.groups;
-  for (int first = 0; first < inputs; first += 4) {
-    UNROLL for (int line = 0; line < 4 * BYTES; line += 64) __builtin_prefetch(from + line + 1024);
-    UNROLL for (int k = first; k < first + 4; k++, from += BYTES) {
-      const float* table = tables + groups[k] * 4 * LANES;
-      vfloat pair[2];
-      UNROLL for (int v = 0; v < 2; v++) {
-        if constexpr (KIND == FP8) {
-          pair[v] = load_fp8(from + v * LANES);
-        } else {
-          vint code = load_bytes(KIND == UINT4 ? from : from + v * LANES);
-          if (KIND == UINT4) code = v ? code >> 4 : code & 15;
-          pair[v] = __builtin_convertvector(code, vfloat) - load(table + (2 + v) * LANES);
+// One panel of a quantized weight, which has `inputs` inputs with its padding.
+class QuantizedPanel {
+ public:
+  QuantizedPanel(const Quantization& quant, const char* weight, size_t panel, int inputs)
+      : quant_(quant),
+        codes_((const uint8_t*)weight + panel * inputs * quant.input_bytes()),
+        tables_(quant.tables + panel * quant.group_count * 4 * LANES),
+        units_(quant.units ? quant.units + panel * 2 * LANES : nullptr) {}
+
+  const char* codes(int input) const { return (const char*)codes_ + size_t(input) * quant_.input_bytes(); }
+
+  // Writes the inputs from `first` up to `end`, which are whole groups of the format.
+  template <class Format>
+  void widen(int first, int end, char* to) const {
+    if (quant_.kind == UINT4) widen_as<UINT4>(Format{}, first, end, to);
+    else if (quant_.kind == UINT8) widen_as<UINT8>(Format{}, first, end, to);
+    else widen_as<FP8>(Format{}, first, end, to);
+  }
+
+ private:
+  static constexpr int LINE = 2 * sizeof(vfloat), AHEAD = 2048;
+
+  // Calls take(weights, scales) for each two neighbouring inputs. Both are [input][vector], and a
+  // weight is still to be multiplied by its scale.
+  template <int KIND, class F>
+  INLINE void for_each_pair(int first, int end, F take) const {
+    constexpr int BYTES = KIND == UINT4 ? LANES : 2 * LANES;
+    const uint8_t* from = codes_ + size_t(first) * BYTES;
+    const float* const tables = tables_;
+    const int32_t* const groups = quant_.groups;
+    for (int k = first; k < end; k += 2) {
+      __builtin_prefetch(from + AHEAD);
+      vfloat weights[2][2], scales[2][2];
+      UNROLL for (int i = 0; i < 2; i++, from += BYTES) {
+        const float* table = tables + groups[k + i] * 4 * LANES;
+        if constexpr (KIND == FP8) load_fp8(from, weights[i]);
+        UNROLL for (int v = 0; v < 2; v++) {
+          scales[i][v] = load(table + v * LANES);
+          if constexpr (KIND != FP8) {
+            vint code = load_bytes(KIND == UINT4 ? from : from + v * LANES);
+            if (KIND == UINT4) code = v ? code >> 4 : code & 15;
+            weights[i][v] = __builtin_convertvector(code, vfloat) - load(table + (2 + v) * LANES);
+          }
         }
-        pair[v] *= load(table + v * LANES);
       }
-      take(k, pair[0], pair[1]);
+      take(weights, scales);
     }
   }
-}
 
-// Calls take(input, first vector, second vector) with each input's weights, in order.
-template <class F>
-INLINE void dequantize(const Quantization& quant, const char* weight, int panel, int inputs, F take) {
-  if (quant.kind == UINT4) dequantize_as<UINT4>(quant, weight, panel, inputs, take);
-  else if (quant.kind == UINT8) dequantize_as<UINT8>(quant, weight, panel, inputs, take);
-  else dequantize_as<FP8>(quant, weight, panel, inputs, take);
-}
+  template <int KIND>
+  __attribute__((noinline)) void widen_as(Float32, int first, int end, char* to) const {
+    for_each_pair<KIND>(first, end, [&](auto& weights, auto& scales) __attribute__((always_inline)) {
+      UNROLL for (int i = 0; i < 2; i++) UNROLL for (int v = 0; v < 2; v++, to += sizeof(vfloat))
+        store(to, weights[i][v] * scales[i][v]);
+    });
+  }
 
-// A panel in Float32's layout, in memory that stays in the cache.
-inline const char* widened(const Quantization& quant, const char* weight, int panel, int inputs) {
-  static thread_local Scratch scratch;
-  float* to = scratch.reserve<float>(size_t(inputs) * 2 * LANES);
-  dequantize(quant, weight, panel, inputs, [to](size_t k, vfloat first, vfloat second) {
-    store(to + k * 2 * LANES, first), store(to + (k * 2 + 1) * LANES, second);
-  });
-  return (const char*)to;
-}
+  template <int KIND>
+  __attribute__((noinline)) void widen_as(Bfloat16, int first, int end, char* to) const {
+    for_each_pair<KIND>(first, end, [&](auto& weights, auto& scales) __attribute__((always_inline)) {
+      UNROLL for (int v = 0; v < 2; v++, to += sizeof(vfloat)) {
+        auto rounded = [&](int i) { return (vbits)(weights[i][v] * scales[i][v]) + 0x8000; };
+        store(to, rounded(0) >> 16 | (rounded(1) & 0xffff0000u));
+      }
+    });
+  }
+
+#if defined(HAS_INT16_PRODUCT)
+  template <int KIND>
+  __attribute__((noinline)) void widen_as(Int16, int first, int end, char* to) const {
+    for (; first < end; first += Int16::GROUP, to += LINE) {
+      const float* table = tables_ + quant_.groups[first] * 4 * LANES;
+      __builtin_prefetch(table + 16 * LANES), __builtin_prefetch(table + 18 * LANES);
+      if (units_)
+        for_each_pair<KIND>(first, first + Int16::GROUP, [&](auto& weights, auto& scales) __attribute__((always_inline)) {
+          UNROLL for (int v = 0; v < 2; v++, to += sizeof(vfloat))
+            store(to, word_pairs(weights[0][v], scales[0][v], weights[1][v], scales[1][v]));
+        });
+      else
+        to = subtract_zeros<KIND>(first, table + 2 * LANES, to);
+      std::memcpy(to, units_ ? units_ : table, LINE);
+    }
+  }
+
+  // Writes one of Int16's groups, up to its scales, and returns where those go.
+  template <int KIND>
+  INLINE char* subtract_zeros(int first, const float* zeros, char* to) const {
+    typedef int16_t vwords __attribute__((vector_size(sizeof(vint))));
+    constexpr int PAIR_BYTES = KIND == UINT4 ? 2 * LANES : 4 * LANES;
+    vwords zero[2];
+    UNROLL for (int v = 0; v < 2; v++) {
+      const vint whole = __builtin_convertvector(load(zeros + v * LANES), vint);
+      zero[v] = (vwords)(whole | whole << 16);
+    }
+    const uint8_t* from = codes_ + size_t(first) * PAIR_BYTES / 2;
+    for (const uint8_t* end = from + Int16::GROUP / 2 * PAIR_BYTES; from < end; from += 64) {
+      __builtin_prefetch(from + AHEAD);
+      UNROLL for (int at = 0; at < 64; at += PAIR_BYTES)
+        UNROLL for (int v = 0; v < 2; v++, to += sizeof(vint)) {
+          __m256i code = _mm256_cvtepu8_epi16(load<__m128i>(from + at + (KIND == UINT4 ? 0 : v * 2 * LANES)));
+          if (KIND == UINT4) code = v ? _mm256_srli_epi16(code, 4) : code & _mm256_set1_epi16(15);
+          store(to, (vwords)code - zero[v]);
+        }
+    }
+    return to;
+  }
+#endif
+
+  const Quantization& quant_;
+  const uint8_t* const codes_;
+  const float *const tables_, *const units_;
+};
+
+template <class Format>
+constexpr bool CAN_WIDEN = std::is_same_v<Format, Float32> || std::is_same_v<Format, Bfloat16>;
+#if defined(HAS_INT16_PRODUCT)
+template <>
+constexpr bool CAN_WIDEN<Int16> = true;
+#endif

@@ -187,6 +187,13 @@ INLINE void with_constant(int count, F f) {
     with_constant<MOST - 1>(count, f);
 }
 
+// Calls f(0) to f(COUNT - 1), unrolled four at a time. GCC's own partial unrolling spills a tile's
+// sums, and a whole group unrolled is slower too.
+template <int COUNT, class F>
+INLINE void in_fours(F f) {
+  for (size_t first = 0; first < COUNT; first += 4) UNROLL for (size_t i = 0; i < 4; i++) f(first + i);
+}
+
 // While it lives, this thread takes denormal floats for zero. GELU's tail makes up to half of a
 // layer's inputs denormal, and some x86 processors handle each of those in microcode.
 struct FlushDenormals {

@@ -20,6 +20,6 @@ def open_native(request, tmp_path_factory):
     if request.param in EMULATED:
         path = tmp_path_factory.mktemp("kernels") / "emulated.so"
         assert compile_library(f"-DLANES=16 -DEMULATE -Og {EMULATED[request.param]}", path)
-    return lambda precision="float32", threads=3: NativeKernels(
-        request.param, path, threads, precision
+    return lambda precision="float32", threads=3, for_tower=False: NativeKernels(
+        request.param, path, threads, precision, for_tower
     )

@@ -85,3 +85,32 @@ def test_a_window_matches_torch_and_has_the_same_bits_in_any_chunks(open_native,
             attend(open_native(precision, 1), heads, True, range(1, 301), window), whole
         )
         assert torch.equal(attend(open_native(precision), heads, True, cuts, window), whole)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("heads", HEADS, ids=str)
+def test_a_tower_in_int16_keeps_three_digits(open_native, heads, causal):
+    expected = attend(EagerKernels(1), heads, causal)
+    error = attend(open_native("int16", for_tower=True), heads, causal) - expected
+    assert error.norm() < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("window", [None, AttentionWindow(41)], ids=str)
+def test_a_tower_in_int16_has_the_same_bits_in_any_chunks(open_native, window):
+    kernels = open_native("int16", for_tower=True)
+    whole = attend(kernels, HEADS[0], True, (), window)
+    for cuts in (range(1, 301), [5, 16, 127, 130, 257]):
+        assert torch.equal(attend(kernels, HEADS[0], True, cuts, window), whole)
+
+
+def test_sums_over_many_equal_keys_do_not_overflow(open_native):
+    """Equal weights on values that are all at their peak make the largest sums in int16."""
+    kernels = open_native("int16", for_tower=True)
+    batch = PagedBatch(600, 38)
+    batch.fill([Segment(0, 600, range(38), range(600))])
+    attention = Attention(Heads(1, 1, 64), batch, allocate_kv(kernels, 38, 1, 1, 64)[:, 0])
+    out = torch.zeros(600, 64)
+    program = kernels.program()
+    program.attention(torch.full((600, 3 * 64), -3.0), attention, out)
+    program.run(600)
+    torch.testing.assert_close(out, torch.full_like(out, -3.0), atol=0, rtol=1e-3)

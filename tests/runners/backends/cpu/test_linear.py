@@ -3,14 +3,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support import operations
 from triptych.runners.backends.cpu.build import library_path
 from triptych.runners.backends.cpu.kernels import NativeKernels
 from triptych.runners.backends.cpu.library import FOLDER, usable_variants
 from triptych.runners.backends.cpu.packing import Format
 from triptych.runners.backends.interface import Activation, ModuleSlice, Norm, Projection
 from triptych.runners.backends.torch.eager import EagerKernels
-from triptych.runners.loading.quantized_weight import QuantFormat
+from triptych.runners.loading.quantized_weight import QuantFormat, QuantizedWeight
 
 SHAPES = [(1, 1, 2), (1, 576, 960), (2, 33, 70), (5, 17, 18), (13, 100, 94), (131, 300, 202)]
 
@@ -67,7 +66,7 @@ def test_activations_hold_far_from_zero(open_native, activation):
     torch.testing.assert_close(rough, expected, atol=1e-4, rtol=0.01)
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8", "int4"])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int16", "int8", "int4"])
 def test_a_row_has_the_same_bits_in_any_batch(open_native, precision):
     projection, x, _ = problem(40, 300, 202, Activation.SWIGLU, torch.bfloat16)
     whole = run(open_native(precision), projection, x)
@@ -123,7 +122,27 @@ def test_narrow_precisions_stay_close_to_torch(open_native, activation, precisio
         case = problem(*shape, activation)
         expected = run(EagerKernels(1), *case)
         error = (run(open_native(precision), *case) - expected).norm() / expected.norm()
-        assert 1e-4 < error < tolerance
+        assert 1e-5 < error < tolerance
+
+
+@pytest.mark.parametrize("activation", Activation)
+def test_int16_keeps_four_digits(open_native, activation):
+    for shape in SHAPES:
+        case = problem(*shape, activation)
+        expected = run(EagerKernels(1), *case)
+        assert (run(open_native("int16"), *case) - expected).norm() < 2e-4 * expected.norm()
+
+
+def test_int16_is_finer_than_bfloat16_beside_a_massive_activation(open_native):
+    torch.manual_seed(0)
+    x = torch.randn(50, 1024)
+    weight = torch.randn(50, 1024)
+    x[:, 7] = 1000
+    weight[:, 7] = 0
+    exact = x @ weight.T
+    in_bfloat16 = x.bfloat16().float() @ weight.bfloat16().float().T
+    error = run(open_native("int16"), Projection(weight), x) - exact
+    assert error.norm() < (in_bfloat16 - exact).norm()
 
 
 def unrotated(x):
@@ -133,14 +152,18 @@ def unrotated(x):
     return (x.view(len(x), -1, 64) @ hadamard * signs / 8).flatten(1)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("int8", 0.04), ("int4", 0.1)])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("int16", 5e-4), ("int8", 0.04), ("int4", 0.1)]
+)
 def test_integer_sums_never_overflow(open_native, precision, tolerance):
     """Rows that equal the weights, or their negation, make the largest sums that there can be."""
     torch.manual_seed(0)
     dense = torch.cat([torch.ones(1, 128), torch.randn(50, 128), torch.randn(50, 128).sign()])
     sparse = [dense * (torch.rand_like(dense) < share) for share in (0.03, 0.1, 0.3)]
     runs = torch.ones(128, 128).tril()
-    weight = unrotated(torch.cat([dense, *sparse, runs, -runs]))
+    weight = torch.cat([dense, *sparse, runs, -runs])
+    if precision != "int16":
+        weight = unrotated(weight)
     x, lengths = torch.cat([weight, -weight]), weight.norm(dim=1)
     error = run(open_native(precision), Projection(weight), x) - x @ weight.T
     assert (error.abs() <= tolerance * torch.outer(lengths.repeat(2), lengths)).all()
@@ -165,13 +188,42 @@ def test_int4_is_closer_than_uniform_steps_of_the_same_size(open_native):
     assert error.norm() < 0.9 * (x @ (uniform - weight).T).norm()
 
 
+def packed_weight(quant_format, inputs, grouping):
+    """Has groups of so many inputs, or if that is negative, the same groups in a random order."""
+    groups = torch.arange(inputs) // abs(grouping)
+    if grouping < 0:
+        groups = groups[torch.randperm(inputs)]
+    tables = (70, int(groups.max()) + 1)
+    if quant_format is QuantFormat.FP8:
+        values = (torch.randn(70, inputs) * 100).clamp(-448, 448) * torch.rand(70, inputs) ** 4
+        codes = values.to(torch.float8_e4m3fn).view(torch.uint8)
+        zeros = torch.zeros(tables)
+    else:
+        levels = 16 if quant_format is QuantFormat.INT4 else 256
+        codes = torch.randint(levels, (70, inputs), dtype=torch.uint8)
+        zeros = torch.randint(levels + 1, tables)
+    return QuantizedWeight.of(quant_format, codes, torch.randn(tables) / 100, zeros, groups)
+
+
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("float32", 1e-5), ("int16", 3e-4), ("bfloat16", 0.008)]
+)
 @pytest.mark.parametrize("quant_format", QuantFormat)
-def test_a_row_of_a_packed_checkpoint_has_the_same_bits_in_any_batch(open_native, quant_format):
+def test_a_packed_checkpoint_matches_torch_and_has_the_same_bits_in_any_batch(
+    open_native, quant_format, precision, tolerance
+):
     torch.manual_seed(0)
-    projection, x = Projection(operations.random_weight(70, 83, quant_format)), torch.randn(20, 83)
-    whole = run(open_native(), projection, x)
-    for rows in (1, 4, 5):
-        assert torch.equal(run(open_native(), projection, x[:rows]), whole[:rows])
+    for inputs, grouping in [(83, -17), (200, 32), (640, -128), (680, 128), (300, 300)]:
+        for activation in (Activation.NONE, Activation.SWIGLU):
+            weight = packed_weight(quant_format, inputs, grouping)
+            projection = Projection(weight, activation=activation)
+            x = torch.randn(40, inputs)
+            whole = run(open_native(precision), projection, x)
+            expected = run(EagerKernels(1), projection, x)
+            assert (whole - expected).norm() < tolerance * expected.norm()
+            for rows in (1, 4, 17):
+                part = run(open_native(precision, threads=1), projection, x[:rows])
+                assert torch.equal(part, whole[:rows])
 
 
 @pytest.mark.parametrize("activation", [Activation.NONE, Activation.SWIGLU])
