@@ -47,7 +47,15 @@ class DeltaKernel {
   }
 
  private:
-  static constexpr int BAND = 512;
+  // A head's memory is updated in strips of so many vectors, whose sums hide an addition's latency.
+  static constexpr int BAND = 512, STRIP = 4;
+
+  // What one head has of one row.
+  struct Token {
+    const float *query, *key, *value;
+    float* out;
+    float strength, decay, key_scale, query_scale;
+  };
 
   float* state(int row) const { return op_.states + op_.slots[row] * op_.slot_stride; }
 
@@ -80,24 +88,39 @@ class DeltaKernel {
       const float key_scale = 1 / std::sqrt(dot(key, key, dk) + 1e-6f);
       const float query_scale = 1 / std::sqrt((dot(query, query, dk) + 1e-6f) * dk);
       float* out = op_.out + size_t(row) * values_ + head * dv;
-      for (int v = 0; v < dv; v += LANES) {
-        const int left = dv - v;
-        vfloat recalled{}, result{};
-        for (int k = 0; k < dk; k++)
-          recalled = mul_add(load_first(memory + k * dv + v, left), splat(key[k]), recalled);
-        vfloat change = (load_first(value + v, left) - recalled * (decay * key_scale)) * strength;
-        change *= key_scale;
-        for (int k = 0; k < dk; k++) {
-          vfloat cell = mul_add(change, splat(key[k]), load_first(memory + k * dv + v, left) * decay);
-          store_first(memory + k * dv + v, cell, left);
-          result = mul_add(cell, splat(query[k]), result);
-        }
-        store_first(out + v, result * query_scale, left);
-      }
+      const Token token{query, key, value, out, strength, decay, key_scale, query_scale};
+      int v = 0;
+      for (; v + STRIP * LANES <= dv; v += STRIP * LANES) update<STRIP>(memory, token, v, LANES);
+      for (; v < dv; v += LANES) update<1>(memory, token, v, dv - v);
       normalize(out, out, dv, op_.gain, nullptr, op_.epsilon);
       for (int v = 0; v < dv; v += LANES)
         store_first(out + v, load_first(out + v, dv - v) * silu(load_first(gate + v, dv - v)), dv - v);
     }
+  }
+
+  // Writes a token to V vectors of a memory's columns, each of `lanes` values, and reads its result.
+  template <int V>
+  INLINE void update(float* memory, const Token& token, int column, int lanes) const {
+    const int dk = op_.key_dim, dv = op_.value_dim;
+    const Token own = token;  // A copy, which no store can change.
+    memory += column;
+    vfloat change[V] = {}, result[V] = {};
+    for (int k = 0; k < dk; k++)
+      UNROLL for (int v = 0; v < V; v++)
+        change[v] = mul_add(load_first(memory + k * dv + v * LANES, lanes), splat(own.key[k]), change[v]);
+    UNROLL for (int v = 0; v < V; v++) {
+      const vfloat recalled = change[v] * (own.decay * own.key_scale);
+      change[v] = (load_first(own.value + column + v * LANES, lanes) - recalled) * own.strength * own.key_scale;
+    }
+    for (int k = 0; k < dk; k++, memory += dv) {
+      const vfloat key = splat(own.key[k]), query = splat(own.query[k]);
+      UNROLL for (int v = 0; v < V; v++) {
+        const vfloat cell = mul_add(change[v], key, load_first(memory + v * LANES, lanes) * own.decay);
+        store_first(memory + v * LANES, cell, lanes);
+        result[v] = mul_add(cell, query, result[v]);
+      }
+    }
+    UNROLL for (int v = 0; v < V; v++) store_first(own.out + column + v * LANES, result[v] * own.query_scale, lanes);
   }
 
   const Delta& op_;

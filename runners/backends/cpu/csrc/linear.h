@@ -62,7 +62,8 @@ class LinearKernel {
         tile_bytes_(size_t(groups_) * ROWS * Format::ROW_BYTES),
         panel_bytes_(size_t(groups_) * Format::PANEL_BYTES),
         // Adapters read floats, and a buffer of fewer rows may be too small for a whole tile.
-        fused_(!adapters && rows >= ROWS) {}
+        fused_(!adapters && rows >= ROWS),
+        plain_(!adapters && op.activation == NONE && !packs_results()) {}
 
   void run(Pool& pool) {
     run_pieces(pool, PIECE_PRODUCTS, [&](auto... piece) { multiply_piece(piece...); });
@@ -183,10 +184,30 @@ class LinearKernel {
     const char* rows = packed_ + tile * tile_bytes_;
     for (const char* end = rows + tile_bytes_; rows < end; rows += ROWS * Format::ROW_BYTES)
       Format::template multiply<R, P>(rows, panels, sums);
-    vfloat results[P][R][2];  // A copy, so that `sums` never needs an address.
-    UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < 2 * P; v++)
-      results[v / 2][r][v % 2] = sums[r][v];
-    for (int p = 0; p < P; p++) finish(results[p], R, tile * ROWS, panel + p * apart);
+    UNROLL for (int p = 0; p < P; p++) {
+      if (plain_ && (panel + p * apart + 1) * 2 * LANES <= op_.outputs) {
+        store_plain<R>(tile * ROWS, panel + p * apart, [&](int r, int v) { return sums[r][2 * p + v]; });
+        continue;
+      }
+      vfloat results[R][2];  // A copy, so that `sums` never needs an address.
+      UNROLL for (int r = 0; r < R; r++) results[r][0] = sums[r][2 * p], results[r][1] = sums[r][2 * p + 1];
+      finish(results, R, tile * ROWS, panel + p * apart);
+    }
+  }
+
+  // What `finish` does, straight from the registers, for a whole panel that needs only its bias and `add`.
+  template <int R, class F>
+  INLINE void store_plain(int row, int panel, F sum) const {
+    const size_t column = panel * 2 * LANES, stride = op_.outputs;
+    float* to = op_.out + row * stride + column;
+    const float* add = op_.add ? op_.add + (to - op_.out) : nullptr;
+    vfloat bias[2] = {};
+    if (op_.bias) bias[0] = load(op_.bias + column), bias[1] = load(op_.bias + column + LANES);
+    UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < 2; v++) {
+      vfloat y = sum(r, v) + bias[v];
+      if (add) y += load(add + r * stride + v * LANES);
+      store(to + r * stride + v * LANES, y);
+    }
   }
 
   QuantizedPanel quantized(int panel) const { return {op_.quant, op_.weight, size_t(panel), groups_ * Format::GROUP}; }
@@ -272,7 +293,7 @@ class LinearKernel {
   }
 
   static INLINE vfloat activate(vfloat x, int kind) {
-    return kind == GELU_TANH ? gelu_tanh<ROUGH>(x) : kind == GELU ? gelu(x) : gated<ROUGH>(x, x * 1.702f);
+    return kind == GELU_TANH ? gelu_tanh<ROUGH>(x) : kind == GELU ? gelu<ROUGH>(x) : gated<ROUGH>(x, x * 1.702f);
   }
 
   const char* weights(int panel) const { return op_.weight + panel * panel_bytes_; }
@@ -281,7 +302,7 @@ class LinearKernel {
   const Adapters adapters_;
   const int rows_, groups_, tiles_, panel_outputs_, panels_;
   const size_t tile_bytes_, panel_bytes_;
-  const bool fused_;
+  const bool fused_, plain_;
   char* packed_ = nullptr;  // [tile][group][ROWS][ROW_BYTES]
   int most_rank_ = 0;
   float* lowered_ = nullptr;  // [row][most_rank_]

@@ -156,13 +156,27 @@ INLINE vfloat silu(vfloat x) { return gated(x, x); }
 // cap * tanh(x / cap)
 INLINE vfloat soft_cap(vfloat x, float cap) { return gated(splat(2 * cap), x * (2 / cap)) - cap; }
 
+// GELU within 0.0002, from a polynomial for the normal distribution up to 4 deviations.
+INLINE vfloat rough_gelu(vfloat x) {
+  x = larger(splat(-4.f), x);
+  const vfloat t = smaller(x, splat(4.f)), square = t * t;
+  vfloat p = splat(2.25884253e-8f);
+  UNROLL for (float c : {-1.58883812e-6f, 4.77641017e-5f, -8.1218951e-4f, 8.76370053e-3f, -0.0645544321f, 0.397870279f})
+    p = mul_add(p, square, splat(c));
+  return x * mul_add(p, t, splat(0.5f));
+}
+
+// It is within 0.0005 of GELU itself. Only AVX-512 has a rough sigmoid that is quicker than that one's polynomial.
 template <bool ROUGH = false>
 INLINE vfloat gelu_tanh(vfloat x) {
+  if (ROUGH && LANES < 16) return rough_gelu(x);
   return gated<ROUGH>(x, x * mul_add(x * x, splat(0.0713548163f), splat(1.5957691216f)));
 }
 
 // With formula 7.1.26 of Abramowitz and Stegun for the normal distribution's tail, within 1e-7.
+template <bool ROUGH = false>
 INLINE vfloat gelu(vfloat x) {
+  if (ROUGH) return rough_gelu(x);
   vfloat t = 1.f / mul_add(larger(-x, x), splat(0.231641888f), splat(1.f));
   vfloat p = splat(0.5307027145f);
   UNROLL for (float c : {-0.7265760135f, 0.7107068705f, -0.142248368f, 0.127414796f})
