@@ -1,12 +1,28 @@
-"""Finds the point at which an answer has begun to loop, by the rule of vLLM's option."""
+"""Finds loops in what a model has written."""
+
+import re
 
 import numpy as np
 
 from triptych.protos.v1 import inference_pb2 as api
 
+# Ordinary text reaches Whisper's compression ratio for a loop only with more copies than this.
+VERBATIM_SHARE = 0.2
+
+
+def repeats_verbatim(text: str) -> bool:
+    """Whether much of a short text is copies: of a whole sentence, or of what stands just before.
+
+    Announcements that differ in a name or a number compress as well as a loop does, but are none.
+    """
+    sentences = re.findall(r"[^.?!。？！]+", text)
+    distinct = "".join(dict.fromkeys(sentence.strip() for sentence in sentences))
+    uncopied = re.sub(r"(.{1,200}?)\1+", r"\1", distinct)
+    return len(uncopied) < (1 - VERBATIM_SHARE) * len(text)
+
 
 class RepetitionDetector:
-    """Says when an answer ends in `min_count` copies of one pattern of tokens.
+    """Says when an answer ends in `min_count` copies of one pattern of tokens, as vLLM does.
 
     A token costs a few vector operations over the pattern sizes, however long the answer is.
     """

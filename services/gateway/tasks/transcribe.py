@@ -19,6 +19,7 @@ from triptych.runners.models.whisper.family import Whisper
 from triptych.runners.models.whisper.tokens import TIMESTAMP_SECONDS
 from triptych.services.gateway.media.speech import amplify_if_quiet, is_steady
 from triptych.services.gateway.output.processor import OutputProcessor
+from triptych.services.gateway.output.repetition import repeats_verbatim
 from triptych.services.gateway.output.words import group_words
 from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.pipeline.embeddings import hash_unit
@@ -256,14 +257,16 @@ class Transcriber:
         of_words = [
             t.chosen.logprob for t in choice.logprobs if t.chosen.token_id < self._special.end
         ]
-        repeats = figures.compression_ratio > LOOP_COMPRESSION_RATIO
         is_too_fast = len(of_words) > MAX_TOKENS_PER_SECOND * window.seconds
+        loops = figures.compression_ratio > LOOP_COMPRESSION_RATIO and (
+            is_too_fast or (window.seconds >= MIN_SPLIT_SECONDS and repeats_verbatim(text.decode()))
+        )
         return Reading(
             tokens=choice.token_ids,
             figures=figures,
             has_speech=not _is_invented(of_words, figures.no_speech_probability),
             is_cut=choice.finish_reason == api.FINISH_REASON_LENGTH,
-            loops=repeats and (is_too_fast or window.seconds >= MIN_SPLIT_SECONDS),
+            loops=loops,
         )
 
     async def _read_again(

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support.cluster import question, tokens_of
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.client.requests import generate_request
-from triptych.services.gateway.output.repetition import RepetitionDetector
+from triptych.services.gateway.output.repetition import RepetitionDetector, repeats_verbatim
 
 DETECTION = {"max_pattern_size": 4, "min_pattern_size": 2, "min_count": 3}
 MESSAGES = [{"role": "user", "content": "Go"}]
@@ -91,3 +91,18 @@ def test_a_bad_value_is_refused_by_name(cluster, field, value):
     response = httpx.post(f"{cluster.url}/v1/chat/completions", json=body)
     assert response.status_code == 400
     assert f"repetition_detection.{field}" in response.text
+
+
+@pytest.mark.parametrize(
+    ("text", "is_copied"),
+    [
+        ("We left early. " + "Thank you. " * 6, True),
+        ("and so we went on " * 5, True),
+        ("Yes. It rains. Yes. It snows. Yes. It rains. It snows.", True),
+        ("谢谢大家" * 6, True),
+        (" ".join(f"The train from platform {n} leaves in ten minutes." for n in range(9)), False),
+        ("Good morning, and welcome to the garden.", False),
+    ],
+)
+def test_copies_differ_from_announcements(text, is_copied):
+    assert repeats_verbatim(text) == is_copied
