@@ -14,7 +14,7 @@ from triptych.runners.backends.interface import Kernels
 from triptych.runners.execution.family import ModelFamily
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.media import UnitData
-from triptych.runners.layers.tower import EncoderPass
+from triptych.runners.layers.tower import EncoderPass, ShortProgram
 from triptych.runners.layers.weight_loader import WeightLoader, read_lora_weights
 from triptych.runners.loading.lora import lora_ranks
 
@@ -27,6 +27,7 @@ class EncoderRunner:
 
     depth = 1  # How many threads may be in `encode` at once.
     refusal = ""  # Why it encodes no unit at all, if it does not.
+    replays_short_passes = True
     _pause: Callable[[], None] | None = None
 
     def __init__(self, family: ModelFamily, kernels: Kernels, budget: int | None = None) -> None:
@@ -39,6 +40,9 @@ class EncoderRunner:
         typical_patches = self._spec.patches(self._spec.typical_shape)
         self.typical_batch_units = max(1, self.budget // typical_patches)
         self._buffers: dict[str, Tensor] = {}  # EncoderPass reuses these from batch to batch.
+        self._short_programs: dict[tuple[int, ...], ShortProgram] | None = None
+        if self.replays_short_passes:
+            self._short_programs = {}
         self._load(family)
 
     def _load(self, family: ModelFamily) -> None:
@@ -52,6 +56,7 @@ class EncoderRunner:
         the tower's layers. This runner may encode during such a call."""
         twin = copy.copy(self)
         twin._buffers = {}
+        twin._short_programs = None
         twin._pause = pause
         return twin
 
@@ -83,7 +88,7 @@ class EncoderRunner:
         return self.run_tower(tensors, adapter)
 
     def run_tower(self, units: Sequence[Tensor], adapter: object) -> list[Tensor]:
-        run = EncoderPass(self.kernels, adapter, self._buffers, self._pause)
+        run = EncoderPass(self.kernels, adapter, self._buffers, self._pause, self._short_programs)
         try:
             embeddings = self._tower.encode(units, run)
             # A cache that kept a view of one would keep the memory of its whole batch.

@@ -18,6 +18,8 @@ from triptych.runners.layers.weight_loader import WeightLoader, activation_named
 KEPT_VALUES = 1 << 24  # A buffer with more values is freed after its pass.
 # Causal blocks take this many rows at a time. That keeps a device busy, and bounds their buffers.
 CHUNK_ROWS = 2048
+# For so few rows, such as a search query's, recording a program takes about as long as running it.
+SHORT_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -97,8 +99,17 @@ def varlen_segments(lengths: Sequence[int]) -> list[Segment]:
     return [Segment(0, n, range(*edge), range(n)) for n, edge in zip(lengths, edges, strict=True)]
 
 
+@dataclass(frozen=True)
+class ShortProgram:
+    """Some blocks, recorded once on buffers of their own for up to SHORT_ROWS rows."""
+
+    program: backend.Program
+    hidden: Tensor
+    batch: PagedBatch
+
+
 class EncoderPass:
-    """Runs a tower's operations eagerly. Shapes change with the units, so nothing is replayed."""
+    """Runs a tower's operations eagerly, since shapes change with the units."""
 
     def __init__(
         self,
@@ -106,9 +117,12 @@ class EncoderPass:
         adapter: object,
         kept: dict[str, Tensor],
         pause: Callable[[], None] | None = None,
+        short_programs: dict[tuple[int, ...], ShortProgram] | None = None,
     ) -> None:
         """`kept` holds buffers from one pass to the next. `pause` is called after each half of a
-        block, and may let another pass use the kernels meanwhile."""
+        block, and may let another pass use the kernels meanwhile. With `short_programs`, a pass of
+        few rows replays a program that is kept there."""
+        self._short_programs = short_programs
         self._pause = pause
         self.kernels = kernels
         self._adapter = adapter
@@ -141,9 +155,29 @@ class EncoderPass:
         """Runs the blocks on `hidden` in place. All of them reuse the same KV pages."""
         if not blocks:
             return hidden
+        rows = len(hidden)
+        entries = sum(len(segment.table) for segment in segments)
+        is_short = max(rows, entries) <= SHORT_ROWS and rotation is None and not windows
+        if is_short and (short := self._short_program(blocks, hidden.shape[1])):
+            short.hidden[:rows] = hidden
+            short.program.run(short.batch.fill(segments), self._lora_spans(rows))
+            return hidden.copy_(short.hidden[:rows])
         pages = self._pages(blocks[0].heads, [*segments, *windows])
-        batches = [_batch(len(hidden), own) for own in (segments, windows)]
+        batches = [_batch(rows, own) for own in (segments, windows)]
         return self.blocks_with(hidden, blocks, _paged(batches, pages, rotation))
+
+    def _short_program(self, blocks: Sequence[EncoderBlock], width: int) -> ShortProgram | None:
+        if self._short_programs is None:
+            return None
+        key = tuple(id(block.qkv) for block in blocks)  # The program keeps these alive.
+        if key not in self._short_programs:
+            own = EncoderPass(self.kernels, None, {})
+            hidden = self.kernels.buffer(SHORT_ROWS, width)
+            batch = PagedBatch(SHORT_ROWS, SHORT_ROWS)
+            pages = own._pages(blocks[0].heads, varlen_segments([1] * SHORT_ROWS))
+            program = own._record(hidden, blocks, _paged([batch, batch], pages, None))
+            self._short_programs[key] = ShortProgram(program, hidden, batch)
+        return self._short_programs[key]
 
     def causal_blocks(
         self,
@@ -171,6 +205,12 @@ class EncoderPass:
         self, hidden: Tensor, blocks: Sequence[EncoderBlock], attention: RecordAttention
     ) -> Tensor:
         """Runs the blocks on `hidden` in place, with the caller's own attention."""
+        self._record(hidden, blocks, attention).run(len(hidden), self._lora_spans(len(hidden)))
+        return hidden
+
+    def _record(
+        self, hidden: Tensor, blocks: Sequence[EncoderBlock], attention: RecordAttention
+    ) -> backend.Program:
         rows = len(hidden)
         heads = blocks[0].heads
         pause = self._pause
@@ -198,8 +238,7 @@ class EncoderPass:
             add_residual(attended, block.out, block, 0)
             program.linear(hidden, block.up, inner)
             add_residual(inner, block.down, block, 1)
-        program.run(rows, self._lora_spans(rows))
-        return hidden
+        return program
 
     def _pages(self, heads: Heads, segments: Sequence[Segment]) -> Tensor:
         count = max(segment.table[-1] + 1 for segment in segments)

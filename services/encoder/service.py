@@ -39,6 +39,8 @@ from triptych.services.runtime.shared_cores import SharedCores
 
 log = logging.getLogger(__name__)
 
+SMALL_ENTRY_BYTES = 64 << 10  # So many are copied in less time than a thread takes to wake.
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -237,7 +239,8 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
             )
             if request.direct:
                 encode = partial(codec.encode, request.mm_hash, encoded.embedding)
-                reply.entry = await asyncio.to_thread(encode)
+                is_small = encoded.embedding.nbytes <= SMALL_ENTRY_BYTES
+                reply.entry = encode() if is_small else await asyncio.to_thread(encode)
                 await context.write(reply)
             else:
                 stored = self.outbox.add(request.mm_hash, encoded.embedding)

@@ -53,6 +53,7 @@ class GpuEncoderRunner(EncoderRunner):
 
     kernels: GpuKernels
     depth = 2
+    replays_short_passes = False
 
     def __init__(
         self, family: ModelFamily, kernels: GpuKernels, budget: int = MAX_BATCH_PATCHES

@@ -16,6 +16,8 @@ from triptych.services.gateway.request.errors import invalid
 MAX_TEXTS = 2048
 # A unit of this many tokens fills an encoder's threads, and is small enough to spread the work.
 GROUP_TOKENS = 512
+# A request of this size with its answer, such as a search query, does not wait for a thread.
+SMALL_REQUEST_BYTES = 9 << 10
 
 
 def check_count(field: str, count: int) -> None:
@@ -42,12 +44,13 @@ async def encode_texts(
 ) -> NDArray[np.float32]:
     """Returns a row for each text, and counts their tokens in the request's usage.
 
-    `texts` is read on a thread, so it may tokenize as it goes.
+    `texts` may tokenize as it goes: unless the request is small, it is read on a thread.
     """
     hashed = (
         embeddings.hash_unit(unit, unit.shape[0], ctx.mm_hasher) for unit in group_into_units(texts)
     )
-    files = await pipeline.threads.collect(hashed, ctx)
+    is_small = 0 < ctx.ticket.bytes <= SMALL_REQUEST_BYTES
+    files = list(hashed) if is_small else await pipeline.threads.collect(hashed, ctx)
     hashes = [mm_hash for [mm_hash], _ in files]
     provider = embeddings.EmbeddingProvider(pipeline.coordinator, files, ctx)
     entries = await provider.encode_directly(hashes)
