@@ -1,6 +1,6 @@
 # For Inferentia and Trainium nodes. From the checkout's root:
 #   docker build -f deploy/docker/neuron.Dockerfile --build-arg BASE=IMAGE -t triptych:0.2.0-neuron .
-# BASE is AWS's pytorch-inference-neuronx image for SDK 2.29; see docs/neuron.md.
+# BASE is AWS's pytorch-inference-neuronx image for SDK 2.29; see docs/reference/neuron.md.
 # Every node of a Ray cluster needs one Python version, so build the other images with its PYTHON.
 ARG BASE
 

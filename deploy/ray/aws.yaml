@@ -42,7 +42,7 @@ available_node_types:
       ImageId: resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       BlockDeviceMappings: *disk
   # For Neuron, choose a region that has Trn2, uncomment this type, and fill in the image of Neuron
-  # SDK 2.29 (docs/neuron.md). AWS's parameters name only the latest SDK, so look the id up:
+  # SDK 2.29 (docs/reference/neuron.md). AWS's parameters name only the latest SDK, so look the id up:
   #   aws ec2 describe-images --region REGION --owners amazon --query 'Images[].ImageId' \
   #     --filters 'Name=name,Values=Deep Learning AMI Neuron (Ubuntu 24.04) 20260410'
   # neuron:

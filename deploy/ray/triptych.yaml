@@ -1,4 +1,4 @@
-# The cluster that `ray up` deploys. docs/config.md lists every key.
+# The cluster that `ray up` deploys. docs/reference/config.md lists every setting.
 version: 1
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 host: 0.0.0.0

@@ -22,7 +22,7 @@ MIB = 2**20
 # The host memory of a process without weights or caches, with Ray's own share.
 CPU_PROCESS_BYTES = GIB
 ACCELERATOR_PROCESS_BYTES = 3 * GIB  # An assumption, for CUDA's, Neuron's or vLLM's libraries.
-# From docs/reliability.md: a gateway's memory for each byte of `buffered_mb`, and a decoder's for
+# As the manual advises: a gateway's memory for each byte of `buffered_mb`, and a decoder's for
 # each pixel.
 BUFFER_COPIES = 3
 PIXEL_BYTES = 12

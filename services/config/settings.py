@@ -1,6 +1,6 @@
 """The keys of a cluster and of its models, each with its declaration. topology.py has a pool's.
 
-docs/config.md explains each key.
+docs/reference/config.md explains each.
 """
 
 import math
@@ -70,7 +70,7 @@ AutoOrOff = Annotated[
 
 
 class Limits(Section):
-    """The most that one gateway accepts. docs/reliability.md explains each.
+    """The most that one gateway accepts. docs/reference/reliability.md explains each.
 
     A gateway applies the cluster's limits before it knows a request's model.
     """

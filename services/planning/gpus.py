@@ -7,7 +7,7 @@ from triptych.runners.interface.errors import SetupError
 
 @dataclass(frozen=True)
 class GpuSheet:
-    """One GPU's published figures. docs/planning.md names each data sheet."""
+    """One GPU's published figures. docs/reference/planning.md names each data sheet."""
 
     name: str
     memory_gb: int  # Read as decimal, which is never more than the driver shows.

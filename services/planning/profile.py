@@ -26,7 +26,8 @@ class Measured(BaseModel):
 
 
 class LmProfile(Measured):
-    # Each is a StepSample.
+    # Each is [size, seconds, count]. A size is the step's rows, its sampled rows, and the KV
+    # positions that its decodes and its prefill read.
     steps: Annotated[
         list[tuple[tuple[Size, Size, Size, Size], StepSeconds, Count]], Field(min_length=1)
     ]
@@ -57,6 +58,8 @@ class LmProfile(Measured):
 
 
 class EncoderProfile(Measured):
+    # A size is the step's units, its embedding rows, and the sum of each unit's rows squared. Its
+    # time includes decoding files: added on a CPU, and only if longer beside an accelerator.
     steps: Annotated[
         list[tuple[tuple[Amount, Amount, Size], StepSeconds, Count]], Field(min_length=1)
     ]
@@ -81,7 +84,7 @@ class SampleFile(Measured):
 
 
 class Profile(Measured):
-    """The measured steps of each role. docs/planning.md describes the file."""
+    """The measured steps of each role. A profile's file is this, as JSON."""
 
     version: Literal[1]
     name: Annotated[str, Field(pattern=NODE_NAME)]

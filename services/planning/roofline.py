@@ -21,7 +21,7 @@ from triptych.services.planning.costs import ROW_KNOTS
 from triptych.services.planning.gpus import GpuSheet
 from triptych.services.planning.profile import EncoderProfile, SampleFile
 
-# All of these are assumptions, which no GPU has checked. docs/planning.md lists them.
+# All of these are assumptions, which no GPU has checked. docs/reference/planning.md lists them.
 BANDWIDTH_SHARE = 0.75  # Of the data sheet's rates.
 ARITHMETIC_SHARE = 0.5
 LM_STEP_SECONDS = 0.001  # Launches and sampling.

@@ -7,6 +7,7 @@ test_coding_agents.py starts this in Triptych's environment, in a network namesp
 import asyncio
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from pathlib import Path
 from conftest import served
 
 from support import scripted_model
+from support.guides import HTTP_ADDRESS, blocks
 from support.scripted_model import call
 
 PACKAGES = Path(__file__).parents[2] / ".venv-clients/npm/node_modules"
@@ -29,37 +31,35 @@ ANSWERS = {
         LAST_ANSWER,
     ],
 }
-CODEX_CONFIG = """
-model = "{model}"
-model_provider = "triptych"
+UNATTENDED_CODEX = """
 approval_policy = "never"
 check_for_update_on_startup = false
 analytics.enabled = false
 feedback.enabled = false
 otel.metrics_exporter = "none"
-
-[model_providers.triptych]
-name = "Triptych"
-base_url = "{url}/v1"
 """
+
+
+def from_the_guide(word, url, model):
+    """Returns the guide's block that has a word, for this server."""
+    [code] = [block.code for block in blocks("docs/guides/coding-agent.md") if word in block.code]
+    return code.replace("coder", model).replace(f"http://{HTTP_ADDRESS}", url)
 
 
 def codex(url, model):
     """Returns the command, and the variables that it needs."""
     folder = Path.home() / ".codex"
     folder.mkdir()
-    (folder / "config.toml").write_text(CODEX_CONFIG.format(url=url, model=model))
+    config = UNATTENDED_CODEX + from_the_guide("model_provider", url, model)
+    (folder / "config.toml").write_text(config)
     program = PACKAGES / "@openai/codex/bin/codex.js"
     return ["node", program, "exec", "--skip-git-repo-check", TASK], {}
 
 
 def claude(url, model):
     program = PACKAGES / "@anthropic-ai/claude-code/cli-wrapper.cjs"
-    variables = {
-        "ANTHROPIC_BASE_URL": url,
-        "ANTHROPIC_API_KEY": "unused",
-        "ANTHROPIC_MODEL": model,
-        "ANTHROPIC_DEFAULT_HAIKU_MODEL": model,
+    exported = re.findall(r"(\w+)=(\S+)", from_the_guide("ANTHROPIC_BASE_URL", url, model))
+    variables = dict(exported) | {
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         "DISABLE_AUTOUPDATER": "1",
         "DISABLE_ERROR_REPORTING": "1",

@@ -8,10 +8,12 @@ import os
 from pathlib import Path
 
 import pytest
+import yaml
 
 from support.chart import EVERYTHING, groups, helm, render, run, user_config
 from support.cluster import eventually
-from support.processes import background, free_ports, program
+from support.guides import run_guide
+from support.processes import ROOT, SMOLVLM, background, free_ports, program
 
 
 @pytest.fixture(scope="module")
@@ -196,3 +198,32 @@ def test_a_drain_evicts_a_head_only_if_it_is_fault_tolerant(kubectl):
                 evict("active")
         helm("upgrade", "demo", values={"head": {"faultTolerance": {"address": "valkey:6379"}}})
         evict("active")
+
+
+# No pod runs, so a local cluster answers in place of the forwarded ports.
+GUIDE_STAND_INS = """
+REGISTRY=registry.example
+docker() { [ $1 = push ] || test -f $3; }
+helm() { [ $1 = test ] || command helm "$@"; }
+kubectl() { if [ $1 = port-forward ]; then command kubectl get $2; else command kubectl "$@"; fi; }
+"""
+
+
+def test_the_guide(kubectl, cluster, vision_model, tmp_path):
+    models = {SMOLVLM: vision_model}
+    printed = run_guide("docs/guides/kubernetes.md", tmp_path, models, GUIDE_STAND_INS, cluster)
+    assert "These are estimates" in printed
+    assert "8000/TCP" in printed
+    service = json.loads(kubectl("get", "rayservice/demo-triptych", "-o", "json"))
+    assert user_config(service)["pools"]["lm"]["replicas"] == 2
+    guide = (ROOT / "docs/guides/kubernetes.md").read_text()
+    assert f"docker push {image_of(service, 'lm')}" in guide.replace(
+        "$REGISTRY", "registry.example"
+    )
+    on_gpus = render(yaml.safe_load((tmp_path / "gpu.yaml").read_text()))["RayService"]
+    for pool in ("encoder", "lm"):
+        assert f"`{image_of(on_gpus, pool).partition(':')[2]}`" in guide
+
+
+def image_of(service, pool):
+    return groups(service)[pool]["template"]["spec"]["containers"][0]["image"]

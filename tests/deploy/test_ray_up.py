@@ -168,7 +168,7 @@ def test_ray_up_installs_upgrades_and_rolls_back_three_hosts(
 
 
 def keep_the_heads_state_in_valkey(cluster, address, password):
-    """Makes the edits that docs/clusters.md gives."""
+    """Makes the edits that docs/reference/clusters.md gives."""
     for key, start, edited in (
         (
             "head_start_ray_commands",

@@ -3,10 +3,8 @@
 import contextlib
 import json
 import os
-import re
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -17,9 +15,8 @@ import pytest
 
 from support.adapters import write_adapter
 from support.cluster import chat, eventually, question, tokens_of
+from support.guides import blocks, run_guide
 from support.processes import (
-    COMMAND,
-    ROOT,
     SMOLVLM,
     background,
     free_ports,
@@ -73,36 +70,28 @@ def test_each_service_is_its_own_process(on_ray, reference):
 
 
 @pytest.mark.parametrize("tool", ["grpcurl", "openai"])
-def test_the_readmes_examples(on_ray, tool):
-    blocks = re.findall(r"```(sh|python)\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
-    [(language, code)] = [block for block in blocks if tool in block[1]]
+def test_the_readmes_examples(on_ray, tool, tmp_path):
     if tool == "grpcurl" and not shutil.which(tool):
         pytest.skip("grpcurl is not installed")
-    code = code.replace("127.0.0.1:50051", on_ray.address).replace(
-        "http://127.0.0.1:8000", on_ray.url
-    )
     before = on_ray.metric('requests_total{outcome="ok"}')
-    shell = "sh" if language == "sh" else sys.executable
-    printed = subprocess.run([shell, "-c", code], cwd=ROOT, capture_output=True, check=True).stdout
+    printed = run_guide("README.md", tmp_path, cluster=on_ray, only=tool)
     assert printed.strip()
-    assert tool != "grpcurl" or b"FINISH_REASON_" in printed
+    assert tool != "grpcurl" or "FINISH_REASON_" in printed
     eventually(lambda: on_ray.metric('requests_total{outcome="ok"}') == before + 1)
 
 
 def test_the_manuals_examples(on_ray, reference, tmp_path):
     write_adapter(reference, tmp_path / "adapter", ["v_proj"])
     picture(9).save(tmp_path / "photo.jpg")
-    for language, code in re.findall(
-        r"```(sh|python)\n(.*?)```", (ROOT / "docs/chat.md").read_text(), re.S
-    ):
-        code = code.replace("127.0.0.1:50051", on_ray.address).replace(
-            "http://127.0.0.1:8000", on_ray.url
-        )
-        if language == "sh":
-            code = f'set -e; triptych() {{ {COMMAND} "$@" --address {on_ray.address}; }}\n{code}'
-        shell = "sh" if language == "sh" else sys.executable
-        ran = subprocess.run([shell, "-c", code], cwd=tmp_path, capture_output=True, text=True)
-        assert ran.returncode == 0 and ran.stdout.strip(), ran.stderr
+    [row] = [block.code for block in blocks("docs/reference/batch.md") if block.language == "json"]
+    (tmp_path / "requests.jsonl").write_text(row)
+
+    def printed_by(page):
+        return run_guide(f"docs/reference/{page}.md", tmp_path, cluster=on_ray)
+
+    assert "mood=" in printed_by("chat")
+    assert printed_by("client").strip()
+    assert json.loads(printed_by("batch"))["response"]["status_code"] == 200
 
 
 def test_other_users_cannot_read_the_local_rays_logs(on_ray):

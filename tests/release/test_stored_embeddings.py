@@ -23,7 +23,7 @@ def hashes(kind):
 
 
 def read_entry(path):
-    """By the description of format version 1 in docs/serving.md."""
+    """By the description of format version 1 in connectors/codec.py."""
     entry = path.read_bytes()
     magic, length = struct.unpack_from("<4sI", entry)
     header, payload = msgpack.unpackb(entry[8 : 8 + length]), entry[8 + length :]

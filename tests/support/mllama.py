@@ -1,4 +1,4 @@
-"""Makes transformers' Mllama compute what Meta's own code does. See docs/mllama.md."""
+"""Makes transformers' Mllama compute what Meta's own code does; see the family's README.md."""
 
 
 def as_meta_trained(model):

@@ -50,7 +50,7 @@ pools:
 # any other change to the list makes KubeRay swap the Ray cluster.
 #   - key: embedder
 #     model: sentence-transformers/all-MiniLM-L6-v2
-#     config: {limits: {requests: 64}}    Its own keys; see docs/config.md.
+#     config: {limits: {requests: 64}}    Its own settings; see docs/reference/config.md.
 #     pools: {encoder: {replicas: 1}}     As above, without gateways and stores.
 models: []
 
@@ -82,7 +82,7 @@ secrets:
   # mount it and follow its changes. Naming it, or another, makes KubeRay swap the Ray cluster.
   tenantKeys: ""
 
-# Teams that share the cluster; see docs/tenants.md. A change here replaces only the gateways.
+# Teams that share the cluster (docs/reference/tenants.md). A change replaces only the gateways.
 #   search:
 #     weight: 2
 #     models: [embedder]
@@ -95,7 +95,8 @@ tls:
   existingSecret: ""
   serverName: ""  # A DNS name in the certificate. With it, Prometheus verifies the gateways.
 # A Secret with ca.crt, tls.crt and tls.key, which every pod mounts. With it, Triptych's services
-# speak mutual TLS to each other. The certificate needs the DNS name triptych; see docs/config.md.
+# speak mutual TLS to each other. The certificate needs the DNS name triptych; see
+# docs/reference/security.md.
 clusterTls:
   existingSecret: ""
 
@@ -148,7 +149,7 @@ serviceMonitor:
   enabled: false  # Needs the Prometheus operator.
   interval: 15s
   usage: false  # Also scrape each tenant's usage, with the admin key. Under TLS, set tls.serverName.
-  alerts: false  # Also make a PrometheusRule; see docs/clusters.md.
+  alerts: false  # Also make a PrometheusRule, with the alerts in templates/prometheusrule.yaml.
   labels: {}  # For both objects.
 
 disruptionBudget:

@@ -1,7 +1,7 @@
 """Triptych: a disaggregated serving cluster for multimodal models.
 
-docs/api.md lists the supported surface, which includes the names here. Every module that it does
-not list is internal, and may change in any release.
+docs/reference/api.md lists the supported surface, which includes the names here. Every module that
+it does not list is internal, and may change in any release.
 """
 
 import importlib

@@ -2,7 +2,6 @@ import contextlib
 import json
 import os
 import re
-import shlex
 import signal
 import sqlite3
 from pathlib import Path
@@ -13,7 +12,7 @@ from typer.testing import CliRunner
 from support import tiny
 from support.cluster import chat, eventually, local_cluster, paused
 from support.documents import ENCRYPTION, pdf, text_at, tiff
-from support.processes import ROOT, WHISPER, background, free_ports, triptych
+from support.processes import WHISPER, background
 from support.recordings import clip, recording, spoken
 from triptych.services.bulk.folder_job import Tally
 from triptych.services.bulk.journal import Journal
@@ -208,20 +207,3 @@ def test_a_speech_model_transcribes(run, tmp_path):
         assert run(cluster, "--format", "json").exit_code == 0
     [page] = pages(tmp_path / "out/a.wav.json")
     assert "today" in page["text"] and page["segments"][0]["end"] > 0
-
-
-@pytest.mark.slow
-def test_the_guide_goes_from_a_folder_to_markdown_in_two_commands(tmp_path):
-    guide = (ROOT / "docs/documents.md").read_text()
-    install, command = re.search(r"```sh\n(.*?)```", guide, re.DOTALL)[1].splitlines()
-    extra = re.fullmatch(r"pip install .*\[(\w+)\].*", install)[1]
-    assert f'\n{extra} = ["docling-core' in (ROOT / "pyproject.toml").read_text()
-    _, *arguments = shlex.split(command)
-    sentence = "The harbour handled more ships this year than in any year before."
-    page = text_at(72, 700, 22, "Annual report", bold=True) + text_at(72, 660, 12, sentence)
-    write(tmp_path / arguments[1], {"report.pdf": pdf(page, size=(612, 792))})
-    unused = f"127.0.0.1:{free_ports(1)[0]}"
-    result = triptych(*arguments, "--address", unused, cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
-    markdown = (tmp_path / arguments[2] / "report.pdf.md").read_text()
-    assert f"# Annual report\n\n{sentence}" in markdown

@@ -144,6 +144,6 @@ def test_the_manual_has_every_key():
             for name in each.get("properties", ())
         ]
 
-    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("config", "reliability"))
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
     keys = names(Settings.model_json_schema()) + names(Pool.model_json_schema())
     assert [key for key in keys if f"`{key}`" not in manual] == []

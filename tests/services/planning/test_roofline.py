@@ -102,6 +102,6 @@ def test_the_cost_model_that_is_fitted_to_the_steps_follows_them(llama, name, de
 
 
 def test_the_docs_have_the_table():
-    text = (ROOT / "docs/planning.md").read_text()
+    text = (ROOT / "docs/reference/planning.md").read_text()
     rows = re.findall(r"(?m)^\| `(\S+)` \|[^|]+\| (\d+) \| (\d+) \| (\d+) \| (\d+) \|$", text)
     assert rows == [tuple(map(str, astuple(sheet))) for sheet in GPUS.values()]

@@ -26,6 +26,6 @@ def test_an_encoder_and_an_lm_in_one_replica_add_their_busy_times():
 
 
 def test_every_gauge_is_documented():
-    manual = (ROOT / "docs/observability.md").read_text()
+    manual = (ROOT / "docs/reference/observability.md").read_text()
     gauges = gauges_of(GatewayLoad(), EncoderLoad(), LmLoad(), StoreLoad())
     assert [name for name in gauges if f"`{name}`" not in manual] == []

@@ -1,7 +1,14 @@
 """Our calls through NxD Inference's own source, under the transformers that it needs.
 
 TRIPTYCH_NXD_PATH lists the source's `src` folder and a folder with transformers 4.57, as PYTHONPATH
-would. docs/neuron.md has the commands.
+would. It runs on a CPU with tiny models, and torch's own tracer stands in for torch-neuronx:
+
+    git clone https://github.com/aws-neuron/neuronx-distributed-inference nxd
+    git -C nxd checkout 4bcdc54
+    pip install --no-deps --target old transformers==4.57.* 'huggingface-hub<1' tokenizers==0.22.*
+    TRIPTYCH_NXD_PATH=$PWD/nxd/src:$PWD/old pytest THIS_FILE
+
+With TRIPTYCH_PUBLISHED, it also checks that transformers 4.57 and 5 read publishers' configs alike.
 """
 
 import json

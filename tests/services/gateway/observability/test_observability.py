@@ -30,7 +30,7 @@ def test_the_dashboard_and_the_manual_name_only_real_metrics(cluster):
     dashboard = (ROOT / "deploy/grafana/triptych.json").read_text()
     assert len(json.loads(dashboard)["panels"]) > 10
     assert set(re.findall(r"triptych_\w+", dashboard)) <= served
-    manual = (ROOT / "docs/observability.md").read_text()
+    manual = (ROOT / "docs/reference/observability.md").read_text()
     names = {name.removesuffix("_bucket") for name in served}
     assert set(re.findall(r"`(triptych_\w+)[`{]", manual)) - {"triptych_replica_NAME"} <= names
     gauges = {gauge for replica in cluster.status().replicas for gauge in replica.gauges}
