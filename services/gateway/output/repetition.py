@@ -6,8 +6,9 @@ import numpy as np
 
 from triptych.protos.v1 import inference_pb2 as api
 
-# Ordinary text reaches Whisper's compression ratio for a loop only with more copies than this.
-VERBATIM_SHARE = 0.2
+# Ordinary text compresses by about 1.5, and reaches Whisper's 2.4 only with more copies than this.
+VERBATIM_SHARE = 0.3
+SENTENCE_END = re.compile("[.?!\u3002\uff1f\uff01]")  # The last three are those of CJK scripts.
 
 
 def repeats_verbatim(text: str) -> bool:
@@ -15,10 +16,9 @@ def repeats_verbatim(text: str) -> bool:
 
     Announcements that differ in a name or a number compress as well as a loop does, but are none.
     """
-    sentences = re.findall(r"[^.?!。？！]+", text)
-    distinct = "".join(dict.fromkeys(sentence.strip() for sentence in sentences))
-    uncopied = re.sub(r"(.{1,200}?)\1+", r"\1", distinct)
-    return len(uncopied) < (1 - VERBATIM_SHARE) * len(text)
+    sentences = [sentence.strip() for sentence in SENTENCE_END.split(text)]
+    uncopied = re.sub(r"(.{1,200}?)\1+", r"\1", "".join(dict.fromkeys(sentences)))
+    return len(uncopied) < (1 - VERBATIM_SHARE) * sum(map(len, sentences))
 
 
 class RepetitionDetector:
