@@ -1,1 +1,4 @@
-"""The Python client, whose names users import from `triptych`. It may import runtime and config."""
+"""The Python client, whose names users import from `triptych`.
+
+It also installs alone, so it may import only what deploy/pkg/client lists.
+"""

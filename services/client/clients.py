@@ -1,4 +1,4 @@
-"""The blocking and the asyncio client. Neither imports torch or Ray."""
+"""The blocking and the asyncio client."""
 
 import asyncio
 import time
@@ -7,8 +7,6 @@ from types import ModuleType
 from typing import Any, Self, Unpack, cast
 
 import grpc
-import numpy as np
-from numpy.typing import NDArray
 
 from triptych.connectors.channels import ChannelConfig
 from triptych.protos.v1 import inference_pb2 as api
@@ -16,6 +14,7 @@ from triptych.protos.v1.inference_pb2_grpc import InferenceStub
 from triptych.services.client import requests
 from triptych.services.client.failover import Attempts, Gateways
 from triptych.services.client.handles import read_handles
+from triptych.services.client.optional import Array, float_array
 from triptych.services.client.options import (
     EmbedOptions,
     EncodeOptions,
@@ -24,10 +23,9 @@ from triptych.services.client.options import (
     SpeechOptions,
 )
 from triptych.services.client.requests import Content, FileSource, Handle, Prompt, generate_request
-from triptych.services.config.settings import GRPC_PORT, LOOPBACK
 from triptych.services.runtime.keys import API_KEY, bearer_metadata, client_key
 
-LOCAL_GATEWAY = f"{LOOPBACK}:{GRPC_PORT}"
+LOCAL_GATEWAY = "127.0.0.1:50051"  # The config's default, whose module would bring Pydantic.
 TLS_SCHEME = "grpcs://"
 SILENCE_SECONDS = 10.0
 RESUME_SECONDS = 60.0
@@ -46,8 +44,8 @@ def open_channel(
     return module.secure_channel(address.removeprefix(TLS_SCHEME), credentials, options)
 
 
-def _rows(response: api.EmbedResponse) -> NDArray[np.float32]:
-    return np.array([embedding.values for embedding in response.embeddings], np.float32)
+def _rows(response: api.EmbedResponse) -> Array:
+    return float_array([embedding.values for embedding in response.embeddings])
 
 
 class _Connection:
@@ -136,7 +134,7 @@ class Client(_Connection):
         truncate: bool = False,
         timeout: float | None = None,
         **options: Unpack[EmbedOptions],
-    ) -> NDArray[np.float32]:
+    ) -> Array:
         """Returns a matrix with one embedding row for each text."""
         return _rows(self._call("Embed", requests.embed_request(texts, truncate, options), timeout))
 
@@ -227,7 +225,7 @@ class AsyncClient(_Connection):
         truncate: bool = False,
         timeout: float | None = None,
         **options: Unpack[EmbedOptions],
-    ) -> NDArray[np.float32]:
+    ) -> Array:
         """Returns a matrix with one embedding row for each text."""
         request = requests.embed_request(texts, truncate, options)
         return _rows(await self._call("Embed", request, timeout))

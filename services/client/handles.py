@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from triptych.protos.v1 import inference_pb2 as api
+from triptych.services.client.optional import unpack_array
 from triptych.services.client.requests import Handle
 
 
 def read_handles(request: api.EncodeRequest, response: api.EncodeResponse) -> list[Handle]:
     handles = []
     for file, encoded in zip(request.content, response.media, strict=True):
-        embeddings = [np.frombuffer(t.data, "<f4").reshape(t.shape) for t in encoded.embeddings]
+        embeddings = [unpack_array(tensor.data, tensor.shape) for tensor in encoded.embeddings]
         handles.append(Handle(encoded.handle, encoded.info, embeddings, file))
     return handles
 

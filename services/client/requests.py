@@ -8,11 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-from numpy.typing import NDArray
-from PIL import Image
-
 from triptych.protos.v1 import inference_pb2 as api
+from triptych.services.client.optional import Array, PilImage
 from triptych.services.client.options import (
     EmbedOptions,
     EncodeOptions,
@@ -28,12 +25,12 @@ class Handle:
 
     url: str
     info: api.MediaInfo
-    embeddings: Sequence[NDArray[np.float32]]
+    embeddings: Sequence[Array]
     file: api.Part
 
 
 FileSource = os.PathLike[str] | bytes | str
-Picture = os.PathLike[str] | bytes | Image.Image
+Picture = os.PathLike[str] | bytes | PilImage
 Content = str | Picture | api.Part | Handle
 Prompt = Content | Sequence[Content] | Sequence[api.Message] | api.GenerateRequest
 
@@ -45,10 +42,12 @@ _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 def image(source: Picture | str, detail: Literal["auto", "low", "high"] = "auto") -> api.Part:
     """A picture or a PDF, from a path, a file's bytes, a PIL image, a URL or a handle's URL."""
     level = {"auto": api.DETAIL_HIGH, "low": api.DETAIL_LOW, "high": api.DETAIL_HIGH}[detail]
-    if isinstance(source, Image.Image):
+    if isinstance(source, PilImage):
+        from PIL.Image import Exif
+
         file = io.BytesIO()  # The picture is sent losslessly, with its EXIF orientation.
         kind = "PNG" if source.mode in _PNG_MODES else "TIFF"
-        orientation = Image.Exif()
+        orientation = Exif()
         orientation[0x0112] = source.getexif().get(0x0112, 1)
         source.save(file, kind, exif=orientation, compress_level=1)
         source = file.getvalue()

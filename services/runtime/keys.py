@@ -3,9 +3,12 @@
 import ipaddress
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from triptych.runners.interface.errors import SetupError
-from triptych.services.config.settings import ClusterSettings
+
+if TYPE_CHECKING:  # The client imports this file, and installs without the config.
+    from triptych.services.config.settings import ClusterSettings
 
 API_KEY = "TRIPTYCH_API_KEY"
 ADMIN_KEY = "TRIPTYCH_ADMIN_KEY"
@@ -22,11 +25,11 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def may_have_no_key(settings: ClusterSettings) -> bool:
+def may_have_no_key(settings: "ClusterSettings") -> bool:
     return is_loopback(settings.host) or settings.allow_no_key
 
 
-def require_key(settings: ClusterSettings, variable: str = API_KEY) -> None:
+def require_key(settings: "ClusterSettings", variable: str = API_KEY) -> None:
     has_tenants = variable == API_KEY and bool(settings.tenants)
     has_keys = has_tenants or listed_keys(variable)
     if not (has_keys or may_have_no_key(settings)):

@@ -10,9 +10,9 @@ PLACES = ("*.md", "Makefile", "*.toml", ".ci/*")
 FOLDERS = ("connectors", "deploy", "docs", "protos", "runners", "services")
 # The name with extras, or as an installer's argument. `NAME @ URL` asks no index.
 BY_NAME = re.compile(
-    r"""(?<![\w./-])triptych\[[\w, -]+\](?!\ ?@)
+    r"""(?<![\w./-])triptych(-client)?\[[\w, -]+\](?!\ ?@)
     | \b(pip[3x]?\ install|uv\ (add|tool\ install)|poetry\ add)\ ([^\n`&;|\#]*\ )?
-      ['"]?triptych(?![\w/-]|\.\w|(\[.*\])?\ ?@)""",
+      ['"]?triptych(-client)?(?![\w/-]|\.\w|(\[.*\])?\ ?@)""",
     re.VERBOSE | re.IGNORECASE,
 )
 
@@ -22,6 +22,8 @@ BY_NAME = re.compile(
     [
         ("pip install triptych", True),
         ("pip install -U ray 'triptych==1.0'", True),
+        ("pip install triptych-client", True),
+        ("pip install 'triptych-client[numpy] @ git+file:///source'", False),
         ("the extra `triptych[fla]`", True),
         ("pip install '.[nixl]' && triptych doctor", False),
         ("pip install ./triptych triptych-1.0-py3-none-any.whl", False),
