@@ -1,6 +1,8 @@
 """Reads sound as mono 16-bit samples, a little at a time, and finds where to cut it."""
 
+import functools
 from collections.abc import Iterator
+from typing import cast
 
 import av
 import numpy as np
@@ -79,6 +81,21 @@ class Resampler:
         self._resampler = None
         frames = resampler.resample(None) if resampler else []
         return np.concatenate([NO_SAMPLES, *map(self._to_mono, frames)])
+
+
+def decode_g711(data: bytes, codec: str) -> bytes:
+    """Returns 16-bit PCM. The codec is FFmpeg's pcm_mulaw or pcm_alaw."""
+    return _g711_samples(codec)[np.frombuffer(data, np.uint8)].tobytes()
+
+
+@functools.cache
+def _g711_samples(codec: str) -> Samples:
+    """Returns the sample that each byte stands for."""
+    decoder = cast(av.AudioCodecContext, av.CodecContext.create(codec, "r"))
+    decoder.sample_rate = 8000
+    decoder.layout = "mono"
+    [frame] = decoder.decode(av.Packet(bytes(range(256))))
+    return np.array(frame.to_ndarray()[0], "<i2")
 
 
 def stated_seconds(file: bytes, limits: Limits) -> float:

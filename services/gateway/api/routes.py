@@ -15,6 +15,7 @@ from triptych.services.gateway.api.openai import request as bodies
 from triptych.services.gateway.api.openai.batches import add_batch_routes
 from triptych.services.gateway.api.openai.files import add_file_routes
 from triptych.services.gateway.api.openai.models import add_model_routes
+from triptych.services.gateway.api.openai.realtime.route import add_upgrade_hint, with_realtime
 from triptych.services.gateway.api.openai.responses import Responses
 from triptych.services.gateway.api.openai.responses_request import ResponsesBody
 from triptych.services.gateway.api.page.routes import add_status_page
@@ -73,4 +74,5 @@ def http_app(gateway: Gateway, batches: Batches | None = None) -> ASGIApp:
     add_file_routes(others, gateway.calls, batches)
     add_batch_routes(others, gateway.calls, batches)
     add_status_page(others, gateway)
-    return build_app(gateway, POST_ROUTES, others)
+    add_upgrade_hint(others)
+    return with_realtime(build_app(gateway, POST_ROUTES, others), gateway)

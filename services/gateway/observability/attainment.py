@@ -17,6 +17,8 @@ def judge(result: RequestResult, arrived: float, slo: Slo) -> Verdict | None:
     """Judges a request as it ends. One that makes no tokens has its whole time as its first's."""
     if result.outcome in OUR_FAILURES:
         return Verdict.FAILED
+    if result.is_paced_by_client:
+        return None
     if not result.usage.prompt_tokens or result.outcome not in ("ok", "cancelled"):
         return None
     if (result.first_token_at or time.monotonic()) - arrived > slo.ttft:

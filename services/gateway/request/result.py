@@ -28,6 +28,7 @@ class RequestResult:
     first_token_at: float = 0.0
     last_token_at: float = 0.0
     choices: int = 1
+    is_paced_by_client: bool = False  # Its tokens wait for someone to speak, so no SLO times them.
     ended: bool = False
     verdict: Verdict | None = None  # None if it runs, has no SLO, or says nothing of the pools.
 

@@ -10,6 +10,7 @@ from triptych.services.gateway.media.speech import is_steady
 from triptych.services.gateway.request.errors import invalid
 from triptych.services.gateway.tasks.transcribe import Transcriber
 from triptych.services.media import audio
+from triptych.services.runtime.tasks import discard
 
 PARTIAL_SECONDS = 1.0  # This much new audio comes between one partial transcript and the next.
 LOWEST_RATE = 8_000
@@ -21,10 +22,11 @@ SendUpdate = Callable[[api.TranscriptUpdate], Awaitable[None]]
 class RealtimeTranscriber:
     """Turns one request's stream of 16-bit PCM into partial and final transcripts."""
 
-    def __init__(self, transcriber: Transcriber, rate: int) -> None:
+    def __init__(self, transcriber: Transcriber, rate: int, partials: bool = True) -> None:
         if not LOWEST_RATE <= rate <= HIGHEST_RATE:
             raise invalid("sample_rate", f"must be {LOWEST_RATE} to {HIGHEST_RATE}, not {rate}")
         self._transcriber = transcriber
+        self._partials = partials
         self._input_rate = rate
         self._rate = transcriber.audio.rate
         self._window = transcriber.audio.samples
@@ -46,7 +48,9 @@ class RealtimeTranscriber:
                     self._buffer = self._buffer[cut:]
                     self._offset += cut
                     self._drained.set()
-                elif len(self._buffer) >= reported + PARTIAL_SECONDS * self._rate:
+                elif (
+                    self._partials and len(self._buffer) >= reported + PARTIAL_SECONDS * self._rate
+                ):
                     reported = len(self._buffer)
                     update = await self._transcribe(reported, final=False)
                 else:
@@ -56,7 +60,7 @@ class RealtimeTranscriber:
                 if update:
                     await send(update)
         finally:
-            receiving.cancel()
+            discard(receiving)
 
     async def _receive(self, chunks: AsyncIterator[bytes]) -> None:
         """Buffers the client's audio, and makes a client that is faster than the model wait."""

@@ -54,6 +54,6 @@ TRANSCRIBE = TaskEntry(
     Task.TRANSCRIPTION, TranscribeTask, TranscribeTask.transcribe, rpc="Transcribe"
 )
 TRANSCRIBE_STREAM = TaskEntry(Task.TRANSCRIPTION, TranscribeTask, TranscribeTask.begin)
-TRANSCRIBE_REALTIME = TaskEntry(Task.REALTIME, TranscribeTask, TranscribeTask.begin)
+TRANSCRIBE_REALTIME = TaskEntry(Task.REALTIME, TranscribeTask, TranscribeTask.begin_realtime)
 EMBED = TaskEntry(Task.EMBED, EmbedTask, EmbedTask.embed, rpc="Embed")
 RERANK = TaskEntry(Task.RERANK, RerankTask, RerankTask.rerank, rpc="Rerank")

@@ -108,6 +108,12 @@ class TranscribeTask(TaskHandler[Whisper]):
         """Validates a request's options. The caller then gives the transcriber its audio."""
         return Transcriber(self, request, ctx)
 
+    async def begin_realtime(
+        self, request: api.TranscribeRequest, ctx: RequestContext
+    ) -> "Transcriber":
+        ctx.result.is_paced_by_client = True
+        return await self.begin(request, ctx)
+
     async def transcribe(
         self, request: api.TranscribeRequest, ctx: RequestContext
     ) -> api.Transcript:
@@ -139,6 +145,10 @@ class Transcriber:
         previous = task.tokenizer.escape(request.prompt[-MAX_PROMPT_CHARACTERS:].strip())
         self._previous_tokens = task.tokenizer.encode(f" {previous}") if previous else []
         self.seconds = 0.0
+
+    def with_options(self, request: api.TranscribeRequest) -> "Transcriber":
+        """Returns a new transcriber for the same call. Raises RequestError."""
+        return Transcriber(self._task, request, self._ctx)
 
     def _read_language(self) -> str:
         """Returns the request's language, or "" if it is to be detected."""

@@ -12,6 +12,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from triptych.services.config.settings import Settings
+from triptych.services.gateway.api.http import websocket
 from triptych.services.runtime.tls import GatewayTls
 
 # Longer than clients' pools keep a connection, so that none is closed as a request sets out.
@@ -27,7 +28,11 @@ class HttpServer(uvicorn.Server):
             uvicorn.Config(
                 app,
                 lifespan="off",
-                ws="none",
+                ws=websocket.WebSocketProtocol,
+                ws_max_size=websocket.MAX_MESSAGE_BYTES,
+                ws_per_message_deflate=False,  # A message could grow past the bytes counted.
+                ws_ping_interval=min(websocket.PING_SECONDS, self._client_seconds / 3),
+                ws_ping_timeout=None,  # A call that is ready to read times its client itself.
                 log_config=None,
                 access_log=False,
                 timeout_keep_alive=KEEP_ALIVE_SECONDS,
@@ -58,7 +63,8 @@ class HttpServer(uvicorn.Server):
         while True:
             await asyncio.sleep(min(self._client_seconds / 4, 5))
             now = time.monotonic()
-            idle = [(c, c.cycle) for c in connections if not c.cycle or c.cycle.response_complete]
+            plain = [c for c in connections if not isinstance(c, websocket.WebSocketProtocol)]
+            idle = [(c, c.cycle) for c in plain if not c.cycle or c.cycle.response_complete]
             idle_since = {key: idle_since.get(key, now) for key in idle}
             for (connection, last_request), since in idle_since.items():
                 if now - since > self._client_seconds + (KEEP_ALIVE_SECONDS if last_request else 0):
@@ -78,7 +84,10 @@ class HttpServer(uvicorn.Server):
 
     def _close_idle_connections(self) -> None:
         for connection in list(self.server_state.connections):
-            connection.shutdown()
+            if isinstance(connection, websocket.WebSocketProtocol):
+                connection.begin_drain()
+            else:
+                connection.shutdown()
 
     async def close(self) -> None:
         self._closing_silent.cancel()

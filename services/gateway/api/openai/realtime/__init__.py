@@ -1,0 +1,1 @@
+"""OpenAI's realtime transcription, over a WebSocket."""
