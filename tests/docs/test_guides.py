@@ -34,11 +34,11 @@ def test_a_real_model_turns_a_folder_into_markdown(tmp_path):
 
 
 @pytest.mark.slow
-def test_documents_in_bulk(vision_model, tmp_path):
+def test_documents_in_bulk(vision_model, tmp_path, monkeypatch):
     write_report(tmp_path / "papers")
     write_report(tmp_path / "invoices")
+    monkeypatch.setattr(tiny, "SPECIAL", [*tiny.SPECIAL, "<doctag>"])
     doctags_model = tiny.write_vision_model(tmp_path / "doctags")
-    tiny.tokenizer(tiny.VISION_TEMPLATE, special=["<doctag>"]).save_pretrained(doctags_model)
     models = {SMOLVLM: vision_model, "ibm-granite/granite-docling-258M": doctags_model}
     run_guide(DOCUMENTS, tmp_path, models, NO_INSTALL)
     assert "<!-- page 1" in (tmp_path / "markdown/report.pdf.md").read_text()
