@@ -103,6 +103,10 @@ class Limits(Section):
     def request_bytes(self) -> int:
         return int(self.request_mb * 2**20)
 
+    @property
+    def file_bytes(self) -> int:
+        return int(self.file_mb * 2**20)
+
 
 class MediaDefaults(Section):
     """Media options for requests that give none. None means the model's own default."""

@@ -13,7 +13,7 @@ from triptych.services.gateway.api.http.routes import FORM, Route
 from triptych.services.gateway.api.openai import completions, embeddings, extensions, transcriptions
 from triptych.services.gateway.api.openai import request as bodies
 from triptych.services.gateway.api.openai.batches import add_batch_routes
-from triptych.services.gateway.api.openai.files import add_file_routes
+from triptych.services.gateway.api.openai.files import FILES_PATH, add_file_routes
 from triptych.services.gateway.api.openai.models import add_model_routes
 from triptych.services.gateway.api.openai.realtime.route import add_upgrade_hint, with_realtime
 from triptych.services.gateway.api.openai.responses import Responses
@@ -75,4 +75,5 @@ def http_app(gateway: Gateway, batches: Batches | None = None) -> ASGIApp:
     add_batch_routes(others, gateway.calls, batches)
     add_status_page(others, gateway)
     add_upgrade_hint(others)
-    return with_realtime(build_app(gateway, POST_ROUTES, others), gateway)
+    body_limits = {FILES_PATH: gateway.calls.settings.limits.file_bytes}
+    return with_realtime(build_app(gateway, POST_ROUTES, others, body_limits), gateway)

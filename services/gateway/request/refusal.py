@@ -45,8 +45,6 @@ def _loggable_cause(error: RequestError) -> str:
         return cause
     if error.field in GRAMMAR_FIELDS and not cause.startswith(("must ", "cannot be used ")):
         return "cannot be enforced"
-    if cause.startswith("Input tag "):  # Pydantic quotes the tag without escaping it.
-        return "has an unknown type"
     # The rest would be cut anyway, and a client can make a cause long.
     unquoted = _QUOTED.sub(HIDDEN, cause[: 4 * MAX_LENGTH])
     return _FOREIGN_MESSAGE.sub("", unquoted)

@@ -122,7 +122,7 @@ class Message(OpenModel):
     def to_messages(self, path: str) -> list[api.Message]:
         """Tools' results come as blocks of a user's message, and become messages before it."""
         if "content" not in self.model_fields_set and self.role != "system":
-            raise invalid(f"{path}.content", "Field required")
+            raise invalid(f"{path}.content", "is required")
         results = []
         own = api.Message(role=self.role)
         for index, block in enumerate(self.content):

@@ -34,7 +34,7 @@ class Tool(OpenModel):
         if self.type != "custom":
             raise invalid(f"{path}.type", f"{self.type[:40]!r} is not supported")
         if self.input_schema is None:
-            raise invalid(f"{path}.input_schema", "Field required")
+            raise invalid(f"{path}.input_schema", "is required")
         lines = [self.description]
         for example in self.input_examples:
             lines.append(f"Example input: {json.dumps(example, ensure_ascii=False)}")

@@ -2,14 +2,18 @@
 
 import asyncio
 import functools
+from collections.abc import Mapping
+from difflib import SequenceMatcher
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from triptych import __version__
+from triptych.services.config.settings import Settings
 from triptych.services.gateway.api.http.auth import check_access
 from triptych.services.gateway.api.http.call import HttpCall
 from triptych.services.gateway.api.http.exchange import Exchange, error_body
@@ -24,12 +28,20 @@ from triptych.services.gateway.request.errors import RequestError, internal
 from triptych.services.runtime.keys import is_loopback
 from triptych.services.runtime.state import StateError
 
+NEAREST_ROUTES = 3
+MAX_PATH_LENGTH = 100  # So much of an unknown path is compared and quoted.
 
-def build_app(gateway: Gateway, routes: Routes, others: FastAPI) -> ASGIApp:
-    """Serves the POST `routes`, and leaves every other request to `others`, which it completes."""
+
+def build_app(
+    gateway: Gateway, routes: Routes, others: FastAPI, body_limits: Mapping[str, int]
+) -> ASGIApp:
+    """Serves the POST `routes`, and leaves every other request to `others`, which it completes.
+
+    `body_limits` has the most bytes in a body, for each path that has a limit of its own.
+    """
     _add_probes(others, gateway)
-    _add_descriptions(others, routes)
-    _add_error_handlers(others)
+    _add_descriptions(others, routes, gateway.calls.settings)
+    _add_error_handlers(others, routes)
     on_loopback = is_loopback(gateway.calls.settings.host)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
@@ -52,10 +64,10 @@ def build_app(gateway: Gateway, routes: Routes, others: FastAPI) -> ASGIApp:
         else:
             await others(scope, receive, with_reply_headers(send, timeline))
 
-    return discarding_unread_bodies(app, gateway.calls.settings.limits)
+    return discarding_unread_bodies(app, gateway.calls.settings.limits, body_limits)
 
 
-def _add_descriptions(app: FastAPI, routes: Routes) -> None:
+def _add_descriptions(app: FastAPI, routes: Routes, settings: Settings) -> None:
     description = functools.cache(lambda: describe(app, routes))
     # So that FastAPI answers another method with 405, and redirects a path with a final slash.
     for path in routes:
@@ -63,7 +75,9 @@ def _add_descriptions(app: FastAPI, routes: Routes) -> None:
 
     @app.get("/version")
     async def version() -> Response:
-        return JSONResponse({"version": __version__})
+        # By these, a command that is given this server's URL finds its gRPC port.
+        ports = {"grpc_port": settings.grpc_port, "http_port": settings.http_port}
+        return JSONResponse({"version": __version__} | ports)
 
     @app.get("/openapi.json")
     async def openapi() -> Response:
@@ -100,7 +114,7 @@ def _add_probes(app: FastAPI, gateway: Gateway) -> None:
         return Response(generate_latest(usage_collector), media_type=CONTENT_TYPE_LATEST)
 
 
-def _add_error_handlers(app: FastAPI) -> None:
+def _add_error_handlers(app: FastAPI, routes: Routes) -> None:
     @app.exception_handler(RequestError)
     async def refused(_: Request, error: RequestError) -> Response:
         return error_response(error)
@@ -115,6 +129,20 @@ def _add_error_handlers(app: FastAPI) -> None:
         return error_response(internal())
 
     @app.exception_handler(HTTPException)
-    async def no_route(_: Request, error: HTTPException) -> Response:
-        body = error_body(error.status_code, error.detail)
-        return JSONResponse(body, error.status_code, error.headers)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        cause = error.detail
+        if error.status_code in (404, 405):
+            cause = _nearest_routes(app, routes, request.method, request.scope["path"])
+        return JSONResponse(error_body(error.status_code, cause), error.status_code, error.headers)
+
+
+def _nearest_routes(app: FastAPI, routes: Routes, method: str, path: str) -> str:
+    """It names only routes that /openapi.json lists, since some paths get here with no key."""
+    known = [("POST", each) for each in routes]
+    for route in app.routes:
+        if isinstance(route, APIRoute) and route.include_in_schema:
+            known += [(each, route.path_format) for each in route.methods or ()]
+    path = path[:MAX_PATH_LENGTH]
+    known.sort(key=lambda each: -SequenceMatcher(None, path, each[1]).ratio())
+    nearest = ", ".join(" ".join(each) for each in known[:NEAREST_ROUTES])
+    return f"there is no {method} {path!r}; the nearest are {nearest}. /openapi.json lists all."

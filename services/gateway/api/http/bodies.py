@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from triptych.services.gateway.api.http.body_errors import MAX_BRANCHES, explain
 from triptych.services.gateway.request.errors import invalid
 
 Json = dict[str, Any]
@@ -155,20 +156,24 @@ Body = TypeVar("Body", bound=StrictModel)
 def read_body(kind: type[Body], body: bytes | bytearray) -> Body:
     try:
         return kind.model_validate_json(body)
-    except ValidationError as errors:
-        error = errors.errors(include_input=False)[0]
-        path = "".join(f"[{x}]" if isinstance(x, int) else f".{x:.80}" for x in error["loc"])
-        unsupported = error["type"] in ("extra_forbidden", "none_required")
-        cause = "is not supported" if unsupported else error["msg"]
-        raise invalid(path.removeprefix("."), cause) from None
+    except ValidationError as failure:
+        errors = failure.errors(include_url=False)[:MAX_BRANCHES]
+    raise explain(errors, body)
 
 
 def widened(expand: Callable[[str], object], accepted: Any) -> BeforeValidator:
     """For a field that clients may also write as a string, which `expand` puts in its long form."""
-    return BeforeValidator(
-        lambda value: expand(value) if isinstance(value, str) else value,
-        json_schema_input_type=accepted,
-    )
+    is_list = isinstance(expand(""), list)
+    neither = (int, float, dict if is_list else list)
+
+    def widen(value: object) -> object:
+        if isinstance(value, str):
+            return expand(value)
+        if isinstance(value, neither):
+            raise ValueError("a string or a list" if is_list else "a string or an object")
+        return value
+
+    return BeforeValidator(widen, json_schema_input_type=accepted)
 
 
 def text_as(kind: str) -> Callable[[str], object]:

@@ -6,7 +6,7 @@ then never reads its answer.
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -18,7 +18,11 @@ SILENCE_SECONDS = 5  # A client that sends nothing for so long is not still send
 KEEP_ALIVE_BYTES = 1 << 20  # After a larger unread body, the connection closes.
 
 
-def discarding_unread_bodies(app: ASGIApp, limits: Limits) -> ASGIApp:
+def discarding_unread_bodies(
+    app: ASGIApp, limits: Limits, own_limits: Mapping[str, int]
+) -> ASGIApp:
+    """`own_limits` has the most bytes in a body, for paths that `request_mb` does not bound."""
+
     async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         is_chunked = "transfer-encoding" in headers
@@ -29,8 +33,7 @@ def discarding_unread_bodies(app: ASGIApp, limits: Limits) -> ASGIApp:
             receive, send, keep_alive=not is_chunked and declared <= KEEP_ALIVE_BYTES
         )
         await app(scope, body.receive, body.send)
-        is_upload = scope["path"] == "/v1/files"
-        allowed = int(limits.file_mb * 2**20) if is_upload else limits.request_bytes
+        allowed = own_limits.get(scope["path"], limits.request_bytes)
         await body.finish(allowed + EXTRA_BYTES, limits.client_seconds)
 
     return wrapped

@@ -32,6 +32,7 @@ from triptych.services.gateway.request.errors import invalid, past_deadline
 from triptych.services.gateway.request.shared_limit import Claimant
 from triptych.services.runtime.state import in_thread
 
+FILES_PATH = "/v1/files"
 MAX_FILENAME_LENGTH = 512
 READS_AT_ONCE = 8  # For one listing.
 
@@ -106,7 +107,7 @@ def add_file_routes(app: FastAPI, calls: Calls, optional: Batches | None) -> Non
         admit = partial(admitted, calls, required(optional), request)
         return StreamedResponse(pieces, headers, admit)
 
-    @app.post("/v1/files")
+    @app.post(FILES_PATH)
     async def upload_file(request: Request) -> Response:
         batches = required(optional)
         seconds = calls.intake.limits.request_seconds
@@ -119,7 +120,7 @@ def add_file_routes(app: FastAPI, calls: Calls, optional: Batches | None) -> Non
         except ClientDisconnect:
             return Response(status_code=400)
 
-    @app.get("/v1/files")
+    @app.get(FILES_PATH)
     async def list_files(request: Request) -> Response:
         files = files_of(request)
         query = read_query(FileQuery, request)

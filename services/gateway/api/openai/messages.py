@@ -105,7 +105,7 @@ class Message(OpenModel):
     def add_to(self, request: api.GenerateRequest, path: str, low_detail: bool) -> None:
         """Writes the message in place, since each level of nesting would copy its files."""
         if "content" not in self.model_fields_set and self.role != "assistant":
-            raise invalid(f"{path}.content", "Field required")
+            raise invalid(f"{path}.content", "is required")
         message = request.messages.add(
             role=self.role,
             tool_calls=[api.ToolCall(id=c.id, **c.function.model_dump()) for c in self.tool_calls],
@@ -149,7 +149,7 @@ class ToolChoice(StrictModel):
             names = [tool.function.name for tool in self.allowed_tools.tools]
             return api.ToolChoice(mode=MODES[self.allowed_tools.mode], names=names)
         if self.type in ("function", "allowed_tools"):
-            raise invalid(f"tool_choice.{self.type}", "Field required")
+            raise invalid(f"tool_choice.{self.type}", "is required")
         return api.ToolChoice(mode=MODES[self.type])
 
 

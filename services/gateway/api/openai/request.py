@@ -23,6 +23,8 @@ from triptych.services.gateway.request.errors import invalid
 
 def _prompts(value: Any) -> Any:
     """Puts a lone text, or a lone list of token ids, in a list."""
+    if not isinstance(value, str | list):
+        raise ValueError("a string or a list")
     is_tokens = isinstance(value, list) and (not value or isinstance(value[0], int))
     return [value] if is_tokens or isinstance(value, str) else value
 

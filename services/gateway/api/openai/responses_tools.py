@@ -85,7 +85,7 @@ def _function(path: str, tool: Tool, namespace: Tool | None = None) -> tuple[api
     if tool.type not in ("function", "custom"):
         raise invalid(f"{path}.type", f"{tool.type[:40]!r} is not supported")
     if not tool.name:
-        raise invalid(f"{path}.name", "Field required")
+        raise invalid(f"{path}.name", "is required")
     form = CallForm(tool.name, namespace.name if namespace else "", tool.type == "custom")
     descriptions = [namespace.description if namespace else "", tool.description]
     schema = tool.parameters

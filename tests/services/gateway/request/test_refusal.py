@@ -31,9 +31,9 @@ def test_an_unknown_tag_is_not_logged():
     class Body(StrictModel):
         part: Annotated[Text | Image, Field(discriminator="type")]
 
-    with pytest.raises(errors.RequestError, match="secret") as raised:
+    with pytest.raises(errors.RequestError) as raised:
         read_body(Body, b"""{"part": {"type": "a' secret"}}""")
-    assert Refusal.of(raised.value) == Refusal("part", "has an unknown type")
+    assert Refusal.of(raised.value) == Refusal("part.type", "must be one of text, image, not ?")
 
 
 def test_a_field_keeps_only_names_that_an_api_could_have():

@@ -204,7 +204,7 @@ def test_every_described_route_exists(cluster, openapi):
     for path, methods in openapi["paths"].items():
         response = httpx.request(next(iter(methods)), cluster.url + path.replace("{name}", "tiny"))
         assert response.status_code in (200, 400), path
-    assert httpx.get(f"{cluster.url}/version").json() == {"version": openapi["info"]["version"]}
+    assert httpx.get(f"{cluster.url}/version").json()["version"] == openapi["info"]["version"]
 
 
 def test_serve_takes_vllms_flags(text_model, tmp_path):
