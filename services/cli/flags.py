@@ -11,10 +11,13 @@ import typer
 
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.interface.precision import Precision
-from triptych.services.config.file import read_config
+from triptych.services.cli.lifecycle import console
+from triptych.services.cli.vllm_command import Translation, given_flags, translate
+from triptych.services.cli.vllm_values import Keys, human_int
+from triptych.services.config.file import overridden, read_config
 from triptych.services.config.schema import ClusterConfig
 from triptych.services.config.settings import Settings
-from triptych.services.config.topology import Device, Engine
+from triptych.services.config.topology import MAX_REPLICAS, Device, Engine
 from triptych.services.config.validation import parse_config
 from triptych.services.runtime.keys import API_KEY
 from triptych.services.runtime.logs import configure_logging
@@ -34,6 +37,16 @@ def _device(text: str) -> Device:
         return Device(text)
     except ValueError:
         raise typer.BadParameter(f"{text!r} is not one of {', '.join(Device)}.") from None
+
+
+def _length(text: str) -> int | None:
+    """vLLM's `auto` and -1 mean the most that fits, which is our default."""
+    if text.lower() in ("auto", "-1"):
+        return None
+    try:
+        return human_int(text)
+    except ValueError:
+        raise typer.BadParameter(f"{text!r} is not a number such as 8192, 8K or 32k.") from None
 
 
 def device_option(meaning: str) -> object:
@@ -92,7 +105,14 @@ PrefixCache = Annotated[
     typer.Option("--prefix-cache/--no-prefix-cache", help="Whether requests reuse KV."),
 ]
 ContextLength = Annotated[
-    int | None, _option("context_length", "The model's by default.", "--max-model-len", min=2)
+    int | None,
+    _option(
+        "context_length",
+        "The model's by default; 8K is 8192.",
+        "--max-model-len",
+        parser=_length,
+        metavar="N",
+    ),
 ]
 StoreSize = Annotated[int | None, _option("store_mb", "The built-in store's memory.", min=1)]
 DeviceFlag = Annotated[
@@ -108,6 +128,18 @@ TensorParallel = Annotated[
         max=64,
         metavar="N",
         help="Spread each LM replica over N devices.",
+    ),
+]
+Replicas = Annotated[
+    int | None,
+    typer.Option(
+        "--replicas",
+        "--data-parallel-size",
+        "-dp",
+        min=1,
+        max=MAX_REPLICAS,
+        metavar="N",
+        help="Each LM pool's size; by default, what fills the GPUs.",
     ),
 ]
 MaxSequences = Annotated[
@@ -151,13 +183,33 @@ def config_from(context: typer.Context, file: Path | None) -> ClusterConfig:
         given["engine_args"] = _read_engine_args(given["engine_args"])
     if keys := context.params.get("api_key"):
         os.environ[API_KEY] = ",".join(keys)
-    config = read_config(file, given) if file else parse_config(given)
+    config = _build(file, given)
+    if vllm_flags := given_flags(context):
+        on_vllm = all(model.engine is Engine.VLLM for model in config.models)
+        config = _build(file, given | _apply(translate(vllm_flags, on_vllm), given))
     if revision := context.params.get("revision"):
         if given.get("model", "").partition("@")[2] not in ("", revision):
             raise SetupError(f"--revision {revision} is not the revision in {given['model']}")
         config = _at_revision(config, revision)
     configure_logging(config.log_format)
     return config
+
+
+def _build(file: Path | None, keys: Keys) -> ClusterConfig:
+    return read_config(file, keys) if file else parse_config(overridden({}, keys))
+
+
+def _apply(translation: Translation, given: Keys) -> Keys:
+    """Sets the environment, names the flags that have no effect, and returns the keys."""
+    for path, value in translation.keys.items():
+        key, _, name = path.partition(".")
+        own = given.get(key, {}).get(name) if name else given.get(key)
+        if own not in (None, value):
+            raise SetupError(f"two flags give {path} different values")
+    os.environ.update(translation.environment)
+    if translation.unused:
+        console.print(f"Not needed here: {' '.join(translation.unused)}")
+    return translation.keys
 
 
 def is_given(context: typer.Context, parameter: str) -> bool:

@@ -21,6 +21,7 @@ from triptych.services.cli import (
 )
 from triptych.services.cli.adapter import app as adapter_commands
 from triptych.services.cli.repeats import OneValueCommand
+from triptych.services.cli.vllm_command import ServeCommand
 
 app = typer.Typer(
     help="A disaggregated serving cluster for multimodal models.",
@@ -31,7 +32,7 @@ app = typer.Typer(
 LAUNCH_COMMANDS = (serve.serve, serve.run, deploy.check, deploy.deploy, deploy.undeploy)
 CLIENT_COMMANDS = (ask.ask, batch.batch, status.status, scale.scale, bench.bench)
 for command in (*LAUNCH_COMMANDS, *CLIENT_COMMANDS, plan.plan, doctor.doctor, demo.demo):
-    app.command(cls=OneValueCommand)(command)
+    app.command(cls=ServeCommand if command is serve.serve else OneValueCommand)(command)
 app.add_typer(adapter_commands, name="adapter")
 
 

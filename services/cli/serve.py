@@ -9,6 +9,8 @@ import typer
 from triptych.runners.interface.errors import SetupError
 from triptych.services.cli import flags
 from triptych.services.cli.lifecycle import announce, console, running, say_ready, warn_of_idle_gpus
+from triptych.services.cli.ports import claiming_grpc_port
+from triptych.services.config.file import written_fields
 from triptych.services.config.schema import ClusterConfig
 from triptych.services.config.settings import LOOPBACK, join_address
 from triptych.services.config.topology import Device, Pool, PoolId, Role, Topology
@@ -41,6 +43,7 @@ def serve(
     encoders: Annotated[int | None, typer.Option(min=1, help="The encoder pool's size.")] = None,
     device: flags.DeviceFlag = Device.AUTO,
     tensor_parallel: flags.TensorParallel = None,
+    replicas: flags.Replicas = None,
     engine: flags.EngineFlag = None,
     engine_python: flags.EnginePython = None,
     engine_args: flags.EngineArgs = None,
@@ -72,7 +75,7 @@ def serve(
     chat_template: flags.ChatTemplate = None,
     api_key: flags.ApiKeys = None,
 ) -> None:
-    """Serve models on a whole cluster, until Ctrl-C."""
+    """Serve models on a whole cluster, until Ctrl-C. The flags of `vllm serve` work too."""
     from triptych.services.cluster.gpu_layout import PoolFlags
     from triptych.services.cluster.preflight import check_ports
 
@@ -81,17 +84,21 @@ def serve(
         raise SetupError("--no-ray and --ray-address exclude each other")
     has_pools = all(model.pools for model in chosen.models)
     is_accelerated = device in (Device.GPU, Device.NEURON)
-    if has_pools and (topology or encoders or is_accelerated or (tensor_parallel or 1) > 1):
-        pool_flags = "--topology, --encoders, --device and --tensor-parallel"
+    if has_pools and (
+        topology or encoders or replicas or is_accelerated or (tensor_parallel or 1) > 1
+    ):
+        pool_flags = "--topology, --encoders, --replicas, --device and --tensor-parallel"
         raise SetupError(f"{pool_flags} would overrule the pools in {config}")
-    check_ports(chosen)
     if not ray_address:
         chosen = _with_default_state(chosen)
-    wanted = PoolFlags(topology, encoders, tensor_parallel)
-    chosen = completed(chosen, device, wanted, no_ray, ray_address)
-    with running(launcher_for(chosen, no_ray, ray_address)) as progress:
-        say_ready(chosen, progress)
-        _wait_for_signal()
+    wanted = PoolFlags(topology, encoders, tensor_parallel, replicas)
+    names_port = grpc_port or (config and "grpc_port" in written_fields(config))
+    with claiming_grpc_port(chosen, may_move=not names_port) as chosen:
+        check_ports(chosen)
+        chosen = completed(chosen, device, wanted, no_ray, ray_address)
+        with running(launcher_for(chosen, no_ray, ray_address)) as progress:
+            say_ready(chosen, progress)
+            _wait_for_signal()
 
 
 def _with_default_state(config: ClusterConfig) -> ClusterConfig:
@@ -206,7 +213,9 @@ def completed(
         config = host_fit.fit_to_host(config, device, wanted, console.print, one_process=no_ray)
     topology = wanted.topology or Topology.E_PD
     degree = wanted.tensor_parallel or 1
-    complete = complete_config(config, topology, wanted.encoders or 1, device, degree)
+    complete = complete_config(
+        config, topology, wanted.encoders or 1, device, degree, replicas=wanted.replicas
+    )
     if ray_address and device is Device.GPU:
         return host_fit.share_local_gpus(complete, given=config)
     if ray_address and device is Device.AUTO and find_driver(console.print):

@@ -56,11 +56,16 @@ class PoolFlags:
     topology: Topology | None = None
     encoders: int | None = None
     tensor_parallel: int | None = None
+    replicas: int | None = None  # Of each LM pool, or of the encoders of a model that only embeds.
 
     @property
     def stages(self) -> int:
         """The number of LM pools."""
         return 2 if self.topology in (Topology.E_P_D, Topology.EP_D) else 1
+
+    @property
+    def least_lm_replicas(self) -> int:
+        return self.stages * (self.replicas or 1)
 
     @property
     def parts_encoders(self) -> bool:
@@ -77,17 +82,21 @@ class Layout:
 
 def lay_out(flags: PoolFlags, degree: int, gpus: int, encodes_on_gpu: bool) -> Layout:
     """Fills the GPUs with one model's replicas. With too few, it gives each pool one replica."""
-    layout = Layout(flags.topology or Topology.E_PD, flags.encoders or 1, flags.stages)
+    layout = Layout(flags.topology or Topology.E_PD, flags.encoders or 1, flags.least_lm_replicas)
     left_over = gpus % degree
     # An encoder pool would then take the only LM replica's GPU, or a whole group of GPUs.
     is_tight = gpus == 1 or (degree > 1 and not left_over)
+    if flags.replicas:
+        is_tight = gpus <= layout.lm_replicas * degree
     if is_tight and encodes_on_gpu and not flags.topology and not flags.encoders:
         layout = replace(layout, topology=Topology.EPD)
     if encodes_on_gpu and layout.topology.startswith("e-"):
         wanted = max(1, gpus // GPUS_PER_ENCODER) if degree == 1 else left_over or degree
-        encoders = flags.encoders or max(1, min(wanted, gpus - flags.stages * degree))
+        encoders = flags.encoders or max(1, min(wanted, gpus - layout.lm_replicas * degree))
         layout = replace(layout, encoders=encoders)
         gpus -= encoders
+    if flags.replicas:
+        return layout
     return replace(layout, lm_replicas=max(flags.stages, gpus // degree))
 
 

@@ -73,7 +73,8 @@ def fit_to_host(
     models = _gpu_models(config, device, driver, say)
     if not models:
         return config
-    memory = max(1, min(map(driver.free_bytes, driver.gpus)))
+    fraction = min(model.config.gpu_memory_utilization or 1 for model in models)
+    memory = max(1, min(driver.free_bytes(gpu, fraction) for gpu in driver.gpus))
     gpus = len(driver.gpus)
     written = [pool for model in models for pool in model.config.pools.values()]
     taken = sum(p.minimum * p.tensor_parallel for p in written if p.device is not Device.CPU)
@@ -92,7 +93,7 @@ def fit_to_host(
     if not _places_itself(config):
         pools |= _sharing({id_: pools[id_] for id_ in needs}, needs, gpus, memory, one_process)
     for pool_id, need in needs.items():
-        _check_fit(pool_id, pools[pool_id], need, memory, driver)
+        _check_fit(pool_id, pools[pool_id], need, memory, driver, is_capped=fraction < 1)
     say(f"Using {driver}: {', '.join(_describe(id_, pools[id_]) for id_ in needs)}")
 
     fitted = {model.key: model for model in config.models}
@@ -182,9 +183,11 @@ def _default_pools(
         room = gpus - (len(models) - 1)
         if model.encodes_on_gpu and flags.parts_encoders:
             room -= 1
-        degree = flags.tensor_parallel or model.footprint.degree(memory, room // flags.stages)
+        degree = flags.tensor_parallel or model.footprint.degree(
+            memory, room // flags.least_lm_replicas
+        )
         degrees.append(degree)
-        least.append(degree * flags.stages if model.generates else 1)
+        least.append(degree * flags.least_lm_replicas if model.generates else 1)
     # An LM needs more GPUs sooner than a model that only embeds.
     any_generates = any(model.generates for model in models)
     steps = [int(model.generates == any_generates) for model in models]
@@ -203,7 +206,7 @@ def _default_pools(
 def _fill(model: GpuModel, flags: PoolFlags, degree: int, gpus: int) -> list[Pool]:
     """The pools with which a model fills so many GPUs."""
     if not model.generates:
-        encoders = flags.encoders or gpus
+        encoders = flags.encoders or flags.replicas or gpus
         return default_pools(model.family, Topology.E_PD, encoders, Device.GPU, degree)
     layout = lay_out(flags, degree, gpus, model.encodes_on_gpu)
     prefills = layout.lm_replicas // 2
@@ -253,12 +256,16 @@ def memory_share(pool: Pool) -> float:
     return 1 if pool.role is Role.ENCODER else min(1, pool.resources.get("GPU", 1))
 
 
-def _check_fit(pool_id: PoolId, pool: Pool, need: int, memory: int, driver: Driver) -> None:
+def _check_fit(
+    pool_id: PoolId, pool: Pool, need: int, memory: int, driver: Driver, is_capped: bool
+) -> None:
     share = memory_share(pool)
     if need <= share * memory:
         return
     where = "a GPU" if pool.tensor_parallel == 1 else f"each of {pool.tensor_parallel} GPUs"
     cause = f"{need / GIB:.1f} GiB on {where}, and the fullest has {memory / GIB:.1f} GiB free"
+    if is_capped:
+        cause += " within gpu_memory_utilization"
     if share < 1:
         cause += f", of which it gets {share:.0%}"
     raise SetupError(

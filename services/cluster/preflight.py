@@ -48,6 +48,7 @@ def complete_config(
     device: Device = Device.CPU,
     tensor_parallel: int = 1,
     download: bool = True,
+    replicas: int | None = None,
 ) -> ClusterConfig:
     """Downloads the models, and adds the pools that the config leaves out.
 
@@ -67,7 +68,7 @@ def complete_config(
             model = resolve_model(written, device)
             family = check_model(model, download)
             if not model.pools:
-                pools = default_pools(family, topology, encoders, device, tensor_parallel)
+                pools = default_pools(family, topology, encoders, device, tensor_parallel, replicas)
                 model = model.with_pools({PoolId(model.key, p.role.value): p for p in pools})
             check_pools(model, family)
             check_stages(family, config.pools | model.pools if is_alone else model.pools)
@@ -90,13 +91,18 @@ def stores_embeddings(config: ClusterConfig, family: ModelFamily) -> bool:
 
 
 def default_pools(
-    family: ModelFamily, topology: Topology, encoders: int, device: Device, degree: int
+    family: ModelFamily,
+    topology: Topology,
+    encoders: int,
+    device: Device,
+    degree: int,
+    replicas: int | None = None,
 ) -> list[Pool]:
     pools = list(topology.pools(family.encoder_spec is not None, encoders).values())
     if not isinstance(family, DecoderFamily):
         if degree > 1:
             raise SetupError("--tensor-parallel cannot be honoured: this model has only encoders")
-        pools = [Pool(role=Role.ENCODER, replicas=encoders)]
+        pools = [Pool(role=Role.ENCODER, replicas=max(encoders, replicas or 1))]
     placed = []
     for pool in pools:
         own: dict[str, object] = {"device": device, "tensor_parallel": degree}
@@ -104,6 +110,8 @@ def default_pools(
             own["tensor_parallel"] = 1
             if device is Device.NEURON and not can_trace_encoder(family):
                 own["device"] = Device.CPU
+        else:
+            own["replicas"] = replicas
         placed.append(pool.model_copy(update=own))
     return placed
 

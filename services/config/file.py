@@ -16,12 +16,45 @@ MAX_DEPTH = 16
 
 
 def read_config(path: Path, overrides: Mapping[str, object] | None = None) -> ClusterConfig:
+    lines: dict[KeyPath, int] = {}
+    fields = _load(path, lines)
+    try:
+        if isinstance(fields, dict):
+            if "version" not in fields:
+                raise ConfigError((), f"the file needs the line `version: {VERSION}`")
+            fields = overridden(_resolve_paths(path.parent, fields), overrides or {})
+        return parse_config(fields)
+    except ConfigError as error:
+        parents = (error.key_path[:length] for length in range(len(error.key_path), 0, -1))
+        line = next((f":{lines[keys]}" for keys in parents if keys in lines), "")
+        raise SetupError(f"{path}{line}: {error}") from None
+
+
+def written_fields(path: Path) -> dict[Any, Any]:
+    """Returns a file's top-level keys and their values, unchecked."""
+    fields = _load(path, {})
+    return fields if isinstance(fields, dict) else {}
+
+
+def overridden(fields: dict[str, Any], overrides: Mapping[str, object]) -> dict[str, Any]:
+    """A key such as `limits.images` replaces that one entry of its section."""
+    merged = dict(fields)
+    for path, value in overrides.items():
+        key, is_entry, name = path.partition(".")
+        if not is_entry:
+            merged[key] = value
+        elif isinstance(merged.get(key), dict | None):  # Validation refuses any other section.
+            merged[key] = (merged.get(key) or {}) | {name: value}
+    return merged
+
+
+def _load(path: Path, lines: dict[KeyPath, int]) -> Any:
+    """Parses the YAML, and fills `lines` with the line of each key."""
     try:
         loader = yaml.SafeLoader(path.read_bytes())
         root = loader.get_single_node()
-        lines: dict[KeyPath, int] = {}
         _index_lines(root, (), lines)
-        fields = loader.construct_document(root) if root else None
+        return loader.construct_document(root) if root else None
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
@@ -30,16 +63,6 @@ def read_config(path: Path, overrides: Mapping[str, object] | None = None) -> Cl
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         cause = str(error).partition("\n")[0]
         raise SetupError(f"{path} is not readable YAML: {cause}") from None
-    try:
-        if isinstance(fields, dict):
-            if "version" not in fields:
-                raise ConfigError((), f"the file needs the line `version: {VERSION}`")
-            fields = _resolve_paths(path.parent, fields) | dict(overrides or {})
-        return parse_config(fields)
-    except ConfigError as error:
-        parents = (error.key_path[:length] for length in range(len(error.key_path), 0, -1))
-        line = next((f":{lines[keys]}" for keys in parents if keys in lines), "")
-        raise SetupError(f"{path}{line}: {error}") from None
 
 
 def _resolve_paths(folder: Path, fields: Any) -> Any:

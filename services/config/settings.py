@@ -54,6 +54,12 @@ def _names(value: object) -> object:
     return value
 
 
+def _scalar(value: object) -> object:
+    if not isinstance(value, str | int | float):
+        raise ValueError("should be a string, a number or a boolean")
+    return value
+
+
 # The JSON schemas go into the Helm chart's, and say what these validators accept.
 Names = Annotated[
     str | list[str],
@@ -62,6 +68,10 @@ Names = Annotated[
         {"type": ["string", "array"], "minItems": 1, "items": {"type": "string", "minLength": 1}}
     ),
 ]
+Scalar = Annotated[
+    object, PlainValidator(_scalar), WithJsonSchema({"type": ["string", "number", "boolean"]})
+]
+TemplateVariables = dict[str, Scalar]
 AutoOrOff = Annotated[
     Literal["auto", "off"],
     BeforeValidator(_off_in_yaml),
@@ -79,6 +89,10 @@ class Limits(Section):
     buffered_mb: Annotated[Amount, INHERITED_GATEWAY] = 1024
     request_mb: Annotated[float, Field(gt=0, lt=2048), CLUSTER_GATEWAY] = 128
     media: Annotated[Count, INHERITED_GATEWAY] = 128
+    # These bound one kind of file within `media`. None is no bound of its own.
+    images: Annotated[int | None, Field(ge=0), INHERITED_GATEWAY] = None
+    videos: Annotated[int | None, Field(ge=0), INHERITED_GATEWAY] = None
+    sounds: Annotated[int | None, Field(ge=0), INHERITED_GATEWAY] = None
     pages: Annotated[Count, INHERITED_GATEWAY] = 128
     pixels: Annotated[Count, INHERITED_GATEWAY] = 128_000_000
     # None means 4,194,304 pixels and 256 frames, or the model's default if that is larger.
@@ -116,6 +130,19 @@ class MediaDefaults(Section):
     longest_edge: Count | None = None
     num_frames: Count | None = None
     fps: Amount | None = None
+
+
+class SamplingDefaults(Section):
+    """Sampling options for requests that give none. None means the checkpoint's default."""
+
+    from_checkpoint: bool = True  # If false, None means the default of OpenAI's API.
+    temperature: Annotated[float | None, Field(ge=0, allow_inf_nan=False)] = None
+    top_k: Annotated[int | None, Field(ge=-1, lt=2**31)] = None
+    top_p: Annotated[float | None, Field(gt=0, le=1)] = None
+    min_p: Annotated[float | None, Field(ge=0, le=1)] = None
+    presence_penalty: Annotated[float | None, Field(ge=-2, le=2)] = None
+    frequency_penalty: Annotated[float | None, Field(ge=-2, le=2)] = None
+    repetition_penalty: Annotated[float | None, Field(ge=0.01, le=100)] = None
 
 
 class Slo(Section):
@@ -218,8 +245,11 @@ class ModelSettings(Section):
     limits: Limits = Limits()
     slo: Annotated[Slo | None, MODEL_GATEWAY] = None
     media: Annotated[MediaDefaults, MODEL_GATEWAY] = MediaDefaults()
+    sampling: Annotated[SamplingDefaults, MODEL_GATEWAY] = SamplingDefaults()
     # A Jinja template, in place of the checkpoint's.
     chat_template: Annotated[str | None, MODEL_GATEWAY] = None
+    # The template's variables, for requests that do not set them.
+    chat_template_kwargs: Annotated[TemplateVariables, MODEL_GATEWAY] = Field(default_factory=dict)
     parse_special_tokens: Annotated[bool, INHERITED_GATEWAY] = True
     # By name: a folder or a hub name.
     adapters: Annotated[dict[str, str], MODEL_GATEWAY] = Field(default_factory=dict)
@@ -227,6 +257,8 @@ class ModelSettings(Section):
     # For these keys, None means fitted to the machine or the model.
     threads: Annotated[Count | None, INHERITED_WORKERS] = None
     kv_cache_mb: Annotated[Amount | None, INHERITED_LM] = None
+    # The fraction of each GPU's memory that the replicas on it may fill together.
+    gpu_memory_utilization: Annotated[float | None, Field(gt=0, le=1), INHERITED_WORKERS] = None
     context_length: Annotated[int | None, Field(ge=2), Key(Scope.MODEL, read_by=LM_ROLES)] = None
     max_sequences: Annotated[Count | None, INHERITED_LM] = None
     prefill_tokens: Annotated[Count | None, INHERITED_LM] = None  # The most in one step.

@@ -95,7 +95,7 @@ def open_kernels(settings: Settings, pool: Pool, gpu_index: int = 0) -> Kernels:
         return open_cpu_kernels(threads(settings, pool), settings.precision)
     from triptych.runners.backends.cuda import device
 
-    gpu = device.open_gpu(gpu_index, _gpu_share(pool))
+    gpu = device.open_gpu(gpu_index, (settings.gpu_memory_utilization or 1) * _gpu_share(pool))
     try:
         from triptych.runners.backends.cuda.self_check import checked_kernels
     except ImportError as error:
@@ -175,7 +175,8 @@ def vllm_memory(settings: Settings, pool: Pool) -> dict[str, float]:
         kv_bytes = {"kv_cache_memory_bytes": _runner_config(settings, pool).host_bytes()}
     else:
         kv_bytes = {}
-    return {"gpu_memory_utilization": VLLM_GPU_FRACTION * _gpu_share(pool), **kv_bytes}
+    fraction = settings.gpu_memory_utilization or VLLM_GPU_FRACTION
+    return {"gpu_memory_utilization": fraction * _gpu_share(pool), **kv_bytes}
 
 
 def _spare_bytes(pool: Pool, runner: Any, host_fraction: float, gpu_fraction: float) -> float:

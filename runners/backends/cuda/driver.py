@@ -58,18 +58,22 @@ class Driver:
         names = " and ".join(dict.fromkeys(gpu.name for gpu in self.gpus))
         return f"{len(self.gpus)} x {names}"
 
-    def free_bytes(self, gpu: GpuInfo) -> int:
-        """The memory that a new process would find. Asking takes a context for a moment."""
+    def free_bytes(self, gpu: GpuInfo, fraction: float = 1) -> int:
+        """The memory that a new process would find, up to a fraction of the GPU's whole.
+
+        Asking takes a context for a moment.
+        """
         context = ctypes.c_void_p()
         free = ctypes.c_size_t()
+        total = ctypes.c_size_t()
         self._call("cuDevicePrimaryCtxRetain", byref(context), gpu.handle)
         try:
             self._call("cuCtxPushCurrent_v2", context)
-            self._call("cuMemGetInfo_v2", byref(free), byref(ctypes.c_size_t()))
+            self._call("cuMemGetInfo_v2", byref(free), byref(total))
             self._call("cuCtxPopCurrent_v2", byref(ctypes.c_void_p()))
         finally:
             self._call("cuDevicePrimaryCtxRelease_v2", gpu.handle)
-        return free.value
+        return min(free.value, int(fraction * total.value))
 
     def capability_fault(self, least: tuple[int, int] = MIN_CAPABILITY) -> str | None:
         for gpu in self.gpus:

@@ -19,7 +19,7 @@ from triptych.services.gateway.pipeline.adapters import LoraAdapter, LoraRegistr
 from triptych.services.gateway.pipeline.embeddings import EncodeCoordinator
 from triptych.services.gateway.pipeline.generation import Pipeline
 from triptych.services.gateway.request.errors import invalid
-from triptych.services.gateway.request.sampling import default_sampling
+from triptych.services.gateway.request.sampling import configured_sampling
 from triptych.services.gateway.routing.registry import PeerRegistry
 from triptych.services.gateway.tasks.registry import TASKS, Handler, TaskEntry
 from triptych.services.runtime.directory import ClusterDirectory, WantedModel
@@ -150,7 +150,9 @@ def _describe(family: ModelFamily, settings: Settings) -> api.ModelInfo:
         modalities=["text", *(family.processor.markers if family.processor else ())],
         media_options=family.processor.options if family.processor else (),
         precision=settings.precision,
-        default_sampling=default_sampling(family.checkpoint.read_json("generation_config.json")),
+        default_sampling=configured_sampling(
+            family.checkpoint.read_json("generation_config.json"), settings.sampling
+        ),
     )
     if isinstance(family, DecoderFamily):
         info.vocabulary_size = family.decoder.vocab_size

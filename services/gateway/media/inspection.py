@@ -1,6 +1,7 @@
 """Fetches a request's files, and plans their units from headers alone, within the limits."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,7 +10,7 @@ from blake3 import blake3
 from jinja2.utils import LRUCache
 
 from triptych.runners.interface import media
-from triptych.services.config.settings import Settings
+from triptych.services.config.settings import Limits, Settings
 from triptych.services.gateway.media.data_urls import is_data_url, read_data_url
 from triptych.services.gateway.media.fetcher import UrlFetcher
 from triptych.services.gateway.media.handles import Handle
@@ -82,6 +83,8 @@ class MediaInspector:
         if len(parts) > limits.media:
             cause = f"{len(parts)} files are more than {limits.media} (limits.media)"
             raise errors.invalid("messages", cause)
+        kinds = Counter(part.kind for part in parts if not part.is_handle)
+        _check_counts(kinds, limits)
         options = cap_options(options, limits, self._processor)
         files = list[Inspected]()
         tokens = 0
@@ -99,6 +102,9 @@ class MediaInspector:
                 if pages > limits.pages:
                     cause = f"{pages} pages so far are more than {limits.pages} (limits.pages)"
                     raise MediaError(cause)
+            if isinstance(file, InspectedHandle):  # Only a handle itself says what kind it is.
+                kinds[file.handle.facts.kind] += 1
+                _check_counts(kinds, limits)
             files.append(file)
             tokens += sum(plan.tokens for plan in file.plans)
             check_tokens(tokens, max_tokens, part)
@@ -159,6 +165,17 @@ class MediaInspector:
     async def close(self) -> None:
         self._threads.close()
         await self._fetcher.close()
+
+
+def _check_counts(kinds: Counter[media.Modality], limits: Limits) -> None:
+    for kind, key, most in (
+        (media.Modality.IMAGE, "images", limits.images),
+        (media.Modality.VIDEO, "videos", limits.videos),
+        (media.Modality.AUDIO, "sounds", limits.sounds),
+    ):
+        if most is not None and kinds[kind] > most:
+            cause = f"{kinds[kind]} {key} are more than {most} (limits.{key})"
+            raise errors.invalid("messages", cause)
 
 
 def check_tokens(tokens: int, max_tokens: float, last_part: MediaPart) -> None:

@@ -152,7 +152,7 @@ class PromptBuilder:
         messages = [self._message(message) for message in chat.messages]
         if chat.continue_final_message:
             messages[-1]["content"][-1] += f"{CONTINUATION_MARK} "
-        variables: Json = {"add_generation_prompt": chat.add_generation_prompt}
+        variables = chat.default_variables | {"add_generation_prompt": chat.add_generation_prompt}
         if effort := chat.reasoning_effort:  # A template ignores those that it does not read.
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         variables |= escape(chat.variables)

@@ -8,6 +8,7 @@ from typing import Any
 
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.interface.sampling import BOUNDS, POSITIVE_COUNT, Bounds, SamplingParams
+from triptych.services.config.settings import SamplingDefaults
 from triptych.services.gateway.request.errors import invalid
 from triptych.services.lm_protocol.wire import sampling_values
 
@@ -59,6 +60,13 @@ def default_sampling(generation_config: dict[str, Any]) -> api.Sampling:
         max_tokens=config.get("max_new_tokens"),
         no_repeat_ngram_size=config.get("no_repeat_ngram_size") or None,
     )
+
+
+def configured_sampling(generation_config: dict[str, Any], own: SamplingDefaults) -> api.Sampling:
+    """A model's defaults: its checkpoint's, under those of the config's `sampling`."""
+    sampling = default_sampling(generation_config if own.from_checkpoint else {})
+    sampling.MergeFrom(api.Sampling(**own.model_dump(exclude={"from_checkpoint"})))
+    return sampling
 
 
 def read_sampling(

@@ -62,6 +62,7 @@ class Conversation:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     reasoning_effort: str = ""
+    default_variables: Json = field(default_factory=dict)  # The config's. The request's win.
 
     @property
     def files(self) -> list[MediaPart]:
@@ -114,7 +115,7 @@ def validate(request: api.GenerateRequest, model: api.ModelInfo, settings: Setti
     if kept < -1:
         raise invalid("truncate_prompt_tokens", f"must be -1 or more, not {kept}")
     reader = _JsonReader(settings.limits)
-    chat = _conversation(request, model, reader)
+    chat = _conversation(request, model, reader, settings.chat_template_kwargs)
     returns_prompt = request.return_prompt or request.sampling.HasField("prompt_logprobs")
     sampling = read_sampling(request.sampling, model, returns_prompt)
     if len(raw) * sampling.choices > MAX_CHOICES:
@@ -153,7 +154,7 @@ def _given(request: Any, name: str, default: T) -> bool | T:
 
 
 def _conversation(
-    request: api.GenerateRequest, model: api.ModelInfo, reader: "_JsonReader"
+    request: api.GenerateRequest, model: api.ModelInfo, reader: "_JsonReader", defaults: Json
 ) -> Conversation:
     messages = [
         _message(f"messages[{i}]", m, model, reader) for i, m in enumerate(request.messages)
@@ -179,6 +180,7 @@ def _conversation(
         add_generation_prompt=opens_turn,
         continue_final_message=continues,
         reasoning_effort=effort,
+        default_variables=defaults,
     )
 
 

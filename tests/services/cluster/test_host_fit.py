@@ -74,6 +74,8 @@ def publish(vision_model, monkeypatch, tmp_path):
         ("8B", 8, 79, {}, {"encoder": (2, 1), "lm": (6, 1)}),
         ("8B", 8, 79, {"encoders": 1}, {"encoder": (1, 1), "lm": (7, 1)}),
         ("8B", 8, 79, {"tensor_parallel": 8}, {"lm+encoder": (1, 8)}),
+        ("8B", 8, 79, {"replicas": 8}, {"lm+encoder": (8, 1)}),
+        ("8B", 8, 79, {"replicas": 3, "tensor_parallel": 2}, {"encoder": (2, 1), "lm": (3, 2)}),
         ("8B", 1, 79, {"topology": Topology.E_PD}, {"encoder": (1, 0.2), "lm": (1, 0.8)}),
         ("8B", 2, 79, {"encoders": 4}, {"encoder": (4, 0.25), "lm": (1, 1)}),
         (
@@ -103,6 +105,7 @@ def test_a_model_fills_the_hosts_gpus(host, publish, size, gpus, gib, flags, exp
         ("70B", 79, {}, r"lm pool does not fit this host's 1 x G1: it needs 13\d\.\d GiB"),
         ("70B", 79, {"pools": {"lm": {"device": "gpu", "with_encoder": True}}}, "does not fit"),
         ("8B", 22, {"precision": "float32"}, "has 22.0 GiB free"),
+        ("8B", 80, {"gpu_memory_utilization": 0.1}, "has 8.0 GiB free within gpu_memory_util"),
         ("8B", 22, {"flags": PoolFlags(Topology.E_P_D)}, "of which it gets 40%"),
         ("8B", 79, {"flags": PoolFlags(tensor_parallel=2)}, "need 2 GPUs, and there are 1"),
     ],
@@ -143,6 +146,10 @@ def test_a_gpu_that_cannot_be_used_is_named(host, text_model, capsys, faulty, ca
     if "capability" not in faulty:  # torch itself tells a replica that.
         with pytest.raises(SetupError, match=cause):
             open_gpu()
+
+
+def test_a_number_of_replicas_holds_on_a_cpu_too(text_model):
+    assert shape(served(text_model, Device.CPU, PoolFlags(replicas=3))) == {"lm": (3, "cpu")}
 
 
 def test_a_driver_runs_a_later_minor_version(host, text_model):

@@ -12,6 +12,8 @@ from support.cluster import eventually, local_cluster, question, tokens_of
 from support.processes import background, free_ports, served, triptych
 from support.tiny import picture
 from triptych.protos.v1 import admin_pb2
+from triptych.runners.interface.errors import SetupError
+from triptych.services.cli.connection import grpc_address
 from triptych.services.config.settings import ClusterSettings
 from triptych.services.gateway.request.errors import RequestError
 from triptych.services.gateway.tenants.registry import TenantRegistry
@@ -86,8 +88,12 @@ def test_tls_on_both_protocols(text_model, tmp_path, monkeypatch):
         with pytest.raises(httpx.TransportError):
             httpx.get(f"http://127.0.0.1:{http_port}/health/ready")
         address = f"grpcs://127.0.0.1:{grpc_port}"
+        url = f"https://127.0.0.1:{http_port}/v1"
         assert "not trusted" in triptych("status", "--address", address).stderr
+        with pytest.raises(SetupError, match="not trusted"):
+            grpc_address(url)
         monkeypatch.setenv("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", cert)
+        assert grpc_address(url) == address
         assert triptych("ask", "Hi", "--max-tokens", 1, "--address", address).returncode == 0
 
 
