@@ -32,7 +32,7 @@ class Architecture:
     files: dict = field(default_factory=dict)  # The processor's, or the sizes to change in them.
 
     def write(self, folder):
-        words = self._write_tokenizer(folder)
+        words = self.write_tokenizer(folder)
         config = merged(self._saved("config.json") or self.traits, self.sizes)
         text = config.get("text_config", config)
         text |= self.text | {"vocab_size": len(words), "pad_token_id": 0, "bos_token_id": 1}
@@ -58,7 +58,7 @@ class Architecture:
             json.loads(path.read_text()) if PUBLISHED and self.published and path.exists() else {}
         )
 
-    def _write_tokenizer(self, folder):
+    def write_tokenizer(self, folder):
         part = "{{ p.text if p.type == 'text' else " + json.dumps(self.markers) + "[p.type] }}"
         parts = "{% for p in m.content %}" + part + "{% endfor %}"
         template = tiny.TEXT_TEMPLATE.replace("{{ m.content | trim }}", parts)

@@ -74,6 +74,8 @@ def _integers(weight, form):
     scales = (torch.stack(peaks) / 2 ** (bits - 1)).half()
     zeros = 2 ** (bits - 1) + torch.randint(-2, 2, (len(scales), outputs))
     zeros[0, 0] = 0  # GPTQ's first format borrows from the next value to store this one.
+    if form.get("sym"):
+        zeros.fill_(2 ** (bits - 1))
     values = (weight.T / scales[groups] + zeros[groups]).round().clamp(0, 2**bits - 1)
     return values, scales, zeros, groups, ((values - zeros[groups]) * scales[groups]).T
 
@@ -148,12 +150,17 @@ def _form_of(module, form):
     return form
 
 
+def quantizer(form):
+    """Returns the function that turns a weight and a form into tensors, and their plain values."""
+    makers = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed_tensors}
+    return makers.get(form.get("quant_method"), _fp8)
+
+
 def write(source, folder, name):
     """Returns the packed checkpoint, and a plain one with the same values."""
     torch.manual_seed(0)
     form, packed, plain = FORMS[name], {}, load_file(source / "model.safetensors")
-    makers = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed_tensors}
-    quantise = makers.get(form.get("quant_method"), _fp8)
+    quantise = quantizer(form)
     for key, weight in dict(plain).items():
         module, _, kind = key.rpartition(".")
         tensors, fits = {kind: weight}, quantise is _fp8 or not any(n % 8 for n in weight.shape)

@@ -40,9 +40,8 @@ def _base_tokenizer():
     return tiny.tokenizer(tiny.VISION_TEMPLATE.replace("<image>", MARKER), special=QWEN_TOKENS)
 
 
-def _write_tokenizer(folder, size):
+def fill_vocabulary(folder, size):
     """Fills the vocabulary up with made-up words, since a grammar's mask costs by its size."""
-    _base_tokenizer().save_pretrained(folder)
     source, chance = json.loads((path := folder / "tokenizer.json").read_text()), random.Random(0)
     vocabulary = source["model"]["vocab"]
     vocabulary |= {token["content"]: token["id"] for token in source["added_tokens"]}
@@ -111,20 +110,29 @@ def write_model(folder, scale, device, sees=False, packing=None):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     config.architectures = [model_class.__name__]
     config.save_pretrained(folder)
-    _write_tokenizer(folder, scale.decoder["vocab_size"])
+    _base_tokenizer().save_pretrained(folder)
+    fill_vocabulary(folder, scale.decoder["vocab_size"])
     return folder
 
 
 def write_adapter(folder, scale, device):
-    """Writes a LoRA adapter for every projection of the text model's layers, as PEFT does."""
+    """Writes an adapter for the text model."""
+    shapes = _shapes(transformers.Qwen2ForCausalLM, text_config(scale))
+    return write_lora(folder, shapes, scale.lora_rank, lambda s: _random(s, scale, device).cpu())
+
+
+def write_lora(folder, shapes, rank, random_tensor):
+    """Writes a LoRA adapter for every projection among a model's tensors, as PEFT does."""
     folder.mkdir()
-    tensors, rank = {}, scale.lora_rank
-    for name, shape in _shapes(transformers.Qwen2ForCausalLM, text_config(scale)).items():
+    tensors = {}
+    targets = set()
+    for name, shape in shapes.items():
         if name.endswith("_proj.weight"):
             module = "base_model.model." + name.removesuffix(".weight")
-            tensors[f"{module}.lora_A.weight"] = _random((rank, shape[1]), scale, device).cpu()
-            tensors[f"{module}.lora_B.weight"] = _random((shape[0], rank), scale, device).cpu()
+            tensors[f"{module}.lora_A.weight"] = random_tensor((rank, shape[1]))
+            tensors[f"{module}.lora_B.weight"] = random_tensor((shape[0], rank))
+            targets.add(module.rpartition(".")[2])
     save_file(tensors, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank}
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": sorted(targets)}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return folder

@@ -1,0 +1,1 @@
+"""Times every family, checkpoint format and task, beside peers and the machine's limit."""
