@@ -13,6 +13,8 @@ from support.streams import joined
 from support.tiny import BLOCK_MB, picture
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.gateway.observability.usage import TIER_FIELDS
+from triptych.services.gateway.routing.cache_index import POOL
+from triptych.services.lm_protocol.block_hashes import block_key
 
 TWO_LMS = {"lm": {"replicas": 2}}
 HISTORY = 800  # Tokens, which are 50 blocks.
@@ -177,6 +179,24 @@ def test_a_peer_that_dies_during_the_read_is_a_miss(text_model, uncached):
         assert (cluster.metric("resumes_total"), cluster.gauge("kv_restore_failures")) == (0, 1)
 
 
+def test_a_chat_that_was_evicted_between_two_reports_is_forgotten(text_model, monkeypatch):
+    settings = {"pools": TWO_LMS, "kv_cache_mb": 54 * BLOCK_MB}
+    with reporting_cluster(text_model, **settings) as cluster:
+        first, second = lm_peers(cluster)
+        pool = cluster.service(second).tiers._pool
+        [view] = pool.news.views
+        with monkeypatch.context() as patch, seeming_busy(cluster, first):
+            patch.setattr(view, "take_changes", dict)  # The changes wait, as for a slow gateway.
+            cluster.generate(raw(history(7, length=320)))
+            eventually(lambda: len(pool.pages) >= 20)
+            chat_keys = [block_key(block_hash) for _, block_hash in list(pool.pages)]
+            # Another gateway's request evicts the chat, so this gateway expects none of its blocks.
+            patch.setattr(lm_peers(cluster)[second].cache, "expect", lambda *_: None)
+            cluster.generate(raw(history(8, length=53 * 16), max_tokens=2))
+        cache = lm_peers(cluster)[second].cache
+        eventually(lambda: not any(cache.has(key, POOL) for key in chat_keys[1:]))
+
+
 @pytest.mark.parametrize("tier", ["host", "folder"])
 def test_an_evicted_chat_returns_to_the_replica_whose_tier_has_it(
     text_model, uncached, tmp_path, tier
@@ -190,7 +210,7 @@ def test_an_evicted_chat_returns_to_the_replica_whose_tier_has_it(
                 cluster.generate(raw(history(seed)))
                 stored = (seed - 6) * HISTORY // 16
                 eventually(lambda n=stored: cluster.gauge(f"kv_{tier}_blocks") >= n)
-                wait_for_reports(cluster)  # Before the next chat evicts this one from the pool.
+        wait_for_reports(cluster)
         response = cluster.generate(request := raw([*history(7), 10]))
     assert (tiers(response), tokens_of(response)) == ({tier: HISTORY}, uncached(request))
     assert tier == "folder" or prefills(response)[0].replica == second

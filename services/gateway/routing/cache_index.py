@@ -2,7 +2,7 @@
 
 import bisect
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -41,8 +41,9 @@ class Prefix:
 class CacheIndex:
     """The blocks that a replica has reported, and those that this gateway expects it to have.
 
-    An expected block is dropped once a report names it. So for a replica that reports nothing, the
-    expected blocks are a guess at its whole cache, from what was sent there.
+    An expected block is dropped once a report names it, or once a report is overdue. So for a
+    replica that reports nothing, the expected blocks are a guess at its whole cache, from what was
+    sent there.
     """
 
     def __init__(self) -> None:
@@ -50,6 +51,9 @@ class CacheIndex:
         self.capacity = 0  # The blocks in the replica's pool, which bound the expected ones.
         self._reported: dict[int, int] = {}
         self._expected: OrderedDict[int, int] = OrderedDict()  # The least recent is first.
+        # The keys that were expected in the POOL since the last `expire`, and in the period before.
+        self._new_guesses: set[int] = set()
+        self._old_guesses: set[int] = set()
 
     def __len__(self) -> int:
         return len(self._reported) + len(self._expected)
@@ -58,6 +62,8 @@ class CacheIndex:
         self.is_reported = False
         self._reported = {}
         self._expected.clear()
+        self._new_guesses.clear()
+        self._old_guesses.clear()
 
     def take_report(self, report: lm_pb2.CacheReport) -> None:
         if report.reset:
@@ -80,15 +86,35 @@ class CacheIndex:
         expected = self._expected
         for key in reversed(prefix.keys):  # A replica evicts a prefix's tail before its head.
             if not self._reported.get(key, 0) & POOL:
-                expected[key] = expected.pop(key, 0) | place
+                earlier = expected.pop(key, 0) & POOL  # A block in the pool is pending no longer.
+                expected[key] = earlier | place
+        if place == POOL and self.is_reported:
+            self._new_guesses.update(prefix.keys)
         for _ in range(len(expected) - self.capacity // prefix.one_in):
             expected.popitem(last=False)
 
     def cancel(self, prefix: Prefix) -> None:
         """Drops the blocks that were pending for a call that will not compute them."""
-        for key in prefix.keys:
-            if self._expected.get(key) == PENDING:
-                del self._expected[key]
+        self._forget(prefix.keys, PENDING)
+
+    def expire(self) -> None:
+        """Drops the blocks that have been expected in the POOL since before the last call.
+
+        Calls must be further apart than a report takes. No report will then name those blocks: the
+        replica never cached them, or gained and lost them between two reports, or had reported
+        their loss before this gateway expected them.
+        """
+        self._forget(self._old_guesses - self._new_guesses, POOL)
+        self._old_guesses = self._new_guesses
+        self._new_guesses = set()
+
+    def _forget(self, keys: Iterable[int], place: int) -> None:
+        expected = self._expected
+        for key in keys:
+            if others := expected.get(key, 0) & ~place:
+                expected[key] = others
+            else:
+                expected.pop(key, None)
 
     def has(self, key: int, places: int) -> bool:
         return bool((self._reported.get(key, 0) | self._expected.get(key, 0)) & places)

@@ -9,7 +9,7 @@ import grpc
 
 from triptych.protos.internal import lm_pb2
 from triptych.services.config.topology import State
-from triptych.services.gateway.routing.cache_index import Prefix
+from triptych.services.gateway.routing.cache_index import CacheIndex, Prefix
 from triptych.services.gateway.routing.peer import Peer
 
 # Up to so many replicas report every block. Twice as many report one block in two, and so on.
@@ -18,6 +18,8 @@ EXACT_REPLICAS = 16
 MAX_KEYS = 1 << 21
 MAX_REPORTS_PER_SECOND = 512
 RETRY_SECONDS = 1.0
+# How much longer than the interval between reports a change may take to reach the gateway.
+REPORT_DELAY_SECONDS = 1.0
 
 
 def watch_request(scale: int) -> lm_pb2.WatchCacheRequest:
@@ -76,6 +78,22 @@ class CacheWatcher:
 
 
 async def _keep_watching(peer: Peer, request: lm_pb2.WatchCacheRequest) -> None:
+    period = request.interval_seconds + REPORT_DELAY_SECONDS
+    expiry = asyncio.create_task(_keep_expiring(peer.cache, period))
+    try:
+        await _take_reports(peer, request)
+    finally:
+        expiry.cancel()
+
+
+async def _keep_expiring(cache: CacheIndex, period: float) -> None:
+    """This needs a timer, since a replica whose blocks do not change sends no reports."""
+    while True:
+        await asyncio.sleep(period)
+        cache.expire()
+
+
+async def _take_reports(peer: Peer, request: lm_pb2.WatchCacheRequest) -> None:
     with contextlib.suppress(grpc.aio.UsageError):  # The peer has left, and its channel has closed.
         while True:
             call = peer.lm.WatchCache(request, metadata=peer.metadata)

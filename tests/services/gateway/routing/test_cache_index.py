@@ -56,6 +56,30 @@ def test_a_guess_ends_with_the_report_that_confirms_it():
     assert (index.count_blocks(prefix, ANYWHERE), len(index)) == (4, 4)
 
 
+def test_a_guess_that_no_report_names_lasts_one_whole_period():
+    rng = random.Random(0)
+    index = index_of()
+    index.take_report(lm_pb2.CacheReport(reset=True))
+    evicted, renewed, confirmed, queued = prefixes = [random_prefix(rng, 10) for _ in range(4)]
+
+    def held(places):
+        return [index.count_blocks(prefix, places) for prefix in prefixes]
+
+    index.expect(evicted, PENDING)
+    for prefix in prefixes:
+        index.expect(prefix, POOL)
+    index.expect(queued, PENDING)
+    index.expire()
+    assert held(POOL) == [10, 10, 10, 10]
+    index.expect(renewed, POOL)
+    index.take_report(report(pool=confirmed.keys))
+    index.expire()
+    assert (held(POOL), held(ANYWHERE)) == ([0, 10, 10, 0], [0, 10, 10, 10])
+    index.cancel(queued)
+    index.expire()
+    assert (held(ANYWHERE), len(index)) == ([0, 0, 10, 0], 10)
+
+
 def test_with_no_reports_the_guess_keeps_the_latest_prefixes_that_fit_the_pool():
     rng = random.Random(0)
     index = index_of(capacity=25)
@@ -64,6 +88,8 @@ def test_with_no_reports_the_guess_keeps_the_latest_prefixes_that_fit_the_pool()
         index.expect(prefix, POOL)
     index.expect(prefixes[-1], PENDING)
     index.cancel(prefixes[-1])
+    index.expire()
+    index.expire()
     assert [index.count_blocks(prefix, POOL) for prefix in prefixes] == [0, 5, 10, 10]
 
 
