@@ -9,6 +9,9 @@ from dataclasses import dataclass
 
 from triptych.protos.v1.inference_pb2 import Stage
 
+# Later attempts' stages merge with this one's, since background work may be preempted without end.
+MAX_ATTEMPTS = 8
+
 
 @dataclass(slots=True)
 class _Span:
@@ -29,7 +32,7 @@ class _Wait:
 class StageTime:
     """A request's time in one stage, over all replicas."""
 
-    seconds: float  # From the stage's first start to its last end.
+    seconds: float  # For which the stage was under way on any replica.
     working_seconds: float
 
 
@@ -45,7 +48,8 @@ class Timeline:
         self.gateway = gateway
         self.arrived = time.monotonic()
         self.reading_seconds = 0.0  # How long its preparation has waited for files to be decoded.
-        self._spans: dict[tuple[str, str], _Span] = {}
+        self._attempt = 1
+        self._spans: dict[tuple[str, str, int], _Span] = {}  # By name, replica and attempt.
         self._waits = defaultdict[str, _Wait](_Wait)
 
     def add(
@@ -57,16 +61,21 @@ class Timeline:
         working: float,
         end: float | None = None,
     ) -> None:
-        """Records work on a replica. Work of one name on one replica merges into one stage."""
+        """Records work on a replica. An attempt's work of one name there merges into one stage."""
         end = end or time.monotonic()
-        span = self._spans.get((name, replica))
+        key = (name, replica, self._attempt)
+        span = self._spans.get(key)
         if not span:
             span = _Span(start, end)
-            self._spans[name, replica] = span
+            self._spans[key] = span
         span.start = min(span.start, start)
         span.end = max(span.end, end)
         span.count += count
         span.working += working
+
+    def begin_attempt(self) -> None:
+        """Ends the present stages after a failure, so that none spans the outage."""
+        self._attempt = min(self._attempt + 1, MAX_ATTEMPTS)
 
     @contextlib.contextmanager
     def waiting(self, queue: str) -> Iterator[None]:
@@ -102,7 +111,7 @@ class Timeline:
 
     def stages(self) -> list[Stage]:
         stages = []
-        for (name, replica), span in self._spans.items():
+        for (name, replica, _), span in self._spans.items():
             start = max(span.start, self.arrived)
             stage = Stage(
                 name=name,
@@ -125,7 +134,12 @@ class Timeline:
 
 
 def _merge(stages: list[Stage]) -> StageTime:
-    start = min(stage.start_seconds for stage in stages)
-    end = max(stage.start_seconds + stage.duration_seconds for stage in stages)
+    """Takes stages in the order of their starts. Overlaps count once, and gaps not at all."""
+    seconds = 0.0
+    counted_until = 0.0
+    for stage in stages:
+        end = max(counted_until, stage.start_seconds + stage.duration_seconds)
+        seconds += end - max(counted_until, stage.start_seconds)
+        counted_until = end
     working = sum(stage.working_seconds for stage in stages)
-    return StageTime(seconds=end - start, working_seconds=min(working, end - start))
+    return StageTime(seconds=seconds, working_seconds=min(working, seconds))
