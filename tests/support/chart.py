@@ -6,6 +6,7 @@ import subprocess
 import yaml
 
 from support.processes import ROOT, program
+from triptych.services.config.validation import parse_config
 
 CHART = ROOT / "deploy/helm/triptych"
 
@@ -31,6 +32,13 @@ EVERYTHING = {
     "ingress": {"host": "a.example", "grpcHost": "g.example", "className": "c", "tlsSecret": "s"},
     "routes": {"host": "a.example", "grpcHost": "g.example", "parentRefs": [{"name": "public"}]},
     "serviceMonitor": {"enabled": True, "usage": True, "alerts": True},
+}
+EMBEDDER = {"key": "embedder", "model": "a/b", "pools": {"encoder": {"replicas": 2}}}
+SPEECH = {
+    "key": "audio",
+    "model": "c/d",
+    "config": {"limits": {"requests": 9}, "slo": {"ttft_seconds": 2}, "devices": 4},
+    "pools": {"encoder": {}, "prefill": {"replicas": "auto"}, "decode": {"podsOf": "prefill"}},
 }
 
 
@@ -63,3 +71,23 @@ def user_config(service):
 
 def groups(service):
     return {g["groupName"]: g for g in service["spec"]["rayClusterConfig"]["workerGroupSpecs"]}
+
+
+def pools_of(service):
+    return {str(id_): pool for id_, pool in parse_config(user_config(service)).pools.items()}
+
+
+def pods_of(service):
+    head = service["spec"]["rayClusterConfig"]["headGroupSpec"]
+    every = {"head": head} | groups(service)
+    return {name: group["template"]["spec"] for name, group in every.items()}
+
+
+def mounted(pod, path):
+    """Returns the volume that is mounted there, if any."""
+    names = [m["name"] for m in pod["containers"][0]["volumeMounts"] if m["mountPath"] == path]
+    return next((volume for volume in pod["volumes"] if volume["name"] in names), None)
+
+
+def variables_of(pod):
+    return {each["name"]: each.get("value") for each in pod["containers"][0]["env"]}
