@@ -108,7 +108,7 @@ def test_an_upgrade_of_one_pools_size_changes_only_that_pool(kubectl):
 
 
 def test_every_optional_part_is_admitted_and_each_pod_is_restricted(kubectl):
-    values = dict(EVERYTHING)
+    values = EVERYTHING | {"config": EVERYTHING["config"] | {"ec": "valkey://:secret@cache"}}
     known = kubectl("get", "customresourcedefinitions", "-o", "name")
     for key, crd in (("routes", "grpcroutes"), ("serviceMonitor", "prometheusrules")):
         if crd not in known:

@@ -1,6 +1,14 @@
 """Which of the chart's pods get each key and certificate."""
 
-from support.chart import groups, mounted, pods_of, render, user_config, variables_of
+import base64
+import json
+import os
+
+import pytest
+
+from support.chart import groups, mounted, pods_of, render, render_all, user_config, variables_of
+from support.kuberay import needs_swap
+from triptych.services.cluster.release import VALKEY_PASSWORD, move_password_to_environment
 from triptych.services.config.validation import parse_config
 
 
@@ -57,3 +65,43 @@ def test_every_pod_has_the_files_that_cluster_tls_names():
         [at] = [m["mountPath"] for m in pod["containers"][0]["volumeMounts"] if m["name"] == volume]
         assert files == {"ca": f"{at}/ca.crt", "cert": f"{at}/tls.crt", "key": f"{at}/tls.key"}
     assert "cluster_tls" not in user_config(render({"clusterTls": None})["RayService"])
+
+
+def secret_files(objects, pod):
+    """What the pod finds in its secrets folder, of the Secrets that the chart makes."""
+    data = {o["metadata"]["name"]: o["data"] for o in objects if o["kind"] == "Secret"}
+    sources = [each["secret"] for each in mounted(pod, "/secrets")["projected"]["sources"]]
+    assert all(source["optional"] for source in sources)
+    return {
+        item["path"]: base64.b64decode(data[source["name"]][item["key"]]).decode()
+        for source in sources
+        for item in source["items"]
+        if item["key"] in data.get(source["name"], {})
+    }
+
+
+@pytest.mark.parametrize(
+    ("url", "secrets"),
+    [
+        ("valkey://:hunter2@cache", {}),
+        ("valkeys://me:hunter2%2F%2541%zz+$1:@é@cache:7/1?ttl_seconds=5", {"existingSecret": "a"}),
+    ],
+)
+def test_valkeys_password_goes_to_a_secret_as_a_deploy_would_read_it(url, secrets, monkeypatch):
+    monkeypatch.setenv(VALKEY_PASSWORD, "")
+    objects = render_all({"config": {"ec": url}, "secrets": secrets})
+    [service] = [o for o in objects if o["kind"] == "RayService"]
+    assert "hunter2" not in json.dumps(objects)
+    config = user_config(service)
+    assert config["ec"] == move_password_to_environment(parse_config(config | {"ec": url})).ec
+    files = secret_files(objects, pods_of(service)["head"])
+    assert files.pop(VALKEY_PASSWORD) == os.environ[VALKEY_PASSWORD]
+    assert files.keys() == (set() if secrets else {"TRIPTYCH_API_KEY", "TRIPTYCH_ADMIN_KEY"})
+
+
+def test_a_new_valkey_password_changes_no_pod_and_a_url_without_one_stays():
+    def rendered(url):
+        return render({"config": {"ec": url}})["RayService"]
+
+    assert not needs_swap(rendered("valkey://:old@cache"), rendered("valkey://:new@cache"))
+    assert user_config(rendered("valkey://me@cache:7"))["ec"] == "valkey://me@cache:7"

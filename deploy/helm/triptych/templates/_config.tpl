@@ -13,6 +13,22 @@ triptych/release: {{ .Release.Name | quote }}
 {{- .Values.secrets.existingSecret | default (include "triptych.name" .) -}}
 {{- end -}}
 
+{{/* `config.ec` as a `url` without Valkey's password, and that `password`, if it has one. Ray shows
+     and stores a config, and many may read a RayService who may not read Secrets. */}}
+{{- define "triptych.ec" -}}
+{{- $url := dig "ec" "" .Values.config -}}
+{{- $parts := "^((?i)valkeys?://)([^:/?#]*):([^/?#]+)@(.*)$" -}}
+{{- if regexMatch $parts $url -}}
+  {{- $bare := regexReplaceAll $parts $url "${1}${2}@${4}" | replace "://@" "://" -}}
+  {{- /* urlParse undoes the escapes of a fragment, but fails on a % that starts none. */ -}}
+  {{- $escaped := regexReplaceAll $parts $url "${3}" | replace "%" "%25" -}}
+  {{- $escaped = regexReplaceAll "%25([[:xdigit:]]{2})" $escaped "%${1}" -}}
+  {{- toJson (dict "url" $bare "password" (urlParse (print "#" $escaped)).fragment) -}}
+{{- else -}}
+  {{- toJson (dict "url" $url) -}}
+{{- end -}}
+{{- end -}}
+
 {{/* The claim that holds `state`, if any. */}}
 {{- define "triptych.stateClaim" -}}
 {{- $state := .Values.state | default dict -}}
@@ -198,7 +214,8 @@ triptych/release: {{ .Release.Name | quote }}
 {{- $_ := set $defaults "cluster_name" (printf "%s.%s" .Release.Namespace .Release.Name) -}}
 {{- $ours := dict "version" 1 "pools" $pools -}}
 {{- $tenants := include "triptych.configTenants" . | fromYaml -}}
-{{- range $key, $value := dict "model" .Values.model "models" $models "tenants" $tenants -}}
+{{- $ec := include "triptych.ec" . | fromJson -}}
+{{- range $key, $value := dict "model" .Values.model "models" $models "tenants" $tenants "ec" $ec.url -}}
   {{- if $value -}}
     {{- $_ := set $ours $key $value -}}
   {{- end -}}

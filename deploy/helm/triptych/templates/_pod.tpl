@@ -178,16 +178,31 @@ spec:
     {{- range $values.env }}
     {{- $_ := unset $secrets .name }}
     {{- end }}
+    {{- $items := list }}
+    {{- range $variable, $key := $secrets }}
+    {{- $items = append $items (dict "key" $key "path" $variable) }}
+    {{- end }}
+    {{- /* Each is optional: KubeRay cleans up Redis with a copy of the head's pod, after Helm has
+           deleted the Secrets. */}}
     - name: secrets
-      {{- if $secrets }}
+      {{- if and (eq .pool.role "head") (include "triptych.ec" .root | fromJson).password }}
+      projected:
+        sources:
+          - secret:
+              name: {{ include "triptych.name" .root }}-ec
+              optional: true
+              items: [{key: password, path: TRIPTYCH_VALKEY_PASSWORD}]
+          {{- if $items }}
+          - secret:
+              name: {{ include "triptych.secret" .root }}
+              optional: true
+              items: {{ toJson $items }}
+          {{- end }}
+      {{- else if $items }}
       secret:
         secretName: {{ include "triptych.secret" .root }}
-        {{- /* KubeRay cleans up Redis with a copy of the head's pod, after Helm has deleted this. */}}
         optional: true
-        items:
-          {{- range $variable, $key := $secrets }}
-          - {key: {{ $key }}, path: {{ $variable }}}
-          {{- end }}
+        items: {{ toJson $items }}
       {{- else }}
       emptyDir: {}
       {{- end }}
