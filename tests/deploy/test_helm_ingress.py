@@ -1,6 +1,9 @@
 """The chart's ways in from outside: the Ingress, and Gateway API's routes."""
 
+import httpx
+
 from support.chart import EVERYTHING, render, render_all
+from triptych.services.gateway.api.routes import POST_ROUTES
 
 
 def test_the_ingress_passes_streams_uploads_and_grpc():
@@ -26,7 +29,34 @@ def test_the_routes_reach_the_services_ports_and_cut_no_stream():
     objects = render(EVERYTHING)
     ports = {port["name"]: port["port"] for port in objects["Service"]["spec"]["ports"]}
     for name, port in ports.items():
-        [rule] = objects[f"{name.upper()}Route"]["spec"]["rules"]
-        assert rule["backendRefs"] == [{"name": "demo-triptych", "port": port}]
-    assert objects["HTTPRoute"]["spec"]["rules"][0]["timeouts"] == {"request": "0s"}
+        for rule in objects[f"{name.upper()}Route"]["spec"]["rules"]:
+            assert rule["backendRefs"] == [{"name": "demo-triptych", "port": port}]
+            assert rule.get("timeouts") == ({"request": "0s"} if name == "http" else None)
     assert render().keys().isdisjoint({"HTTPRoute", "GRPCRoute", "Ingress"})
+
+
+def passes(matches, path):
+    """Matches a path as Kubernetes does: a prefix by whole segments."""
+    return any(
+        path == own or (kind in ("Prefix", "PathPrefix") and path.startswith(own.rstrip("/") + "/"))
+        for kind, own in matches
+    )
+
+
+def test_every_route_but_the_metrics_is_reached_from_outside(cluster):
+    objects = {
+        (o["kind"], o["metadata"]["name"]): o["spec"] for o in render_all(EVERYTHING) if "spec" in o
+    }
+    [rule] = objects["Ingress", "demo-triptych-http"]["rules"]
+    of_ingress = [(path["pathType"], path["path"]) for path in rule["http"]["paths"]]
+    rules = objects["HTTPRoute", "demo-triptych"]["rules"]
+    of_route = [(m["path"]["type"], m["path"]["value"]) for rule in rules for m in rule["matches"]]
+    described = httpx.get(f"{cluster.url}/openapi.json").json()["paths"]
+    of_page = ("/page/main.js", "/page/model", "/preview", "/admin/status")
+    paths = {*described, *POST_ROUTES, *of_page, "/%6detrics"}
+    for matches in (of_ingress, of_route):
+        kept_inside = {path for path in paths if not passes(matches, path)}
+        assert kept_inside == {"/metrics", "/%6detrics"}, "see templates/_paths.tpl"
+    [rule] = objects["Ingress", "demo-triptych-grpc"]["rules"]
+    of_grpc = [(path["pathType"], path["path"]) for path in rule["http"]["paths"]]
+    assert passes(of_grpc, "/triptych.v1.Inference/Generate")

@@ -2,6 +2,7 @@
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 
 # Any other top-level key of Triptych's config, such as precision, ec, slo or upgrade.
+# The chart moves a Valkey password from ec to a Secret.
 config:
   log_format: json
 
@@ -126,6 +127,7 @@ service:
   annotations: {}
 
 # Ways in from outside. Each is made for the hosts that are set; gRPC needs a host of its own.
+# Neither passes /metrics, which needs no key.
 ingress:
   host: ""
   grpcHost: ""

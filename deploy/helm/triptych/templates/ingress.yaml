@@ -33,10 +33,14 @@ spec:
   rules:
     - host: {{ $host | quote }}
       http:
+        {{- $backend := dict "service" (dict "name" (include "triptych.name" $) "port" (dict "name" $port)) }}
         paths:
-          - path: /
-            pathType: Prefix
-            backend:
-              service: {name: {{ include "triptych.name" $ }}, port: {name: {{ $port }}}}
+          - {path: /, pathType: {{ ternary "Exact" "Prefix" (eq $port "http") }}, backend: {{ toJson $backend }}}
+          {{- if eq $port "http" }}
+          {{- range include "triptych.publicPaths" $ | fromYamlArray }}
+          {{- /* ingress-nginx refuses a Prefix that has a dot. */}}
+          - {path: {{ . }}, pathType: {{ ternary "ImplementationSpecific" "Prefix" (contains "." .) }}, backend: {{ toJson $backend }}}
+          {{- end }}
+          {{- end }}
 {{- end }}
 {{- end }}

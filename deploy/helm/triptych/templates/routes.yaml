@@ -18,11 +18,21 @@ metadata:
 spec:
   parentRefs: {{ toJson $routes.parentRefs }}
   hostnames: [{{ $host | quote }}]
+  {{- $backend := dict "name" (include "triptych.name" $) "port" (get $config (printf "%s_port" $port)) }}
   rules:
-    - backendRefs:
-        - {name: {{ include "triptych.name" $ }}, port: {{ get $config (printf "%s_port" $port) }}}
-      {{- if eq $port "http" }}
+    {{- if eq $port "grpc" }}
+    - backendRefs: [{{ toJson $backend }}]
+    {{- else }}
+    {{- $matches := list (dict "path" (dict "type" "Exact" "value" "/")) }}
+    {{- range include "triptych.publicPaths" $ | fromYamlArray }}
+    {{- $matches = append $matches (dict "path" (dict "type" "PathPrefix" "value" .)) }}
+    {{- end }}
+    {{- /* Before its version 1.2, Gateway API allows eight matches in a rule. */}}
+    {{- range chunk 8 $matches }}
+    - matches: {{ toJson . }}
+      backendRefs: [{{ toJson $backend }}]
       timeouts: {request: 0s}  # None, since the gateway has its own. A proxy's default cuts streams.
-      {{- end }}
+    {{- end }}
+    {{- end }}
 {{- end }}
 {{- end }}
