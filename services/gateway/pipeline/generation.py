@@ -107,6 +107,7 @@ class Generation:
             async with self._retries.attempt():
                 return await self._run_attempt()
             self._pipeline.metrics.resumes.inc()
+            self._ctx.timeline.begin_attempt()
             error = self._retries.last_error
             if error and error.code is not StatusCode.ABORTED:
                 extra = fields(request_id=self._ctx.timeline.request_id)
@@ -293,7 +294,8 @@ class Generation:
             last = self._last_token_time
             if not result.background:
                 metrics.token_seconds.observe(now - last)
-            self._ctx.timeline.add("decode", lm_call.replica, last, 1, now - last, now)
+            start = max(last, lm_call.opened)  # The request may have waited for this replica.
+            self._ctx.timeline.add("decode", lm_call.replica, start, 1, now - start, now)
         else:
             result.first_token_at = result.first_token_at or now
             self._retries.note_progress()
