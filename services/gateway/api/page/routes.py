@@ -9,12 +9,11 @@ from google.protobuf.json_format import MessageToDict
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
-from triptych.protos.v1.inference_pb2 import ModelInfo
 from triptych.runners.interface.media import Modality
 from triptych.services.gateway.api.page.preview import Previewer
 from triptych.services.gateway.gateway import Gateway
 from triptych.services.gateway.observability.metrics import TIERS
-from triptych.services.gateway.request.errors import invalid
+from triptych.services.gateway.request.errors import RequestError, invalid
 
 STATIC_DIR = Path(__file__).with_name("static")
 CONTENT_SECURITY_POLICY = (
@@ -31,30 +30,41 @@ class _RevalidatedFiles(StaticFiles):
         return response
 
 
+def _offer(gateway: Gateway, authorization: str) -> dict[str, object]:
+    """Lists the models that a caller may try. Their names are only for a caller who may call."""
+    tenants = gateway.calls.tenants
+    try:
+        tenant = tenants.authorize(authorization)
+    except RequestError:
+        tenant = None
+    models = []
+    for key, version in gateway.models.view(tenant.models if tenant else None).current().items():
+        info = version.info()
+        model = {"key": key, "tasks": list(info.tasks), "modalities": list(info.modalities)}
+        if tenant:
+            model["name"] = info.name
+        models.append(model)
+    return {"models": models, "needs_key": tenants.needs_key, "authorized": tenant is not None}
+
+
 def add_status_page(app: FastAPI, gateway: Gateway) -> None:
     html = (STATIC_DIR / "index.html").read_text()
     previewer = Previewer()
-
-    def infos() -> dict[str, ModelInfo]:
-        return {key: version.info() for key, version in gateway.models.current().items()}
 
     @app.get("/")
     async def page() -> Response:
         return HTMLResponse(html, headers={"content-security-policy": CONTENT_SECURITY_POLICY})
 
     @app.get("/page/model", include_in_schema=False)
-    async def model() -> Response:
+    async def model(request: Request) -> Response:
         """Like all under /page, this needs no key, so the page can lay out its box at once."""
-        models = [
-            {"key": key, "tasks": list(info.tasks), "modalities": list(info.modalities)}
-            for key, info in infos().items()
-        ]
-        return JSONResponse({"models": models})
+        return JSONResponse(_offer(gateway, request.headers.get("authorization", "")))
 
     @app.post("/preview", include_in_schema=False)
     async def preview(request: Request) -> Response:
         """This decodes a user's file, so it is outside /page, where it needs the API key."""
-        if all(Modality.IMAGE not in info.modalities for info in infos().values()):
+        versions = gateway.models.current().values()
+        if all(Modality.IMAGE not in version.info().modalities for version in versions):
             raise invalid("", "this model takes no pictures")
         try:
             return JSONResponse(

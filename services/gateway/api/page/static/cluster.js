@@ -3,6 +3,7 @@ import { $, count, div, element, fill, span } from "./dom.js";
 
 const STAGES = ["prepare", "read", "encode", "prefill", "transfer", "decode"];
 const TIERS = { host: "host memory", peer: "a peer", folder: "the folder" };
+const MIN_OUTAGE_SECONDS = 0.05; // Every request spends a moment in finding its replicas.
 const share = (part, whole) => (whole ? `${Math.round((100 * part) / whole)}%` : "–");
 const duration = (seconds) => (seconds < 1 ? `${Math.round(1000 * seconds)} ms` : `${seconds.toFixed(2)} s`);
 
@@ -18,7 +19,7 @@ function figures({ replicas, pools, models, totals, tiers, has_media: hasEncoder
     hasLm && hasEncoder && ["Units reused", share(totals.reused_units, totals.reused_units + totals.encoded_units)],
     hasLm && ["Prompt tokens cached", share(totals.cached_tokens, totals.prompt_tokens)],
     ...Object.entries(TIERS).map(([tier, name]) => tiers[tier] > 0 && [`Read from ${name}`, share(tiers[tier], totals.prompt_tokens)]),
-    ...models.map(({ key, slo }) => slo && [`${key ? `${key} within` : "Within"} the SLO`, share(slo.met, slo.requests)]),
+    ...models.map(({ name, slo }) => slo && [`${models.length > 1 ? `${name} within` : "Within"} the SLO`, share(slo.met, slo.requests)]),
   ]
     .filter(Boolean)
     .map(([name, value]) => div("card", div("faint", name), div("figure", value)));
@@ -62,16 +63,12 @@ function poolCards({ pools, replicas }) {
   });
 }
 
-// Each stage's working time on its busiest replica, and its waits. A touch screen shows no tooltip.
-function stageTimes(stages) {
-  return STAGES.flatMap((name) => {
-    const own = stages.filter((stage) => stage[0] === name);
-    const start = Math.min(...own.map(([, , start]) => start));
-    const end = Math.max(...own.map(([, , start, seconds]) => start + seconds));
-    const worked = Math.max(...own.map(([, , , , working]) => working));
-    const waited = end - start - worked;
+// Each stage's working time and its waits, since a touch screen shows no tooltip.
+function stageTimes({ stage_seconds: whole, working_seconds: working }) {
+  return STAGES.filter((name) => name in whole).map((name) => {
+    const waited = whole[name] - working[name];
     const waits = waited >= 0.001 ? `, waited ${duration(waited)}` : "";
-    return own.length ? [span("", element("i", name), `${name} ${duration(worked)}${waits}`)] : [];
+    return span("", element("i", name), `${name} ${duration(working[name])}${waits}`);
   });
 }
 
@@ -83,7 +80,14 @@ function cachedTokens(request) {
   return request.cached_tokens ? ` (${request.cached_tokens} cached${read.join("")})` : "";
 }
 
-function requestRow(request) {
+// With several models, returns the name of a request's. The top-level model's key is empty, and
+// so is that of a request which was refused before its model was known.
+function modelOf({ model = "", stages }, models) {
+  if (models.length < 2 || !(model || stages.length)) return "";
+  return models.find(({ key }) => key === model)?.name ?? model;
+}
+
+function requestRow(request, models) {
   // The request's own time is rounded, so a stage may end after it.
   const whole = Math.max(request.seconds, ...request.stages.map(([, , start, seconds]) => start + seconds));
   const bars = request.stages.map(([name, replica, start, seconds, working]) => {
@@ -95,19 +99,21 @@ function requestRow(request) {
     return bar;
   });
   const units = request.media_units ? `, ${request.encoded_units}/${request.media_units} encoded` : "";
-  const owner = [request.tenant, request.model].filter(Boolean).join(", ");
+  const owner = [request.tenant, modelOf(request, models)].filter(Boolean).join(", ");
   const summary = `${owner ? `${owner}: ` : ""}${request.prompt_tokens} in${cachedTokens(request)}, ${request.completion_tokens} out${units}`;
   const outcome = span({ ok: "good", cancelled: "wait" }[request.outcome] ?? "bad", request.outcome);
   const name = div("", `${request.request_id.slice(0, 8)} `, outcome);
   name.title = [request.request_id, request.client_request_id].filter(Boolean).join(" ");
   const refusal = [request.field, request.cause].filter(Boolean).join(": ");
+  const outage = request.queue_seconds.replica;
   return div(
     "request",
     div("", name, div("faint", summary)),
     div("bars", ...bars),
     div("total", duration(request.seconds)),
-    div("times faint", ...stageTimes(request.stages)),
-    ...(refusal ? [div("refusal faint", refusal)] : []),
+    div("times faint", ...stageTimes(request)),
+    ...(outage >= MIN_OUTAGE_SECONDS ? [div("remark wait", `Waited ${duration(outage)} for a replica.`)] : []),
+    ...(refusal ? [div("remark refusal faint", refusal)] : []),
   );
 }
 
@@ -125,6 +131,6 @@ export function showCluster(status) {
   fill($("pools"), ...poolCards(status));
   const seen = new Set(status.recent.flatMap((request) => request.stages.map(([name]) => name)));
   fill($("legend"), ...STAGES.filter((name) => seen.has(name)).map((name) => span("", element("i", name), name)));
-  const rows = status.recent.map(requestRow);
+  const rows = status.recent.map((request) => requestRow(request, status.models));
   fill($("recent"), ...(rows.length ? rows : [div("faint", "None yet.")]));
 }

@@ -16,13 +16,17 @@ export function kindOf(file, kinds) {
   return kinds.find(fits) ?? kinds[0];
 }
 
-export async function chatPart(file, kind, detail) {
-  const url = await new Promise((resolve, reject) => {
+export function dataUrl(file) {
+  return new Promise((resolve, reject) => {
     const reader = new FileReader();
     reader.onload = () => resolve(reader.result);
     reader.onerror = () => reject(reader.error);
     reader.readAsDataURL(file);
   });
+}
+
+export async function chatPart(file, kind, detail) {
+  const url = await dataUrl(file);
   return { type: `${kind}_url`, [`${kind}_url`]: kind === "image" ? { url, detail } : { url } };
 }
 
@@ -36,13 +40,15 @@ function loaded(kind, src) {
   });
 }
 
-// Returns elements that show a file, for as long as `signal` is not aborted.
-export async function preview(file, kind, signal) {
+// Returns elements that show a file, for as long as `signal` is not aborted. A file is not
+// uploaded for a preview unless the caller is `authorized`, since the gateway would refuse it.
+export async function preview(file, kind, authorized, signal) {
   const url = URL.createObjectURL(file);
   signal.addEventListener("abort", () => URL.revokeObjectURL(url));
   const shown = await loaded(kind, url);
   if (shown) return [shown];
   if (kind !== "image") return [div("faint", "This browser cannot play the file, but you can still send it.")];
+  if (!authorized) return [div("faint", "A preview of this file needs the API key.")];
   try {
     const { url, pages } = await (await post("preview", file, signal)).json();
     return [await loaded(kind, url), div("faint", pages > 1 ? `The first of ${count(pages, "page")}.` : "")];

@@ -3,6 +3,7 @@ import { offerModels } from "./box.js";
 import { showCluster } from "./cluster.js";
 import { $, fill } from "./dom.js";
 import { get } from "./gateway.js";
+import { keyIn, showVerdict } from "./keys.js";
 import { showUsage } from "./usage.js";
 
 const POLL_MS = 1000;
@@ -30,20 +31,36 @@ function showFigures(shown) {
   for (const section of document.querySelectorAll(".live")) section.hidden = !shown;
 }
 
+async function refreshBox(signal) {
+  const key = keyIn("api-key");
+  const offer = await get("page/model", key, signal);
+  $("api-key-box").hidden = !offer.needs_key;
+  showVerdict("api-key", key, offer.authorized);
+  offerModels(offer);
+}
+
+function showRefusal(error, adminKey) {
+  showFigures(false);
+  // The other refusals are those of a server on which no key would help.
+  const wantsKey = error.message.startsWith("the key is missing or wrong");
+  $("admin-key-box").hidden = !wantsKey;
+  showVerdict("admin-key", adminKey, false);
+  showState(wantsKey ? "the figures need the server's TRIPTYCH_ADMIN_KEY" : error.message, "wait");
+}
+
 async function refresh() {
   const signal = AbortSignal.timeout(GIVE_UP_MS);
-  const fitted = get("page/model", signal).then(offerModels);
+  const adminKey = keyIn("admin-key");
   try {
-    const [status] = await Promise.all([get("admin/status", signal), fitted]);
+    const [status] = await Promise.all([get("admin/status", adminKey, signal), refreshBox(signal)]);
+    showVerdict("admin-key", adminKey, true);
     showCluster(status);
     showUsage(status);
     showFigures(true);
     showState(...(status.ready ? ["ready", "good"] : ["not ready", "wait"]));
   } catch (error) {
     if (error.status !== 401 && error.status !== 403) return showStale();
-    if (error.status === 401) $("admin-key-box").hidden = $("api-key-box").hidden = false;
-    showFigures(false);
-    showState(error.message, "wait");
+    showRefusal(error, adminKey);
   }
   answered = new Date();
 }

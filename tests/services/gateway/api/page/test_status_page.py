@@ -1,80 +1,24 @@
-"""The status page in a real browser."""
+"""The status page's figures and keys, in a real browser."""
 
-import base64
+import asyncio
 import contextlib
-import io
 import re
 import threading
 
 import httpx
-import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from support import documents, recordings, retrieval
 from support.cluster import local_cluster, paused, question
 from support.heic import heic
-from support.processes import MINILM, WHISPER, free_ports, program
-from support.tiny import TEXT_TEMPLATE, picture, sound, to_bytes, to_wav
+from support.processes import MINILM
+from support.status_page import MARKUP, choose, press, shown_picture
+from support.tiny import picture, to_bytes
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.protos.v1.admin_pb2 import PoolChange
 
-MARKUP = "<img src=x onerror=alert(1)>"
-TEXTS = ["one text", MARKUP, "and quite another"]
 USER = [("authorization", "Bearer user")]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=program("chromium"), args=["--disable-quic"]
-        )
-        expect.set_options(timeout=60_000)
-        yield browser
-        browser.close()
-
-
-@pytest.fixture
-def page(browser):
-    """Checks, on leaving, that no script failed and that no other host was called."""
-    page, faults, urls = browser.new_page(), [], []
-    page.set_default_timeout(60_000)
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("request", lambda request: urls.append(request.url))
-    yield page
-    page.close()
-    assert not faults
-    assert all(url.startswith(("http://127.0.0.1:", "data:", "blob:")) for url in urls)
-
-
-@pytest.fixture(scope="module")
-def text_cluster(text_model):
-    with local_cluster(text_model, "epd", context_length=200) as cluster:
-        yield cluster
-
-
-def choose(page, name, data, kind="application/octet-stream"):
-    expect(field := page.locator("input[type=file]")).to_be_visible()
-    field.set_input_files({"name": name, "mimeType": kind, "buffer": data})
-
-
-def press(page, button):
-    """Returns the answer, once it is whole."""
-    page.get_by_role("button", name=button).click()
-    expect(page.get_by_role("button", name=button)).to_be_enabled()
-    return page.locator("#answer").text_content().strip()
-
-
-def results(page):
-    rows = [row.locator("> *").all_text_contents() for row in page.locator(".result").all()]
-    return [text for text, _ in rows], [float(score) for _, score in rows]
-
-
-def shown_picture(page):
-    expect(image := page.get_by_alt_text("The chosen picture")).to_be_visible()
-    return image.evaluate("image => image.decode().then(() => image.src)")
 
 
 @contextlib.contextmanager
@@ -97,7 +41,7 @@ def test_it_shows_the_cluster_and_answers_about_a_picture(page, vision_model, mo
         page.goto(cluster.url)
         page.get_by_label("Admin key").fill("boss")
         choose(page, "picture.tiff", to_bytes(picture(1), "TIFF"))
-        expect(page.locator("#preview")).to_contain_text("TRIPTYCH_API_KEY")
+        expect(page.locator("#preview")).to_contain_text("needs the API key")
         page.get_by_label("API key").fill("user")
         assert shown_picture(page)
         expect(page.locator("#model")).to_have_text(MARKUP)
@@ -106,6 +50,7 @@ def test_it_shows_the_cluster_and_answers_about_a_picture(page, vision_model, mo
         )
 
         choose(page, "picture.png", to_bytes(picture(1)))
+        page.get_by_label("Max tokens").clear()
         answer = press(page, "Ask")
         expect(page.locator(".request")).to_contain_text("7/7 encoded")
         expect(page.locator(".request .bar")).to_have_count(6)
@@ -122,15 +67,42 @@ def test_it_shows_the_cluster_and_answers_about_a_picture(page, vision_model, mo
         choose(page, "notes.png", b"some words")
         expect(page.locator("#preview")).to_contain_text("No preview: not an image")
         assert not press(page, "Ask")
-        expect(page.locator("#note")).to_contain_text("not an image")
+        expect(page.locator("#note")).to_have_text(re.compile(r"^notes\.png: not an image"))
         expect(page.locator(".refusal")).to_contain_text("not an image")
         choose(page, "large.tiff", bytes(2**20 + 1))
         expect(page.locator("#preview")).to_contain_text("limits.request_mb")
 
         page.get_by_label("Admin key").fill("ключ")  # No header can hold these letters.
-        expect(page.locator("#state")).to_contain_text("missing or wrong")
+        expect(page.locator("#state")).to_contain_text("TRIPTYCH_ADMIN_KEY")
         expect(page.locator("#figures")).to_be_hidden()
         expect(page.locator("#usage")).to_be_hidden()
+
+
+def test_each_key_gets_a_verdict_and_a_file_is_uploaded_once(page, vision_model, monkeypatch):
+    monkeypatch.setenv("TRIPTYCH_API_KEY", "user")
+    monkeypatch.setenv("TRIPTYCH_ADMIN_KEY", "boss")
+    uploads = []
+    page.on("request", lambda request: request.url.endswith("/preview") and uploads.append(request))
+    with local_cluster(vision_model, "epd") as cluster:
+        assert "tiny" not in httpx.get(f"{cluster.url}/page/model").text
+        page.goto(cluster.url)
+        choose(page, "phone.heic", heic(Image.new("RGB", (64, 64), "red")))
+        fields = [page.get_by_label("API key"), page.get_by_label("Admin key")]
+        for field, start in zip(fields, ("use", "bos"), strict=True):
+            expect(field).to_have_accessible_description("")
+            field.press_sequentially(start)
+        for field in fields:
+            expect(field).to_have_accessible_description("This key was refused.")
+        assert not uploads
+        press(page, "Ask")
+        expect(page.locator("#note")).to_have_text("Enter a valid API key above.")
+        for field, end in zip(fields, "rs", strict=True):
+            field.press("End")
+            field.press(end)
+        for field in fields:
+            expect(field).to_have_accessible_description("Accepted.")
+        assert shown_picture(page)
+        assert len(uploads) == 1
 
 
 def test_a_frozen_gateway_makes_the_figures_stale_until_it_thaws(page, text_cluster):
@@ -147,53 +119,6 @@ def test_a_frozen_gateway_makes_the_figures_stale_until_it_thaws(page, text_clus
     expect(page.locator("#figures")).to_have_css("filter", "none")
 
 
-def test_a_text_only_model_is_offered_no_picture(page, text_cluster):
-    page.goto(text_cluster.url)
-    expect(page.locator("#state")).to_have_text("ready")
-    expect(page.locator("input[type=file]")).to_be_hidden()
-    expect(page.get_by_label("Low detail")).to_be_hidden()
-    assert "picture" not in page.get_by_label("Question").input_value()
-    assert httpx.post(f"{text_cluster.url}/preview", content=to_bytes(picture(1))).is_client_error
-
-
-def test_an_answer_runs_to_the_contexts_end_and_says_so(page, text_cluster):
-    page.goto(text_cluster.url)
-    whole = text_cluster.generate(question("Go on.", max_tokens=None, ignore_eos=False))
-    tokens = whole.usage.completion_tokens
-    assert tokens > 128
-    page.get_by_label("Question").fill("Go on.")
-    assert press(page, "Ask") == whole.choices[0].text.strip()
-    expect(page.locator("#note")).to_contain_text(f"Cut off at {tokens} tokens")
-
-
-def test_stop_cancels_the_request(page, text_cluster):
-    page.goto(text_cluster.url)
-    with paused(text_cluster.service("lm").runner, "step") as entered:
-        page.get_by_role("button", name="Ask").click()
-        assert entered.wait(60)
-        page.get_by_role("button", name="Stop").click()
-        expect(page.locator("#note")).to_have_text("Stopped.")
-        expect(page.locator(".request").first).to_contain_text("cancelled")
-    assert press(page, "Ask")
-
-
-def test_files_that_a_browser_cannot_show_have_previews(page, cluster):
-    red, blue = (Image.new("RGB", (1024, 256), colour) for colour in ("red", "blue"))
-    red_page = "1 0 0 rg 0 0 512 128 re f"
-    files = {
-        "scan.tiff": (documents.tiff(red, blue), "The first of 2 pages."),
-        "paper.pdf": (documents.pdf(red_page, "", "", size=(512, 128)), "The first of 3 pages."),
-        "phone.heic": (heic(red), ""),
-    }
-    page.goto(cluster.url)
-    for name, (data, caption) in files.items():
-        choose(page, name, data)
-        jpeg = Image.open(io.BytesIO(base64.b64decode(shown_picture(page).partition(",")[2])))
-        assert jpeg.size == (512, 128)
-        assert np.allclose(jpeg, (255, 0, 0), atol=8)
-        expect(page.locator("#preview")).to_have_text(caption)
-
-
 def test_the_waterfall_can_be_read_on_a_phone(page, cluster):
     cluster.generate(question(picture(81), "On a phone?"))
     page.set_viewport_size({"width": 360, "height": 740})
@@ -205,81 +130,30 @@ def test_the_waterfall_can_be_read_on_a_phone(page, cluster):
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
-def test_it_embeds_turns_stale_when_the_server_stops_and_fits_the_next_model(page, tmp_path):
-    embedder, reranker, [port] = tmp_path / "embedder", tmp_path / "reranker", free_ports(1)
-    retrieval.write_decoder(embedder)
-    retrieval.unigram_tokenizer().save_pretrained(reranker)
-    retrieval.write_encoder(reranker, "XLMRoberta", "ForSequenceClassification", type_vocab_size=1)
-    with local_cluster(embedder, http_port=port) as cluster:
+def test_no_stage_is_shown_to_last_through_an_outage(page, text_model):
+    with local_cluster(text_model, pools={"prefill": {}, "decode": {"replicas": 2}}) as cluster:
+        peers = cluster.service("gateway").gateway.model.peers
+
+        async def wait_for_context_length(real=peers.wait_for_context_length):
+            if any(replica.status().state != "ready" for replica in cluster.launcher.replicas):
+                await asyncio.sleep(1)  # As if the next replica took a second to come.
+            return await real()
+
+        with cluster.losing_a_decoder(after=5):
+            peers.wait_for_context_length = wait_for_context_length
+            cluster.generate(question("Go on.", max_tokens=20))
         page.goto(cluster.url)
-        page.get_by_label("Texts").fill("\n\n".join(TEXTS))
-        expect(page.locator("#try :is(input, textarea):visible")).to_have_count(1)
-        assert "48 dimensions" in press(page, "Embed")
-        data = httpx.post(f"{cluster.url}/v1/embeddings", json={"input": TEXTS}).json()["data"]
-        vectors = np.array([row["embedding"] for row in data])
-        assert results(page) == (TEXTS, pytest.approx(vectors @ vectors[0], abs=1e-3))
-        expect(page.locator("#figures .faint")).to_have_text(
-            ["Requests running", "Units to encode"]
+        expect(row := page.locator(".request")).to_contain_text(re.compile(r"Waited .* a replica"))
+        total = float(row.locator(".total").text_content().removesuffix(" s"))
+        spans = row.locator(".bar").evaluate_all(
+            "bars => bars.map(({style}) => [style.marginLeft, style.width].map(parseFloat))"
         )
-    expect(page.locator("#state")).to_contain_text("stale")
-    press(page, "Embed")
-    expect(page.locator("#note")).to_contain_text("connection to the gateway failed")
-
-    with local_cluster(reranker, http_port=port):
-        expect(page.locator("#state")).to_have_text("ready")
-        page.get_by_label("Query").fill("which?")
-        page.get_by_label("Documents").fill("\n".join(TEXTS))
-        press(page, "Rank")
-    scores = 1 / (1 + np.exp(-retrieval.pair_logits(reranker, "which?", TEXTS)[0]))
-    order = np.argsort(-scores)
-    assert results(page) == ([TEXTS[i] for i in order], pytest.approx(scores[order], abs=1e-3))
-
-
-def test_it_transcribes_for_a_user_who_has_no_admin_key(page, monkeypatch):
-    monkeypatch.setenv("TRIPTYCH_ADMIN_KEY", "boss")
-    monkeypatch.setenv("TRIPTYCH_API_KEY", "user")
-    with local_cluster(WHISPER, "epd") as cluster:
-        page.goto(cluster.url)
-        expect(page.locator("#state")).to_contain_text("TRIPTYCH_ADMIN_KEY")
-        page.get_by_label("API key").fill("user")
-        expect(page.get_by_label("Question")).to_be_hidden()
-        choose(page, "talk.wav", talk := to_wav(recordings.spoken("Good morning to you all.")))
-        expect(page.locator("#preview audio")).to_be_visible()
-        heard = cluster.inference.Transcribe(api.TranscribeRequest(audio=talk), metadata=USER).text
-        assert heard and press(page, "Transcribe") == heard
-        choose(page, "silence.wav", to_wav(np.zeros(16_000, np.int16)))
-        assert not press(page, "Transcribe")
-        expect(page.locator("#note")).to_have_text("No speech was found.")
-
-
-@pytest.mark.slow
-def test_a_chat_takes_the_sound_and_video_that_its_model_does(page, architecture):
-    folder, _ = architecture("gemma4 with shared KV")
-    files = {
-        "sound.wav": (to_wav(sound(1, 1)), "audio/wav", "audio"),
-        "clip.mov": (recordings.clip([picture(i) for i in range(4)]), "video/quicktime", "video"),
-    }
-    with local_cluster(folder, "epd") as cluster:
-        page.goto(cluster.url)
-        expect(page.get_by_label("Picture, PDF, video or recording")).to_be_visible()
-        for name, (data, media_type, kind) in files.items():
-            choose(page, name, data, media_type)
-            page.get_by_label("Question").fill("What?")
-            same = question("What?", max_tokens=None, ignore_eos=False)
-            same.messages[0].content.insert(0, api.Part(**{kind: {"data": data}}))
-            assert press(page, "Ask") == cluster.generate(same).choices[0].text.strip()
-        expect(page.locator("#preview")).to_contain_text("This browser cannot play the file")
-
-
-@pytest.mark.slow
-def test_reasoning_is_shown_apart_from_the_answer(page, text_model):
-    template = TEXT_TEMPLATE.replace("assistant:", "assistant:<think>") + "{# </think> #}"
-    with local_cluster(text_model, "epd", context_length=100, chat_template=template) as cluster:
-        [choice] = cluster.generate(question("Why?", max_tokens=None, ignore_eos=False)).choices
-        page.goto(cluster.url)
-        page.get_by_label("Question").fill("Why?")
-        assert press(page, "Ask") == choice.text.strip()
-        assert page.locator("#reasoning").text_content().strip() == choice.reasoning.strip() != ""
+        times = row.locator(".times > span").all_text_contents()
+    covered = sum(any(a <= at / 10 < a + width for a, width in spans) for at in range(1000)) / 1000
+    assert (1 - covered) * total > 0.9
+    for text in times:
+        parts = re.findall(r"([\d.]+) (m?s)", text)
+        assert sum(float(n) / (1000 if unit == "ms" else 1) for n, unit in parts) < total - 0.9
 
 
 def test_several_models_can_be_tried_and_attainment_and_changes_are_shown(page, text_model):
@@ -291,13 +165,22 @@ def test_several_models_can_be_tried_and_attainment_and_changes_are_shown(page, 
         cluster.launcher.directory.changes = [change]
         page.goto(cluster.url)
         expect(page.locator("#changes")).to_contain_text(f"lm 1 → 2: {MARKUP}")
+        expect(page.locator("#chosen-model option")).to_have_text(["tiny", MINILM])
         page.locator("#question").fill("Hi")
-        page.get_by_role("button", name="Ask").click()
-        expect(page.locator("#figures")).to_contain_text("Within the SLO100%")
-        page.get_by_label("Model").select_option("vectors")
+        assert press(page, "Ask")
+        expect(page.locator("#figures")).to_contain_text("tiny within the SLO100%")
+        expect(page.locator("#recent")).to_contain_text("tiny: ")
+        with paused(cluster.service("lm").runner, "step") as entered:
+            page.get_by_role("button", name="Ask").click()
+            assert entered.wait(60)
+            page.get_by_label("Model").select_option("vectors")
+            expect(page.locator(".request").first).to_contain_text("cancelled")
+        expect(page.locator("#note")).to_be_empty()
         page.get_by_role("button", name="Embed").click()
         expect(page.locator("#answer")).to_contain_text("Cosine similarity")
-        expect(page.locator("#recent")).to_contain_text("vectors: ")
+        expect(page.locator("#recent")).to_contain_text(f"{MINILM}: ")
+        page.get_by_label("Model").select_option("tiny")
+        expect(page.locator("#answer")).to_be_empty()
 
 
 @pytest.mark.slow
