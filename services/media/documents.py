@@ -35,6 +35,13 @@ def is_pdf(file: bytes) -> bool:
 
 def list_pages(file: bytes, options: PageOptions, limits: Limits) -> list[jobs.Page]:
     """Returns each chosen page's index and size, without rendering it. Raises MediaError."""
+    return [page for _, page in numbered_pages(file, options, limits)]
+
+
+def numbered_pages(
+    file: bytes, options: PageOptions, limits: Limits
+) -> list[tuple[int, jobs.Page]]:
+    """Like `list_pages`, with each page's number from 1. A TIFF's thumbnails are not counted."""
     if pdf := is_pdf(file):
         scale = options.dpi / POINTS_PER_INCH
         sizes = workers.call(jobs.pdf_page_sizes, workers.SharedFile(file))[0]
@@ -44,11 +51,14 @@ def list_pages(file: bytes, options: PageOptions, limits: Limits) -> list[jobs.P
         ]
     else:
         pages = image_sizes(file, limits)
-    if pdf or len(pages) > 1:
-        pages = [pages[number - 1] for number in _chosen(options, len(pages), limits.pages)]
+    numbers = _chosen(options, len(pages), limits.pages) if pdf or len(pages) > 1 else [1]
+    pages = [pages[number - 1] for number in numbers]
     if any(width * height > limits.pixels for _, width, height in pages):
         raise MediaError(f"a page has more than {limits.pixels} pixels (limits.pixels); lower dpi")
-    return [(index, MediaMetadata(Modality.IMAGE, width, height)) for index, width, height in pages]
+    return [
+        (number, (index, MediaMetadata(Modality.IMAGE, width, height)))
+        for number, (index, width, height) in zip(numbers, pages, strict=True)
+    ]
 
 
 def _chosen(options: PageOptions, count: int, most: int) -> list[int]:

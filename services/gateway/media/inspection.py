@@ -20,7 +20,7 @@ from triptych.services.gateway.request.admission import AdmissionTicket
 from triptych.services.gateway.request.validation import MediaPart
 from triptych.services.media import jobs, workers
 from triptych.services.media.audio import check_sound
-from triptych.services.media.documents import PageOptions, list_pages
+from triptych.services.media.documents import PageOptions, numbered_pages
 from triptych.services.media.errors import MediaError
 from triptych.services.media.videos import check_video
 from triptych.services.runtime.fair_threads import FairThreads
@@ -40,6 +40,7 @@ class InspectedFile:
     options: media.ProcessingOptions
     pages: Sequence[jobs.Page]
     plans: Sequence[media.MediaPlan]
+    numbers: Sequence[int]  # Each page's number, from 1. A video or a sound has a 0.
 
 
 @dataclass(frozen=True)
@@ -130,25 +131,26 @@ class MediaInspector:
         data = read_data_url(source) if isinstance(source, str) else source
         key = blake3(f"{part.kind} {options} {salt.hex()}\n".encode()).update(data).digest()
         pages_key = blake3(key + str(page_options).encode()).digest()
-        pages = self._known_pages.get(pages_key)
-        if not pages:
-            pages = self._read_headers(part.kind, data, page_options)
-            self._known_pages[pages_key] = pages
+        numbered = self._known_pages.get(pages_key)
+        if not numbered:
+            numbered = self._read_headers(part.kind, data, page_options)
+            self._known_pages[pages_key] = numbered
+        pages = [page for _, page in numbered]
         sizes = () if part.kind is media.Modality.AUDIO else (size for _, size in pages)
         plans = [self._processor.plan(size, options) for size in sizes]
-        return InspectedFile(key, data, options, pages, plans)
+        return InspectedFile(key, data, options, pages, plans, [number for number, _ in numbered])
 
     def _read_headers(
         self, kind: media.Modality, data: bytes, page_options: PageOptions
-    ) -> list[jobs.Page]:
+    ) -> list[tuple[int, jobs.Page]]:
         if kind is media.Modality.IMAGE:
-            return list_pages(data, page_options, self._limits)
+            return numbered_pages(data, page_options, self._limits)
         if kind is media.Modality.VIDEO:
             [metadata] = workers.call(jobs.video_metadata, workers.SharedFile(data), self._limits)
-            return [(0, metadata)]
+            return [(0, (0, metadata))]
         [seconds] = workers.call(jobs.sound_seconds, workers.SharedFile(data), self._limits)
         samples = round(seconds * self._processor.sampling_rate)
-        return [(0, media.MediaMetadata(kind, 0, 0, samples, seconds))]
+        return [(0, (0, media.MediaMetadata(kind, 0, 0, samples, seconds)))]
 
     def _check_handle(self, metadata: media.MediaMetadata) -> None:
         """Holds a handle's metadata to the limits, since a client could have written it."""

@@ -44,6 +44,7 @@ class LoadedMedia:
     hashes: tuple[bytes, ...]
     units: Sequence[UnitSource]  # A file that was sent as a handle has none.
     text: bytes = field(default=b"", repr=False)  # A PDF's own text, packed.
+    number: int = 0  # The page's number in its file, from 1. Only a picture or a document has one.
 
     @property
     def info(self) -> MediaInfo:
@@ -154,7 +155,7 @@ class MediaLoader:
                 RemoteUnit(remote, page=number, index=index, tokens=rows, share=ctx.share)
                 for index, (_, _, rows) in enumerate(plan.units[: len(hashes)])
             ]
-            loaded.append(LoadedMedia(handle, plan, hashes, units, text))
+            loaded.append(LoadedMedia(handle, plan, hashes, units, text, file.numbers[number]))
             if not known and number < len(file.pages) - 1 and early_units < EARLY_UNITS:
                 early_units += len(units)
                 self._encode_early(loaded[-1], ctx)

@@ -23,6 +23,7 @@ ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"dev
 FIELD_ROLES = {"tool_calls": "assistant", "reasoning": "assistant", "tool_call_id": "tool"}
 MAX_VARIABLES_LENGTH = 16_384
 MAX_TOOLS = 128
+QUICKLY_VALIDATED_BYTES = 32 << 10  # A larger request is validated on a thread.
 REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 MAX_GRAMMAR_LENGTH = 1 << 20
 NO_ARGUMENTS = '{"type": "object", "properties": {}, "additionalProperties": false}'
@@ -218,7 +219,7 @@ def _raw_prompts(request: api.GenerateRequest, model: api.ModelInfo) -> list[str
     prompts = [request.prompt, *request.prompts] if request.HasField("prompt") else request.prompts
     chats = request.messages or request.chat_template_kwargs or request.tools
     for prompt in prompts:
-        if chats or (prompt.text and prompt.token_ids):
+        if chats or prompt.content or prompt.messages or (prompt.text and prompt.token_ids):
             raise invalid("prompt", "takes text or token ids, and no messages, tools or variables")
         if not prompt.text and not prompt.token_ids:
             raise invalid("prompt", "must not be empty")
@@ -292,11 +293,23 @@ def _message(
         function = {"name": call.name, "arguments": _past_arguments(call.arguments, reader)}
         tool_call = {"id": call.id, "type": "function", "function": function}
         extras.setdefault("tool_calls", []).append(tool_call)
-    parts = [
-        part.text if part.HasField("text") else _media_part(f"{path}.content[{i}]", part, model)
-        for i, part in enumerate(message.content)
-    ]
-    return ChatMessage(role, tuple(parts) or ("",), extras)
+    return ChatMessage(role, read_parts(f"{path}.content", message.content, model) or ("",), extras)
+
+
+def read_messages(
+    path: str, messages: Sequence[api.Message], model: api.ModelInfo, limits: Limits
+) -> list[ChatMessage]:
+    reader = _JsonReader(limits)
+    return [_message(f"{path}[{i}]", message, model, reader) for i, message in enumerate(messages)]
+
+
+def read_parts(
+    path: str, parts: Sequence[api.Part], model: api.ModelInfo
+) -> tuple[str | MediaPart, ...]:
+    return tuple(
+        part.text if part.HasField("text") else _media_part(f"{path}[{index}]", part, model)
+        for index, part in enumerate(parts)
+    )
 
 
 def _past_arguments(text: str, reader: _JsonReader) -> Json:

@@ -1,112 +1,77 @@
-"""Embeds texts: tokenises them, groups them into units, and has the encoders return vectors."""
+"""Answers Embed: reads the inputs, has the model's own embedder run, and writes the response."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from triptych.protos.v1 import inference_pb2 as api
+from triptych.runners.execution.family import ModelFamily
 from triptych.runners.models.pooling.family import Embedder
-from triptych.runners.models.pooling.units import Text, make_text
 from triptych.services.gateway.pipeline.answer_memory import reserve_answer
 from triptych.services.gateway.pipeline.context import RequestContext
-from triptych.services.gateway.pipeline.texts import check_count, encode_texts
-from triptych.services.gateway.prompt.framing import TextTokenizer
-from triptych.services.gateway.request.errors import invalid, too_long
-from triptych.services.gateway.request.sampling import check_token_ids
+from triptych.services.gateway.pipeline.texts import check_count
+from triptych.services.gateway.request.errors import invalid
+from triptych.services.gateway.tasks.embedders.inputs import EmbedInput, InputReader
+from triptych.services.gateway.tasks.embedders.interface import VALUE_BYTES, InputEmbedder
+from triptych.services.gateway.tasks.embedders.texts import TextEmbedder
 from triptych.services.gateway.tasks.handler import TaskHandler
 
-VALUE_BYTES = 8  # An answer holds each float32 twice: as the encoder sent it, and in the response.
 SMALL_ANSWER_VALUES = 1 << 15  # So many are copied in less time than a thread takes to start.
+# A family gets the embedder of the first class here that it is an instance of.
+EMBEDDERS: dict[type[ModelFamily], type[InputEmbedder[Any]]] = {
+    Embedder: TextEmbedder,
+}
 
 
-class EmbedTask(TaskHandler[Embedder]):
+class EmbedTask(TaskHandler[ModelFamily]):
     def open(self) -> None:
-        self._tokenizer = TextTokenizer(self.family)
-        self.info.dimensions = self.family.dimensions
-        self.info.prompt_names.extend(self.family.texts.prompts)
+        kind = next(own for family, own in EMBEDDERS.items() if isinstance(self.family, family))
+        self._embedder = kind(self.family, self.settings, self.info, self.pipeline)
+        self._embedder.open()
+        self._reader = InputReader(self.family, self.settings, self.info, self.pipeline)
+        self._reader.open()
+
+    async def close(self) -> None:
+        await self._reader.close()
+        await self._embedder.close()
 
     async def embed(self, request: api.EmbedRequest, ctx: RequestContext) -> api.EmbedResponse:
         check_count("input", len(request.inputs))
         if request.dimensions > self.info.dimensions:
             cause = f"must be at most this model's {self.info.dimensions}, not {request.dimensions}"
             raise invalid("dimensions", cause)
-        values = len(request.inputs) * self.info.dimensions
-        reserve_answer(ctx.ticket, values * VALUE_BYTES, advice="send fewer texts")
-        rows = await encode_texts(self._read_texts(request), self.pipeline, ctx)
-        respond = partial(self._respond, rows, request.dimensions, ctx.result.usage)
-        if values <= SMALL_ANSWER_VALUES:
+        inputs = await self._reader.read("input", request.inputs, request.media_options, ctx)
+        size = len(inputs) * self.info.dimensions * VALUE_BYTES
+        reserve_answer(ctx.ticket, size, advice="send fewer texts")
+        vectors = list(await self._embedder.embed(inputs, request, ctx))
+        respond = partial(self._respond, inputs, vectors, request.dimensions, ctx.result.usage)
+        if sum(own.size for own in vectors) <= SMALL_ANSWER_VALUES:
             return respond()
         return await self.pipeline.threads.run(respond, ctx)
 
     def _respond(
-        self, rows: NDArray[np.float32], dimensions: int, usage: api.Usage
+        self,
+        inputs: Sequence[EmbedInput],
+        vectors: Iterable[NDArray[np.float32]],
+        dimensions: int,
+        usage: api.Usage,
     ) -> api.EmbedResponse:
         response = api.EmbedResponse(usage=usage)
-        for row in self._shorten(rows, dimensions or self.info.dimensions):
-            response.embeddings.add(values=row.tolist())
+        for given, own in zip(inputs, vectors, strict=True):
+            response.embeddings.add(
+                values=self._shorten(own, dimensions or self.info.dimensions).ravel().tolist(),
+                index=given.index,
+                page=given.page,
+                vectors=len(own) if own.ndim > 1 else 0,
+            )
         return response
 
-    def _choose_prompt(self, request: api.EmbedRequest) -> str:
-        texts = self.family.texts
-        name = request.prompt_name
-        if not request.HasField("prompt_name"):
-            return texts.default_prompt
-        if name and name not in texts.prompts:
-            known = ", ".join(texts.prompts) or "none"
-            raise invalid("prompt_name", f"this model has no prompt {name[:80]!r}; it has {known}")
-        return texts.prompts.get(name, "")
-
-    def _read_texts(self, request: api.EmbedRequest) -> Iterator[Text]:
-        prompt = self._choose_prompt(request)
-        pools_prompt = self.family.pooling.includes_prompt
-        unpooled = 0 if pools_prompt else self._tokenizer.prompt_length(prompt)
-        for index, given in enumerate(request.inputs):
-            field = f"input[{index}]"
-            if bool(given.text) == bool(given.token_ids):
-                raise invalid(field, "must be text or token ids, and not empty")
-            if given.text:
-                tokens, whole = self._tokenizer.encode(given.text, prompt)
-                tokens, _ = self._tokenizer.single.around(tokens)
-                yield make_text(self._fit(field, tokens, whole, request), unpooled=unpooled)
-            elif request.prompt_name:
-                raise invalid("prompt_name", f"is for text, and {field} is token ids")
-            else:
-                tokens = list(given.token_ids)
-                self._check_ids(field, tokens)
-                yield make_text(self._fit(field, tokens, True, request), unpooled=0)
-
-    def _check_ids(self, field: str, tokens: list[int]) -> None:
-        start = self._tokenizer.single.start
-        end = self._tokenizer.single.end
-        if tokens[: len(start)] != start or tokens[len(tokens) - len(end) :] != end:
-            sides = {"start": start, "end": end}
-            needs = [f"{side} with {' '.join(map(str, ids))}" for side, ids in sides.items() if ids]
-            cause = (
-                f"token ids must {' and '.join(needs)}, so these are another tokenizer's. "
-                "Send text; in LangChain, set check_embedding_ctx_length=False"
-            )
-            raise invalid(field, cause)
-        check_token_ids(field, tokens, self.info)
-
-    def _fit(
-        self, field: str, tokens: list[int], whole: bool, request: api.EmbedRequest
-    ) -> list[int]:
-        """Cuts a text to fit, if the request allows. `whole` is false if it is cut already."""
-        if not tokens:
-            raise invalid(field, "has no tokens")
-        limit = self.family.texts.max_length
-        end = self._tokenizer.single.end
-        if (len(tokens) > limit or not whole) and not (request.truncate or request.truncate_tokens):
-            why = ", more than the model's sliding window," if limit == self.family.window else ""
-            raise too_long(f"{len(tokens)} tokens or more{why}", limit, field)
-        kept = min(limit, request.truncate_tokens or limit)
-        return tokens if len(tokens) <= kept else tokens[: max(0, kept - len(end))] + end
-
-    def _shorten(self, rows: NDArray[np.float32], dimensions: int) -> NDArray[np.float32]:
+    def _shorten(self, vectors: NDArray[np.float32], dimensions: int) -> NDArray[np.float32]:
         """Keeps each vector's first values. One that had unit length gets it again."""
-        kept = rows[:, :dimensions]
-        if dimensions < rows.shape[1] and self.family.pooling.normalizes:
-            kept /= np.linalg.norm(kept, axis=1, keepdims=True).clip(min=1e-12)
+        kept = vectors[..., :dimensions]
+        if dimensions < vectors.shape[-1] and self._embedder.normalizes:
+            kept = kept / np.linalg.norm(kept, axis=-1, keepdims=True).clip(min=1e-12)
         return kept

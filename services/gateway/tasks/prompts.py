@@ -14,14 +14,17 @@ from triptych.services.gateway.prompt.builder import Page, Prompt, PromptBuilder
 from triptych.services.gateway.request import validation
 from triptych.services.gateway.request.errors import invalid, too_long
 from triptych.services.gateway.request.sampling import check_token_ids
-from triptych.services.gateway.request.validation import ChatRequest, MediaPart
+from triptych.services.gateway.request.validation import (
+    QUICKLY_VALIDATED_BYTES,
+    ChatRequest,
+    MediaPart,
+)
 from triptych.services.gateway.tasks.encode import encode_media
 from triptych.services.gateway.tasks.handler import TaskHandler
 from triptych.services.tokenizer.tokenizer import Tokenizer
 
 # A prompt this small is built on the event loop, in less time than a thread would take to start it.
 SMALL_REQUEST_BYTES = 2048
-QUICKLY_VALIDATED_BYTES = 32 << 10  # A larger request is validated on a thread.
 
 Files = list[list[LoadedMedia]]  # Each file's pages. Most files have one.
 

@@ -102,7 +102,9 @@ class Message(OpenModel):
     function_call: None = None
     audio: None = None
 
-    def add_to(self, request: api.GenerateRequest, path: str, low_detail: bool) -> None:
+    def add_to(
+        self, request: api.GenerateRequest | api.Prompt, path: str, low_detail: bool
+    ) -> None:
         """Writes the message in place, since each level of nesting would copy its files."""
         if "content" not in self.model_fields_set and self.role != "assistant":
             raise invalid(f"{path}.content", "is required")

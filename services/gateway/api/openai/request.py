@@ -21,7 +21,7 @@ from triptych.services.gateway.api.openai import messages as parts
 from triptych.services.gateway.request.errors import invalid
 
 
-def _prompts(value: Any) -> Any:
+def as_prompt_list(value: Any) -> Any:
     """Puts a lone text, or a lone list of token ids, in a list."""
     if not isinstance(value, str | list):
         raise ValueError("a string or a list")
@@ -29,10 +29,10 @@ def _prompts(value: Any) -> Any:
     return [value] if is_tokens or isinstance(value, str) else value
 
 
-_OnePrompt = str | list[UInt32]
+OnePrompt = str | list[UInt32]
 Prompts = Annotated[
-    list[_OnePrompt],
-    BeforeValidator(_prompts, json_schema_input_type=list[_OnePrompt] | _OnePrompt),
+    list[OnePrompt],
+    BeforeValidator(as_prompt_list, json_schema_input_type=list[OnePrompt] | OnePrompt),
 ]
 
 

@@ -1,0 +1,1 @@
+"""Reads the inputs of an embedding request, and embeds them as each kind of model does."""

@@ -1,0 +1,30 @@
+"""What the task `embed` asks of each kind of model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from triptych.protos.v1 import inference_pb2 as api
+from triptych.services.gateway.pipeline.context import RequestContext
+from triptych.services.gateway.tasks.embedders.inputs import EmbedInput
+from triptych.services.gateway.tasks.handler import Family, TaskHandler
+
+VALUE_BYTES = 8  # An answer holds each float32 twice: as the encoder sent it, and in the response.
+
+
+class InputEmbedder(TaskHandler[Family], ABC):
+    """Embeds checked inputs. Its `open` sets `info.dimensions` and `normalizes`."""
+
+    normalizes: bool  # Whether vectors have unit length, which a shortened one then gets again.
+
+    @abstractmethod
+    async def embed(
+        self, inputs: Sequence[EmbedInput], request: api.EmbedRequest, ctx: RequestContext
+    ) -> Iterable[NDArray[np.float32]]:
+        """Returns [width] or [tokens, width] for each input, and fills in the request's usage.
+
+        The caller has reserved the memory of one vector for each input, and it cuts the vectors to
+        `request.dimensions`.
+        """
