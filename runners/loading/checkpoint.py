@@ -97,6 +97,10 @@ class Checkpoint:
     def has_vocabulary(self) -> bool:
         return any(any(self.folder.glob(pattern)) for pattern in VOCABULARY_FILES)
 
+    def has_siglip_tokenizer(self) -> bool:
+        """Whether its tokenizer is that of the first SigLIP. SigLIP 2 has Gemma's."""
+        return self.read_json("tokenizer_config.json").get("tokenizer_class") == "SiglipTokenizer"
+
     def has_weights(self) -> bool:
         with contextlib.suppress(SetupError):
             return bool(self.weight_files())

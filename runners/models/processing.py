@@ -8,7 +8,14 @@ from PIL import Image
 from PIL.Image import Resampling
 
 from triptych.runners.interface.errors import SetupError
-from triptych.runners.interface.media import MediaPlan, MediaProcessor, Modality, Pixels, UnitData
+from triptych.runners.interface.media import (
+    MediaMetadata,
+    MediaPlan,
+    MediaProcessor,
+    Modality,
+    Pixels,
+    UnitData,
+)
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.loading.layout import WeightLayout
 
@@ -18,6 +25,7 @@ CLIP_DEFAULTS = {
     "image_std": [0.26862954, 0.26130258, 0.27577711],
 }
 TORCH_FILTERS: dict[int, str] = {Resampling.BILINEAR: "bilinear", Resampling.BICUBIC: "bicubic"}
+LONGEST_STRIP = 64  # In crops. Of a longer picture, only the part that is kept gets resized.
 WHISPER_FEATURES = {"sampling_rate": 16_000, "chunk_length": 30, "n_fft": 400, "hop_length": 160}
 
 
@@ -99,6 +107,26 @@ def resize(pixels: Pixels, size: tuple[int, int], resample: int) -> Pixels:
     mode = TORCH_FILTERS[resample]
     resized = torch.nn.functional.interpolate(batch, size[::-1], mode=mode, antialias=True)
     return resized[0].permute(1, 2, 0).numpy()
+
+
+def with_shortest_edge(metadata: MediaMetadata, edge: int) -> tuple[int, int]:
+    """Returns a picture's width and height, once it is scaled so that the shorter is `edge`."""
+    short = min(metadata.width, metadata.height)
+    return int(edge * metadata.width / short), int(edge * metadata.height / short)
+
+
+def centre_crop(pixels: Pixels, plan: MediaPlan, resample: Resampling) -> Pixels:
+    """Resizes a picture to the plan's `resized`, and keeps a square of its `size` in the middle."""
+    tile = plan.size[0]
+    left, top = ((side - tile) // 2 for side in plan.resized)
+    if max(plan.resized) <= LONGEST_STRIP * tile:
+        return resize(pixels, plan.resized, resample)[top : top + tile, left : left + tile]
+    image = as_image(pixels)
+    x = image.width / plan.resized[0]
+    y = image.height / plan.resized[1]
+    right = min(image.width, (left + tile) * x)
+    bottom = min(image.height, (top + tile) * y)
+    return np.asarray(image.resize(plan.size, resample, (left * x, top * y, right, bottom)))
 
 
 def as_image(pixels: Pixels) -> Image.Image:

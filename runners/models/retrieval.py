@@ -7,6 +7,7 @@ from triptych.runners.models.bert.config import MODEL_TYPES as ENCODERS
 from triptych.runners.models.bert.family import BertEmbedder, CrossEncoder
 from triptych.runners.models.decoder_embedder.family import MODEL_TYPES as DECODERS
 from triptych.runners.models.decoder_embedder.family import DecoderEmbedder
+from triptych.runners.models.dual_encoder.family import FAMILIES as DUAL_ENCODERS
 from triptych.runners.models.pooling.config import module_kinds
 
 
@@ -17,6 +18,8 @@ def retrieval_family(checkpoint: Checkpoint) -> type[ModelFamily] | None:
     otherwise be taken for a chat model.
     """
     kind = checkpoint.config.get("model_type")
+    if kind in DUAL_ENCODERS:
+        return DUAL_ENCODERS[kind]
     modules = module_kinds(checkpoint)
     classes = checkpoint.config.get("architectures") or ()
     classifies = any(name.endswith("ForSequenceClassification") for name in classes)

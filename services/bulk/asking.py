@@ -14,7 +14,7 @@ from triptych.runners.interface.media import Modality
 from triptych.services.bulk.pages import Page
 from triptych.services.client import errors, requests
 from triptych.services.client.clients import Client
-from triptych.services.client.options import Options, SpeechOptions
+from triptych.services.client.options import EmbedOptions, Options, SpeechOptions
 
 # A loop is 8 copies of a pattern. A short pattern counts in runs of 64 tokens, so it must fill
 # 512, which a line of dots or a table's empty rows seldom do.
@@ -57,6 +57,7 @@ class Question:
     dpi: int | None = None
     keep_special_tokens: bool = False  # DocTags are special tokens.
     transcribe: bool = False  # The prompt is then text that the speech is taken to follow.
+    embed: bool = False  # Each page gets a vector, and no text.
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Answer:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     segments: list[dict[str, Any]] = field(default_factory=list)  # A transcript's, with times.
+    embedding: list[Any] = field(default_factory=list)  # A vector, or one for each token.
 
 
 class Asker:
@@ -87,6 +89,8 @@ class Asker:
         try:
             if self._question.transcribe:
                 return patiently(partial(self._transcribe, page), self._stopped)
+            if self._question.embed:
+                return patiently(partial(self._embed, page), self._stopped)
             return self._generate_past_loops(page)
         except errors.TriptychError as error:
             if not is_about_page(error):
@@ -136,6 +140,14 @@ class Asker:
             completion_tokens=response.usage.completion_tokens,
         )
 
+    def _embed(self, page: Page) -> Answer:
+        question = self._question
+        options = EmbedOptions(model=question.model, background=True)
+        if question.dpi and page.kind is Modality.IMAGE:
+            options["media_options"] = {"dpi": question.dpi}
+        [embedding] = self._client.embed_pages(PARTS[page.kind](page.data), **options)
+        return Answer(Status.ANSWERED, embedding=embedding.values.tolist())
+
     def _transcribe(self, page: Page) -> Answer:
         """The server itself retries a window of speech that loops."""
         question = self._question
@@ -180,7 +192,7 @@ def patiently(call: Callable[[], T], stopped: threading.Event) -> T:
 def is_about_page(error: errors.TriptychError) -> bool:
     """Whether the error is this page's own, and not one that every page would meet."""
     if error.code == "invalid_request":
-        return error.field.startswith(("messages", "audio"))
+        return error.field.startswith(("messages", "audio", "input"))
     if isinstance(error, errors.InvalidRequestError):
         return error.code != "model_not_found"
     return error.code in ("internal", "timeout")

@@ -247,6 +247,7 @@ def _question_digest(question: Question, model: api.ModelInfo) -> str:
     """Covers all that changes an answer, other than the page."""
     adapter = question.model if question.model in model.adapters else ""
     asked = asdict(replace(question, model=adapter))
+    del asked["embed"]  # The model decides this, and journals that lack it must stay valid.
     described = json.dumps([asked, model.checkpoint_digest or model.name, model.precision])
     return blake3(described.encode()).hexdigest(16)
 

@@ -148,7 +148,7 @@ def json_pieces(name: Path, answers: Answers, has_schema: bool) -> Iterator[str]
     yield f'{{"version": {VERSION}, "file": {json.dumps(readable(name))}, "pages": ['
     for number, answer in answers:
         page = {"page": number} | asdict(answer)
-        for key in ("error", "segments"):
+        for key in ("error", "segments", "embedding"):
             if not page[key]:
                 del page[key]
         written = json.dumps(page, ensure_ascii=False)

@@ -57,7 +57,6 @@ def answer_folder(
     address: str,
 ) -> int:
     """Runs the job, and returns the command's exit status."""
-    form = form or (Format.MARKDOWN if question.schema is None else Format.JSON)
     interrupt_on_signals()
     tally = None
     try:
@@ -68,6 +67,8 @@ def answer_folder(
             open_client(address) as client,
         ):
             model = client.model_info(model=question.model)
+            is_data = question.schema is not None or "embed" in model.tasks
+            form = form or (Format.JSON if is_data else Format.MARKDOWN)
             question = _fit_to_model(question, form, client, model)
             job = FolderJob(
                 client, model, question, output, form, concurrency, batch_progress.report
@@ -115,6 +116,16 @@ def _fit_to_model(
     question = replace(question, model=question.model or model.name)
     if set(model.modalities) == {"text"}:
         raise SetupError(f"{model.name} takes only text; choose a model that takes files")
+    if "embed" in model.tasks:
+        if question.prompt or question.schema is not None or question.max_tokens:
+            raise SetupError(
+                f"{model.name} embeds, and takes no --prompt, --schema or --max-tokens"
+            )
+        if form is not Format.JSON:
+            raise SetupError(f"{model.name} embeds, so its results can only be JSON")
+        return replace(question, embed=True)
+    if "rerank" in model.tasks:
+        raise SetupError(f"{model.name} reranks; choose a model that generates or embeds")
     if "generate" not in model.tasks:
         if question.schema is not None or question.max_tokens:
             raise SetupError(f"{model.name} transcribes, and takes no --schema or --max-tokens")

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Generator, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
 from types import ModuleType
 from typing import Any, Self, Unpack, cast
 
@@ -12,9 +12,10 @@ from triptych.connectors.channels import ChannelConfig
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.protos.v1.inference_pb2_grpc import InferenceStub
 from triptych.services.client import requests
+from triptych.services.client.embeddings import PageEmbedding, read_matrix, read_pages
 from triptych.services.client.failover import Attempts, Gateways
 from triptych.services.client.handles import read_handles
-from triptych.services.client.optional import Array, float_array
+from triptych.services.client.optional import Array
 from triptych.services.client.options import (
     EmbedOptions,
     EncodeOptions,
@@ -22,7 +23,14 @@ from triptych.services.client.options import (
     RerankOptions,
     SpeechOptions,
 )
-from triptych.services.client.requests import Content, FileSource, Handle, Prompt, generate_request
+from triptych.services.client.requests import (
+    Content,
+    EmbedInput,
+    FileSource,
+    Handle,
+    Prompt,
+    generate_request,
+)
 from triptych.services.runtime.keys import API_KEY, bearer_metadata, client_key
 
 LOCAL_GATEWAY = "127.0.0.1:50051"  # The config's default, whose module would bring Pydantic.
@@ -42,10 +50,6 @@ def open_channel(
         return module.insecure_channel(address, options)
     credentials = grpc.ssl_channel_credentials(ca)
     return module.secure_channel(address.removeprefix(TLS_SCHEME), credentials, options)
-
-
-def _rows(response: api.EmbedResponse) -> Array:
-    return float_array([embedding.values for embedding in response.embeddings])
 
 
 class _Connection:
@@ -129,14 +133,30 @@ class Client(_Connection):
 
     def embed(
         self,
-        texts: str | Sequence[str],
+        inputs: Content | Iterable[EmbedInput],
         *,
         truncate: bool = False,
         timeout: float | None = None,
         **options: Unpack[EmbedOptions],
     ) -> Array:
-        """Returns a matrix with one embedding row for each text."""
-        return _rows(self._call("Embed", requests.embed_request(texts, truncate, options), timeout))
+        """Returns a matrix with a row for each input, or for each page of the only input.
+
+        A string is always text. For a picture, pass a `Path`, bytes, a PIL image or `image(...)`.
+        """
+        request = requests.embed_request(inputs, truncate, options)
+        return read_matrix(request, self._call("Embed", request, timeout))
+
+    def embed_pages(
+        self,
+        inputs: Content | Iterable[EmbedInput],
+        *,
+        truncate: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> list[PageEmbedding]:
+        """Like `embed`, and says which input and page each embedding is of."""
+        request = requests.embed_request(inputs, truncate, options)
+        return read_pages(self._call("Embed", request, timeout))
 
     def rerank(
         self,
@@ -220,15 +240,30 @@ class AsyncClient(_Connection):
 
     async def embed(
         self,
-        texts: str | Sequence[str],
+        inputs: Content | Iterable[EmbedInput],
         *,
         truncate: bool = False,
         timeout: float | None = None,
         **options: Unpack[EmbedOptions],
     ) -> Array:
-        """Returns a matrix with one embedding row for each text."""
-        request = requests.embed_request(texts, truncate, options)
-        return _rows(await self._call("Embed", request, timeout))
+        """Returns a matrix with a row for each input, or for each page of the only input.
+
+        A string is always text. For a picture, pass a `Path`, bytes, a PIL image or `image(...)`.
+        """
+        request = requests.embed_request(inputs, truncate, options)
+        return read_matrix(request, await self._call("Embed", request, timeout))
+
+    async def embed_pages(
+        self,
+        inputs: Content | Iterable[EmbedInput],
+        *,
+        truncate: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> list[PageEmbedding]:
+        """Like `embed`, and says which input and page each embedding is of."""
+        request = requests.embed_request(inputs, truncate, options)
+        return read_pages(await self._call("Embed", request, timeout))
 
     async def rerank(
         self,

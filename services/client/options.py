@@ -21,11 +21,15 @@ class EncodeOptions(CommonOptions, total=False):
     media_options: Mapping[str, float | str]
 
 
-class EmbedOptions(CommonOptions, total=False):
-    """The options of `embed`."""
+class EmbedOptions(EncodeOptions, total=False):
+    """The options of `embed` and `embed_pages`."""
 
     dimensions: int
     prompt_name: str
+    truncate_tokens: int
+    add_generation_prompt: bool
+    continue_final_message: bool
+    add_special_tokens: bool
 
 
 class RerankOptions(CommonOptions, total=False):

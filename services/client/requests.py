@@ -3,7 +3,7 @@
 import io
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -33,6 +33,8 @@ FileSource = os.PathLike[str] | bytes | str
 Picture = os.PathLike[str] | bytes | PilImage
 Content = str | Picture | api.Part | Handle
 Prompt = Content | Sequence[Content] | Sequence[api.Message] | api.GenerateRequest
+# What `embed` makes one embedding of: a text, a file, a list of those, or a conversation.
+EmbedInput = Content | Sequence[Content] | Sequence[api.Message] | api.Prompt
 
 _URLS = ("http:", "https:", "data:", "file:")
 _HANDLE = "triptych:"
@@ -145,11 +147,24 @@ def transcribe_request(audio: FileSource, options: SpeechOptions) -> api.Transcr
     return api.TranscribeRequest(audio=_read_file(audio), **_checked(options, SpeechOptions))
 
 
+def _to_prompt(given: EmbedInput) -> api.Prompt:
+    if isinstance(given, api.Prompt):
+        return given
+    if isinstance(given, str):
+        return api.Prompt(text=given)
+    items: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
+    if all(isinstance(item, api.Message) for item in items):
+        return api.Prompt(messages=items)
+    return api.Prompt(content=map(_to_part, items))
+
+
 def embed_request(
-    texts: str | Sequence[str], truncate: bool, options: EmbedOptions
+    inputs: Content | Iterable[EmbedInput], truncate: bool, options: EmbedOptions
 ) -> api.EmbedRequest:
-    inputs = [api.Prompt(text=text) for text in ([texts] if isinstance(texts, str) else texts)]
-    return api.EmbedRequest(inputs=inputs, truncate=truncate, **_checked(options, EmbedOptions))
+    is_one = isinstance(inputs, str | bytes) or not isinstance(inputs, Iterable)
+    listed: Any = [inputs] if is_one else inputs
+    given = _checked(options, EmbedOptions)
+    return api.EmbedRequest(inputs=map(_to_prompt, listed), truncate=truncate, **given)
 
 
 def rerank_request(

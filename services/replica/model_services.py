@@ -146,7 +146,7 @@ class ModelServices:
         outbox = EmbeddingOutbox(self._ec, heap, self._device_heap(runner))
         service = EncoderService(
             runner,
-            family.processor if isinstance(family, DecoderFamily) else None,
+            family.processor,
             settings.threads or usable_cores(),
             HeldUnits(self._transports),
             outbox,
@@ -155,7 +155,7 @@ class ModelServices:
             on_accelerator=self._pool.device is not Device.CPU,
             cores=self._shared_cores(),
         )
-        if isinstance(family, DecoderFamily):  # The other models take only text.
+        if family.processor or isinstance(family, DecoderFamily):  # Others take only text.
             workers.prestart()
         return service
 

@@ -156,9 +156,14 @@ def _alias_of(token: AddedToken, content: str) -> AddedToken:
 
 
 def _describe(folder: Path) -> dict[str, Any]:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    load = partial(AutoTokenizer.from_pretrained, folder, trust_remote_code=False)
+    kind: Any = AutoTokenizer
+    if Checkpoint(folder).has_siglip_tokenizer():  # That class runs only on SentencePiece itself.
+        if not (folder / "tokenizer.json").exists():
+            raise SetupError(f"{folder} has no tokenizer.json; copy that of the model's base")
+        kind = PreTrainedTokenizerFast
+    load = partial(kind.from_pretrained, folder, trust_remote_code=False)
     try:
         # Mistral published its large vocabularies with the wrong pattern for splitting words.
         tokenizer = load(fix_mistral_regex=True)

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
 from triptych.runners.interface.errors import UnsupportedVariantError
 from triptych.runners.interface.media import (
     MediaMetadata,
@@ -19,7 +17,6 @@ from triptych.runners.models import processing
 
 PLACEHOLDER = "<image>"
 TOWER_TYPE = "clip_vision_model"
-LONGEST_STRIP = 64  # In tiles. Of a longer picture, only the part that is kept gets resized.
 
 
 class LlavaProcessor(processing.VisionProcessor):
@@ -45,9 +42,8 @@ class LlavaProcessor(processing.VisionProcessor):
         self.typical_shape = (self.tile, self.tile, 3)
 
     def plan(self, metadata: MediaMetadata, options: ProcessingOptions) -> MediaPlan:
-        short = min(metadata.width, metadata.height)
         edge = self.image_options["size"]["shortest_edge"]
-        resized = int(edge * metadata.width / short), int(edge * metadata.height / short)
+        resized = processing.with_shortest_edge(metadata, edge)
         size = (self.tile, self.tile)
         tokens = self.side**2
         units = consecutive_units(1, tokens)
@@ -55,19 +51,7 @@ class LlavaProcessor(processing.VisionProcessor):
 
     def split_into_units(self, pictures: Iterable[Pixels], plan: MediaPlan) -> Iterator[UnitData]:
         [picture] = pictures
-        tile = self.tile
-        left, top = ((side - tile) // 2 for side in plan.resized)
-        if max(plan.resized) <= LONGEST_STRIP * tile:
-            resized = processing.resize(picture, plan.resized, self.resample)
-            yield processing.to_unit(resized[top : top + tile, left : left + tile])
-            return
-        image = processing.as_image(picture)
-        x = image.width / plan.resized[0]
-        y = image.height / plan.resized[1]
-        right = min(image.width, (left + tile) * x)
-        bottom = min(image.height, (top + tile) * y)
-        kept = image.resize(plan.size, self.resample, (left * x, top * y, right, bottom))
-        yield processing.to_unit(np.asarray(kept))
+        yield processing.to_unit(processing.centre_crop(picture, plan, self.resample))
 
     def patches(self, shape: tuple[int, ...]) -> int:
         return self.side**2 + 1 if shape == self.typical_shape else 0

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from triptych.runners.layers import tower
-from triptych.runners.layers.patches import PatchEmbedding
+from triptych.runners.layers.clip import ClipEmbedding
 from triptych.runners.layers.weight_loader import WeightLoader, activation_named
 from triptych.runners.models.llava.family import Llava
 
@@ -16,13 +15,8 @@ class ClipVisionTower:
         config = family.processor.tower_config
         vision = weights.at("model.vision_tower")
         block = tower.BlockConfig.read(config)
-        embeddings = vision.at("embeddings")
         width = block.hidden
-        self._embed = PatchEmbedding(config, family.processor.image_options, embeddings)
-        length = family.processor.side**2 + 1
-        self._class = embeddings.float32("class_embedding", width)
-        self._positions = embeddings.float32("position_embedding.weight", length, width)
-        self._norm = vision.norm("pre_layrnorm", width, block.epsilon)
+        self._embed = ClipEmbedding(config, family.processor.image_options, vision)
         layers = vision.layers("encoder.layers", config["num_hidden_layers"])
         depth = family.config["vision_feature_layer"] % (len(layers) + 1)
         self._blocks = [tower.BlockNames().load(layer, block) for layer in layers[:depth]]
@@ -34,10 +28,8 @@ class ClipVisionTower:
 
     def encode(self, units: Sequence[Tensor], run: tower.EncoderPass) -> Sequence[Tensor]:
         tiles = len(units)
-        length, width = self._positions.shape
-        patches = run.linear(self._embed.patches(torch.stack(list(units))), self._embed.weight)
-        rows = torch.cat([self._class.expand(tiles, 1, -1), patches.view(tiles, -1, width)], dim=1)
-        hidden = run.normalize((rows + self._positions).flatten(0, 1), self._norm)
+        length = self._embed.length
+        hidden = self._embed.embed(units, run)
         hidden = run.blocks(hidden, self._blocks, tower.varlen_segments([length] * tiles))
-        features = hidden.view(tiles, length, width)[:, 1:].flatten(0, 1)
+        features = hidden.view(tiles, length, -1)[:, 1:].flatten(0, 1)
         return run.linear(run.linear(features, self._up), self._down).chunk(tiles)

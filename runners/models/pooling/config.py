@@ -39,6 +39,8 @@ class TextConfig:
     lowercases: bool
     prompts: dict[str, str]  # Texts to put before an input, by name.
     default_prompt: str
+    drops_punctuation: bool = False
+    is_padded: bool = False  # Whether the model reads `max_length` tokens, padding included.
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, positions: int) -> "TextConfig":

@@ -40,10 +40,17 @@ class Embedder(PoolingFamily):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        self.pooling = PoolingConfig.read(checkpoint)
-        width = self.config["hidden_size"]
+        self.pooling = self.read_pooling()
+        width = self.read_width()
         stated = checkpoint.read_json(MODEL_CONFIG).get("truncate_dim")
         self.dimensions: int = min(stated or width, width)
+
+    def read_pooling(self) -> PoolingConfig:
+        return PoolingConfig.read(self.checkpoint)
+
+    def read_width(self) -> int:
+        """Returns the number of values in the encoder's vectors."""
+        return int(self.config["hidden_size"])
 
     @property
     def encoder_spec(self) -> EncoderSpec:

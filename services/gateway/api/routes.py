@@ -44,7 +44,7 @@ POST_ROUTES = {
         FORM,
     ),
     "/v1/embeddings": Route(
-        embeddings.EmbeddingsBody, embeddings.Embeddings, "A vector for each text"
+        embeddings.EmbeddingsBody, embeddings.Embeddings, "A vector for each text, picture or page"
     ),
     **dict.fromkeys(
         ("/v1/rerank", "/v2/rerank", "/rerank"), Route(RerankBody, Rerank, "Documents, best first")

@@ -157,6 +157,6 @@ def _describe(family: ModelFamily, settings: Settings) -> api.ModelInfo:
     if isinstance(family, DecoderFamily):
         info.vocabulary_size = family.decoder.vocab_size
     elif isinstance(family, PoolingFamily):
-        info.vocabulary_size = family.config["vocab_size"]
+        info.vocabulary_size = family.text_config["vocab_size"]
         info.context_length = family.texts.max_length
     return info

@@ -81,11 +81,12 @@ class MediaInspector:
     ) -> list[Inspected]:
         """Raises RequestError as soon as the files exceed a limit or `max_tokens`."""
         limits = self._limits
+        field = parts[0].field.partition("[")[0] if parts else ""  # The list that has them all.
         if len(parts) > limits.media:
             cause = f"{len(parts)} files are more than {limits.media} (limits.media)"
-            raise errors.invalid("messages", cause)
+            raise errors.invalid(field, cause)
         kinds = Counter(part.kind for part in parts if not part.is_handle)
-        _check_counts(kinds, limits)
+        _check_counts(kinds, limits, field)
         options = cap_options(options, limits, self._processor)
         files = list[Inspected]()
         tokens = 0
@@ -105,7 +106,7 @@ class MediaInspector:
                     raise MediaError(cause)
             if isinstance(file, InspectedHandle):  # Only a handle itself says what kind it is.
                 kinds[file.handle.facts.kind] += 1
-                _check_counts(kinds, limits)
+                _check_counts(kinds, limits, field)
             files.append(file)
             tokens += sum(plan.tokens for plan in file.plans)
             check_tokens(tokens, max_tokens, part)
@@ -169,7 +170,7 @@ class MediaInspector:
         await self._fetcher.close()
 
 
-def _check_counts(kinds: Counter[media.Modality], limits: Limits) -> None:
+def _check_counts(kinds: Counter[media.Modality], limits: Limits, field: str) -> None:
     for kind, key, most in (
         (media.Modality.IMAGE, "images", limits.images),
         (media.Modality.VIDEO, "videos", limits.videos),
@@ -177,7 +178,7 @@ def _check_counts(kinds: Counter[media.Modality], limits: Limits) -> None:
     ):
         if most is not None and kinds[kind] > most:
             cause = f"{kinds[kind]} {key} are more than {most} (limits.{key})"
-            raise errors.invalid("messages", cause)
+            raise errors.invalid(field, cause)
 
 
 def check_tokens(tokens: int, max_tokens: float, last_part: MediaPart) -> None:

@@ -69,8 +69,14 @@ class MediaLoader:
     """Turns a request's URLs, bytes and handles into LoadedMedia."""
 
     def __init__(
-        self, processor: media.MediaProcessor, settings: Settings, pipeline: Pipeline
+        self,
+        processor: media.MediaProcessor,
+        settings: Settings,
+        pipeline: Pipeline,
+        encodes_early: bool = True,
     ) -> None:
+        """`encodes_early` has a document's first pages encoded into the store as they come."""
+        self._early_units = EARLY_UNITS if encodes_early else 0
         self._processor = processor
         self._limits = settings.limits
         self._pipeline = pipeline
@@ -156,7 +162,7 @@ class MediaLoader:
                 for index, (_, _, rows) in enumerate(plan.units[: len(hashes)])
             ]
             loaded.append(LoadedMedia(handle, plan, hashes, units, text, file.numbers[number]))
-            if not known and number < len(file.pages) - 1 and early_units < EARLY_UNITS:
+            if not known and number < len(file.pages) - 1 and early_units < self._early_units:
                 early_units += len(units)
                 self._encode_early(loaded[-1], ctx)
         return loaded

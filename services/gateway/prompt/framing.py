@@ -1,12 +1,16 @@
 """Tokenises the texts of an embedder or a cross-encoder, as sentence-transformers would."""
 
 import json
+import string
 from collections.abc import Sequence
 
 import tokenizers
 
+from triptych.runners.interface.errors import SetupError
 from triptych.runners.models.pooling.family import PoolingFamily
 from triptych.services.tokenizer.tokenizer import Tokenizer
+
+WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 class Frame:
@@ -48,6 +52,13 @@ class TextTokenizer:
         self._spellings: dict[int, list[int]] = {}
         if saved["model"]["type"] == "Unigram":
             self._spellings = self._spell_special_tokens(saved["model"]["unk_id"])
+        self._padding = [self._padding_token()] if self._config.is_padded else []
+
+    def _padding_token(self) -> int:
+        token = self._tokenizer.token_to_id(self._tokenizer.named_tokens.get("pad_token", ""))
+        if token is None:
+            raise SetupError("this model pads its texts, and its tokenizer has no pad_token")
+        return token
 
     def _spell_special_tokens(self, unknown: int | None) -> dict[int, list[int]]:
         """A Unigram vocabulary, such as XLM-R's, has its special tokens among its plain pieces.
@@ -68,6 +79,8 @@ class TextTokenizer:
         says whether all of it was.
         """
         tokenizer = self._tokenizer
+        if self._config.drops_punctuation:
+            text = text.translate(WITHOUT_PUNCTUATION)
         text = tokenizer.squeeze(text)
         most = self._config.max_length * tokenizer.longest_token
         whole = len(text) <= most
@@ -80,6 +93,10 @@ class TextTokenizer:
             own = len(tokenizer.encode(prompt.rstrip()))
             tokens[own:] = [x for id_ in tokens[own:] for x in self._spellings.get(id_, [id_])]
         return tokens, whole
+
+    def pad(self, tokens: list[int]) -> list[int]:
+        """Fills the context after a framed text, if the model was trained so."""
+        return tokens + self._padding * (self._config.max_length - len(tokens))
 
     def prompt_length(self, prompt: str) -> int:
         """Counts the first tokens of a framed text that `include_prompt: false` leaves out."""

@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.runners.execution.family import ModelFamily
+from triptych.runners.models.dual_encoder.family import DualEncoder
 from triptych.runners.models.pooling.family import Embedder
 from triptych.services.gateway.pipeline.answer_memory import reserve_answer
 from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.pipeline.texts import check_count
 from triptych.services.gateway.request.errors import invalid
+from triptych.services.gateway.tasks.embedders.dual import DualEmbedder
 from triptych.services.gateway.tasks.embedders.inputs import EmbedInput, InputReader
 from triptych.services.gateway.tasks.embedders.interface import VALUE_BYTES, InputEmbedder
 from triptych.services.gateway.tasks.embedders.texts import TextEmbedder
@@ -22,6 +24,7 @@ from triptych.services.gateway.tasks.handler import TaskHandler
 SMALL_ANSWER_VALUES = 1 << 15  # So many are copied in less time than a thread takes to start.
 # A family gets the embedder of the first class here that it is an instance of.
 EMBEDDERS: dict[type[ModelFamily], type[InputEmbedder[Any]]] = {
+    DualEncoder: DualEmbedder,
     Embedder: TextEmbedder,
 }
 
@@ -43,7 +46,9 @@ class EmbedTask(TaskHandler[ModelFamily]):
         if request.dimensions > self.info.dimensions:
             cause = f"must be at most this model's {self.info.dimensions}, not {request.dimensions}"
             raise invalid("dimensions", cause)
-        inputs = await self._reader.read("input", request.inputs, request.media_options, ctx)
+        inputs = await self._reader.read(
+            "input", request.inputs, request.media_options, ctx, self._embedder.check
+        )
         size = len(inputs) * self.info.dimensions * VALUE_BYTES
         reserve_answer(ctx.ticket, size, advice="send fewer texts")
         vectors = list(await self._embedder.embed(inputs, request, ctx))

@@ -7,10 +7,11 @@ import pytest
 
 from triptych.runners.models.bert.family import BertEmbedder, CrossEncoder
 from triptych.runners.models.decoder_embedder.family import DecoderEmbedder
+from triptych.runners.models.dual_encoder.family import FAMILIES as DUAL_ENCODERS
 from triptych.runners.models.registry import FAMILIES
 from triptych.runners.models.transformers_tier.family import TransformersModel
 
-UNLISTED = [BertEmbedder, CrossEncoder, DecoderEmbedder, TransformersModel]
+UNLISTED = [BertEmbedder, CrossEncoder, DecoderEmbedder, TransformersModel, *DUAL_ENCODERS.values()]
 
 
 @pytest.mark.parametrize("family", [*dict.fromkeys(FAMILIES.values()), *UNLISTED])

@@ -100,7 +100,7 @@ class EmbeddingsBody(PoolingBody):
         if self.input and self.messages:
             raise invalid("messages", "cannot be used with input")
         if not self.input and not self.messages:
-            raise invalid("input", "Field required")
+            raise invalid("input", "is required")
         options = self.mm_processor_kwargs
         request = api.EmbedRequest(
             dimensions=self.dimensions,

@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from triptych.protos.v1 import inference_pb2 as api
-from triptych.runners.execution.family import ModelFamily
+from triptych.runners.execution.family import DecoderFamily, ModelFamily
 from triptych.services.gateway.media.options import read_options, read_page_options
 from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.pipeline.media_loader import LoadedMedia, MediaLoader
@@ -44,7 +44,10 @@ class InputReader(TaskHandler[ModelFamily]):
 
     def open(self) -> None:
         processor = self.family.processor
-        self._media = MediaLoader(processor, self.settings, self.pipeline) if processor else None
+        self._media = None
+        if processor:
+            is_stored = isinstance(self.family, DecoderFamily)
+            self._media = MediaLoader(processor, self.settings, self.pipeline, is_stored)
 
     async def close(self) -> None:
         if self._media:
@@ -56,12 +59,14 @@ class InputReader(TaskHandler[ModelFamily]):
         prompts: Sequence[api.Prompt],
         options: api.MediaOptions,
         ctx: RequestContext,
+        check_input: Callable[[EmbedInput], None] = lambda _: None,
     ) -> list[EmbedInput]:
         """Returns the inputs in order. One that has a single file is repeated for each page.
 
-        `path` is the request's name for the list. Raises RequestError.
+        `path` is the request's name for the list. `check_input` sees each input before any file is
+        read. Raises RequestError.
         """
-        check = partial(self._check_all, path, prompts)
+        check = partial(self._check_all, path, prompts, check_input)
         is_small = ctx.ticket.bytes < validation.QUICKLY_VALIDATED_BYTES
         if is_small and len(prompts) <= QUICKLY_READ_INPUTS:
             inputs, parts = check()
@@ -80,7 +85,7 @@ class InputReader(TaskHandler[ModelFamily]):
         return [paged for given in inputs for paged in _with_pages(given, files)]
 
     def _check_all(
-        self, path: str, prompts: Sequence[api.Prompt]
+        self, path: str, prompts: Sequence[api.Prompt], check_input: Callable[[EmbedInput], None]
     ) -> tuple[list[EmbedInput], list[validation.MediaPart]]:
         """Returns the inputs without their pages, and the files of them all."""
         inputs = []
@@ -89,6 +94,7 @@ class InputReader(TaskHandler[ModelFamily]):
             if prompt.messages:
                 field = "messages" if len(prompts) == 1 else f"messages[{index}]"
             inputs.append(self._check(index, field, prompt))
+            check_input(inputs[-1])
         return inputs, [part for given in inputs for part in given.conversation.files]
 
     def _check(self, index: int, field: str, prompt: api.Prompt) -> EmbedInput:
@@ -104,6 +110,8 @@ class InputReader(TaskHandler[ModelFamily]):
             messages = validation.read_messages(field, prompt.messages, self.info, limits)
         else:
             parts = validation.read_parts(f"{field}.content", prompt.content, self.info)
+            if len(parts) == 1 and isinstance(parts[0], validation.MediaPart):
+                parts = (replace(parts[0], field=field),)  # The client may have written no list.
             messages = [ChatMessage("user", parts)]
         if not any(part for message in messages for part in message.parts):
             raise invalid(field, "must not be empty")

@@ -19,6 +19,9 @@ class InputEmbedder(TaskHandler[Family], ABC):
 
     normalizes: bool  # Whether vectors have unit length, which a shortened one then gets again.
 
+    def check(self, given: EmbedInput) -> None:
+        """May refuse an input with RequestError before any file is read, so it has no `pages`."""
+
     @abstractmethod
     async def embed(
         self, inputs: Sequence[EmbedInput], request: api.EmbedRequest, ctx: RequestContext

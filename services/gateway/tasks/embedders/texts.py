@@ -76,7 +76,7 @@ class TextEmbedder(InputEmbedder[Embedder]):
     def _fit(
         self, field: str, tokens: list[int], whole: bool, request: api.EmbedRequest
     ) -> list[int]:
-        """Cuts a text to fit, if the request allows. `whole` is false if it is cut already."""
+        """Cuts a text if the request allows, and pads it. `whole` is false if it is cut already."""
         if not tokens:
             raise invalid(field, "has no tokens")
         limit = self.family.texts.max_length
@@ -85,4 +85,6 @@ class TextEmbedder(InputEmbedder[Embedder]):
             why = ", more than the model's sliding window," if limit == self.family.window else ""
             raise too_long(f"{len(tokens)} tokens or more{why}", limit, field)
         kept = min(limit, request.truncate_tokens or limit)
-        return tokens if len(tokens) <= kept else tokens[: max(0, kept - len(end))] + end
+        if len(tokens) > kept:
+            tokens = tokens[: max(0, kept - len(end))] + end
+        return self._tokenizer.pad(tokens)
