@@ -80,11 +80,11 @@ function cachedTokens(request) {
   return request.cached_tokens ? ` (${request.cached_tokens} cached${read.join("")})` : "";
 }
 
-// With several models, returns the name of a request's. The top-level model's key is empty, and
-// so is that of a request which was refused before its model was known.
+// With several models, returns the key of a request's, or else its name without the publisher.
+// The top-level model has no key, and neither has a request that was refused before it had a model.
 function modelOf({ model = "", stages }, models) {
-  if (models.length < 2 || !(model || stages.length)) return "";
-  return models.find(({ key }) => key === model)?.name ?? model;
+  if (model || models.length < 2 || !stages.length) return model;
+  return models.find(({ key }) => !key)?.name.split("/").pop();
 }
 
 function requestRow(request, models) {

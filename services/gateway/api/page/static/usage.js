@@ -7,10 +7,17 @@ const COUNTS = {
   Generated: "generated_tokens",
   Units: "media_units",
 };
+const HEADINGS = ["Tenant", "Model", "Requests", ...Object.keys(COUNTS), "Pool seconds"];
 
 // The status gives 64-bit counts as strings.
 const figure = (number) => Number(number).toLocaleString("en");
-const row = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
+
+// On a narrow screen, each cell shows its own heading.
+function row(tag, contents) {
+  const cells = contents.map((content) => element(tag, "", content));
+  cells.forEach((cell, column) => (cell.dataset.heading = HEADINGS[column]));
+  return element("tr", "", ...cells);
+}
 
 function requests(byOutcome) {
   const outcomes = Object.entries(byOutcome).sort();
@@ -31,7 +38,6 @@ function usageRow(model, usage) {
 
 export function showUsage({ models }) {
   const rows = models.flatMap((model) => model.usage.map((usage) => usageRow(model, usage)));
-  const headings = row("th", ["Tenant", "Model", "Requests", ...Object.keys(COUNTS), "Pool seconds"]);
   $("tenants").hidden = !rows.length;
-  fill($("usage"), headings, ...rows);
+  fill($("usage"), row("th", HEADINGS), ...rows);
 }

@@ -119,7 +119,7 @@ def test_a_frozen_gateway_makes_the_figures_stale_until_it_thaws(page, text_clus
     expect(page.locator("#figures")).to_have_css("filter", "none")
 
 
-def test_the_waterfall_can_be_read_on_a_phone(page, cluster):
+def test_the_waterfall_and_the_usage_can_be_read_on_a_phone(page, cluster):
     cluster.generate(question(picture(81), "On a phone?"))
     page.set_viewport_size({"width": 360, "height": 740})
     page.goto(cluster.url)
@@ -127,6 +127,7 @@ def test_the_waterfall_can_be_read_on_a_phone(page, cluster):
     assert row.locator(".bar").first.locator("..").bounding_box()["width"] > 280
     for stage in ("prepare", "read", "encode", "prefill", "transfer", "decode"):
         expect(row.get_by_text(re.compile(rf"{stage} [\d.]+ m?s"))).to_be_visible()
+    assert page.locator("#usage").bounding_box()["width"] < 360
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
@@ -178,7 +179,7 @@ def test_several_models_can_be_tried_and_attainment_and_changes_are_shown(page, 
         expect(page.locator("#note")).to_be_empty()
         page.get_by_role("button", name="Embed").click()
         expect(page.locator("#answer")).to_contain_text("Cosine similarity")
-        expect(page.locator("#recent")).to_contain_text(f"{MINILM}: ")
+        expect(page.locator("#recent")).to_contain_text("vectors: ")
         page.get_by_label("Model").select_option("tiny")
         expect(page.locator("#answer")).to_be_empty()
 
