@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from support import documents, recordings, retrieval
+from support import documents, dual_encoders, recordings, retrieval
 from support.cluster import local_cluster, paused, question
 from support.heic import heic
 from support.processes import WHISPER, free_ports
@@ -189,3 +189,33 @@ def test_reasoning_is_shown_apart_from_the_answer(page, text_model):
         page.get_by_label("Question").fill("Why?")
         assert press(page, "Ask") == choice.text.strip()
         assert page.locator("#reasoning").text_content().strip() == choice.reasoning.strip() != ""
+
+
+def picture_item(data):
+    return {"image": base64.b64encode(data).decode()}
+
+
+def test_a_picture_embedder_compares_each_text_with_the_file(page, tmp_path):
+    dual_encoders.write_siglip(tmp_path)
+    photo = to_bytes(picture(1))
+    with local_cluster(tmp_path) as cluster:
+        page.goto(cluster.url)
+        choose(page, "photo.png", photo)
+        expect(page.get_by_label("Max tokens")).to_be_hidden()
+        page.get_by_label("Texts").fill("a cat\na rocket")
+        assert "The picture's vector" in press(page, "Embed")
+        body = {"input": [picture_item(photo), "a cat", "a rocket"]}
+        data = httpx.post(f"{cluster.url}/v1/embeddings", json=body).json()["data"]
+        vectors = retrieval.unit_length(np.array([row["embedding"] for row in data]))
+        cosines = pytest.approx(vectors[1:] @ vectors[0], abs=1e-3)
+        assert results(page) == (["a cat", "a rocket"], cosines)
+
+        choose(page, "paper.pdf", documents.pdf("", ""))
+        assert "The first page's vector" in press(page, "Embed")
+        page.get_by_label("Texts").fill("a cat\n" + "long " * 40)
+        press(page, "Embed")
+        expect(page.locator("#note")).to_contain_text("“long long long long long long …”: ")
+        page.get_by_label("Texts").fill("a cat")
+        choose(page, "notes.png", b"some words")
+        press(page, "Embed")
+        expect(page.locator("#note")).to_contain_text("notes.png: not an image")
