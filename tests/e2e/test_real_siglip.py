@@ -1,7 +1,10 @@
-"""SigLIP's real weights and tokenizer."""
+"""The real weights and tokenizers of SigLIP and SigLIP 2."""
+
+import functools
 
 import numpy as np
 import pytest
+import transformers
 from PIL import Image, ImageDraw
 
 from support.cluster import local_cluster
@@ -13,6 +16,7 @@ from triptych.runners.loading.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.slow
 
+SIGLIP2 = "google/siglip2-base-patch16-224"
 ROCKET = ROOT / "services/bench/rocket.jpg"
 # The ids are from transformers' SiglipTokenizer, which needs SentencePiece, without its padding.
 TEXTS = {
@@ -40,20 +44,31 @@ def pictures():
 
 @pytest.fixture(scope="module")
 def expected(pictures):
-    reference = DualReference(Checkpoint.open(SIGLIP).folder)
-    padded = [ids + [1] * (64 - len(ids)) for ids in TEXTS.values()]
-    return reference.of_pictures(pictures), reference.of_ids(padded)
+    """Gives transformers' vectors of the pictures and of the texts, for a model."""
+
+    @functools.cache
+    def compute(name):
+        ids = [own + [1] * (64 - len(own)) for own in TEXTS.values()]
+        if name == SIGLIP2:  # Its makers ask for lower case and this padding.
+            options = {"padding": "max_length", "truncation": True, "max_length": 64}
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+            ids = tokenizer([text.lower() for text in TEXTS], **options).input_ids
+        reference = DualReference(Checkpoint.open(name).folder)
+        return reference.of_pictures(pictures), reference.of_ids(ids)
+
+    return compute
 
 
+@pytest.mark.parametrize("name", [SIGLIP, SIGLIP2])
 @pytest.mark.parametrize(
     ("precision", "least"), [("float32", 0.9999), ("int16", 0.9999), ("int8", 0.99)]
 )
-def test_vectors_are_transformers(pictures, expected, precision, least):
-    with local_cluster(SIGLIP, precision=precision) as cluster, Client(cluster.address) as client:
+def test_vectors_are_transformers(pictures, expected, name, precision, least):
+    with local_cluster(name, precision=precision) as cluster, Client(cluster.address) as client:
         vectors = client.embed(pictures), client.embed(TEXTS, truncate=True)
-    for kind, ours, theirs in zip(("pictures", "texts"), vectors, expected, strict=True):
+    for kind, ours, theirs in zip(("pictures", "texts"), vectors, expected(name), strict=True):
         cosine = (ours.astype(np.float64) * theirs).sum(1).min()
-        print(f"The lowest cosine of {kind} in {precision} is {cosine:.6f}.")
+        print(f"{name} in {precision}: the lowest cosine of {kind} is {cosine:.6f}.")
         assert cosine > least
 
 
