@@ -461,6 +461,8 @@ class SamplingParams(_message.Message):
     SCORED_TOKEN_ID_FIELD_NUMBER: _builtins.int
     ALIGNED_ROWS_FIELD_NUMBER: _builtins.int
     NGRAMS_INCLUDE_PROMPT_FIELD_NUMBER: _builtins.int
+    POOLING_FIELD_NUMBER: _builtins.int
+    POOLED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     answer_start: _builtins.int
     """The gateway derives the other fields."""
     choice: _builtins.int
@@ -469,6 +471,7 @@ class SamplingParams(_message.Message):
     scored_token_id: _builtins.int
     aligned_rows: _builtins.int
     ngrams_include_prompt: _builtins.bool
+    pooling: _builtins.str
     @_builtins.property
     def options(self) -> _inference_pb2.Sampling:
         """The client's options that a sampler reads, checked and with the model's defaults filled in.
@@ -481,6 +484,8 @@ class SamplingParams(_message.Message):
     def bad_token_sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenIds]: ...
     @_builtins.property
     def bad_openings(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenIds]: ...
+    @_builtins.property
+    def pooled_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -495,10 +500,12 @@ class SamplingParams(_message.Message):
         scored_token_id: _builtins.int | None = ...,
         aligned_rows: _builtins.int = ...,
         ngrams_include_prompt: _builtins.bool = ...,
+        pooling: _builtins.str = ...,
+        pooled_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_scored_token_id", b"_scored_token_id", "options", b"options", "scored_token_id", b"scored_token_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_scored_token_id", b"_scored_token_id", "aligned_rows", b"aligned_rows", "answer_start", b"answer_start", "bad_openings", b"bad_openings", "bad_token_sequences", b"bad_token_sequences", "banned_token_ids", b"banned_token_ids", "banned_until", b"banned_until", "choice", b"choice", "ngrams_include_prompt", b"ngrams_include_prompt", "options", b"options", "scored_token_id", b"scored_token_id", "seeded", b"seeded"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_scored_token_id", b"_scored_token_id", "aligned_rows", b"aligned_rows", "answer_start", b"answer_start", "bad_openings", b"bad_openings", "bad_token_sequences", b"bad_token_sequences", "banned_token_ids", b"banned_token_ids", "banned_until", b"banned_until", "choice", b"choice", "ngrams_include_prompt", b"ngrams_include_prompt", "options", b"options", "pooled_token_ids", b"pooled_token_ids", "pooling", b"pooling", "scored_token_id", b"scored_token_id", "seeded", b"seeded"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__scored_token_id: _TypeAlias = _typing.Literal["scored_token_id"]  # noqa: Y015
     _WhichOneofArgType__scored_token_id: _TypeAlias = _typing.Literal["_scored_token_id", b"_scored_token_id"]  # noqa: Y015
@@ -742,11 +749,16 @@ class Tokens(_message.Message):
     PREFILL_SECONDS_FIELD_NUMBER: _builtins.int
     QUEUE_SECONDS_FIELD_NUMBER: _builtins.int
     RESTORED_FIELD_NUMBER: _builtins.int
+    POOLED_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     prefill_seconds: _builtins.float
     """With a call's first token: the time of the steps that computed its prompt."""
     queue_seconds: _builtins.float
     """Likewise: how long the call waited to be admitted."""
+    pooled: _builtins.bytes
+    """With the only token of a call that asked for `pooling`: its rows of float32, end to end. That
+    token is not sampled, and means nothing.
+    """
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___SampledToken]: ...
     @_builtins.property
@@ -771,10 +783,11 @@ class Tokens(_message.Message):
         prefill_seconds: _builtins.float = ...,
         queue_seconds: _builtins.float = ...,
         restored: Global___RestoredTokens | None = ...,
+        pooled: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["restored", b"restored"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "prefill_seconds", b"prefill_seconds", "prompt_logprobs", b"prompt_logprobs", "queue_seconds", b"queue_seconds", "restored", b"restored", "token_rows", b"token_rows", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "pooled", b"pooled", "prefill_seconds", b"prefill_seconds", "prompt_logprobs", b"prompt_logprobs", "queue_seconds", b"queue_seconds", "restored", b"restored", "token_rows", b"token_rows", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

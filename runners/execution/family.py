@@ -52,7 +52,7 @@ class ModelFamily(WeightLayout):
 
 
 class DecoderFamily(ModelFamily, ABC):
-    """A family that generates tokens."""
+    """A family whose decoder runs on LM replicas. It generates, unless it has a pooling head."""
 
     tasks: tuple[Task, ...] = (Task.GENERATE,)
     logits_processor: LogitsProcessor | None = None
@@ -60,6 +60,8 @@ class DecoderFamily(ModelFamily, ABC):
     layer_loader: str
     state_loader = "triptych.runners.layers.model_state:ModelState"
     mtp_loader = ""
+    # For a reranker that keeps its LM head: the token for "relevant", and perhaps its opposite.
+    score_tokens: tuple[int, ...] = ()
 
     def __init__(self, checkpoint: Checkpoint, on_vllm: bool = False) -> None:
         """`on_vllm` reads only the decoder's sizes, so nothing that our LM lacks is refused."""
@@ -98,4 +100,6 @@ class DecoderFamily(ModelFamily, ABC):
         return resolve_name(self.mtp_loader)(self, weights) if self.mtp_loader else None
 
     def linear_shapes(self) -> dict[str, tuple[int, ...]]:
+        if self.decoder.pooling_head:
+            return {name: s for name, s in super().linear_shapes().items() if name != "lm_head"}
         return {"lm_head": (self.decoder.vocab_size, self.decoder.hidden)} | super().linear_shapes()

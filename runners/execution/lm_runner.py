@@ -20,6 +20,7 @@ from triptych.runners.execution.mtp_drafter import MtpDrafter
 from triptych.runners.execution.page_pools import local_page_pools
 from triptych.runners.execution.parallel.group import TensorParallelGroup
 from triptych.runners.execution.parallel.leader import LeaderDecoder, SharedAdapter
+from triptych.runners.execution.pooled_rows import pool_rows, pooled_results
 from triptych.runners.execution.prompt_logprobs import score_prompt
 from triptych.runners.execution.sampling import sample_batch, sample_next
 from triptych.runners.execution.sampling_row import SamplingRow
@@ -76,7 +77,8 @@ class LmRunner(Runner):
         self._group = group
         self.prefill_tokens, self.prefill_tokens_beside_decodes = self._prefill_budgets(config)
         self.max_sequences = config.max_sequences
-        self._max_drafts = MAX_DRAFTS if config.speculate else 0
+        generates = not family.decoder.pooling_head
+        self._max_drafts = MAX_DRAFTS if config.speculate and generates else 0
         loader = WeightLoader(family, kernels, group.shard if group else UNSHARDED)
         weights, self.state = family.load_decoder(loader)
         self.tensor_names = loader.names_read
@@ -85,7 +87,8 @@ class LmRunner(Runner):
         drafts = config.speculate and weights.mtp_head
         self._mtp = MtpDrafter(self.decoder, self.state) if drafts else None
         # The warm-up pays for first-use costs, and finds faults, before any request does.
-        self._run_dummy(SamplingParams(temperature=1.0, top_p=0.9, top_logprobs=1))
+        sampling = SamplingParams(temperature=1.0, top_p=0.9, top_logprobs=1)
+        self._run_dummy(sampling if generates else SamplingParams(pooling="last"))
 
     def _allocate(self, weights: DecoderLayers, config: RunnerConfig) -> None:
         """Divides the free memory among the caches, and records the decoder on them."""
@@ -121,8 +124,9 @@ class LmRunner(Runner):
         self, params: SamplingParams, drafts: int = 0, wants_draft: bool = False
     ) -> None:
         """Computes a step of one made-up request to its end, in the first block of each cache."""
+        request = NewRequest((0,), params, wants_prompt_outputs=bool(params.pooling))
         scheduled = SchedulerOutput(
-            new_requests={DUMMY_ID: NewRequest((0,), params)},
+            new_requests={DUMMY_ID: request},
             table_edits=[TableEdit(DUMMY_ID, kind, 0, [0]) for kind in KvKind],
             positions={DUMMY_ID: range(1 + drafts)},
             drafts={DUMMY_ID: [0] * drafts},
@@ -159,6 +163,8 @@ class LmRunner(Runner):
             output = speculation.verify_drafts(sampled, drafts, sample_rows)
         else:
             output = self.sample(sampled, logits)
+        if not scheduled.is_ahead and (pooled := pooled_results(batch)):
+            output = {**output, **pooled}
         if self._mtp:
             self._run_mtp_head(self._mtp, scheduled, output)
         for request in () if scheduled.is_ahead else sampled:
@@ -200,10 +206,10 @@ class LmRunner(Runner):
         if self._mtp:
             self._mtp.before_step(batch)
         # A request's logits are those of its last token and of any drafts, which end its rows.
-        wanted = [row for row, request in enumerate(decodes) if request.samples]
+        wanted = [row for row, request in enumerate(decodes) if request.needs_logits]
         sampled = [decodes[row] for row in wanted]
         for request, span in spans[len(decodes) :]:
-            if request.samples:
+            if request.needs_logits:
                 sampled.append(request)
                 wanted += range(span.stop - 1 - (request.end - len(request.history)), span.stop)
         return sampled, self._forward(spans, rows, wanted)
@@ -247,7 +253,9 @@ class LmRunner(Runner):
         self.decoder.forward(rows, [], lora_spans)
         for request, span in asking:
             self._write_prompt_outputs(request, span, lora_spans)
-        return self.decoder.logits_of(wanted, lora_spans)
+        logits_of = partial(self.decoder.logits_of, lora_spans=lora_spans)
+        pool_rows(asking, logits_of, self.max_sequences)
+        return logits_of(wanted)
 
     def _write_prompt_outputs(
         self, request: RequestState, span: slice, lora_spans: LoraSpans

@@ -70,6 +70,7 @@ class PromptOutputs:
     params: SamplingParams
     logprobs: list[SampledToken] = field(default_factory=list)  # What each position predicts.
     token_rows: list[int] = field(default_factory=list)  # Where each token begins in the media.
+    pooled: bytearray = field(default_factory=bytearray)  # Rows of float32, end to end.
 
 
 # A sequence with drafts gets a list: those that were accepted, and then one more token.

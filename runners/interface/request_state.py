@@ -37,6 +37,11 @@ class RequestState:
         return self.end >= len(self.history)
 
     @property
+    def needs_logits(self) -> bool:
+        """Like `samples`, but false for a request that pools, whose token is a mere stand-in."""
+        return self.end >= len(self.history) and not self.sampling_params.pooling
+
+    @property
     def is_ahead(self) -> bool:
         """For a step without drafts: whether it reads a token that is still being sampled."""
         return self.end > len(self.history)

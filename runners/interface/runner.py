@@ -113,7 +113,7 @@ class Runner:
 
     def unsupported_output(self, params: SamplingParams) -> str | None:
         """Returns why the runner cannot give the PromptOutputs that a request asks for."""
-        return "this device gives neither a prompt's logprobs nor word timestamps"
+        return "this device gives neither a prompt's logprobs nor word timestamps nor rerank scores"
 
     def measure_draft_costs(self) -> DraftCosts | None:
         """Times a few steps before any request comes. None means that it verifies no drafts."""

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Annotated, get_type_hints
+from typing import Annotated, Literal, get_type_hints
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,9 @@ class SamplingParams:
     ngrams_include_prompt: bool = False  # Otherwise only the answer's own n-grams are banned.
     scored_token_id: int | None = None  # Prompt logprobs are of this token, at every position.
     aligned_rows: int = 0  # If any, the prompt is aligned with so many rows of its media.
+    # In place of a token, the head's output is returned: at the prompt's last position, or at all.
+    pooling: Literal["", "last", "all"] = ""
+    pooled_token_ids: Sequence[int] = ()  # If any, only these tokens' logits are returned.
 
     def needs(self, position: int) -> frozenset[str]:
         """Returns the options that a sampler must have, to sample the token at this position."""
@@ -90,6 +93,7 @@ _NO_LASTING_NEED = {
     *("banned_token_ids", "banned_until"),
     *("window_size", "whitelist_token_ids", "ngrams_include_prompt"),
     *("prompt_logprobs", "scored_token_id", "aligned_rows"),
+    *("pooling", "pooled_token_ids"),
 }
 
 BOUNDS: dict[str, Bounds] = {

@@ -57,10 +57,10 @@ class DecoderLayers:
     """One rank's sublayers, and the shapes of the caches that they need."""
 
     sublayers: Sequence[Sublayer]
-    head: PackedLinear | None  # Only the first rank has it.
+    head: PackedLinear | None  # Only the first rank has it, and a pooling head may lack it.
     is_leader = True
     mtp_head: MtpHead | None = None
-    norm: Norm  # The last norm, which only an MTP head needs apart from the LM head.
+    norm: Norm  # The last norm, which the head has fused in, unless there is an MTP head.
 
     def __init__(self, config: DecoderConfig, kernels: Kernels, parts: Sequence[object]) -> None:
         """`parts` includes every layer that keeps anything between steps."""
@@ -126,8 +126,13 @@ class DecoderWeights(DecoderLayers):
         with weights.kernels.loading():
             self.head = self._load_head(weights) if self.is_leader else None
 
-    def _load_head(self, weights: WeightLoader) -> PackedLinear:
+    def _load_head(self, weights: WeightLoader) -> PackedLinear | None:
         config = self.config
+        if pooling := config.pooling_head:
+            if not pooling.module:
+                return None
+            head = weights.projection({pooling.module: (pooling.width, config.hidden)}, self.norm)
+            return self.kernels.pack(replace(head, least_bits=32))
         norm = None if self.mtp_head else self.norm  # An MTP head puts its own norm before this.
         if weights.has_linear("lm_head"):
             head = weights.projection({"lm_head": (config.vocab_size, config.hidden)}, norm)
@@ -180,6 +185,9 @@ class Decoder:
                 scale = Scale(weights.config.logit_scale, softcap=weights.config.logit_softcap)
                 if scale != Scale():
                     tail.scale(self.logits, scale, self.logits)
+        elif is_leader:  # The "logits" of a pooling head with no module are the hidden states.
+            self.logits = self._last.buffer("logits", width)
+            self.tail.normalize(last, weights.norm, self.logits)
 
     def forward(self, rows: int, wanted: Sequence[int], lora_spans: LoraSpans = ()) -> Tensor:
         """Returns logits for the `wanted` rows, which ascend. They last until the next call."""

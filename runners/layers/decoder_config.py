@@ -10,6 +10,14 @@ ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 
 
 @dataclass(frozen=True)
+class PoolingHead:
+    """What follows the last norm in place of an LM head, in a model that generates nothing."""
+
+    width: int
+    module: str = ""  # A linear module. With none, the output is the hidden state itself.
+
+
+@dataclass(frozen=True)
 class DecoderConfig:
     """The sizes and RoPE settings of a decoder, under the same names for every family."""
 
@@ -35,6 +43,7 @@ class DecoderConfig:
     bidirectional_in_full_layers: bool = True  # Or else only in windowed ones.
     logit_scale: float = 1.0
     logit_softcap: float = 0.0
+    pooling_head: PoolingHead | None = None
 
     @classmethod
     def read(cls, config: dict[str, Any], prefix: str, activation: str = "silu") -> "DecoderConfig":

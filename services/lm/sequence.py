@@ -150,11 +150,11 @@ class Sequence:
 
     @property
     def wants_prompt_outputs(self) -> bool:
-        """True until the first token, if at all. Every row of the prompt must then be computed."""
+        """True until the first token, if at all."""
         if len(self.tokens) > self.prompt_length or self.request.is_kv_consumer:
             return False
         params = self.request.sampling_params
-        return params.prompt_logprobs is not None or bool(params.aligned_rows)
+        return params.prompt_logprobs is not None or bool(params.aligned_rows or params.pooling)
 
     @property
     def block_hashes(self) -> list[bytes]:
@@ -170,7 +170,8 @@ class Sequence:
     @property
     def reusable_blocks(self) -> int:
         """How many leading blocks may come from a cache. The last token is always computed."""
-        if self.wants_prompt_outputs or not self.request.uses_prefix_cache:
+        reads_every_row = self.wants_prompt_outputs and self.sampling_params.pooling != "last"
+        if reads_every_row or not self.request.uses_prefix_cache:
             return 0
         return (self.length - 1) // BLOCK_TOKENS
 

@@ -205,6 +205,7 @@ class LmStream:
             if outputs := token.prompt_outputs:
                 message.prompt_logprobs.extend(map(token_message, outputs.logprobs))
                 message.token_rows.extend(outputs.token_rows)
+                message.pooled = bytes(outputs.pooled)
         else:
             self._session.send_token(self._call, token.id, self._take_work_seconds())
 

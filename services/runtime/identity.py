@@ -10,7 +10,7 @@ from triptych.runners.interface.precision import FLOAT32_STATE, Precision
 from triptych.runners.interface.request import BLOCK_TOKENS
 
 # Raise this when replicas of the old and the new code can no longer serve one request together.
-PROTOCOL = 10
+PROTOCOL = 11
 
 
 def model_identity(family: ModelFamily, precision: Precision) -> str:

@@ -85,7 +85,7 @@ class GpuRunner(LmRunner):
                 temperature=1.0, top_p=0.9, top_logprobs=20, repetition_penalty=1.1
             )
             logits = decoder.forward(rows, range(count))
-            if not self._sampler_fault:
+            if not self._sampler_fault and not weights.config.pooling_head:
                 dummies = [PlainRow(-2 - index, params, [0]) for index in range(count)]
                 dict(self._sampler.sample(dummies, logits))
 

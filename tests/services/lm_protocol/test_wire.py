@@ -70,6 +70,8 @@ def test_derived_fields_and_zeros_that_are_not_neutral_reach_the_replica():
         bad_token_sequences=((6,), (7, 8)),
         bad_openings=((9,),),
         aligned_rows=10,
+        pooling="last",
+        pooled_token_ids=(4, 2),
     )
     assert over_the_wire(params) == params
 
