@@ -1848,6 +1848,11 @@ class RerankRequest(_message.Message):
     TOP_N_FIELD_NUMBER: _builtins.int
     TRUNCATE_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_PER_DOC_FIELD_NUMBER: _builtins.int
+    QUERY_INPUT_FIELD_NUMBER: _builtins.int
+    DOCUMENT_INPUTS_FIELD_NUMBER: _builtins.int
+    INSTRUCTION_FIELD_NUMBER: _builtins.int
+    MEDIA_OPTIONS_FIELD_NUMBER: _builtins.int
+    USE_ACTIVATION_FIELD_NUMBER: _builtins.int
     BACKGROUND_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """These three are as in GenerateRequest."""
@@ -1862,14 +1867,30 @@ class RerankRequest(_message.Message):
     """
     max_tokens_per_doc: _builtins.int
     """Cut each document to so many tokens first."""
+    instruction: _builtins.str
+    """For a reranker that is a language model: what makes a document relevant. Empty means the
+    checkpoint's default.
+    """
+    use_activation: _builtins.bool
+    """False gives a reranker's logit, where it would give the sigmoid of that."""
     background: _builtins.bool
     """As in GenerateRequest."""
     @_builtins.property
     def documents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Up to 2,048. Each is read as a pair with the query. One that does not fit the context is
-        scored in overlapping windows, and gets the best score.
+        """Up to 2,048. Each is read as a pair with the query. A cross-encoder scores one that does not
+        fit the context in overlapping windows, and gives it the best score.
         """
 
+    @_builtins.property
+    def query_input(self) -> Global___Prompt:
+        """In place of `query` and of `documents`, for those with files. Each has `text` or `content`. A
+        document that is one file of several pages gets the score of its best page.
+        """
+
+    @_builtins.property
+    def document_inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prompt]: ...
+    @_builtins.property
+    def media_options(self) -> Global___MediaOptions: ...
     def __init__(
         self,
         *,
@@ -1881,13 +1902,20 @@ class RerankRequest(_message.Message):
         top_n: _builtins.int = ...,
         truncate_tokens: _builtins.int = ...,
         max_tokens_per_doc: _builtins.int = ...,
+        query_input: Global___Prompt | None = ...,
+        document_inputs: _abc.Iterable[Global___Prompt] | None = ...,
+        instruction: _builtins.str = ...,
+        media_options: Global___MediaOptions | None = ...,
+        use_activation: _builtins.bool | None = ...,
         background: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_use_activation", b"_use_activation", "media_options", b"media_options", "query_input", b"query_input", "use_activation", b"use_activation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["background", b"background", "cache_salt", b"cache_salt", "documents", b"documents", "max_tokens_per_doc", b"max_tokens_per_doc", "model", b"model", "priority", b"priority", "query", b"query", "top_n", b"top_n", "truncate_tokens", b"truncate_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_use_activation", b"_use_activation", "background", b"background", "cache_salt", b"cache_salt", "document_inputs", b"document_inputs", "documents", b"documents", "instruction", b"instruction", "max_tokens_per_doc", b"max_tokens_per_doc", "media_options", b"media_options", "model", b"model", "priority", b"priority", "query", b"query", "query_input", b"query_input", "top_n", b"top_n", "truncate_tokens", b"truncate_tokens", "use_activation", b"use_activation"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__use_activation: _TypeAlias = _typing.Literal["use_activation"]  # noqa: Y015
+    _WhichOneofArgType__use_activation: _TypeAlias = _typing.Literal["_use_activation", b"_use_activation"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__use_activation) -> _WhichOneofReturnType__use_activation | None: ...
 
 Global___RerankRequest: _TypeAlias = RerankRequest  # noqa: Y015
 
@@ -1929,7 +1957,9 @@ class RerankResult(_message.Message):
     index: _builtins.int
     """The document's place in the request, from 0."""
     relevance_score: _builtins.float
-    """Higher is better. The checkpoint decides whether it is a logit, or a sigmoid from 0 to 1."""
+    """Higher is better. The checkpoint decides whether it is a logit, or a sigmoid from 0 to 1.
+    An embedder gives the cosine of two vectors, or MaxSim if it has a vector for each token.
+    """
     def __init__(
         self,
         *,
@@ -1943,6 +1973,93 @@ class RerankResult(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RerankResult: _TypeAlias = RerankResult  # noqa: Y015
+
+@_typing.final
+class ScoreRequest(_message.Message):
+    """Fields that RerankRequest has too are as they are there."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    QUERIES_FIELD_NUMBER: _builtins.int
+    DOCUMENTS_FIELD_NUMBER: _builtins.int
+    TRUNCATE_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_TOKENS_PER_DOC_FIELD_NUMBER: _builtins.int
+    INSTRUCTION_FIELD_NUMBER: _builtins.int
+    MEDIA_OPTIONS_FIELD_NUMBER: _builtins.int
+    USE_ACTIVATION_FIELD_NUMBER: _builtins.int
+    BACKGROUND_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    priority: _builtins.int
+    cache_salt: _builtins.str
+    truncate_tokens: _builtins.int
+    max_tokens_per_doc: _builtins.int
+    instruction: _builtins.str
+    use_activation: _builtins.bool
+    background: _builtins.bool
+    @_builtins.property
+    def queries(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prompt]:
+        """One query for all the documents, or one for each. Each has `text` or `content`."""
+
+    @_builtins.property
+    def documents(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prompt]: ...
+    @_builtins.property
+    def media_options(self) -> Global___MediaOptions: ...
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        priority: _builtins.int = ...,
+        cache_salt: _builtins.str = ...,
+        queries: _abc.Iterable[Global___Prompt] | None = ...,
+        documents: _abc.Iterable[Global___Prompt] | None = ...,
+        truncate_tokens: _builtins.int = ...,
+        max_tokens_per_doc: _builtins.int = ...,
+        instruction: _builtins.str = ...,
+        media_options: Global___MediaOptions | None = ...,
+        use_activation: _builtins.bool | None = ...,
+        background: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_use_activation", b"_use_activation", "media_options", b"media_options", "use_activation", b"use_activation"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_use_activation", b"_use_activation", "background", b"background", "cache_salt", b"cache_salt", "documents", b"documents", "instruction", b"instruction", "max_tokens_per_doc", b"max_tokens_per_doc", "media_options", b"media_options", "model", b"model", "priority", b"priority", "queries", b"queries", "truncate_tokens", b"truncate_tokens", "use_activation", b"use_activation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__use_activation: _TypeAlias = _typing.Literal["use_activation"]  # noqa: Y015
+    _WhichOneofArgType__use_activation: _TypeAlias = _typing.Literal["_use_activation", b"_use_activation"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__use_activation) -> _WhichOneofReturnType__use_activation | None: ...
+
+Global___ScoreRequest: _TypeAlias = ScoreRequest  # noqa: Y015
+
+@_typing.final
+class ScoreResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    @_builtins.property
+    def scores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """In the order of the documents. Each is as a RerankResult's."""
+
+    @_builtins.property
+    def usage(self) -> Global___Usage: ...
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+        scores: _abc.Iterable[_builtins.float] | None = ...,
+        usage: Global___Usage | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "scores", b"scores", "usage", b"usage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ScoreResponse: _TypeAlias = ScoreResponse  # noqa: Y015
 
 @_typing.final
 class GetModelInfoRequest(_message.Message):

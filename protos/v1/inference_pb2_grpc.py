@@ -76,6 +76,11 @@ class InferenceStub:
                 request_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
                 response_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.RerankResponse.FromString,
                 _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/triptych.v1.Inference/Score',
+                request_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+                _registered_method=True)
         self.GetModelInfo = channel.unary_unary(
                 '/triptych.v1.Inference/GetModelInfo',
                 request_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
@@ -145,6 +150,13 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Score(self, request, context):
+        """Scores pairs of a query and a document, as Rerank would.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetModelInfo(self, request, context):
         """Describes a model that is served.
         """
@@ -194,6 +206,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Rerank,
                     request_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.RerankRequest.FromString,
                     response_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=triptych_dot_protos_dot_v1_dot_inference__pb2.ScoreRequest.FromString,
+                    response_serializer=triptych_dot_protos_dot_v1_dot_inference__pb2.ScoreResponse.SerializeToString,
             ),
             'GetModelInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetModelInfo,
@@ -419,6 +436,33 @@ class Inference:
             '/triptych.v1.Inference/Rerank',
             triptych_dot_protos_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
             triptych_dot_protos_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/triptych.v1.Inference/Score',
+            triptych_dot_protos_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+            triptych_dot_protos_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -45,6 +45,7 @@ def list_parameters(family: ModelFamily) -> list[Parameter]:
     mappings = [
         *(getattr(transformers, f"MODEL_FOR_{use}_MAPPING") for use in uses),
         transformers.MODEL_MAPPING,
+        transformers.MODEL_FOR_PRETRAINING_MAPPING,  # Only this has ColQwen2.
     ]
     with torch.device("meta"):
         model = next(mapping[type(config)] for mapping in mappings if type(config) in mapping)(

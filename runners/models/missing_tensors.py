@@ -23,7 +23,7 @@ def check_tensors(family: ModelFamily) -> None:
         modules = {module for module in modules if module.startswith(family.encoder_prefixes)}
         if not modules:
             return
-    elif isinstance(family, DecoderFamily) and not (_is_tied(family) or _has_head(family, modules)):
+    elif _needs_lm_head(family) and not (_is_tied(family) or _has_head(family, modules)):
         cause = f"its config does not tie that to the embeddings ({TIED})"
         raise SetupError(f"the checkpoint has no tensor lm_head.weight, and {cause}")
     for name in map(family.rename, optional_tensors(family.checkpoint)):
@@ -32,6 +32,10 @@ def check_tensors(family: ModelFamily) -> None:
         is_used = module in modules or module.replace("_norm", "_proj") in modules
         if is_used and name not in names:
             raise SetupError(f"the checkpoint has no tensor {name}, which its config implies")
+
+
+def _needs_lm_head(family: ModelFamily) -> bool:
+    return isinstance(family, DecoderFamily) and not family.decoder.pooling_head
 
 
 def _has_head(family: ModelFamily, modules: set[str]) -> bool:

@@ -10,6 +10,7 @@ from triptych.runners.models.gemma.family import Gemma3, Gemma3Text, Gemma4, Gem
 from triptych.runners.models.idefics3.family import Idefics3
 from triptych.runners.models.llama.family import Llama
 from triptych.runners.models.llava.family import Llava, LlavaNext
+from triptych.runners.models.lm_pooling.rerankers import add_reranking
 from triptych.runners.models.missing_tensors import check_tensors
 from triptych.runners.models.mistral3.family import Mistral3
 from triptych.runners.models.mllama.family import Mllama
@@ -52,6 +53,7 @@ def create_family(checkpoint: Checkpoint, model_impl: str = "auto") -> ModelFami
     `model_impl`. VLLM_TIER opens the model for an LM that vLLM runs."""
     family = _choose_family(checkpoint, model_impl)
     check_tensors(family)
+    add_reranking(family)
     return family
 
 
@@ -70,6 +72,8 @@ def _choose_family(checkpoint: Checkpoint, model_impl: str) -> ModelFamily:
     except KeyError as error:
         raise SetupError(f"the config of this {kind} checkpoint lacks {error}") from None
     except UnsupportedVariantError as error:
+        if not generates:
+            raise
         try:
             return TransformersModel(checkpoint)
         except SetupError as second:

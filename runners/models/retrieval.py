@@ -8,6 +8,8 @@ from triptych.runners.models.bert.family import BertEmbedder, CrossEncoder
 from triptych.runners.models.decoder_embedder.family import MODEL_TYPES as DECODERS
 from triptych.runners.models.decoder_embedder.family import DecoderEmbedder
 from triptych.runners.models.dual_encoder.family import FAMILIES as DUAL_ENCODERS
+from triptych.runners.models.lm_pooling.embedders import Qwen3VlEmbedder, late_interaction_family
+from triptych.runners.models.lm_pooling.rerankers import DecoderClassifier
 from triptych.runners.models.pooling.config import module_kinds
 
 
@@ -20,17 +22,24 @@ def retrieval_family(checkpoint: Checkpoint) -> type[ModelFamily] | None:
     kind = checkpoint.config.get("model_type")
     if kind in DUAL_ENCODERS:
         return DUAL_ENCODERS[kind]
+    if late_interaction := late_interaction_family(checkpoint):
+        return late_interaction
     modules = module_kinds(checkpoint)
     classes = checkpoint.config.get("architectures") or ()
     classifies = any(name.endswith("ForSequenceClassification") for name in classes)
     if classifies and "Pooling" not in modules:
         if kind in ENCODERS:
             return CrossEncoder
-        raise SetupError(f"a {kind} cross-encoder is not supported; use {', '.join(ENCODERS)}")
+        if kind in DECODERS:
+            return DecoderClassifier
+        known = ", ".join(ENCODERS + DECODERS)
+        raise SetupError(f"a {kind} cross-encoder is not supported; use {known}")
     if kind in ENCODERS:
         return BertEmbedder
     if not modules or "LogitScore" in modules:  # That module only reads an LM's next token.
         return None
     if kind in DECODERS:
         return DecoderEmbedder
+    if kind == "qwen3_vl":
+        return Qwen3VlEmbedder
     raise SetupError(f"a {kind} embedder is not supported; use {', '.join(ENCODERS + DECODERS)}")

@@ -21,6 +21,7 @@ from triptych.services.client.options import (
     EncodeOptions,
     Options,
     RerankOptions,
+    ScoreOptions,
     SpeechOptions,
 )
 from triptych.services.client.requests import (
@@ -160,8 +161,8 @@ class Client(_Connection):
 
     def rerank(
         self,
-        query: str,
-        documents: Sequence[str],
+        query: EmbedInput,
+        documents: Content | Iterable[EmbedInput],
         *,
         timeout: float | None = None,
         **options: Unpack[RerankOptions],
@@ -169,6 +170,18 @@ class Client(_Connection):
         """Returns the documents' indices and scores, best first."""
         request = requests.rerank_request(query, documents, options)
         return cast(api.RerankResponse, self._call("Rerank", request, timeout))
+
+    def score(
+        self,
+        queries: Content | Iterable[EmbedInput],
+        documents: Content | Iterable[EmbedInput],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> api.ScoreResponse:
+        """Returns each document's score, with the only query or else with its own."""
+        request = requests.score_request(queries, documents, options)
+        return cast(api.ScoreResponse, self._call("Score", request, timeout))
 
     def model_info(self, *, model: str = "", timeout: float | None = None) -> api.ModelInfo:
         return cast(
@@ -267,8 +280,8 @@ class AsyncClient(_Connection):
 
     async def rerank(
         self,
-        query: str,
-        documents: Sequence[str],
+        query: EmbedInput,
+        documents: Content | Iterable[EmbedInput],
         *,
         timeout: float | None = None,
         **options: Unpack[RerankOptions],
@@ -276,6 +289,18 @@ class AsyncClient(_Connection):
         """Returns the documents' indices and scores, best first."""
         request = requests.rerank_request(query, documents, options)
         return cast(api.RerankResponse, await self._call("Rerank", request, timeout))
+
+    async def score(
+        self,
+        queries: Content | Iterable[EmbedInput],
+        documents: Content | Iterable[EmbedInput],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> api.ScoreResponse:
+        """Returns each document's score, with the only query or else with its own."""
+        request = requests.score_request(queries, documents, options)
+        return cast(api.ScoreResponse, await self._call("Score", request, timeout))
 
     async def model_info(self, *, model: str = "", timeout: float | None = None) -> api.ModelInfo:
         info = await self._call("GetModelInfo", api.GetModelInfoRequest(model=model), timeout)

@@ -32,12 +32,19 @@ class EmbedOptions(EncodeOptions, total=False):
     add_special_tokens: bool
 
 
-class RerankOptions(CommonOptions, total=False):
+class ScoreOptions(EncodeOptions, total=False):
+    """The options of `score`."""
+
+    truncate_tokens: int
+    max_tokens_per_doc: int
+    instruction: str
+    use_activation: bool
+
+
+class RerankOptions(ScoreOptions, total=False):
     """The options of `rerank`."""
 
     top_n: int
-    truncate_tokens: int
-    max_tokens_per_doc: int
 
 
 class SpeechOptions(CommonOptions, total=False):

@@ -15,6 +15,7 @@ from triptych.services.client.options import (
     EncodeOptions,
     Options,
     RerankOptions,
+    ScoreOptions,
     SpeechOptions,
 )
 
@@ -158,17 +159,35 @@ def _to_prompt(given: EmbedInput) -> api.Prompt:
     return api.Prompt(content=map(_to_part, items))
 
 
+def _to_prompts(inputs: Content | Iterable[EmbedInput]) -> list[api.Prompt]:
+    is_one = isinstance(inputs, str | bytes) or not isinstance(inputs, Iterable)
+    listed: Any = [inputs] if is_one else inputs
+    return list(map(_to_prompt, listed))
+
+
 def embed_request(
     inputs: Content | Iterable[EmbedInput], truncate: bool, options: EmbedOptions
 ) -> api.EmbedRequest:
-    is_one = isinstance(inputs, str | bytes) or not isinstance(inputs, Iterable)
-    listed: Any = [inputs] if is_one else inputs
     given = _checked(options, EmbedOptions)
-    return api.EmbedRequest(inputs=map(_to_prompt, listed), truncate=truncate, **given)
+    return api.EmbedRequest(inputs=_to_prompts(inputs), truncate=truncate, **given)
 
 
 def rerank_request(
-    query: str, documents: Sequence[str], options: RerankOptions
+    query: EmbedInput, documents: Content | Iterable[EmbedInput], options: RerankOptions
 ) -> api.RerankRequest:
-    listed = [documents] if isinstance(documents, str) else documents
-    return api.RerankRequest(query=query, documents=listed, **_checked(options, RerankOptions))
+    given = _checked(options, RerankOptions)
+    prompts = _to_prompts(documents)
+    if isinstance(query, str) and not any(
+        own.content or own.messages or own.token_ids for own in prompts
+    ):
+        return api.RerankRequest(query=query, documents=[own.text for own in prompts], **given)
+    return api.RerankRequest(query_input=_to_prompt(query), document_inputs=prompts, **given)
+
+
+def score_request(
+    queries: Content | Iterable[EmbedInput],
+    documents: Content | Iterable[EmbedInput],
+    options: ScoreOptions,
+) -> api.ScoreRequest:
+    given = _checked(options, ScoreOptions)
+    return api.ScoreRequest(queries=_to_prompts(queries), documents=_to_prompts(documents), **given)

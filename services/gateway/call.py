@@ -76,6 +76,8 @@ class Call:
             await self._enter_background(self.slot, share)
         self.version = self.held.enter_context(self.slot.serving().in_use())
         adapter = await self.version.find_adapter(request.model)
+        if task.otherwise and task.otherwise.needs in self.version.info().tasks:
+            task = task.otherwise
         handler = self.version.handler(task)
         if len(request.cache_salt) > MAX_SALT_LENGTH:
             raise errors.invalid("cache_salt", f"must be at most {MAX_SALT_LENGTH} characters")

@@ -66,6 +66,9 @@ def check_pool(family: ModelFamily, pool: Pool, precision: str) -> None:
             "the transformers tier runs neither on Neuron nor under tensor parallelism"
         )
     if pool.device is Device.NEURON:
+        if isinstance(family, DecoderFamily) and family.decoder.pooling_head:
+            cause = "it embeds or reranks, and NxD Inference only generates"
+            raise SetupError(f"Neuron cannot serve this {family.model_type}: {cause}")
         check_support(family, precision, lm, encoder)
     elif lm and isinstance(family, DecoderFamily):
         Shard(0, pool.tensor_parallel).heads(family.decoder.heads, family.decoder.kv_heads)

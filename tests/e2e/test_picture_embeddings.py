@@ -277,3 +277,11 @@ def test_a_request_outlives_the_encoder_that_holds_its_pictures(reference):
     pictures = [tiny.picture(seed) for seed in range(12)]
     with local_cluster(reference.folder, encoders=2) as cluster:
         assert_close(asyncio.run(embed(cluster)), reference.of_pictures(pictures))
+
+
+def test_a_text_scores_pictures_and_their_best_page_by_cosine(client):
+    [query] = client.embed(TEXTS[0])
+    cosines = [*(client.embed(FILES) @ query), max(client.embed(BOOK) @ query)]
+    assert_close(client.score(TEXTS[0], [*FILES, BOOK]).scores, cosines)
+    with pytest.raises(InvalidRequestError, match=r"documents\[0\].*one picture or one text"):
+        client.rerank(TEXTS[0], [[FILES[0], "a caption"]])

@@ -24,6 +24,7 @@ DOCUMENTS = [
     "Berlin is the capital of Germany. " * 70,
     "Paris is known for its museums.",
 ]
+PICTURE = {"type": "image_url", "image_url": "b"}
 SHORT = {"query": QUERY, "documents": DOCUMENTS[:3]}
 
 
@@ -64,6 +65,33 @@ def test_the_form_over_http(cluster, route):
     bare = post(cluster, route, return_documents=False, top_n=99)["results"]
     assert (len(bare), bare[0]) == (3, {"index": 2, "relevance_score": score})
     assert route in httpx.get(f"{cluster.url}/openapi.json").json()["paths"]
+
+
+@pytest.mark.parametrize(
+    ("route", "first", "second"),
+    [
+        ("/score", "text_1", "text_2"),
+        ("/v1/score", "queries", "documents"),
+        ("/score", "queries", "items"),
+        ("/score", "data_1", "data_2"),
+    ],
+)
+def test_scoring_in_vllms_forms(cluster, route, first, second):
+    def score(queries, documents):
+        return httpx.post(cluster.url + route, json={first: queries, second: documents}).json()
+
+    ranked = post(cluster)
+    scores = [r["relevance_score"] for r in sorted(ranked["results"], key=lambda r: r["index"])]
+    reply = score(QUERY, DOCUMENTS[:3])
+    assert reply["data"] == [
+        {"index": index, "object": "score", "score": own} for index, own in enumerate(scores)
+    ]
+    assert (reply["object"], reply["usage"]) == ("list", ranked["usage"] | {"completion_tokens": 0})
+    [alone] = score("Museums?", DOCUMENTS[0])["data"]
+    paired = score([QUERY, "Museums?"], [DOCUMENTS[2], DOCUMENTS[0]])["data"]
+    assert [each["score"] for each in paired] == [scores[2], alone["score"]]
+    assert score([QUERY] * 2, DOCUMENTS[:3])["error"]["param"] == "queries"
+    assert score([QUERY, ""], DOCUMENTS[:2])["error"]["param"] == "queries[1]"
 
 
 def test_truncation_and_special_text(cluster):
@@ -120,9 +148,11 @@ def test_neither_a_text_of_many_characters_nor_a_long_query_loses_its_end(cluste
         ({"documents": []}, "documents"),
         ({"documents": ["a"] * 2049}, "documents"),
         ({"documents": ["a", {"title": "b"}]}, "documents[1].text"),
-        ({"documents": ["a", {"text": "a", "image": "b"}]}, "documents[1].image"),
+        ({"documents": ["a", {"text": "a", "image": "b"}]}, "documents[1].content[0]"),
         ({"documents": [{"text": "a", "video_url": {"url": "b"}}]}, "documents[0].video_url"),
-        ({"documents": [{"text": "a", "content": [{"image_url": "b"}]}]}, "documents[0].content"),
+        ({"documents": [{"content": [PICTURE]}]}, "documents[0].content[0]"),
+        ({"query": {"content": [PICTURE]}}, "query.content[0]"),
+        ({"instruction": "Find it"}, "instruction"),
         ({"query": "why " * 400, "documents": ["a " * 200]}, "query"),
         ({"query": "why " * 380, "documents": ["a " * 500] * 2048}, "documents"),
         ({"top_n": -1}, "top_n"),

@@ -31,6 +31,16 @@ def module_kinds(checkpoint: Checkpoint) -> list[str]:
     return [p.rpartition(".")[2] if p.startswith("sentence_transformers.") else p for p in paths]
 
 
+def read_prompts(checkpoint: Checkpoint) -> tuple[dict[str, str], str]:
+    """Returns the checkpoint's prompts by name, and the text of its default one, if any."""
+    model = checkpoint.read_json(MODEL_CONFIG)
+    prompts = {name: text or "" for name, text in (model.get("prompts") or {}).items()}
+    default = model.get("default_prompt_name")
+    if default and default not in prompts:
+        raise SetupError(f"{MODEL_CONFIG} lacks its default prompt, {default!r}")
+    return prompts, prompts.get(default or "", "")
+
+
 @dataclass(frozen=True)
 class TextConfig:
     """How a text is prepared for the model."""
@@ -51,13 +61,8 @@ class TextConfig:
             raise SetupError("a model that reads its texts as chat messages is not supported")
         by_tokenizer = checkpoint.read_json("tokenizer_config.json").get("model_max_length")
         stated = module.get("max_seq_length") or by_tokenizer or positions
-        model = checkpoint.read_json(MODEL_CONFIG)
-        prompts = {name: text or "" for name, text in (model.get("prompts") or {}).items()}
-        default = model.get("default_prompt_name")
-        if default and default not in prompts:
-            raise SetupError(f"{MODEL_CONFIG} lacks its default prompt, {default!r}")
         lowercases = bool(module.get("do_lower_case"))
-        return cls(int(min(stated, positions)), lowercases, prompts, prompts.get(default or "", ""))
+        return cls(int(min(stated, positions)), lowercases, *read_prompts(checkpoint))
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,12 @@ from triptych.runners.models.pooling.config import MODEL_CONFIG, PoolingConfig, 
 from triptych.runners.models.pooling.units import TextUnitSpec
 
 
+def refuse_own_code(checkpoint: Checkpoint) -> None:
+    if any(name.startswith("AutoModel") for name in checkpoint.config.get("auto_map") or ()):
+        cause = "its config's auto_map names a model of its own"
+        raise SetupError(f"{cause}, and a checkpoint's own code is never run")
+
+
 class PoolingFamily(ModelFamily, ABC):
     """An embedder or a cross-encoder."""
 
@@ -18,9 +24,7 @@ class PoolingFamily(ModelFamily, ABC):
     window: int | None = None  # A sliding window, which no text may be longer than.
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        if any(name.startswith("AutoModel") for name in checkpoint.config.get("auto_map") or ()):
-            cause = "its config's auto_map names a model of its own"
-            raise SetupError(f"{cause}, and a checkpoint's own code is never run")
+        refuse_own_code(checkpoint)
         super().__init__(checkpoint)
         self.texts = TextConfig.read(checkpoint, self.read_architecture())
 

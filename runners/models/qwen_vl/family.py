@@ -13,12 +13,12 @@ from triptych.runners.models.qwen_vl.processor import (
 
 class Qwen25Vl(Llama):
     prefix = "model.language_model"
-    renames = (
+    renames: tuple[tuple[str, str], ...] = (
         (r"^visual\.", "model.visual."),
         (r"^model\.(?=layers|norm|embed_tokens)", "model.language_model."),
     )
     encoder_prefixes = ("model.visual.",)
-    processor_class = Qwen25VlProcessor
+    processor_class: type[Qwen25VlProcessor] = Qwen25VlProcessor
     processor: Qwen25VlProcessor
     encoder_loader = "triptych.runners.models.qwen_vl.tower:Qwen25VisionTower"
     layer_loader = "triptych.runners.models.qwen_vl.state:load_layer"
@@ -43,7 +43,7 @@ class Qwen25Vl(Llama):
 
 
 class Qwen2Vl(Qwen25Vl):
-    processor_class = Qwen2VlProcessor
+    processor_class: type[Qwen25VlProcessor] = Qwen2VlProcessor
     encoder_loader = "triptych.runners.models.qwen_vl.tower:Qwen2VisionTower"
 
 

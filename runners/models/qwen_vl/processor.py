@@ -38,7 +38,7 @@ class Qwen25VlProcessor(processing.VisionProcessor):
     """
 
     placeholders = (IMAGE, VIDEO)
-    options = ("min_pixels", "max_pixels", "num_frames", "fps")
+    options: tuple[str, ...] = ("min_pixels", "max_pixels", "num_frames", "fps")
 
     def __init__(self, family: WeightLayout) -> None:
         super().__init__(family, "qwen 1", processing.CLIP_DEFAULTS)

@@ -6,6 +6,7 @@ from typing import Any
 from triptych.runners.execution.family import DecoderFamily, ModelFamily
 from triptych.runners.interface.errors import SetupError, UnsupportedVariantError
 from triptych.runners.interface.media import Modality
+from triptych.runners.interface.task import Task
 from triptych.runners.loading.checkpoint import Checkpoint
 from triptych.runners.models.llama.family import Llama
 from triptych.runners.models.qwen_vl.family import Qwen25Vl
@@ -43,6 +44,8 @@ def vllm_family(checkpoint: Checkpoint, native: type[ModelFamily] | None) -> Dec
         raise SetupError("the checkpoint's config has no model_type")
     if native and not issubclass(native, DecoderFamily):
         raise _refusal(kind, "it only embeds, so it has no LM for vllm to run")
+    if native and {Task.EMBED, Task.RERANK}.intersection(native.tasks):
+        raise _refusal(kind, "it embeds or reranks, which only the native engine does")
     if kind in CROSS_ATTENTION_TYPES or config.get("is_encoder_decoder"):
         raise _refusal(kind, "vLLM cannot be given embeddings for cross-attention")
     if kind in MEDIA_TYPES:

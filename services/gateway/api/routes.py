@@ -6,6 +6,7 @@ from starlette.types import ASGIApp
 from triptych.services.gateway.api.anthropic import messages
 from triptych.services.gateway.api.anthropic.request import CountBody, MessagesBody
 from triptych.services.gateway.api.cohere.rerank import Rerank, RerankBody
+from triptych.services.gateway.api.cohere.score import Score, ScoreBody
 from triptych.services.gateway.api.http.app import build_app
 from triptych.services.gateway.api.http.auth import ADMIN_ROUTES
 from triptych.services.gateway.api.http.batch_endpoint import BatchEndpoint
@@ -49,6 +50,7 @@ POST_ROUTES = {
     **dict.fromkeys(
         ("/v1/rerank", "/v2/rerank", "/rerank"), Route(RerankBody, Rerank, "Documents, best first")
     ),
+    **dict.fromkeys(("/v1/score", "/score"), Route(ScoreBody, Score, "A score for each pair")),
     "/tokenize": Route(bodies.TokenizeBody, extensions.Tokenize, "A prompt's tokens"),
     "/detokenize": Route(bodies.DetokenizeBody, extensions.Detokenize, "Tokens' text"),
     "/encode": Route(bodies.EncodeBody, extensions.Encode, "A handle for each file"),

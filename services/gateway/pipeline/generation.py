@@ -332,7 +332,8 @@ class Generation:
         # A resume or a later choice finds the request's own work in the cache, which is no hit.
         if self._output.tokens or not job.leads:
             return
-        if not self._usage.completion_tokens and not self._ctx.share.background:
+        is_first = not self._usage.completion_tokens and not self._ctx.result.first_token_at
+        if is_first and not self._ctx.share.background:
             metrics.first_token_seconds.observe(time.monotonic() - timeline.arrived)
         metrics.prompt_tokens.inc(len(job.prompt.tokens))
         if job.first_pass:

@@ -147,6 +147,12 @@ class ResponseStream:
         await self._ended.wait()
         return await self._take_delta(math.inf)
 
+    async def finished(self) -> None:
+        """Waits for the end, for a caller that reads no answer. Raises RequestError."""
+        await self._ended.wait()
+        if self._error:
+            raise self._error
+
     async def _take_delta(self, most_scored_tokens: float) -> api.GenerateResponse:
         self._has_output.clear()
         if self._error:

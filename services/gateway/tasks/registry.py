@@ -9,7 +9,7 @@ from triptych.services.gateway.pipeline.context import RequestContext
 from triptych.services.gateway.tasks.embed import EmbedTask
 from triptych.services.gateway.tasks.generate import GenerateTask, count_choices
 from triptych.services.gateway.tasks.handler import TaskHandler
-from triptych.services.gateway.tasks.rerank import RerankTask
+from triptych.services.gateway.tasks.rerank import RerankTask, rerank, score
 from triptych.services.gateway.tasks.transcribe import TranscribeTask
 
 
@@ -36,6 +36,8 @@ class TaskEntry(Generic[Handler, Request, Result]):
     run: Callable[[Handler, Request, RequestContext], Awaitable[Result]]
     rpc: str = ""  # The unary method of the gRPC service Inference that runs the task, if any.
     choices: Callable[[Request], int] = lambda _: 1  # Admission counts it as so many requests.
+    # It takes this entry's place on a model that has its `needs`, once that model has been chosen.
+    otherwise: "TaskEntry[Any, Request, Result] | None" = None
 
     def __post_init__(self) -> None:
         TASKS.append(self)
@@ -56,4 +58,7 @@ TRANSCRIBE = TaskEntry(
 TRANSCRIBE_STREAM = TaskEntry(Task.TRANSCRIPTION, TranscribeTask, TranscribeTask.begin)
 TRANSCRIBE_REALTIME = TaskEntry(Task.REALTIME, TranscribeTask, TranscribeTask.begin_realtime)
 EMBED = TaskEntry(Task.EMBED, EmbedTask, EmbedTask.embed, rpc="Embed")
-RERANK = TaskEntry(Task.RERANK, RerankTask, RerankTask.rerank, rpc="Rerank")
+RERANK_BY_SIMILARITY = TaskEntry(Task.EMBED, EmbedTask, rerank)
+RERANK = TaskEntry(Task.RERANK, RerankTask, rerank, rpc="Rerank", otherwise=RERANK_BY_SIMILARITY)
+SCORE_BY_SIMILARITY = TaskEntry(Task.EMBED, EmbedTask, score)
+SCORE = TaskEntry(Task.RERANK, RerankTask, score, rpc="Score", otherwise=SCORE_BY_SIMILARITY)

@@ -202,7 +202,7 @@ def test_the_longest_text(copied):
         ("bert", "1_Pooling/config.json", {"pooling_mode": ["cls", "max"]}, "'cls and max'"),
         ("mpnet", "config.json", {"relative_attention_num_buckets": 16}, "must be 32"),
         ("reranker", "config.json", {"id2label": {"0": "a", "1": "b"}}, "classifier has 2"),
-        ("reranker", "config.json", {"model_type": "qwen3"}, "a qwen3 cross-encoder"),
+        ("reranker", "config.json", {"model_type": "gpt2"}, "a gpt2 cross-encoder"),
         ("reranker", "config.json", {"sbert_ce_default_activation_function": "a.Sigmoid"}, "'a.S"),
     ],
 )

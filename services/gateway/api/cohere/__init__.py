@@ -1,1 +1,1 @@
-"""Cohere's reranking route, which vLLM and Jina share. It imports no other protocol."""
+"""The rerank API that Cohere and Jina share, and vLLM's score API, which has the same inputs."""

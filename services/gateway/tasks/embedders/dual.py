@@ -14,6 +14,7 @@ from triptych.services.gateway.pipeline.media_loader import LoadedMedia
 from triptych.services.gateway.pipeline.page_cache import MAX_PAGES
 from triptych.services.gateway.request.errors import invalid
 from triptych.services.gateway.tasks.embedders.inputs import EmbedInput
+from triptych.services.gateway.tasks.embedders.interface import refuse_mixed_input
 from triptych.services.gateway.tasks.embedders.texts import TextEmbedder
 
 Vector = NDArray[np.float32]
@@ -28,10 +29,8 @@ class DualEmbedder(TextEmbedder):
         self._cached = OrderedDict[bytes, Vector]()  # By mm_hash, the least recently used first.
 
     def check(self, given: EmbedInput) -> None:
+        refuse_mixed_input(given, self.info.name)
         files = given.conversation.files
-        if len(files) > 1 or (files and given.text.strip()):
-            cause = f"{self.info.name} embeds one picture or one text at a time"
-            raise invalid(given.field, f"{cause}; send each as an input of its own")
         if files and files[0].is_handle:
             raise invalid(files[0].field, f"{self.info.name} takes no handles; send the file")
 

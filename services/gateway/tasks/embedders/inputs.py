@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -66,7 +66,24 @@ class InputReader(TaskHandler[ModelFamily]):
         `path` is the request's name for the list. `check_input` sees each input before any file is
         read. Raises RequestError.
         """
-        check = partial(self._check_all, path, prompts, check_input)
+        by_field = {}
+        for index, prompt in enumerate(prompts):
+            field = f"{path}[{index}]"
+            if prompt.messages:
+                field = "messages" if len(prompts) == 1 else f"messages[{index}]"
+            by_field[field] = prompt
+        return await self.read_fields(by_field, options, ctx, check_input)
+
+    async def read_fields(
+        self,
+        prompts: Mapping[str, api.Prompt],
+        options: api.MediaOptions,
+        ctx: RequestContext,
+        check_input: Callable[[EmbedInput], None],
+        allows_empty: bool = False,
+    ) -> list[EmbedInput]:
+        """Like `read`, for prompts that are keyed by their paths in the request."""
+        check = partial(self._check_all, prompts, check_input, allows_empty)
         is_small = ctx.ticket.bytes < validation.QUICKLY_VALIDATED_BYTES
         if is_small and len(prompts) <= QUICKLY_READ_INPUTS:
             inputs, parts = check()
@@ -85,15 +102,18 @@ class InputReader(TaskHandler[ModelFamily]):
         return [paged for given in inputs for paged in _with_pages(given, files)]
 
     def _check_all(
-        self, path: str, prompts: Sequence[api.Prompt], check_input: Callable[[EmbedInput], None]
+        self,
+        prompts: Mapping[str, api.Prompt],
+        check_input: Callable[[EmbedInput], None],
+        allows_empty: bool,
     ) -> tuple[list[EmbedInput], list[validation.MediaPart]]:
         """Returns the inputs without their pages, and the files of them all."""
         inputs = []
-        for index, prompt in enumerate(prompts):
-            field = f"{path}[{index}]"
-            if prompt.messages:
-                field = "messages" if len(prompts) == 1 else f"messages[{index}]"
-            inputs.append(self._check(index, field, prompt))
+        for index, (field, prompt) in enumerate(prompts.items()):
+            if allows_empty and not prompt.ListFields():
+                inputs.append(EmbedInput(index, field, Conversation([ChatMessage("user", ("",))])))
+            else:
+                inputs.append(self._check(index, field, prompt))
             check_input(inputs[-1])
         return inputs, [part for given in inputs for part in given.conversation.files]
 

@@ -14,7 +14,7 @@ from triptych.services.gateway.prompt.framing import TextTokenizer
 from triptych.services.gateway.request.errors import invalid, too_long
 from triptych.services.gateway.request.sampling import check_token_ids
 from triptych.services.gateway.tasks.embedders.inputs import EmbedInput
-from triptych.services.gateway.tasks.embedders.interface import InputEmbedder
+from triptych.services.gateway.tasks.embedders.interface import InputEmbedder, choose_prompt
 
 
 class TextEmbedder(InputEmbedder[Embedder]):
@@ -31,20 +31,10 @@ class TextEmbedder(InputEmbedder[Embedder]):
             raise invalid("add_special_tokens", "must be true, as this model was trained")
         return await encode_texts(self._read_texts(inputs, request), self.pipeline, ctx)
 
-    def _choose_prompt(self, request: api.EmbedRequest) -> str:
-        texts = self.family.texts
-        name = request.prompt_name
-        if not request.HasField("prompt_name"):
-            return texts.default_prompt
-        if name and name not in texts.prompts:
-            known = ", ".join(texts.prompts) or "none"
-            raise invalid("prompt_name", f"this model has no prompt {name[:80]!r}; it has {known}")
-        return texts.prompts.get(name, "")
-
     def _read_texts(
         self, inputs: Sequence[EmbedInput], request: api.EmbedRequest
     ) -> Iterator[Text]:
-        prompt = self._choose_prompt(request)
+        prompt = choose_prompt(request, self.family.texts.prompts, self.family.texts.default_prompt)
         pools_prompt = self.family.pooling.includes_prompt
         unpooled = 0 if pools_prompt else self._tokenizer.prompt_length(prompt)
         for given in inputs:

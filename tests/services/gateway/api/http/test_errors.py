@@ -30,6 +30,7 @@ VALID = {
     "/v1/responses": {"input": [{"role": "user", "content": "Hi"}], "temperature": 1},
     "/v1/embeddings": {"input": ["a", "b"]},
     "/v1/rerank": {"query": "a", "documents": ["b", {"text": "c"}]},
+    "/score": {"queries": {"text": "a"}, "documents": ["b", {"image": "c"}]},
 }
 
 

@@ -1,0 +1,1 @@
+"""Scores pairs of a query and a document, as each kind of model does."""
