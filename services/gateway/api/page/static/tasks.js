@@ -89,12 +89,12 @@ async function rerank({ model, file, question, texts }, signal) {
   $("answer").append(div("faint", "Scores, best first:"), ...rows);
 }
 
+// These ask for short answers, since a small model may repeat a long one until it is cut off.
 const SAMPLE_QUESTIONS = {
-  image: "Describe this picture.",
-  video: "Describe this video.",
+  image: "Describe this picture in one sentence.",
+  video: "Describe this video in one sentence.",
   audio: "What is in this recording?",
 };
-// A small model that is asked for an explanation repeats itself until it is cut off.
 const QUESTION = "What is the capital of France?";
 const QUERY = "How do rockets reach orbit?";
 const DOCUMENTS = "Bread needs flour, water and time.\nA rocket burns fuel until it is fast enough to circle the Earth.";
