@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from support import documents, dual_encoders, recordings, retrieval
+from support import documents, dual_encoders, lm_pooling, recordings, retrieval
 from support.cluster import local_cluster, paused, question
 from support.heic import heic
 from support.processes import WHISPER, free_ports
@@ -219,3 +219,27 @@ def test_a_picture_embedder_compares_each_text_with_the_file(page, tmp_path):
         choose(page, "notes.png", b"some words")
         press(page, "Embed")
         expect(page.locator("#note")).to_contain_text("notes.png: not an image")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("write", "button"),
+    [(lm_pooling.write_vision_reranker, "Rank"), (lm_pooling.write_colqwen2, "Embed")],
+)
+def test_a_language_model_that_scores_pictures_gives_the_scores_of_its_api(
+    page, tmp_path, write, button
+):
+    """The reranker could also chat, and the embedder has a vector for each token."""
+    write(tmp_path)
+    photo = to_bytes(picture(1))
+    with local_cluster(tmp_path, context_length=1024) as cluster:
+        page.goto(cluster.url)
+        choose(page, "photo.png", photo)
+        page.locator("#texts").fill("a cat")
+        query = page.get_by_label("Query").input_value() if button == "Rank" else "a cat"
+        press(page, button)
+        body = {"query": query, "documents": [picture_item(photo)]}
+        [result] = httpx.post(f"{cluster.url}/v1/rerank", json=body).json()["results"]
+    shown = dict(zip(*results(page), strict=True))
+    score = shown["photo.png" if button == "Rank" else "a cat"]
+    assert score == pytest.approx(result["relevance_score"], abs=1e-3)
