@@ -28,6 +28,7 @@ from support.reference import assert_matches
 from support.tiny import picture
 from triptych.protos.v1 import admin_pb2
 from triptych.protos.v1 import inference_pb2 as api
+from triptych.services.cluster.ray import fork_server
 from triptych.services.cluster.ray.local import private_environment
 
 
@@ -67,6 +68,15 @@ def test_each_service_is_its_own_process(on_ray, reference):
         replicas[role]["id"] for role in ("encoder", "prefill", "decode")
     ]
     on_ray.assert_idle()
+
+
+def test_replicas_are_forked_and_ray_runs_no_dashboard_or_autoscaler(on_ray):
+    [parent] = {psutil.Process(pid).parent() for pid in pids(on_ray).values()}
+    assert fork_server.__name__ in parent.cmdline()
+    children = psutil.Process(on_ray.process.pid).children(recursive=True)
+    scripts = {Path(word).name for child in filter(is_alive, children) for word in child.cmdline()}
+    assert "log_monitor.py" in scripts
+    assert scripts.isdisjoint({"dashboard.py", "monitor.py", "ray::DashboardAgent"})
 
 
 @pytest.mark.parametrize("tool", ["grpcurl", "openai"])
@@ -144,6 +154,17 @@ def test_ctrl_c_drains_and_leaves_no_process(on_ray):
     assert not [process for process in family if is_alive(process)]
     assert not Path(home).exists()
     assert "Traceback" not in on_ray.process.output()
+
+
+@pytest.mark.promise
+def test_a_killed_command_leaves_no_process(text_model):
+    with served(text_model) as cluster:
+        family = psutil.Process(cluster.process.pid).children(recursive=True)
+        home = Path(family[0].environ()["HOME"])
+        cluster.process.kill()
+        eventually(lambda: not any(map(is_alive, family)), 120)
+    assert home.name.startswith("triptych-")
+    shutil.rmtree(home)  # A killed command cannot delete Ray's folder.
 
 
 @pytest.mark.slow

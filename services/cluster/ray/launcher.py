@@ -8,10 +8,11 @@ from typing import Any
 import psutil
 
 from triptych.runners.interface.errors import SetupError
+from triptych.services.cluster.ray.fork_server import fork_server
 from triptych.services.cluster.ray.local import end_processes, private_environment
 from triptych.services.cluster.release import Release, move_password_to_environment
 from triptych.services.config.schema import ClusterConfig
-from triptych.services.config.topology import PoolState
+from triptych.services.config.topology import Device, PoolState
 from triptych.services.replica.launcher import ClusterProgress
 from triptych.services.runtime.machine import usable_cores
 
@@ -30,6 +31,22 @@ def connect(address: str, namespace: str, **options: Any) -> None:
         raise SetupError(f"cannot use Ray at {address}: {cause}") from None
 
 
+def _start_local_ray(namespace: str) -> None:
+    from triptych.services.cluster.ray.local_node import use_local_node
+
+    use_local_node()
+    connect(
+        "local",
+        namespace,
+        include_dashboard=False,
+        object_store_memory=OBJECT_STORE_BYTES,
+        # The extra one is for the replicas that reserve only a token amount.
+        num_cpus=usable_cores() + 1,
+        # Ray would start a worker for each core, and wait for them all.
+        _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False},
+    )
+
+
 class RayLauncher:
     """Starts replicas on Ray. It imports Ray late, since Ray reads its environment at import."""
 
@@ -43,18 +60,18 @@ class RayLauncher:
 
     def start(self) -> None:
         if self._address is None:
-            self._cleanup.enter_context(private_environment())
+            home = self._cleanup.enter_context(private_environment())
+            # Neuron's SDK may load with torch, before Ray has said which cores a replica has.
+            if all(pool.device is not Device.NEURON for pool in self._release.pools.values()):
+                self._cleanup.enter_context(fork_server(home))
         from triptych.services.cluster.ray.supervisor import Supervisor, take_down
 
         self._cleanup.callback(self._disconnect)
-        local = {
-            "include_dashboard": False,
-            "object_store_memory": OBJECT_STORE_BYTES,
-            # The extra one is for the replicas that reserve only a token amount.
-            "num_cpus": usable_cores() + 1,
-        }
         namespace = f"triptych-{secrets.token_hex(3)}"
-        connect(self._address or "local", namespace, **{} if self._address else local)
+        if self._address:
+            connect(self._address, namespace)
+        else:
+            _start_local_ray(namespace)
         self._supervisor = Supervisor(self._release, detached=False)
         self._cleanup.callback(lambda: take_down(self._drain_seconds))
         self._cleanup.callback(self._supervisor.close)

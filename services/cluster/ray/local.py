@@ -37,8 +37,9 @@ KERNEL_CACHES = {
 
 
 @contextlib.contextmanager
-def private_environment() -> Iterator[None]:
-    """Sets Ray's environment; enter it before importing Ray. Leaving ends every new process."""
+def private_environment() -> Iterator[Path]:
+    """Sets Ray's environment, and gives its home. Enter it before importing Ray. Leaving ends every
+    new process."""
     saved = dict(os.environ)
     earlier = set(psutil.Process().children(recursive=True))
     with tempfile.TemporaryDirectory(prefix="triptych-") as home:
@@ -51,7 +52,7 @@ def private_environment() -> Iterator[None]:
         if len(home) <= MAX_FOLDER_LENGTH:
             os.environ.setdefault("RAY_TMPDIR", home)
         try:
-            yield
+            yield Path(home)
         finally:
             end_processes(set(psutil.Process().children(recursive=True)) - earlier)
             os.environ.clear()

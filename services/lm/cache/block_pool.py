@@ -3,13 +3,18 @@
 import itertools
 import secrets
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from triptych.connectors.kv.interface import PageName
 
-# The start is random, so that a restarted replica does not repeat a stamp that a peer still has.
-_stamps = itertools.count(1 + secrets.randbits(62))
+
+@cache
+def _stamps() -> Iterator[int]:
+    """The start is random, so that a restarted replica does not repeat a stamp that a peer still
+    has. It is not drawn at import, since replicas may be forked from one process after that."""
+    return itertools.count(1 + secrets.randbits(62))
 
 
 @dataclass(slots=True, eq=False)
@@ -20,7 +25,7 @@ class CachedPage:
     name: PageName
     block: int
     background: bool
-    stamp: int = field(default_factory=_stamps.__next__)  # Names this lease to peers.
+    stamp: int = field(default_factory=lambda: next(_stamps()))  # Names this lease to peers.
     is_evicted: bool = False
 
 
