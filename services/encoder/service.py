@@ -80,8 +80,10 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         adapters: AdapterCache,
         on_accelerator: bool,
         cores: SharedCores,
+        unit_seconds: float,
     ) -> None:
-        """`processor` is for a chat's files, and `threads` decode those or recordings."""
+        """`processor` is for a chat's files, and `threads` decode those or recordings.
+        `unit_seconds` is the estimate of a unit's time until the first batch has run."""
         self.runner = runner
         self._adapters = adapters
         adapters.loaders["encoder"] = runner
@@ -108,7 +110,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer, Service):
         }
         self._calls = 0
         self._files = 0
-        self.times = EncoderTimes(runner.measure(), on_accelerator)
+        self.times = EncoderTimes(unit_seconds, on_accelerator)
 
     async def start(self, server: grpc.aio.Server) -> list[str]:
         self._batchers = [asyncio.create_task(self._run_batches(*each)) for each in self._workers]

@@ -1,11 +1,13 @@
 """Builds the services that run a model, and sizes the memory that embeddings pass through."""
 
 import math
+import platform
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from triptych import __version__
 from triptych.connectors.ec import EcConnector
 from triptych.connectors.ec.device_heap import DeviceHeap
 from triptych.connectors.ec.outbox import EmbeddingOutbox
@@ -14,10 +16,12 @@ from triptych.connectors.transports.heap import HostHeap
 from triptych.connectors.transports.selection import Transports
 from triptych.protos.v1.admin_pb2 import ReplicaStatus
 from triptych.runners.backends.interface import Kernels
+from triptych.runners.execution.encoder_runner import EncoderRunner
 from triptych.runners.execution.family import DecoderFamily, ModelFamily
 from triptych.runners.execution.page_pools import LocalPagePool
 from triptych.runners.execution.parallel.group import TensorParallelGroup
 from triptych.runners.interface.request import Unit
+from triptych.runners.loading.disk_cache import disk_cached
 from triptych.services.config.settings import Settings
 from triptych.services.config.topology import Device, Engine, Pool, Role
 from triptych.services.encoder.held_units import HeldUnits
@@ -154,10 +158,20 @@ class ModelServices:
             self._adapters,
             on_accelerator=self._pool.device is not Device.CPU,
             cores=self._shared_cores(),
+            unit_seconds=self._unit_seconds(runner),
         )
         if family.processor or isinstance(family, DecoderFamily):  # Others take only text.
             workers.prestart()
         return service
+
+    def _unit_seconds(self, runner: EncoderRunner) -> float:
+        """Times one unit, which takes a CPU longer than loading the tower does. So a node does it
+        once. On an accelerator and in transformers that run is also a warm-up, and is repeated."""
+        if self._pool.device is not Device.CPU or self._family.tier == "transformers":
+            return runner.measure()
+        kernels = f"{runner.kernels.name} {runner.kernels.threads}"
+        timed = f"{__version__} {self._status.compatibility_id} {kernels} {platform.node()}"
+        return float(disk_cached(f"unit seconds {timed}", [], runner.measure))
 
     def _shared_cores(self) -> SharedCores:
         """Replicas compete for cores unless `threads` leaves room for two of them."""
