@@ -5,9 +5,10 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from triptych.runners.interface.errors import SetupError
-from triptych.runners.loading import model_cache
+from triptych.runners.loading import download_progress, model_cache
 
 PARALLEL_FILES = 8  # As many as the hub's own client takes.
 # A token belongs to one hub, so these go to another process together.
@@ -65,7 +66,8 @@ class Repository:
 
         if missing := [file for file in files if file not in self.files]:
             raise SetupError(f"the hub's {self._model} has no {missing[0]}")
-        with _as_setup_error(self._model), _progress_bars(progress):
+        watching = self._watching(files) if progress else contextlib.nullcontext()
+        with _as_setup_error(self._model), _progress_bars(progress), watching:
             # The first file is asked for by revision, so that the cache records its commit, for
             # starts with no network. The others are of that commit, even if a branch moves on.
             if not self._folder:
@@ -76,18 +78,35 @@ class Repository:
                 list(pool.map(fetch, files))
         return self._folder
 
+    def _watching(self, files: Sequence[str]) -> contextlib.AbstractContextManager[None]:
+        from huggingface_hub import constants
+        from huggingface_hub.file_download import repo_folder_name
+
+        revision = self._folder.name if self._folder else self._revision
+        try:
+            sizes = {each.etag: each.size or 0 for each in self._metadata(files, revision)}
+        except Exception:  # The download asks again, with retries, and reports any lasting fault.
+            return contextlib.nullcontext()
+        own = repo_folder_name(repo_id=self._name, repo_type="model")
+        blobs = Path(constants.HF_HUB_CACHE, own, "blobs")
+        return download_progress.watching(self._name, blobs, sizes)
+
     def sizes(self, files: Sequence[str]) -> list[int]:
-        """Asks for each file's bytes as a download does first, which any mirror can answer."""
-        from huggingface_hub import hf_hub_url
-
-        def size(file: str) -> int:
-            url = hf_hub_url(self._name, file, revision=self._revision, endpoint=self._api.endpoint)
-            return self._api.get_hf_file_metadata(url=url).size or 0
-
         if missing := [file for file in files if file not in self.files]:
             raise SetupError(f"the hub's {self._model} has no {missing[0]}")
-        with _as_setup_error(self._model), ThreadPoolExecutor(PARALLEL_FILES) as pool:
-            return list(pool.map(size, files))
+        with _as_setup_error(self._model):
+            return [each.size or 0 for each in self._metadata(files, self._revision)]
+
+    def _metadata(self, files: Sequence[str], revision: str | None) -> list[Any]:
+        """Asks for each file's size and ETag as a download does first, as any mirror can answer."""
+        from huggingface_hub import hf_hub_url
+
+        def ask(file: str) -> Any:
+            url = hf_hub_url(self._name, file, revision=revision, endpoint=self._api.endpoint)
+            return self._api.get_hf_file_metadata(url=url)
+
+        with ThreadPoolExecutor(PARALLEL_FILES) as pool:
+            return list(pool.map(ask, files))
 
 
 def download(model: str, files: Sequence[str]) -> Path:

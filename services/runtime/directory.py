@@ -42,6 +42,8 @@ class ClusterDirectory:
     others: list[ReplicaStatus] = field(default_factory=list)
     # Pins pools' sizes. It blocks, and raises ValueError for a size that a pool cannot have.
     scale: Callable[[Mapping[str, Size]], None] | None = None
+    # Tells the launcher that a request waits for a pool with no ready replica. It returns at once.
+    note_waiting: Callable[[], None] = lambda: None
     # What a cluster's gateways share, and keep across their restarts. It blocks, and may raise
     # StateError, as `scale` may.
     cluster_store: MutableMapping[str, bytes] = field(default_factory=dict)

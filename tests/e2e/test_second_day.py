@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import grpc
 import psutil
@@ -12,7 +13,7 @@ from support import tiny
 from support.adapters import write_adapter
 from support.cluster import eventually, question, tokens_of
 from support.hub import folder_files, mock_hub, sharded_files, use_mock_hub
-from support.processes import is_alive, triptych
+from support.processes import background, is_alive, triptych
 from support.rays import ray_cluster, recorded_redis
 from support.reference import assert_matches
 from support.tiny import picture
@@ -22,6 +23,8 @@ from triptych.protos.v1 import inference_pb2 as api
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 OLD, NEW = "1" * 40, "2" * 40
+ON_NODE = "lm has a node downloading a/b: "
+IN_REPLICA = "encoder is downloading a/b: "
 
 
 def deploy(ray, model, **fields):
@@ -95,6 +98,10 @@ def test_the_nodes_that_compute_choose_the_precision_and_an_encoder_fetches_its_
     def weights_in(node):
         return len(list((tmp_path / node).rglob("*.safetensors")))
 
+    def wait_until_progress_is_shown(seconds):
+        line = IN_REPLICA if (tmp_path / "encoder" / "hub").exists() else ON_NODE
+        eventually(lambda: line in deploying.output(), seconds)
+
     files = sharded_files(vision_model)
     pools = {pool: {"resources": {pool: 1}} for pool in ("encoder", "lm")}
     with mock_hub({OLD: files}, {"main": OLD}) as hub:
@@ -107,7 +114,11 @@ def test_the_nodes_that_compute_choose_the_precision_and_an_encoder_fetches_its_
                     patch.setenv("TRIPTYCH_KERNELS", "torch")  # There, `auto` is float32.
                     patch.delenv("TRIPTYCH_TOWER_KERNELS")
                     ray.add_node(resources={pool: 1})
-            deploy(ray, "a/b", pools=pools, precision="auto")
+            file = ray.write("a/b", pools=pools, precision="auto")
+            with background("deploy", file, "--ray-address", ray.address) as deploying:
+                hub.may_finish = SimpleNamespace(wait=wait_until_progress_is_shown)
+                assert deploying.wait() == 0
+                assert all(line in deploying.output() for line in (ON_NODE, IN_REPLICA))
             precision = model_info(ray).precision
             answer = ray.client.generate(question(picture(0), "What?", logprobs=True))
     shards = [name for name in files if name.endswith(".safetensors")]

@@ -13,7 +13,11 @@ from safetensors.numpy import load_file, save
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.wfile.write(self.do_HEAD())
+        body = self.do_HEAD()
+        self.wfile.write(body[:-1])
+        if self.path.endswith(".safetensors"):
+            self.server.may_finish.wait(60)
+        self.wfile.write(body[-1:])
 
     def do_HEAD(self):
         site = self.server
@@ -60,6 +64,8 @@ def mock_hub(commits, refs):
         server.requests, server.sent = [], []
         server.tokens = set()
         server.private = False
+        server.may_finish = threading.Event()  # While it is clear, weights lack their last byte.
+        server.may_finish.set()
         server.token = "allowed"  # It opens a private or gated repository.
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

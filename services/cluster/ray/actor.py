@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import os
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,6 +14,7 @@ import ray
 from triptych.protos.v1.admin_pb2 import ClusterStatus
 from triptych.runners.interface.errors import SetupError
 from triptych.runners.loading.checkpoint import WeightsSummary
+from triptych.runners.loading.download_progress import reporting_downloads
 from triptych.runners.loading.hub import HUB_VARIABLES, use_hub
 from triptych.services.cluster.ray.kept_store import KeptStore
 from triptych.services.cluster.ray.pins import PinnedSizes
@@ -19,7 +22,7 @@ from triptych.services.cluster.ray.ranks import RankActors
 from triptych.services.cluster.release import code_digest
 from triptych.services.config.schema import ClusterConfig
 from triptych.services.config.settings import Settings
-from triptych.services.config.topology import Pool, PoolId, Role, State
+from triptych.services.config.topology import Pool, PoolId, Role, Size, State
 from triptych.services.replica.replica import Replica
 from triptych.services.runtime.directory import ClusterDirectory, WantedModel
 from triptych.services.runtime.heap import freezing_gc
@@ -35,6 +38,7 @@ NOTICE_SECONDS = 1  # The time for gateways to learn that a replica is leaving.
 # Ray gives actors no warning, and unlike a route, a file is out of reach of the gateway's clients.
 DRAIN_FILE = "TRIPTYCH_DRAIN_FILE"
 DRAIN_FILE_POLL_SECONDS = 0.25
+WAITING_NEWS_SECONDS = 1  # Waiting requests bring the supervisor's tick forward at most this often.
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,9 @@ class ReplicaActor:
         self._drain_file = os.environ.get(DRAIN_FILE) if is_gateway else None
         self._has_other_code = code is not None and code != code_digest()
         self._kept = KeptStore(settings)
-        self._directory = ClusterDirectory(cluster_store=self._kept, weights=weights)
+        self._directory = ClusterDirectory(
+            cluster_store=self._kept, weights=weights, note_waiting=self._note_waiting
+        )
         self._host: str = ray.util.get_node_ip_address()
         self._rank_actors = RankActors(pool)
         self._replica = Replica(
@@ -97,10 +103,14 @@ class ReplicaActor:
         self._starting: asyncio.Task[None] | None = None
         self._stopping: asyncio.Task[None] | None = None
         self._message = ""
+        self._download = ""
         self._token: str | None = None
+        self._news = asyncio.Event()
+        self._next_waiting_news = 0.0
 
-    async def report(self, spec: ReplicaSpec | None) -> tuple[bytes, str]:
-        """Applies a spec. Returns a ReplicaStatus, and why the replica cannot start."""
+    async def report(self, spec: ReplicaSpec | None) -> tuple[bytes, str, str]:
+        """Applies a spec. Returns a ReplicaStatus, why the replica cannot start, and how far its
+        download of weights is."""
         if spec:
             self._apply_spec(spec)
         status = self._replica.status()
@@ -108,7 +118,28 @@ class ReplicaActor:
             status.state = State.DRAINING
         elif self._message and status.state == State.STARTING:
             status.state = State.PENDING if self._has_other_code else State.FAILED
-        return status.SerializeToString(), self._message
+        return status.SerializeToString(), self._message, self._download
+
+    async def news(self) -> None:
+        """Returns once this gateway has a reason for the supervisor to act before its next tick:
+        a new pin, or a request that waits for an empty pool."""
+        await self._news.wait()
+        self._news.clear()
+
+    def _note_waiting(self) -> None:
+        if time.monotonic() >= self._next_waiting_news:
+            self._next_waiting_news = time.monotonic() + WAITING_NEWS_SECONDS
+            self._news.set()
+
+    def _note_download(self, phrase: str) -> None:
+        self._download = phrase
+
+    def _pin(
+        self, loop: asyncio.AbstractEventLoop, config: ClusterConfig, sizes: Mapping[str, Size]
+    ) -> None:
+        """Runs on another thread than the loop's."""
+        PinnedSizes(self._kept).put(config.pools, sizes)
+        loop.call_soon_threadsafe(self._news.set)
 
     async def measurements(self) -> Measurements:
         return self._replica.measurements()
@@ -136,7 +167,7 @@ class ReplicaActor:
         directory.pools = list(cluster.pools)
         directory.others = list(cluster.replicas)
         directory.changes = list(cluster.changes)
-        directory.scale = partial(PinnedSizes(self._kept).put, spec.config.pools)
+        directory.scale = partial(self._pin, asyncio.get_running_loop(), spec.config)
         wanted = {key: model or directory.models.get(key) for key, model in spec.models.items()}
         directory.models = {key: model for key, model in wanted.items() if model}
         status = self._replica.status()
@@ -166,7 +197,7 @@ class ReplicaActor:
             os._exit(1)
         try:
             await self._rank_actors.create()
-            with freezing_gc():
+            with freezing_gc(), reporting_downloads(self._note_download):
                 if self._replica.pool.role is Role.GATEWAY:
                     await self._kept.check_shared()
                     await self._replica.start(settings.host, settings.grpc_port)

@@ -43,6 +43,7 @@ class Keeper:
         self._heartbeat_due = 0.0
         self._adapter_owners: frozenset[str] | None = None  # Whose adapters were last kept.
         self._closing = threading.Event()
+        self._is_due = threading.Event()
         self._thread = threading.Thread(target=self._run, name="keeper", daemon=True)
 
     def follow(self, release: Release, replicas: Sequence[NamedReplica]) -> None:
@@ -59,8 +60,12 @@ class Keeper:
         if is_first:
             self._thread.start()
 
+    def poll_soon(self) -> None:
+        self._is_due.set()
+
     def close(self) -> None:
         self._closing.set()
+        self._is_due.set()
         if self._thread.is_alive():
             self._thread.join(5)
 
@@ -77,7 +82,8 @@ class Keeper:
                 logged = repr(error)
             assert self._running
             is_in_state = self._running.config.cluster_name and self._running.config.state
-            self._closing.wait(STATE_POLL_SECONDS if is_in_state else HEAD_POLL_SECONDS)
+            self._is_due.wait(STATE_POLL_SECONDS if is_in_state else HEAD_POLL_SECONDS)
+            self._is_due.clear()
 
     def poll(self) -> None:
         """One round of the thread's work."""

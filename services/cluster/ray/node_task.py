@@ -1,16 +1,22 @@
 """A function that must run on a node of some pool, before that pool has replicas."""
 
+import secrets
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from triptych.runners.interface.errors import SetupError
+from triptych.runners.loading.download_progress import reporting_downloads
+from triptych.services.cluster.ray.cluster_store import ClusterStore, Section
 from triptych.services.cluster.ray.placement import actor_options, pending_reason
 from triptych.services.config.topology import Pool, PoolId
 
 T = TypeVar("T")
+
+PROGRESS_PREFIX = "progress-1/"  # Then comes a download's random id.
 
 
 def _returning_errors(function: Callable[[], T]) -> T | SetupError:
@@ -42,7 +48,10 @@ class NodeTask(Generic[T]):
         if ray.wait([self._call], timeout=0)[0]:
             return ""
         reason = None if self._node else pending_reason(self._pool, 0)
-        return f"{self._pool_id} {reason or f'has a node {self._doing}'}"
+        return f"{self._pool_id} {reason or f'has a node {self._progress() or self._doing}'}"
+
+    def _progress(self) -> str:
+        return ""
 
     def result(self) -> T:
         """Raises SetupError."""
@@ -58,3 +67,33 @@ class NodeTask(Generic[T]):
     def cancel(self) -> None:
         """Does nothing to a task that has ended."""
         ray.cancel(self._call, force=True)
+
+
+def _publishing_progress(key: str, function: Callable[[], T]) -> T:
+    store = ClusterStore(Section.SUPERVISOR)
+
+    def publish(phrase: str) -> None:
+        if phrase:
+            store[key] = phrase.encode()
+
+    with reporting_downloads(publish):
+        return function()
+
+
+class DownloadTask(NodeTask[T]):
+    """A task that downloads weights, and says how far it is through Ray's head."""
+
+    def __init__(
+        self, function: Callable[[], T], doing: str, pool_id: PoolId, pool: Pool, node: str | None
+    ) -> None:
+        self._store = ClusterStore(Section.SUPERVISOR)
+        self._key = PROGRESS_PREFIX + secrets.token_hex(8)
+        publishing = partial(_publishing_progress, self._key, function)
+        super().__init__(publishing, doing, pool_id, pool, node)
+
+    def _progress(self) -> str:
+        return self._store.get(self._key, b"").decode()
+
+    def cancel(self) -> None:
+        super().cancel()
+        self._store.discard(self._key)

@@ -21,7 +21,7 @@ from triptych.services.cluster.deploy_record import DeployRecord
 from triptych.services.cluster.preflight import complete_config
 from triptych.services.cluster.ray.kept_store import KeptStore, with_cluster_name
 from triptych.services.cluster.ray.named_replica import check_same_trust
-from triptych.services.cluster.ray.node_task import NodeTask
+from triptych.services.cluster.ray.node_task import DownloadTask, NodeTask
 from triptych.services.cluster.ray.placement import nodes_for
 from triptych.services.cluster.release import ModelRelease, Release
 from triptych.services.config.schema import ClusterConfig, ModelConfig
@@ -127,7 +127,7 @@ def _download_on_node(config: ModelConfig) -> NodeTask[WeightsSummary]:
     places = places or [(pool_id, None) for pool_id in pools]
     pool_id, node = min(places, key=lambda at: (at[1] == here, pools[at[0]].minimum == 0))
     download = partial(_summarize, config, hub_environment())
-    return NodeTask(download, f"downloading {config.name}", pool_id, pools[pool_id], node)
+    return DownloadTask(download, f"downloading {config.name}", pool_id, pools[pool_id], node)
 
 
 def _summarize(config: ModelConfig, hub: dict[str, str] | None = None) -> WeightsSummary:

@@ -41,13 +41,16 @@ def pool_status(
 def _trouble(
     release: Release, pool: Pool, replicas: Sequence[ReplicaHandle]
 ) -> tuple[PoolState, str] | None:
-    """Whether a pool has failed or waits, and why."""
+    """Whether a pool has failed, waits or downloads, and why."""
     for replica in replicas:
         if replica.message:
             return PoolState.FAILED if replica.failed else PoolState.WAITING, replica.message
     unopened = [model.message for r in replicas for model in r.status.models if model.message]
     if unopened and len(release.models) == 1:
         return PoolState.FAILED, unopened[0]
+    for replica in replicas:
+        if replica.download:
+            return PoolState.UPDATING, f"is {replica.download}"
     seconds = max(
         (r.silent_seconds for r in replicas if r.status.state == State.PENDING), default=0
     )

@@ -27,6 +27,7 @@ class ReplicaHandle(NamedReplica):
         self._has_reported = False  # The first report says whether the replica has switched pools.
         self.message = ""  # Why the replica waits or has failed, as of its last report.
         self.failed = False
+        self.download = ""  # How far its download of weights is, if one is under way.
         self._deaths = 0  # How often its process has died while starting.
         # For a gateway: each model's compatibility id, as last reported. A restart keeps these.
         self._served: dict[str, str] = {}
@@ -38,6 +39,7 @@ class ReplicaHandle(NamedReplica):
         self.informed_at = 0.0  # When the last spec that the replica has applied was sent.
         self.measurements: Measurements | None = None
         self._measuring: Any = None
+        self.news: Any = None  # A gateway's call that ends when the supervisor should act.
 
     @classmethod
     def start(cls, release: Release, pool_id: PoolId, detached: bool) -> "ReplicaHandle":
@@ -128,7 +130,7 @@ class ReplicaHandle(NamedReplica):
         call = self.call
         self.call = None
         try:
-            status, self.message = ray.get(call)
+            status, self.message, self.download = ray.get(call)
         except ray.exceptions.RayError:
             if self.status.state == State.STARTING:
                 self._deaths += 1
@@ -136,6 +138,8 @@ class ReplicaHandle(NamedReplica):
             return
         self.informed_at = self._requested_at
         self._note_status(ReplicaStatus.FromString(status))
+        if self.role is Role.GATEWAY and self.news is None:
+            self.news = self._actor.news.remote()
         if self._measuring and ray.wait([self._measuring], timeout=0)[0]:
             with contextlib.suppress(ray.exceptions.RayError):
                 self.measurements = ray.get(self._measuring)

@@ -103,6 +103,14 @@ class ReplicaSet:
             for call in answered:
                 calls[call].read_report()
 
+    def take_news(self) -> bool:
+        """Returns whether a gateway has asked for an early tick, since this was last called."""
+        calls = {gateway.news: gateway for gateway in self.gateways() if gateway.news}
+        ended = ray.wait(list(calls), num_returns=len(calls), timeout=0)[0] if calls else []
+        for call in ended:
+            calls[call].news = None
+        return bool(ended)
+
     def reap(self, settings: ClusterSettings) -> None:
         """Ends the replicas that have drained, and restarts those that have frozen or stalled."""
         for replica in self.all():

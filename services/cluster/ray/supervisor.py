@@ -33,7 +33,8 @@ from triptych.services.replica.launcher import UPDATING, ClusterProgress
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 1.0
-EAGER_TICK_SECONDS = 0.2
+EAGER_TICK_SECONDS = 0.1  # While any pool is not as it should be.
+NEWS_POLL_SECONDS = 0.05
 DISCOVERY_SECONDS = 10  # How long a new supervisor waits to hear from the replicas that it finds.
 
 
@@ -82,10 +83,13 @@ class Supervisor:
                 self._closing.wait(5)
 
     def _pause(self, pin_records: PinRecords | None) -> None:
-        """Waits for the next tick, which comes early for a new pin."""
-        for _ in range(round(TICK_SECONDS / EAGER_TICK_SECONDS)):
-            is_closing = self._closing.wait(EAGER_TICK_SECONDS)
-            if is_closing or not self.progress.settled or self._keeper.pin_records != pin_records:
+        """Waits for the next tick, which comes early for a new pin or a gateway's news."""
+        seconds = TICK_SECONDS if self.progress.settled else EAGER_TICK_SECONDS
+        for _ in range(round(seconds / NEWS_POLL_SECONDS)):
+            if self._closing.wait(NEWS_POLL_SECONDS) or self._keeper.pin_records != pin_records:
+                return
+            if self._replicas.take_news():
+                self._keeper.poll_soon()
                 return
 
     def _reconcile(self, release: Release, pin_records: PinRecords) -> ReplicaSpec:

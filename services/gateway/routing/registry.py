@@ -92,6 +92,7 @@ class PeerRegistry:
         """Returns `find()` once it is true. Raises RequestError if no replica comes in time."""
         if found := find():
             return found
+        self._directory.note_waiting()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.wait_seconds):
                 while not (found := find()):
