@@ -54,7 +54,7 @@ def parse_arguments():
     add("--compiled", action="store_true", help="let vLLM compile each model, which takes minutes")
     add("--profile", action="store_true", help="print Triptych's time by operation")
     add("--peaks", type=_rates, default={}, help="known ones: float32=203,int16=330,reads=33")
-    add("--cache", type=Path, default=cache, help="the folder for 30 GB of checkpoints, and logs")
+    add("--cache", type=Path, default=cache, help="the folder for 35 GB of checkpoints, and logs")
     add("--json", type=Path, help="the results; by default, breadth.json in the cache")
     arguments = parser.parse_args()
     arguments.precision = str(resolve_precision(arguments.precision))

@@ -219,6 +219,8 @@ MPNET = _text_model(
     "mpnet", _sizes(768, 3072, 12, 2, vocab_size=30_527, max_position_embeddings=514)
 )
 XLM_ROBERTA = _text_model(
-    "xlm-roberta", _sizes(768, 3072, 12, 2, vocab_size=250_002, max_position_embeddings=514)
+    "xlm-roberta",
+    _sizes(768, 3072, 12, 2, vocab_size=250_002, max_position_embeddings=514)
+    | {"position_embedding_type": "absolute", "type_vocab_size": 1},
 )
 QWEN3_EMBEDDING = _text_model("qwen3", _decoder(1024, 3072, 16, 8, 151_669, 2, head_dim=128))

@@ -40,6 +40,8 @@ class Vllm(workloads.Engine):
             config = job.config
             if "linear_key_head_dim" in config.get("text_config", config):
                 raise workloads.UnsupportedError("its CPU build has delta layers only in bfloat16")
+            if config["model_type"] == "mllama":
+                raise workloads.UnsupportedError("it has dropped this architecture")
             media = ("image", "video", "audio")
             options["limit_mm_per_prompt"] = {kind: int(kind == job.medium) for kind in media}
             options["max_model_len"] = max(job.context_length, CONTEXT_LENGTH)

@@ -11,7 +11,7 @@ TESTS = Path(__file__).parents[2]
 
 def _environment(python, threads):
     """The engine runs in the process that calls it, so its threads are set up here. These are the
-    settings that vLLM gives to a worker process."""
+    settings that vLLM gives to a worker process, except that no engine here pins its threads."""
     prefix = Path(python).parent.parent
     environment = os.environ | {
         "PATH": f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}",
