@@ -99,7 +99,7 @@ class LinearKernel {
   static constexpr int FEW_ROWS = 2;
   // Quantized weights are widened so many groups at a time, which the first-level cache holds.
   static constexpr int WIDENED_GROUPS = std::max(1, (9 << 10) / Format::PANEL_BYTES);
-  static constexpr int STREAM_AHEAD = 512;
+  static constexpr int STREAM_AHEAD = 512, RANKS = 4;
 
   void pack_rows(Pool& pool) {
     packed_ = pool.shared.reserve<char>(tiles_ * tile_bytes_);
@@ -137,21 +137,37 @@ class LinearKernel {
     return adapters_[row] ? adapters_[row][op_.lora_index] : LowRank{};
   }
 
+  // These two keep several sums at once, which hides the latency of an addition.
   void lower(const float* x, int row) const {
     const LowRank low = change(row);
-    for (int k = 0; k < low.rank; k++)
-      lowered_[size_t(row) * most_rank_ + k] = dot(x, low.down + size_t(k) * op_.inputs, op_.inputs);
+    const int inputs = op_.inputs;
+    for (int k = 0; k < low.rank; k += RANKS)
+      with_constant<RANKS>(std::min<int>(RANKS, low.rank - k), [&](auto ranks) {
+        constexpr int N = decltype(ranks)::value;
+        const float* down = low.down + size_t(k) * inputs;
+        vfloat sums[N] = {};
+        auto add = [&](int i, int count) __attribute__((always_inline)) {
+          UNROLL for (int n = 0; n < N; n++)
+            sums[n] = mul_add(load_first(x + i, count), load_first(down + n * inputs + i, count), sums[n]);
+        };
+        int i = 0;
+        for (; i + LANES <= inputs; i += LANES) add(i, LANES);
+        if (i < inputs) add(i, inputs - i);
+        UNROLL for (int n = 0; n < N; n++) lowered_[size_t(row) * most_rank_ + k + n] = sum_lanes(sums[n]);
+      });
   }
 
   void raise(int row, int panel, vfloat* sums) const {
     const LowRank low = change(row);
-    const float* up = low.up + panel * low.rank * 2 * LANES;
-    vfloat first{}, second{};
-    for (int k = 0; k < low.rank; k++, up += 2 * LANES) {
-      vfloat x = splat(lowered_[size_t(row) * most_rank_ + k]);
-      first = mul_add(x, load(up), first), second = mul_add(x, load(up + LANES), second);
-    }
-    sums[0] += first, sums[1] += second;
+    const float *up = low.up + panel * low.rank * 2 * LANES, *lowered = lowered_ + size_t(row) * most_rank_;
+    vfloat parts[RANKS][2] = {};
+    auto add = [&](int k, vfloat* to) __attribute__((always_inline)) {
+      UNROLL for (int v = 0; v < 2; v++) to[v] = mul_add(splat(lowered[k]), load(up + (2 * k + v) * LANES), to[v]);
+    };
+    int k = 0;
+    for (; k + RANKS <= low.rank; k += RANKS) UNROLL for (int n = 0; n < RANKS; n++) add(k + n, parts[n]);
+    for (; k < low.rank; k++) add(k, parts[0]);
+    UNROLL for (int v = 0; v < 2; v++) sums[v] += (parts[0][v] + parts[1][v]) + (parts[2][v] + parts[3][v]);
   }
 
   void multiply_piece(int first_tile, int end_tile, int panel, int end_panel) const {
