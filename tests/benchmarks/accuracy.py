@@ -1,6 +1,6 @@
-"""A narrow precision against float32, on the pictures that are named.
+"""Narrow precisions against float32, on the pictures that are named.
 
-Both answer from their own embeddings. The narrow one is fed float32's greedy answer, and agrees at
+Each answers from its own embeddings. A narrow one is fed float32's greedy answer, and agrees at
 a position if its likeliest token is float32's.
 """
 
@@ -56,34 +56,40 @@ class Model:
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pictures", nargs="+", type=Path)
-    parser.add_argument("--precision", default="int8")
+    parser.add_argument("--precisions", default="int16,int8")
     parser.add_argument("--low", action="store_true", help="low detail")
     options = parser.parse_args()
     family = open_model(SMOLVLM)
     builder = PromptBuilder(family, Tokenizer(family.checkpoint))
     end = family.checkpoint.read_json("generation_config.json")["eos_token_id"]
-    wide, narrow = Model(family, "float32"), Model(family, options.precision)
+    wide = Model(family, "float32")
+    narrow = {name: Model(family, name) for name in options.precisions.split(",")}
 
     def report(name, cosines, agreed):
         print(
-            f"{name:24} cosine {cosines.mean():.4f} mean, {cosines.min():.4f} worst; "
+            f"{name:30} cosine {cosines.mean():.6f} mean, {cosines.min():.6f} worst; "
             f"{sum(agreed)} of {len(agreed)} tokens agree",
             flush=True,
         )
 
-    all_cosines, all_agreed = [], []
+    cosines = {name: [] for name in narrow}
+    agreed = {name: [] for name in narrow}
     for path in options.pictures:
         picture = read_image(path.read_bytes())
         plan, units = (f(family.processor, picture, options.low) for f in (tiny.plan, tiny.units))
         prompt = builder.write(CHAT, [(plan, [bytes([i]) for i in range(len(units))])])
-        exact, rough = wide.embed(units), narrow.embed(units)
+        exact = wide.embed(units)
         expected = wide.answer(prompt, exact, 96, end=end)
-        chosen = narrow.answer(prompt, rough, len(expected), forced=expected)
-        all_cosines.append(torch.cosine_similarity(exact, rough, dim=-1).flatten())
-        agreed = [a == b for a, b in zip(expected, chosen, strict=True)]
-        all_agreed += agreed
-        report(path.name, all_cosines[-1], agreed)
-    report("all", torch.cat(all_cosines), all_agreed)
+        for name, model in narrow.items():
+            rough = model.embed(units)
+            chosen = model.answer(prompt, rough, len(expected), forced=expected)
+            own_cosines = torch.cosine_similarity(exact.double(), rough.double(), dim=-1).flatten()
+            own_agreed = [a == b for a, b in zip(expected, chosen, strict=True)]
+            report(f"{name} {path.name}", own_cosines, own_agreed)
+            cosines[name].append(own_cosines)
+            agreed[name] += own_agreed
+    for name in narrow:
+        report(name, torch.cat(cosines[name]), agreed[name])
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--precisions", default="float32,int8,int4")
+    parser.add_argument("--precisions", default="float32,int16,int8,int4")
     options = parser.parse_args()
     family = open_model(options.model)
     tokenizer = Tokenizer(family.checkpoint)
