@@ -21,6 +21,7 @@ from support.processes import (
     background,
     free_ports,
     is_alive,
+    port_flags,
     served,
     triptych,
 )
@@ -29,7 +30,7 @@ from support.tiny import picture
 from triptych.protos.v1 import admin_pb2
 from triptych.protos.v1 import inference_pb2 as api
 from triptych.services.cluster.ray import fork_server
-from triptych.services.cluster.ray.local import private_environment
+from triptych.services.cluster.ray.local import end_processes, private_environment
 
 
 @pytest.fixture(scope="module")
@@ -157,14 +158,32 @@ def test_ctrl_c_drains_and_leaves_no_process(on_ray):
 
 
 @pytest.mark.promise
-def test_a_killed_command_leaves_no_process(text_model):
+def test_a_killed_command_leaves_no_replica_or_fork_server(text_model):
     with served(text_model) as cluster:
         family = psutil.Process(cluster.process.pid).children(recursive=True)
         home = Path(family[0].environ()["HOME"])
+        # Ray's own agent would end only after a minute of trying to report to the dead head.
+        [agent] = [member for member in family if "RuntimeEnvAgent" in member.cmdline()[0]]
         cluster.process.kill()
-        eventually(lambda: not any(map(is_alive, family)), 120)
+        eventually(lambda: not any(is_alive(member) for member in family if member != agent))
+        end_processes({agent})
     assert home.name.startswith("triptych-")
     shutil.rmtree(home)  # A killed command cannot delete Ray's folder.
+
+
+@pytest.mark.slow
+def test_ctrl_c_while_ray_starts_leaves_no_process(text_model):
+    def started():
+        family = psutil.Process(process.pid).children(recursive=True)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return family if any(member.name() == "raylet" for member in family) else None
+
+    with background("serve", text_model, *port_flags()) as process:
+        family = eventually(started, 200)
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.wait(90) == 130
+        assert not any(map(is_alive, family))
+        assert "Traceback" not in process.output()
 
 
 @pytest.mark.slow

@@ -1,16 +1,14 @@
 """One cluster on a local Ray, made larger and smaller while it serves."""
 
-import os
-import signal
-
 import grpc
 import httpx
+import psutil
 import pytest
 import yaml
 
 from support.cluster import eventually, question, tokens_of
 from support.load import answers, under_load
-from support.processes import served, triptych
+from support.processes import is_alive, served, triptych
 from support.tiny import picture
 from triptych.protos.v1 import admin_pb2
 
@@ -105,6 +103,8 @@ def test_encoders_go_to_zero_and_a_burst_grows_only_them(cluster):
 
 def test_a_frozen_replica_is_replaced(cluster):
     [frozen] = pids(cluster, "lm")
-    os.kill(frozen, signal.SIGSTOP)
+    process = psutil.Process(frozen)
+    process.suspend()
     assert len(tokens_of(cluster.generate(question("Still there?")))) == 12
     assert frozen not in pids(cluster, "lm")
+    eventually(lambda: not is_alive(process))
