@@ -48,6 +48,7 @@ class PackedProjection:
                 "tables": quantized.tables.data_ptr(),
                 "groups": quantized.groups.data_ptr(),
                 "units": None if quantized.units is None else quantized.units.data_ptr(),
+                "order": None if quantized.order is None else quantized.order.data_ptr(),
             }
         return ops.Linear(
             weight=self.panels.data_ptr(),

@@ -16,7 +16,7 @@ def _fields(**names_by_type: str) -> list[tuple[str, Any]]:
 
 class Linear(ctypes.Structure):
     _fields_ = _fields(
-        c_void_p="x weight bias gain shift add out tables groups units",
+        c_void_p="x weight bias gain shift add out tables groups units order",
         c_int32="quant_format group_count inputs outputs format activation lora_index "
         "packed_x packed_out",
         c_float="epsilon",

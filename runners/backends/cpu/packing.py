@@ -25,6 +25,7 @@ class Format(IntEnum):
 
 # The inputs are padded to a multiple of a format's group.
 GROUP_INPUTS = {Format.FLOAT32: 16, Format.BFLOAT16: 32, Format.INT16: 64}
+FP8 = torch.float8_e4m3fn
 FP8_FACTOR = 256  # load_fp8 in csrc/quantized.h gives each value divided by this.
 LONGEST_GROUP = 32760  # A group of this Euclidean length suits Int16, and so does each value in it.
 
@@ -38,11 +39,12 @@ class QuantizedPanels:
     tables: Tensor
     groups: Tensor
     units: Tensor | None
+    order: Tensor | None
 
     def stored_in(self, arena: Arena) -> "QuantizedPanels":
         codes, tables, groups = map(arena.store, (self.codes, self.tables, self.groups))
         units = None if self.units is None else arena.store(self.units)
-        return QuantizedPanels(self.kind, codes, tables, groups, units)
+        return QuantizedPanels(self.kind, codes, tables, groups, units, self.order)
 
 
 def pad_to(tensor: Tensor, dim: int, multiple: int) -> Tensor:
@@ -94,31 +96,58 @@ def pack_quantized(
     weight: QuantizedWeight, format_: Format, lanes: int, gated: bool
 ) -> QuantizedPanels:
     """Arranges a weight's codes so that the kernel can widen them into this format."""
+    order = None
+    if format_ is Format.INT16 and (weight.groups.diff() < 0).any():
+        # GPTQ's activation order scatters a group's inputs. The kernel gathers each row instead.
+        order = weight.groups.argsort(stable=True).int()
+        values = weight.values().index_select(1, order)
+        groups = weight.groups[order]
+        weight = QuantizedWeight.of(weight.kind, values, weight.scales, weight.zeros, groups)
     group = GROUP_INPUTS[format_]
-    codes = pad_to(to_panels(weight.values(), lanes, gated), -1, group)
-    if weight.kind is QuantFormat.INT4:
-        codes = codes[:, :1] | codes[:, 1:] << 4
     # Padding meets inputs of zero, so any group's table will do for it.
     groups = torch.cat([weight.groups, weight.groups[-1].repeat(-len(weight.groups) % group)])
-    scales = weight.scales * FP8_FACTOR if weight.kind is QuantFormat.FP8 else weight.scales
+    runs = groups.view(-1, group)
     units = None
-    if format_ is Format.INT16 and _codes_are_its_integers(weight, groups.view(-1, group)):
-        codes = torch.unflatten(codes, -1, (-1, 2)).permute(0, 3, 1, 2, 4)
+    if format_ is Format.INT16 and _gives_integers(weight, runs):
+        codes, scales = _integer_codes(weight, lanes, gated)
     else:
-        codes = codes.permute(0, 3, 1, 2)
+        codes = pad_to(to_panels(weight.values(), lanes, gated), -1, group).permute(0, 3, 1, 2)
+        if weight.kind is QuantFormat.INT4:
+            codes = codes[:, :, 0] | codes[:, :, 1] << 4
+        scales = weight.scales * FP8_FACTOR if weight.kind is QuantFormat.FP8 else weight.scales
         if format_ is Format.INT16:
-            units = _units(weight, groups.view(-1, group))
+            units = _units(weight, runs)
             scales = scales / units
             units = to_panels(units, lanes, gated)
     tables = torch.stack([to_panels(x, lanes, gated) for x in (scales, weight.zeros)], 1)
-    return QuantizedPanels(weight.kind, codes, tables.permute(0, 4, 1, 2, 3), groups, units)
+    return QuantizedPanels(weight.kind, codes, tables.permute(0, 4, 1, 2, 3), groups, units, order)
 
 
-def _codes_are_its_integers(weight: QuantizedWeight, runs: Tensor) -> bool:
-    """Whether each of Int16's groups, a row of `runs`, has one scale and one byte for a zero."""
-    if weight.kind is QuantFormat.FP8 or not torch.equal(runs.amin(1), runs.amax(1)):
-        return False
-    return torch.equal(weight.zeros, weight.zeros.round().clamp(0, 256))
+def _gives_integers(weight: QuantizedWeight, runs: Tensor) -> bool:
+    """Whether each of Int16's groups, a row of `runs`, has one scale and a whole, small zero."""
+    has_one_scale = torch.equal(runs.amin(1), runs.amax(1))
+    return has_one_scale and torch.equal(weight.zeros, weight.zeros.round().clamp(0, 256))
+
+
+def _integer_codes(weight: QuantizedWeight, lanes: int, gated: bool) -> tuple[Tensor, Tensor]:
+    """Returns the codes that write_integers in csrc/quantized.h reads, and their scales."""
+    values = weight.values()
+    scales = weight.scales
+    if weight.kind is QuantFormat.FP8:
+        # The kernel rounds numbers below 1 to eighths. So each row is first raised, exactly, by the
+        # power of two that brings its largest number near the largest that there is.
+        peaks = (values & 0x7F).amax(1, keepdim=True).clamp(min=1).view(FP8).float()
+        factors = (torch.finfo(FP8).max / peaks).log2().floor().exp2()
+        raised = factors[:, 0] > 1
+        values = values.clone()
+        numbers = values[raised].view(FP8).float() * factors[raised]
+        values[raised] = numbers.to(FP8).view(torch.uint8)
+        scales = scales / (8 * factors)
+    panels = pad_to(to_panels(values, lanes, gated), -1, GROUP_INPUTS[Format.INT16])
+    codes = panels.reshape(len(panels), 2, 2, lanes // 2, -1, 2).permute(0, 4, 2, 1, 3, 5)
+    if weight.kind is QuantFormat.INT4:
+        codes = codes[:, ::2] | codes[:, 1::2] << 4
+    return codes, scales
 
 
 def _units(weight: QuantizedWeight, runs: Tensor) -> Tensor:

@@ -52,8 +52,10 @@ class AttentionKernel {
  protected:
   template <class F>
   void run_pieces(Pool& pool, int most_queries, F attend) {
-    pool.run(ceil_div(rows_, BLOCK_TOKENS), [&](int piece) {
-      const int first = piece * BLOCK_TOKENS, end = std::min(rows_, first + BLOCK_TOKENS);
+    // Even a few rows are shared out, since in decoding each writes to pages that no cache holds.
+    const int some = std::clamp(rows_ / (2 * pool.threads()), 1, BLOCK_TOKENS);
+    pool.run(ceil_div(rows_, some), [&](int piece) {
+      const int first = piece * some, end = std::min(rows_, first + some);
       for (int row = first; row < end; row++) normalize_and_rotate(row);
       // A key is spread over a page's every line, so one head's page is filled before the next.
       for (int head = 0; head < stored_; head++)
@@ -199,6 +201,9 @@ class AttentionKernel {
     const float* key = head_of(row, op_.heads + head);
     float* value = head_of(row, op_.heads + op_.kv_heads + head);
     if (op_.value_gain) normalize(value, value, dim, op_.value_gain, nullptr, op_.epsilon);
+    // Stores miss the cache one after another, and prefetches many at a time.
+    if (!slot || !row || op_.table_starts[row - 1] != op_.table_starts[row])
+      for (int at = 0; at < dim * BLOCK_TOKENS; at += 64 / sizeof(Kv)) __builtin_prefetch(to + at, 1);
     Kv* const values = to + (BLOCK_TOKENS + slot) * op_.padded_dim;
     for (int d = 0; d < dim; d += LANES) {
       __builtin_prefetch(key + dim + d), __builtin_prefetch(value + dim + d);  // The next head's.

@@ -27,21 +27,22 @@ struct Scale {
 };
 
 template <class F>
-void for_each_row(Pool& pool, int rows, F f) {
-  constexpr int PIECE = 32;
-  pool.run(ceil_div(rows, PIECE), [&](int piece) {
-    for (int row = piece * PIECE; row < std::min(rows, (piece + 1) * PIECE); row++) f(size_t(row));
+void for_each_row(Pool& pool, int rows, int width, F f) {
+  constexpr int PIECE_VALUES = 16 << 10;
+  const int some = ceil_div(PIECE_VALUES, width);
+  pool.run(ceil_div(rows, some), [&](int piece) {
+    for (int row = piece * some; row < std::min(rows, (piece + 1) * some); row++) f(size_t(row));
   });
 }
 
 inline void run(const Normalize& op, Pool& pool, int rows) {
-  for_each_row(pool, rows, [&](size_t row) {
+  for_each_row(pool, rows, op.width, [&](size_t row) {
     normalize(op.x + row * op.width, op.out + row * op.width, op.width, op.gain, op.shift, op.epsilon);
   });
 }
 
 inline void run(const Scale& op, Pool& pool, int rows) {
-  for_each_row(pool, rows, [&](size_t row) {
+  for_each_row(pool, rows, op.width, [&](size_t row) {
     for (int i = 0; i < op.width; i += LANES) {
       const size_t at = row * op.width + i;
       const int left = op.width - i;

@@ -77,7 +77,9 @@ class LinearKernel {
     else pack_rows(pool);
 
     // A piece is a band of rows that stays in the L2 cache, against a run of panels.
-    int bands = ceil_div(tiles_, std::max<int>(4, pool.l2_bytes * 2 / 5 / tile_bytes_));
+    // Quantized weights are widened again for each band, so there a band has more rows.
+    const int least_tiles = op_.quant.kind ? WIDENED_ROWS / ROWS : 4;
+    int bands = ceil_div(tiles_, std::max<int>(least_tiles, pool.l2_bytes * 2 / 5 / tile_bytes_));
     int band_tiles = ceil_div(tiles_, bands);
     int64_t band_products = int64_t(band_tiles) * ROWS * op_.inputs * panels_ * 2 * LANES;
     int runs = std::max<int64_t>(ceil_div(PIECES_PER_THREAD * pool.threads(), bands),
@@ -99,6 +101,7 @@ class LinearKernel {
   static constexpr int FEW_ROWS = 2;
   // Quantized weights are widened so many groups at a time, which the first-level cache holds.
   static constexpr int WIDENED_GROUPS = std::max(1, (9 << 10) / Format::PANEL_BYTES);
+  static constexpr int WIDENED_ROWS = 144;
   static constexpr int STREAM_AHEAD = 512, RANKS = 4;
 
   void pack_rows(Pool& pool) {
@@ -128,6 +131,12 @@ class LinearKernel {
       x = copy;
     }
     if (most_rank_) lower(x, row);
+    if (const int32_t* order = op_.quant.order) {
+      static thread_local Scratch reordering;
+      float* reordered = reordering.reserve<float>(padded);
+      for (int i = 0; i < padded; i++) reordered[i] = x[i < op_.inputs ? order[i] : i];
+      x = reordered;
+    }
     char* to = packed_ + row / ROWS * tile_bytes_ + row % ROWS * Format::ROW_BYTES;
     for (int group = 0; group < groups_; group++)
       Format::pack_row(x + group * Format::GROUP, to + group * ROWS * Format::ROW_BYTES);
@@ -239,20 +248,23 @@ class LinearKernel {
     for (int group = 0; group < groups_; group += WIDENED_GROUPS) {
       const int count = std::min(WIDENED_GROUPS, groups_ - group);
       from.widen<Format>(group * Format::GROUP, (group + count) * Format::GROUP, widened);
-      for (int i = 0; i < tiles; i++)
-        with_constant<ROWS>(tile_rows(first_tile + i), [&](auto R) {
-          add_groups<R>(first_tile + i, group, count, widened, sums[i]);
-        });
+      // The weights are in the cache, so the products fetch other lines: those of the first few
+      // tiles the next codes, and later ones the next tile's rows.
+      const int sharers = std::min(tiles, 3), group_bytes = Format::GROUP * op_.quant.input_bytes();
+      for (int i = 0; i < tiles; i++) {
+        const char* rows = packed_ + (first_tile + i) * tile_bytes_ + group * ROWS * Format::ROW_BYTES;
+        const char* codes = from.codes((group + count) * Format::GROUP) + i * count * group_bytes / sharers;
+        const int fetched_bytes = i < sharers ? group_bytes / sharers : ROWS * Format::ROW_BYTES;
+        const size_t pace = ceil_div(64 * fetched_bytes, Format::PANEL_BYTES);
+        const Panels<1> panels{widened, 0, i < sharers ? codes : rows + tile_bytes_, pace};
+        with_constant<ROWS>(tile_rows(first_tile + i), [&](auto R) { add_groups<R>(rows, panels, count, sums[i]); });
+      }
     }
     for (int i = 0; i < tiles; i++) finish(sums[i], tile_rows(first_tile + i), (first_tile + i) * ROWS, panel);
   }
 
   template <int R>
-  __attribute__((noinline)) void add_groups(int tile, int group, int count, const char* widened,
-                                            vfloat (*kept)[2]) const {
-    const char* rows = packed_ + tile * tile_bytes_ + group * ROWS * Format::ROW_BYTES;
-    // The weights are in the cache already, so the next tile's rows are fetched in their place.
-    Panels<1> panels{widened, 0, rows + tile_bytes_, ceil_div(64 * ROWS * Format::ROW_BYTES, Format::PANEL_BYTES)};
+  __attribute__((noinline)) static void add_groups(const char* rows, Panels<1> panels, int count, vfloat (*kept)[2]) {
     vfloat sums[R][2];
     UNROLL for (int r = 0; r < R; r++) sums[r][0] = kept[r][0], sums[r][1] = kept[r][1];
     for (; count; count--, rows += ROWS * Format::ROW_BYTES) Format::template multiply<R, 1>(rows, panels, sums);

@@ -13,9 +13,10 @@ struct Quantization {
   const float* tables;    // [panel][group][scales, zeros][2 * LANES]
   const int32_t* groups;  // [input], padded like the inputs.
   // For Int16, either of two ways to its integers. With `units`, [panel][2 * LANES], the tables give
-  // each weight in its column's unit. Without, a weight's integer is its code less its zero: each
-  // of Int16's groups then lies within one of the tables', and neighbouring inputs' codes alternate.
+  // each weight in its column's unit. Without, each of Int16's groups lies within one of the tables',
+  // and a code gives its integer directly; see write_integers.
   const float* units;
+  const int32_t* order;  // [input], or null: for each input of the codes, its place in a row of x.
   int32_t kind, group_count;
 
   int input_bytes() const { return kind == UINT4 ? LANES : 2 * LANES; }
@@ -134,30 +135,50 @@ class QuantizedPanel {
             store(to, word_pairs(weights[0][v], scales[0][v], weights[1][v], scales[1][v]));
         });
       else
-        to = subtract_zeros<KIND>(first, table + 2 * LANES, to);
+        to = write_integers<KIND>(first, table + 2 * LANES, to);
       std::memcpy(to, units_ ? units_ : table, LINE);
     }
   }
 
-  // Writes one of Int16's groups, up to its scales, and returns where those go.
+  // Writes one of Int16's groups, up to its scales, and returns where those go. An integer is a code
+  // less its zero, or eight times an FP8 number. Each 32 bytes of codes are two neighbouring inputs, in
+  // the order that unpacking undoes: [half of a vector][vector][lane][input]. UINT4 has the next two
+  // inputs in the high bits.
   template <int KIND>
-  INLINE char* subtract_zeros(int first, const float* zeros, char* to) const {
-    typedef int16_t vwords __attribute__((vector_size(sizeof(vint))));
-    constexpr int PAIR_BYTES = KIND == UINT4 ? 2 * LANES : 4 * LANES;
-    vwords zero[2];
+  INLINE char* write_integers(int first, const float* zeros, char* to) const {
+    const __m256i none = _mm256_setzero_si256(), nibble = _mm256_set1_epi8(15);
+    __m256i zero[2];
     UNROLL for (int v = 0; v < 2; v++) {
       const vint whole = __builtin_convertvector(load(zeros + v * LANES), vint);
-      zero[v] = (vwords)(whole | whole << 16);
+      zero[v] = (__m256i)(whole | whole << 16);
     }
-    const uint8_t* from = codes_ + size_t(first) * PAIR_BYTES / 2;
-    for (const uint8_t* end = from + Int16::GROUP / 2 * PAIR_BYTES; from < end; from += 64) {
+    auto put = [&](__m256i low, __m256i high) __attribute__((always_inline)) {
+      store(to, low), store(to + sizeof low, high);
+      to += LINE;
+    };
+    auto put_codes = [&](__m256i codes) __attribute__((always_inline)) {
+      put(_mm256_sub_epi16(_mm256_unpacklo_epi8(codes, none), zero[0]),
+          _mm256_sub_epi16(_mm256_unpackhi_epi8(codes, none), zero[1]));
+    };
+    // The rounded product of (8 + mantissa) * 2^11 and 2^(exponent - 3), over 2^15.
+    auto put_fp8 = [&](__m256i codes) __attribute__((always_inline)) {
+      static constexpr uint8_t MANTISSAS[16] = {64, 72, 80, 88, 96, 104, 112, 120, 64, 72, 80, 88, 96, 104, 112, 120};
+      static constexpr uint8_t LOW[16] = {0, 0, 0, 1, 2, 4, 8, 16, 32, 64, 128};
+      static constexpr uint8_t HIGH[16] = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 2, 4, 8, 16};
+      const vint exponents = (vint)(_mm256_srli_epi16(codes, 3) & nibble);
+      const __m256i low = (__m256i)look_up_bytes(LOW, exponents), high = (__m256i)look_up_bytes(HIGH, exponents);
+      const __m256i mantissas = _mm256_sign_epi8((__m256i)look_up_bytes(MANTISSAS, (vint)(codes & nibble)), codes);
+      put(_mm256_mulhrs_epi16(_mm256_unpacklo_epi8(none, mantissas), _mm256_unpacklo_epi8(low, high)),
+          _mm256_mulhrs_epi16(_mm256_unpackhi_epi8(none, mantissas), _mm256_unpackhi_epi8(low, high)));
+    };
+    for (const char *from = codes(first), *end = codes(first + Int16::GROUP); from < end; from += 64) {
       __builtin_prefetch(from + AHEAD);
-      UNROLL for (int at = 0; at < 64; at += PAIR_BYTES)
-        UNROLL for (int v = 0; v < 2; v++, to += sizeof(vint)) {
-          __m256i code = _mm256_cvtepu8_epi16(load<__m128i>(from + at + (KIND == UINT4 ? 0 : v * 2 * LANES)));
-          if (KIND == UINT4) code = v ? _mm256_srli_epi16(code, 4) : code & _mm256_set1_epi16(15);
-          store(to, (vwords)code - zero[v]);
-        }
+      UNROLL for (int at = 0; at < 64; at += 32) {
+        const __m256i bytes = load<__m256i>(from + at);
+        if (KIND == FP8) put_fp8(bytes);
+        else if (KIND == UINT8) put_codes(bytes);
+        else put_codes(bytes & nibble), put_codes(_mm256_srli_epi16(bytes, 4) & nibble);
+      }
     }
     return to;
   }

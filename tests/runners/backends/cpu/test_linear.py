@@ -196,6 +196,7 @@ def packed_weight(quant_format, inputs, grouping):
     tables = (70, int(groups.max()) + 1)
     if quant_format is QuantFormat.FP8:
         values = (torch.randn(70, inputs) * 100).clamp(-448, 448) * torch.rand(70, inputs) ** 4
+        values /= 2 ** torch.randint(12, (70, 1))  # As under one scale for a whole tensor.
         codes = values.to(torch.float8_e4m3fn).view(torch.uint8)
         zeros = torch.zeros(tables)
     else:
@@ -213,6 +214,8 @@ def test_a_packed_checkpoint_matches_torch_and_has_the_same_bits_in_any_batch(
     open_native, quant_format, precision, tolerance
 ):
     torch.manual_seed(0)
+    if precision == "int16" and quant_format is QuantFormat.FP8:
+        tolerance = 1e-3  # These weights have many numbers below 1, which are rounded to eighths.
     for inputs, grouping in [(83, -17), (200, 32), (640, -128), (680, 128), (300, 300)]:
         for activation in (Activation.NONE, Activation.SWIGLU):
             weight = packed_weight(quant_format, inputs, grouping)
@@ -221,6 +224,8 @@ def test_a_packed_checkpoint_matches_torch_and_has_the_same_bits_in_any_batch(
             whole = run(open_native(precision), projection, x)
             expected = run(EagerKernels(1), projection, x)
             assert (whole - expected).norm() < tolerance * expected.norm()
+            errors = (whole - expected).norm(dim=0)
+            assert (errors <= 10 * tolerance * expected.norm(dim=0) + 1e-12).all()
             for rows in (1, 4, 17):
                 part = run(open_native(precision, threads=1), projection, x[:rows])
                 assert torch.equal(part, whole[:rows])
