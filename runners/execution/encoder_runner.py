@@ -36,9 +36,7 @@ class EncoderRunner:
             raise SetupError("a text-only model has no encoder; serve it without one")
         self.kernels = kernels
         self._spec = family.encoder_spec
-        self.budget = budget or max(
-            PATCHES_PER_THREAD * kernels.threads, family.least_batch_patches
-        )
+        self.budget = budget or PATCHES_PER_THREAD * kernels.threads
         typical_patches = self._spec.patches(self._spec.typical_shape)
         self.typical_batch_units = max(1, self.budget // typical_patches)
         self._buffers: dict[str, Tensor] = {}  # EncoderPass reuses these from batch to batch.

@@ -39,7 +39,6 @@ class ModelFamily(WeightLayout):
     tasks: tuple[Task, ...]
     processor: MediaProcessor | None = None  # For a model that takes media in a chat.
     encoder_loader: str
-    least_batch_patches = 0  # An encoder's batch may have this many, however few its threads are.
 
     @property
     def encoder_spec(self) -> EncoderSpec | None:

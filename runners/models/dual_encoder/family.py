@@ -42,8 +42,6 @@ class DualEncoder(Embedder, ABC):
     """Embeds a picture or a text, each with a tower of its own."""
 
     processor: PictureProcessor
-    # A picture has few patches, so even two cores take several pictures at a time.
-    least_batch_patches = 1024
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
