@@ -241,6 +241,7 @@ class Kernels(Protocol):
     device: torch.device = torch.device("cpu")
     dtype: torch.dtype = torch.float32  # The type of buffers.
     kv_layout: KvLayout = KvLayout.TRANSPOSED_KEYS
+    reads_picked_batches: bool = True  # Whether attention can take a PickedBatch.
 
     def buffer(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Returns contiguous zeros on the device."""

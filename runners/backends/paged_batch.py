@@ -1,5 +1,6 @@
 """A batch's place in paged KV: each row's position, block table and visible keys."""
 
+import bisect
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -116,3 +117,21 @@ class PagedBatch:
         for row in (positions % BLOCK_TOKENS == 0).nonzero()[0].tolist():
             span, entries = self.sequences[row]
             self.sequences[row] = span, slice(entries.start, entries.stop + 1)
+
+
+class PickedBatch(PagedBatch):
+    """Some rows of another batch. It shares that one's block tables, so no copy can watch them."""
+
+    def __init__(self, source: PagedBatch, max_rows: int) -> None:
+        super().__init__(max_rows, 0)
+        self._source = source
+        self.block_tables = source.block_tables
+
+    def pick(self, rows: Sequence[int]) -> None:
+        """Takes these rows of the source, which ascend."""
+        self.by_row[:, : len(rows)] = self._source.by_row[:, rows]
+        self.sequences = []
+        for span, entries in self._source.sequences:
+            own = slice(bisect.bisect_left(rows, span.start), bisect.bisect_left(rows, span.stop))
+            if own.start < own.stop:
+                self.sequences.append((own, entries))

@@ -16,10 +16,10 @@ from triptych.runners.backends.interface import (
     Scale,
     allocate_kv,
 )
-from triptych.runners.backends.paged_batch import PagedBatch
+from triptych.runners.backends.paged_batch import PagedBatch, PickedBatch
 from triptych.runners.backends.paged_kv import block_values
 from triptych.runners.interface.kv_cache import KvKind
-from triptych.runners.layers.attention import CrossAttention
+from triptych.runners.layers.attention import AttentionBase, CrossAttention
 from triptych.runners.layers.cached_layer import CachedLayer, LayerSpec
 from triptych.runners.layers.decoder_config import DecoderConfig
 from triptych.runners.layers.mtp import MtpHead
@@ -159,15 +159,30 @@ class Decoder:
         width = weights.config.hidden
         is_leader = weights.is_leader
         self.workspace = Workspace(kernels, cache_config.rows, width, caches, all_reduce, is_leader)
+
+        # Only the rows that are sampled from go through the last sublayers that keep nothing. In
+        # most models that is one feed-forward network, and in Gemma 4 each layer that shares KV.
+        in_body = list(weights.sublayers)
+        in_tail: list[Sublayer] = []
+        while in_body and in_body[-1].row_local and not weights.mtp_head:
+            in_tail.insert(0, in_body.pop())
+        self._picked_batches: list[PickedBatch] = []
+        if any(isinstance(sublayer, AttentionBase) for sublayer in in_tail):
+            batch = PickedBatch(caches.batch, logit_rows)
+            window_batch = PickedBatch(caches.window_batch, logit_rows)
+            self._picked_batches = [batch, window_batch]
+            caches = replace(caches, batch=batch, window_batch=window_batch)
         self._last = Workspace(kernels, logit_rows, width, caches, all_reduce, is_leader)
 
-        # Only the rows that are sampled from go through the last feed-forward network.
         self.body, self.tail, self._cross_kv = (kernels.program() for _ in range(3))
-        for sublayer in weights.sublayers:
-            if sublayer is weights.sublayers[-1] and sublayer.row_local and not weights.mtp_head:
-                sublayer.record(self.tail, self._last)
-            else:
-                sublayer.record(self.body, self.workspace)
+        for sublayer in in_body:
+            sublayer.record(self.body, self.workspace)
+        for sublayer in in_tail:
+            sublayer.record(self.tail, self._last)
+        self._picked_inputs = [
+            (self.workspace.input(name, picked.shape[1]), picked)
+            for name, picked in self._last.inputs.items()
+        ]
         for cross in weights.cross_attentions:
             cross.record_cross_kv(self._cross_kv, self.workspace)
         self.logits = torch.empty(logit_rows, 0)
@@ -211,11 +226,17 @@ class Decoder:
         return self.logits[: len(wanted)]
 
     def _pick(self, rows: Sequence[int]) -> None:
-        picked = self._last.hidden[: len(rows)]
-        if rows == range(len(rows)):  # As in decoding, which then uploads no indices.
-            picked.copy_(self.workspace.hidden[: len(rows)])
+        """Copies these rows of the step to the tail's inputs."""
+        count = len(rows)
+        if rows == range(count):  # As in decoding, which then uploads no indices.
+            for source, picked in self._picked_inputs:
+                picked[:count] = source[:count]
         else:
-            torch.index_select(self.workspace.hidden, 0, self._kernels.integers(rows), out=picked)
+            indices = self._kernels.integers(rows)
+            for source, picked in self._picked_inputs:
+                torch.index_select(source, 0, indices, out=picked[:count])
+        for batch in self._picked_batches:
+            batch.pick(rows)
 
     def write_cross_kv(self, rows: int, lora_spans: LoraSpans) -> None:
         """Turns the embeddings in `hidden` into the keys and values of cross-attention."""

@@ -100,7 +100,9 @@ class Workspace:
 class Sublayer(Protocol):
     """One residual step of a decoder layer, such as attention or an MLP."""
 
-    row_local: bool  # True if a token reads nothing but its own row of `hidden`.
+    # True if it keeps nothing, and reads only a token's own row and what earlier sublayers kept.
+    # At a model's end it then runs only for the rows that are sampled from.
+    row_local: bool
 
     def record(self, program: Program, workspace: Workspace) -> None:
         """Records the sublayer's update of `workspace.hidden`."""

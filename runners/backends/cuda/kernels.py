@@ -43,6 +43,7 @@ class GpuKernels(eager.EagerKernels):
 
     name = "triton"
     kv_layout = KvLayout.HND
+    reads_picked_batches = False  # The device reads a copy, which must watch the block tables.
 
     def __init__(self, gpu: Gpu, precision: str) -> None:
         super().__init__(threads=1)

@@ -76,6 +76,7 @@ class SharedKvAttention(AttentionBase):
         assert self._q_norm
         self._config = config
         self.index = source
+        self.row_local = weights.kernels.reads_picked_batches and not isinstance(self, KvLayer)
         self.windowed = bool(config.window)
         # The kernels divide scores by the root of head_dim, so the queries' gain makes up the rest.
         self._q_norm = replace(self._q_norm, gain=self._q_norm.gain * scale * config.head_dim**0.5)
@@ -178,9 +179,8 @@ class PerLayerInput:
     Every rank computes all of it.
     """
 
-    row_local = False
-
     def __init__(self, config: DecoderConfig, index: int, weights: WeightLoader) -> None:
+        self.row_local = weights.kernels.reads_picked_batches  # Only then do its copies pay.
         model = weights.from_root(config.prefix)
         self._name = f"layer {index}"
         width = config.raw["hidden_size_per_layer_input"]

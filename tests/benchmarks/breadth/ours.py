@@ -18,6 +18,7 @@ from triptych.runners.interface.request import NO_END, MediaItem, Unit
 from triptych.runners.interface.runner import RunnerConfig
 from triptych.runners.interface.sampling import SamplingParams
 from triptych.runners.loading.lora import read_peft_adapter
+from triptych.runners.models.gemma.layers import SharedKvAttention
 from triptych.runners.models.pooling.units import make_text
 from triptych.runners.models.processing import to_unit
 from triptych.runners.models.registry import open_model
@@ -156,9 +157,12 @@ class Triptych(workloads.Engine):
 
 def _with_a_whole_last_layer(load_decoder, weights):
     """Triptych runs the last MLP only for the rows that it samples. That saves a whole model a few
-    percent of its prefill, but would save one of two layers over a third, so it is turned off."""
+    percent of its prefill, but would save one of two layers over a third, so it is turned off.
+    Gemma 4's layers that share KV are still skipped, as they are in the whole model."""
     layers, state = load_decoder(weights)
-    layers.sublayers[-1].row_local = False
+    sublayers = layers.sublayers
+    sharing = (i for i, each in enumerate(sublayers) if type(each) is SharedKvAttention)
+    sublayers[next(sharing, 0) - 1].row_local = False
     return layers, state
 
 
