@@ -7,7 +7,7 @@ import pytest
 from support.processes import ROOT
 
 SOURCE_FOLDERS = ("connectors", "deploy", "protos", "runners", "services")
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("runners/**/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 
 
 def prose(page):

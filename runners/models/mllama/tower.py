@@ -1,4 +1,4 @@
-"""Mllama's tower, and its projector. README.md here says where they depart from transformers.
+"""Mllama's tower, and its projector. docs/mllama.md says where they depart from transformers.
 
 The tower always works on its full number of tiles, but only the picture's own are returned.
 """
