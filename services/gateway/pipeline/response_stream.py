@@ -137,8 +137,12 @@ class ResponseStream:
 
         If there are many logprobs, some choices are left for the next call.
         """
-        await self._has_output.wait()
-        return await self._take_delta(PIECE_TOKENS)
+        while True:
+            await self._has_output.wait()
+            delta = await self._take_delta(PIECE_TOKENS)
+            # Tokens that come while a delta is being taken join it, and leave the next one empty.
+            if delta.choices or self.delivered:
+                return delta
 
     async def whole(self) -> api.GenerateResponse:
         """Waits for the whole answer. Raises RequestError, at once if that could not be held."""
