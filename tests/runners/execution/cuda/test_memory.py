@@ -53,7 +53,8 @@ def alive(references):
 def test_a_pass_through_a_tower_frees_its_buffers(kernels, on_gpu, family_model, monkeypatch):
     kernels = kernels if on_gpu else EagerKernels(1)
     runner = EncoderRunner(open_model(str(family_model("llava")[0])), kernels)
-    monkeypatch.setattr(tower, "KEPT_VALUES", 0)
+    monkeypatch.setattr(tower, "KEPT_VALUES", 0)  # These two make the tiny pass count as large.
+    monkeypatch.setattr(tower, "SHORT_ROWS", 0)
     buffers = watch(monkeypatch, kernels, "buffer")
     runner.measure()
     assert alive(buffers) == 0
