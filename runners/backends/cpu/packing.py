@@ -63,7 +63,7 @@ def to_panels(weight: Tensor, lanes: int, gated: bool) -> Tensor:
 
 def pack_float32(panels: Tensor) -> tuple[Format, Tensor]:
     """Keeps weights as bfloat16 only where that loses nothing."""
-    panels = pad_to(panels, -1, 16)
+    panels = pad_to(panels, -1, GROUP_INPUTS[Format.FLOAT32])
     narrow = panels.bfloat16()
     if narrow is panels or torch.equal(narrow.to(panels.dtype), panels):
         return Format.WIDENED_BFLOAT16, narrow.permute(0, 3, 2, 1)
@@ -71,7 +71,8 @@ def pack_float32(panels: Tensor) -> tuple[Format, Tensor]:
 
 
 def pack_bfloat16(panels: Tensor) -> tuple[Format, Tensor]:
-    pairs = torch.unflatten(pad_to(panels.bfloat16(), -1, 32), -1, (-1, 2))
+    padded = pad_to(panels.bfloat16(), -1, GROUP_INPUTS[Format.BFLOAT16])
+    pairs = torch.unflatten(padded, -1, (-1, 2))
     return Format.BFLOAT16, pairs.permute(0, 3, 1, 2, 4)
 
 
