@@ -158,12 +158,12 @@ INLINE vfloat soft_cap(vfloat x, float cap) { return gated(splat(2 * cap), x * (
 
 // GELU within 0.0002, from a polynomial for the normal distribution up to 4 deviations.
 INLINE vfloat rough_gelu(vfloat x) {
-  x = larger(splat(-4.f), x);
   const vfloat t = smaller(x, splat(4.f)), square = t * t;
   vfloat p = splat(2.25884253e-8f);
   UNROLL for (float c : {-1.58883812e-6f, 4.77641017e-5f, -8.1218951e-4f, 8.76370053e-3f, -0.0645544321f, 0.397870279f})
     p = mul_add(p, square, splat(c));
-  return x * mul_add(p, t, splat(0.5f));
+  // The tail is exactly zero, since a gated activation multiplies it by a value that may be large.
+  return x <= -4.f ? vfloat{} : x * mul_add(p, t, splat(0.5f));
 }
 
 // It is within 0.0005 of GELU itself. Only AVX-512 has a rough sigmoid that is quicker than that one's polynomial.
