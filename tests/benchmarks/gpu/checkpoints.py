@@ -3,6 +3,8 @@
 import json
 import random
 import string
+from collections import ChainMap
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import transformers
@@ -13,6 +15,8 @@ from support import tiny
 from support.families import QWEN_TOKENS
 
 SPREAD = 0.02
+SHARD_TENSORS = 12
+WRITING_THREADS = 8
 MARKER = "<|vision_start|><|image_pad|><|vision_end|>"
 
 
@@ -87,27 +91,45 @@ def _packing(name, size):
     }[name]
 
 
+def _write_shards(folder, names, tensors_of):
+    """Writes small files side by side, so that the host never holds the whole model."""
+
+    def write(first):
+        file = f"model-{first:05}.safetensors"
+        tensors = {}
+        for name in names[first : first + SHARD_TENSORS]:
+            tensors |= tensors_of(name)
+        save_file(tensors, folder / file, {"format": "pt"})
+        return dict.fromkeys(tensors, file)
+
+    with ThreadPoolExecutor(WRITING_THREADS) as threads:
+        files = ChainMap(*threads.map(write, range(0, len(names), SHARD_TENSORS)))
+    index = {"metadata": {}, "weight_map": dict(files)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
 def write_model(folder, scale, device, sees=False, packing=None):
     """Writes Qwen2, with its layers packed if asked, or if it `sees`, Qwen2.5-VL."""
     folder.mkdir(exist_ok=True)
-    torch.manual_seed(0)
     config, model_class = text_config(scale), transformers.Qwen2ForCausalLM
     if sees:
         config, model_class = vision_config(scale), transformers.Qwen2_5_VLForConditionalGeneration
         size = {"shortest_edge": 56 * 56, "longest_edge": 2 * scale.large_picture[0] ** 2}
         transformers.Qwen2VLImageProcessorPil(size=size).save_pretrained(folder)
-    shapes, tensors = _shapes(model_class, config), {}
+    shapes = _shapes(model_class, config)
     if packing:
         config.quantization_config, pack, group_size = _packing(packing, scale.group_size)
-    for name, shape in shapes.items():
+
+    def tensors_of(name):
         module, _, kind = name.rpartition(".")
         if packing and name.endswith("_proj.weight"):
-            parts = pack(*shape, group_size, device)
+            parts = pack(*shapes[name], group_size, device)
         else:
-            is_gain = len(shape) == 1 and kind == "weight"
-            parts = {kind: _random(shape, scale, device).add_(is_gain)}
-        tensors |= {f"{module}.{kind}": tensor.cpu() for kind, tensor in parts.items()}
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+            is_gain = len(shapes[name]) == 1 and kind == "weight"
+            parts = {kind: _random(shapes[name], scale, device).add_(is_gain)}
+        return {f"{module}.{kind}": tensor for kind, tensor in parts.items()}
+
+    _write_shards(folder, list(shapes), tensors_of)
     config.architectures = [model_class.__name__]
     config.save_pretrained(folder)
     _base_tokenizer().save_pretrained(folder)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import time
 import traceback
 from dataclasses import asdict
 from importlib import metadata
@@ -14,6 +15,7 @@ class Report:
 
     def __init__(self, part, scale, device_name, folder):
         self._path, self.failed = folder / f"gpu-{part}.json", False
+        self._started = time.monotonic()
         self.data = {
             "version": VERSION,
             "part": part,
@@ -30,7 +32,7 @@ class Report:
 
     def limit(self, name, value):
         self.data["limits"][name] = value
-        print(f"{name}: {value:.4g}", flush=True)
+        self._say(f"{name}: {value:.4g}")
         self._write()
         return value
 
@@ -44,7 +46,7 @@ class Report:
             line += f", {ratio:.2f} of {reference[0]}" if ratio is not None else ""
             line += f" (target {target})" if target else ""
         self.data["results"][name] = result
-        print(line, flush=True)
+        self._say(line)
         self._write()
 
     @contextlib.contextmanager
@@ -61,6 +63,9 @@ class Report:
         self.data["complete"] = True
         self._write()
         print(f"Wrote {self._path}" + f"; failed: {list(self.data['errors'])}" * self.failed)
+
+    def _say(self, line):
+        print(f"{time.monotonic() - self._started:4.0f} s  {line}", flush=True)
 
     def _write(self):
         self._path.write_text(json.dumps(self.data, indent=1) + "\n")

@@ -6,7 +6,8 @@ import resource
 import socket
 import time
 from collections.abc import Iterator
-from typing import Any
+from importlib.util import find_spec
+from typing import Any, Literal
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -28,7 +29,7 @@ class HttpServer(uvicorn.Server):
             uvicorn.Config(
                 app,
                 lifespan="off",
-                ws=websocket.WebSocketProtocol,
+                ws=_websocket_protocol(),
                 ws_max_size=websocket.MAX_MESSAGE_BYTES,
                 ws_per_message_deflate=False,  # A message could grow past the bytes counted.
                 ws_ping_interval=min(websocket.PING_SECONDS, self._client_seconds / 3),
@@ -63,7 +64,7 @@ class HttpServer(uvicorn.Server):
         while True:
             await asyncio.sleep(min(self._client_seconds / 4, 5))
             now = time.monotonic()
-            plain = [c for c in connections if not isinstance(c, websocket.WebSocketProtocol)]
+            plain = filter(self._is_plain_http, connections)
             idle = [(c, c.cycle) for c in plain if not c.cycle or c.cycle.response_complete]
             idle_since = {key: idle_since.get(key, now) for key in idle}
             for (connection, last_request), since in idle_since.items():
@@ -83,16 +84,28 @@ class HttpServer(uvicorn.Server):
         asyncio.get_running_loop().call_later(close_idle_after, self._close_idle_connections)
 
     def _close_idle_connections(self) -> None:
-        for connection in list(self.server_state.connections):
-            if isinstance(connection, websocket.WebSocketProtocol):
-                connection.begin_drain()
-            else:
+        for connection in list[Any](self.server_state.connections):
+            if self._is_plain_http(connection):
                 connection.shutdown()
+            else:
+                connection.begin_drain()
+
+    def _is_plain_http(self, connection: object) -> bool:
+        return isinstance(connection, self.config.http_protocol_class)
 
     async def close(self) -> None:
         self._closing_silent.cancel()
         self.should_exit = True
         await self._serving
+
+
+def _websocket_protocol() -> type[asyncio.Protocol] | Literal["none"]:
+    """The GPU's tests run on an image that lacks the library, and open no WebSocket."""
+    if not find_spec("websockets"):
+        return "none"
+    from triptych.services.gateway.api.http.websocket_protocol import WebSocketProtocol
+
+    return WebSocketProtocol
 
 
 def _raise_file_limit() -> None:

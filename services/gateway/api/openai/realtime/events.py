@@ -4,7 +4,6 @@ import uuid
 from dataclasses import asdict, dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
-import pybase64
 from pydantic import Field, model_validator
 
 from triptych.protos.v1 import inference_pb2 as api
@@ -93,6 +92,8 @@ class Append(ClientEvent):
     audio: str
 
     def decoded(self) -> bytes:
+        import pybase64  # The GPU's tests run on an image that lacks it.
+
         try:
             return pybase64.b64decode(self.audio, validate=True)
         except ValueError:
