@@ -32,8 +32,8 @@ class _Entry(BaseModel):
     cached_tokens: NonNegativeInt
     media_units: NonNegativeInt
     encoded_units: NonNegativeInt
-    media_rows: NonNegativeInt = 0  # Release 0.1.0 did not log it.
-    # Releases up to 0.2.0 had no tiers.
+    # Release 0.1.0 did not log these four.
+    media_rows: NonNegativeInt = 0
     host_cached_tokens: NonNegativeInt = 0
     peer_cached_tokens: NonNegativeInt = 0
     folder_cached_tokens: NonNegativeInt = 0
