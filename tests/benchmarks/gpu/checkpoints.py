@@ -3,8 +3,6 @@
 import json
 import random
 import string
-from collections import ChainMap
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import transformers
@@ -16,7 +14,6 @@ from support.families import QWEN_TOKENS
 
 SPREAD = 0.02
 SHARD_TENSORS = 12
-WRITING_THREADS = 8
 MARKER = "<|vision_start|><|image_pad|><|vision_end|>"
 
 
@@ -92,25 +89,23 @@ def _packing(name, size):
 
 
 def _write_shards(folder, names, tensors_of):
-    """Writes small files side by side, so that the host never holds the whole model."""
-
-    def write(first):
+    """Writes small files, so that the host never holds the whole model."""
+    files = {}
+    for first in range(0, len(names), SHARD_TENSORS):
         file = f"model-{first:05}.safetensors"
         tensors = {}
         for name in names[first : first + SHARD_TENSORS]:
             tensors |= tensors_of(name)
         save_file(tensors, folder / file, {"format": "pt"})
-        return dict.fromkeys(tensors, file)
-
-    with ThreadPoolExecutor(WRITING_THREADS) as threads:
-        files = ChainMap(*threads.map(write, range(0, len(names), SHARD_TENSORS)))
-    index = {"metadata": {}, "weight_map": dict(files)}
+        files |= dict.fromkeys(tensors, file)
+    index = {"metadata": {}, "weight_map": files}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
 def write_model(folder, scale, device, sees=False, packing=None):
     """Writes Qwen2, with its layers packed if asked, or if it `sees`, Qwen2.5-VL."""
     folder.mkdir(exist_ok=True)
+    torch.manual_seed(0)
     config, model_class = text_config(scale), transformers.Qwen2ForCausalLM
     if sees:
         config, model_class = vision_config(scale), transformers.Qwen2_5_VLForConditionalGeneration

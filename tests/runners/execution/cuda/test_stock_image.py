@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+from support.processes import ROOT
+
 LACKING = [
     "cryptography",
     "obstore",
@@ -28,6 +30,6 @@ with local_cluster(sys.argv[1]) as cluster:
 """
 
 
-def test_a_cluster_answers_without_the_packages_that_such_an_image_lacks(vision_model, request):
+def test_a_cluster_answers_without_the_packages_that_such_an_image_lacks(vision_model):
     command = [sys.executable, "-c", SERVE, vision_model]
-    assert subprocess.check_output(command, cwd=request.config.rootpath, text=True) == "2\n"
+    assert subprocess.check_output(command, cwd=ROOT, text=True) == "2\n"
